@@ -1,0 +1,23 @@
+"""Process-wide settings. An override beats the environment, which beats the default."""
+
+from monarch.config._enums import ChannelTransport, Encoding
+from monarch.config._parametrize import parametrize_config, parametrize_config_pointwise
+from monarch.config._store import (
+    clear_runtime_config,
+    configure,
+    configured,
+    get_global_config,
+    get_runtime_config,
+)
+
+__all__ = [
+    "ChannelTransport",
+    "Encoding",
+    "clear_runtime_config",
+    "configure",
+    "configured",
+    "get_global_config",
+    "get_runtime_config",
+    "parametrize_config",
+    "parametrize_config_pointwise",
+]
