@@ -1,0 +1,107 @@
+"""Gives the procs of a mesh the environment variables that torchrun would."""
+
+import os
+import socket
+from collections.abc import Iterable
+
+from monarch.actor import Actor, ProcMesh, current_rank, current_size, endpoint
+from monarch.spmd import _loopback
+from monarch.tools.network import AddrType, free_port, own_address
+
+
+def setup_torch_elastic_env(
+    proc_mesh: ProcMesh,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    use_ipaddr: AddrType | None = None,
+) -> None:
+    """Blocks until every proc can call `torch.distributed.init_process_group`.
+
+    Give both `master_addr` and `master_port`, or neither. With neither, rank 0 picks a free port
+    and an address: one of the kind `use_ipaddr` if that is given; else 127.0.0.1 if the caller and
+    all procs share a machine; else its host name. With 127.0.0.1, torch listens on loopback only.
+    """
+    _check(master_addr, master_port, use_ipaddr)
+    helpers = proc_mesh.spawn("torch_elastic_env", _Helper)
+    try:
+        if master_addr is None or master_port is None:
+            local = _all_here(helpers.loopback_id.call().get().values())
+            first = helpers.slice(**dict.fromkeys(helpers.sizes, 0))
+            master_addr, master_port = first.pick_master.call_one(use_ipaddr, local).get()
+        helpers.set_variables.call(master_addr, master_port).get()
+    finally:
+        helpers.stop().get()
+
+
+async def setup_torch_elastic_env_async(
+    proc_mesh: ProcMesh,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    use_ipaddr: AddrType | None = None,
+) -> None:
+    """`setup_torch_elastic_env` for callers on an event loop."""
+    _check(master_addr, master_port, use_ipaddr)
+    helpers = proc_mesh.spawn("torch_elastic_env", _Helper)
+    try:
+        if master_addr is None or master_port is None:
+            local = _all_here((await helpers.loopback_id.call()).values())
+            first = helpers.slice(**dict.fromkeys(helpers.sizes, 0))
+            master_addr, master_port = await first.pick_master.call_one(use_ipaddr, local)
+        await helpers.set_variables.call(master_addr, master_port)
+    finally:
+        await helpers.stop()
+
+
+class _Helper(Actor):
+    @endpoint
+    def loopback_id(self) -> str:
+        return _loopback.identity()
+
+    @endpoint
+    def pick_master(self, use_ipaddr: AddrType | None, local: bool) -> tuple[str, int]:
+        if use_ipaddr is not None:
+            address = own_address(use_ipaddr)
+            return address, free_port(address)
+        if local:
+            return _loopback.ADDRESS, free_port(_loopback.ADDRESS)
+        return socket.gethostname(), free_port("0.0.0.0")
+
+    @endpoint
+    def set_variables(self, master_addr: str, master_port: int) -> None:
+        point = current_rank()
+        rank, world_size = point.rank, point.extent.nelements
+        local_size = [1, *current_size().values()][-1]
+        variables = {
+            "MASTER_ADDR": master_addr,
+            "MASTER_PORT": master_port,
+            "RANK": rank,
+            "WORLD_SIZE": world_size,
+            "LOCAL_RANK": rank % local_size,
+            "LOCAL_WORLD_SIZE": local_size,
+            "GROUP_RANK": rank // local_size,
+            "GROUP_WORLD_SIZE": world_size // local_size,
+            "ROLE_NAME": "rank",
+            "ROLE_RANK": rank,
+            "ROLE_WORLD_SIZE": world_size,
+        }
+        os.environ.update({name: str(value) for name, value in variables.items()})
+        if master_addr == _loopback.ADDRESS:
+            _loopback.confine_torch()
+        else:
+            _loopback.release_torch()
+
+
+def _all_here(loopback_ids: Iterable[str]) -> bool:
+    return set(loopback_ids) == {_loopback.identity()}
+
+
+def _check(master_addr: str | None, master_port: int | None, use_ipaddr: AddrType | None) -> None:
+    if (master_addr is None) != (master_port is None):
+        raise AssertionError("give both master_addr and master_port, or neither")
+    if master_addr is not None and not (isinstance(master_addr, str) and master_addr):
+        raise ValueError(f"master_addr must be a host name or an address, not {master_addr!r}")
+    port = str(master_port)
+    if master_port is not None and not (port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError(f"master_port must be from 1 to 65535, not {master_port!r}")
+    if use_ipaddr is not None and not isinstance(use_ipaddr, AddrType):
+        raise TypeError(f"use_ipaddr must be a monarch.tools.network.AddrType, not {use_ipaddr!r}")

@@ -1,0 +1,1 @@
+"""Helpers around the machines that a job runs on."""
