@@ -1,0 +1,6 @@
+"""`python -m monarch`, the same as the `monarch` command."""
+
+from monarch.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="monarch")

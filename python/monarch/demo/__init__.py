@@ -1,0 +1,1 @@
+"""What `monarch demo` runs. Start reading at `controller.py`."""

@@ -1,0 +1,135 @@
+import io
+import math
+import random
+import re
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from monarch.cli import main
+from monarch.demo import text
+from monarch.demo.display import Display
+from monarch.demo.text import Corpus, python_documentation, read_text
+
+PROSE = "Déjà vu: the quick brown fox\njumps over the lazy dog.\n" * 120
+
+
+def run_demo(*arguments):
+    pytest.importorskip("torch")
+    command = [sys.executable, "-m", "monarch", "demo", *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "Traceback" not in result.stderr
+    return result.stdout
+
+
+def refusal(*arguments):
+    result = CliRunner().invoke(main, ["demo", *map(str, arguments)])
+    assert isinstance(result.exception, SystemExit) and result.exit_code != 0
+    return result.output
+
+
+@pytest.fixture
+def no_controller(monkeypatch):
+    """Fails a test that gets as far as the code that starts processes."""
+    monkeypatch.setitem(sys.modules, "monarch.demo.controller", None)
+
+
+@pytest.mark.timeout(600)
+def test_the_model_clearly_beats_character_frequencies():
+    output = run_demo("--steps", 150)
+    held_out, frequencies = re.search(r"Held-out loss (\S+), against (\S+)", output).groups()
+    assert float(held_out) < 0.7 * float(frequencies)
+    steps = [int(step) for step in re.findall(r"step +(\d+) +training loss .* held-out", output)]
+    assert len(steps) == 10 and steps[-1] == 150
+    assert steps[0] < 150, "no weights crossed while training went on"
+    assert "100%" in output
+    assert len(output.partition("The model writes:")[2]) > 400
+
+
+@pytest.mark.timeout(600)
+def test_the_time_limit_ends_a_run_on_a_users_file(tmp_path):
+    (tmp_path / "fox.txt").write_text(PROSE, encoding="utf-8")
+    output = run_demo(tmp_path / "fox.txt", "--steps", 10**9, "--seconds", 1, "--trainers", 1)
+    assert f"Training on {len(Corpus(PROSE).training):,} characters" in output
+    assert "Held-out loss" in output
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        pytest.param(b"", "is empty", id="empty"),
+        pytest.param(b"\xef\xbb\xbf" + b" \r\n" * 5000, "is empty", id="blank"),
+        pytest.param(b"To be", "too short", id="short"),
+        pytest.param(random.Random(0).randbytes(9000), "not UTF-8", id="binary"),
+        pytest.param(bytes(9000), "not UTF-8", id="zeros"),
+        pytest.param(PROSE.encode("utf-16"), "not UTF-8", id="utf-16"),
+        pytest.param(PROSE.encode("cp1252"), "not UTF-8", id="cp1252"),
+    ],
+)
+def test_a_bad_text_is_refused_with_its_name_and_the_cause(tmp_path, no_controller, content, cause):
+    (tmp_path / "bad.txt").write_bytes(content)
+    message = refusal(tmp_path / "bad.txt")
+    assert "bad.txt" in message and cause in message
+
+
+def test_a_huge_text_is_refused(tmp_path, no_controller):
+    (tmp_path / "huge.txt").write_bytes(b"a" * (text.CHARACTERS_MAX + 1))
+    assert "too large" in refusal(tmp_path / "huge.txt")
+
+
+def test_a_path_that_cannot_be_read_is_refused(tmp_path, no_controller):
+    assert re.search(r"cannot read .*gone\.txt.*No such file", refusal(tmp_path / "gone.txt"))
+    assert "Is a directory" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("option", ["--steps", "--seconds", "--trainers"])
+def test_an_option_of_zero_is_refused(no_controller, option):
+    assert option in refusal(option, 0)
+
+
+def test_missing_torch_is_named(no_controller, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert "pip install torch" in refusal()
+
+
+def test_no_subcommand_prints_help_and_fails():
+    result = CliRunner().invoke(main, [])
+    assert result.exit_code == 1 and "demo" in result.output
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_bom_and_line_endings_change_nothing(tmp_path, encoding, newline):
+    (tmp_path / "fox.txt").write_text(PROSE, encoding=encoding, newline=newline)
+    assert read_text(tmp_path / "fox.txt") == PROSE
+
+
+def test_held_out_text_is_not_trained_on():
+    distinct = "".join(map(chr, range(0x4E00, 0x4E00 + text.CHARACTERS_MIN)))
+    corpus = Corpus(distinct)
+    assert corpus.held_out and sorted(corpus.training + corpus.held_out) == list(distinct)
+    assert len(corpus.alphabet) == text.ALPHABET_MAX
+    assert corpus.decode(corpus.encode(distinct[0] + distinct[-1])) == distinct[0] + text.UNKNOWN
+
+
+def test_the_default_text_repeats_no_paragraph():
+    paragraphs = python_documentation().split("\n\n")
+    assert len(set(paragraphs)) == len(paragraphs) > 1000
+
+
+def test_the_frequency_loss_of_four_equally_common_characters_is_log_four():
+    assert Corpus("abcd" * 2000).frequency_loss() == pytest.approx(math.log(4), abs=1e-3)
+
+
+@pytest.mark.parametrize(("encoding", "accent"), [("utf-8", "é"), ("ascii", "?")])
+def test_generated_text_is_printed_as_text(monkeypatch, encoding, accent):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding=encoding))
+    monkeypatch.setenv("TERM", "dumb")
+    Display(Corpus(PROSE), 1).finished("[/bold] :smile: é \x1b[2J\x9b\x07")
+    sys.stdout.seek(0)
+    output = sys.stdout.read()
+    assert f"[/bold] :smile: {accent} " in output
+    assert not set("\x1b\x9b\x07") & set(output)
