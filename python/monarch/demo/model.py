@@ -46,8 +46,8 @@ class Block(nn.Module):
         bias = self.bias[..., : x.shape[1], : x.shape[1]]
         attended = functional.scaled_dot_product_attention(query, key, value, attn_mask=bias)
         x = x + self.project_out(attended.transpose(1, 2).flatten(2))
-        change: Tensor = self.feed_forward(x)
-        return x + change
+        output: Tensor = x + self.feed_forward(x)
+        return output
 
 
 class GPT(nn.Module):
