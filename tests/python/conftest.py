@@ -1,5 +1,6 @@
 """Fixtures that all the Python tests share."""
 
+import contextlib
 import inspect
 import os
 import queue
@@ -37,7 +38,8 @@ def spawn_procs():
 
     yield spawn
     for mesh in reversed(meshes):
-        mesh.stop().get(timeout=PATIENCE_S)
+        with contextlib.suppress(monarch.actor.ActorError):  # from a failed bootstrap
+            mesh.stop().get(timeout=PATIENCE_S)
 
 
 @pytest.fixture
