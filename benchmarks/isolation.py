@@ -1,0 +1,75 @@
+"""Runs one work on one system, in fresh processes that reach nothing and leave nothing.
+
+The network namespace has only loopback, and /dev/shm is private. When the workload ends, times
+out or loses this process, the kernel ends everything left in its PID namespace, so no daemon of one
+system runs during the next one's turn.
+"""
+
+import json
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from results import Result
+from table import System, Work
+
+WORKLOADS = Path(__file__).resolve().parent / "workloads"
+TIMEOUT_S = 90
+
+
+def isolated(*command: str) -> list[str]:
+    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
+    namespaces = ["--net", "--pid", "--mount-proc", "--kill-child"]
+    # The shell stays as process 1, which has signal and reaping rules that a workload must not get.
+    script = (
+        'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && mount -t tmpfs tmpfs /dev/shm && '
+        '"$@"; exit $?'
+    )
+    unshare = ["unshare", *as_root, *namespaces, "sh", "-c", script, "sh"]
+    return ["setpriv", "--pdeathsig", "KILL", *unshare, *command]
+
+
+def measure(work: Work, system: System, python: str, directory: Path) -> Result:
+    """Leaves the workload's output and every sample in `directory`."""
+    log = directory / f"{work.name}.{system.name}.log"
+    samples = log.with_suffix(".json")
+    samples.unlink(missing_ok=True)
+    command = isolated(python, str(WORKLOADS / system.script), work.name, str(samples))
+    with tempfile.TemporaryDirectory(prefix="bench") as scratch, log.open("w") as output:
+        environment = {
+            **os.environ,
+            **work.environment,
+            "BENCH_SYSTEM": system.name,
+            "HOME": scratch,
+            "PYTHONPATH": str(WORKLOADS),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",  # at the default of 15, its workers starve on busy cores
+            "TMPDIR": scratch,
+        }
+        try:
+            status = subprocess.run(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                timeout=TIMEOUT_S,
+            ).returncode
+        except subprocess.TimeoutExpired:
+            return _failure("still running", f"after {TIMEOUT_S} s", samples)
+    if status != 0 or not samples.exists():
+        return _failure(f"exit status {status}", _cause(log.read_text(errors="replace")), samples)
+    return Result.of(json.loads(samples.read_text()))
+
+
+def _failure(outcome: str, cause: str, samples: Path) -> Result:
+    stage = " (it had finished measuring)" if samples.exists() else ""
+    return Result(error=f"{outcome}{stage}: {cause}")
+
+
+def _cause(output: str) -> str:
+    """The last exception in `output`, or else its last line."""
+    lines = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", output, re.MULTILINE)
+    return (lines or output.strip().splitlines() or ["no output"])[-1][:200]

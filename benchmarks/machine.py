@@ -1,0 +1,34 @@
+"""The hardware and versions that a run's figures belong to."""
+
+import datetime
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+_PRINT_VERSIONS = """
+import importlib.metadata, platform, sys
+found = {d.name: d.version for d in importlib.metadata.distributions()}
+packages = [f"{name} {found[name]}" for name in sys.argv[1:] if name in found]
+print(*packages, f"Python {platform.python_version()}", sep=", ")
+"""
+
+
+def describe(peers_python: str | None) -> dict[str, str]:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / (1 << 30)
+    setup = {
+        "Date": datetime.date.today().isoformat(),
+        "Machine": f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else 'a CPU'} "
+        f"({platform.machine()}), {memory_gib:.0f} GiB, Linux {platform.release()}",
+        "Ours and the floors": _versions(sys.executable, "monarch-cpp", "torch"),
+    }
+    if peers_python:
+        setup["Peers"] = _versions(peers_python, "torchmonarch", "ray", "torch")
+    return setup
+
+
+def _versions(python: str, *packages: str) -> str:
+    return subprocess.check_output([python, "-c", _PRINT_VERSIONS, *packages], text=True).strip()

@@ -1,0 +1,72 @@
+"""A run as Markdown: the figures, the targets, and how they were taken."""
+
+from results import Result, Run
+from table import SYSTEMS, WORKS, System, Target, Work
+
+_LEGEND = (
+    "Each cell is the median, then the 99th percentile; smaller is better. With fewer than 100 "
+    "samples the second figure is the largest, marked max; a lone figure is a single measurement. "
+    "Calls cross between two processes unless stated. Ray runs without its dashboard, task events "
+    "and log forwarding, and with its workers at normal priority. "
+    "The others run with default settings."
+)
+
+
+def figures(work: Work, result: Result) -> str:
+    if result.error:
+        return "**failed**"
+    text = work.unit(result.median)
+    if result.count > 1:
+        text += f" / {'max ' if result.count < 100 else ''}{work.unit(result.p99)}"
+    return f"{text} ({work.rate(result.median)})" if work.rate else text
+
+
+def markdown(run: Run, chart_name: str) -> str:
+    works = [work for work in WORKS if work.name in run.results]
+    measured = [
+        [work.title, *(_cell(work, system, run.results[work.name]) for system in SYSTEMS)]
+        for work in works
+    ]
+    targets = [
+        [work.title, target.text, *_verdict(target, run.results[work.name])]
+        for work in works
+        for target in work.targets
+    ]
+    failures = [
+        f'- **{system.title} failed** "{work.title}": `{result.error}`'
+        for work in works
+        for system in SYSTEMS
+        if (result := run.results[work.name].get(system.name)) and result.error
+    ]
+    blocks = [
+        f"![Medians and 99th percentiles of the table below]({chart_name})",
+        _table(["Work", *(system.title for system in SYSTEMS)], measured),
+        "\n".join(failures),
+        _LEGEND,
+        "\n".join(f"- **{work.title}.** {work.note}" for work in works if work.note),
+        "The targets compare medians within one run.",
+        _table(["Work", "Target", "Reached", "Holds"], targets),
+        "\n".join(f"- {name}: {value}" for name, value in run.setup.items()),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _cell(work: Work, system: System, row: dict[str, Result]) -> str:
+    if system.name not in row:
+        return "not run" if work.applies_to(system) else "n/a"
+    text = figures(work, row[system.name])
+    return f"{text}, {work.floor}" if system.name == "floor" else text
+
+
+def _verdict(target: Target, row: dict[str, Result]) -> tuple[str, str]:
+    for name in target.systems:
+        if name not in row:
+            return f"{name} not run", "unknown"
+        if row[name].error:
+            return f"{name} failed", "**no**" if name == "ours" else "unknown"
+    reached, holds = target.judge(*(row[name].median for name in target.systems))
+    return reached, "yes" if holds else "**no**"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

@@ -1,0 +1,166 @@
+"""What is measured, on which systems, and the targets.
+
+To add a row, add a `Work` here and a function of the same name to each system's workload file.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from units import digits, mebibytes, percent, seconds
+
+
+@dataclass(frozen=True)
+class System:
+    name: str
+    title: str
+    script: str  # in workloads/
+    colour: str
+    is_peer: bool = False  # runs in the peers' interpreter
+
+
+@dataclass(frozen=True)
+class Target:
+    text: str
+    systems: tuple[str, ...]
+    judge: Callable[..., tuple[str, bool]]  # the medians of `systems` -> (what was reached, holds)
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    title: str
+    targets: tuple[Target, ...]
+    floor: str = ""  # what the floor is; empty for a row without one
+    without: tuple[str, ...] = ()  # the systems for which the row has no meaning
+    unit: Callable[[float], str] = seconds
+    rate: Callable[[float], str] | None = None  # a second reading of the median
+    note: str = ""
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def applies_to(self, system: System) -> bool:
+        return bool(self.floor) if system.name == "floor" else system.name not in self.without
+
+
+def speed(text: str, system: str, factor: float = 1.0) -> Target:
+    def judge(ours: float, theirs: float) -> tuple[str, bool]:
+        return f"{digits(theirs / ours)}x", theirs / ours >= factor
+
+    return Target(text, ("ours", system), judge)
+
+
+def times_ray(factor: int) -> Target:
+    return speed(f"{factor}x Ray", "ray", factor)
+
+
+def time_within(text: str, system: str, factor: float) -> Target:
+    def judge(ours: float, theirs: float) -> tuple[str, bool]:
+        return f"{digits(ours / theirs)}x the time", ours / theirs <= factor
+
+    return Target(text, ("ours", system), judge)
+
+
+SYSTEMS = (
+    System("ours", "monarch-cpp", "monarch_actors.py", "#d9480f"),
+    System("floor", "Floor", "floors.py", "#868e96"),
+    System("torchmonarch", "torchmonarch", "monarch_actors.py", "#7048a8", is_peer=True),
+    System("ray", "Ray", "ray_actors.py", "#1864ab", is_peer=True),
+    System("ray-graph", "Ray compiled", "ray_graphs.py", "#3aa6b9", is_peer=True),
+)
+
+WORKS = (
+    Work(
+        "small",
+        "Small calls back to back",
+        (
+            speed("No slower than the socket echo", "floor"),
+            times_ray(25),
+            speed("10x torchmonarch", "torchmonarch", 10),
+            speed("Ahead of Ray's compiled graphs", "ray-graph"),
+        ),
+        floor="socket echo",
+        note="One integer, there and back. The socket echo is Python's pickle over a Unix socket.",
+    ),
+    Work(
+        "busy",
+        "Small calls on busy cores",
+        (time_within("At most 1.5x the socket echo's time", "floor", 1.5),),
+        floor="socket echo",
+        note="A spinning process is pinned to every core.",
+    ),
+    Work("spaced", "Small calls 1 ms apart", (times_ray(8),), floor="socket echo"),
+    Work(
+        "record",
+        "A `__main__` dataclass, both ways",
+        (times_ray(15),),
+        floor="socket echo",
+        note="The socket echo's callee is a fork, so its class travels by name.",
+    ),
+    Work(
+        "awaited",
+        "Async endpoint, awaited",
+        (times_ray(15),),
+        note="The compiled graph is awaited, but its actor's method is synchronous.",
+    ),
+    Work(
+        "in_flight",
+        "10,000 calls in flight",
+        (times_ray(60),),
+        rate=lambda time_s: f"{digits(10_000 / time_s)} calls/s",
+        note="The time to send them all and then read every reply. The compiled graph has "
+        "only 100 in flight at once, since it needs a buffer for each.",
+    ),
+    Work("fan_out", "One call to 8 procs", (times_ray(20),), floor="socket echo"),
+    Work(
+        "tensor",
+        "A 64 MiB tensor as an argument",
+        (speed("0.7x the speed of memcpy", "floor", 0.7),),
+        floor="memcpy",
+        rate=lambda time_s: f"{digits((64 << 20) / time_s / 1e9)} GB/s",
+        note="The callee reads the first and last elements. memcpy writes to warm memory. "
+        "Ray has zero-copy torch tensors turned on.",
+        # Only here: it makes every Ray process import torch.
+        environment={"RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"},
+    ),
+    Work(
+        "launch",
+        "Launch to first reply",
+        (times_ray(10), speed("Ahead of torchmonarch", "torchmonarch")),
+        floor="bare interpreter",
+        without=("ray-graph",),
+        note="From starting Python. The bare interpreter only imports asyncio.",
+    ),
+    Work(
+        "first_step",
+        "8 procs to their first optimizer step",
+        (speed("20x fresh interpreters", "floor", 20),),
+        floor="fresh interpreters",
+        without=("ray-graph",),
+        note='monarch-cpp forks a warm template (`preload=["torch"]`). The others import torch '
+        "in each process. Starting a runtime is not counted.",
+    ),
+    Work(
+        "idle_cpu",
+        "An idle proc: CPU",
+        (Target("Under 0.5% of a core", ("ours",), lambda ours: (percent(ours), ours < 0.005)),),
+        floor="bare interpreter",
+        without=("ray-graph",),
+        unit=percent,
+        note="The share of one core, over 3 s, of a process that holds one actor.",
+    ),
+    Work(
+        "idle_memory",
+        "An idle proc: memory",
+        (
+            Target(
+                "Under 10 MiB above a bare interpreter",
+                ("ours", "floor"),
+                lambda ours, bare: (mebibytes(ours - bare), ours - bare < 10 << 20),
+            ),
+        ),
+        floor="bare interpreter",
+        without=("ray-graph",),
+        unit=mebibytes,
+        note="Resident set size (RSS), so shared pages count in full. The bare interpreter runs "
+        "an empty asyncio loop.",
+    ),
+)

@@ -1,0 +1,40 @@
+"""The sizes and the torch work that all systems share. Only the rows that use torch import it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sampling import Samples, time_calls
+
+GAP_S = 0.001
+IN_FLIGHT = 10_000
+PROCS = 8
+TENSOR_BYTES = 64 << 20
+
+
+def add_ends(tensor: Any) -> float:
+    return float(tensor[0]) + float(tensor[-1])
+
+
+def time_tensor_calls(call: Callable[[Any], float]) -> Samples:
+    """Times a `call` that answers with `add_ends`. Both ends change, so a stale copy shows."""
+    import torch
+
+    tensor = torch.ones(TENSOR_BYTES // 4, dtype=torch.float32)
+
+    def stamp_and_call(i: int) -> float:
+        tensor[0] = tensor[-1] = i
+        return call(tensor)
+
+    return time_calls(stamp_and_call, lambda i: 2.0 * i)
+
+
+def first_optimizer_step() -> bool:
+    """Imports torch and trains a small model for one step. True if its weights moved."""
+    import torch
+
+    model = torch.nn.Linear(16, 16)
+    optimizer = torch.optim.AdamW(model.parameters())
+    before = model.weight.detach().clone()
+    model(torch.randn(4, 16)).square().mean().backward()
+    optimizer.step()
+    return not torch.equal(model.weight, before)
