@@ -1,0 +1,12 @@
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS *.cc)
+nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${binding_sources})
+target_link_libraries(_native PRIVATE monarch)
+nanobind_add_stub(native_stub MODULE _native OUTPUT _native.pyi DEPENDS _native
+                  PYTHON_PATH $<TARGET_FILE_DIR:_native>)
+
+install(TARGETS _native host DESTINATION monarch COMPONENT python)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_native.pyi DESTINATION monarch COMPONENT python)

@@ -1,0 +1,247 @@
+#include "monarch/wire/codec.h"
+#include "payload.h"
+
+namespace monarch::python {
+namespace {
+
+// One endpoint of one view.
+struct Target {
+  std::shared_ptr<const Members> members;
+  std::string route;
+};
+
+struct Mail {
+  Mailbox mailbox;
+  Delivery delivery;
+
+  const Header& header() const { return delivery.message.header; }
+  const std::string& route() const { return delivery.message.route; }
+};
+
+bool on_event_loop() {
+  const nb::handle asyncio = PyDict_GetItemString(PyImport_GetModuleDict(), "asyncio");
+  return asyncio && !asyncio.attr("_get_running_loop")().is_none();
+}
+
+// Sends at once if flow control allows. If not, an event loop must not be held up.
+template <class Send>
+void send_or_wait(const Mailbox& from, const Audience& audience, const Message& message, Send send) {
+  if (const auto node = from.runtime->lock(); node->outbox.has_room(audience, message)) {
+    return send(*node);
+  }
+  if (on_event_loop()) {
+    throw Error(Code::mailbox_full,
+                "the receiver's mailbox and this process's send queue are full: await earlier "
+                "calls before sending more, or raise send_queue_bytes");
+  }
+  without_gil([&] { from.runtime->when_room(audience, message, patience({}).interrupt, send); });
+}
+
+std::optional<Ticket> request(const Mailbox& from, const Target& target, nb::handle arguments,
+                              bool choose, bool wants_reply) {
+  const Message message{.header = {.flags = kReturnable, .sender = from.id},
+                        .route = target.route,
+                        .body = pack(*from.runtime, arguments)};
+  const Audience audience =
+      choose ? from.runtime->lock()->outbox.pick(target.members) : Audience::all(target.members);
+  std::optional<Ticket> ticket;
+  send_or_wait(from, audience, message, [&](Node& node) {
+    if (wants_reply) {
+      ticket.emplace(from.runtime, node.outbox.call(audience, message));
+    } else {
+      node.outbox.post(audience, message);
+    }
+  });
+  return ticket;
+}
+
+void answer(const Mailbox& from, const Port& port, nb::handle value, bool raised, bool returnable) {
+  if (port.call == kNoCall && !port.channel) return;
+  const Status status = raised ? Status::raised : Status::value;
+  Buffer body = pack(*from.runtime, value);
+  if (!port.channel) return from.runtime->lock()->outbox.reply(port, status, std::move(body));
+  const Message message{.header = {.status = status,
+                                   .flags = returnable ? kReturnable : std::uint16_t{0},
+                                   .rank = port.rank,
+                                   .sender = from.id},
+                        .body = std::move(body)};
+  const auto audience =
+      Audience::all(std::make_shared<Members>(Members::only({port.proc, *port.channel})));
+  send_or_wait(from, audience, message, [&](Node& node) { node.outbox.post(audience, message); });
+}
+
+Port port_of(const Mail& mail) {
+  const Header& header = mail.header();
+  if (header.call != kNoCall) return {mail.delivery.from, header.call, {}, header.rank};
+  Port port = decode<Route>(mail.route()).forward.value_or(Port{});
+  if (port.channel) port.rank = header.rank;
+  return port;
+}
+
+enum class Wait : std::uint8_t { no, briefly, until_mail };
+
+std::optional<Mail> take(const Mailbox& mailbox, Wait wait, bool notices_only) {
+  std::optional<Delivery> next;
+  const auto ready = [&](Node& node) {
+    next = node.inboxes.take(mailbox.id, notices_only);
+    return next.has_value();
+  };
+  const Signal signal = signal_of(mailbox.id);
+  if (!ready(*mailbox.runtime->lock()) && wait != Wait::no) {
+    without_gil([&] {
+      wait == Wait::briefly ? mailbox.runtime->poll(signal, ready)
+                            : mailbox.runtime->wait(signal, {}, ready);
+    });
+  }
+  if (!next) return {};
+  return Mail{mailbox, std::move(*next)};
+}
+
+void bind_mail(nb::module_& module) {
+  nb::enum_<Kind>(module, "Kind")
+      .value("REQUEST", Kind::request)
+      .value("CANCEL", Kind::cancel)
+      .value("RETURNED", Kind::returned)
+      .value("SPAWN", Kind::spawn)
+      .value("STOP", Kind::stop)
+      .value("FAILED", Kind::failed);
+
+  nb::class_<Mail>(module, "Mail", "One delivery. Which methods apply depends on its kind.")
+      .def_prop_ro("kind", [](const Mail& self) { return self.header().kind; })
+      .def_prop_ro("rank", [](const Mail& self) { return self.header().rank; })
+      .def_prop_ro("inbox", [](const Mail& self) { return std::uint64_t(self.header().inbox); })
+      .def_prop_ro("call", [](const Mail& self) { return std::uint64_t(self.header().call); })
+      .def_prop_ro("is_local",
+                   [](const Mail& self) { return self.delivery.from == self.mailbox.runtime->self(); })
+      .def(
+          "request_key",
+          [](const Mail& self) -> std::optional<nb::bytes> {
+            if (self.header().kind != Kind::request) return {};
+            return to_bytes(self.route() + encode(self.header().rank));
+          },
+          "Equal for requests with equal `method_and_point`. None for other mail.")
+      .def("method_and_point",
+           [](const Mail& self) {
+             auto route = decode<Route>(self.route());
+             return std::pair(route.method, Point(self.header().rank, std::move(route.view)));
+           })
+      .def(
+          "load",
+          [](Mail& self) {
+            const Buffer body = std::exchange(self.delivery.message.body, {});
+            const bool shared = (self.header().flags & kSharedBody) != 0;
+            return unpack(shared ? Buffer::copy_of(body.view()) : body);
+          },
+          "Works once.", nb::sig("def load(self) -> typing.Any"))
+      .def("port", port_of)
+      .def(
+          "reply",
+          [](const Mail& self, nb::handle value, bool raised) {
+            answer(self.mailbox, port_of(self), value, raised, false);
+          },
+          "value"_a.none(), "raised"_a = false)
+      .def("failure", [](const Mail& self) { return decode<Failure>(self.route()); })
+      .def("birth",
+           [](const Mail& self) {
+             return decode<Birth>(self.header().kind == Kind::spawn ? self.route()
+                                                                    : self.delivery.message.body.view());
+           })
+      .def("returned",
+           [](const Mail& self) {
+             const auto returned = decode<Returned>(self.route());
+             return std::pair(Members::only(returned.destination), to_text(returned.reason));
+           })
+      .def("new_mailbox",
+           [](const Mail& self) { return Mailbox{self.mailbox.runtime, self.header().inbox}; });
+}
+
+void bind_messaging(nb::class_<Mailbox>& type) {
+  type.def(
+          "call",
+          [](const Mailbox& self, const Target& target, nb::handle arguments, bool choose) {
+            return request(self, target, arguments, choose, true).value();
+          })
+      .def("post",
+           [](const Mailbox& self, const Target& target, nb::handle arguments, bool choose) {
+             request(self, target, arguments, choose, false);
+           })
+      .def("answer", answer, "port"_a, "value"_a.none(), "raised"_a, "returnable"_a)
+      .def("probe",
+           [](const Mailbox& self, const Members& members) {
+             const auto audience = Audience::all(std::make_shared<Members>(members));
+             return Ticket(self.runtime, self.runtime->lock()->outbox.call(
+                                             audience, {.header = {.kind = Kind::probe}}));
+           })
+      .def("open_channel",
+           [](const Mailbox& self, bool once) {
+             return Shared<Channel>{std::make_shared<Channel>(self.runtime, once)};
+           })
+      .def(
+          "take", [](const Mailbox& self) { return take(self, Wait::until_mail, false).value(); })
+      .def(
+          "try_take",
+          [](const Mailbox& self, bool poll, bool notices_only) {
+            return take(self, poll ? Wait::briefly : Wait::no, notices_only);
+          },
+          "poll"_a, "notices_only"_a)
+      .def("watch", [](const Mailbox& self, const Shared<Watcher>& watcher) {
+        self.runtime->watch(signal_of(self.id), watcher.get);
+      });
+}
+
+void bind_supervision(nb::class_<Mailbox>& type) {
+  type.def("spawn_procs",
+           [](const Mailbox& self, std::string name, Extent extent,
+              std::vector<control::Command> commands, const nb::bytes& setup) {
+             return self.runtime->spawn_procs(self.id, {.name = std::move(name),
+                                                        .extent = std::move(extent),
+                                                        .commands = std::move(commands),
+                                                        .setup = from_bytes(setup)});
+           })
+      .def("spawn_actors",
+           [](const Mailbox& self, std::string name, std::string type, Members procs,
+              nb::handle constructor) {
+             const Buffer body = pack(*self.runtime, constructor);
+             procs.inbox = self.runtime->lock()->owned.spawn_actors(self.id, std::move(name),
+                                                                    std::move(type), procs, body);
+             return procs;
+           })
+      .def("stop_mesh",
+           [](const Mailbox& self, const Members& mesh, const std::string& reason) {
+             return Ticket(self.runtime, self.runtime->lock()->owned.stop(owned_id(mesh), reason));
+           })
+      .def("stop_owned",
+           [](const Mailbox& self, const std::string& reason) {
+             return Ticket(self.runtime, self.runtime->lock()->owned.stop_all(self.id, reason));
+           })
+      .def("stop", [](const Mailbox& self,
+                      const std::string& reason) { self.runtime->lock()->actors.stop(self.id, reason); })
+      .def("fail", [](const Mailbox& self,
+                      const Failure& why) { self.runtime->lock()->actors.fail(self.id, why); })
+      .def("begin_cleanup",
+           [](const Mailbox& self) { self.runtime->lock()->actors.begin_cleanup(self.id); })
+      .def("finish", [](const Mailbox& self) { self.runtime->lock()->finish_actor(self.id); });
+}
+
+}  // namespace
+
+void bind_mailbox(nb::module_& module) {
+  nb::class_<Target>(module, "Target")
+      .def(
+          "__init__",
+          [](Target* self, const Members& members, std::string method, std::optional<Port> forward) {
+            new (self) Target{std::make_shared<Members>(members),
+                              encode(Route{std::move(method), members.view.extent(), forward})};
+          },
+          "members"_a, "method"_a, "forward"_a = nb::none());
+
+  nb::class_<Mailbox> type(module, "Mailbox", "An actor's inbox, and its identity as a sender.");
+  type.def_prop_ro("address", [](const Mailbox& self) {
+    return Members::only({self.runtime->self(), self.id});
+  });
+  bind_mail(module);
+  bind_messaging(type);
+  bind_supervision(type);
+}
+
+}  // namespace monarch::python

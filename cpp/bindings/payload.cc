@@ -1,0 +1,190 @@
+#include "payload.h"
+
+#include <cstring>
+#include <deque>
+
+namespace monarch::python {
+namespace {
+
+// A body is: the number of parts, the size of each, and the parts. The first part is the pickle,
+// and each later one starts at a multiple of Buffer::kAlignment.
+using Word = std::uint64_t;
+
+std::size_t aligned(std::size_t offset) {
+  return (offset + Buffer::kAlignment - 1) / Buffer::kAlignment * Buffer::kAlignment;
+}
+
+// Never released: daemon threads may pickle while the interpreter exits.
+nb::handle pickle_dumps;
+nb::handle pickle_loads;
+nb::handle protocol;
+nb::handle dump_anything;
+
+// Memory that Python sees through the buffer protocol.
+struct Block {
+  char* data;
+  std::size_t size;
+  Buffer body;
+  nb::object owner;
+};
+
+int export_block(PyObject* self, Py_buffer* view, int flags) {
+  const Block& block = *nb::inst_ptr<Block>(self);
+  return PyBuffer_FillInfo(view, self, block.data, static_cast<Py_ssize_t>(block.size), 0, flags);
+}
+
+nb::object view_of(Block block) {
+  return nb::steal(PyMemoryView_FromObject(nb::cast(std::move(block)).ptr()));
+}
+
+class Bytes {
+ public:
+  explicit Bytes(nb::handle source) {
+    if (PyObject_GetBuffer(source.ptr(), &view_, PyBUF_ANY_CONTIGUOUS) != 0) {
+      throw nb::python_error();
+    }
+  }
+  Bytes(const Bytes&) = delete;
+  Bytes& operator=(const Bytes&) = delete;
+  ~Bytes() { PyBuffer_Release(&view_); }
+
+  std::size_t size() const { return static_cast<std::size_t>(view_.len); }
+  void copy_to(char* target) const {
+    std::copy_n(static_cast<const char*>(view_.buf), size(), target);
+  }
+
+ private:
+  Py_buffer view_{};
+};
+
+// True for a small value of built-in types, which the standard pickler handles as cloudpickle
+// would, and much sooner. `budget` bounds the search, and so ends it in a cycle.
+bool is_plain(PyObject* value, int& budget) {
+  if (--budget < 0) return false;
+  if (value == Py_None || PyLong_CheckExact(value) || PyFloat_CheckExact(value) ||
+      PyBool_Check(value)) {
+    return true;
+  }
+  constexpr Py_ssize_t kLengthMax = SegmentPool::kBytesMin;
+  if (PyUnicode_CheckExact(value)) return PyUnicode_GET_LENGTH(value) < kLengthMax;
+  if (PyBytes_CheckExact(value)) return PyBytes_GET_SIZE(value) < kLengthMax;
+  if (PyTuple_CheckExact(value) || PyList_CheckExact(value)) {
+    PyObject** items = PySequence_Fast_ITEMS(value);
+    return std::all_of(items, items + PySequence_Fast_GET_SIZE(value),
+                       [&](PyObject* item) { return is_plain(item, budget); });
+  }
+  if (!PyDict_CheckExact(value)) return false;
+  PyObject* key = nullptr;
+  PyObject* item = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(value, &position, &key, &item) != 0;) {
+    if (!is_plain(key, budget) || !is_plain(item, budget)) return false;
+  }
+  return true;
+}
+
+// Calls Python code, during which the interpreter may start to exit.
+nb::object call(nb::handle function, std::initializer_list<PyObject*> arguments,
+                nb::handle keywords = {}) {
+  const std::size_t positional = arguments.size() - (keywords ? nb::len(keywords) : 0);
+  PyObject* result = unless_exiting([&] {
+    return PyObject_Vectorcall(function.ptr(), arguments.begin(), positional, keywords.ptr());
+  });
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+Buffer pack_plain(Runtime& runtime, nb::handle value) {
+  const nb::object pickle = call(pickle_dumps, {value.ptr(), protocol.ptr()});
+  const std::array<Word, 2> table{1, static_cast<Word>(PyBytes_GET_SIZE(pickle.ptr()))};
+  Buffer body = runtime.allocate(sizeof table + table[1]);
+  std::memcpy(body.data(), table.data(), sizeof table);
+  std::memcpy(body.data() + sizeof table, PyBytes_AS_STRING(pickle.ptr()), table[1]);
+  return body;
+}
+
+}  // namespace
+
+Buffer pack(Runtime& runtime, nb::handle value) {
+  if (int budget = 256; is_plain(value.ptr(), budget)) return pack_plain(runtime, value);
+
+  const nb::object dumped = call(dump_anything, {value.ptr()});
+  const nb::object chunks = dumped[0];
+  const nb::object buffers = dumped[1];
+  std::vector<Word> table{1 + nb::len(buffers), 0};
+  std::deque<Bytes> pieces;
+  std::vector<std::size_t> offsets;
+  std::size_t end = (1 + table[0]) * sizeof(Word);
+  for (const nb::handle chunk : chunks) {
+    offsets.push_back(end);
+    end += pieces.emplace_back(chunk).size();
+    table[1] += pieces.back().size();
+  }
+  for (const nb::handle buffer : buffers) {
+    offsets.push_back(aligned(end));
+    table.push_back(pieces.emplace_back(buffer).size());
+    end = offsets.back() + table.back();
+  }
+
+  Buffer body;
+  const auto fill = [&] {
+    body = runtime.allocate(end);
+    std::memcpy(body.data(), table.data(), table.size() * sizeof(Word));
+    for (std::size_t i = 0; i < pieces.size(); ++i) pieces[i].copy_to(body.data() + offsets[i]);
+  };
+  end < SegmentPool::kBytesMin ? fill() : without_gil(fill);
+  return body;
+}
+
+nb::object unpack(const Buffer& body) {
+  const auto require = [](bool holds) {
+    if (!holds) throw Error(Code::protocol, "a message's body is malformed");
+  };
+  const auto word = [&](std::size_t index) {
+    require(index < body.size() / sizeof(Word));
+    Word value = 0;
+    std::memcpy(&value, body.data() + (index * sizeof(Word)), sizeof value);
+    return value;
+  };
+  const Word parts = word(0);
+  word(parts);
+  const std::size_t start = (1 + parts) * sizeof(Word);
+  require(word(1) <= body.size() - start);
+  const nb::object pickle = nb::steal(
+      PyMemoryView_FromMemory(body.data() + start, static_cast<Py_ssize_t>(word(1)), PyBUF_READ));
+  if (parts == 1) return call(pickle_loads, {pickle.ptr()});
+
+  nb::list buffers;
+  std::size_t end = start + word(1);
+  for (Word part = 2; part <= parts; ++part) {
+    const std::size_t offset = aligned(end);
+    require(offset <= body.size() && word(part) <= body.size() - offset);
+    end = offset + word(part);
+    // A small part is copied, so that keeping it does not keep a large message.
+    const bool apart = word(part) < SegmentPool::kBytesMin && body.size() >= SegmentPool::kBytesMin;
+    const Buffer memory = apart ? Buffer::copy_of(body.view().substr(offset, word(part))) : body;
+    buffers.append(view_of({memory.data() + (apart ? 0 : offset), word(part), memory, {}}));
+  }
+  return call(pickle_loads, {pickle.ptr(), buffers.ptr()}, nb::make_tuple("buffers"));
+}
+
+void bind_payload(nb::module_& module) {
+  const nb::module_ pickle = nb::module_::import_("_pickle");
+  pickle_dumps = nb::object(pickle.attr("dumps")).release();
+  pickle_loads = nb::object(pickle.attr("loads")).release();
+  protocol = nb::int_(5).release();
+
+  static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_block)}, {}};
+  const nb::class_<Block> block(module, "Block", nb::type_slots(slots));
+  module.def(
+      "memory_at",
+      [](std::uintptr_t address, std::size_t size, nb::object owner) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr): torch gives addresses as integers
+        return view_of({reinterpret_cast<char*>(address), size, {}, std::move(owner)});
+      },
+      nb::sig("def memory_at(address: int, size: int, owner: object, /) -> memoryview"));
+  module.def(
+      "set_pickler", [](nb::object dump) { dump_anything = dump.release(); },
+      "`dump(value)` returns the pickle's chunks and the out-of-band buffers.");
+}
+
+}  // namespace monarch::python

@@ -1,0 +1,128 @@
+#include "monarch/wire/codec.h"
+#include "python.h"
+
+namespace monarch::python {
+namespace {
+
+std::uint64_t number(auto id) { return static_cast<std::uint64_t>(id); }
+
+void bind_addresses(nb::module_& module) {
+  nb::class_<Members>(module, "Members", "One inbox on each proc of a view.")
+      .def(
+          "__init__",
+          [](Members* self, std::uint64_t host, std::uint64_t mesh, Shape view,
+             std::uint64_t inbox) {
+            new (self) Members{HostId{host}, MeshId{mesh}, std::move(view), InboxId{inbox}};
+          },
+          "host"_a, "mesh"_a, "view"_a, "inbox"_a = 0)
+      .def_prop_ro("host", [](const Members& self) { return number(self.host); })
+      .def_prop_ro("mesh", [](const Members& self) { return number(self.mesh); })
+      .def_prop_ro("inbox", [](const Members& self) { return number(self.inbox); })
+      .def_ro("view", &Members::view, nb::rv_policy::copy)
+      .def("with_view",
+           [](const Members& self, Shape view) {
+             return Members{self.host, self.mesh, std::move(view), self.inbox};
+           })
+      .def(
+          "__reduce__",
+          [](const Members& self) {
+            return nb::make_tuple(nb::type<Members>(),
+                                  nb::make_tuple(number(self.host), number(self.mesh), self.view,
+                                                 number(self.inbox)));
+          },
+          nb::sig("def __reduce__(self) -> tuple[object, ...]"));
+
+  nb::class_<Port>(module, "PortAddress", "Where an answer goes.")
+      .def("__init__",
+           [](Port* self, const nb::bytes& bytes) { new (self) Port(decode<Port>(from_bytes(bytes))); })
+      .def_prop_ro("discards", [](const Port& self) { return self.call == kNoCall && !self.channel; })
+      .def(
+          "__reduce__",
+          [](const Port& self) {
+            return nb::make_tuple(nb::type<Port>(), nb::make_tuple(to_bytes(encode(self))));
+          },
+          nb::sig("def __reduce__(self) -> tuple[object, ...]"));
+}
+
+void bind_failure(nb::module_& module) {
+  nb::enum_<Cause>(module, "Cause")
+      .value("STOPPED", Cause::stopped)
+      .value("ERROR", Cause::error)
+      .value("UNDELIVERABLE", Cause::undeliverable)
+      .value("NEVER_STARTED", Cause::never_started)
+      .value("DIED", Cause::died);
+  nb::class_<Failure>(module, "Failure")
+      .def(
+          "__init__",
+          [](Failure* self, Cause cause, const nb::str& report, int pid, int signal, int exit_code) {
+            const auto bytes = nb::cast<nb::bytes>(report.attr("encode")("utf-8", "backslashreplace"));
+            new (self) Failure{cause, from_bytes(bytes), pid, signal, exit_code};
+          },
+          "cause"_a, "report"_a, "pid"_a = 0, "signal"_a = 0, "exit_code"_a = -1)
+      .def_ro("cause", &Failure::cause)
+      .def_prop_ro("report", [](const Failure& self) { return to_text(self.report); })
+      .def_ro("pid", &Failure::pid)
+      .def_ro("signal", &Failure::signal)
+      .def_ro("exit_code", &Failure::exit_code);
+}
+
+void bind_command(nb::module_& module) {
+  const auto strings = [](const std::vector<nb::bytes>& items) {
+    std::vector<std::string> result(items.size());
+    std::ranges::transform(items, result.begin(), from_bytes);
+    return result;
+  };
+  nb::class_<control::Command>(module, "Command")
+      .def(
+          "__init__",
+          [=](control::Command* self, const nb::bytes& program,
+              const std::vector<nb::bytes>& arguments, const std::vector<nb::bytes>& environment,
+              const nb::bytes& directory, bool is_template, std::string cpus, std::string cpu_nodes,
+              std::string memory_nodes) {
+            new (self) control::Command{
+                from_bytes(program),
+                strings(arguments),
+                strings(environment),
+                from_bytes(directory),
+                {std::move(cpus), std::move(cpu_nodes), std::move(memory_nodes)},
+                is_template};
+          },
+          "program"_a, "arguments"_a, "environment"_a, "directory"_a, "is_template"_a,
+          "cpus"_a = "", "cpu_nodes"_a = "", "memory_nodes"_a = "");
+  module.def("check_proc_count", control::check_proc_count);
+}
+
+}  // namespace
+
+void bind_wire(nb::module_& module) {
+  bind_addresses(module);
+  bind_failure(module);
+  bind_command(module);
+
+  nb::class_<Birth>(module, "Birth")
+      .def_ro("name", &Birth::name)
+      .def_ro("type", &Birth::type)
+      .def_ro("view", &Birth::view, nb::rv_policy::copy);
+
+  nb::class_<Limits>(module, "Limits")
+      .def(
+          "__init__",
+          [](Limits* self, const std::map<std::string, nb::handle>& settings) {
+            const auto bytes = [&](const char* key) { return nb::cast<std::uint64_t>(settings.at(key)); };
+            const auto time = [&](const char* key) { return seconds(nb::cast<double>(settings.at(key))); };
+            new (self) Limits{.message_bytes_max = bytes("codec_max_frame_length"),
+                              .mailbox_bytes = bytes("mailbox_bytes"),
+                              .send_queue_bytes = bytes("send_queue_bytes"),
+                              .segment_pool_bytes = bytes("segment_pool_bytes"),
+                              .send_timeout = time("send_timeout"),
+                              .first_proc_timeout = time("host_spawn_ready_timeout"),
+                              .next_proc_timeout = time("mesh_proc_spawn_max_idle"),
+                              .actor_spawn_timeout = time("actor_spawn_max_idle"),
+                              .stop_timeout = time("stop_actor_timeout"),
+                              .cleanup_timeout = time("cleanup_timeout"),
+                              .exit_timeout = time("process_exit_timeout")};
+          },
+          "settings"_a);
+}
+
+}  // namespace monarch::python

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "monarch/actor/members.h"
+#include "monarch/wire/failure.h"
+#include "monarch/wire/message.h"
+
+namespace monarch {
+
+struct Reply {
+  std::uint32_t rank = 0;
+  Status status = Status::value;
+  Buffer body;
+};
+
+/// The receivers of one request: positions `begin` to `end` of a view.
+struct Audience {
+  std::shared_ptr<const Members> members;
+  Index begin = 0;
+  Index end = 0;
+
+  static Audience all(std::shared_ptr<const Members> members) {
+    const Index count = members->count();
+    return {std::move(members), 0, count};
+  }
+  Index count() const { return end - begin; }
+};
+
+/// Something started that ends exactly once: a request's replies, or a stop, which has none.
+/// `signal_of(id)` is notified at each change. Until it is done, it belongs to its `Node`.
+struct Call {
+  CallId id = kNoCall;
+  bool done = false;
+  bool cancelled = false;
+  std::unique_ptr<Failure> failure;
+  std::vector<Reply> replies;  // in order of arrival
+};
+
+}  // namespace monarch

@@ -1,0 +1,160 @@
+#include "monarch/actor/inboxes.h"
+
+#include <algorithm>
+
+#include "monarch/wire/codec.h"
+
+namespace monarch {
+namespace {
+
+Message reply_to(const Header& request) {
+  return {.header = {.kind = Kind::reply, .rank = request.rank, .call = request.call}};
+}
+
+}  // namespace
+
+void Inboxes::open(InboxId id) {
+  unopened_.erase(id);
+  std::erase_if(inboxes_[id].mail, [&](const Delivery& early) {
+    if (early.message.header.kind != Kind::probe) return false;
+    around_.environment.transmit(early.from, reply_to(early.message.header));
+    return true;
+  });
+}
+
+void Inboxes::drain(InboxId id, const Failure& why) {
+  Inbox* inbox = find(inboxes_, id);
+  if (inbox == nullptr || inbox->refusing) return;
+  inbox->refusing = why;
+  inbox->mail.push_back({around_.self, {.header = {.kind = Kind::stop}, .route = encode(why)}});
+  around_.environment.notify(signal_of(id));
+}
+
+std::size_t Inboxes::close(InboxId id, const Failure& why) {
+  closed_.remember(id, why);
+  unopened_.erase(id);
+  const auto entry = inboxes_.extract(id);
+  if (!entry) return 0;
+  for (const ProcId& sender : entry.mapped().senders) tell_closed(sender, id, why);
+  around_.environment.notify(signal_of(id));
+  return std::ranges::count(entry.mapped().mail, Kind::request,
+                            [](const Delivery& dropped) { return dropped.message.header.kind; });
+}
+
+void Inboxes::close_all(const Failure& why) {
+  while (!inboxes_.empty()) {
+    inboxes_.begin()->second.senders.clear();
+    close(inboxes_.begin()->first, why);
+  }
+}
+
+void Inboxes::add_notice(InboxId id, Delivery notice) {
+  Inbox* inbox = find(inboxes_, id);
+  const Kind kind = notice.message.header.kind;
+  const bool optional = kind == Kind::cancel || kind == Kind::returned;
+  if (inbox == nullptr || (optional && inbox->notices.size() >= kNoticesMax)) return;
+  inbox->notices.push_back(std::move(notice));
+  around_.environment.notify(signal_of(id));
+}
+
+std::optional<Delivery> Inboxes::take(InboxId id, bool notices_only) {
+  Inbox* inbox = find(inboxes_, id);
+  if (inbox == nullptr) {
+    const Failure* why = closed_.find(id);
+    return Delivery{around_.self,
+                    {.header = {.kind = Kind::stop}, .route = encode(why ? *why : Failure{})}};
+  }
+  auto& queue = notices_only || !inbox->notices.empty() ? inbox->notices : inbox->mail;
+  while (!queue.empty()) {
+    Delivery next = std::move(queue.front());
+    queue.pop_front();
+    give_credit(next.from, next.message.header);
+    if (next.message.header.kind != Kind::credit) return next;
+  }
+  return {};
+}
+
+void Inboxes::receive(const ProcId& from, Message message) {
+  const Header& header = message.header;
+  const InboxId id = header.inbox;
+  Inbox* inbox = find(inboxes_, id);
+  if (header.kind == Kind::cancel) {
+    if (inbox != nullptr) cancel(*inbox, from, std::move(message));
+    return;
+  }
+  if (inbox == nullptr) {
+    if (const Failure* why = closed_.find(id)) {
+      tell_closed(from, id, *why);
+      refuse(from, header, *why);
+      return;
+    }
+    inbox = &inboxes_[id];
+    unopened_[id] = around_.environment.now() + around_.limits.actor_spawn_timeout;
+    around_.environment.tick_by(unopened_[id]);
+  }
+  inbox->senders.insert(from);
+  if (header.kind == Kind::probe && !unopened_.contains(id)) {
+    around_.environment.transmit(from, reply_to(header));
+  } else if (inbox->refusing) {
+    give_credit(from, header);
+    refuse(from, header, *inbox->refusing);
+  } else {
+    inbox->mail.push_back({from, std::move(message)});
+    around_.environment.notify(signal_of(id));
+  }
+}
+
+void Inboxes::refuse(const ProcId& from, const Header& header, const Failure& why) {
+  if (header.call != kNoCall) {
+    Message refusal = reply_to(header);
+    refusal.header.status = Status::refused;
+    refusal.route = encode(why);
+    around_.environment.transmit(from, std::move(refusal));
+  } else if ((header.flags & kReturnable) != 0) {
+    around_.environment.transmit(
+        from, {.header = {.kind = Kind::returned, .inbox = header.sender},
+               .route = encode(Returned{{around_.self, header.inbox}, why.report})});
+  }
+}
+
+void Inboxes::cancel(Inbox& inbox, const ProcId& from, Message message) {
+  const auto queued = std::ranges::find_if(inbox.mail, [&](const Delivery& waiting) {
+    return waiting.message.header.call == message.header.call && waiting.from == from;
+  });
+  if (queued == inbox.mail.end()) {
+    const InboxId id = message.header.inbox;
+    add_notice(id, {from, std::move(message)});
+    return;
+  }
+  // Its shell keeps the place, because its mark also gives credit for the messages before it.
+  queued->message = {.header = queued->message.header};
+  queued->message.header.kind = Kind::credit;
+}
+
+void Inboxes::give_credit(const ProcId& to, const Header& header) {
+  if (header.mark == 0) return;
+  around_.environment.transmit(
+      to, {.header = {.kind = Kind::credit, .inbox = header.inbox, .mark = header.mark}});
+}
+
+void Inboxes::tell_closed(const ProcId& to, InboxId id, const Failure& why) {
+  around_.environment.transmit(
+      to, {.header = {.kind = Kind::closed, .inbox = id}, .route = encode(why)});
+}
+
+void Inboxes::forget_sender(const ProcId& proc) {
+  for (auto& [id, inbox] : inboxes_) inbox.senders.erase(proc);
+}
+
+void Inboxes::tick(Instant now) {
+  for (const auto& [id, deadline] : std::map(unopened_)) {
+    if (deadline > now) {
+      around_.environment.tick_by(deadline);
+    } else {
+      close(id, {.report = "the actor does not exist: it ended long ago, or its owner ended before "
+                           "spawning it (see actor_spawn_max_idle)"});
+    }
+  }
+}
+
+}  // namespace monarch

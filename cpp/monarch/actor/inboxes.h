@@ -1,0 +1,65 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <set>
+
+#include "monarch/actor/environment.h"
+#include "monarch/base/recent.h"
+#include "monarch/wire/failure.h"
+
+namespace monarch {
+
+struct Delivery {
+  ProcId from;
+  Message message;
+};
+
+/// The receiving half of a proc: the mail of its actors and channels, and the credit for it.
+class Inboxes {
+ public:
+  /// Past this many, an actor that is not reading them misses cancellations and returned mail.
+  static constexpr std::size_t kNoticesMax = 65536;
+
+  explicit Inboxes(Surroundings& around) : around_(around) {}
+
+  /// Mail that came early is kept.
+  void open(InboxId id);
+  /// Refuses new requests, and puts a `stop` behind the queued ones.
+  void drain(InboxId id, const Failure& why);
+  /// Drops the mail and tells everybody who has sent any. Returns how many requests were dropped.
+  std::size_t close(InboxId id, const Failure& why);
+  /// Closes every inbox and tells nobody.
+  void close_all(const Failure& why);
+  /// Queues something that passes the ordinary mail. Dropped if the inbox is closed.
+  void add_notice(InboxId id, Delivery notice);
+
+  /// Notices come first. A closed inbox always gives a `stop` whose route is the `Failure`.
+  std::optional<Delivery> take(InboxId id, bool notices_only = false);
+
+  /// For a `request`, `probe` or `cancel`.
+  void receive(const ProcId& from, Message message);
+  void forget_sender(const ProcId& proc);
+  void tick(Instant now);
+
+ private:
+  struct Inbox {
+    std::deque<Delivery> notices;
+    std::deque<Delivery> mail;
+    std::set<ProcId> senders;
+    std::optional<Failure> refusing;
+  };
+
+  void refuse(const ProcId& from, const Header& header, const Failure& why);
+  void cancel(Inbox& inbox, const ProcId& from, Message message);
+  void give_credit(const ProcId& to, const Header& header);
+  void tell_closed(const ProcId& to, InboxId id, const Failure& why);
+
+  Surroundings& around_;
+  std::map<InboxId, Inbox> inboxes_;
+  std::map<InboxId, Instant> unopened_;  // a handle can outrun the spawn that it refers to
+  Recent<InboxId, Failure> closed_;
+};
+
+}  // namespace monarch

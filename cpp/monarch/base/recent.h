@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <deque>
+#include <map>
+#include <utility>
+
+namespace monarch {
+
+/// A map that forgets its oldest entry when it is full. The first value for a key sticks.
+template <class Key, class Value, std::size_t Capacity = 4096>
+class Recent {
+ public:
+  void remember(const Key& key, Value value) {
+    if (!values_.emplace(key, std::move(value)).second) return;
+    order_.push_back(key);
+    if (order_.size() <= Capacity) return;
+    values_.erase(order_.front());
+    order_.pop_front();
+  }
+
+  /// Null if unknown. Valid until the next `remember`.
+  const Value* find(const Key& key) const {
+    const auto found = values_.find(key);
+    return found == values_.end() ? nullptr : &found->second;
+  }
+
+ private:
+  std::map<Key, Value> values_;
+  std::deque<Key> order_;
+};
+
+/// The value for `key` in a standard map, or null.
+template <class Map>
+auto* find(Map& map, const typename Map::key_type& key) {
+  const auto found = map.find(key);
+  return found == map.end() ? nullptr : &found->second;
+}
+
+}  // namespace monarch

@@ -1,0 +1,149 @@
+#include "monarch/host/launcher.h"
+
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "monarch/host/reports.h"
+#include "monarch/io/binding.h"
+#include "monarch/io/process.h"
+#include "monarch/wire/codec.h"
+
+namespace monarch {
+namespace {
+
+Fd child_signal_descriptor() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGCHLD);
+  return Fd(or_throw(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "open a signalfd"));
+}
+
+}  // namespace
+
+Launcher::Launcher(EventLoop& loop, Listener& listener)
+    : loop_(loop), listener_(listener), child_signals_(loop, child_signal_descriptor()) {
+  reap_children();
+}
+
+void Launcher::launch(const ProcId& proc, const control::Command& command, Fd control) {
+  pid_t pid = 0;
+  try {
+    if (command.is_template) {
+      Template& source = template_for(command);
+      Packet request;
+      request.fds.push_back(std::move(control));
+      source.connection->send(std::move(request));
+      source.waiting.push_back(proc);
+      return;
+    }
+    const ScopedBinding binding(command.binding);
+    pid = start_process(command, control);
+  } catch (const Error& error) {
+    listener_.not_started(proc, error.what());
+    return;
+  }
+  procs_[pid] = proc;
+  listener_.started(proc, pid);
+}
+
+void Launcher::kill(const ProcId& proc) {
+  for (const auto& [pid, running] : procs_) {
+    if (running == proc) ::kill(pid, SIGKILL);
+  }
+  for (const Template& source : templates_) {
+    if (std::ranges::count(source.waiting, proc) == 0) continue;
+    unwanted_.insert(proc);
+    // It may be stuck in an import. If others wait for it too, they have their own deadlines.
+    if (std::ranges::all_of(source.waiting, [&](const ProcId& id) { return unwanted_.contains(id); })) {
+      ::kill(source.pid, SIGKILL);
+    }
+  }
+}
+
+Launcher::Template& Launcher::template_for(const control::Command& command) {
+  std::string key = encode(command);
+  const auto found = std::ranges::find(templates_, key, &Template::key);
+  if (found != templates_.end()) {
+    templates_.splice(templates_.begin(), templates_, found);
+    return *found;
+  }
+  std::size_t kept = 1;
+  templates_.remove_if([&](const Template& old) {
+    return ++kept > kTemplatesMax && old.waiting.empty() && ::kill(old.pid, SIGKILL) == 0;
+  });
+  auto [ours, theirs] = socket_pair();
+  const pid_t pid = start_process(command, theirs);
+  Template& source = templates_.emplace_front(Template{.key = std::move(key), .pid = pid});
+  source.connection = std::make_unique<Connection>(loop_, std::move(ours),
+                                                   [this, &source] { read_template(source); });
+  return source;
+}
+
+void Launcher::read_template(Template& source) {
+  while (const auto packet = source.connection->receive()) {
+    const auto forked = decode<control::Forked>(packet->bytes);
+    const ProcId proc = source.waiting.at(0);
+    source.waiting.pop_front();
+    const bool unwanted = unwanted_.erase(proc) != 0;
+    if (forked.pid == 0) {
+      listener_.not_started(proc, forked.error);
+      continue;
+    }
+    procs_[forked.pid] = proc;
+    listener_.started(proc, forked.pid);
+    if (unwanted) ::kill(forked.pid, SIGKILL);
+  }
+}
+
+void Launcher::drop_template(Template& source, const std::string& reason) {
+  const auto waiting = std::move(source.waiting);
+  templates_.remove_if([&](const Template& other) { return &other == &source; });
+  for (const ProcId& proc : waiting) {
+    unwanted_.erase(proc);
+    listener_.not_started(proc, reason);
+  }
+}
+
+// A forked proc becomes our child only after its pid has been written to the template's socket. So
+// reading those sockets after seeing a child tells for certain whether it is a proc.
+void Launcher::reap_children() {
+  signalfd_siginfo ignored{};
+  while (read(child_signals_.fd(), &ignored, sizeof ignored) > 0) {
+  }
+  child_signals_.when_readable([this] { reap_children(); });
+
+  std::vector<std::pair<ProcId, int>> exits;
+  bool any = false;
+  int status = 0;
+  for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0; any = true) {
+    if (!procs_.contains(pid)) {
+      for (Template& source : templates_) read_template(source);
+    }
+    if (const auto entry = procs_.extract(pid)) exits.emplace_back(entry.mapped(), status);
+    const auto source = std::ranges::find(templates_, pid, &Template::pid);
+    if (source != templates_.end()) {
+      drop_template(*source, "its interpreter " + describe_exit(status));
+    }
+  }
+  if (any) end_strays();
+  for (const auto& [proc, how] : exits) listener_.exited(proc, how);
+}
+
+void Launcher::end_strays() {
+  for (bool any = true; any;) {
+    auto children = child_processes();
+    for (Template& source : templates_) read_template(source);
+    std::erase_if(children, [&](pid_t child) {
+      return procs_.contains(child) || std::ranges::count(templates_, child, &Template::pid) != 0 ||
+             ::kill(child, SIGKILL) != 0;
+    });
+    for (const pid_t stray : children) reap(stray);
+    any = !children.empty();
+  }
+}
+
+}  // namespace monarch

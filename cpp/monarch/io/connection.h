@@ -1,0 +1,61 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "monarch/io/event_loop.h"
+
+namespace monarch {
+
+struct Packet {
+  std::string bytes;
+  std::vector<Fd> fds;
+};
+
+/// A longer packet closes the connection.
+inline constexpr std::size_t kPacketBytesMax = 1U << 30U;
+inline constexpr std::size_t kPacketFdsMax = 4;
+
+/// Whole packets over a Unix socket. Never blocks. Use it under the loop's mutex.
+class Connection {
+ public:
+  /// `on_readable` should call `receive` until that is empty, and then look at `closed`.
+  /// It may destroy the connection.
+  Connection(EventLoop& loop, Fd socket, std::function<void()> on_readable);
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+
+  /// Queues what the socket does not take. Drops the packet if the peer is gone.
+  void send(Packet packet);
+  std::optional<Packet> receive();
+  bool closed() const { return closed_; }
+  bool flushed() const { return outgoing_.empty(); }
+  /// Ends the connection for the peer even if a forked child holds a copy of the socket.
+  void close();
+
+ private:
+  void watch_input();
+  void flush();
+  bool read_some();
+
+  Watch watch_;
+  std::function<void()> on_readable_;
+  std::deque<Packet> outgoing_;
+  std::size_t sent_ = 0;  // of the first outgoing packet
+  std::string input_;
+  std::deque<Fd> input_fds_;
+  bool closed_ = false;
+};
+
+/// Blocking forms, for a process that has no event loop yet. They handle no descriptors.
+std::string read_packet(int socket);
+void write_packet(int socket, const std::string& bytes);
+/// For packets that have no bytes and one descriptor. `await_descriptors` takes none, and returns
+/// how many are waiting: 0 if the peer has closed the socket.
+std::size_t await_descriptors(int socket);
+Fd read_descriptor(int socket);
+
+}  // namespace monarch

@@ -1,0 +1,155 @@
+#include "monarch/io/process.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <spawn.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <climits>
+#include <csignal>
+#include <filesystem>
+
+#include "monarch/base/error.h"
+
+namespace monarch {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::vector<char*> pointers(const std::vector<std::string>& strings) {
+  std::vector<char*> result;
+  result.reserve(strings.size() + 1);
+  for (const auto& string : strings) result.push_back(const_cast<char*>(string.c_str()));
+  result.push_back(nullptr);
+  return result;
+}
+
+std::vector<int> numbered_entries(const char* directory) {
+  std::vector<int> numbers;
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(directory, ignored)) {
+    const std::string name = entry.path().filename();
+    if (std::isdigit(static_cast<unsigned char>(name[0])) != 0) numbers.push_back(std::stoi(name));
+  }
+  return numbers;
+}
+
+struct Forks {
+  std::atomic<std::uint32_t> count = 0;
+  std::atomic<std::uint32_t> depth = 0;
+};
+
+Forks& forks() {
+  static Forks counters;
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { ++counters.count; }, nullptr, [] { ++counters.depth; });
+  return counters;
+}
+
+}  // namespace
+
+pid_t start_process(const control::Command& command, const Fd& control) {
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, control.get(), control::kDescriptor);
+  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  for (const int fd : numbered_entries("/proc/self/fd")) {
+    if (fd > control::kDescriptor && fcntl(fd, F_GETFD) == 0) {
+      posix_spawn_file_actions_addclose(&actions, fd);
+    }
+  }
+  if (!command.directory.empty()) {
+    posix_spawn_file_actions_addchdir_np(&actions, command.directory.c_str());
+  }
+
+  sigset_t signals;
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  sigemptyset(&signals);
+  posix_spawnattr_setsigmask(&attributes, &signals);
+  sigfillset(&signals);
+  posix_spawnattr_setsigdefault(&attributes, &signals);
+  posix_spawnattr_setflags(&attributes,
+                           POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+
+  auto environment = command.environment;
+  environment.push_back(text(control::kDescriptorVariable, "=", control::kDescriptor));
+  pid_t pid = 0;
+  const int error = posix_spawnp(&pid, command.program.c_str(), &actions, &attributes,
+                                 pointers(command.arguments).data(), pointers(environment).data());
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&actions);
+  errno = error;
+  return or_throw(error == 0 ? pid : -1, "run ", command.program);
+}
+
+void reap(pid_t child) { TEMP_FAILURE_RETRY(waitpid(child, nullptr, 0)); }
+
+void adopt_orphans() { or_throw(prctl(PR_SET_CHILD_SUBREAPER, 1), "become a subreaper"); }
+
+// Reads every process's parent: /proc/self/task/*/children is optional and may skip entries.
+std::vector<pid_t> child_processes() {
+  std::vector<pid_t> children;
+  const pid_t self = getpid();
+  for (const pid_t pid : numbered_entries("/proc")) {
+    const Fd file(open(text("/proc/", pid, "/stat").c_str(), O_RDONLY | O_CLOEXEC));
+    std::array<char, 256> line{};
+    if (read(file.get(), line.data(), line.size() - 1) <= 0) continue;
+    // The line reads "pid (name) state parent ...", and the name may hold anything.
+    const std::size_t name_end = std::string_view(line.data()).rfind(") ");
+    if (name_end == std::string_view::npos) continue;
+    if (std::strtol(&line.at(name_end + 3), nullptr, 10) == self) children.push_back(pid);
+  }
+  return children;
+}
+
+void end_descendants() {
+  // Each round's deaths hand the next generation to us.
+  for (bool any = true; any;) {
+    auto children = child_processes();
+    std::erase_if(children, [](pid_t child) { return kill(child, SIGKILL) != 0; });
+    for (const pid_t child : children) reap(child);
+    any = !children.empty();
+  }
+}
+
+Fd watch_process(pid_t pid) { return Fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0))); }
+
+void allow_many_descriptors() {
+  // Some systems set a hard limit of a billion, and some programs close every descriptor up to it.
+  constexpr rlim_t kEnough = 65536;
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min(limit.rlim_max, kEnough));
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+void fill_standard_descriptors() {
+  for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; ++fd) {
+    if (fcntl(fd, F_GETFD) == -1) open("/dev/null", O_RDWR);
+  }
+}
+
+std::uint32_t fork_count() { return forks().count.load(std::memory_order_relaxed); }
+
+std::uint32_t fork_depth() { return forks().depth.load(std::memory_order_relaxed); }
+
+std::string host_name() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+std::vector<std::string> environment_variables() {
+  std::vector<std::string> variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) variables.emplace_back(*entry);
+  return variables;
+}
+
+}  // namespace monarch

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "monarch/io/fd.h"
+#include "monarch/wire/control.h"
+
+namespace monarch {
+
+/// Runs `command` in a session of its own, with default signal handling, no input, and `control`
+/// as its only other descriptor beyond the standard ones. Throws `Error` if it cannot start.
+pid_t start_process(const control::Command& command, const Fd& control);
+/// Waits for a child, which somebody else may already have reaped.
+void reap(pid_t child);
+
+/// Makes orphaned descendants children of this process, so that it can find and end them.
+void adopt_orphans();
+std::vector<pid_t> child_processes();
+/// Kills and reaps the descendants of a process that has called `adopt_orphans`.
+void end_descendants();
+
+/// Readable once `pid` has ended. Empty where the kernel has no pidfd.
+Fd watch_process(pid_t pid);
+/// Lifts the soft limit on descriptors: each peer needs two.
+void allow_many_descriptors();
+/// Opens /dev/null on closed standard descriptors, so that nothing of ours is taken for one.
+void fill_standard_descriptors();
+
+/// Changes in both processes whenever this one forks. Counted from the first call.
+std::uint32_t fork_count();
+/// Changes in the child alone.
+std::uint32_t fork_depth();
+
+std::string host_name();
+std::vector<std::string> environment_variables();
+
+}  // namespace monarch

@@ -1,0 +1,108 @@
+#include "monarch/mesh/actor.h"
+
+#include <unistd.h>
+
+#include <future>
+#include <list>
+
+#include "monarch/wire/codec.h"
+
+namespace monarch {
+namespace {
+
+Delivery next_mail(Runtime& runtime, InboxId inbox) {
+  std::optional<Delivery> next;
+  runtime.wait(signal_of(inbox), {},
+               [&](Node& node) { return (next = node.inboxes.take(inbox)).has_value(); });
+  return std::move(next).value();
+}
+
+void answer(Actor& actor, Context& context, const Delivery& request) {
+  const Header& header = request.message.header;
+  const auto route = decode<Route>(request.message.route);
+  context.rank = Point(header.rank, route.view);
+  const auto reply = [&](Status status, std::string_view bytes) {
+    Buffer body = context.runtime->body_of(bytes);
+    context.runtime->lock()->outbox.reply({request.from, header.call, {}, header.rank}, status,
+                                          std::move(body));
+  };
+  try {
+    const std::string result = actor.handle(context, route.method, request.message.body.view());
+    if (header.call != kNoCall) reply(Status::value, result);
+  } catch (const std::exception& error) {
+    if (header.call == kNoCall) throw;
+    reply(Status::raised, error.what());
+  }
+}
+
+void read_mail(Actor& actor, Context& context) {
+  for (;;) {
+    const Delivery mail = next_mail(*context.runtime, context.actor);
+    const Message& message = mail.message;
+    if (message.header.kind == Kind::stop) return;
+    if (message.header.kind == Kind::request) answer(actor, context, mail);
+    if (message.header.kind == Kind::returned) {
+      throw Error(Code::unreachable, "undeliverable message: ",
+                  decode<Returned>(message.route).reason);
+    }
+    if (message.header.kind == Kind::failed) {
+      const auto failure = decode<Failure>(message.route);
+      if (!actor.supervise(context, failure)) throw Error(Code::unreachable, failure.report);
+    }
+  }
+}
+
+void run_actor(const std::shared_ptr<Runtime>& runtime, const ActorTypes& types, Message spawn) {
+  const auto birth = decode<Birth>(spawn.route);
+  const Point home(spawn.header.rank, birth.view);
+  Context context{runtime, spawn.header.inbox, home};
+  std::unique_ptr<Actor> actor;
+  try {
+    const ActorFactory* factory = find(types, birth.type);
+    if (factory == nullptr) throw Error(Code::invalid_argument, "no actor type ", birth.type);
+    actor = (*factory)(context, std::exchange(spawn.body, {}).view());
+    read_mail(*actor, context);
+  } catch (const std::exception& error) {
+    runtime->lock()->actors.fail(
+        context.actor,
+        {.cause = Cause::error,
+         .report = text("actor ", birth.name, home.to_string(), " failed: ", error.what()),
+         .pid = getpid()});
+  }
+  const auto stopped = runtime->lock()->owned.stop_all(context.actor, "its owner ended");
+  runtime->wait(signal_of(stopped->id), {}, [&](Node&) { return stopped->done; });
+  runtime->lock()->actors.begin_cleanup(context.actor);
+  actor.reset();
+  runtime->lock()->finish_actor(context.actor);
+}
+
+}  // namespace
+
+// NOLINTBEGIN(concurrency-mt-unsafe): it is the first and the last thing that the process does.
+void serve_if_proc(const ActorTypes& types) {
+  if (std::getenv(control::kDescriptorVariable) == nullptr) return;
+  unsetenv(control::kDescriptorVariable);
+  const auto runtime = Runtime::join(Fd(control::kDescriptor)).first;
+  std::list<std::future<void>> actors;
+  for (;;) {
+    Message mail = next_mail(*runtime, kRootInbox).message;
+    if (mail.header.kind == Kind::stop) {
+      runtime->close(decode<Failure>(mail.route).report);
+      break;
+    }
+    if (mail.header.kind != Kind::spawn) continue;
+    actors.remove_if(
+        [](const auto& actor) { return actor.wait_for(Duration(0)) == std::future_status::ready; });
+    actors.push_back(
+        std::async(std::launch::async, run_actor, runtime, std::cref(types), std::move(mail)));
+  }
+  if (runtime->lock()->actors.any_abandoned()) {
+    std::fflush(nullptr);
+    _exit(0);
+  }
+  actors.clear();
+  std::exit(0);
+}
+// NOLINTEND(concurrency-mt-unsafe)
+
+}  // namespace monarch

@@ -1,0 +1,55 @@
+#include "monarch/mesh/agents.h"
+
+#include <algorithm>
+
+#include "monarch/wire/codec.h"
+
+namespace monarch {
+
+Agents::Agents(EventLoop& loop, OnPacket on_packet, OnClosed on_closed)
+    : loop_(loop), on_packet_(std::move(on_packet)), on_closed_(std::move(on_closed)) {}
+
+void Agents::add(HostId host, Fd socket) {
+  connections_[host] =
+      std::make_unique<Connection>(loop_, std::move(socket), [this, host] { read(host); });
+  send(host, control::Hello{kWireVersion});
+}
+
+void Agents::send(HostId host, const control::ToAgent& request, std::vector<Fd> fds) {
+  if (closed_) throw Error(Code::unreachable, "the runtime has shut down");
+  if (!connections_.contains(host)) {
+    try {
+      add(host, connect_local(control::socket_name(host)));
+    } catch (const Error& error) {
+      throw Error(Code::unreachable, "its controller has ended or is on another machine (",
+                  error.what(), ")");
+    }
+  }
+  connections_.at(host)->send({encode(request), std::move(fds)});
+}
+
+void Agents::read(HostId host) {
+  Connection& connection = *connections_.at(host);
+  while (auto packet = connection.receive()) {
+    try {
+      on_packet_(decode<control::FromAgent>(packet->bytes), std::move(packet->fds));
+    } catch (const Error&) {
+      connection.close();
+    }
+  }
+  if (!connection.closed()) return;
+  connections_.erase(host);
+  on_closed_(host);
+}
+
+bool Agents::flushed() const {
+  return std::ranges::all_of(connections_,
+                             [](const auto& entry) { return entry.second->flushed(); });
+}
+
+void Agents::close_all() {
+  closed_ = true;
+  for (const auto& [host, connection] : std::exchange(connections_, {})) connection->close();
+}
+
+}  // namespace monarch

@@ -1,0 +1,112 @@
+#include "monarch/mesh/meshes.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "monarch/io/process.h"
+#include "monarch/wire/codec.h"
+
+namespace monarch {
+namespace {
+
+Future stop_mesh(const Context& context, const Members& members) {
+  return {context.runtime, context.runtime->lock()->owned.stop(owned_id(members), "by its owner")};
+}
+
+}  // namespace
+
+std::vector<std::string> Future::get(Instant deadline) const {
+  if (!ticket_.wait({deadline})) throw Error(Code::timeout, "the call has not ended yet");
+  if (const Failure* why = ticket_.failure()) throw Error(Code::unreachable, why->report);
+  std::vector<Reply> replies = ticket_.replies();
+  std::ranges::sort(replies, {}, &Reply::rank);
+  std::vector<std::string> results;
+  for (const Reply& reply : replies) {
+    if (reply.status == Status::raised) {
+      throw Error(Code::raised, "rank ", reply.rank, " threw: ", reply.body.view());
+    }
+    results.emplace_back(reply.body.view());
+  }
+  return results;
+}
+
+ActorMesh::ActorMesh(Context context, Members members)
+    : context_(std::move(context)), members_(std::make_shared<Members>(std::move(members))) {}
+
+ActorMesh ActorMesh::view(Shape shape) const {
+  return {context_, {members_->host, members_->mesh, std::move(shape), members_->inbox}};
+}
+
+Message ActorMesh::request(const std::string& method, std::string_view argument) const {
+  return {.header = {.flags = kReturnable, .sender = context_.actor},
+          .route = encode(Route{method, shape().extent(), {}}),
+          .body = context_.runtime->body_of(argument)};
+}
+
+Future ActorMesh::call(const std::string& method, std::string_view argument) const {
+  const auto audience = Audience::all(members_);
+  const Message message = request(method, argument);
+  const auto send = [&](Node& node) { return node.outbox.call(audience, message); };
+  return {context_.runtime, context_.runtime->when_room(audience, message, nullptr, send)};
+}
+
+void ActorMesh::broadcast(const std::string& method, std::string_view argument) const {
+  const auto audience = Audience::all(members_);
+  const Message message = request(method, argument);
+  context_.runtime->when_room(audience, message, nullptr,
+                              [&](Node& node) { node.outbox.post(audience, message); });
+}
+
+Future ActorMesh::stop() const { return stop_mesh(context_, *members_); }
+
+ProcMesh::ProcMesh(Context owner, const std::string& name, const Extent& extent)
+    : context_(std::move(owner)) {
+  const std::string program = std::filesystem::read_symlink("/proc/self/exe");
+  const control::Command command{.program = program,
+                                 .arguments = {program},
+                                 .environment = environment_variables(),
+                                 .directory = std::filesystem::current_path()};
+  members_ = context_.runtime->spawn_procs(context_.actor,
+                                           {.name = name, .extent = extent, .commands = {command}});
+}
+
+ActorMesh ProcMesh::spawn(const std::string& name, const std::string& type,
+                          std::string_view argument) const {
+  const Buffer body = context_.runtime->body_of(argument);
+  Members actors = members_;
+  actors.inbox = context_.runtime->lock()->owned.spawn_actors(context_.actor, name, type, members_, body);
+  return {context_, std::move(actors)};
+}
+
+Future ProcMesh::stop() const { return stop_mesh(context_, members_); }
+
+Controller::Controller(const std::string& agent_program, const Limits& limits)
+    : context_{.runtime = Runtime::start(agent_program, limits)} {}
+
+Controller::~Controller() {
+  const std::string reason = "the controller is exiting";
+  context_.runtime->lock()->stop_proc(reason);
+  while (const auto failure = next_failure(kNever)) {
+    std::fprintf(stderr, "monarch: unhandled failure: %s\n", failure->report.c_str());
+  }
+  context_.runtime->close(reason);
+}
+
+std::optional<Failure> Controller::next_failure(Instant deadline) {
+  std::optional<Failure> failure;
+  context_.runtime->wait(signal_of(kRootInbox), {deadline}, [&](Node& node) {
+    while (const auto mail = node.inboxes.take(kRootInbox)) {
+      const Message& message = mail->message;
+      if (message.header.kind == Kind::failed) failure = decode<Failure>(message.route);
+      if (message.header.kind == Kind::returned) {
+        failure = {Cause::undeliverable,
+                   "undeliverable message: " + decode<Returned>(message.route).reason};
+      }
+      if (failure || message.header.kind == Kind::stop) return true;
+    }
+    return false;
+  });
+  return failure;
+}
+
+}  // namespace monarch

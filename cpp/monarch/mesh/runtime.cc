@@ -1,0 +1,257 @@
+#include "monarch/mesh/runtime.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <random>
+
+#include "monarch/io/process.h"
+#include "monarch/wire/codec.h"
+
+namespace monarch {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kInterruptInterval = 100ms;
+// How long a closing proc waits for peers to take its last messages. Then they are lost.
+constexpr Duration kFlushTimeout = 5s;
+
+std::uint64_t random_number() {
+  std::random_device device;
+  return std::uniform_int_distribution<std::uint64_t>()(device);
+}
+
+// Signals are for the program's own threads.
+std::thread thread_without_signals(std::function<void()> body) {
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  std::thread thread(std::move(body));
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  pthread_setname_np(thread.native_handle(), "monarch-io");
+  return thread;
+}
+
+// A forked child must leave alone what it shares with its parent.
+void destroy(Runtime* runtime) {
+  if (!runtime->was_forked()) delete runtime;
+}
+
+}  // namespace
+
+std::shared_ptr<Runtime> Runtime::start(const std::string& agent_program, const Limits& limits) {
+  fill_standard_descriptors();
+  const std::uint64_t id = random_number();
+  auto [ours, theirs] = socket_pair();
+  const pid_t agent = start_process({.program = agent_program,
+                                     .arguments = {agent_program, text(id), text(getpid())},
+                                     .environment = environment_variables(),
+                                     .directory = "/"},
+                                    theirs);
+  return {new Runtime({HostId{id}, control::kControllerMesh, 0}, limits, std::move(ours), agent),
+          destroy};
+}
+
+std::pair<std::shared_ptr<Runtime>, std::string> Runtime::join(Fd control) {
+  fcntl(control.get(), F_SETFD, FD_CLOEXEC);
+  // While this proc lives, its descendants stay its own. So the agent can end every stray it finds.
+  adopt_orphans();
+  const std::string packet = read_packet(control.get());
+  if (const auto version = Reader(packet).get<std::uint32_t>(); version != kWireVersion) {
+    throw Error(Code::protocol, "this proc speaks version ", kWireVersion,
+                " of the protocol and its host agent ", version, ": install the same monarch-cpp");
+  }
+  auto welcome = decode<control::Welcome>(packet);
+  return {std::shared_ptr<Runtime>(new Runtime(welcome.proc, welcome.limits, std::move(control), 0), destroy),
+          std::move(welcome.setup)};
+}
+
+Runtime::Runtime(const ProcId& self, const Limits& limits, Fd control, int agent_pid)
+    : self_(self),
+      agent_pid_(agent_pid),
+      fork_depth_(fork_depth()),
+      loop_([this] { settle(); }),
+      ticker_(loop_, [this] { node_.tick(); }),
+      trimmer_(loop_, [this] { trim_pool(); }),
+      agents_(loop_, std::bind_front(&Runtime::hear, this),
+              std::bind_front(&Runtime::lose_host, this)),
+      network_(loop_, self, *this),
+      node_(*this, self, IdSource(random_number()), limits) {
+  allow_many_descriptors();
+  agents_.add(self.host, std::move(control));
+  io_thread_ = thread_without_signals([this] { loop_.run(); });
+}
+
+Runtime::~Runtime() { close("the runtime was destroyed"); }
+
+bool Runtime::was_forked() const { return fork_depth() != fork_depth_; }
+
+Runtime::Access::Access(Runtime& runtime)
+    : runtime_(runtime),
+      lock_(!runtime.was_forked()
+                ? runtime.loop_.mutex()
+                : throw Error(Code::system,
+                              "monarch cannot be used in a process forked from one that uses it: "
+                              "start the child with multiprocessing's 'spawn' or 'forkserver'")) {
+  runtime_.network_.drain();
+  runtime_.settle();
+}
+
+// Does what could not be done from inside the node or the network.
+void Runtime::settle() {
+  while (!to_self_.empty() || !losses_.empty()) {
+    if (!to_self_.empty()) {
+      Message message = std::move(to_self_.front());
+      to_self_.pop_front();
+      node_.receive(self_, std::move(message));
+    } else {
+      const control::Lost lost = std::move(losses_.front());
+      losses_.pop_front();
+      network_.drop(lost.proc);
+      node_.proc_lost(lost.proc, lost.failure);
+    }
+  }
+}
+
+bool Runtime::sleep(Signal signal, std::uint32_t epoch, const Patience& patience) {
+  const Instant now = Clock::now();
+  if (now >= patience.deadline) return false;
+  if (patience.interrupt == nullptr) {
+    network_.board().sleep(signal, epoch, patience.deadline);
+    return true;
+  }
+  // Traffic for other threads can keep ending the sleep early, so the clock decides too.
+  thread_local Instant next_interrupt;
+  const Instant until = std::min(patience.deadline, now + kInterruptInterval);
+  if (!network_.board().sleep(signal, epoch, until) || now >= next_interrupt) {
+    next_interrupt = now + kInterruptInterval;
+    patience.interrupt();
+  }
+  return true;
+}
+
+void Runtime::watch(Signal signal, const std::shared_ptr<Watcher>& watcher) {
+  const Access access = lock();
+  watchers_.add(signal, watcher);
+}
+
+Buffer Runtime::allocate(std::size_t size) {
+  if (size < SegmentPool::kBytesMin) return Buffer::allocate(size);
+  std::optional<SegmentPool::Allocation> pooled;
+  {
+    const Access node = lock();
+    node->outbox.check_size(size);
+    pooled = network_.pool().allocate(size, node->around.limits.segment_pool_bytes, now());
+    trimmer_.fire_by(now() + SegmentPool::kIdleTimeout);
+  }
+  if (!pooled) return Buffer::allocate(size);
+  if (pooled->untouched) pooled->untouched->populate(size);
+  return std::move(pooled->buffer);
+}
+
+Buffer Runtime::body_of(std::string_view bytes) {
+  Buffer body = allocate(bytes.size());
+  bytes.copy(body.data(), bytes.size());
+  return body;
+}
+
+void Runtime::trim_pool() {
+  if (network_.pool().trim(now())) trimmer_.fire_by(now() + (SegmentPool::kIdleTimeout / 2));
+}
+
+Members Runtime::spawn_procs(InboxId owner, control::SpawnProcs request) {
+  control::check_proc_count(request.extent);
+  const Access node = lock();
+  request.mesh = node->around.ids.next<MeshId>();
+  request.owner = self_;
+  request.limits = node->around.limits;
+  Members procs{self_.host, request.mesh, Shape(request.extent)};
+  agents_.send(self_.host, request);
+  node->owned.adopt_procs(owner, request.name, procs);
+  return procs;
+}
+
+void Runtime::close(const std::string& reason) {
+  std::call_once(closing_, [&] {
+    for (const Instant deadline = now() + kFlushTimeout; now() < deadline;) {
+      {
+        const Access access = lock();
+        if (network_.flushed() && agents_.flushed()) break;
+      }
+      std::this_thread::sleep_for(1ms);
+    }
+    {
+      const Access node = lock();
+      if (agent_pid_ == 0) agents_.send(self_.host, control::Leaving{reason});
+      agents_.close_all();
+      const Failure stopped{.report = text("the runtime has shut down: ", reason)};
+      for (const ProcId& peer : network_.drop_all({})) node->proc_lost(peer, stopped);
+      node->close(stopped);
+    }
+    loop_.stop();
+    io_thread_.join();
+    if (agent_pid_ != 0) reap(agent_pid_);
+    const Access access = lock();
+    closed_->done = true;
+    notify(signal_of(closed_->id));
+  });
+}
+
+void Runtime::transmit(const ProcId& to, Message message) {
+  if (to == self_) {
+    to_self_.push_back(std::move(message));
+  } else {
+    network_.send(to, std::move(message));
+  }
+}
+
+void Runtime::notify(Signal signal) {
+  network_.board().ring(signal);
+  watchers_.fire(signal);
+}
+
+void Runtime::kill_procs(HostId host, MeshId mesh) {
+  agents_.send(host, control::KillProcs{mesh});
+}
+
+void Runtime::warn(const std::string& line) { std::fprintf(stderr, "monarch: %s\n", line.c_str()); }
+
+void Runtime::deliver(const ProcId& from, Message message) {
+  node_.receive(from, std::move(message));
+}
+
+void Runtime::dial(const ProcId& to, std::vector<Fd> link) {
+  agents_.send(to.host, control::Dial{self_, to}, std::move(link));
+}
+
+void Runtime::broken(const ProcId& peer, const std::string& reason) {
+  losses_.push_back(
+      {peer, {.cause = Cause::died, .report = text("the proc cannot be reached: ", reason)}});
+}
+
+void Runtime::hear(control::FromAgent news, std::vector<Fd> fds) {
+  if (const auto* dialled = std::get_if<control::Dial>(&news)) {
+    network_.accept(dialled->from, std::move(fds));
+  } else if (auto* lost = std::get_if<control::Lost>(&news)) {
+    losses_.push_back(std::move(*lost));
+  } else {
+    node_.stop_proc(std::get<control::Stop>(news).reason);
+  }
+  settle();
+}
+
+void Runtime::lose_host(HostId host) {
+  if (host == self_.host && agent_pid_ == 0) {
+    end_descendants();
+    _exit(1);
+  }
+  const Failure why{.cause = Cause::died,
+                    .report = text("the host agent on ", host_name(), " ended, and its procs with it")};
+  for (const ProcId& peer : network_.drop_all(host)) node_.proc_lost(peer, why);
+}
+
+}  // namespace monarch

@@ -1,0 +1,166 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "monarch/base/error.h"
+#include "monarch/mesh/agents.h"
+#include "monarch/mesh/watchers.h"
+#include "monarch/supervision/node.h"
+#include "monarch/transport/local_network.h"
+
+namespace monarch {
+
+/// How long a wait may last, and what may cut it short.
+struct Patience {
+  Instant deadline = kNever;
+  /// Called after a signal handler ran and ten times a second. It ends the wait by throwing.
+  void (*interrupt)() = nullptr;
+};
+
+/// One proc's `Node`, joined to real links, clocks and threads. Any thread may call any method.
+///
+/// There is one lock, never held for long, and no thread of ours in the path of a call: the sender
+/// writes the ring, and whichever thread takes the lock next reads it. The I/O thread handles what
+/// nobody is waiting for.
+class Runtime final : private Environment, private LocalNetwork::Listener {
+ public:
+  /// A waiting thread stays awake for this long, which covers the round trip of a small call.
+  static constexpr Duration kPollWindow = std::chrono::microseconds(60);
+
+  /// Makes this process a controller, with a host agent of its own.
+  static std::shared_ptr<Runtime> start(const std::string& agent_program, const Limits& limits);
+  /// Makes this process the proc that an agent started on `control`, and gives its owner's setup.
+  /// The process is ended, with its descendants, if the agent dies.
+  static std::pair<std::shared_ptr<Runtime>, std::string> join(Fd control);
+  ~Runtime() override;
+
+  /// The lock, and with it the node, brought up to date.
+  class Access {
+   public:
+    explicit Access(Runtime& runtime);
+    Access(const Access&) = delete;
+    Access& operator=(const Access&) = delete;
+    ~Access() { runtime_.settle(); }
+    Node* operator->() const { return &runtime_.node_; }
+    Node& operator*() const { return runtime_.node_; }
+
+   private:
+    Runtime& runtime_;
+    std::scoped_lock<std::mutex> lock_;
+  };
+  /// Throws in a forked child, which has the memory of a runtime but not its threads.
+  Access lock() { return Access(*this); }
+
+  /// Blocks until `ready(node)`, which must only become true together with `signal`.
+  /// False at the deadline.
+  template <class Ready>
+  bool wait(Signal signal, const Patience& patience, Ready ready);
+  /// The same, but gives up instead of going to sleep.
+  template <class Ready>
+  bool poll(Signal signal, Ready ready);
+  /// Look at what `signal` stands for afterwards: it may have happened already.
+  void watch(Signal signal, const std::shared_ptr<Watcher>& watcher);
+
+  /// Memory for one message's body, shared if that is worth it. Throws if it is too large to send.
+  Buffer allocate(std::size_t size);
+  Buffer body_of(std::string_view bytes);
+  /// Blocks until flow control lets `message` go to `audience`, and then calls `send(node)`.
+  /// Throws `mailbox_full` after `send_timeout` without progress.
+  template <class Send>
+  auto when_room(const Audience& audience, const Message& message, void (*interrupt)(), Send send);
+  /// Starts procs on this host and returns at once. Throws if the mesh is empty or too large.
+  Members spawn_procs(InboxId owner, control::SpawnProcs request);
+
+  /// Sends what is still unsent and lets go of everything. A controller's procs have all ended when
+  /// it returns. For a graceful end, call `Node::stop_proc` and wait for the root's `stop` first.
+  void close(const std::string& reason);
+  /// Done when `close` is.
+  const std::shared_ptr<Call>& closed() const { return closed_; }
+
+  const ProcId& self() const { return self_; }
+  bool was_forked() const;
+
+ private:
+  Runtime(const ProcId& self, const Limits& limits, Fd control, int agent_pid);
+
+  Instant now() override { return Clock::now(); }
+  void transmit(const ProcId& to, Message message) override;
+  void notify(Signal signal) override;
+  void tick_by(Instant when) override { ticker_.fire_by(when); }
+  void kill_procs(HostId host, MeshId mesh) override;
+  void warn(const std::string& line) override;
+  void deliver(const ProcId& from, Message message) override;
+  void dial(const ProcId& to, std::vector<Fd> link) override;
+  void broken(const ProcId& peer, const std::string& reason) override;
+
+  void hear(control::FromAgent news, std::vector<Fd> fds);
+  void lose_host(HostId host);
+  void trim_pool();
+  void settle();
+  bool sleep(Signal signal, std::uint32_t epoch, const Patience& patience);
+
+  const ProcId self_;
+  const int agent_pid_;  // 0 unless this is the controller
+  const std::uint32_t fork_depth_;
+  EventLoop loop_;
+  Timer ticker_;
+  Timer trimmer_;
+  Agents agents_;
+  LocalNetwork network_;
+  Watchers watchers_{network_.board()};
+  Node node_;
+  std::deque<Message> to_self_;
+  std::deque<control::Lost> losses_;
+  std::once_flag closing_;
+  const std::shared_ptr<Call> closed_ = std::make_shared<Call>(Call{.id = node_.around.ids.next<CallId>()});
+  std::thread io_thread_;
+};
+
+template <class Ready>
+bool Runtime::poll(Signal signal, Ready ready) {
+  for (Instant until = kNever;;) {
+    const std::uint32_t epoch = network_.board().epoch(signal);
+    if (ready(*lock())) return true;
+    if (until == kNever) until = Clock::now() + kPollWindow;
+    if (!network_.board().poll(signal, epoch, until)) return false;
+  }
+}
+
+template <class Ready>
+bool Runtime::wait(Signal signal, const Patience& patience, Ready ready) {
+  if (poll(signal, ready)) return true;
+  for (;;) {
+    const std::uint32_t epoch = network_.board().epoch(signal);
+    if (ready(*lock())) return true;
+    if (!sleep(signal, epoch, patience)) return false;
+  }
+}
+
+template <class Send>
+auto Runtime::when_room(const Audience& audience, const Message& message, void (*interrupt)(),
+                        Send send) {
+  for (;;) {
+    std::uint64_t progress = 0;
+    Duration timeout{};
+    {
+      const Access node = lock();
+      if (node->outbox.has_room(audience, message)) return send(*node);
+      progress = node->outbox.progress(audience);
+      timeout = node->around.limits.send_timeout;
+    }
+    if (!wait(kRoomToSend, {Clock::now() + timeout, interrupt}, [&](Node& node) {
+          return node.outbox.has_room(audience, message) ||
+                 node.outbox.progress(audience) != progress;
+        })) {
+      throw Error(Code::mailbox_full, "the receiver has read nothing for ", in_seconds(timeout),
+                  " s and this process's send queue is full: send more slowly, or raise "
+                  "send_queue_bytes or send_timeout");
+    }
+  }
+}
+
+}  // namespace monarch

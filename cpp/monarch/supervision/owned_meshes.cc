@@ -1,0 +1,214 @@
+#include "monarch/supervision/owned_meshes.h"
+
+#include <algorithm>
+#include <set>
+
+#include "monarch/wire/codec.h"
+
+namespace monarch {
+namespace {
+
+// A member's own proc abandons it when its time is up. Its owner waits this much longer to hear.
+constexpr Duration kStopSlack = std::chrono::seconds(1);
+
+}  // namespace
+
+OwnedId owned_id(const Members& members) {
+  return members.inbox == kRootInbox ? OwnedId{static_cast<std::uint64_t>(members.mesh)}
+                                     : OwnedId{static_cast<std::uint64_t>(members.inbox)};
+}
+
+OwnedMeshes::Mesh& OwnedMeshes::add(InboxId owner, Birth birth, const Members& members) {
+  return meshes_[owned_id(members)] = {.owner = owner,
+                                       .birth = std::move(birth),
+                                       .members = members,
+                                       .health = std::vector(members.count(), Health::alive),
+                                       .remaining = members.count()};
+}
+
+void OwnedMeshes::adopt_procs(InboxId owner, std::string name, const Members& procs) {
+  add(owner, {std::move(name), "", procs.view.extent()}, procs);
+  // Any message makes the environment report a proc's end.
+  outbox_.call(Audience::all(std::make_shared<Members>(procs)), {.header = {.kind = Kind::probe}});
+}
+
+InboxId OwnedMeshes::spawn_actors(InboxId owner, std::string name, std::string type, Members procs,
+                                  const Buffer& constructor) {
+  outbox_.check_size(constructor.size());
+  procs.inbox = around_.ids.next<InboxId>();
+  Mesh& mesh = add(owner, {std::move(name), std::move(type), procs.view.extent()}, procs);
+  Message message{.header = {.kind = Kind::spawn,
+                             .flags = kSharedBody,
+                             .inbox = procs.inbox,
+                             .sender = owner},
+                  .route = encode(mesh.birth),
+                  .body = constructor};
+  for (Index i = 0; i < procs.count(); ++i) {
+    const ProcId proc = procs.at(i).proc;
+    if (const Failure* why = outbox_.why_lost(proc)) {
+      report(mesh, i, *why);
+      mark_gone(mesh, i);
+    } else {
+      message.header.rank = static_cast<std::uint32_t>(i);
+      around_.environment.transmit(proc, message);
+    }
+  }
+  advance();
+  return procs.inbox;
+}
+
+std::shared_ptr<Call> OwnedMeshes::stop(OwnedId id, const std::string& reason) {
+  std::vector<OwnedId> ids;
+  if (const Mesh* target = find(meshes_, id)) {
+    for (const auto& [other, mesh] : meshes_) {
+      const bool on_it = target->is_procs() && mesh.members.mesh == target->members.mesh &&
+                         mesh.owner == target->owner;
+      if (other == id || on_it) ids.push_back(other);
+    }
+  }
+  return stop_in_turn(std::move(ids), reason);
+}
+
+std::shared_ptr<Call> OwnedMeshes::stop_all(InboxId owner, const std::string& reason) {
+  std::vector<OwnedId> ids;
+  for (const auto& [id, mesh] : meshes_) {
+    if (mesh.owner == owner) ids.push_back(id);
+  }
+  // Procs go last: an actor that is still stopping may own actors on newer procs.
+  std::ranges::stable_partition(ids, [&](OwnedId id) { return meshes_.at(id).is_procs(); });
+  return stop_in_turn(std::move(ids), reason);
+}
+
+// Stops the last of `ids` first.
+std::shared_ptr<Call> OwnedMeshes::stop_in_turn(std::vector<OwnedId> ids,
+                                                const std::string& reason) {
+  const Instant deadline = around_.environment.now() + around_.limits.stop_timeout + kStopSlack;
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    Mesh& mesh = meshes_.at(ids[i]);
+    if (mesh.phase != Phase::running) continue;
+    mesh.phase = Phase::waiting_its_turn;
+    mesh.reason = reason;
+    mesh.deadline = deadline;
+    // Proc meshes need no order among themselves, and each takes a while to exit.
+    for (std::size_t j = i + 1; j < ids.size() && mesh.after == OwnedId{}; ++j) {
+      if (!meshes_.at(ids[j]).is_procs()) mesh.after = ids[j];
+    }
+    around_.environment.tick_by(deadline);
+  }
+  auto call = std::make_shared<Call>();
+  call->id = around_.ids.next<CallId>();
+  stops_.push_back({call, std::move(ids)});
+  advance();
+  return call;
+}
+
+void OwnedMeshes::abandon(InboxId owner, const std::string& reason) {
+  for (auto& [id, mesh] : meshes_) {
+    if (mesh.owner != owner || mesh.phase == Phase::stopping) continue;
+    if (mesh.phase == Phase::running) mesh.reason = reason;
+    begin_stop(mesh);
+  }
+}
+
+void OwnedMeshes::begin_stop(Mesh& mesh) {
+  mesh.phase = Phase::stopping;
+  mesh.deadline = around_.environment.now() + around_.limits.stop_timeout +
+                  (mesh.is_procs() ? around_.limits.exit_timeout
+                                   : around_.limits.cleanup_timeout + kStopSlack);
+  around_.environment.tick_by(mesh.deadline);
+  for (Index i = 0; i < mesh.members.count(); ++i) {
+    if (mesh.health[i] == Health::gone) continue;
+    const Address member = mesh.members.at(i);
+    if (mesh.is_procs()) {
+      outbox_.lanes().flush_all(member.proc);
+    } else {
+      outbox_.lanes().flush(member);
+    }
+    around_.environment.transmit(
+        member.proc,
+        {.header = {.kind = mesh.is_procs() ? Kind::stop_proc : Kind::stop, .inbox = member.inbox},
+         .route = mesh.reason});
+  }
+}
+
+void OwnedMeshes::receive(const ProcId& from, const Message& message) {
+  Mesh* mesh = find(meshes_, OwnedId{static_cast<std::uint64_t>(message.header.inbox)});
+  const auto position = mesh == nullptr ? std::nullopt : mesh->members.position(from);
+  if (!position) return;
+  if (message.header.kind == Kind::failed) {
+    report(*mesh, *position, decode<Failure>(message.route));
+  } else {
+    mark_gone(*mesh, *position);
+    advance();
+  }
+}
+
+// A dead proc is reported through the actors that it held, and by itself only to an owner that
+// had none there. One that never started shows in `initialized`.
+void OwnedMeshes::proc_lost(const ProcId& proc, const Failure& why) {
+  std::set<InboxId> told;
+  for (auto entry = meshes_.rbegin(); entry != meshes_.rend(); ++entry) {
+    Mesh& mesh = entry->second;
+    const auto position = mesh.members.position(proc);
+    if (!position) continue;
+    const bool quiet =
+        mesh.is_procs() && (told.contains(mesh.owner) || why.cause == Cause::never_started);
+    if (!quiet && report(mesh, *position, why)) told.insert(mesh.owner);
+    mark_gone(mesh, *position);
+  }
+  advance();
+}
+
+bool OwnedMeshes::report(Mesh& mesh, Index position, const Failure& why) {
+  if (mesh.health[position] != Health::alive || why.cause == Cause::stopped) return false;
+  mesh.health[position] = Health::failed;
+  // While meshes stop, messages between them are bound to come back.
+  if (why.cause == Cause::undeliverable && mesh.phase != Phase::running) return false;
+  inboxes_.add_notice(
+      mesh.owner, {mesh.members.at(position).proc,
+                   {.header = {.kind = Kind::failed,
+                               .rank = static_cast<std::uint32_t>(position),
+                               .inbox = InboxId{static_cast<std::uint64_t>(owned_id(mesh.members))}},
+                    .route = encode(why),
+                    .body = Buffer::copy_of(encode(mesh.birth))}});
+  return true;
+}
+
+void OwnedMeshes::mark_gone(Mesh& mesh, Index position) {
+  if (std::exchange(mesh.health[position], Health::gone) != Health::gone) --mesh.remaining;
+}
+
+void OwnedMeshes::advance() {
+  std::erase_if(meshes_, [](const auto& entry) { return entry.second.remaining == 0; });
+  for (auto& [id, mesh] : meshes_) {
+    if (mesh.phase == Phase::waiting_its_turn && !meshes_.contains(mesh.after)) begin_stop(mesh);
+  }
+  std::erase_if(stops_, [&](const Stop& stop) {
+    if (std::ranges::any_of(stop.meshes, [&](OwnedId id) { return meshes_.contains(id); })) {
+      return false;
+    }
+    stop.call->done = true;
+    around_.environment.notify(signal_of(stop.call->id));
+    return true;
+  });
+}
+
+void OwnedMeshes::tick(Instant now) {
+  for (auto& [id, mesh] : meshes_) {
+    if (mesh.deadline > now) {
+      around_.environment.tick_by(mesh.deadline);
+    } else if (mesh.phase == Phase::waiting_its_turn) {
+      begin_stop(mesh);
+    } else if (mesh.is_procs()) {
+      around_.environment.warn(text("killing ", mesh.remaining, " procs of '", mesh.birth.name,
+                                    "' that did not exit in time (see process_exit_timeout)"));
+      around_.environment.kill_procs(mesh.members.host, mesh.members.mesh);
+      mesh.deadline = kNever;
+    } else {
+      mesh.remaining = 0;  // their procs are frozen
+    }
+  }
+  advance();
+}
+
+}  // namespace monarch

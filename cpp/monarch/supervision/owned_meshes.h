@@ -1,0 +1,81 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "monarch/actor/inboxes.h"
+#include "monarch/actor/outbox.h"
+
+namespace monarch {
+
+/// A proc mesh's `MeshId` or an actor mesh's `InboxId`. Later meshes have larger ones.
+enum class OwnedId : std::uint64_t {};
+OwnedId owned_id(const Members& members);
+
+/// The owner's side of supervision: the meshes that this proc's actors have created.
+///
+/// An owner gets one `failed` notice for each member that fails. Its `inbox` is the `OwnedId`, its
+/// `rank` the member's, its route the `Failure` and its body the mesh's `Birth`.
+class OwnedMeshes {
+ public:
+  OwnedMeshes(Surroundings& around, Inboxes& inboxes, Outbox& outbox)
+      : around_(around), inboxes_(inboxes), outbox_(outbox) {}
+
+  /// Takes charge of procs that the host agent has been asked to start.
+  void adopt_procs(InboxId owner, std::string name, const Members& procs);
+  /// Creates an actor on each of `procs` from `constructor`, and returns their inbox.
+  InboxId spawn_actors(InboxId owner, std::string name, std::string type, Members procs,
+                       const Buffer& constructor);
+
+  /// These always complete. Where several meshes are involved they stop newest first, one after
+  /// the other, so that a cleanup can still use the meshes that its actor was given; once
+  /// `stop_timeout` has passed, the rest stop together. Stopping procs stops the actors on them.
+  std::shared_ptr<Call> stop(OwnedId id, const std::string& reason);
+  std::shared_ptr<Call> stop_all(InboxId owner, const std::string& reason);
+  /// For an owner that has ended: nothing waits its turn.
+  void abandon(InboxId owner, const std::string& reason);
+  bool empty() const { return meshes_.empty(); }
+
+  /// For a `failed` or `finished`.
+  void receive(const ProcId& from, const Message& message);
+  void proc_lost(const ProcId& proc, const Failure& why);
+  void tick(Instant now);
+
+ private:
+  enum class Phase : std::uint8_t { running, waiting_its_turn, stopping };
+  enum class Health : std::uint8_t { alive, failed, gone };
+  struct Mesh {
+    InboxId owner{};
+    Birth birth;
+    Members members;
+    std::vector<Health> health;
+    Index remaining = 0;
+    Phase phase = Phase::running;
+    std::string reason;
+    OwnedId after{};
+    Instant deadline = kNever;
+
+    bool is_procs() const { return members.inbox == kRootInbox; }
+  };
+  struct Stop {
+    std::shared_ptr<Call> call;
+    std::vector<OwnedId> meshes;
+  };
+
+  Mesh& add(InboxId owner, Birth birth, const Members& members);
+  std::shared_ptr<Call> stop_in_turn(std::vector<OwnedId> ids, const std::string& reason);
+  void begin_stop(Mesh& mesh);
+  bool report(Mesh& mesh, Index position, const Failure& why);
+  void mark_gone(Mesh& mesh, Index position);
+  void advance();
+
+  Surroundings& around_;
+  Inboxes& inboxes_;
+  Outbox& outbox_;
+  std::map<OwnedId, Mesh> meshes_;
+  std::vector<Stop> stops_;
+};
+
+}  // namespace monarch

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+#include "monarch/base/ids.h"
+#include "monarch/base/time.h"
+#include "monarch/io/fd.h"
+
+namespace monarch {
+
+/// One page for each proc, mapped by all its peers, on which they announce messages and wake the
+/// one thread that waits for each. Nothing here is a lock, so any process may die at any moment.
+/// Every method may be called from any thread.
+class Board {
+ public:
+  /// Links are looked at in this many groups, so that a reader skips most of the idle ones.
+  static constexpr unsigned kGroups = 64;
+  static unsigned group_of(const ProcId& sender);
+
+  static Fd make_memory();
+  explicit Board(const Fd& memory);
+
+  // For peers.
+
+  /// Says that a link of `group` has news.
+  void announce(unsigned group);
+  /// Call after `announce`. Wakes the threads that sleep on `signal`, and returns true if an event
+  /// loop watches it, which only the owner's I/O thread can wake.
+  bool ring_if_awaited(Signal signal);
+
+  // For the owner.
+
+  /// The groups announced since the last call, a bit for each.
+  std::uint64_t take_news();
+  /// Read it before looking for what `signal` stands for, and pass it to `poll` or `sleep`.
+  std::uint32_t epoch(Signal signal) const { return bell(signal).epoch.load(); }
+  void ring(Signal signal);
+  /// Both return true when there is news or `signal` was rung. `poll` keeps the thread running, so
+  /// that nobody pays for a wake-up, but gives up at once while other work needs the core.
+  bool poll(Signal signal, std::uint32_t epoch, Instant until) const;
+  bool sleep(Signal signal, std::uint32_t epoch, Instant deadline);
+  void add_watchers(Signal signal, int count);
+
+ private:
+  // Signals share bells, so a wake-up may be for somebody else.
+  struct Bell {
+    std::atomic<std::uint32_t> epoch;
+    std::atomic<std::uint32_t> sleepers;
+    std::atomic<std::int32_t> watchers;
+  };
+  struct Page {
+    alignas(64) std::atomic<std::uint64_t> news;
+    alignas(64) std::array<Bell, 331> bells;
+  };
+
+  Page& page() const { return *reinterpret_cast<Page*>(mapping_.data()); }
+  Bell& bell(Signal signal) const {
+    return page().bells[static_cast<std::uint64_t>(signal) % page().bells.size()];
+  }
+
+  Mapping mapping_;
+};
+
+}  // namespace monarch

@@ -1,0 +1,165 @@
+#include "monarch/transport/link.h"
+
+#include "monarch/base/error.h"
+#include "monarch/io/process.h"
+
+namespace monarch {
+namespace {
+
+static_assert(std::has_unique_object_representations_v<Preamble>, "padding would be sent");
+
+// What the receiving thread waits on. Empty if the message is the I/O thread's business.
+std::optional<Signal> awaited_as(const Header& header) {
+  if (header.kind == Kind::reply) return signal_of(header.call);
+  if (header.kind != Kind::request || (header.flags & kOpensLane) != 0) return {};
+  return signal_of(header.inbox);
+}
+
+}  // namespace
+
+LinkWriter::LinkWriter(EventLoop& loop, Fd socket, const Fd& ring, SegmentPool& pool,
+                       unsigned group, std::function<void()> on_closed)
+    : connection_(loop, std::move(socket),
+                  [this, on_closed = std::move(on_closed)] {
+                    connection_.receive();
+                    if (connection_.closed()) on_closed();
+                  }),
+      ring_(std::make_shared<Ring>(ring)),
+      pool_(pool),
+      group_(group) {}
+
+void LinkWriter::send(Message message) {
+  Outgoing outgoing{{.header = message.header,
+                     .body_bytes = message.body.size(),
+                     .route_bytes = static_cast<std::uint32_t>(message.route.size())},
+                    std::move(message)};
+  lend_body(outgoing);
+  outgoing.preamble.header.flags &= ~kSharedBody;
+  if (!backlog_.empty() || !write(outgoing)) backlog_.push_back(std::move(outgoing));
+}
+
+void LinkWriter::lend_body(Outgoing& outgoing) {
+  const auto slot = outgoing.message.body.segment();
+  if (!slot) return;
+  Preamble& preamble = outgoing.preamble;
+  const SegmentPool::Segment& segment = pool_.at(*slot);
+  const bool shared = (preamble.header.flags & kSharedBody) != 0;
+  if (!shared && known_serials_[*slot] == segment.serial) {
+    preamble.body = Preamble::Body::known_segment;
+  } else {
+    Packet packet;
+    try {
+      packet.fds.push_back(segment.memory.duplicate());
+    } catch (const Error&) {
+      return;  // out of descriptors: the body goes through the ring
+    }
+    connection_.send(std::move(packet));
+    preamble.body = shared ? Preamble::Body::shared_segment : Preamble::Body::new_segment;
+    if (!shared) known_serials_[*slot] = segment.serial;
+  }
+  preamble.slot = static_cast<std::uint16_t>(*slot);
+  pool_.lend(*slot, ring_);
+  outgoing.message.body = {};
+}
+
+// Writes as much of the message as the ring takes, and returns true once it is all there.
+bool LinkWriter::write(Outgoing& outgoing) {
+  const std::array<std::string_view, 3> parts{
+      std::string_view(reinterpret_cast<const char*>(&outgoing.preamble), sizeof(Preamble)),
+      outgoing.message.route, outgoing.message.body.view()};
+  std::size_t end = 0;
+  for (const std::string_view part : parts) {
+    end += part.size();
+    while (outgoing.written < end) {
+      outgoing.written += ring_->write(part.substr(part.size() - (end - outgoing.written)));
+      if (outgoing.written == end) break;
+      ring_->publish();
+      poke();
+      if (!ring_->await_room()) return false;
+    }
+  }
+  ring_->publish();
+  const auto signal = awaited_as(outgoing.preamble.header);
+  if (board_) board_->announce(group_);
+  if (!board_ || !signal || board_->ring_if_awaited(*signal)) poke();
+  return true;
+}
+
+void LinkWriter::flush() {
+  while (!backlog_.empty() && write(backlog_.front())) backlog_.pop_front();
+}
+
+void LinkWriter::poke() {
+  if (ring_->needs_poke()) connection_.send({});
+}
+
+LinkReader::LinkReader(EventLoop& loop, Fd socket, const Fd& ring, std::function<void()> on_poke)
+    : connection_(loop, std::move(socket), std::move(on_poke)),
+      ring_(std::make_shared<Ring>(ring)) {}
+
+void LinkReader::read_socket() {
+  while (auto packet = connection_.receive()) {
+    for (Fd& fd : packet->fds) descriptors_.push_back(std::move(fd));
+  }
+  ring_->accept_poke();
+}
+
+// Continues to fill the part of the message that begins `start` bytes into it.
+bool LinkReader::fill(std::span<char> part, std::size_t start) {
+  if (received_ - start < part.size()) received_ += ring_->read(part.subspan(received_ - start));
+  return received_ - start >= part.size();
+}
+
+void LinkReader::begin_message() {
+  const Header& header = preamble_.header;
+  if (header.kind > Kind::last || header.status > Status::last ||
+      preamble_.route_bytes > kRouteBytesMax || preamble_.body > Preamble::Body::shared_segment ||
+      preamble_.slot >= kSegmentsMax) {
+    throw Error(Code::protocol, "a message has an invalid header");
+  }
+  message_.header = header;
+  message_.route.resize(preamble_.route_bytes);
+  if (preamble_.body == Preamble::Body::in_ring) {
+    message_.body = Buffer::allocate(preamble_.body_bytes);
+  }
+}
+
+bool LinkReader::borrow_body() {
+  const std::uint32_t slot = preamble_.slot;
+  std::shared_ptr<Mapping> mapping = segments_[slot];
+  if (preamble_.body != Preamble::Body::known_segment) {
+    if (descriptors_.empty()) return false;  // it is on its way to the I/O thread
+    const bool shared = preamble_.body == Preamble::Body::shared_segment;
+    mapping =
+        std::make_shared<Mapping>(descriptors_.front(), preamble_.body_bytes,
+                                  shared ? Mapping::Mode::copy_on_write : Mapping::Mode::shared);
+    descriptors_.pop_front();
+    if (!shared) segments_[slot] = mapping;
+  }
+  if (!mapping || mapping->size() < preamble_.body_bytes) {
+    throw Error(Code::protocol, "a message lies outside its segment");
+  }
+  auto give_back = [mapping, slot, ring = ring_, forks = fork_count(), depth = fork_depth()](char*) {
+    if (fork_depth() != depth) return;  // the parent may still be using it
+    ring->loan(slot).store(fork_count() == forks ? Loan::none : Loan::spoiled);
+  };
+  message_.body = {{mapping->data(), std::move(give_back)}, preamble_.body_bytes};
+  return true;
+}
+
+std::optional<Message> LinkReader::receive() {
+  if (received_ < sizeof(Preamble)) {
+    if (!fill({reinterpret_cast<char*>(&preamble_), sizeof(Preamble)}, 0)) return {};
+    begin_message();
+  }
+  if (!fill(message_.route, sizeof(Preamble))) return {};
+  const bool whole = preamble_.body == Preamble::Body::in_ring
+                         ? fill({message_.body.data(), message_.body.size()},
+                                sizeof(Preamble) + preamble_.route_bytes)
+                         : borrow_body();
+  if (!whole) return {};
+  received_ = 0;
+  return std::exchange(message_, {});
+}
+
+}  // namespace monarch

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "monarch/io/connection.h"
+#include "monarch/transport/board.h"
+#include "monarch/transport/segment_pool.h"
+#include "monarch/wire/message.h"
+
+// One direction between two procs of a host: a ring for the messages, and a socket for the
+// descriptors of segments and for pokes, which wake the reader's I/O thread.
+// Use both ends under their loop's mutex. They throw `Error` if the peer breaks the format.
+namespace monarch {
+
+/// Precedes each message in a ring. The route follows, and then an inline body.
+struct Preamble {
+  enum class Body : std::uint16_t {
+    in_ring,
+    known_segment,
+    new_segment,    // its descriptor is on the socket
+    shared_segment  // the same, and others get it too
+  };
+
+  Header header;
+  std::uint64_t body_bytes = 0;
+  std::uint32_t route_bytes = 0;
+  Body body = Body::in_ring;
+  std::uint16_t slot = 0;
+};
+
+class LinkWriter {
+ public:
+  LinkWriter(EventLoop& loop, Fd socket, const Fd& ring, SegmentPool& pool, unsigned group,
+             std::function<void()> on_closed);
+
+  /// Never blocks: what the ring does not take waits here for `flush`.
+  void send(Message message);
+  void flush();
+  bool flushed() const { return backlog_.empty() && connection_.flushed(); }
+  void poke();
+  /// Until it has the reader's board, the writer pokes for every message.
+  void set_board(const Fd& memory) { board_.emplace(memory); }
+
+ private:
+  struct Outgoing {
+    Preamble preamble;
+    Message message;
+    std::size_t written = 0;
+  };
+
+  void lend_body(Outgoing& outgoing);
+  bool write(Outgoing& outgoing);
+
+  Connection connection_;
+  std::shared_ptr<Ring> ring_;
+  SegmentPool& pool_;
+  unsigned group_;
+  std::optional<Board> board_;
+  std::deque<Outgoing> backlog_;
+  std::map<std::uint32_t, std::uint64_t> known_serials_;  // what the reader maps, by slot
+};
+
+class LinkReader {
+ public:
+  LinkReader(EventLoop& loop, Fd socket, const Fd& ring, std::function<void()> on_poke);
+
+  /// Takes in pokes and descriptors. Call `receive` afterwards.
+  void read_socket();
+  /// The next whole message, if there is one.
+  std::optional<Message> receive();
+  /// Call after receiving. Returns true if the writer waits to hear of the room.
+  bool release() { return ring_->release(); }
+
+ private:
+  bool fill(std::span<char> part, std::size_t start);
+  void begin_message();
+  bool borrow_body();
+
+  Connection connection_;
+  std::shared_ptr<Ring> ring_;
+  std::deque<Fd> descriptors_;
+  std::map<std::uint32_t, std::shared_ptr<Mapping>> segments_;
+  Preamble preamble_;
+  Message message_;
+  std::size_t received_ = 0;  // of the current message
+};
+
+}  // namespace monarch

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "monarch/transport/link.h"
+
+namespace monarch {
+
+/// One proc's links to the others on its host. Messages to one peer arrive once and in order.
+/// Use it under the loop's mutex. Only `drain` and `drop` deliver, so `send` never calls back in.
+class LocalNetwork {
+ public:
+  class Listener {
+   public:
+    virtual ~Listener() = default;
+    virtual void deliver(const ProcId& from, Message message) = 0;
+    /// Must get `link` to `to`'s `accept`, and later call `drop` if `to` ends.
+    virtual void dial(const ProcId& to, std::vector<Fd> link) = 0;
+    /// The link is unusable. Must call `drop`, but not before returning.
+    virtual void broken(const ProcId& peer, const std::string& reason) = 0;
+  };
+
+  LocalNetwork(EventLoop& loop, ProcId self, Listener& listener);
+
+  void send(const ProcId& to, Message message);
+  void accept(const ProcId& from, std::vector<Fd> link);
+  /// Delivers what has arrived. Costs one load if nothing has.
+  void drain();
+  /// Delivers the last whole messages from `proc`, then forgets it.
+  void drop(const ProcId& proc);
+  /// Drops every peer, or every one on `host`, and returns them.
+  std::vector<ProcId> drop_all(std::optional<HostId> host);
+  bool flushed() const;
+
+  /// Needs no lock.
+  Board& board() { return board_; }
+  SegmentPool& pool() { return pool_; }
+
+ private:
+  struct Peer {
+    ProcId id;
+    std::optional<LinkWriter> writer;  // empty if the dial failed
+    std::optional<LinkReader> reader;  // empty until the peer has dialled
+    std::optional<Timer> hung_up;
+    bool broken = false;
+  };
+
+  Peer& peer(const ProcId& id);
+  void read(Peer& peer, bool poked);
+  template <class Action>
+  void guarded(Peer& peer, Action action);
+
+  EventLoop& loop_;
+  ProcId self_;
+  Listener& listener_;
+  Fd board_memory_ = Board::make_memory();
+  Board board_{board_memory_};
+  SegmentPool pool_;
+  std::map<ProcId, Peer> peers_;
+  std::array<std::vector<Peer*>, Board::kGroups> readers_;
+};
+
+}  // namespace monarch

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "monarch/base/buffer.h"
+#include "monarch/base/ids.h"
+#include "monarch/shape/extent.h"
+
+namespace monarch {
+
+/// What procs say to each other. Only `request` needs credit.
+enum class Kind : std::uint8_t {
+  request,    // to an actor (route: Route) or a channel (no route)
+  reply,      // to a call
+  credit,     // the inbox has been read up to `mark`
+  cancel,     // the caller no longer wants `call`
+  probe,      // reply once the inbox exists
+  closed,     // the inbox is gone (route: Failure)
+  returned,   // a request that wanted no reply found no inbox (route: Returned)
+  spawn,      // route: Birth; body: what to construct
+  stop,       // route: the reason
+  stop_proc,  // route: the reason
+  failed,     // to an owner (route: Failure)
+  finished,   // to an owner: the actor has cleaned up
+  last = finished,
+};
+
+enum class Status : std::uint8_t {
+  value,
+  raised,   // the body holds an exception
+  refused,  // the callee is stopping (route: Failure)
+  last = refused,
+};
+
+// The flags of a header.
+/// The sender's first to this inbox, which may not exist: wake the I/O thread.
+inline constexpr std::uint16_t kOpensLane = 1;
+/// Other receivers see the same memory: copy before writing.
+inline constexpr std::uint16_t kSharedBody = 2;
+/// If undeliverable, tell the sending actor.
+inline constexpr std::uint16_t kReturnable = 4;
+
+struct Header {
+  Kind kind = Kind::request;
+  Status status = Status::value;
+  std::uint16_t flags = 0;
+  std::uint32_t rank = 0;  // of the actor, in the view that was addressed
+  InboxId inbox{};
+  CallId call = kNoCall;
+  InboxId sender{};
+  std::uint64_t mark = 0;  // if not 0, send it back as credit on reading this message
+};
+
+struct Message {
+  Header header;
+  std::string route;  // small, and read by the runtime
+  Buffer body;        // the user's
+};
+
+inline constexpr std::uint32_t kRouteBytesMax = 16U << 20U;
+
+/// The rank of a value that no endpoint returned.
+inline constexpr std::uint32_t kNoRank = UINT32_MAX;
+
+/// Where an answer goes: a call, a channel, or with neither, nowhere.
+struct Port {
+  ProcId proc;
+  CallId call = kNoCall;
+  std::optional<InboxId> channel;
+  std::uint32_t rank = 0;
+
+  MONARCH_FIELDS(proc, call, channel, rank)
+};
+
+/// The part of a request that is the same for every use of one endpoint of one view.
+struct Route {
+  std::string method;
+  Extent view;
+  std::optional<Port> forward;  // takes the answer in the caller's place
+
+  MONARCH_FIELDS(method, view, forward)
+};
+
+struct Birth {
+  std::string name;
+  std::string type;  // empty for a proc mesh
+  Extent view;
+
+  MONARCH_FIELDS(name, type, view)
+};
+
+struct Returned {
+  Address destination;
+  std::string reason;
+
+  MONARCH_FIELDS(destination, reason)
+};
+
+}  // namespace monarch

@@ -1,0 +1,32 @@
+"""The program that a proc runs. It is started by its path, so that it is found from anywhere."""
+
+import os
+import sys
+
+# Set by `monarch.actor._command`. Each holds one item on a line.
+PATH_VARIABLE = "MONARCH_PROC_PATH"  # the owner's interpreter, then its sys.path
+PRELOAD_VARIABLE = "MONARCH_PROC_PRELOAD"  # present if this is a template
+
+
+def main() -> None:
+    environment = dict(os.environ)
+    own_path = [entry for entry in sys.path if entry != os.path.dirname(os.path.realpath(__file__))]
+    interpreter, *owners_path = os.environ.pop(PATH_VARIABLE, "").split("\n")
+    if interpreter != sys.executable:
+        owners_path = []
+    sys.path[:] = [entry for entry in own_path if entry not in owners_path] + owners_path
+    preload = os.environ.pop(PRELOAD_VARIABLE, None)
+
+    from monarch import _native, _template
+    from monarch.actor import _proc_main
+
+    if os.environ.pop(_native.CONTROL_VARIABLE, None) is None:
+        sys.exit("this program is started by spawn_procs, not by hand")
+    control = _native.CONTROL_FD
+    if preload is not None:
+        control = _template.serve(preload.split(), environment)
+    _proc_main.run(control)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""Answers the private import paths of Monarch's that existing programs use."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_HYPERACTOR = "monarch._rust_bindings.monarch_hyperactor"
+
+# For each path: our modules, and the names that it takes from each.
+_PATHS = {
+    "monarch._src.actor.actor_mesh": {
+        "monarch.actor": "ActorMesh Channel Port PortReceiver current_rank",
+        "monarch.actor._context": "_context",
+    },
+    "monarch._src.actor.endpoint": {"monarch.actor._definition": "EndpointProperty"},
+    "monarch._src.actor.shape": {"monarch": "Extent"},
+    f"{_HYPERACTOR}.channel": {"monarch.config": "ChannelTransport"},
+    f"{_HYPERACTOR}.config": {"monarch.config": "configure"},
+    f"{_HYPERACTOR}.host_mesh": {"monarch.actor": "BootstrapCommand"},
+    f"{_HYPERACTOR}.shape": {"monarch._native": "Shape Slice"},
+    f"{_HYPERACTOR}.supervision": {"monarch.actor": "MeshFailure SupervisionError"},
+}
+
+
+class _Importer:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not name.startswith("monarch._"):
+            return None
+        is_package = any(known.startswith(name + ".") for known in _PATHS)
+        if not is_package and name not in _PATHS:
+            return None
+        return ModuleSpec(name, self, is_package=is_package)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        for source, names in _PATHS.get(module.__name__, {}).items():
+            for name in names.split():
+                setattr(module, name, getattr(import_module(source), name))
+
+
+def install() -> None:
+    sys.meta_path.append(_Importer())

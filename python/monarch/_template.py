@@ -1,0 +1,96 @@
+"""The warm template: an interpreter with its imports done, which forks procs for the host agent."""
+
+import gc
+import importlib
+import os
+import sys
+import threading
+import traceback
+
+from monarch import _native
+
+# What a library loads only when it is first used, and every proc would otherwise load again.
+_LAZY_PARTS = {"torch": ["torch._dynamo", "torch.distributed.fsdp"]}
+
+
+def serve(preload: list[str], environment: dict[str, str]) -> int:
+    """Returns only in a new proc, with the descriptor that leads to its agent."""
+    error = _import_all(preload)
+    files = _imported_files()
+    stamps: list[object] | None = _stamps(files)
+    gc.freeze()  # the collector would otherwise copy every page that the forks share
+    while requests := _native.await_fork_requests():
+        if _stamps(files) != stamps:
+            os.execve(sys.executable, sys.orig_argv, environment)
+        for _ in range(requests):
+            control = _native.take_fork_request()
+            if error:
+                _native.report_fork(0, os.fsencode(error))
+                stamps = None  # by the next request, the cause may have been put right
+            elif _fork():
+                _become_fresh()
+                return control
+            os.close(control)
+    os._exit(0)
+
+
+def _import_all(modules: list[str]) -> str | None:
+    """Returns what makes this template unfit, if anything does."""
+    for module in modules:
+        try:
+            for name in [module, *_LAZY_PARTS.get(module, [])]:
+                importlib.import_module(name)
+        except BaseException as error:
+            return f"preloading {module} raised {traceback.format_exception_only(error)[-1].strip()}"
+        torch = sys.modules.get("torch")
+        if threading.active_count() > 1 or (torch and torch.cuda.is_initialized()):
+            return (
+                f"importing {module} starts a thread or initialises a GPU, which a fork would not "
+                "survive: leave it out of preload"
+            )
+    sys.stdout.flush()
+    return None
+
+
+def _imported_files() -> list[str]:
+    # Not getattr: some modules answer any name, or warn.
+    names = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return [name for name in names if isinstance(name, str)]
+
+
+def _stamps(files: list[str]) -> list[object]:
+    stamps: list[object] = []
+    for file in files:
+        try:
+            status = os.stat(file)
+            stamps.append((status.st_ctime_ns, status.st_size, status.st_ino))
+        except OSError:
+            stamps.append(None)
+    return stamps
+
+
+def _fork() -> bool:
+    """True in the proc. It is forked twice, so that the agent adopts it and sees it end."""
+    middle = os.fork()
+    if middle != 0:
+        if os.waitpid(middle, 0)[1] != 0:
+            os._exit(1)
+        return False
+    try:
+        if (pid := os.fork()) == 0:
+            return True
+        _native.report_fork(pid, b"")
+    except OSError as error:
+        _native.report_fork(0, f"fork failed: {error}".encode())
+    os._exit(0)
+
+
+def _become_fresh() -> None:
+    os.close(_native.CONTROL_FD)
+    os.setsid()
+    importlib.invalidate_caches()
+    # Python's own `random` reseeds itself after a fork.
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()

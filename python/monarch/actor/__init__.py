@@ -1,0 +1,64 @@
+"""Meshes of processes and actors, driven from one script."""
+
+from collections.abc import Callable
+
+from monarch._native import Extent, MailboxFull, Point
+from monarch.actor._actor_mesh import ActorMesh
+from monarch.actor._channel import Channel, Port, PortReceiver
+from monarch.actor._command import BootstrapCommand, default_bootstrap_cmd
+from monarch.actor._context import Context, context, current_actor_name, current_rank, current_size
+from monarch.actor._definition import Actor, concurrent_endpoint, endpoint
+from monarch.actor._endpoint import Accumulator, Endpoint, as_endpoint, send
+from monarch.actor._errors import ActorError, MeshFailure, SupervisionError
+from monarch.actor._faults import exit_on_fault
+from monarch.actor._future import Future
+from monarch.actor._host_mesh import HostMesh, this_host
+from monarch.actor._ids import ProcId, Uid
+from monarch.actor._proc_mesh import ProcMesh, this_proc
+from monarch.actor._process import shutdown_context
+from monarch.actor._root import get_or_spawn_controller
+from monarch.actor._value_mesh import ValueMesh
+from monarch.config import ChannelTransport
+
+#: Hears of each failure in a mesh that the controller owns. Assign your own: returning handles the
+#: failure, and raising ends the program.
+unhandled_fault_hook: Callable[[MeshFailure], object] = exit_on_fault
+
+__all__ = [
+    "Accumulator",
+    "Actor",
+    "ActorError",
+    "ActorMesh",
+    "BootstrapCommand",
+    "Channel",
+    "ChannelTransport",
+    "Context",
+    "Endpoint",
+    "Extent",
+    "Future",
+    "HostMesh",
+    "MailboxFull",
+    "MeshFailure",
+    "Point",
+    "Port",
+    "PortReceiver",
+    "ProcId",
+    "ProcMesh",
+    "SupervisionError",
+    "Uid",
+    "ValueMesh",
+    "as_endpoint",
+    "concurrent_endpoint",
+    "context",
+    "current_actor_name",
+    "current_rank",
+    "current_size",
+    "default_bootstrap_cmd",
+    "endpoint",
+    "get_or_spawn_controller",
+    "send",
+    "shutdown_context",
+    "this_host",
+    "this_proc",
+    "unhandled_fault_hook",
+]

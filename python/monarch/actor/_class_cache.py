@@ -1,0 +1,168 @@
+"""Pickles a class from `__main__` once, not in every message that holds an instance of it.
+
+Cloudpickle takes most of a millisecond over a small dataclass, and as long again to rebuild it.
+Here the class travels as a stored pickle with an id, which a process that knows the id skips.
+The pickle is made again when anything that went into it has been assigned to, and a class whose
+changes cannot be seen that way is never stored.
+"""
+
+import enum
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable, Iterable
+from itertools import chain
+from operator import is_
+from typing import Any
+
+import cloudpickle
+
+_CLASSES_MAX = 256  # past it, the cache starts again
+_OBJECTS_MAX = 2000  # a class that reaches more is not stored
+
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, type(...), types.CodeType)
+_BUILT_IN = (
+    types.BuiltinFunctionType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.GenericAlias,
+    types.UnionType,
+)
+
+
+class _Untrackable(Exception):
+    pass
+
+
+class _Inputs:
+    """The mutable places that a class's pickle depends on, and what they held."""
+
+    def __init__(self, cls: type) -> None:
+        self._readers: list[Callable[[], Iterable[object]]] = []
+        self._seen: dict[int, object] = {}
+        self._visit(cls)
+        self._held = self._read()
+
+    def unchanged(self) -> bool:
+        now = self._read()
+        return len(now) == len(self._held) and all(map(is_, now, self._held))
+
+    def _read(self) -> list[object]:
+        return list(chain.from_iterable([read() for read in self._readers]))
+
+    def _track(self, read: Callable[[], Iterable[object]]) -> None:
+        self._readers.append(read)
+        for item in list(read()):
+            self._visit(item)
+
+    def _visit(self, value: Any) -> None:
+        kind = type(value)
+        if kind in _ATOMS or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if len(self._seen) > _OBJECTS_MAX:
+            raise _Untrackable
+        if kind in (tuple, frozenset):
+            self._visit_all(value)
+        elif kind in (list, set):
+            self._track(value.__iter__)
+        elif kind is dict:
+            self._track(value.keys)
+            self._track(value.values)
+        elif isinstance(value, type):
+            if _travels_by_value(value):
+                self._visit_all([kind, *value.__bases__])
+                self._track(vars(value).values)
+        elif kind is types.FunctionType:
+            if _travels_by_value(value):
+                self._visit_function(value)
+        elif kind in (staticmethod, classmethod):
+            self._visit(value.__func__)
+        elif kind is property:
+            self._visit_all([value.fget, value.fset, value.fdel])
+        elif isinstance(value, enum.Enum):
+            self._visit_all([kind, value.value])
+        elif kind.__module__ == "dataclasses" and kind.__name__ == "Field":
+            self._visit_all([value.default, value.default_factory, value.type])
+        elif not _is_constant(value):
+            raise _Untrackable
+
+    def _visit_all(self, values: Iterable[object]) -> None:
+        for value in values:
+            self._visit(value)
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        scope = function.__globals__
+        if names := [name for name in _names_in(function.__code__) if name in scope]:
+            self._track(lambda: map(scope.get, names))
+        if cells := function.__closure__:
+            self._track(lambda: [cell.cell_contents for cell in cells])
+        self._visit_all([function.__defaults__, function.__kwdefaults__, vars(function) or None])
+
+
+def _is_constant(value: object) -> bool:
+    if isinstance(value, types.ModuleType):
+        return value.__name__ not in cloudpickle.list_registry_pickle_by_value()
+    if isinstance(value, _BUILT_IN) or type(value).__name__ == "_tuplegetter":
+        return True
+    return type(value).__module__ in ("typing", "dataclasses", "_abc")
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (_names_in(c) for c in code.co_consts if isinstance(c, types.CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _travels_by_value(value: Any) -> bool:
+    module = value.__module__
+    if module == "builtins":
+        return False
+    found: Any = None if module == "__main__" else sys.modules.get(module)
+    for part in value.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return found is not value
+
+
+_by_class: dict[type, tuple[_Inputs, tuple[Any, ...]] | None] = {}
+_by_id: dict[bytes, type] = {}
+
+
+def reduce(cls: type) -> tuple[Any, ...] | None:
+    """None if the class is left to cloudpickle."""
+    if type(cls).__hash__ is None or not _travels_by_value(cls):
+        return None
+    entry = _by_class.get(cls, ())
+    if entry is None:
+        return None
+    if entry and entry[0].unchanged():
+        return entry[1]
+    return _store(cls, os.urandom(16), cloudpickle.dumps(cls))
+
+
+def _store(cls: type, identity: bytes, data: bytes) -> tuple[Any, ...] | None:
+    if max(len(_by_id), len(_by_class)) >= _CLASSES_MAX:
+        _by_class.clear()
+        _by_id.clear()
+    if old := _by_class.get(cls):
+        _by_id.pop(old[1][1][0], None)
+    try:
+        inputs = _Inputs(cls)
+    except (_Untrackable, RecursionError, ValueError):  # the last from an empty cell
+        _by_class[cls] = None
+        return None
+    reduced = _load, (identity, data)
+    _by_class[cls] = inputs, reduced
+    _by_id[identity] = cls
+    return reduced
+
+
+def _load(identity: bytes, data: bytes) -> type:
+    cls = _by_id.get(identity)
+    if cls is None:
+        cls = pickle.loads(data)
+        # Sent on or back unchanged, it keeps its id, so its first home has nothing to rebuild.
+        _store(cls, identity, data)
+    return cls

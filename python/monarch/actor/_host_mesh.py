@@ -1,0 +1,94 @@
+"""The handle to the machines on which procs start."""
+
+import operator
+import os
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+
+from monarch import _native, config
+from monarch._native import Extent, Point, Region, Shape
+from monarch.actor import _command, _process
+from monarch.actor._command import BootstrapCommand
+from monarch.actor._context import context
+from monarch.actor._future import Future, future_of, reads_as
+from monarch.actor._pickling import Sealed
+from monarch.actor._proc_mesh import ProcMesh
+from monarch.actor._view import MeshView
+
+
+class HostMesh(MeshView):
+    stream_logs = False
+    is_fake_in_process = False
+
+    def __init__(self, host: int, shape: Shape) -> None:
+        self._host = host
+        self._shape = shape
+
+    def _with_shape(self, shape: Shape) -> "HostMesh":
+        return HostMesh(self._host, shape)
+
+    def spawn_procs(
+        self,
+        per_host: Mapping[str, int] | None = None,
+        bootstrap: Callable[[], object] | None = None,
+        name: str | None = None,
+        proc_bind: Sequence[Mapping[str, str]] | None = None,
+        bootstrap_command: BootstrapCommand | Callable[[Point], BootstrapCommand] | None = None,
+        *,
+        preload: Sequence[str] = (),
+    ) -> ProcMesh:
+        """Starts processes, which the caller owns, and returns at once.
+
+        `bootstrap` runs in each before any actor. `preload` names modules to import once, in a
+        template that the procs are forked from; with `proc_bind` or `bootstrap_command` each
+        proc starts afresh instead.
+        """
+        extent = self._extent_with(per_host or {})
+        if bootstrap is not None and not callable(bootstrap):
+            raise TypeError(f"bootstrap must be a function without arguments, not {bootstrap!r}")
+        process = _process.current()
+        environment = process.setup.environment or dict(os.environ)
+        commands = _command.plan(extent, environment, bootstrap_command, proc_bind, preload)
+        setup = _process.Setup(
+            name or "anon",
+            extent,
+            process.controller,
+            config.get_runtime_config(),
+            environment,
+            Sealed.of(bootstrap) if bootstrap else None,
+        )
+        owner = context()._mailbox
+        return ProcMesh(owner.spawn_procs(setup.name, extent, commands, pickle.dumps(setup, 5)), owner)
+
+    def _extent_with(self, per_host: Mapping[str, int]) -> Extent:
+        if not isinstance(per_host, Mapping | Extent) or not all(type(k) is str for k in per_host):
+            raise TypeError(f'per_host maps labels to sizes, like {{"gpus": 8}}, not {per_host!r}')
+        sizes = [operator.index(per_host[label]) for label in per_host]
+        if any(abs(size) >= 2**63 for size in sizes):
+            raise ValueError(f"{per_host} is too many procs")
+        extent = Extent([*self.extent, *per_host], [*self.extent.sizes, *sizes])
+        _native.check_proc_count(extent)
+        return extent
+
+    @property
+    def initialized(self) -> Future[bool]:
+        ticket = context()._mailbox.probe(_process.current().controller)
+        return future_of(ticket, reads_as(True), "Connecting to the hosts")
+
+    @property
+    def region(self) -> Region:
+        return self._shape.region
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HostMesh) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self._host, self._shape))
+
+    def __repr__(self) -> str:
+        return f"HostMesh({self.extent})"
+
+
+def this_host() -> HostMesh:
+    """The caller's machine, as a mesh with no dimensions."""
+    return HostMesh(context()._mailbox.address.host, Shape.unity())

@@ -1,0 +1,62 @@
+"""The main thread of a proc."""
+
+import atexit
+import inspect
+import io
+import multiprocessing.context
+import os
+import pickle
+import sys
+import time
+
+from monarch._native import Runtime
+from monarch.actor import _process
+from monarch.actor._errors import ActorError
+from monarch.config import _store
+
+# An actor's thread ends moments after its last message, unless the actor was abandoned.
+_THREAD_TIMEOUT_S = 1.0
+
+
+def run(control: int) -> None:
+    """Returns when the proc has been stopped and the interpreter can exit."""
+    runtime, encoded = Runtime.join(control)
+    setup: _process.Setup = pickle.loads(encoded)
+    _store.adopt(setup.config)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    # A fork would copy locks that this process's threads hold. Unlike set_start_method, this
+    # leaves the program free to choose.
+    default = multiprocessing.context._default_context
+    default._default_context = multiprocessing.get_context("forkserver")  # type: ignore[attr-defined]
+
+    root = _process.adopt(runtime, setup).root
+    root.bootstrapped(_bootstrap(setup))
+    runtime.closed().wait(None)
+
+    deadline = time.monotonic() + (0 if runtime.any_abandoned() else _THREAD_TIMEOUT_S)
+    for thread in list(root.actor_threads):
+        thread.join(max(0, deadline - time.monotonic()))
+    if root.actor_threads:
+        _exit_around_running_code()
+
+
+def _bootstrap(setup: _process.Setup) -> ActorError | None:
+    try:
+        if setup.bootstrap and inspect.iscoroutine(result := setup.bootstrap.open()()):
+            import asyncio
+
+            asyncio.run(result)
+    except Exception as error:
+        return ActorError(error, f"The bootstrap of {setup.name} failed.")
+    return None
+
+
+def _exit_around_running_code() -> None:
+    """Finalising the interpreter under a running actor could crash it, or wait for ever."""
+    try:
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(0)

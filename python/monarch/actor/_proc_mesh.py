@@ -1,0 +1,99 @@
+"""The handle to a mesh of processes."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+
+from monarch._native import Mailbox, Members, Shape, Target, Ticket
+from monarch.actor._actor_mesh import ActorMesh, check_endpoint_names
+from monarch.actor._context import context
+from monarch.actor._definition import Actor, Interface, check_arguments, parameters_of
+from monarch.actor._future import Future, Outcome, future_of, reads_as
+from monarch.actor._pickling import Sealed
+from monarch.actor._view import MeshView
+
+if TYPE_CHECKING:
+    from monarch.actor._host_mesh import HostMesh
+
+_P = ParamSpec("_P")
+_A = TypeVar("_A", bound=Actor)
+
+
+class ProcMesh(MeshView):
+    """It can be sent, and dropping it stops nothing: it lives until `stop`, or its owner's end."""
+
+    def __init__(self, members: Members, owner: Mailbox | None = None) -> None:
+        self._members = members
+        self._shape = members.view
+        self._owner = owner
+        self._stopped = False
+
+    def _with_shape(self, shape: Shape) -> "ProcMesh":
+        return ProcMesh(self._members.with_view(shape))
+
+    def spawn(self, name: str, Class: Callable[_P, _A], /, *args: _P.args, **kwargs: _P.kwargs) -> _A:
+        """Creates an actor on each proc, which the caller owns. The handle works at once."""
+        if not isinstance(name, str):
+            raise TypeError(f"spawn takes a name and then a class, but the name is {name!r}")
+        if not (isinstance(Class, type) and issubclass(Class, Actor)):
+            raise ValueError(f"{Class!r} is not a subclass of monarch.actor.Actor")
+        self._require_running()
+        interface = Interface.of(Class)
+        check_endpoint_names(interface)
+        constructor = Class.__init__
+        parameters = (("self", 0, False),) if constructor is object.__init__ else parameters_of(constructor)
+        check_arguments(f"{Class.__name__}()", parameters, (None, *args), kwargs)
+        owner = context().actor_instance
+        birth = owner, self._members, interface.is_async, Sealed.of((Class, args, kwargs))
+        members = owner._mailbox.spawn_actors(name, interface.class_name, self._members, birth)
+        return cast(_A, ActorMesh(members, name, interface, owner._mailbox))
+
+    @property
+    def initialized(self) -> Future[bool]:
+        """True once every proc is up and its `bootstrap` has returned."""
+        ticket = context()._mailbox.call(Target(self._members, "ready"), ((), {}), False)
+        return future_of(ticket, _read_readiness, "Starting the procs")
+
+    def stop(self, reason: str = "stopped by client") -> Future[None]:
+        """Stops the actors, and completes when the processes and their descendants have ended."""
+        if self._owner is None:
+            raise ValueError("only the mesh that spawn_procs returned can stop, not a slice or copy")
+        self._stopped = True
+        ticket = self._owner.stop_mesh(self._members, reason)
+        return future_of(ticket, reads_as(None), "Stopping the procs")
+
+    @property
+    def host_mesh(self) -> "HostMesh":
+        """The host of a mesh of one proc."""
+        from monarch.actor._host_mesh import HostMesh
+
+        if len(self) != 1:
+            raise NotImplementedError(f"host_mesh needs a mesh of one proc, not {self.extent}")
+        return HostMesh(self._members.host, Shape.unity())
+
+    async def __aenter__(self) -> "ProcMesh":
+        self._require_running()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        if not self._stopped:
+            await self.stop()
+
+    def _require_running(self) -> None:
+        if self._stopped:
+            raise RuntimeError("these procs have been stopped: call spawn_procs again")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProcMesh, (self._members,)
+
+    def __repr__(self) -> str:
+        return f"ProcMesh({self.extent})"
+
+
+def _read_readiness(ticket: Ticket) -> Outcome:
+    succeeded, error = ticket.outcome_by_rank()
+    return succeeded, succeeded or error
+
+
+def this_proc() -> ProcMesh:
+    """The caller's own process, as a mesh with no dimensions."""
+    return context().actor_instance.proc

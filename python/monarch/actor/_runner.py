@@ -1,0 +1,200 @@
+"""Runs one actor on its thread: construction, mail, failure and cleanup."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from monarch._native import Cause, Failure, Kind, Mail, Members, Point
+from monarch.actor import _context, _ids
+from monarch.actor._channel import Port
+from monarch.actor._context import Context, Instance
+from monarch.actor._definition import EndpointProperty
+from monarch.actor._endpoint import WITH_PORT
+from monarch.actor._errors import ActorError, MeshFailure, describe
+
+_HANDLERS_MAX = 4096  # past it, the cache starts again
+
+
+@dataclass(slots=True)
+class Handler:
+    """How to serve the requests for one method that come through one view."""
+
+    name: str
+    function: Callable[..., Any]
+    context: Context
+    takes_port: bool
+    concurrent: bool
+
+
+class Undeliverable:
+    """A message that came back, as `_handle_undeliverable_message` gets it."""
+
+    def __init__(self, sender: Instance, destination: Members, reason: str) -> None:
+        self._sender = sender
+        self._destination = destination
+        self._reason = reason
+
+    def sender(self) -> _ids.ActorId:
+        return self._sender.actor_id
+
+    def dest(self) -> _ids.ActorId:
+        return _ids.actor_id(self._destination)
+
+    def error_msg(self) -> str:
+        return self._reason
+
+    def __str__(self) -> str:
+        return f"undeliverable message to {self.dest()}: {self._reason}"
+
+
+class Runner:
+    """Runs an actor whose endpoints are sync."""
+
+    def __init__(self, instance: Instance) -> None:
+        self.instance = instance
+        self.mailbox = instance._mailbox
+        self.actor: Any = None
+        self._handlers: dict[bytes, Handler] = {}
+
+    def live(self, construct: Callable[[], object]) -> None:
+        ending = self.serve() if self.construct(construct) else None
+        self.mailbox.stop_owned("its owner ended").wait(None)
+        if ending is None:
+            return
+        self.read_last_notices()
+        try:
+            if cleanup := self.begin_cleanup(ending):
+                cleanup()
+        except BaseException as error:
+            self.fail_in("__cleanup__", error)
+
+    def construct(self, construct: Callable[[], object]) -> bool:
+        try:
+            self.actor = construct()
+        except BaseException as error:
+            self.fail_in("__init__", error)
+        return self.actor is not None
+
+    def serve(self) -> Failure:
+        """Returns why the actor ends."""
+        take, handlers = self.mailbox.take, self._handlers
+        while True:
+            mail = take()
+            if (key := mail.request_key()) is not None:
+                self._run(mail, handlers.get(key) or self.handler_for(mail, key))
+            elif mail.kind is Kind.STOP:
+                return mail.failure()
+            else:
+                self.notice(mail)
+
+    def _run(self, mail: Mail, handler: Handler) -> None:
+        _context.current.set(handler.context)
+        port_given = False
+        try:
+            args, kwargs = mail.load()
+            if handler.takes_port:
+                port_given = True
+                handler.function(Port(mail.port()), *args, **kwargs)
+            else:
+                mail.reply(handler.function(*args, **kwargs))
+        except BaseException as error:
+            self.raised(mail, handler, error, port_given)
+
+    def handler_for(self, mail: Mail, key: bytes) -> Handler:
+        if handler := self._handlers.get(key):
+            return handler
+        method, point = mail.method_and_point()
+        name = method.removesuffix(WITH_PORT)
+        context = Context(self.instance, point)
+        found = inspect.getattr_static(type(self.actor), name, None)
+        if isinstance(found, EndpointProperty):
+            function = found._method.__get__(self.actor)
+            handler = Handler(name, function, context, found._explicit_response_port, found._concurrent)
+        else:
+            handler = Handler(name, partial(self._call_plain, name), context, name != method, False)
+        if len(self._handlers) >= _HANDLERS_MAX:
+            self._handlers.clear()
+        self._handlers[key] = handler
+        return handler
+
+    def _call_plain(self, name: str, /, *args: object, **kwargs: object) -> Any:
+        return self.complete(getattr(self.actor, name)(*args, **kwargs))
+
+    def complete(self, result: Any) -> Any:
+        """Lets a hook or a plain method be async, whatever the endpoints are."""
+        if not inspect.iscoroutine(result):
+            return result
+        import asyncio
+
+        return asyncio.run(result)
+
+    def raised(self, mail: Mail, handler: Handler, error: BaseException, port_given: bool) -> None:
+        """Gives the error to the caller. If it cannot go there, the actor fails."""
+        if isinstance(error, Exception) and not port_given and not mail.port().discards:
+            message = f"Actor call {self.instance.name}.{handler.name} failed."
+            try:
+                return mail.reply(ActorError(error, message), raised=True)
+            except Exception as unsendable:
+                error = unsendable
+        return self.fail_in(handler.name, error)
+
+    def fail_in(self, method: str, error: BaseException) -> None:
+        self.instance._fail(f"failed in {method}:\n{describe(error)}")
+
+    def notice(self, mail: Mail) -> None:
+        if mail.kind is Kind.FAILED:
+            self.supervise(self._failure_in(mail))
+        elif mail.kind is Kind.RETURNED:
+            self.take_back(Undeliverable(self.instance, *mail.returned()))
+
+    def read_last_notices(self) -> None:
+        while (mail := self.mailbox.try_take(False, True)) and mail.kind is not Kind.STOP:
+            self.notice(mail)
+
+    def _failure_in(self, mail: Mail) -> MeshFailure:
+        birth, why = mail.birth(), mail.failure()
+        if birth.type and why.cause in (Cause.DIED, Cause.NEVER_STARTED):
+            point = Point(mail.rank, birth.view)
+            path = _context.path_below(self.instance, birth.type, birth.name, point)
+            why = _reworded(why, why.cause, f"actor {path} died: {why.report}")
+        return MeshFailure(birth.name, [mail.rank], why)
+
+    def supervise(self, failure: MeshFailure) -> None:
+        try:
+            self.judged(failure, self.complete(self.ask_supervisor(failure)))
+        except BaseException as error:
+            self.judged(failure, False, error)
+
+    def ask_supervisor(self, failure: MeshFailure) -> Any:
+        _context.current.set(Context(self.instance, self.instance.rank))
+        hook = getattr(self.actor, "__supervise__", None)
+        return hook and hook(failure)
+
+    def judged(self, failure: MeshFailure, handled: object, error: BaseException | None = None) -> None:
+        if handled:
+            return
+        report = f"{failure.report()}\nIts owner {self.instance} "
+        report += f"then raised in __supervise__:\n{describe(error)}" if error else "did not handle that."
+        self.mailbox.fail(_reworded(failure._failure, Cause.ERROR, report))
+
+    def take_back(self, message: Undeliverable) -> None:
+        try:
+            hook = getattr(self.actor, "_handle_undeliverable_message", None)
+            if not (hook and hook(message)):
+                self.instance._fail(f"sent an {message}", Cause.UNDELIVERABLE)
+        except BaseException as error:
+            self.fail_in("_handle_undeliverable_message", error)
+
+    def begin_cleanup(self, ending: Failure) -> Callable[[], Any] | None:
+        """Starts the clock for `__cleanup__`, and returns the call to make, if there is one."""
+        _context.current.set(Context(self.instance, self.instance.rank))
+        self.mailbox.begin_cleanup()
+        hook = getattr(self.actor, "__cleanup__", None)
+        error = None if ending.cause is Cause.STOPPED else Exception(ending.report)
+        return partial(hook, error) if hook else None
+
+
+def _reworded(failure: Failure, cause: Cause, report: str) -> Failure:
+    return Failure(cause, report, failure.pid, failure.signal, failure.exit_code)

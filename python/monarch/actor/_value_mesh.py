@@ -1,0 +1,75 @@
+"""One value for each member of a mesh."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+from monarch._native import Point, Shape, Slice
+from monarch.actor._view import MeshView
+
+_R = TypeVar("_R")
+
+
+class ValueMesh(MeshView, Generic[_R]):
+    """The result of `call`. `values` are in row-major order."""
+
+    def __init__(self, shape: Shape, values: Iterable[_R]) -> None:
+        self._values = list(values)
+        if len(self._values) != len(shape):
+            raise ValueError(
+                f"expected {len(shape)} values for {shape.extent}, "
+                f"but the list contains {len(self._values)}"
+            )
+        self._shape = Shape(shape.labels, Slice.new_row_major(shape.extent.sizes))
+
+    @classmethod
+    def from_indexed(cls, shape: Shape, pairs: Iterable[tuple[int, _R]]) -> "ValueMesh[_R]":
+        """From `(rank, value)` pairs in any order. The last one for a rank wins."""
+        by_rank = dict(pairs)
+        for rank in by_rank:
+            if not 0 <= rank < len(shape):
+                raise ValueError(f"rank {rank} lies outside {shape.extent}")
+        return cls(shape, (by_rank[rank] for rank in sorted(by_rank)))
+
+    @staticmethod
+    def _over(shape: Shape, values: list[_R]) -> "ValueMesh[_R]":
+        """A view whose ranks are indices into `values`."""
+        mesh: ValueMesh[_R] = object.__new__(ValueMesh)
+        mesh._shape = shape
+        mesh._values = values
+        return mesh
+
+    def _with_shape(self, shape: Shape) -> "ValueMesh[_R]":
+        return self._over(shape, self._values)
+
+    def values(self) -> list[_R]:
+        return [self._values[rank] for rank in self._shape.ranks()]
+
+    def items(self) -> Iterator[tuple[Point, _R]]:
+        extent = self.extent
+        return ((Point(rank, extent), value) for rank, value in enumerate(self.values()))
+
+    __iter__ = items
+
+    def item(self, /, **coordinates: int) -> _R:
+        """The value at one coordinate for each dimension."""
+        if coordinates.keys() != set(self._shape.labels):
+            raise KeyError(f"give one index for each of {self.extent}, not {coordinates}")
+        return self.slice(**coordinates).get(0)
+
+    def get(self, rank: int) -> _R:
+        """The value at a row-major position."""
+        if not 0 <= rank < len(self):
+            raise ValueError(f"rank {rank} lies outside {self.extent}")
+        return self._values[self._shape.ndslice[rank]]
+
+    def __getitem__(self, point: Point) -> _R:
+        if not isinstance(point, Point):
+            raise TypeError("index a ValueMesh with a Point, or use get(rank) or item(**indices)")
+        return self.item(**dict(point.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ValueMesh, (self._shape, self.values())
+
+    def __repr__(self) -> str:
+        pairs = "".join(f"\n  {pair!r}" for pair in self.items())
+        return f"ValueMesh({self.extent}):{pairs}"
