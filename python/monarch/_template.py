@@ -41,7 +41,9 @@ def _import_all(modules: list[str]) -> str | None:
             for name in [module, *_LAZY_PARTS.get(module, [])]:
                 importlib.import_module(name)
         except BaseException as error:
-            return f"preloading {module} raised {traceback.format_exception_only(error)[-1].strip()}"
+            return (
+                f"preloading {module} raised {traceback.format_exception_only(error)[-1].strip()}"
+            )
         torch = sys.modules.get("torch")
         if threading.active_count() > 1 or (torch and torch.cuda.is_initialized()):
             return (
@@ -54,7 +56,9 @@ def _import_all(modules: list[str]) -> str | None:
 
 def _imported_files() -> list[str]:
     # Not getattr: some modules answer any name, or warn.
-    names = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    names = (
+        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
+    )
     return [name for name in names if isinstance(name, str)]
 
 

@@ -130,7 +130,7 @@ _by_class: dict[type, tuple[_Inputs, tuple[Any, ...]] | None] = {}
 _by_id: dict[bytes, type] = {}
 
 
-def reduce(cls: type) -> tuple[Any, ...] | None:
+def reduce(cls: type, dumps: Callable[[type], bytes]) -> tuple[Any, ...] | None:
     """None if the class is left to cloudpickle."""
     if type(cls).__hash__ is None or not _travels_by_value(cls):
         return None
@@ -139,7 +139,7 @@ def reduce(cls: type) -> tuple[Any, ...] | None:
         return None
     if entry and entry[0].unchanged():
         return entry[1]
-    return _store(cls, os.urandom(16), cloudpickle.dumps(cls))
+    return _store(cls, os.urandom(16), dumps(cls))
 
 
 def _store(cls: type, identity: bytes, data: bytes) -> tuple[Any, ...] | None:

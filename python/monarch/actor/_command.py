@@ -56,7 +56,11 @@ def plan(
         return [_encode(default_bootstrap_cmd(), environment, {}, is_template=True)]
     commands = []
     for rank in range(extent.nelements):
-        own = command(Point(rank, extent)) if callable(command) else command or default_bootstrap_cmd()
+        own = (
+            command(Point(rank, extent))
+            if callable(command)
+            else command or default_bootstrap_cmd()
+        )
         if not isinstance(own, BootstrapCommand):
             raise TypeError(f"bootstrap_command must give a BootstrapCommand, not {own!r}")
         binding = proc_bind[rank] if proc_bind else {}
@@ -76,10 +80,14 @@ def _encode(
 ) -> _native.Command:
     for name, value in environment.items():
         if not isinstance(value, str) or not name or "=" in name:
-            raise ValueError(f"{name!r}: {value!r} is not an environment variable with a string value")
+            raise ValueError(
+                f"{name!r}: {value!r} is not an environment variable with a string value"
+            )
     for key, value in binding.items():
         if key not in _BINDINGS or not isinstance(value, str):
-            raise ValueError(f"proc_bind takes strings under {list(_BINDINGS)}, not {key!r}: {value!r}")
+            raise ValueError(
+                f"proc_bind takes strings under {list(_BINDINGS)}, not {key!r}: {value!r}"
+            )
     return _native.Command(
         _bytes(command.program),
         [_bytes(word) for word in [command.arg0 or command.program, *command.args]],

@@ -58,7 +58,9 @@ class _Decorator(Protocol):
         self, method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _R]], /
     ) -> EndpointProperty[_P, _R]: ...
     @overload
-    def __call__(self, method: Callable[Concatenate[Any, _P], _R], /) -> EndpointProperty[_P, _R]: ...
+    def __call__(
+        self, method: Callable[Concatenate[Any, _P], _R], /
+    ) -> EndpointProperty[_P, _R]: ...
 
 
 class _PortDecorator(Protocol):
@@ -81,14 +83,22 @@ class _EndpointDecorator:
         self, method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _R]], /
     ) -> EndpointProperty[_P, _R]: ...
     @overload
-    def __call__(self, method: Callable[Concatenate[Any, _P], _R], /) -> EndpointProperty[_P, _R]: ...
+    def __call__(
+        self, method: Callable[Concatenate[Any, _P], _R], /
+    ) -> EndpointProperty[_P, _R]: ...
     @overload
     def __call__(
-        self, *, explicit_response_port: Literal[True], propagate: Any = None, instrument: bool = True
+        self,
+        /,
+        *,
+        explicit_response_port: Literal[True],
+        propagate: Any = None,
+        instrument: bool = True,
     ) -> _PortDecorator: ...
     @overload
     def __call__(
         self,
+        /,
         *,
         explicit_response_port: Literal[False] = False,
         propagate: Any = None,
@@ -153,7 +163,9 @@ class Interface:
     @staticmethod
     def of(cls: type) -> "Interface":
         """Raises ValueError for a class that mixes sync and async."""
-        attributes = {name: value for base in cls.__mro__[-2::-1] for name, value in vars(base).items()}
+        attributes = {
+            name: value for base in cls.__mro__[-2::-1] for name, value in vars(base).items()
+        }
         endpoints, others = {}, {}
         kinds = {}
         for name, value in attributes.items():

@@ -144,7 +144,9 @@ class Accumulator(Generic[_P, _R, _A]):
         self._combine = combine
 
     def accumulate(self, /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_A]:
-        return future_of(self._endpoint._call(args, kwargs, False), self._fold, self._endpoint._what)
+        return future_of(
+            self._endpoint._call(args, kwargs, False), self._fold, self._endpoint._what
+        )
 
     def _fold(self, ticket: Ticket) -> Outcome:
         total = self._identity

@@ -5,9 +5,8 @@ import pickle
 import traceback
 from typing import Any
 
-import cloudpickle
-
 from monarch._native import Failure
+from monarch.actor import _pickling
 
 _PACKAGE = os.path.dirname(__file__)
 
@@ -45,7 +44,7 @@ class ActorError(Exception):
     def __reduce__(self) -> tuple[Any, ...]:
         # Many exceptions do not survive pickling, and that must not hide what they say.
         try:
-            original = cloudpickle.dumps(self.exception)
+            original = _pickling.dumps(self.exception)
         except Exception:
             original = b""
         state = {name: value for name, value in vars(self).items() if name != "exception"}

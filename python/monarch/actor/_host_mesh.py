@@ -58,7 +58,9 @@ class HostMesh(MeshView):
             Sealed.of(bootstrap) if bootstrap else None,
         )
         owner = context()._mailbox
-        return ProcMesh(owner.spawn_procs(setup.name, extent, commands, pickle.dumps(setup, 5)), owner)
+        return ProcMesh(
+            owner.spawn_procs(setup.name, extent, commands, pickle.dumps(setup, 5)), owner
+        )
 
     def _extent_with(self, per_host: Mapping[str, int]) -> Extent:
         if not isinstance(per_host, Mapping | Extent) or not all(type(k) is str for k in per_host):

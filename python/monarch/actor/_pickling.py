@@ -1,7 +1,10 @@
 """Turns a message's value into a pickle and the buffers that travel beside it."""
 
+import io
 import pickle
 import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -16,30 +19,56 @@ class _Chunks(list[Any]):
     write = list.append
 
 
+# Classes that travel by value: those that this process defined, and those that it was sent.
+_own_classes: weakref.WeakSet[type] = weakref.WeakSet()
+_received_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    caches_classes = True
-
     def reducer_override(self, value: Any) -> Any:
-        if self.caches_classes and isinstance(value, type):
-            reduced = _class_cache.reduce(value)
-        else:
-            torch = sys.modules.get("torch")
-            reduced = _tensors.reduce(torch, value) if torch else None
-        return reduced or super().reducer_override(value)
+        if isinstance(value, type):
+            return self._reduce_class(value)
+        torch = sys.modules.get("torch")
+        return (torch and _tensors.reduce(torch, value)) or super().reducer_override(value)
+
+    def _reduce_class(self, cls: type) -> Any:
+        reduced = super().reducer_override(cls)
+        if reduced is NotImplemented or len(reduced) < 6:  # it travels by name
+            return reduced
+        if cls not in _received_classes:
+            _own_classes.add(cls)
+        make, arguments, state, _, _, fill = reduced
+        return make, arguments, (fill, state), None, None, _fill_class
 
 
-class _CodePickler(_Pickler):
-    # An actor's class shares its globals with the rest of the constructor's arguments.
-    caches_classes = False
+def _fill_class(cls: type, state: tuple[Callable[[type, object], object], object]) -> None:
+    # Cloudpickle alone would give a class that comes home new methods, cut off from its module.
+    if cls not in _own_classes:
+        _received_classes.add(cls)
+        state[0](cls, state[1])
+
+
+class _CachingPickler(_Pickler):
+    """For messages. An actor's class is left out: it shares its globals with its arguments."""
+
+    def _reduce_class(self, cls: type) -> Any:
+        return _class_cache.reduce(cls, dumps) or super()._reduce_class(cls)
 
 
 def dump(
-    value: object, pickler: type[_Pickler] = _Pickler
+    value: object, pickler: type[_Pickler] = _CachingPickler
 ) -> tuple[list[Any], list[pickle.PickleBuffer]]:
     chunks = _Chunks()
     buffers: list[pickle.PickleBuffer] = []
     pickler(chunks, 5, buffers.append).dump(value)
     return chunks, buffers
+
+
+def dumps(value: object) -> bytes:
+    """One ordinary pickle."""
+    file = io.BytesIO()
+    _Pickler(file, 5).dump(value)
+    return file.getvalue()
 
 
 class Sealed:
@@ -51,7 +80,7 @@ class Sealed:
 
     @classmethod
     def of(cls, value: object) -> "Sealed":
-        chunks, buffers = dump(value, _CodePickler)
+        chunks, buffers = dump(value, _Pickler)
         return cls(b"".join(chunks), buffers)
 
     def open(self) -> Any:

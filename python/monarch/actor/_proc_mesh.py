@@ -30,7 +30,9 @@ class ProcMesh(MeshView):
     def _with_shape(self, shape: Shape) -> "ProcMesh":
         return ProcMesh(self._members.with_view(shape))
 
-    def spawn(self, name: str, Class: Callable[_P, _A], /, *args: _P.args, **kwargs: _P.kwargs) -> _A:
+    def spawn(
+        self, name: str, Class: Callable[_P, _A], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> _A:
         """Creates an actor on each proc, which the caller owns. The handle works at once."""
         if not isinstance(name, str):
             raise TypeError(f"spawn takes a name and then a class, but the name is {name!r}")
@@ -40,7 +42,9 @@ class ProcMesh(MeshView):
         interface = Interface.of(Class)
         check_endpoint_names(interface)
         constructor = Class.__init__
-        parameters = (("self", 0, False),) if constructor is object.__init__ else parameters_of(constructor)
+        parameters = (
+            (("self", 0, False),) if constructor is object.__init__ else parameters_of(constructor)
+        )
         check_arguments(f"{Class.__name__}()", parameters, (None, *args), kwargs)
         owner = context().actor_instance
         birth = owner, self._members, interface.is_async, Sealed.of((Class, args, kwargs))
@@ -56,7 +60,9 @@ class ProcMesh(MeshView):
     def stop(self, reason: str = "stopped by client") -> Future[None]:
         """Stops the actors, and completes when the processes and their descendants have ended."""
         if self._owner is None:
-            raise ValueError("only the mesh that spawn_procs returned can stop, not a slice or copy")
+            raise ValueError(
+                "only the mesh that spawn_procs returned can stop, not a slice or copy"
+            )
         self._stopped = True
         ticket = self._owner.stop_mesh(self._members, reason)
         return future_of(ticket, reads_as(None), "Stopping the procs")

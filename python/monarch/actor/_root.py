@@ -156,6 +156,6 @@ def get_or_spawn_controller(
     The first request, from anywhere, constructs it. Later ones ignore the class and arguments.
     """
     target = Target(_process.current().controller, "get_or_spawn_controller")
-    request = (name, Sealed.of((Class, args, kwargs))), {}
-    ticket = _context.context()._mailbox.call(target, request, False)
+    recipe = Sealed.of((Class, args, kwargs))
+    ticket = _context.context()._mailbox.call(target, ((name, recipe), {}), False)
     return future_of(ticket, Ticket.outcome, f"Getting the controller {name}")

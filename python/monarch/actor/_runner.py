@@ -111,7 +111,9 @@ class Runner:
         found = inspect.getattr_static(type(self.actor), name, None)
         if isinstance(found, EndpointProperty):
             function = found._method.__get__(self.actor)
-            handler = Handler(name, function, context, found._explicit_response_port, found._concurrent)
+            handler = Handler(
+                name, function, context, found._explicit_response_port, found._concurrent
+            )
         else:
             handler = Handler(name, partial(self._call_plain, name), context, name != method, False)
         if len(self._handlers) >= _HANDLERS_MAX:
@@ -172,11 +174,15 @@ class Runner:
         hook = getattr(self.actor, "__supervise__", None)
         return hook and hook(failure)
 
-    def judged(self, failure: MeshFailure, handled: object, error: BaseException | None = None) -> None:
+    def judged(
+        self, failure: MeshFailure, handled: object, error: BaseException | None = None
+    ) -> None:
         if handled:
             return
         report = f"{failure.report()}\nIts owner {self.instance} "
-        report += f"then raised in __supervise__:\n{describe(error)}" if error else "did not handle that."
+        report += (
+            f"then raised in __supervise__:\n{describe(error)}" if error else "did not handle that."
+        )
         self.mailbox.fail(_reworded(failure._failure, Cause.ERROR, report))
 
     def take_back(self, message: Undeliverable) -> None:

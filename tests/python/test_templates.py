@@ -1,0 +1,93 @@
+"""A proc forked from a warm template cannot be told from a fresh one."""
+
+import multiprocessing
+import os
+import random
+import sys
+
+import pytest
+
+from monarch.actor import Actor, SupervisionError, default_bootstrap_cmd, endpoint
+
+
+class Probe(Actor):
+    @endpoint
+    def run(self, function):
+        return function()
+
+
+def ask(procs, function):
+    return procs.spawn("probe", Probe).run.call(function).get().values()
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    return tmp_path / "warm.py"
+
+
+def test_nothing_heavy_is_imported_unless_asked(spawn_procs):
+    assert ask(spawn_procs(), lambda: {"torch", "numpy"} & sys.modules.keys()) == [set()]
+
+
+def test_preloading_torch_covers_its_lazy_parts_and_reseeds(spawn_procs):
+    def draw():
+        assert "torch._dynamo" in sys.modules
+        numpy, torch = sys.modules["numpy"], sys.modules["torch"]
+        return random.random(), numpy.random.random(), torch.rand(1, dtype=torch.double).item()
+
+    draws = ask(spawn_procs({"gpus": 3}, preload=["numpy.random", "torch"]), draw)
+    assert len({number for drawn in draws for number in drawn}) == 9
+
+
+def test_a_forked_proc_looks_like_a_fresh_one(spawn_procs):
+    def look():
+        with open("/proc/self/status") as status:
+            signals = [line for line in status if line.startswith(("SigBlk", "SigIgn"))]
+        own_session = os.getsid(0) == os.getpid()
+        surroundings = dict(os.environ), sys.path, sys.argv, os.getcwd(), os.getppid()
+        return surroundings, signals, own_session, multiprocessing.get_start_method()
+
+    forked = ask(spawn_procs(), look)
+    assert forked == ask(spawn_procs(bootstrap_command=default_bootstrap_cmd()), look)
+    assert forked[0][-1] == "forkserver"
+
+
+def test_a_template_is_reused_until_a_file_or_the_environment_changes(
+    spawn_procs, module, monkeypatch
+):
+    def imported():
+        warm = sys.modules["warm"]
+        return warm.VERSION, warm.PID
+
+    module.write_text("import os; VERSION = 1; PID = os.getpid()")
+    first = ask(spawn_procs(preload=["warm"]), imported)
+    assert ask(spawn_procs(preload=["warm"]), imported) == first
+    module.write_text("import os; VERSION = os.environ.get('VERSION', 2); PID = 0")
+    assert ask(spawn_procs(preload=["warm"]), imported) == [(2, 0)]
+    monkeypatch.setenv("VERSION", "3")
+    assert ask(spawn_procs(preload=["warm"]), imported) == [("3", 0)]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (None, "No module named 'warm'"),
+        ("raise ValueError('bad import')", "bad import"),
+        ("import os; os._exit(3)", "status 3"),
+        ("import threading; threading.Timer(99, print).start()", "starts a thread"),
+    ],
+)
+def test_a_bad_preload_names_its_cause_and_can_be_put_right(spawn_procs, module, source, cause):
+    if source:
+        module.write_text(source)
+    with pytest.raises(SupervisionError, match=cause):
+        spawn_procs({"gpus": 2}, preload=["warm"]).initialized.get()
+    module.write_text("")
+    assert spawn_procs(preload=["warm"]).initialized.get()
+
+
+def test_a_string_in_place_of_the_list_is_refused(spawn_procs):
+    with pytest.raises(ValueError, match="list of module names"):
+        spawn_procs(preload="torch")
