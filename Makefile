@@ -1,0 +1,64 @@
+SHELL := bash
+.DEFAULT_GOAL := help
+.NOTPARALLEL:
+.PHONY: help venv build demo test test-integration asan tsan lint format bench
+
+# The interpreter from which a new virtual environment is made.
+PYTHON ?= python3
+export PYTHON
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+CPP_FILES = $(shell find $(wildcard cpp tests examples) -name '*.cc' -o -name '*.h' | sort)
+
+# $(call configure,NAME,PRESET) configures build/NAME. A cache that is older than the virtual
+# environment may name another Python or another checkout, so it is dropped.
+configure = cmake --preset $(2) -B build/$(1) --log-level=WARNING \
+	$$([[ .venv/pyvenv.cfg -nt build/$(1)/CMakeCache.txt ]] && echo --fresh)
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+venv: ## Make or update .venv, with the pinned tools and this package
+	@scripts/make_venv.sh .venv requirements-dev.txt --editable
+
+build: venv ## Build the runtime and the Python extension
+	@$(call configure,dev,dev) >/dev/null
+	@cmake --build build/dev
+	@cmake --install build/dev --component python --prefix python >/dev/null
+
+demo: build ## Train a small GPT on a mesh of actors (DEMO_ARGS)
+	monarch demo $(DEMO_ARGS)
+
+test: build ## Run the Python tests (PYTEST_ARGS)
+	pytest $(PYTEST_ARGS)
+
+test-integration: venv ## Install the wheel, the sdist and the last commit, and run each
+	pytest tests/integration $(PYTEST_ARGS)
+
+asan: ## Run the C++ tests under ASan and UBSan (CTEST_ARGS)
+tsan: ## Run the C++ tests under TSan (CTEST_ARGS)
+asan tsan: venv
+	@$(call configure,$@,$@) >/dev/null
+	@cmake --build build/$@
+	$(LAUNCHER) ctest --test-dir build/$@ --output-on-failure --no-tests=error $(CTEST_ARGS)
+
+# Before LLVM 18, TSan cannot start under the address randomization of recent kernels.
+tsan: LAUNCHER = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
+# mypy reads the stub that the build generates.
+lint: build ## Check formatting, ruff, mypy and clang-tidy
+	@clang-format --dry-run --Werror $(CPP_FILES)
+	ruff format --check
+	ruff check
+	mypy
+	@$(call configure,lint,dev) -DMONARCH_TESTS=ON >/dev/null
+	@python scripts/run_clang_tidy.py build/lint $(filter %.cc,$(CPP_FILES))
+
+format: venv ## Format the C++ and Python files
+	@clang-format -i $(CPP_FILES)
+	ruff check --select I --fix
+	ruff format
+
+bench: build ## Measure against torchmonarch, Ray and the floors (BENCH_ARGS)
+	@scripts/make_venv.sh build/peers benchmarks/requirements-peers.txt
+	python benchmarks/run.py --peers-python build/peers/bin/python $(BENCH_ARGS)
