@@ -5,6 +5,11 @@
 
 #include <iostream>
 
+// CMakeLists.txt gives the full path. A bare name is looked up in PATH.
+#ifndef HOST_PROGRAM
+#define HOST_PROGRAM "monarch-host"
+#endif
+
 namespace {
 
 using monarch::Index;

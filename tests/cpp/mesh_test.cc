@@ -54,7 +54,7 @@ class Worker final : public Actor {
   std::string log_;
 };
 
-[[maybe_unused]] const bool kRegistered = [] {
+[[maybe_unused]] const bool registered = [] {
   test_actor_types()["Worker"] = [](const Context&, std::string_view) {
     return std::make_unique<Worker>();
   };
