@@ -54,7 +54,9 @@ class Venv:
     def pip(self, *arguments: str | Path) -> str:
         # pip builds in random directories. With these, ccache sees the same relative paths.
         ccache = {"CCACHE_BASEDIR": "/", "SKBUILD_BUILD_DIR": "build/wheel"}
-        return self.run("pip", *arguments, **ccache)
+        # pip reuses the wheel that it built from a URL. That must not outlast this run.
+        cache = str(self.home.parent / "pip-cache")
+        return self.run("pip", *arguments, PIP_CACHE_DIR=cache, **ccache)
 
     def add_to_path(self, directory: Path) -> None:
         (site_packages,) = self.home.glob("venv/lib/python*/site-packages")
@@ -71,7 +73,7 @@ def torch_directory(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """Holds the pinned torch and what it needs. None of that is a dependency of ours."""
     (pin,) = re.findall(r"^torch==\S+", (ROOT / "requirements-dev.txt").read_text(), re.MULTILINE)
     venv = Venv(tmp_path_factory.mktemp("torch"))
-    venv.pip("install", "--no-compile", "--target", "packages", pin)
+    venv.run("pip", "install", "--no-compile", "--target", "packages", pin)
     return venv.home / "packages"
 
 
@@ -124,7 +126,10 @@ def test_an_installed_package_runs_the_demo(
     request: pytest.FixtureRequest, venv: Venv, torch_directory: Path, source: str
 ) -> None:
     """From git, pip takes the last commit, not the working tree."""
-    url = f"git+{ROOT.as_uri()}" if source == "git" else request.getfixturevalue(source).as_uri()
+    if source == "git":  # older versions of pip refuse this URL without a host
+        url = "git+" + ROOT.as_uri().replace("file://", "file://localhost", 1)
+    else:
+        url = request.getfixturevalue(source).as_uri()
     venv.add_to_path(torch_directory)
     venv.pip("install", f"monarch-cpp[torch] @ {url}")
     location = venv.run("python", "-c", "import monarch; print(monarch.__file__)")
