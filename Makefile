@@ -42,7 +42,7 @@ asan tsan: venv
 	@cmake --build build/$@
 	$(LAUNCHER) ctest --test-dir build/$@ --output-on-failure --no-tests=error $(CTEST_ARGS)
 
-# Before LLVM 18, TSan cannot start under the address randomization of recent kernels.
+# Older TSan runtimes cannot start under the address randomization of recent kernels.
 tsan: LAUNCHER = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 # mypy reads the stub that the build generates.
