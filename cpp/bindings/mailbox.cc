@@ -10,9 +10,13 @@ struct Target {
   std::string route;
 };
 
+// Counts writes to Python's standard streams. The GIL guards it.
+std::uint64_t writes = 0;
+
 struct Mail {
   Mailbox mailbox;
   Delivery delivery;
+  std::uint64_t writes_before = writes;
 
   const Header& header() const { return delivery.message.header; }
   const std::string& route() const { return delivery.message.route; }
@@ -25,7 +29,8 @@ bool on_event_loop() {
 
 // Sends at once if flow control allows. If not, an event loop must not be held up.
 template <class Send>
-void send_or_wait(const Mailbox& from, const Audience& audience, const Message& message, Send send) {
+void send_or_wait(const Mailbox& from, const Audience& audience, const Message& message,
+                  Send send) {
   if (const auto node = from.runtime->lock(); node->outbox.has_room(audience, message)) {
     return send(*node);
   }
@@ -55,16 +60,16 @@ std::optional<Ticket> request(const Mailbox& from, const Target& target, nb::han
   return ticket;
 }
 
-void answer(const Mailbox& from, const Port& port, nb::handle value, bool raised, bool returnable) {
+void answer(const Mailbox& from, const Port& port, nb::handle value, bool raised,
+            std::uint16_t flags) {
   if (port.call == kNoCall && !port.channel) return;
   const Status status = raised ? Status::raised : Status::value;
   Buffer body = pack(*from.runtime, value);
-  if (!port.channel) return from.runtime->lock()->outbox.reply(port, status, std::move(body));
-  const Message message{.header = {.status = status,
-                                   .flags = returnable ? kReturnable : std::uint16_t{0},
-                                   .rank = port.rank,
-                                   .sender = from.id},
-                        .body = std::move(body)};
+  if (!port.channel)
+    return from.runtime->lock()->outbox.reply(port, status, std::move(body), flags);
+  const Message message{
+      .header = {.status = status, .flags = flags, .rank = port.rank, .sender = from.id},
+      .body = std::move(body)};
   const auto audience =
       Audience::all(std::make_shared<Members>(Members::only({port.proc, *port.channel})));
   send_or_wait(from, audience, message, [&](Node& node) { node.outbox.post(audience, message); });
@@ -111,8 +116,9 @@ void bind_mail(nb::module_& module) {
       .def_prop_ro("rank", [](const Mail& self) { return self.header().rank; })
       .def_prop_ro("inbox", [](const Mail& self) { return std::uint64_t(self.header().inbox); })
       .def_prop_ro("call", [](const Mail& self) { return std::uint64_t(self.header().call); })
-      .def_prop_ro("is_local",
-                   [](const Mail& self) { return self.delivery.from == self.mailbox.runtime->self(); })
+      .def_prop_ro(
+          "is_local",
+          [](const Mail& self) { return self.delivery.from == self.mailbox.runtime->self(); })
       .def(
           "request_key",
           [](const Mail& self) -> std::optional<nb::bytes> {
@@ -137,14 +143,16 @@ void bind_mail(nb::module_& module) {
       .def(
           "reply",
           [](const Mail& self, nb::handle value, bool raised) {
-            answer(self.mailbox, port_of(self), value, raised, false);
+            answer(self.mailbox, port_of(self), value, raised,
+                   writes == self.writes_before ? 0 : kPrinted);
           },
           "value"_a.none(), "raised"_a = false)
       .def("failure", [](const Mail& self) { return decode<Failure>(self.route()); })
       .def("birth",
            [](const Mail& self) {
-             return decode<Birth>(self.header().kind == Kind::spawn ? self.route()
-                                                                    : self.delivery.message.body.view());
+             return decode<Birth>(self.header().kind == Kind::spawn
+                                      ? self.route()
+                                      : self.delivery.message.body.view());
            })
       .def("returned",
            [](const Mail& self) {
@@ -156,16 +164,17 @@ void bind_mail(nb::module_& module) {
 }
 
 void bind_messaging(nb::class_<Mailbox>& type) {
-  type.def(
-          "call",
-          [](const Mailbox& self, const Target& target, nb::handle arguments, bool choose) {
-            return request(self, target, arguments, choose, true).value();
-          })
-      .def("post",
+  type.def("call",
            [](const Mailbox& self, const Target& target, nb::handle arguments, bool choose) {
-             request(self, target, arguments, choose, false);
+             return request(self, target, arguments, choose, true).value();
            })
-      .def("answer", answer, "port"_a, "value"_a.none(), "raised"_a, "returnable"_a)
+      .def("post", [](const Mailbox& self, const Target& target, nb::handle arguments,
+                      bool choose) { request(self, target, arguments, choose, false); })
+      .def(
+          "answer",
+          [](const Mailbox& self, const Port& port, nb::handle value, bool raised,
+             bool returnable) { answer(self, port, value, raised, returnable ? kReturnable : 0); },
+          "port"_a, "value"_a.none(), "raised"_a, "returnable"_a)
       .def("probe",
            [](const Mailbox& self, const Members& members) {
              const auto audience = Audience::all(std::make_shared<Members>(members));
@@ -176,8 +185,7 @@ void bind_messaging(nb::class_<Mailbox>& type) {
            [](const Mailbox& self, bool once) {
              return Shared<Channel>{std::make_shared<Channel>(self.runtime, once)};
            })
-      .def(
-          "take", [](const Mailbox& self) { return take(self, Wait::until_mail, false).value(); })
+      .def("take", [](const Mailbox& self) { return take(self, Wait::until_mail, false).value(); })
       .def(
           "try_take",
           [](const Mailbox& self, bool poll, bool notices_only) {
@@ -192,11 +200,14 @@ void bind_messaging(nb::class_<Mailbox>& type) {
 void bind_supervision(nb::class_<Mailbox>& type) {
   type.def("spawn_procs",
            [](const Mailbox& self, std::string name, Extent extent,
-              std::vector<control::Command> commands, const nb::bytes& setup) {
+              std::vector<control::Command> commands, const nb::bytes& setup,
+              const control::Restart& restart, const control::OutputOptions& output) {
              return self.runtime->spawn_procs(self.id, {.name = std::move(name),
                                                         .extent = std::move(extent),
                                                         .commands = std::move(commands),
-                                                        .setup = from_bytes(setup)});
+                                                        .setup = from_bytes(setup),
+                                                        .restart = restart,
+                                                        .output = output});
            })
       .def("spawn_actors",
            [](const Mailbox& self, std::string name, std::string type, Members procs,
@@ -208,14 +219,19 @@ void bind_supervision(nb::class_<Mailbox>& type) {
            })
       .def("stop_mesh",
            [](const Mailbox& self, const Members& mesh, const std::string& reason) {
-             return Ticket(self.runtime, self.runtime->lock()->owned.stop(owned_id(mesh), reason));
+             const auto node = self.runtime->lock();
+             return Ticket(self.runtime,
+                           node->owned.stop(owned_id(mesh), node->stop_request(reason)));
            })
       .def("stop_owned",
-           [](const Mailbox& self, const std::string& reason) {
-             return Ticket(self.runtime, self.runtime->lock()->owned.stop_all(self.id, reason));
+           [](const Mailbox& self) {
+             return Ticket(self.runtime, self.runtime->lock()->actors.stop_owned(self.id));
            })
-      .def("stop", [](const Mailbox& self,
-                      const std::string& reason) { self.runtime->lock()->actors.stop(self.id, reason); })
+      .def("stop",
+           [](const Mailbox& self, const std::string& reason) {
+             const auto node = self.runtime->lock();
+             node->actors.stop(self.id, node->stop_request(reason));
+           })
       .def("fail", [](const Mailbox& self,
                       const Failure& why) { self.runtime->lock()->actors.fail(self.id, why); })
       .def("begin_cleanup",
@@ -226,10 +242,12 @@ void bind_supervision(nb::class_<Mailbox>& type) {
 }  // namespace
 
 void bind_mailbox(nb::module_& module) {
+  module.def("note_output", [] { ++writes; });
   nb::class_<Target>(module, "Target")
       .def(
           "__init__",
-          [](Target* self, const Members& members, std::string method, std::optional<Port> forward) {
+          [](Target* self, const Members& members, std::string method,
+             std::optional<Port> forward) {
             new (self) Target{std::make_shared<Members>(members),
                               encode(Route{std::move(method), members.view.extent(), forward})};
           },

@@ -41,9 +41,9 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
 
   const std::string name = nb::cast<std::string>(module.attr("__name__")) + ".MailboxFull";
-  PyObject* mailbox_full = PyErr_NewExceptionWithDoc(
-      name.c_str(), "Flow control refused a message, which was not sent.", PyExc_RuntimeError,
-      nullptr);
+  PyObject* mailbox_full =
+      PyErr_NewExceptionWithDoc(name.c_str(), "Flow control refused a message, which was not sent.",
+                                PyExc_RuntimeError, nullptr);
   module.attr("MailboxFull") = nb::handle(mailbox_full);
   nb::register_exception_translator(translate, mailbox_full);
 

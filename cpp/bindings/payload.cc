@@ -49,8 +49,12 @@ class Bytes {
   ~Bytes() { PyBuffer_Release(&view_); }
 
   std::size_t size() const { return static_cast<std::size_t>(view_.len); }
-  void copy_to(char* target) const {
-    std::copy_n(static_cast<const char*>(view_.buf), size(), target);
+  void copy_to(char* target, void (*interrupt)()) const {
+    for (std::size_t done = 0; done < size(); done += Runtime::kStepBytes) {
+      if (done != 0 && interrupt != nullptr) interrupt();
+      std::memcpy(target + done, static_cast<const char*>(view_.buf) + done,
+                  std::min(Runtime::kStepBytes, size() - done));
+    }
   }
 
  private:
@@ -127,9 +131,12 @@ Buffer pack(Runtime& runtime, nb::handle value) {
 
   Buffer body;
   const auto fill = [&] {
-    body = runtime.allocate(end);
+    const auto interrupt = patience({}).interrupt;
+    body = runtime.allocate(end, interrupt);
     std::memcpy(body.data(), table.data(), table.size() * sizeof(Word));
-    for (std::size_t i = 0; i < pieces.size(); ++i) pieces[i].copy_to(body.data() + offsets[i]);
+    for (std::size_t i = 0; i < pieces.size(); ++i) {
+      pieces[i].copy_to(body.data() + offsets[i], interrupt);
+    }
   };
   end < SegmentPool::kBytesMin ? fill() : without_gil(fill);
   return body;

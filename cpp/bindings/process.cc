@@ -1,5 +1,5 @@
-#include "python.h"
 #include "monarch/wire/codec.h"
+#include "python.h"
 
 namespace monarch::python {
 namespace {
@@ -7,8 +7,12 @@ namespace {
 using Process = Shared<Runtime>;
 
 void bind_template(nb::module_& module) {
-  module.def("await_fork_requests", [] { return await_descriptors(control::kDescriptor); });
-  module.def("take_fork_request", [] { return read_descriptor(control::kDescriptor).release(); });
+  module.def("await_fork_requests", [] { return await_empty_packets(control::kDescriptor); });
+  module.def("take_fork_request", [] {
+    std::vector<int> fds;
+    for (Fd& fd : read_packet(control::kDescriptor).fds) fds.push_back(fd.release());
+    return fds;
+  });
   module.def("report_fork", [](int pid, const nb::bytes& error) {
     write_packet(control::kDescriptor, encode(control::Forked{pid, from_bytes(error)}));
   });
@@ -29,6 +33,7 @@ void bind_process(nb::module_& module) {
         });
       },
       "Makes the exit status 1, however the interpreter ends.");
+  module.def("hold_gil", [](double count) { std::this_thread::sleep_for(seconds(count)); });
 
   nb::class_<Process>(module, "Runtime")
       .def_static("start",
@@ -41,12 +46,33 @@ void bind_process(nb::module_& module) {
                     return std::pair(Process{std::move(runtime)}, to_bytes(setup));
                   })
       .def("root", [](const Process& self) { return Mailbox{self.get, kRootInbox}; })
-      .def("set_limits",
-           [](const Process& self, const Limits& limits) { self.get->lock()->around.limits = limits; })
-      .def("stop",
-           [](const Process& self, const std::string& reason) {
-             self.get->lock()->stop_proc(reason);
+      .def("set_limits", [](const Process& self,
+                            const Limits& limits) { self.get->lock()->around.limits = limits; })
+      .def(
+          "stop",
+          [](const Process& self, const std::string& reason, std::optional<double> hurry) {
+            const auto node = self.get->lock();
+            StopRequest request = node->stop_request(reason);
+            if (hurry) request = {reason, std::min(request.timeout, seconds(*hurry)), true};
+            node->stop_proc(request);
+          },
+          "reason"_a, "hurry"_a = nb::none())
+      .def("next_output",
+           [](const Process& self) -> std::optional<std::pair<bool, nb::bytes>> {
+             std::optional<control::Output> output;
+             without_gil([&] { output = self.get->next_output(); });
+             if (!output) return {};
+             return std::pair(output->is_error, to_bytes(output->text));
            })
+      .def("flush_output",
+           [](const Process& self) { return Ticket(self.get, self.get->flush_output()); })
+      .def("merge_lines", [](const Process& self, const Members& procs,
+                             double window) { self.get->merge_lines(procs, seconds(window)); })
+      .def("signal_procs",
+           [](const Process& self, const Members& procs, int signal) {
+             return Ticket(self.get, self.get->signal_procs(procs, signal));
+           })
+      .def("crash_descriptor", [](const Process& self) { return self.get->crash_descriptor(); })
       .def("close",
            [](const Process& self, const std::string& reason) {
              without_gil([&] { self.get->close(reason); });

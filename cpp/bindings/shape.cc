@@ -31,7 +31,9 @@ T member(std::optional<T> found, Index value) {
 
 nb::tuple state(const Extent& extent) { return nb::make_tuple(extent.labels(), extent.sizes()); }
 nb::tuple state(const Point& point) { return nb::make_tuple(point.rank(), point.extent()); }
-nb::tuple state(const Shape& shape) { return nb::make_tuple(shape.extent().labels(), shape.slice()); }
+nb::tuple state(const Shape& shape) {
+  return nb::make_tuple(shape.extent().labels(), shape.slice());
+}
 nb::tuple state(const Region& region) { return state(region.shape); }
 nb::tuple state(const Slice& slice) {
   return nb::make_tuple(slice.offset(), slice.sizes(), slice.strides());
@@ -45,8 +47,9 @@ nb::class_<T> value_class(nb::module_& module, const char* name, const char* doc
           "__eq__", [](const T& a, const T& b) { return a == b; }, nb::is_operator(),
           nb::sig("def __eq__(self, other: object, /) -> bool"))
       .def("__hash__", [](const T& self) { return nb::hash(nb::repr(state(self))); })
-      .def("__reduce__", [](const T& self) { return nb::make_tuple(nb::type<T>(), state(self)); },
-           nb::sig("def __reduce__(self) -> tuple[object, ...]"));
+      .def(
+          "__reduce__", [](const T& self) { return nb::make_tuple(nb::type<T>(), state(self)); },
+          nb::sig("def __reduce__(self) -> tuple[object, ...]"));
 }
 
 // What makes `dict(x)` and `**x` work, given `__getitem__`.
@@ -96,7 +99,8 @@ void bind_slice(nb::module_& module) {
       .def_prop_ro("strides", &Slice::strides)
       .def_prop_ro("ndim", [](const Slice& self) { return self.sizes().size(); })
       .def("__len__", &Slice::count)
-      .def("get", [](const Slice& self, std::uint64_t i) {
+      .def("get",
+           [](const Slice& self, std::uint64_t i) {
              if (std::cmp_less(i, self.count())) return self.get(Index(i));
              throw Error(Code::invalid_argument, "position ", i, " in a slice of ", self.count());
            })
@@ -147,7 +151,8 @@ void bind_shape(nb::module_& module) {
   point.def(nb::init<Index, Extent>(), "rank"_a, "extent"_a)
       .def_prop_ro("rank", &Point::rank)
       .def_prop_ro("extent", &Point::extent, nb::rv_policy::copy)
-      .def("size", [](const Point& self, std::string_view label) { return self.extent().size(label); })
+      .def("size",
+           [](const Point& self, std::string_view label) { return self.extent().size(label); })
       .def("__getitem__", &Point::at);
 
   shape.def(nb::init<Labels, Slice>(), "labels"_a, "slice"_a)
@@ -158,7 +163,9 @@ void bind_shape(nb::module_& module) {
       .def_prop_ro("region", [](const Shape& self) { return Region{self}; })
       .def("__len__", [](const Shape& self) { return self.slice().count(); })
       .def("ranks",
-           [](const Shape& self) { return nb::typed<nb::list, int>(nb::list(nb::cast(self.slice()))); })
+           [](const Shape& self) {
+             return nb::typed<nb::list, int>(nb::list(nb::cast(self.slice())));
+           })
       .def("coordinates",
            [](const Shape& self, Index rank) {
              const Point found(member(self.slice().position(rank), rank), self.extent());

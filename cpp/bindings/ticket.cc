@@ -13,8 +13,17 @@ std::tuple<bool, nb::object> outcome(const Reply& reply) {
   return {reply.status == Status::value, unpack(reply.body)};
 }
 
+std::tuple<bool, nb::object> last_outcome(const Ticket& ticket) {
+  const Reply reply = ticket.reply();
+  if (reply.printed) without_gil([&] { ticket.catch_up_on_output(); });
+  return outcome(reply);
+}
+
 // The values by rank, or the exception of the lowest rank that raised.
 std::tuple<bool, nb::object> outcome_by_rank(const Ticket& ticket) {
+  if (std::ranges::any_of(ticket.replies(), &Reply::printed)) {
+    without_gil([&] { ticket.catch_up_on_output(); });
+  }
   std::vector<const Reply*> replies;
   for (const Reply& reply : ticket.replies()) replies.push_back(&reply);
   std::ranges::sort(replies, {}, &Reply::rank);
@@ -29,8 +38,10 @@ std::tuple<bool, nb::object> outcome_by_rank(const Ticket& ticket) {
 }  // namespace
 
 void bind_ticket(nb::module_& module) {
-  nb::class_<Shared<Watcher>>(module, "Watcher", "Readable when one of the signals given to it has fired.")
-      .def("__init__", [](Shared<Watcher>* self) { new (self) Shared<Watcher>{std::make_shared<Watcher>()}; })
+  nb::class_<Shared<Watcher>>(module, "Watcher",
+                              "Readable when one of the signals given to it has fired.")
+      .def("__init__",
+           [](Shared<Watcher>* self) { new (self) Shared<Watcher>{std::make_shared<Watcher>()}; })
       .def("fileno", [](const Shared<Watcher>& self) { return self.get->fd(); })
       .def("take", [](const Shared<Watcher>& self) {
         std::vector<std::uint64_t> signals;
@@ -48,7 +59,14 @@ void bind_ticket(nb::module_& module) {
              if (!ready) without_gil([&] { ready = self.poll(); });
              return ready;
            })
-      .def("watch", [](const Ticket& self, const Shared<Watcher>& watcher) { self.watch(watcher.get); })
+      .def("watch",
+           [](const Ticket& self, const Shared<Watcher>& watcher) { self.watch(watcher.get); })
+      .def("explain_delay",
+           [](const Ticket& self) {
+             std::string state;
+             without_gil([&] { state = self.explain_delay(); });
+             return to_text(state);
+           })
       .def("cancel", &Ticket::cancel)
       .def_prop_ro("signal", [](const Ticket& self) { return std::uint64_t(self.signal()); })
       .def("cancelled", &Ticket::cancelled)
@@ -59,10 +77,10 @@ void bind_ticket(nb::module_& module) {
              const std::uint32_t rank = self.reply().rank;
              return rank == kNoRank ? std::nullopt : std::optional(rank);
            })
-      .def(
-          "outcome", [](const Ticket& self) { return outcome(self.reply()); }, nb::sig("def outcome(self) -> tuple[bool, typing.Any]"),
-          "True and the value, or False and the exception.")
-      .def("outcome_by_rank", outcome_by_rank, nb::sig("def outcome_by_rank(self) -> tuple[bool, typing.Any]"));
+      .def("outcome", last_outcome, nb::sig("def outcome(self) -> tuple[bool, typing.Any]"),
+           "True and the value, or False and the exception.")
+      .def("outcome_by_rank", outcome_by_rank,
+           nb::sig("def outcome_by_rank(self) -> tuple[bool, typing.Any]"));
 
   nb::class_<Shared<Channel>>(module, "Channel")
       .def("port", [](const Shared<Channel>& self) { return self.get->port(); })

@@ -1,3 +1,4 @@
+#include "monarch/io/process.h"
 #include "monarch/wire/codec.h"
 #include "python.h"
 
@@ -6,36 +7,42 @@ namespace {
 
 std::uint64_t number(auto id) { return static_cast<std::uint64_t>(id); }
 
+std::string from_text(const nb::str& text) {
+  return from_bytes(nb::cast<nb::bytes>(text.attr("encode")("utf-8", "backslashreplace")));
+}
+
 void bind_addresses(nb::module_& module) {
   nb::class_<Members>(module, "Members", "One inbox on each proc of a view.")
       .def(
           "__init__",
-          [](Members* self, std::uint64_t host, std::uint64_t mesh, Shape view,
-             std::uint64_t inbox) {
-            new (self) Members{HostId{host}, MeshId{mesh}, std::move(view), InboxId{inbox}};
+          [](Members* self, std::uint64_t host, std::uint64_t mesh, Shape view, std::uint64_t inbox,
+             bool restartable) {
+            new (self)
+                Members{HostId{host}, MeshId{mesh}, std::move(view), InboxId{inbox}, restartable};
           },
-          "host"_a, "mesh"_a, "view"_a, "inbox"_a = 0)
+          "host"_a, "mesh"_a, "view"_a, "inbox"_a = 0, "restartable"_a = false)
       .def_prop_ro("host", [](const Members& self) { return number(self.host); })
       .def_prop_ro("mesh", [](const Members& self) { return number(self.mesh); })
       .def_prop_ro("inbox", [](const Members& self) { return number(self.inbox); })
       .def_ro("view", &Members::view, nb::rv_policy::copy)
-      .def("with_view",
-           [](const Members& self, Shape view) {
-             return Members{self.host, self.mesh, std::move(view), self.inbox};
-           })
+      .def("with_view", &Members::with_view)
+      .def_ro("restartable", &Members::restartable)
       .def(
           "__reduce__",
           [](const Members& self) {
             return nb::make_tuple(nb::type<Members>(),
                                   nb::make_tuple(number(self.host), number(self.mesh), self.view,
-                                                 number(self.inbox)));
+                                                 number(self.inbox), self.restartable));
           },
           nb::sig("def __reduce__(self) -> tuple[object, ...]"));
 
   nb::class_<Port>(module, "PortAddress", "Where an answer goes.")
       .def("__init__",
-           [](Port* self, const nb::bytes& bytes) { new (self) Port(decode<Port>(from_bytes(bytes))); })
-      .def_prop_ro("discards", [](const Port& self) { return self.call == kNoCall && !self.channel; })
+           [](Port* self, const nb::bytes& bytes) {
+             new (self) Port(decode<Port>(from_bytes(bytes)));
+           })
+      .def_prop_ro("discards",
+                   [](const Port& self) { return self.call == kNoCall && !self.channel; })
       .def(
           "__reduce__",
           [](const Port& self) {
@@ -54,16 +61,26 @@ void bind_failure(nb::module_& module) {
   nb::class_<Failure>(module, "Failure")
       .def(
           "__init__",
-          [](Failure* self, Cause cause, const nb::str& report, int pid, int signal, int exit_code) {
-            const auto bytes = nb::cast<nb::bytes>(report.attr("encode")("utf-8", "backslashreplace"));
-            new (self) Failure{cause, from_bytes(bytes), pid, signal, exit_code};
+          [](Failure* self, Cause cause, const nb::str& report, const nb::str& summary) {
+            new (self) Failure{cause, from_text(report), from_text(summary), host_name(), getpid()};
           },
-          "cause"_a, "report"_a, "pid"_a = 0, "signal"_a = 0, "exit_code"_a = -1)
+          "A failure in this process.", "cause"_a, "report"_a, "summary"_a)
+      .def("reworded",
+           [](Failure self, Cause cause, const nb::str& report) {
+             self.cause = cause;
+             self.report = from_text(report);
+             self.restarting = false;
+             return self;
+           })
       .def_ro("cause", &Failure::cause)
       .def_prop_ro("report", [](const Failure& self) { return to_text(self.report); })
+      .def_prop_ro("summary", [](const Failure& self) { return to_text(self.summary); })
+      .def_prop_ro("host", [](const Failure& self) { return to_text(self.host); })
       .def_ro("pid", &Failure::pid)
       .def_ro("signal", &Failure::signal)
-      .def_ro("exit_code", &Failure::exit_code);
+      .def_ro("exit_code", &Failure::exit_code)
+      .def_prop_ro("last_output", [](const Failure& self) { return to_text(self.last_output); })
+      .def_ro("restarting", &Failure::restarting);
 }
 
 void bind_command(nb::module_& module) {
@@ -79,16 +96,26 @@ void bind_command(nb::module_& module) {
               const std::vector<nb::bytes>& arguments, const std::vector<nb::bytes>& environment,
               const nb::bytes& directory, bool is_template, std::string cpus, std::string cpu_nodes,
               std::string memory_nodes) {
-            new (self) control::Command{
-                from_bytes(program),
-                strings(arguments),
-                strings(environment),
-                from_bytes(directory),
-                {std::move(cpus), std::move(cpu_nodes), std::move(memory_nodes)},
-                is_template};
+            new (self)
+                control::Command{from_bytes(program),
+                                 strings(arguments),
+                                 strings(environment),
+                                 from_bytes(directory),
+                                 {std::move(cpus), std::move(cpu_nodes), std::move(memory_nodes)},
+                                 is_template};
           },
           "program"_a, "arguments"_a, "environment"_a, "directory"_a, "is_template"_a,
           "cpus"_a = "", "cpu_nodes"_a = "", "memory_nodes"_a = "");
+  nb::class_<control::Restart>(module, "RestartPolicy")
+      .def("__init__", [](control::Restart* self, std::uint32_t restarts_max, double within,
+                          double backoff, bool together) {
+        new (self) control::Restart{restarts_max, seconds(within), seconds(backoff), together};
+      });
+  nb::class_<control::OutputOptions>(module, "OutputOptions")
+      .def("__init__", [](control::OutputOptions* self, bool mark_lines, std::uint32_t tail_lines,
+                          const nb::bytes& directory) {
+        new (self) control::OutputOptions{mark_lines, tail_lines, from_bytes(directory)};
+      });
   module.def("check_proc_count", control::check_proc_count);
 }
 
@@ -108,8 +135,12 @@ void bind_wire(nb::module_& module) {
       .def(
           "__init__",
           [](Limits* self, const std::map<std::string, nb::handle>& settings) {
-            const auto bytes = [&](const char* key) { return nb::cast<std::uint64_t>(settings.at(key)); };
-            const auto time = [&](const char* key) { return seconds(nb::cast<double>(settings.at(key))); };
+            const auto bytes = [&](const char* key) {
+              return nb::cast<std::uint64_t>(settings.at(key));
+            };
+            const auto time = [&](const char* key) {
+              return seconds(nb::cast<double>(settings.at(key)));
+            };
             new (self) Limits{.message_bytes_max = bytes("codec_max_frame_length"),
                               .mailbox_bytes = bytes("mailbox_bytes"),
                               .send_queue_bytes = bytes("send_queue_bytes"),

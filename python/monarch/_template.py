@@ -16,6 +16,7 @@ _LAZY_PARTS = {"torch": ["torch._dynamo", "torch.distributed.fsdp"]}
 def serve(preload: list[str], environment: dict[str, str]) -> int:
     """Returns only in a new proc, with the descriptor that leads to its agent."""
     error = _import_all(preload)
+    sys.stdout.flush()
     files = _imported_files()
     stamps: list[object] | None = _stamps(files)
     gc.freeze()  # the collector would otherwise copy every page that the forks share
@@ -23,14 +24,15 @@ def serve(preload: list[str], environment: dict[str, str]) -> int:
         if _stamps(files) != stamps:
             os.execve(sys.executable, sys.orig_argv, environment)
         for _ in range(requests):
-            control = _native.take_fork_request()
+            control, out, err = _native.take_fork_request()
             if error:
                 _native.report_fork(0, os.fsencode(error))
                 stamps = None  # by the next request, the cause may have been put right
             elif _fork():
-                _become_fresh()
+                _become_fresh(out, err)
                 return control
-            os.close(control)
+            for fd in (control, out, err):
+                os.close(fd)
     os._exit(0)
 
 
@@ -50,7 +52,6 @@ def _import_all(modules: list[str]) -> str | None:
                 f"importing {module} starts a thread or initialises a GPU, which a fork would not "
                 "survive: leave it out of preload"
             )
-    sys.stdout.flush()
     return None
 
 
@@ -89,7 +90,10 @@ def _fork() -> bool:
     os._exit(0)
 
 
-def _become_fresh() -> None:
+def _become_fresh(out: int, err: int) -> None:
+    for fd, standard in ((out, 1), (err, 2)):
+        os.dup2(fd, standard)
+        os.close(fd)
     os.close(_native.CONTROL_FD)
     os.setsid()
     importlib.invalidate_caches()

@@ -232,6 +232,7 @@ class Links : public Looping {
       test_.dials_.push_back({self_, to, std::move(link)});
       test_.agent_.fire_by(Clock::now());
     }
+    void hung_up(const ProcId& /*peer*/) override {}
     void broken(const ProcId& /*peer*/, const std::string& reason) override {
       ADD_FAILURE() << reason;
     }

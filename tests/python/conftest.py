@@ -4,10 +4,12 @@ import contextlib
 import inspect
 import os
 import queue
+import signal
 import subprocess
 import sys
 import textwrap
 import time
+import uuid
 
 import pytest
 
@@ -74,3 +76,55 @@ def wait_until():
         return value
 
     return wait
+
+
+class Job:
+    """A controller in a session of its own, and every process that descends from it."""
+
+    def __init__(self, script, folder, **options):
+        self._mark = f"MONARCH_TEST_JOB={uuid.uuid4()}"
+        self._stdout, self._stderr = folder / "stdout", folder / "stderr"
+        with self._stdout.open("w") as out, self._stderr.open("w") as err:
+            defaults = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, "cwd": folder}
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", str(script)],
+                env=os.environ | dict([self._mark.split("=")]),
+                start_new_session=True,
+                **defaults | options,
+            )
+
+    stdout = property(lambda self: self._stdout.read_text())
+    stderr = property(lambda self: self._stderr.read_text())
+
+    def wait(self):
+        return self.process.wait(PATIENCE_S)
+
+    def pids(self):
+        found = []
+        for pid in filter(str.isdecimal, os.listdir("/proc")):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as environment:
+                if self._mark.encode() in environment.read():
+                    found.append(int(pid))
+        return found
+
+
+@pytest.fixture
+def start_job(tmp_path, wait_until):
+    """Starts dedented source as a `Job`. The test fails if any of its processes is left over."""
+    jobs = []
+
+    def start(source, **options):
+        folder = tmp_path / f"job{len(jobs)}"
+        folder.mkdir()
+        (folder / "script.py").write_text(textwrap.dedent(source))
+        jobs.append(Job(folder / "script.py", folder, **options))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        try:
+            wait_until(lambda job=job: not job.pids(), timeout=15)
+        finally:
+            for pid in job.pids():
+                os.kill(pid, signal.SIGKILL)
+            job.wait()

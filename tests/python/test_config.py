@@ -50,6 +50,10 @@ def test_the_runtime_gets_bytes_and_seconds():
         "cleanup_timeout": 0.25,
         "stop_actor_timeout": 10,
         "process_exit_timeout": 10,
+        "prefix_with_rank": True,
+        "tail_log_lines": 5,
+        "enable_file_capture": False,
+        "log_dir": ".monarch/logs",
     }
 
 
@@ -174,8 +178,8 @@ def test_a_key_without_effect_warns_once_at_the_callers_line():
 
 
 def test_a_variable_without_effect_warns(monkeypatch):
-    monkeypatch.setenv("HYPERACTOR_MESH_TAIL_LOG_LINES", "5")
-    with pytest.warns(UserWarning, match="HYPERACTOR_MESH_TAIL_LOG_LINES"):
+    monkeypatch.setenv("HYPERACTOR_MESH_ORPHAN_TIMEOUT", "5s")
+    with pytest.warns(UserWarning, match="HYPERACTOR_MESH_ORPHAN_TIMEOUT"):
         _store.effective()
 
 

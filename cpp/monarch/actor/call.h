@@ -14,6 +14,7 @@ struct Reply {
   std::uint32_t rank = 0;
   Status status = Status::value;
   Buffer body;
+  bool printed = false;
 };
 
 /// The receivers of one request: positions `begin` to `end` of a view.

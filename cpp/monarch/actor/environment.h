@@ -21,8 +21,11 @@ class Environment {
   virtual void notify(Signal signal) = 0;
   /// Asks for a `tick` no later than `when`.
   virtual void tick_by(Instant when) = 0;
-  /// Ends every proc of `mesh` by force.
-  virtual void kill_procs(HostId host, MeshId mesh) = 0;
+  /// Ends the restarts in `mesh`, and `by_force` its procs too.
+  virtual void end_procs(HostId host, MeshId mesh, bool by_force) = 0;
+  /// Records what an actor is running, for a report of this proc's death. Empty means nothing.
+  virtual void show_activity(InboxId actor, std::string_view name, std::string_view method) = 0;
+  virtual void forget_activity(InboxId actor) = 0;
   /// Tells the user.
   virtual void warn(const std::string& line) = 0;
 };

@@ -1,6 +1,7 @@
 #include "monarch/actor/inboxes.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "monarch/wire/codec.h"
 
@@ -9,6 +10,11 @@ namespace {
 
 Message reply_to(const Header& request) {
   return {.header = {.kind = Kind::reply, .rank = request.rank, .call = request.call}};
+}
+
+// The first field of a `Route`, without the cost of decoding the rest.
+std::string_view method_of(const Message& request) {
+  return request.route.empty() ? std::string_view() : Reader(request.route).get<std::string_view>();
 }
 
 }  // namespace
@@ -22,6 +28,37 @@ void Inboxes::open(InboxId id) {
   });
 }
 
+void Inboxes::open_for_actor(InboxId id, const std::string& name, const ProcId& owner) {
+  open(id);
+  Inbox& inbox = inboxes_.at(id);
+  inbox.actor_name = name.empty() ? "actor" : name;
+  inbox.senders.insert(owner);
+  set_running(id, inbox, "__init__");
+}
+
+void Inboxes::set_running(InboxId id, Inbox& inbox, std::string_view method) {
+  if (inbox.actor_name.empty() || (method.empty() && inbox.running.empty())) return;
+  inbox.running = method;
+  if (!method.empty()) inbox.running_since = around_.environment.now();
+  around_.environment.show_activity(id, inbox.actor_name, method);
+}
+
+std::string Inboxes::describe(InboxId id) const {
+  const Inbox* inbox = find(inboxes_, id);
+  if (inbox == nullptr) return "it has ended";
+  const double age = in_seconds(around_.environment.now() - inbox->running_since);
+  std::string line = inbox->running.empty() ? "it has started on all that it has read"
+                                            : text("it has been running ", inbox->running, " for ",
+                                                   std::round(age * 10) / 10, " s");
+  constexpr std::size_t kNamesMax = 3;
+  std::size_t queued = 0;
+  for (const Delivery& waiting : inbox->mail) {
+    if (waiting.message.header.kind != Kind::request || ++queued > kNamesMax) continue;
+    line += text(queued == 1 ? "; queued: " : ", ", method_of(waiting.message));
+  }
+  return queued > kNamesMax ? text(line, " and ", queued - kNamesMax, " more") : line;
+}
+
 void Inboxes::drain(InboxId id, const Failure& why) {
   Inbox* inbox = find(inboxes_, id);
   if (inbox == nullptr || inbox->refusing) return;
@@ -30,15 +67,13 @@ void Inboxes::drain(InboxId id, const Failure& why) {
   around_.environment.notify(signal_of(id));
 }
 
-std::size_t Inboxes::close(InboxId id, const Failure& why) {
+void Inboxes::close(InboxId id, const Failure& why) {
   closed_.remember(id, why);
   unopened_.erase(id);
   const auto entry = inboxes_.extract(id);
-  if (!entry) return 0;
+  if (!entry) return;
   for (const ProcId& sender : entry.mapped().senders) tell_closed(sender, id, why);
   around_.environment.notify(signal_of(id));
-  return std::ranges::count(entry.mapped().mail, Kind::request,
-                            [](const Delivery& dropped) { return dropped.message.header.kind; });
 }
 
 void Inboxes::close_all(const Failure& why) {
@@ -69,8 +104,11 @@ std::optional<Delivery> Inboxes::take(InboxId id, bool notices_only) {
     Delivery next = std::move(queue.front());
     queue.pop_front();
     give_credit(next.from, next.message.header);
-    if (next.message.header.kind != Kind::credit) return next;
+    const Kind kind = next.message.header.kind;
+    if (kind == Kind::request) set_running(id, *inbox, method_of(next.message));
+    if (kind != Kind::credit) return next;
   }
+  if (!notices_only) set_running(id, *inbox, {});
   return {};
 }
 
@@ -94,11 +132,14 @@ void Inboxes::receive(const ProcId& from, Message message) {
   }
   inbox->senders.insert(from);
   if (header.kind == Kind::probe && !unopened_.contains(id)) {
-    around_.environment.transmit(from, reply_to(header));
+    Message state = reply_to(header);
+    state.body = Buffer::copy_of(describe(id));
+    around_.environment.transmit(from, std::move(state));
   } else if (inbox->refusing) {
     give_credit(from, header);
     refuse(from, header, *inbox->refusing);
   } else {
+    method_of(message);  // so that a malformed route is its sender's fault
     inbox->mail.push_back({from, std::move(message)});
     around_.environment.notify(signal_of(id));
   }

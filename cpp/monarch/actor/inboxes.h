@@ -26,10 +26,13 @@ class Inboxes {
 
   /// Mail that came early is kept.
   void open(InboxId id);
+  /// `owner` hears when it closes. The actor counts as running its constructor until the first
+  /// `take`.
+  void open_for_actor(InboxId id, const std::string& name, const ProcId& owner);
   /// Refuses new requests, and puts a `stop` behind the queued ones.
   void drain(InboxId id, const Failure& why);
-  /// Drops the mail and tells everybody who has sent any. Returns how many requests were dropped.
-  std::size_t close(InboxId id, const Failure& why);
+  /// Drops the mail and tells everybody who has sent any.
+  void close(InboxId id, const Failure& why);
   /// Closes every inbox and tells nobody.
   void close_all(const Failure& why);
   /// Queues something that passes the ordinary mail. Dropped if the inbox is closed.
@@ -37,6 +40,8 @@ class Inboxes {
 
   /// Notices come first. A closed inbox always gives a `stop` whose route is the `Failure`.
   std::optional<Delivery> take(InboxId id, bool notices_only = false);
+  /// What its actor is running, for how long, and what waits.
+  std::string describe(InboxId id) const;
 
   /// For a `request`, `probe` or `cancel`.
   void receive(const ProcId& from, Message message);
@@ -49,7 +54,12 @@ class Inboxes {
     std::deque<Delivery> mail;
     std::set<ProcId> senders;
     std::optional<Failure> refusing;
+    std::string actor_name;  // empty for a channel and for the root
+    std::string running;
+    Instant running_since;
   };
+
+  void set_running(InboxId id, Inbox& inbox, std::string_view method);
 
   void refuse(const ProcId& from, const Header& header, const Failure& why);
   void cancel(Inbox& inbox, const ProcId& from, Message message);

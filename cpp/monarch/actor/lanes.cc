@@ -23,7 +23,13 @@ bool Lanes::has_credit(const Lane& lane) const {
 
 void Lanes::send(const Address& to, Message message, Charge& charge) {
   Lane& lane = lanes_[to];
-  if (message.header.call != kNoCall) ++lane.calls;
+  if (message.header.call != kNoCall) {
+    ++lane.calls;
+    lane.newest_call = message.header.call;
+  } else {
+    ++lane.unconfirmed;
+    lane.last_call = lane.newest_call;
+  }
   if (message.header.kind == Kind::probe) {
     around_.environment.transmit(to.proc, std::move(message));
   } else if (lane.queue.empty() && has_credit(lane)) {
@@ -95,13 +101,21 @@ void Lanes::close(const Address& to) {
   lanes_.erase(to);
 }
 
-void Lanes::close_all(const ProcId& proc) {
+std::uint64_t Lanes::close_all(const ProcId& proc) {
+  std::uint64_t unconfirmed = 0;
   auto entry = lanes_.lower_bound({proc, kRootInbox});
-  while (entry != lanes_.end() && entry->first.proc == proc) close(Address(entry++->first));
+  while (entry != lanes_.end() && entry->first.proc == proc) {
+    unconfirmed += entry->second.unconfirmed;
+    close(Address(entry++->first));
+  }
+  return unconfirmed;
 }
 
-void Lanes::add_calls(const Address& to, std::int64_t count) {
-  if (Lane* lane = find(lanes_, to)) lane->calls += count;
+void Lanes::call_ended(const Address& to, CallId call, bool answered) {
+  Lane* lane = find(lanes_, to);
+  if (lane == nullptr) return;
+  --lane->calls;
+  if (answered && call > lane->last_call) lane->unconfirmed = 0;
 }
 
 std::int64_t Lanes::calls(const Address& to) const {

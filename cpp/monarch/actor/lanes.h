@@ -29,10 +29,11 @@ class Lanes {
   /// True if the call was still queued, and so will never arrive.
   bool withdraw(const Address& to, CallId call);
   void close(const Address& to);
-  void close_all(const ProcId& proc);
+  /// Returns how many one-way messages are not known to have been read.
+  std::uint64_t close_all(const ProcId& proc);
 
-  /// Counts unanswered calls.
-  void add_calls(const Address& to, std::int64_t count);
+  void call_ended(const Address& to, CallId call, bool answered);
+  /// How many calls are unanswered.
   std::int64_t calls(const Address& to) const;
   bool is_open(const Address& to) const { return lanes_.contains(to); }
   bool has_queue(const Address& to) const;
@@ -50,6 +51,9 @@ class Lanes {
     std::uint64_t marked = 0;
     std::uint64_t read = 0;
     std::int64_t calls = 0;
+    std::uint64_t unconfirmed = 0;  // one-way messages since the last reply that proves them read
+    CallId last_call = kNoCall;     // the newest call when the last of those was sent
+    CallId newest_call = kNoCall;
     std::deque<Queued> queue;
   };
 

@@ -13,11 +13,15 @@ struct Members {
   MeshId mesh{};
   Shape view;
   InboxId inbox = kRootInbox;
+  bool restartable = false;
 
   static Members only(const Address& address) {
     return {address.proc.host, address.proc.mesh, {{}, {address.proc.rank, {}, {}}}, address.inbox};
   }
 
+  Members with_view(Shape other) const {
+    return {host, mesh, std::move(other), inbox, restartable};
+  }
   Index count() const { return view.slice().count(); }
   Address at(Index position) const {
     return {{host, mesh, static_cast<std::uint32_t>(view.slice().get(position))}, inbox};

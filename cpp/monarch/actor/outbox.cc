@@ -32,6 +32,7 @@ void Outbox::check_size(std::size_t bytes) const {
 
 bool Outbox::has_room(const Audience& audience, const Message& message) const {
   check_size(message.body.size());
+  check_name(message.route);
   if (lanes_.queued_bytes() + Lanes::cost(message) <= around_.limits.send_queue_bytes) return true;
   for (Index i = audience.begin; i < audience.end; ++i) {
     if (lanes_.has_queue(audience.members->at(i))) return false;
@@ -65,7 +66,8 @@ std::shared_ptr<Call> Outbox::call(const Audience& audience, const Message& mess
   }
   const Index count = audience.count();
   calls_.emplace_hint(calls_.end(), call->id,
-                      Pending{call, audience, std::vector<bool>(count == 1 ? 0 : count)});
+                      Pending{call, audience, std::vector<bool>(count == 1 ? 0 : count),
+                              message.header.kind == Kind::request});
   send(audience, message, call->id);
   return call;
 }
@@ -94,13 +96,15 @@ void Outbox::send(const Audience& audience, const Message& message, CallId call)
   }
 }
 
-void Outbox::reply(const Port& port, Status status, Buffer body) {
+void Outbox::reply(const Port& port, Status status, Buffer body, std::uint16_t flags) {
   check_size(body.size());
   if (lost_procs_.find(port.proc) != nullptr) return;
-  around_.environment.transmit(
-      port.proc,
-      {.header = {.kind = Kind::reply, .status = status, .rank = port.rank, .call = port.call},
-       .body = std::move(body)});
+  around_.environment.transmit(port.proc, {.header = {.kind = Kind::reply,
+                                                      .status = status,
+                                                      .flags = flags,
+                                                      .rank = port.rank,
+                                                      .call = port.call},
+                                           .body = std::move(body)});
 }
 
 bool Outbox::cancel(CallId id) {
@@ -116,6 +120,16 @@ bool Outbox::cancel(CallId id) {
   pending.call->cancelled = true;
   end(entry, nullptr);
   return true;
+}
+
+std::pair<std::shared_ptr<const Members>, Indices> Outbox::unanswered(CallId id) const {
+  const Pending* pending = find(calls_, id);
+  if (pending == nullptr) return {};
+  Indices positions;
+  for (Index i = pending->audience.begin; i < pending->audience.end; ++i) {
+    if (pending->awaits(i)) positions.push_back(i);
+  }
+  return {pending->audience.members, std::move(positions)};
 }
 
 void Outbox::receive(const ProcId& from, Message message) {
@@ -143,12 +157,12 @@ void Outbox::take_reply(Message message) {
     return;
   }
   Pending& pending = entry->second;
-  pending.call->replies.push_back({header.rank, header.status, std::move(message.body)});
-  if (!pending.answered.empty()) {
-    pending.answered[header.rank - pending.audience.begin] = true;
-    lanes_.add_calls(pending.audience.members->at(header.rank), -1);
-  }
+  pending.call->replies.push_back(
+      {header.rank, header.status, std::move(message.body), (header.flags & kPrinted) != 0});
+  if (!pending.answered.empty()) pending.answered[header.rank - pending.audience.begin] = true;
+  lanes_.call_ended(pending.audience.members->at(header.rank), header.call, pending.is_request);
   if (std::ssize(pending.call->replies) == pending.audience.count()) {
+    pending.audience.end = pending.audience.begin;
     end(entry, nullptr);
   } else {
     around_.environment.notify(signal_of(header.call));
@@ -168,7 +182,7 @@ void Outbox::fail_calls(const ProcId& proc, std::optional<InboxId> inbox, const 
 void Outbox::end(Calls::iterator entry, const Failure* why) {
   const Pending& pending = entry->second;
   for (Index i = pending.audience.begin; i < pending.audience.end; ++i) {
-    if (pending.awaits(i)) lanes_.add_calls(pending.audience.members->at(i), -1);
+    if (pending.awaits(i)) lanes_.call_ended(pending.audience.members->at(i), entry->first, false);
   }
   if (why != nullptr) pending.call->failure = std::make_unique<Failure>(*why);
   pending.call->done = true;
@@ -178,8 +192,20 @@ void Outbox::end(Calls::iterator entry, const Failure* why) {
 
 void Outbox::proc_lost(const ProcId& proc, const Failure& why) {
   fail_calls(proc, {}, why);
-  lanes_.close_all(proc);
-  lost_procs_.remember(proc, why);
+  const std::uint64_t unconfirmed = lanes_.close_all(proc);
+  if (!why.restarting) {
+    lost_procs_.remember(proc, why);
+    return;
+  }
+  if (unconfirmed != 0) {
+    around_.environment.warn(text("up to ", unconfirmed, " broadcasts to rank ", proc.rank,
+                                  " were dropped when its proc ended, and are not sent again"));
+  }
+  // Actors that failed because another rank died are rebuilt with the rest.
+  if (why.cause != Cause::stopped) return;
+  closed_inboxes_.forget_if([&](const Address& address, const Failure& closed) {
+    return address.proc == proc && closed.cause != Cause::stopped;
+  });
 }
 
 void Outbox::fail_all(const Failure& why) {

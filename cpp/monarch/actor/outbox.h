@@ -32,9 +32,11 @@ class Outbox {
   /// Wants no reply. A member that is gone is skipped, and the message is returned if it asks.
   void post(const Audience& audience, const Message& message);
   /// Needs no credit. Throws if the body is too large.
-  void reply(const Port& port, Status status, Buffer body);
+  void reply(const Port& port, Status status, Buffer body, std::uint16_t flags = 0);
   /// False if the call has ended already, or is not a request.
   bool cancel(CallId id);
+  /// The positions in its view of the members that a call still waits for.
+  std::pair<std::shared_ptr<const Members>, Indices> unanswered(CallId id) const;
 
   /// For a `reply`, `credit` or `closed`.
   void receive(const ProcId& from, Message message);
@@ -50,6 +52,7 @@ class Outbox {
     std::shared_ptr<Call> call;
     Audience audience;
     std::vector<bool> answered;  // empty for an audience of one
+    bool is_request = true;
 
     bool awaits(Index position) const;
   };

@@ -19,6 +19,13 @@ class Recent {
     order_.pop_front();
   }
 
+  template <class Predicate>
+  void forget_if(Predicate unwanted) {
+    std::erase_if(order_, [&](const Key& key) {
+      return unwanted(key, values_.at(key)) && values_.erase(key) == 1;
+    });
+  }
+
   /// Null if unknown. Valid until the next `remember`.
   const Value* find(const Key& key) const {
     const auto found = values_.find(key);

@@ -1,217 +1,298 @@
 #include "monarch/host/agent.h"
 
+#include <sys/wait.h>
+
+#include <csignal>
+
 #include "monarch/host/reports.h"
 #include "monarch/io/process.h"
 #include "monarch/wire/codec.h"
 
 namespace monarch {
+namespace {
+
+template <class... Handlers>
+struct Overloaded : Handlers... {
+  using Handlers::operator()...;
+};
+template <class... Handlers>
+Overloaded(Handlers...) -> Overloaded<Handlers...>;
+
+Failure verdict(Cause cause, std::string summary) {
+  return {.cause = cause, .summary = std::move(summary)};
+}
+
+}  // namespace
 
 Agent::Agent(HostId host, Fd controller, pid_t controller_pid)
     : host_(host),
-      controller_{host, control::kControllerMesh, 0},
+      controller_({host, control::kControllerMesh, 0}),
       ticker_(loop_, [this] { tick(); }),
-      guests_(loop_, listen_local(control::socket_name(host))),
+      switchboard_(loop_, host, *this),
+      output_(loop_, [this] { exit_if_done(); }),
       launcher_(loop_, *this) {
-  procs_[controller_] = {.peer = add_peer(std::move(controller), controller_)};
-  // Its socket alone would not tell, if it has forked.
+  const ProcId id = *controller_;
+  switchboard_.connect(id, std::move(controller), {});
+  // Its sockets alone would not tell, if it has forked.
   if (Fd process = watch_process(controller_pid)) {
     controller_watch_.emplace(loop_, std::move(process));
-    controller_watch_->when_readable([this] { controller_ended(); });
-  }
-  accept_guests();
-}
-
-Agent::PeerId Agent::add_peer(Fd socket, std::optional<ProcId> proc) {
-  const PeerId id = ++last_peer_;
-  auto connection =
-      std::make_unique<Connection>(loop_, std::move(socket), [this, id] { read_peer(id); });
-  peers_[id] = {.connection = std::move(connection), .proc = proc};
-  return id;
-}
-
-void Agent::accept_guests() {
-  if (Fd guest = accept_local(guests_.fd())) add_peer(std::move(guest), {});
-  guests_.when_readable([this] { accept_guests(); });
-}
-
-void Agent::read_peer(PeerId id) {
-  Peer& peer = peers_.at(id);
-  while (auto packet = peer.connection->receive()) {
-    try {
-      handle(id, decode<control::ToAgent>(packet->bytes), std::move(packet->fds));
-    } catch (const Error& error) {
-      std::fprintf(stderr, "monarch: the host agent dropped a connection: %s\n", error.what());
-      peer.connection->close();
-    }
-  }
-  if (!peer.connection->closed()) return;
-  if (peer.proc == controller_) {
-    controller_ended();
-  } else if (!peer.proc) {
-    peers_.erase(id);
+    controller_watch_->when_readable([this, id] {
+      hung_up(id);
+      output_.disconnect();
+    });
   }
 }
 
-void Agent::handle(PeerId from, control::ToAgent request, std::vector<Fd> fds) {
-  Peer& peer = peers_.at(from);
-  if (const auto* hello = std::get_if<control::Hello>(&request)) {
-    greet(peer, hello->version);
-  } else if (!peer.greeted) {
-    throw Error(Code::protocol, "it did not say which version it speaks");
-  } else if (const auto* dialled = std::get_if<control::Dial>(&request)) {
-    dial(from, *dialled, std::move(fds));
-  } else if (const auto* procs = std::get_if<control::SpawnProcs>(&request)) {
-    if (peer.proc != procs->owner) throw Error(Code::protocol, "a guest asked for procs");
-    spawn(*procs);
-  } else if (const auto* kill = std::get_if<control::KillProcs>(&request)) {
-    kill_mesh(kill->mesh, {.report = "was stopped by force"}, false);
-  } else if (peer.proc) {
-    procs_.at(*peer.proc).verdict = {
-        .report = "was stopped: " + std::get<control::Leaving>(request).reason};
+void Agent::request(const ProcId& from, control::ToAgent request, std::vector<Fd> fds) {
+  std::visit(Overloaded{[&](const control::Hello&) { greet(from, fds); },
+                        [&](control::SpawnProcs& spec) { spawn(from, spec); },
+                        [&](const control::SignalProcs& wanted) { signal(from, wanted); },
+                        [&](const control::Leaving& leaving) {
+                          if (from == controller_ || proc(from).verdict) return;
+                          proc(from).verdict =
+                              verdict(Cause::stopped, "was stopped: " + leaving.reason);
+                        },
+                        [&](const control::EndProcs& end) {
+                          if (Mesh* mesh = find(meshes_, end.mesh))
+                            end_procs(*mesh, end.by_force, "by its owner");
+                        },
+                        [&](const control::EndProc& end) {
+                          const Mesh* mesh = find(meshes_, end.proc.mesh);
+                          if (mesh == nullptr || !mesh->procs.contains(end.proc.rank)) return;
+                          kill(end.proc, verdict(Cause::died, "was ended because " + end.reason));
+                        },
+                        [&](const control::FlushOutput& flush) { output_.flush(flush); },
+                        [&](const control::MergeLines& merge) {
+                          if (meshes_.contains(merge.mesh)) output_.merge(merge.mesh, merge.window);
+                        },
+                        [&](const control::Warn& warning) { output_.warn(warning.line); },
+                        [](const control::Dial&) {}, [](const control::Heard&) {}},
+             request);
+}
+
+void Agent::greet(const ProcId& from, std::vector<Fd>& fds) {
+  if (from == controller_) {
+    if (!fds.empty()) output_.connect(std::move(fds[0]));
+    return;
+  }
+  proc(from).reported_in = true;
+  proc(from).report_by = kNever;
+  Mesh& mesh = meshes_.at(from.mesh);
+  const Instant next = Clock::now() + mesh.spec.limits.next_proc_timeout;
+  for (auto& [rank, other] : mesh.procs) {
+    if (other.report_by != kNever) other.report_by = std::max(other.report_by, next);
   }
 }
 
-void Agent::greet(Peer& peer, std::uint32_t version) {
-  if (version != kWireVersion) {
-    throw Error(Code::protocol, "it speaks version ", version, " and the agent ", kWireVersion);
-  }
-  peer.greeted = true;
-  if (!peer.proc || peer.proc == controller_) return;
-  procs_.at(*peer.proc).reported_in = true;
-  Mesh& mesh = meshes_.at(peer.proc->mesh);
-  mesh.start_deadline = Clock::now() + mesh.next_proc_timeout;
-  ticker_.fire_by(mesh.start_deadline);
-}
-
-void Agent::spawn(const control::SpawnProcs& request) {
-  control::check_proc_count(request.extent);
-  const auto count = static_cast<std::uint32_t>(request.extent.count());
-  if (meshes_.contains(request.mesh) ||
-      (request.commands.size() != 1 && request.commands.size() != count)) {
+void Agent::spawn(const ProcId& from, control::SpawnProcs& spec) {
+  control::check_proc_count(spec.extent);
+  const auto count = static_cast<std::uint32_t>(spec.extent.count());
+  if (meshes_.contains(spec.mesh) || (spec.commands.size() != 1 && spec.commands.size() != count)) {
     throw Error(Code::protocol, "a request for procs is inconsistent");
   }
-  const Instant deadline = Clock::now() + request.limits.first_proc_timeout;
-  meshes_[request.mesh] = {request.owner, count, request.limits.next_proc_timeout, deadline};
-  ticker_.fire_by(deadline);
-  for (std::uint32_t rank = 0; rank < count; ++rank) {
-    const ProcId id{host_, request.mesh, rank};
-    Proc& proc = procs_[id];
-    proc.name = request.name;
-    if (!request.extent.labels().empty()) proc.name += Point(rank, request.extent).to_string();
-    try {
-      auto [ours, theirs] = socket_pair();
-      proc.peer = add_peer(std::move(ours), id);
-      peers_.at(proc.peer).connection->send(
-          {encode(control::Welcome{kWireVersion, id, request.limits, request.setup}), {}});
-      launcher_.launch(id, request.commands[rank % request.commands.size()], std::move(theirs));
-    } catch (const Error& error) {
-      not_started(id, error.what());
+  Mesh& mesh = meshes_[spec.mesh];
+  mesh.owner = from;
+  mesh.restarts = Restarts(spec.restart);
+  mesh.spec = std::move(spec);
+  for (std::uint32_t rank = 0; rank < count; ++rank) prepare(mesh, rank, {});
+  if (!controller_) stop_orphans({});
+}
+
+void Agent::signal(const ProcId& from, const control::SignalProcs& request) {
+  Mesh* mesh = find(meshes_, request.mesh);
+  for (const Index rank : request.ranks) {
+    Proc* target = mesh == nullptr ? nullptr : find(mesh->procs, static_cast<std::uint32_t>(rank));
+    if (target == nullptr || target->pid == 0) continue;
+    if (::kill(target->pid, request.signal) == 0 && request.signal == SIGSTOP) {
+      await_stopped(target->pid);
     }
   }
-  for (EarlyDial& early : std::exchange(early_dials_, {})) {
-    if (early.dial.to.mesh == request.mesh) {
-      dial(early.peer, early.dial, std::move(early.link));
-    } else {
-      early_dials_.push_back(std::move(early));
-    }
+  switchboard_.send(from, control::Done{request.call});
+}
+
+// Dials reach a proc from now on, and wait in its socket until it runs.
+void Agent::prepare(Mesh& mesh, std::uint32_t rank, Duration delay) {
+  const ProcId id{host_, mesh.spec.mesh, rank};
+  Proc& next = mesh.procs[rank] = {};
+  switchboard_.subscribe(mesh.owner, id);
+  try {
+    Packet welcome{encode(control::Welcome{kWireVersion, id, mesh.spec.limits, mesh.spec.setup}),
+                   {}};
+    welcome.fds.push_back(BlackBox::make_memory());
+    next.black_box = std::make_unique<BlackBox>(welcome.fds[0].duplicate());
+    auto [ours, theirs] = socket_pair();
+    switchboard_.connect(id, std::move(ours), std::move(welcome));
+    next.control = std::move(theirs);
+    next.launch_at = Clock::now() + delay;
+  } catch (const std::exception& error) {
+    not_started(id, error.what());
+  }
+  ticker_.fire_by(next.launch_at);
+}
+
+void Agent::launch(Mesh& mesh, std::uint32_t rank) {
+  const ProcId id{host_, mesh.spec.mesh, rank};
+  Proc& next = mesh.procs.at(rank);
+  next.launch_at = kNever;
+  next.report_by = Clock::now() + mesh.spec.limits.first_proc_timeout;
+  try {
+    std::vector<Fd> fds(3);
+    fds[0] = std::move(next.control);
+    std::tie(fds[1], fds[2]) = output_.open(id, mesh.spec.name, mesh.spec.output);
+    launcher_.launch(id, mesh.spec.commands[rank % mesh.spec.commands.size()], std::move(fds));
+  } catch (const std::exception& error) {
+    not_started(id, error.what());
   }
 }
 
-void Agent::dial(PeerId from, const control::Dial& dial, std::vector<Fd> link) {
-  if (const Proc* target = find(procs_, dial.to)) {
-    if (Peer* peer = find(peers_, from)) peer->dialled.insert(dial.to);
-    send(target->peer, dial, std::move(link));
-  } else if (const Failure* why = ended_.find(dial.to)) {
-    send(from, control::Lost{dial.to, *why});
-  } else {
-    early_dials_.push_back({from, dial, std::move(link), Clock::now() + kUnknownMeshTimeout});
-    ticker_.fire_by(early_dials_.back().deadline);
-  }
+void Agent::started(const ProcId& id, pid_t pid) {
+  proc(id).pid = pid;
+  proc(id).oom_kills_before = out_of_memory_kills();
 }
 
-void Agent::kill_mesh(MeshId mesh, const Failure& verdict, bool only_silent) {
-  for (auto entry = procs_.lower_bound({host_, mesh, 0});
-       entry != procs_.end() && entry->first.mesh == mesh; ++entry) {
-    auto& [id, proc] = *entry;
-    if (only_silent && proc.reported_in) continue;
-    if (!proc.verdict) proc.verdict = verdict;
-    launcher_.kill(id);
-  }
+void Agent::not_started(const ProcId& id, const std::string& reason) {
+  Proc& never = proc(id);
+  never.launch_at = never.report_by = kNever;
+  unlaunched_.push_back(
+      {id, never.verdict.value_or(verdict(Cause::never_started, "could not start: " + reason))});
+  ticker_.fire_by(Clock::now());
 }
 
-void Agent::send(PeerId to, const control::FromAgent& news, std::vector<Fd> fds) {
-  if (Peer* peer = find(peers_, to)) peer->connection->send({encode(news), std::move(fds)});
-}
-
-void Agent::started(const ProcId& proc, pid_t pid) { procs_.at(proc).pid = pid; }
-
-void Agent::not_started(const ProcId& proc, const std::string& reason) {
-  Failure why = procs_.at(proc).verdict.value_or(
-      Failure{.cause = Cause::never_started, .report = "could not start: " + reason});
-  why.report = text("proc ", procs_.at(proc).name, " on ", host_name(), " ", why.report);
-  end(proc, why);
-}
-
-void Agent::exited(const ProcId& proc, int status) {
-  const Proc& dead = procs_.at(proc);
-  read_peer(dead.peer);  // its last dials and words come before the news of its death
-  Failure why = dead.verdict.value_or(
-      dead.reported_in ? Failure{.cause = Cause::died, .report = describe_exit(status)}
-                       : Failure{.cause = Cause::never_started,
-                                 .report = describe_exit(status) + " while starting"});
-  why.report = text("proc ", dead.name, " (", host_name(), ", pid ", dead.pid, ") ", why.report);
-  why.pid = dead.pid;
+void Agent::exited(const ProcId& id, int status) {
+  const pid_t pid = std::exchange(proc(id).pid, 0);
+  switchboard_.read_last(id);
+  const Proc& dead = proc(id);
+  Failure why = dead.verdict.value_or(verdict(Cause::died, describe_exit(status)));
+  why.pid = pid;
   why.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
   why.exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : -1;
-  end(proc, why);
+  if (!dead.verdict) {
+    why.summary += dead.reported_in ? describe_activity(*dead.black_box) : " while starting";
+    if (!dead.reported_in && why.signal == 0) why.cause = Cause::never_started;
+    const std::uint64_t explained = std::max(dead.oom_kills_before, oom_kills_explained_);
+    if (why.signal == SIGKILL && out_of_memory_kills() > explained) {
+      oom_kills_explained_ = explained + 1;
+      why.summary += ": out of memory, going by the kernel's count of such kills";
+    }
+  }
+  ended(id, std::move(why));
 }
 
-void Agent::controller_ended() {
-  if (procs_.contains(controller_)) end(controller_, {.report = "the controller has ended"});
+void Agent::ended(const ProcId& id, Failure why) {
+  Mesh& mesh = meshes_.at(id.mesh);
+  const Proc dead = std::move(mesh.procs.extract(id.rank).mapped());
+  const Extent& extent = mesh.spec.extent;
+  why.host = host_name();
+  why.last_output = output_.close(id);
+  why.report = text("proc ", mesh.spec.name,
+                    extent.labels().empty() ? "" : Point(id.rank, extent).to_string(), " (",
+                    why.host, why.pid == 0 ? "" : text(", pid ", why.pid), ") ", why.summary);
+  if (why.cause != Cause::stopped && dead.black_box) {
+    why.report += describe_remains(*dead.black_box, why.last_output);
+  }
+
+  std::optional<Duration> delay;
+  if (mesh.regrouping.empty() && why.cause == Cause::died) {
+    delay = mesh.restarts.grant(id.rank, Clock::now());
+    if (!delay && mesh.restarts.policy().restarts_max != 0) {
+      why.report +=
+          text("\n  It has used up its ", mesh.restarts.policy().restarts_max, " restarts.");
+    }
+  }
+  why.restarting = delay || !mesh.regrouping.empty();
+  if (!why.restarting || !mesh.spec.restart.together) {
+    announce(mesh, {{id, std::move(why)}}, delay.value_or(Duration(0)));
+    return;
+  }
+  if (delay) {
+    mesh.regroup_delay = *delay;
+    const auto reason = text("was ended, to restart with rank ", id.rank, ", which ", why.summary);
+    for (const auto& [rank, other] : mesh.procs) {
+      kill({host_, id.mesh, rank}, verdict(Cause::stopped, reason));
+    }
+  }
+  mesh.regrouping.push_back({id, std::move(why)});
+  if (mesh.procs.empty()) announce(mesh, std::exchange(mesh.regrouping, {}), mesh.regroup_delay);
 }
 
-void Agent::end(const ProcId& id, const Failure& why) {
-  peers_.erase(procs_.at(id).peer);
-  procs_.erase(id);
-  ended_.remember(id, why);
-  for (auto& [peer_id, peer] : peers_) {
-    if (peer.dialled.erase(id) != 0) send(peer_id, control::Lost{id, why});
+void Agent::announce(Mesh& mesh, std::vector<control::Loss> losses, Duration delay) {
+  // A stop can come while the ranks regroup.
+  for (auto& [id, why] : losses) why.restarting &= mesh.restarts.policy().restarts_max != 0;
+  switchboard_.announce(losses);
+  for (const auto& [id, why] : losses) {
+    if (why.restarting) prepare(mesh, id.rank, delay);
   }
-  if (id != controller_ && --meshes_.at(id.mesh).procs == 0) meshes_.erase(id.mesh);
+  if (mesh.procs.empty()) {
+    output_.merge(mesh.spec.mesh, {});
+    meshes_.erase(MeshId(mesh.spec.mesh));
+  }
+  for (const auto& [id, why] : losses) stop_orphans(id);
+  exit_if_done();
+}
 
-  for (const auto& [other, proc] : procs_) {
-    Mesh* mesh = find(meshes_, other.mesh);
-    if (mesh == nullptr || (mesh->owner != id && id != controller_)) continue;
-    send(proc.peer, control::Stop{"its owner ended"});
-    mesh->kill_deadline = std::min(mesh->kill_deadline, Clock::now() + kOrphanGrace);
-    ticker_.fire_by(mesh->kill_deadline);
+void Agent::end_procs(Mesh& mesh, bool by_force, const std::string& reason) {
+  mesh.restarts.forbid();
+  for (const auto& [rank, proc] : mesh.procs) {
+    const bool backing_off = proc.launch_at != kNever && proc.launch_at > Clock::now();
+    if (!by_force && !backing_off) continue;
+    kill({host_, mesh.spec.mesh, rank}, verdict(Cause::stopped, "was stopped: " + reason));
   }
-  if (procs_.empty()) loop_.stop();
+}
+
+void Agent::kill(const ProcId& id, const Failure& verdict) {
+  Proc& doomed = proc(id);
+  if (!doomed.verdict) doomed.verdict = verdict;
+  doomed.launch_at == kNever ? launcher_.kill(id) : not_started(id, "");
+}
+
+void Agent::hung_up(const ProcId& proc) {
+  if (proc != controller_) return;
+  controller_.reset();
+  switchboard_.announce({{proc, {.report = "the controller has ended"}}});
+  stop_orphans({});
+  exit_if_done();
+}
+
+// Stops the meshes of one owner, or with none, all.
+void Agent::stop_orphans(const std::optional<ProcId>& owner) {
+  for (auto& [id, mesh] : meshes_) {
+    if ((owner && mesh.owner != owner) || mesh.kill_at != kNever) continue;
+    end_procs(mesh, false, "its owner ended");
+    for (const auto& [rank, proc] : mesh.procs) {
+      switchboard_.send({host_, id, rank}, control::Stop{"its owner ended", kOrphanGrace / 2});
+    }
+    mesh.kill_at = Clock::now() + kOrphanGrace;
+    ticker_.fire_by(mesh.kill_at);
+  }
 }
 
 void Agent::tick() {
   const Instant now = Clock::now();
-  const auto has_passed = [&](Instant& deadline) {
-    if (deadline > now) ticker_.fire_by(deadline);
-    return deadline <= now && (deadline = kNever, true);
-  };
   for (auto& [id, mesh] : meshes_) {
-    if (has_passed(mesh.start_deadline)) {
-      kill_mesh(id,
-                {.cause = Cause::never_started,
-                 .report = "did not report in after starting (see host_spawn_ready_timeout and "
-                           "mesh_proc_spawn_max_idle)"},
-                true);
+    if (mesh.kill_at <= now) {
+      end_procs(mesh, true, "its owner ended");
+      mesh.kill_at = now + kOrphanGrace;
     }
-    if (has_passed(mesh.kill_deadline)) {
-      kill_mesh(id, {.report = "was stopped: its owner ended"}, false);
+    ticker_.fire_by(mesh.kill_at);
+    for (auto& [rank, proc] : mesh.procs) {
+      if (proc.launch_at <= now) launch(mesh, rank);
+      if (proc.report_by <= now) {
+        proc.report_by = kNever;
+        kill({host_, id, rank},
+             verdict(
+                 Cause::never_started,
+                 "did not report in (see host_spawn_ready_timeout and mesh_proc_spawn_max_idle)"));
+      }
+      ticker_.fire_by(std::min(proc.launch_at, proc.report_by));
     }
   }
-  early_dials_.remove_if([&](EarlyDial& early) {
-    if (!has_passed(early.deadline)) return false;
-    send(early.peer, control::Lost{early.dial.to, {.report = "the proc mesh does not exist"}});
-    return true;
-  });
+  for (; !unlaunched_.empty(); unlaunched_.pop_front()) {
+    ended(unlaunched_.front().proc, unlaunched_.front().failure);
+  }
+}
+
+void Agent::exit_if_done() {
+  if (!controller_ && meshes_.empty() && output_.flushed()) loop_.stop();
 }
 
 }  // namespace monarch

@@ -1,89 +1,83 @@
 #pragma once
 
-#include <list>
+#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 
-#include "monarch/base/recent.h"
 #include "monarch/host/launcher.h"
+#include "monarch/host/output.h"
+#include "monarch/host/switchboard.h"
+#include "monarch/io/black_box.h"
+#include "monarch/supervision/restarts.h"
 
 namespace monarch {
 
-/// The host agent: starts procs, introduces them to each other and reports their ends. It is the
-/// one authority on whether a proc is alive. It runs on one thread, until its controller has ended
-/// and no proc is left.
-class Agent final : private Launcher::Listener {
+/// The host agent: the one authority on whether a proc is alive, why it ended and whether it gets a
+/// replacement. It runs on one thread, until its controller has ended and no proc is left.
+class Agent final : private Launcher::Listener, private Switchboard::Listener {
  public:
   /// Procs whose owner has ended get this long to clean up before they are killed.
   static constexpr Duration kOrphanGrace = std::chrono::seconds(2);
-  /// A dial can outrun the request for its mesh. After this long, the mesh is taken to be gone.
-  static constexpr Duration kUnknownMeshTimeout = std::chrono::seconds(30);
 
   Agent(HostId host, Fd controller, pid_t controller_pid);
   void run() { loop_.run(); }
 
  private:
-  using PeerId = std::uint64_t;
-  /// Whoever is connected: the controller, a proc, or a process of another controller.
-  struct Peer {
-    std::unique_ptr<Connection> connection;
-    std::optional<ProcId> proc;
-    std::set<ProcId> dialled;
-    bool greeted = false;
-  };
+  /// One incarnation of a rank.
   struct Proc {
-    PeerId peer = 0;
-    std::string name;
+    Fd control;  // its end, until it is launched
+    Instant launch_at = kNever;
+    Instant report_by = kNever;
+    std::unique_ptr<BlackBox> black_box;
     pid_t pid = 0;
+    std::uint64_t oom_kills_before = 0;
     bool reported_in = false;
     std::optional<Failure> verdict;  // known before it has ended
   };
   struct Mesh {
+    control::SpawnProcs spec;
     ProcId owner;
-    std::size_t procs = 0;
-    Duration next_proc_timeout{};
-    Instant start_deadline = kNever;
-    Instant kill_deadline = kNever;
-  };
-  struct EarlyDial {
-    PeerId peer = 0;
-    control::Dial dial;
-    std::vector<Fd> link;
-    Instant deadline;
+    Restarts restarts;
+    std::map<std::uint32_t, Proc> procs;
+    Instant kill_at = kNever;
+    /// In a restart of all ranks together: those that have ended so far, and the back-off.
+    std::vector<control::Loss> regrouping;
+    Duration regroup_delay{};
   };
 
-  PeerId add_peer(Fd socket, std::optional<ProcId> proc);
-  void accept_guests();
-  void read_peer(PeerId id);
-  void handle(PeerId from, control::ToAgent request, std::vector<Fd> fds);
-  void greet(Peer& peer, std::uint32_t version);
-  void spawn(const control::SpawnProcs& request);
-  void dial(PeerId from, const control::Dial& dial, std::vector<Fd> link);
-  void kill_mesh(MeshId mesh, const Failure& verdict, bool only_silent);
-  void send(PeerId to, const control::FromAgent& news, std::vector<Fd> fds = {});
-  void end(const ProcId& id, const Failure& why);
-  void controller_ended();
+  void request(const ProcId& from, control::ToAgent request, std::vector<Fd> fds) override;
+  void hung_up(const ProcId& proc) override;
+  void started(const ProcId& id, pid_t pid) override;
+  void not_started(const ProcId& id, const std::string& reason) override;
+  void exited(const ProcId& id, int status) override;
+
+  void greet(const ProcId& from, std::vector<Fd>& fds);
+  void spawn(const ProcId& from, control::SpawnProcs& spec);
+  void signal(const ProcId& from, const control::SignalProcs& request);
+  void prepare(Mesh& mesh, std::uint32_t rank, Duration delay);
+  void launch(Mesh& mesh, std::uint32_t rank);
+  void end_procs(Mesh& mesh, bool by_force, const std::string& reason);
+  void kill(const ProcId& id, const Failure& verdict);
+  void ended(const ProcId& id, Failure why);
+  void announce(Mesh& mesh, std::vector<control::Loss> losses, Duration delay);
+  void stop_orphans(const std::optional<ProcId>& owner);
   void tick();
+  void exit_if_done();
 
-  void started(const ProcId& proc, pid_t pid) override;
-  void not_started(const ProcId& proc, const std::string& reason) override;
-  void exited(const ProcId& proc, int status) override;
+  Proc& proc(const ProcId& id) { return meshes_.at(id.mesh).procs.at(id.rank); }
 
   HostId host_;
-  ProcId controller_;
+  std::optional<ProcId> controller_;  // until it ends
   EventLoop loop_;
   Timer ticker_;
-  Watch guests_;
   std::optional<Watch> controller_watch_;
+  Switchboard switchboard_;
+  Output output_;
   Launcher launcher_;
-  PeerId last_peer_ = 0;
-  std::map<PeerId, Peer> peers_;
-  std::map<ProcId, Proc> procs_;
   std::map<MeshId, Mesh> meshes_;
-  std::list<EarlyDial> early_dials_;
-  Recent<ProcId, Failure, 65536> ended_;
+  std::deque<control::Loss> unlaunched_;  // ended by the next tick, away from any loop over procs
+  std::uint64_t oom_kills_explained_ = 0;
 };
 
 }  // namespace monarch

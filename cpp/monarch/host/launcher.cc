@@ -29,23 +29,15 @@ Launcher::Launcher(EventLoop& loop, Listener& listener)
   reap_children();
 }
 
-void Launcher::launch(const ProcId& proc, const control::Command& command, Fd control) {
-  pid_t pid = 0;
-  try {
-    if (command.is_template) {
-      Template& source = template_for(command);
-      Packet request;
-      request.fds.push_back(std::move(control));
-      source.connection->send(std::move(request));
-      source.waiting.push_back(proc);
-      return;
-    }
-    const ScopedBinding binding(command.binding);
-    pid = start_process(command, control);
-  } catch (const Error& error) {
-    listener_.not_started(proc, error.what());
+void Launcher::launch(const ProcId& proc, const control::Command& command, std::vector<Fd> fds) {
+  if (command.is_template) {
+    Template& source = template_for(command);
+    source.connection->send({"", std::move(fds)});
+    source.waiting.push_back(proc);
     return;
   }
+  const ScopedBinding binding(command.binding);
+  const pid_t pid = start_process(command, fds.at(0), fds.at(1), fds.at(2));
   procs_[pid] = proc;
   listener_.started(proc, pid);
 }
@@ -54,12 +46,13 @@ void Launcher::kill(const ProcId& proc) {
   for (const auto& [pid, running] : procs_) {
     if (running == proc) ::kill(pid, SIGKILL);
   }
-  for (const Template& source : templates_) {
+  for (Template& source : templates_) {
     if (std::ranges::count(source.waiting, proc) == 0) continue;
     unwanted_.insert(proc);
     // It may be stuck in an import. If others wait for it too, they have their own deadlines.
-    if (std::ranges::all_of(source.waiting, [&](const ProcId& id) { return unwanted_.contains(id); })) {
-      ::kill(source.pid, SIGKILL);
+    if (std::ranges::all_of(source.waiting,
+                            [&](const ProcId& id) { return unwanted_.contains(id); })) {
+      retire(source);
     }
   }
 }
@@ -85,8 +78,14 @@ Launcher::Template& Launcher::template_for(const control::Command& command) {
 
 void Launcher::read_template(Template& source) {
   while (const auto packet = source.connection->receive()) {
-    const auto forked = decode<control::Forked>(packet->bytes);
-    const ProcId proc = source.waiting.at(0);
+    control::Forked forked;
+    try {
+      if (source.waiting.empty()) throw Error(Code::protocol, "an answer to no request");
+      forked = decode<control::Forked>(packet->bytes);
+    } catch (const Error&) {
+      return retire(source);
+    }
+    const ProcId proc = source.waiting.front();
     source.waiting.pop_front();
     const bool unwanted = unwanted_.erase(proc) != 0;
     if (forked.pid == 0) {
@@ -97,6 +96,12 @@ void Launcher::read_template(Template& source) {
     listener_.started(proc, forked.pid);
     if (unwanted) ::kill(forked.pid, SIGKILL);
   }
+}
+
+// It stays listed, under no key, until it is reaped.
+void Launcher::retire(Template& source) {
+  source.key.clear();
+  ::kill(source.pid, SIGKILL);
 }
 
 void Launcher::drop_template(Template& source, const std::string& reason) {

@@ -33,8 +33,8 @@ class Launcher {
 
   Launcher(EventLoop& loop, Listener& listener);
 
-  /// May call the listener before it returns.
-  void launch(const ProcId& proc, const control::Command& command, Fd control);
+  /// `fds` are the proc's control socket, stdout and stderr. Throws `Error` if it cannot begin.
+  void launch(const ProcId& proc, const control::Command& command, std::vector<Fd> fds);
   /// Ends `proc` at once, even if its template has not got to it yet.
   void kill(const ProcId& proc);
 
@@ -48,6 +48,7 @@ class Launcher {
 
   Template& template_for(const control::Command& command);
   void read_template(Template& source);
+  static void retire(Template& source);
   void drop_template(Template& source, const std::string& reason);
   void reap_children();
   void end_strays();

@@ -1,22 +1,22 @@
 #pragma once
 
-#include <sys/wait.h>
-
-#include <array>
+#include <cstdint>
 #include <string>
 
-#include "monarch/base/error.h"
+#include "monarch/io/black_box.h"
 
+// The parts of the report of a proc's death.
 namespace monarch {
 
 /// Completes "the process ..." for a status from `wait`.
-inline std::string describe_exit(int status) {
-  if (WIFEXITED(status)) return text("exited with status ", WEXITSTATUS(status));
-  constexpr std::array kNames{"",     "HUP",  "INT",  "QUIT", "ILL",  "TRAP", "ABRT", "BUS",
-                              "FPE",  "KILL", "USR1", "SEGV", "USR2", "PIPE", "ALRM", "TERM"};
-  const auto signal = static_cast<std::size_t>(WTERMSIG(status));
-  return signal < kNames.size() ? text("was killed by SIG", kNames.at(signal))
-                                : text("was killed by signal ", signal);
-}
+std::string describe_exit(int status);
+/// Like " during trainer.step". Empty if it was idle.
+std::string describe_activity(const BlackBox& box);
+/// The user's frames from a crash handler's text, and the last output, indented under a headline.
+std::string describe_remains(const BlackBox& box, const std::string& last_output);
+
+/// How many processes the kernel has killed for lack of memory: in this process's control group
+/// where that is visible, and otherwise on the machine.
+std::uint64_t out_of_memory_kills();
 
 }  // namespace monarch

@@ -117,7 +117,10 @@ void Connection::flush() {
     const ssize_t size =
         send_with(watch_.fd(), std::span(packet.bytes).subspan(sent_), packet.fds, MSG_DONTWAIT);
     if (size < 0 && errno == EAGAIN) {
-      watch_.when_writable([this] { flush(); });
+      watch_.when_writable([this] {
+        flush();
+        if (flushed() && on_flushed_) on_flushed_();
+      });
       return;
     }
     if (size < 0) {
@@ -151,6 +154,7 @@ std::optional<Packet> Connection::receive() {
   const Prefix prefix = prefix_of(input_);
   // Descriptors come with a packet's first byte, unless this process has run out of them.
   if (prefix.bytes > kPacketBytesMax || prefix.fds > input_fds_.size()) {
+    failed_ = true;
     close();
     return {};
   }
@@ -171,9 +175,13 @@ void Connection::close() {
   input_.clear();
 }
 
-std::string read_packet(int socket) {
+Packet read_packet(int socket) {
   std::deque<Fd> fds;
-  return read_exactly(socket, prefix_of(read_exactly(socket, sizeof(Prefix), fds)).bytes, fds);
+  const Prefix prefix = prefix_of(read_exactly(socket, sizeof(Prefix), fds));
+  Packet packet{read_exactly(socket, prefix.bytes, fds), {}};
+  if (fds.size() != prefix.fds) throw Error(Code::system, "a packet lost its descriptors");
+  for (Fd& fd : fds) packet.fds.push_back(std::move(fd));
+  return packet;
 }
 
 void write_packet(int socket, const std::string& bytes) {
@@ -184,19 +192,12 @@ void write_packet(int socket, const std::string& bytes) {
   }
 }
 
-std::size_t await_descriptors(int socket) {
+std::size_t await_empty_packets(int socket) {
   pollfd input{socket, POLLIN, 0};
   TEMP_FAILURE_RETRY(poll(&input, 1, -1));
   int bytes = 0;
   or_throw(ioctl(socket, FIONREAD, &bytes), "read from the host agent");
   return static_cast<std::size_t>(bytes) / sizeof(Prefix);
-}
-
-Fd read_descriptor(int socket) {
-  std::deque<Fd> fds;
-  read_exactly(socket, sizeof(Prefix), fds);
-  if (fds.empty()) throw Error(Code::protocol, "a packet lacks its descriptor");
-  return std::move(fds.front());
 }
 
 }  // namespace monarch

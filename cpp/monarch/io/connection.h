@@ -32,7 +32,11 @@ class Connection {
   void send(Packet packet);
   std::optional<Packet> receive();
   bool closed() const { return closed_; }
+  /// It closed because a packet was too long, or this process had no room for its descriptors.
+  bool failed() const { return failed_; }
   bool flushed() const { return outgoing_.empty(); }
+  /// Calls back whenever a queue that had built up is empty again.
+  void on_flushed(std::function<void()> callback) { on_flushed_ = std::move(callback); }
   /// Ends the connection for the peer even if a forked child holds a copy of the socket.
   void close();
 
@@ -43,19 +47,20 @@ class Connection {
 
   Watch watch_;
   std::function<void()> on_readable_;
+  std::function<void()> on_flushed_;
   std::deque<Packet> outgoing_;
   std::size_t sent_ = 0;  // of the first outgoing packet
   std::string input_;
   std::deque<Fd> input_fds_;
   bool closed_ = false;
+  bool failed_ = false;
 };
 
-/// Blocking forms, for a process that has no event loop yet. They handle no descriptors.
-std::string read_packet(int socket);
+/// Blocking forms, for a thread without an event loop. They throw if the peer has closed.
+Packet read_packet(int socket);
 void write_packet(int socket, const std::string& bytes);
-/// For packets that have no bytes and one descriptor. `await_descriptors` takes none, and returns
-/// how many are waiting: 0 if the peer has closed the socket.
-std::size_t await_descriptors(int socket);
-Fd read_descriptor(int socket);
+/// Waits for packets that have no bytes. Takes none, and returns how many there are: 0 if the peer
+/// has closed the socket.
+std::size_t await_empty_packets(int socket);
 
 }  // namespace monarch

@@ -45,6 +45,13 @@ Fd Fd::duplicate() const {
   return Fd(or_throw(fcntl(fd_, F_DUPFD_CLOEXEC, 0), "duplicate a descriptor"));
 }
 
+std::pair<Fd, Fd> make_pipe() {
+  std::array<int, 2> fds{};
+  or_throw(pipe2(fds.data(), O_CLOEXEC), "open a pipe");
+  fcntl(fds[0], F_SETFL, O_NONBLOCK);
+  return {Fd(fds[0]), Fd(fds[1])};
+}
+
 std::pair<Fd, Fd> socket_pair() {
   std::array<int, 2> fds{};
   or_throw(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, fds.data()), "open a socket pair");
@@ -100,6 +107,8 @@ Mapping::Mapping(const Fd& memory, std::size_t size_min, Mode mode) {
 
 Mapping::~Mapping() { munmap(data_, size_); }
 
-void Mapping::populate(std::size_t size) const { madvise(data_, size, kPopulateWrite); }
+void Mapping::populate(std::size_t offset, std::size_t size) const {
+  madvise(data_ + offset, size, kPopulateWrite);
+}
 
 }  // namespace monarch

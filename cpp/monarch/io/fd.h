@@ -28,6 +28,8 @@ class Fd {
   int fd_ = -1;
 };
 
+/// The end to read, which never blocks, and the end to write.
+std::pair<Fd, Fd> make_pipe();
 std::pair<Fd, Fd> socket_pair();
 /// Abstract Unix sockets leave no file behind, but have no permissions either, so both ends check
 /// that the other belongs to this user. `accept_local` is empty if nobody acceptable is waiting.
@@ -57,8 +59,8 @@ class Mapping {
 
   char* data() const { return data_; }
   std::size_t size() const { return size_; }
-  /// Makes the first `size` bytes resident in one step, which is faster than a fault for each page.
-  void populate(std::size_t size) const;
+  /// Makes pages resident in one step, which is faster than a fault for each.
+  void populate(std::size_t offset, std::size_t size) const;
 
  private:
   char* data_;

@@ -54,9 +54,12 @@ Forks& forks() {
 
 }  // namespace
 
-pid_t start_process(const control::Command& command, const Fd& control) {
+pid_t start_process(const control::Command& command, const Fd& control, const Fd& out,
+                    const Fd& err) {
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
+  if (out) posix_spawn_file_actions_adddup2(&actions, out.get(), STDOUT_FILENO);
+  if (err) posix_spawn_file_actions_adddup2(&actions, err.get(), STDERR_FILENO);
   posix_spawn_file_actions_adddup2(&actions, control.get(), control::kDescriptor);
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   for (const int fd : numbered_entries("/proc/self/fd")) {
@@ -90,6 +93,14 @@ pid_t start_process(const control::Command& command, const Fd& control) {
 }
 
 void reap(pid_t child) { TEMP_FAILURE_RETRY(waitpid(child, nullptr, 0)); }
+
+void await_stopped(pid_t child) {
+  for (int tries = 0; tries < 1000; ++tries, usleep(1000)) {
+    siginfo_t state{};
+    waitid(P_PID, child, &state, WSTOPPED | WEXITED | WNOWAIT | WNOHANG);
+    if (state.si_pid != 0) return;
+  }
+}
 
 void adopt_orphans() { or_throw(prctl(PR_SET_CHILD_SUBREAPER, 1), "become a subreaper"); }
 

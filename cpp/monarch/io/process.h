@@ -12,10 +12,15 @@
 namespace monarch {
 
 /// Runs `command` in a session of its own, with default signal handling, no input, and `control`
-/// as its only other descriptor beyond the standard ones. Throws `Error` if it cannot start.
-pid_t start_process(const control::Command& command, const Fd& control);
+/// as its only descriptor beyond the standard ones. Without `out` and `err` it shares ours.
+/// Throws `Error` if it cannot start.
+pid_t start_process(const control::Command& command, const Fd& control, const Fd& out = {},
+                    const Fd& err = {});
 /// Waits for a child, which somebody else may already have reaped.
 void reap(pid_t child);
+
+/// Waits, for a second at most, until a child that was sent SIGSTOP has stopped or ended.
+void await_stopped(pid_t child);
 
 /// Makes orphaned descendants children of this process, so that it can find and end them.
 void adopt_orphans();

@@ -5,10 +5,22 @@
 #include <future>
 #include <list>
 
+#include "monarch/io/process.h"
 #include "monarch/wire/codec.h"
 
 namespace monarch {
 namespace {
+
+// Call it in a `catch`.
+std::string describe_exception() {
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    return error.what();
+  } catch (...) {
+    return "an exception that is not a std::exception";
+  }
+}
 
 Delivery next_mail(Runtime& runtime, InboxId inbox) {
   std::optional<Delivery> next;
@@ -29,9 +41,9 @@ void answer(Actor& actor, Context& context, const Delivery& request) {
   try {
     const std::string result = actor.handle(context, route.method, request.message.body.view());
     if (header.call != kNoCall) reply(Status::value, result);
-  } catch (const std::exception& error) {
+  } catch (...) {
     if (header.call == kNoCall) throw;
-    reply(Status::raised, error.what());
+    reply(Status::raised, describe_exception());
   }
 }
 
@@ -42,12 +54,13 @@ void read_mail(Actor& actor, Context& context) {
     if (message.header.kind == Kind::stop) return;
     if (message.header.kind == Kind::request) answer(actor, context, mail);
     if (message.header.kind == Kind::returned) {
-      throw Error(Code::unreachable, "undeliverable message: ",
-                  decode<Returned>(message.route).reason);
+      throw Error(Code::unreachable,
+                  "undeliverable message: ", decode<Returned>(message.route).reason);
     }
     if (message.header.kind == Kind::failed) {
       const auto failure = decode<Failure>(message.route);
-      if (!actor.supervise(context, failure)) throw Error(Code::unreachable, failure.report);
+      if (!failure.restarting && !actor.supervise(context, failure))
+        throw Error(Code::unreachable, failure.report);
     }
   }
 }
@@ -62,14 +75,16 @@ void run_actor(const std::shared_ptr<Runtime>& runtime, const ActorTypes& types,
     if (factory == nullptr) throw Error(Code::invalid_argument, "no actor type ", birth.type);
     actor = (*factory)(context, std::exchange(spawn.body, {}).view());
     read_mail(*actor, context);
-  } catch (const std::exception& error) {
+  } catch (...) {
     runtime->lock()->actors.fail(
         context.actor,
         {.cause = Cause::error,
-         .report = text("actor ", birth.name, home.to_string(), " failed: ", error.what()),
+         .report = text("actor ", birth.name, home.to_string(), " failed: ", describe_exception()),
+         .summary = describe_exception(),
+         .host = host_name(),
          .pid = getpid()});
   }
-  const auto stopped = runtime->lock()->owned.stop_all(context.actor, "its owner ended");
+  const auto stopped = runtime->lock()->actors.stop_owned(context.actor);
   runtime->wait(signal_of(stopped->id), {}, [&](Node&) { return stopped->done; });
   runtime->lock()->actors.begin_cleanup(context.actor);
   actor.reset();
@@ -83,6 +98,7 @@ void serve_if_proc(const ActorTypes& types) {
   if (std::getenv(control::kDescriptorVariable) == nullptr) return;
   unsetenv(control::kDescriptorVariable);
   const auto runtime = Runtime::join(Fd(control::kDescriptor)).first;
+  setvbuf(stdout, nullptr, _IOLBF, 0);
   std::list<std::future<void>> actors;
   for (;;) {
     Message mail = next_mail(*runtime, kRootInbox).message;

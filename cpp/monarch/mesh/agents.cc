@@ -9,10 +9,10 @@ namespace monarch {
 Agents::Agents(EventLoop& loop, OnPacket on_packet, OnClosed on_closed)
     : loop_(loop), on_packet_(std::move(on_packet)), on_closed_(std::move(on_closed)) {}
 
-void Agents::add(HostId host, Fd socket) {
+void Agents::add(HostId host, Fd socket, std::vector<Fd> with_hello) {
   connections_[host] =
       std::make_unique<Connection>(loop_, std::move(socket), [this, host] { read(host); });
-  send(host, control::Hello{kWireVersion});
+  send(host, control::Hello{kWireVersion}, std::move(with_hello));
 }
 
 void Agents::send(HostId host, const control::ToAgent& request, std::vector<Fd> fds) {

@@ -18,7 +18,8 @@ class Agents {
 
   Agents(EventLoop& loop, OnPacket on_packet, OnClosed on_closed);
 
-  void add(HostId host, Fd socket);
+  void add(HostId host, Fd socket, std::vector<Fd> with_hello = {});
+  bool is_connected(HostId host) const { return connections_.contains(host); }
   /// Connects first if need be. Throws `Error` if that fails.
   void send(HostId host, const control::ToAgent& request, std::vector<Fd> fds = {});
   bool flushed() const;

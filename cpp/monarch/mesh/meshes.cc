@@ -10,7 +10,16 @@ namespace monarch {
 namespace {
 
 Future stop_mesh(const Context& context, const Members& members) {
-  return {context.runtime, context.runtime->lock()->owned.stop(owned_id(members), "by its owner")};
+  const auto node = context.runtime->lock();
+  return {context.runtime, node->owned.stop(owned_id(members), node->stop_request("by its owner"))};
+}
+
+void print_output(const std::shared_ptr<Runtime>& runtime) {
+  while (const auto output = runtime->next_output()) {
+    std::FILE* stream = output->is_error ? stderr : stdout;
+    std::fwrite(output->text.data(), 1, output->text.size(), stream);
+    std::fflush(stream);
+  }
 }
 
 }  // namespace
@@ -34,7 +43,14 @@ ActorMesh::ActorMesh(Context context, Members members)
     : context_(std::move(context)), members_(std::make_shared<Members>(std::move(members))) {}
 
 ActorMesh ActorMesh::view(Shape shape) const {
-  return {context_, {members_->host, members_->mesh, std::move(shape), members_->inbox}};
+  const Slice& own = members_->view.slice();
+  const Slice& asked = shape.slice();
+  if (asked.count() == 0 || !own.position(asked.offset()) ||
+      !own.position(asked.get(asked.count() - 1))) {
+    throw Error(Code::invalid_argument, shape.to_string(), " is empty or is not a view of ",
+                members_->view.to_string());
+  }
+  return {context_, members_->with_view(std::move(shape))};
 }
 
 Message ActorMesh::request(const std::string& method, std::string_view argument) const {
@@ -59,37 +75,44 @@ void ActorMesh::broadcast(const std::string& method, std::string_view argument) 
 
 Future ActorMesh::stop() const { return stop_mesh(context_, *members_); }
 
-ProcMesh::ProcMesh(Context owner, const std::string& name, const Extent& extent)
+ProcMesh::ProcMesh(Context owner, const std::string& name, const Extent& extent,
+                   const control::Restart& restart)
     : context_(std::move(owner)) {
   const std::string program = std::filesystem::read_symlink("/proc/self/exe");
   const control::Command command{.program = program,
                                  .arguments = {program},
                                  .environment = environment_variables(),
                                  .directory = std::filesystem::current_path()};
-  members_ = context_.runtime->spawn_procs(context_.actor,
-                                           {.name = name, .extent = extent, .commands = {command}});
+  members_ = context_.runtime->spawn_procs(
+      context_.actor, {.name = name, .extent = extent, .commands = {command}, .restart = restart});
 }
 
 ActorMesh ProcMesh::spawn(const std::string& name, const std::string& type,
                           std::string_view argument) const {
   const Buffer body = context_.runtime->body_of(argument);
   Members actors = members_;
-  actors.inbox = context_.runtime->lock()->owned.spawn_actors(context_.actor, name, type, members_, body);
+  actors.inbox =
+      context_.runtime->lock()->owned.spawn_actors(context_.actor, name, type, members_, body);
   return {context_, std::move(actors)};
 }
 
 Future ProcMesh::stop() const { return stop_mesh(context_, members_); }
 
 Controller::Controller(const std::string& agent_program, const Limits& limits)
-    : context_{.runtime = Runtime::start(agent_program, limits)} {}
+    : context_{.runtime = Runtime::start(agent_program, limits)},
+      printer_(print_output, context_.runtime) {}
 
 Controller::~Controller() {
   const std::string reason = "the controller is exiting";
-  context_.runtime->lock()->stop_proc(reason);
+  {
+    const auto node = context_.runtime->lock();
+    node->stop_proc(node->stop_request(reason));
+  }
   while (const auto failure = next_failure(kNever)) {
     std::fprintf(stderr, "monarch: unhandled failure: %s\n", failure->report.c_str());
   }
   context_.runtime->close(reason);
+  printer_.join();
 }
 
 std::optional<Failure> Controller::next_failure(Instant deadline) {
@@ -102,6 +125,7 @@ std::optional<Failure> Controller::next_failure(Instant deadline) {
         failure = {Cause::undeliverable,
                    "undeliverable message: " + decode<Returned>(message.route).reason};
       }
+      if (failure && failure->restarting) failure.reset();
       if (failure || message.header.kind == Kind::stop) return true;
     }
     return false;

@@ -47,7 +47,8 @@ class ActorMesh {
 class ProcMesh {
  public:
   /// Starts procs on this host that run this same executable, which must call `serve_if_proc`.
-  ProcMesh(Context owner, const std::string& name, const Extent& extent);
+  ProcMesh(Context owner, const std::string& name, const Extent& extent,
+           const control::Restart& restart = {});
 
   ActorMesh spawn(const std::string& name, const std::string& type,
                   std::string_view argument = {}) const;
@@ -74,6 +75,7 @@ class Controller {
 
  private:
   Context context_;
+  std::thread printer_;
 };
 
 }  // namespace monarch

@@ -16,6 +16,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration kInterruptInterval = 100ms;
+constexpr Duration kCatchUpTimeout = 100ms;
 // How long a closing proc waits for peers to take its last messages. Then they are lost.
 constexpr Duration kFlushTimeout = 5s;
 
@@ -36,6 +37,15 @@ std::thread thread_without_signals(std::function<void()> body) {
   return thread;
 }
 
+void clamp(std::uint64_t& /*bytes*/) {}
+void clamp(Duration& timeout) { timeout = std::min<Duration>(timeout, std::chrono::years(10)); }
+
+// So that sums of time-outs fit in an `Instant`.
+Limits clamped(Limits limits) {
+  std::apply([](auto&... field) { (clamp(field), ...); }, limits.fields());
+  return limits;
+}
+
 // A forked child must leave alone what it shares with its parent.
 void destroy(Runtime* runtime) {
   if (!runtime->was_forked()) delete runtime;
@@ -52,25 +62,28 @@ std::shared_ptr<Runtime> Runtime::start(const std::string& agent_program, const 
                                      .environment = environment_variables(),
                                      .directory = "/"},
                                     theirs);
-  return {new Runtime({HostId{id}, control::kControllerMesh, 0}, limits, std::move(ours), agent),
-          destroy};
+  return {
+      new Runtime({HostId{id}, control::kControllerMesh, 0}, limits, std::move(ours), agent, {}),
+      destroy};
 }
 
 std::pair<std::shared_ptr<Runtime>, std::string> Runtime::join(Fd control) {
   fcntl(control.get(), F_SETFD, FD_CLOEXEC);
   // While this proc lives, its descendants stay its own. So the agent can end every stray it finds.
   adopt_orphans();
-  const std::string packet = read_packet(control.get());
-  if (const auto version = Reader(packet).get<std::uint32_t>(); version != kWireVersion) {
+  Packet packet = read_packet(control.get());
+  if (const auto version = Reader(packet.bytes).get<std::uint32_t>(); version != kWireVersion) {
     throw Error(Code::protocol, "this proc speaks version ", kWireVersion,
                 " of the protocol and its host agent ", version, ": install the same monarch-cpp");
   }
-  auto welcome = decode<control::Welcome>(packet);
-  return {std::shared_ptr<Runtime>(new Runtime(welcome.proc, welcome.limits, std::move(control), 0), destroy),
+  auto welcome = decode<control::Welcome>(packet.bytes);
+  return {std::shared_ptr<Runtime>(new Runtime(welcome.proc, welcome.limits, std::move(control), 0,
+                                               std::move(packet.fds.at(0))),
+                                   destroy),
           std::move(welcome.setup)};
 }
 
-Runtime::Runtime(const ProcId& self, const Limits& limits, Fd control, int agent_pid)
+Runtime::Runtime(const ProcId& self, const Limits& limits, Fd control, int agent_pid, Fd black_box)
     : self_(self),
       agent_pid_(agent_pid),
       fork_depth_(fork_depth()),
@@ -80,9 +93,15 @@ Runtime::Runtime(const ProcId& self, const Limits& limits, Fd control, int agent
       agents_(loop_, std::bind_front(&Runtime::hear, this),
               std::bind_front(&Runtime::lose_host, this)),
       network_(loop_, self, *this),
-      node_(*this, self, IdSource(random_number()), limits) {
+      node_(*this, self, IdSource(random_number()), clamped(limits)) {
   allow_many_descriptors();
-  agents_.add(self.host, std::move(control));
+  std::vector<Fd> with_hello;
+  if (black_box) {
+    black_box_.emplace(std::move(black_box));
+  } else {
+    std::tie(output_, with_hello.emplace_back()) = socket_pair();
+  }
+  agents_.add(self.host, std::move(control), std::move(with_hello));
   io_thread_ = thread_without_signals([this] { loop_.run(); });
 }
 
@@ -109,9 +128,10 @@ void Runtime::settle() {
       to_self_.pop_front();
       node_.receive(self_, std::move(message));
     } else {
-      const control::Lost lost = std::move(losses_.front());
+      const control::Loss lost = std::move(losses_.front());
       losses_.pop_front();
       network_.drop(lost.proc);
+      if (lost.failure.restarting) tell_agent(lost.proc.host, control::Heard{lost.proc});
       node_.proc_lost(lost.proc, lost.failure);
     }
   }
@@ -139,7 +159,7 @@ void Runtime::watch(Signal signal, const std::shared_ptr<Watcher>& watcher) {
   watchers_.add(signal, watcher);
 }
 
-Buffer Runtime::allocate(std::size_t size) {
+Buffer Runtime::allocate(std::size_t size, void (*interrupt)()) {
   if (size < SegmentPool::kBytesMin) return Buffer::allocate(size);
   std::optional<SegmentPool::Allocation> pooled;
   {
@@ -149,7 +169,10 @@ Buffer Runtime::allocate(std::size_t size) {
     trimmer_.fire_by(now() + SegmentPool::kIdleTimeout);
   }
   if (!pooled) return Buffer::allocate(size);
-  if (pooled->untouched) pooled->untouched->populate(size);
+  for (std::size_t done = 0; pooled->untouched && done < size; done += kStepBytes) {
+    if (done != 0 && interrupt != nullptr) interrupt();
+    pooled->untouched->populate(done, std::min(kStepBytes, size - done));
+  }
   return std::move(pooled->buffer);
 }
 
@@ -167,12 +190,72 @@ Members Runtime::spawn_procs(InboxId owner, control::SpawnProcs request) {
   control::check_proc_count(request.extent);
   const Access node = lock();
   request.mesh = node->around.ids.next<MeshId>();
-  request.owner = self_;
   request.limits = node->around.limits;
-  Members procs{self_.host, request.mesh, Shape(request.extent)};
+  Members procs{self_.host, request.mesh, Shape(request.extent), kRootInbox,
+                request.restart.restarts_max != 0};
   agents_.send(self_.host, request);
   node->owned.adopt_procs(owner, request.name, procs);
   return procs;
+}
+
+// An agent that is gone has nothing left to do, and its end is reported by other means.
+void Runtime::tell_agent(HostId host, const control::ToAgent& request) {
+  if (agents_.is_connected(host)) agents_.send(host, request);
+}
+
+template <class Request>
+std::shared_ptr<Call> Runtime::ask_agent(HostId host, Request request) {
+  const Access node = lock();
+  request.call = node->around.ids.next<CallId>();
+  auto call = std::make_shared<Call>(Call{.id = request.call, .done = !agents_.is_connected(host)});
+  if (!call->done) asked_[request.call] = {host, call};
+  tell_agent(host, request);
+  return call;
+}
+
+void Runtime::answered(CallId call) {
+  const auto entry = asked_.extract(call);
+  if (!entry) return;
+  entry.mapped().second->done = true;
+  notify(signal_of(call));
+}
+
+std::shared_ptr<Call> Runtime::signal_procs(const Members& procs, int signal) {
+  if (procs.host != self_.host) {
+    throw Error(Code::invalid_argument, "these procs belong to another controller");
+  }
+  control::SignalProcs request{.mesh = procs.mesh, .signal = signal};
+  for (Index i = 0; i < procs.count(); ++i) request.ranks.push_back(procs.at(i).proc.rank);
+  return ask_agent(procs.host, std::move(request));
+}
+
+void Runtime::merge_lines(const Members& procs, Duration window) {
+  const Access access = lock();
+  tell_agent(procs.host, control::MergeLines{procs.mesh, window});
+}
+
+std::shared_ptr<Call> Runtime::flush_output() {
+  if (!output_) return std::make_shared<Call>(Call{.done = true});
+  return ask_agent(self_.host, control::FlushOutput{});
+}
+
+void Runtime::catch_up_on_output() {
+  if (const Access access = lock(); !output_ || !asked_.empty()) return;
+  const auto flush = ask_agent(self_.host, control::FlushOutput{.ends_merging_windows = false});
+  wait(signal_of(flush->id), {now() + kCatchUpTimeout}, [&](Node&) { return flush->done; });
+}
+
+std::optional<control::Output> Runtime::next_output() {
+  try {
+    for (;;) {
+      auto output = decode<control::Output>(read_packet(output_.get()).bytes);
+      if (output.flushed == kNoCall) return output;
+      const Access access = lock();
+      answered(output.flushed);
+    }
+  } catch (const Error&) {
+    return {};  // the agent has ended
+  }
 }
 
 void Runtime::close(const std::string& reason) {
@@ -186,11 +269,12 @@ void Runtime::close(const std::string& reason) {
     }
     {
       const Access node = lock();
-      if (agent_pid_ == 0) agents_.send(self_.host, control::Leaving{reason});
+      if (agent_pid_ == 0) tell_agent(self_.host, control::Leaving{reason});
       agents_.close_all();
       const Failure stopped{.report = text("the runtime has shut down: ", reason)};
       for (const ProcId& peer : network_.drop_all({})) node->proc_lost(peer, stopped);
       node->close(stopped);
+      while (!asked_.empty()) answered(asked_.begin()->first);
     }
     loop_.stop();
     io_thread_.join();
@@ -214,11 +298,20 @@ void Runtime::notify(Signal signal) {
   watchers_.fire(signal);
 }
 
-void Runtime::kill_procs(HostId host, MeshId mesh) {
-  agents_.send(host, control::KillProcs{mesh});
+void Runtime::end_procs(HostId host, MeshId mesh, bool by_force) {
+  tell_agent(host, control::EndProcs{mesh, by_force});
 }
 
-void Runtime::warn(const std::string& line) { std::fprintf(stderr, "monarch: %s\n", line.c_str()); }
+void Runtime::show_activity(InboxId actor, std::string_view name, std::string_view method) {
+  if (black_box_) black_box_->record(actor, name, method);
+}
+
+void Runtime::forget_activity(InboxId actor) {
+  if (black_box_) black_box_->forget(actor);
+}
+
+// Through the agent, because a write to a full stderr would block with the lock held.
+void Runtime::warn(const std::string& line) { tell_agent(self_.host, control::Warn{line}); }
 
 void Runtime::deliver(const ProcId& from, Message message) {
   node_.receive(from, std::move(message));
@@ -229,17 +322,26 @@ void Runtime::dial(const ProcId& to, std::vector<Fd> link) {
 }
 
 void Runtime::broken(const ProcId& peer, const std::string& reason) {
-  losses_.push_back(
-      {peer, {.cause = Cause::died, .report = text("the proc cannot be reached: ", reason)}});
+  // A proc that its owner cannot reach could never be stopped. The agent will report its end.
+  if (node_.owned.owns(peer.mesh) && agents_.is_connected(peer.host)) {
+    tell_agent(peer.host, control::EndProc{peer, "its owner lost the link to it: " + reason});
+    return;
+  }
+  losses_.push_back({peer,
+                     {.cause = Cause::died,
+                      .report = text("the proc cannot be reached: ", reason),
+                      .summary = "could not be reached"}});
 }
 
 void Runtime::hear(control::FromAgent news, std::vector<Fd> fds) {
   if (const auto* dialled = std::get_if<control::Dial>(&news)) {
     network_.accept(dialled->from, std::move(fds));
-  } else if (auto* lost = std::get_if<control::Lost>(&news)) {
-    losses_.push_back(std::move(*lost));
+  } else if (const auto* lost = std::get_if<control::Lost>(&news)) {
+    losses_.insert(losses_.end(), lost->losses.begin(), lost->losses.end());
+  } else if (const auto* stop = std::get_if<control::Stop>(&news)) {
+    node_.stop_proc({stop->reason, stop->timeout, true});
   } else {
-    node_.stop_proc(std::get<control::Stop>(news).reason);
+    answered(std::get<control::Done>(news).call);
   }
   settle();
 }
@@ -249,9 +351,15 @@ void Runtime::lose_host(HostId host) {
     end_descendants();
     _exit(1);
   }
-  const Failure why{.cause = Cause::died,
-                    .report = text("the host agent on ", host_name(), " ended, and its procs with it")};
+  const Failure why{
+      .cause = Cause::died,
+      .report = text("the host agent on ", host_name(), " ended, and its procs with it"),
+      .summary = "the host agent ended",
+      .host = host_name()};
   for (const ProcId& peer : network_.drop_all(host)) node_.proc_lost(peer, why);
+  for (const auto& [call, asked] : std::map(asked_)) {
+    if (asked.first == host) answered(call);
+  }
 }
 
 }  // namespace monarch

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "monarch/base/error.h"
+#include "monarch/io/black_box.h"
 #include "monarch/mesh/agents.h"
 #include "monarch/mesh/watchers.h"
 #include "monarch/supervision/node.h"
@@ -28,6 +29,8 @@ struct Patience {
 /// nobody is waiting for.
 class Runtime final : private Environment, private LocalNetwork::Listener {
  public:
+  /// Work on a large message is interrupted after each step of this size.
+  static constexpr std::size_t kStepBytes = 64U << 20U;
   /// A waiting thread stays awake for this long, which covers the round trip of a small call.
   static constexpr Duration kPollWindow = std::chrono::microseconds(60);
 
@@ -66,7 +69,7 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   void watch(Signal signal, const std::shared_ptr<Watcher>& watcher);
 
   /// Memory for one message's body, shared if that is worth it. Throws if it is too large to send.
-  Buffer allocate(std::size_t size);
+  Buffer allocate(std::size_t size, void (*interrupt)() = nullptr);
   Buffer body_of(std::string_view bytes);
   /// Blocks until flow control lets `message` go to `audience`, and then calls `send(node)`.
   /// Throws `mailbox_full` after `send_timeout` without progress.
@@ -74,6 +77,19 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   auto when_room(const Audience& audience, const Message& message, void (*interrupt)(), Send send);
   /// Starts procs on this host and returns at once. Throws if the mesh is empty or too large.
   Members spawn_procs(InboxId owner, control::SpawnProcs request);
+  /// Done when the procs have been sent `signal`, and for SIGSTOP, have stopped.
+  std::shared_ptr<Call> signal_procs(const Members& procs, int signal);
+  void merge_lines(const Members& procs, Duration window);
+
+  /// In the controller, one thread must pass on the procs' output until this is empty, which is
+  /// after `close` has begun. While it does not, procs that print a lot wait.
+  std::optional<control::Output> next_output();
+  /// Done when that thread has dealt with all that was written before. In a proc, done at once.
+  std::shared_ptr<Call> flush_output();
+  /// Waits briefly for the same, unless output is known to be lagging.
+  void catch_up_on_output();
+  /// What a crash handler writes to this descriptor goes into the report of this proc's death.
+  int crash_descriptor() const { return black_box_ ? black_box_->fd() : -1; }
 
   /// Sends what is still unsent and lets go of everything. A controller's procs have all ended when
   /// it returns. For a graceful end, call `Node::stop_proc` and wait for the root's `stop` first.
@@ -85,20 +101,27 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   bool was_forked() const;
 
  private:
-  Runtime(const ProcId& self, const Limits& limits, Fd control, int agent_pid);
+  Runtime(const ProcId& self, const Limits& limits, Fd control, int agent_pid, Fd black_box);
 
   Instant now() override { return Clock::now(); }
   void transmit(const ProcId& to, Message message) override;
   void notify(Signal signal) override;
   void tick_by(Instant when) override { ticker_.fire_by(when); }
-  void kill_procs(HostId host, MeshId mesh) override;
+  void end_procs(HostId host, MeshId mesh, bool by_force) override;
+  void show_activity(InboxId actor, std::string_view name, std::string_view method) override;
+  void forget_activity(InboxId actor) override;
   void warn(const std::string& line) override;
   void deliver(const ProcId& from, Message message) override;
   void dial(const ProcId& to, std::vector<Fd> link) override;
+  void hung_up(const ProcId& peer) override { node_.proc_dying(peer); }
   void broken(const ProcId& peer, const std::string& reason) override;
 
   void hear(control::FromAgent news, std::vector<Fd> fds);
   void lose_host(HostId host);
+  void tell_agent(HostId host, const control::ToAgent& request);
+  template <class Request>
+  std::shared_ptr<Call> ask_agent(HostId host, Request request);
+  void answered(CallId call);
   void trim_pool();
   void settle();
   bool sleep(Signal signal, std::uint32_t epoch, const Patience& patience);
@@ -114,9 +137,13 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   Watchers watchers_{network_.board()};
   Node node_;
   std::deque<Message> to_self_;
-  std::deque<control::Lost> losses_;
+  std::deque<control::Loss> losses_;
+  std::map<CallId, std::pair<HostId, std::shared_ptr<Call>>> asked_;
+  std::optional<BlackBox> black_box_;  // in a proc
+  Fd output_;                          // in the controller
   std::once_flag closing_;
-  const std::shared_ptr<Call> closed_ = std::make_shared<Call>(Call{.id = node_.around.ids.next<CallId>()});
+  const std::shared_ptr<Call> closed_ =
+      std::make_shared<Call>(Call{.id = node_.around.ids.next<CallId>()});
   std::thread io_thread_;
 };
 
@@ -156,7 +183,7 @@ auto Runtime::when_room(const Audience& audience, const Message& message, void (
           return node.outbox.has_room(audience, message) ||
                  node.outbox.progress(audience) != progress;
         })) {
-      throw Error(Code::mailbox_full, "the receiver has read nothing for ", in_seconds(timeout),
+      throw Error(Code::mailbox_full, "the receiver has made no room for ", in_seconds(timeout),
                   " s and this process's send queue is full: send more slowly, or raise "
                   "send_queue_bytes or send_timeout");
     }

@@ -5,7 +5,9 @@
 namespace monarch {
 
 Channel::Channel(std::shared_ptr<Runtime> runtime, bool once)
-    : runtime_(std::move(runtime)), inbox_(runtime_->lock()->around.ids.next<InboxId>()), once_(once) {
+    : runtime_(std::move(runtime)),
+      inbox_(runtime_->lock()->around.ids.next<InboxId>()),
+      once_(once) {
   runtime_->lock()->inboxes.open(inbox_);
 }
 
@@ -57,6 +59,12 @@ Signal Ticket::signal() const {
   return channel_ ? signal_of(channel_->inbox_) : signal_of(call_->id);
 }
 
+void Ticket::watch(const std::shared_ptr<Watcher>& watcher) const {
+  runtime_->watch(signal(), watcher);
+  // An ended call signals no more, so the request would stay for ever.
+  if (const auto node = runtime_->lock(); call_->done) node->around.environment.notify(signal());
+}
+
 bool Ticket::cancel() const {
   const auto node = runtime_->lock();
   if (call_->done || call_->replies.size() >= needed_) return false;
@@ -64,6 +72,22 @@ bool Ticket::cancel() const {
   call_->done = call_->cancelled = true;
   node->around.environment.notify(signal());
   return true;
+}
+
+std::string Ticket::explain_delay() const {
+  constexpr Duration kAnswerTimeout = std::chrono::milliseconds(500);
+  const auto [members, positions] = runtime_->lock()->outbox.unanswered(call_->id);
+  if (positions.empty()) return {};
+  const auto first = std::make_shared<Members>(Members::only(members->at(positions[0])));
+  const Ticket probe(runtime_, runtime_->lock()->outbox.call(Audience::all(first),
+                                                             {.header = {.kind = Kind::probe}}));
+  std::string state = "its proc does not answer: it is frozen, or still starting";
+  if (probe.wait({Clock::now() + kAnswerTimeout}) || !probe.cancel()) {
+    state = probe.failure() != nullptr ? probe.failure()->report : probe.reply().body.view();
+  }
+  if (members->count() == 1) return state;
+  return text(positions.size(), " of ", members->count(), " have not answered. The first is ",
+              Point(positions[0], members->view.extent()).to_string(), ": ", state);
 }
 
 // While a call is not done, other threads may add to its replies.

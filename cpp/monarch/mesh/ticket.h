@@ -43,14 +43,18 @@ class Ticket {
   /// False at the deadline.
   bool wait(const Patience& patience) const;
   Signal signal() const;
-  void watch(const std::shared_ptr<Watcher>& watcher) const { runtime_->watch(signal(), watcher); }
+  void watch(const std::shared_ptr<Watcher>& watcher) const;
   /// False if it is too late, or this is a stop.
   bool cancel() const;
+  /// Asks a callee that has not answered what it is doing. Empty if there is none to ask.
+  std::string explain_delay() const;
 
   // Once it is ready:
 
   bool cancelled() const { return !has_replies() && call_->cancelled; }
   const Failure* failure() const { return has_replies() ? nullptr : call_->failure.get(); }
+  /// Lets what the callees printed be shown first, if that is quick.
+  void catch_up_on_output() const { runtime_->catch_up_on_output(); }
   /// The last reply that it waited for.
   Reply reply() const;
   /// Only if it waited for the end of the call.

@@ -10,57 +10,84 @@ void LocalActors::spawn(const ProcId& owner, Message message) {
   const Point point(message.header.rank, birth.view);
   const std::string name = birth.name + (birth.view.labels().empty() ? "" : point.to_string());
   actors_[id] = {.owner = owner, .name = name};
+  inboxes_.open_for_actor(id, birth.name, owner);
   if (stopping_all_) {
     stop(id, *stopping_all_);
     finish(id);
+  } else {
+    inboxes_.add_notice(kRootInbox, {owner, std::move(message)});
+  }
+}
+
+void LocalActors::stop(InboxId id, const StopRequest& request) {
+  Actor* actor = find(actors_, id);
+  if (actor == nullptr) {  // as after a restart, for an actor that is not rebuilt
+    inboxes_.close(id, {.report = text("the actor was stopped: ", request.reason)});
     return;
   }
-  inboxes_.open(id);
-  inboxes_.add_notice(kRootInbox, {owner, std::move(message)});
+  allow(*actor, request);
+  inboxes_.drain(id, stopped(*actor));
 }
 
-void LocalActors::stop(InboxId id, const std::string& reason) {
-  Actor* actor = find(actors_, id);
-  if (actor == nullptr || actor->deadline != kNever) return;
-  actor->stopped.report = text("actor ", actor->name, " was stopped: ", reason);
-  inboxes_.drain(id, actor->stopped);
-  set_deadline(*actor, around_.limits.stop_timeout);
-}
-
-void LocalActors::stop_all(const std::string& reason) {
-  if (stopping_all_) return;
-  stopping_all_ = reason;
+void LocalActors::stop_all(const StopRequest& request) {
+  if (stopping_all_ && stopping_all_->timeout <= request.timeout) return;
+  stopping_all_ = request;
   for (const auto& [id, actor] : actors_) {
-    if (actor.owner != around_.self) stop(id, reason);
+    if (actor.owner != around_.self) stop(id, request);
   }
 }
 
-void LocalActors::fail(InboxId id, const Failure& why) {
+void LocalActors::fail(InboxId id, Failure why) {
+  for (std::string* part : {&why.report, &why.summary})
+    part->resize(std::min(part->size(), kTextBytesMax));
   Actor* actor = find(actors_, id);
   if (actor == nullptr || std::exchange(actor->failed, true)) return;
   tell_owner(*actor, {.header = {.kind = Kind::failed, .inbox = id}, .route = encode(why)});
   inboxes_.close(id, why);
-  if (actor->deadline == kNever) set_deadline(*actor, around_.limits.stop_timeout);
+  allow(*actor, {"it failed", around_.limits.stop_timeout});
+}
+
+std::shared_ptr<Call> LocalActors::stop_owned(InboxId id) {
+  return owned_.stop_all(id, for_owned(find(actors_, id)));
 }
 
 void LocalActors::begin_cleanup(InboxId id) {
   Actor* actor = find(actors_, id);
   if (actor == nullptr) return;
   actor->cleaning_up = true;
-  set_deadline(*actor, around_.limits.cleanup_timeout);
+  actor->deadline = around_.environment.now() + around_.limits.cleanup_timeout;
+  around_.environment.tick_by(actor->deadline);
+  around_.environment.show_activity(id, actor->name, "__cleanup__");
 }
 
 void LocalActors::finish(InboxId id) {
   const auto entry = actors_.extract(id);
+  // Even if it was abandoned before: it may have spawned more since.
+  owned_.abandon(id, for_owned(entry ? &entry.mapped() : nullptr));
   if (!entry) return;
-  inboxes_.close(id, entry.mapped().stopped);
-  owned_.abandon(id, "its owner ended");
+  inboxes_.close(id, stopped(entry.mapped()));
+  around_.environment.forget_activity(id);
   tell_owner(entry.mapped(), {.header = {.kind = Kind::finished, .inbox = id}});
 }
 
-void LocalActors::set_deadline(Actor& actor, Duration timeout) {
-  actor.deadline = around_.environment.now() + timeout;
-  around_.environment.tick_by(actor.deadline);
+void LocalActors::allow(Actor& actor, const StopRequest& request) {
+  const Instant deadline = around_.environment.now() + request.timeout;
+  if (actor.cleaning_up || deadline >= actor.deadline) return;
+  actor.stop = request;
+  actor.deadline = deadline;
+  around_.environment.tick_by(deadline);
+}
+
+Failure LocalActors::stopped(const Actor& actor) {
+  return {.report = text("actor ", actor.name,
+                         " was stopped: ", actor.stop ? actor.stop->reason : "it ended")};
+}
+
+StopRequest LocalActors::for_owned(const Actor* actor) const {
+  StopRequest request{.timeout = around_.limits.stop_timeout};
+  if (actor != nullptr && actor->stop) request = *actor->stop;
+  request.reason = "its owner ended";
+  return request;
 }
 
 void LocalActors::tell_owner(const Actor& actor, Message message) {
@@ -71,7 +98,7 @@ void LocalActors::proc_lost(const ProcId& proc) {
   for (auto& [id, actor] : actors_) {
     if (actor.owner != proc) continue;
     actor.owner.reset();
-    stop(id, "its owner ended");
+    stop(id, for_owned(nullptr));
   }
 }
 
@@ -83,16 +110,16 @@ void LocalActors::tick(Instant now) {
       continue;
     }
     if (actor.cleaning_up) {
+      const std::string what =
+          text("its cleanup took over ", in_seconds(around_.limits.cleanup_timeout), " s");
       fail(id, {.cause = Cause::error,
-                .report = text("actor ", actor.name, " failed: its cleanup took over ",
-                               in_seconds(around_.limits.cleanup_timeout),
-                               " s (see cleanup_timeout)")});
-    } else {
-      const std::size_t dropped = inboxes_.close(id, actor.stopped);
-      around_.environment.warn(text("gave up on actor ", actor.name, ", still busy ",
-                                    in_seconds(around_.limits.stop_timeout),
-                                    " s after it was told to stop, and on ", dropped,
-                                    " messages queued for it (see stop_actor_timeout)"));
+                .report = text("actor ", actor.name, " failed: ", what, " (see cleanup_timeout)"),
+                .summary = what});
+    } else if (actor.stop && !actor.stop->quietly && !actor.failed) {
+      const std::string state = inboxes_.describe(id);
+      around_.environment.warn(
+          text("gave up on actor ", actor.name, " ", in_seconds(actor.stop->timeout),
+               " s after it was told to stop (see stop_actor_timeout): ", state));
     }
     any_abandoned_ = true;
     finish(id);

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "monarch/supervision/cause_order.h"
 #include "monarch/supervision/local_actors.h"
 
 namespace monarch {
@@ -17,12 +18,15 @@ class Node {
 
   /// Throws `Error` if the message is malformed.
   void receive(const ProcId& from, Message message);
+  void proc_dying(const ProcId& proc) { causes_.suspect(proc); }
   void proc_lost(const ProcId& proc, const Failure& why);
   void tick();
 
+  /// A request with the configured time-out.
+  StopRequest stop_request(std::string reason) const;
   /// Stops what the root actor owns, then the remaining actors. When nothing is left, the root
-  /// inbox gets a `stop`.
-  void stop_proc(const std::string& reason);
+  /// inbox gets a `stop`. Asking again can shorten the time-outs.
+  void stop_proc(const StopRequest& request);
   void finish_actor(InboxId id);
   /// Ends every call and wait that is left.
   void close(const Failure& why);
@@ -34,9 +38,11 @@ class Node {
   LocalActors actors{around, inboxes, owned};
 
  private:
-  void continue_stopping();
+  void pass_on(Delivery notice);
+  void advance();
 
-  std::string stop_reason_;
+  CauseOrder causes_{around.environment};
+  StopRequest stop_request_;
   std::shared_ptr<Call> root_stop_;
 };
 

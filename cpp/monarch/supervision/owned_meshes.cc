@@ -28,36 +28,44 @@ OwnedMeshes::Mesh& OwnedMeshes::add(InboxId owner, Birth birth, const Members& m
 
 void OwnedMeshes::adopt_procs(InboxId owner, std::string name, const Members& procs) {
   add(owner, {std::move(name), "", procs.view.extent()}, procs);
-  // Any message makes the environment report a proc's end.
-  outbox_.call(Audience::all(std::make_shared<Members>(procs)), {.header = {.kind = Kind::probe}});
+  for (Index i = 0; i < procs.count(); ++i) watch(procs.at(i));
+}
+
+// Any message makes the environment report a proc's end. This one's reply is ignored.
+void OwnedMeshes::watch(const Address& root) {
+  around_.environment.transmit(root.proc, {.header = {.kind = Kind::probe}});
 }
 
 InboxId OwnedMeshes::spawn_actors(InboxId owner, std::string name, std::string type, Members procs,
                                   const Buffer& constructor) {
   outbox_.check_size(constructor.size());
+  check_name(name + type);
   procs.inbox = around_.ids.next<InboxId>();
   Mesh& mesh = add(owner, {std::move(name), std::move(type), procs.view.extent()}, procs);
-  Message message{.header = {.kind = Kind::spawn,
-                             .flags = kSharedBody,
-                             .inbox = procs.inbox,
-                             .sender = owner},
-                  .route = encode(mesh.birth),
-                  .body = constructor};
+  if (procs.restartable) mesh.constructor = constructor;
   for (Index i = 0; i < procs.count(); ++i) {
-    const ProcId proc = procs.at(i).proc;
-    if (const Failure* why = outbox_.why_lost(proc)) {
+    if (const Failure* why = outbox_.why_lost(procs.at(i).proc)) {
       report(mesh, i, *why);
       mark_gone(mesh, i);
     } else {
-      message.header.rank = static_cast<std::uint32_t>(i);
-      around_.environment.transmit(proc, message);
+      send_spawn(mesh, i, constructor);
     }
   }
   advance();
   return procs.inbox;
 }
 
-std::shared_ptr<Call> OwnedMeshes::stop(OwnedId id, const std::string& reason) {
+void OwnedMeshes::send_spawn(const Mesh& mesh, Index position, const Buffer& constructor) {
+  around_.environment.transmit(mesh.members.at(position).proc,
+                               {.header = {.kind = Kind::spawn,
+                                           .flags = kSharedBody,
+                                           .rank = static_cast<std::uint32_t>(position),
+                                           .inbox = mesh.members.inbox},
+                                .route = encode(mesh.birth),
+                                .body = constructor});
+}
+
+std::shared_ptr<Call> OwnedMeshes::stop(OwnedId id, const StopRequest& request) {
   std::vector<OwnedId> ids;
   if (const Mesh* target = find(meshes_, id)) {
     for (const auto& [other, mesh] : meshes_) {
@@ -66,28 +74,31 @@ std::shared_ptr<Call> OwnedMeshes::stop(OwnedId id, const std::string& reason) {
       if (other == id || on_it) ids.push_back(other);
     }
   }
-  return stop_in_turn(std::move(ids), reason);
+  return stop_in_turn(std::move(ids), request);
 }
 
-std::shared_ptr<Call> OwnedMeshes::stop_all(InboxId owner, const std::string& reason) {
+std::shared_ptr<Call> OwnedMeshes::stop_all(InboxId owner, const StopRequest& request) {
   std::vector<OwnedId> ids;
   for (const auto& [id, mesh] : meshes_) {
     if (mesh.owner == owner) ids.push_back(id);
   }
   // Procs go last: an actor that is still stopping may own actors on newer procs.
-  std::ranges::stable_partition(ids, [&](OwnedId id) { return meshes_.at(id).is_procs(); });
-  return stop_in_turn(std::move(ids), reason);
+  std::stable_partition(ids.begin(), ids.end(),
+                        [&](OwnedId id) { return meshes_.at(id).is_procs(); });
+  return stop_in_turn(std::move(ids), request);
 }
 
 // Stops the last of `ids` first.
 std::shared_ptr<Call> OwnedMeshes::stop_in_turn(std::vector<OwnedId> ids,
-                                                const std::string& reason) {
-  const Instant deadline = around_.environment.now() + around_.limits.stop_timeout + kStopSlack;
+                                                const StopRequest& request) {
+  const Instant deadline = around_.environment.now() + request.timeout + kStopSlack;
   for (std::size_t i = 0; i < ids.size(); ++i) {
     Mesh& mesh = meshes_.at(ids[i]);
-    if (mesh.phase != Phase::running) continue;
-    mesh.phase = Phase::waiting_its_turn;
-    mesh.reason = reason;
+    if (mesh.phase != Phase::running) {
+      hasten(mesh, request);
+      continue;
+    }
+    decide_to_stop(mesh, request);
     mesh.deadline = deadline;
     // Proc meshes need no order among themselves, and each takes a while to exit.
     for (std::size_t j = i + 1; j < ids.size() && mesh.after == OwnedId{}; ++j) {
@@ -102,33 +113,52 @@ std::shared_ptr<Call> OwnedMeshes::stop_in_turn(std::vector<OwnedId> ids,
   return call;
 }
 
-void OwnedMeshes::abandon(InboxId owner, const std::string& reason) {
+void OwnedMeshes::abandon(InboxId owner, const StopRequest& request) {
   for (auto& [id, mesh] : meshes_) {
-    if (mesh.owner != owner || mesh.phase == Phase::stopping) continue;
-    if (mesh.phase == Phase::running) mesh.reason = reason;
+    if (mesh.owner != owner) continue;
+    if (mesh.phase == Phase::running) decide_to_stop(mesh, request);
+    hasten(mesh, request);
+    if (mesh.phase != Phase::stopping) begin_stop(mesh);
+  }
+}
+
+void OwnedMeshes::decide_to_stop(Mesh& mesh, const StopRequest& request) {
+  mesh.phase = Phase::waiting_its_turn;
+  mesh.stop = request;
+  if (mesh.is_procs()) around_.environment.end_procs(mesh.members.host, mesh.members.mesh, false);
+}
+
+void OwnedMeshes::hasten(Mesh& mesh, const StopRequest& request) {
+  if (request.timeout >= mesh.stop.timeout) return;
+  mesh.stop = request;
+  if (mesh.phase == Phase::stopping) {
     begin_stop(mesh);
+  } else {
+    mesh.deadline = std::min(mesh.deadline, around_.environment.now() + request.timeout);
+    around_.environment.tick_by(mesh.deadline);
   }
 }
 
 void OwnedMeshes::begin_stop(Mesh& mesh) {
+  const Limits& limits = around_.limits;
+  Duration after_mail = limits.cleanup_timeout + kStopSlack;
+  if (mesh.is_procs()) after_mail = mesh.stop.quietly ? kStopSlack : limits.exit_timeout;
+  const Instant deadline = around_.environment.now() + mesh.stop.timeout + after_mail;
+  mesh.deadline = mesh.phase == Phase::stopping ? std::min(mesh.deadline, deadline) : deadline;
   mesh.phase = Phase::stopping;
-  mesh.deadline = around_.environment.now() + around_.limits.stop_timeout +
-                  (mesh.is_procs() ? around_.limits.exit_timeout
-                                   : around_.limits.cleanup_timeout + kStopSlack);
   around_.environment.tick_by(mesh.deadline);
   for (Index i = 0; i < mesh.members.count(); ++i) {
-    if (mesh.health[i] == Health::gone) continue;
-    const Address member = mesh.members.at(i);
-    if (mesh.is_procs()) {
-      outbox_.lanes().flush_all(member.proc);
-    } else {
-      outbox_.lanes().flush(member);
-    }
-    around_.environment.transmit(
-        member.proc,
-        {.header = {.kind = mesh.is_procs() ? Kind::stop_proc : Kind::stop, .inbox = member.inbox},
-         .route = mesh.reason});
+    if (mesh.health[i] != Health::gone) send_stop(mesh, i, mesh.stop);
   }
+}
+
+void OwnedMeshes::send_stop(const Mesh& mesh, Index position, const StopRequest& request) {
+  const Address member = mesh.members.at(position);
+  mesh.is_procs() ? outbox_.lanes().flush_all(member.proc) : outbox_.lanes().flush(member);
+  around_.environment.transmit(
+      member.proc,
+      {.header = {.kind = mesh.is_procs() ? Kind::stop_proc : Kind::stop, .inbox = member.inbox},
+       .route = encode(request)});
 }
 
 void OwnedMeshes::receive(const ProcId& from, const Message& message) {
@@ -146,6 +176,13 @@ void OwnedMeshes::receive(const ProcId& from, const Message& message) {
 // A dead proc is reported through the actors that it held, and by itself only to an owner that
 // had none there. One that never started shows in `initialized`.
 void OwnedMeshes::proc_lost(const ProcId& proc, const Failure& why) {
+  if (why.restarting) {
+    for (auto& [id, mesh] : meshes_) {
+      if (const auto position = mesh.members.position(proc)) restore(mesh, *position, why);
+    }
+    advance();
+    return;
+  }
   std::set<InboxId> told;
   for (auto entry = meshes_.rbegin(); entry != meshes_.rend(); ++entry) {
     Mesh& mesh = entry->second;
@@ -159,19 +196,41 @@ void OwnedMeshes::proc_lost(const ProcId& proc, const Failure& why) {
   advance();
 }
 
+// Brings a replacement to where its predecessor was.
+void OwnedMeshes::restore(Mesh& mesh, Index position, const Failure& why) {
+  if (mesh.is_procs()) {
+    if (why.cause != Cause::stopped) {
+      around_.environment.warn("restarting: " + why.report);
+      notify_owner(mesh, position, why);
+    }
+    if (mesh.phase == Phase::stopping) return send_stop(mesh, position, mesh.stop);
+    watch(mesh.members.at(position));
+  } else if (mesh.health[position] == Health::alive && mesh.phase != Phase::stopping) {
+    send_spawn(mesh, position, mesh.constructor);
+  } else {
+    mark_gone(mesh, position);
+    send_stop(mesh, position, {"it had ended before its proc restarted"});
+  }
+}
+
 bool OwnedMeshes::report(Mesh& mesh, Index position, const Failure& why) {
   if (mesh.health[position] != Health::alive || why.cause == Cause::stopped) return false;
   mesh.health[position] = Health::failed;
   // While meshes stop, messages between them are bound to come back.
   if (why.cause == Cause::undeliverable && mesh.phase != Phase::running) return false;
-  inboxes_.add_notice(
-      mesh.owner, {mesh.members.at(position).proc,
-                   {.header = {.kind = Kind::failed,
-                               .rank = static_cast<std::uint32_t>(position),
-                               .inbox = InboxId{static_cast<std::uint64_t>(owned_id(mesh.members))}},
-                    .route = encode(why),
-                    .body = Buffer::copy_of(encode(mesh.birth))}});
+  notify_owner(mesh, position, why);
   return true;
+}
+
+void OwnedMeshes::notify_owner(const Mesh& mesh, Index position, const Failure& why) {
+  inboxes_.add_notice(
+      mesh.owner,
+      {mesh.members.at(position).proc,
+       {.header = {.kind = Kind::failed,
+                   .rank = static_cast<std::uint32_t>(position),
+                   .inbox = InboxId{static_cast<std::uint64_t>(owned_id(mesh.members))}},
+        .route = encode(why),
+        .body = Buffer::copy_of(encode(mesh.birth))}});
 }
 
 void OwnedMeshes::mark_gone(Mesh& mesh, Index position) {
@@ -200,9 +259,11 @@ void OwnedMeshes::tick(Instant now) {
     } else if (mesh.phase == Phase::waiting_its_turn) {
       begin_stop(mesh);
     } else if (mesh.is_procs()) {
-      around_.environment.warn(text("killing ", mesh.remaining, " procs of '", mesh.birth.name,
-                                    "' that did not exit in time (see process_exit_timeout)"));
-      around_.environment.kill_procs(mesh.members.host, mesh.members.mesh);
+      if (!mesh.stop.quietly) {
+        around_.environment.warn(text("killing ", mesh.remaining, " procs of '", mesh.birth.name,
+                                      "' that did not exit in time (see process_exit_timeout)"));
+      }
+      around_.environment.end_procs(mesh.members.host, mesh.members.mesh, true);
       mesh.deadline = kNever;
     } else {
       mesh.remaining = 0;  // their procs are frozen

@@ -17,7 +17,8 @@ OwnedId owned_id(const Members& members);
 /// The owner's side of supervision: the meshes that this proc's actors have created.
 ///
 /// An owner gets one `failed` notice for each member that fails. Its `inbox` is the `OwnedId`, its
-/// `rank` the member's, its route the `Failure` and its body the mesh's `Birth`.
+/// `rank` the member's, its route the `Failure` and its body the mesh's `Birth`. The owner of
+/// procs also gets one, marked `restarting`, for each death that is made good.
 class OwnedMeshes {
  public:
   OwnedMeshes(Surroundings& around, Inboxes& inboxes, Outbox& outbox)
@@ -30,12 +31,16 @@ class OwnedMeshes {
                        const Buffer& constructor);
 
   /// These always complete. Where several meshes are involved they stop newest first, one after
-  /// the other, so that a cleanup can still use the meshes that its actor was given; once
-  /// `stop_timeout` has passed, the rest stop together. Stopping procs stops the actors on them.
-  std::shared_ptr<Call> stop(OwnedId id, const std::string& reason);
-  std::shared_ptr<Call> stop_all(InboxId owner, const std::string& reason);
+  /// the other, so that a cleanup can still use the meshes that its actor was given; once the
+  /// time-out has passed, the rest stop together. Stopping procs stops the actors on them.
+  /// Asking again can shorten the time-out.
+  std::shared_ptr<Call> stop(OwnedId id, const StopRequest& request);
+  std::shared_ptr<Call> stop_all(InboxId owner, const StopRequest& request);
   /// For an owner that has ended: nothing waits its turn.
-  void abandon(InboxId owner, const std::string& reason);
+  void abandon(InboxId owner, const StopRequest& request);
+  bool owns(MeshId procs) const {
+    return meshes_.contains(OwnedId{static_cast<std::uint64_t>(procs)});
+  }
   bool empty() const { return meshes_.empty(); }
 
   /// For a `failed` or `finished`.
@@ -53,7 +58,8 @@ class OwnedMeshes {
     std::vector<Health> health;
     Index remaining = 0;
     Phase phase = Phase::running;
-    std::string reason;
+    StopRequest stop;
+    Buffer constructor;  // kept only if the procs can restart
     OwnedId after{};
     Instant deadline = kNever;
 
@@ -65,10 +71,17 @@ class OwnedMeshes {
   };
 
   Mesh& add(InboxId owner, Birth birth, const Members& members);
-  std::shared_ptr<Call> stop_in_turn(std::vector<OwnedId> ids, const std::string& reason);
+  std::shared_ptr<Call> stop_in_turn(std::vector<OwnedId> ids, const StopRequest& request);
+  void watch(const Address& root);
+  void decide_to_stop(Mesh& mesh, const StopRequest& request);
+  void hasten(Mesh& mesh, const StopRequest& request);
   void begin_stop(Mesh& mesh);
+  void send_spawn(const Mesh& mesh, Index position, const Buffer& constructor);
+  void send_stop(const Mesh& mesh, Index position, const StopRequest& request);
+  void restore(Mesh& mesh, Index position, const Failure& why);
+  void notify_owner(const Mesh& mesh, Index position, const Failure& why);
   bool report(Mesh& mesh, Index position, const Failure& why);
-  void mark_gone(Mesh& mesh, Index position);
+  static void mark_gone(Mesh& mesh, Index position);
   void advance();
 
   Surroundings& around_;

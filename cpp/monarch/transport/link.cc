@@ -40,7 +40,8 @@ void LinkWriter::send(Message message) {
 
 void LinkWriter::lend_body(Outgoing& outgoing) {
   const auto slot = outgoing.message.body.segment();
-  if (!slot) return;
+  // A loan is a flag, not a count, so a second copy of one body goes through the ring.
+  if (!slot || ring_->loan(*slot).load() == Loan::held) return;
   Preamble& preamble = outgoing.preamble;
   const SegmentPool::Segment& segment = pool_.at(*slot);
   const bool shared = (preamble.header.flags & kSharedBody) != 0;
@@ -101,6 +102,7 @@ void LinkReader::read_socket() {
   while (auto packet = connection_.receive()) {
     for (Fd& fd : packet->fds) descriptors_.push_back(std::move(fd));
   }
+  if (connection_.failed()) throw Error(Code::system, "out of descriptors (see ulimit -n)");
   ring_->accept_poke();
 }
 
@@ -114,7 +116,7 @@ void LinkReader::begin_message() {
   const Header& header = preamble_.header;
   if (header.kind > Kind::last || header.status > Status::last ||
       preamble_.route_bytes > kRouteBytesMax || preamble_.body > Preamble::Body::shared_segment ||
-      preamble_.slot >= kSegmentsMax) {
+      preamble_.slot >= kSegmentsMax || preamble_.body_bytes > std::uint64_t{PTRDIFF_MAX}) {
     throw Error(Code::protocol, "a message has an invalid header");
   }
   message_.header = header;
@@ -139,7 +141,8 @@ bool LinkReader::borrow_body() {
   if (!mapping || mapping->size() < preamble_.body_bytes) {
     throw Error(Code::protocol, "a message lies outside its segment");
   }
-  auto give_back = [mapping, slot, ring = ring_, forks = fork_count(), depth = fork_depth()](char*) {
+  auto give_back = [mapping, slot, ring = ring_, forks = fork_count(),
+                    depth = fork_depth()](char*) {
     if (fork_depth() != depth) return;  // the parent may still be using it
     ring->loan(slot).store(fork_count() == forks ? Loan::none : Loan::spoiled);
   };

@@ -44,7 +44,10 @@ LocalNetwork::Peer& LocalNetwork::peer(const ProcId& id) {
     link[kBoard] = board_memory_.duplicate();
     found.hung_up.emplace(loop_, [this, id] { listener_.broken(id, "it closed the link"); });
     found.writer.emplace(loop_, std::move(ours), link[kRing], pool_, Board::group_of(self_),
-                         [&found] { found.hung_up->fire_by(Clock::now() + kDeathNoticeTimeout); });
+                         [this, &found] {
+                           listener_.hung_up(found.id);
+                           found.hung_up->fire_by(Clock::now() + kDeathNoticeTimeout);
+                         });
     listener_.dial(id, std::move(link));
   });
   return found;

@@ -19,6 +19,8 @@ class LocalNetwork {
     virtual void deliver(const ProcId& from, Message message) = 0;
     /// Must get `link` to `to`'s `accept`, and later call `drop` if `to` ends.
     virtual void dial(const ProcId& to, std::vector<Fd> link) = 0;
+    /// The peer has closed its link, as it does when it dies.
+    virtual void hung_up(const ProcId& peer) = 0;
     /// The link is unusable. Must call `drop`, but not before returning.
     virtual void broken(const ProcId& peer, const std::string& reason) = 0;
   };

@@ -18,7 +18,7 @@ std::optional<SegmentPool::Allocation> SegmentPool::allocate(std::size_t size,
     }
   }
   // Rounded up, so that messages of nearly equal size share segments.
-  const std::size_t step = std::bit_floor(size) / 8;
+  const std::size_t step = std::bit_floor(std::max(size, kBytesMin)) / 8;
   const std::size_t capacity = (size + step - 1) / step * step;
   const auto slot = make_room(capacity, bytes_max);
   if (!slot) return {};

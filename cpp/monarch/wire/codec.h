@@ -97,6 +97,7 @@ class Reader {
     std::apply([&](auto&... field) { (read(field), ...); }, record.fields());
   }
   void read(bool& value) { value = get<std::uint8_t>() != 0; }
+  void read(std::string_view& value) { value = bytes(get<std::uint64_t>()); }
   void read(std::string& value) { value = bytes(get<std::uint64_t>()); }
   template <class T>
   void read(std::vector<T>& items) {
@@ -109,10 +110,9 @@ class Reader {
   template <class... T>
   void read(std::variant<T...>& value) {
     const auto wanted = get<std::uint8_t>();
+    if (wanted >= sizeof...(T)) throw Error(Code::protocol, "unknown message type ", int{wanted});
     std::uint8_t index = 0;
-    if (!((index++ == wanted && (value = get<T>(), true)) || ...)) {
-      throw Error(Code::protocol, "unknown message type ", int{wanted});
-    }
+    ((index++ == wanted ? read(value.template emplace<T>()) : void()), ...);
   }
   void read(Extent& extent) {
     auto labels = get<Labels>();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -35,8 +36,8 @@ struct Command {
   std::vector<std::string> environment;  // NAME=value
   std::string directory;
   Binding binding;
-  /// The program is a warm template. For each descriptor that it reads from its own
-  /// socket, it forks a proc for that descriptor and writes a packet with a `Forked`.
+  /// The program is a warm template. For each packet that it reads from its own socket, it forks a
+  /// proc with the packet's descriptors (control, stdout, stderr) and answers with a `Forked`.
   bool is_template = false;
 
   MONARCH_FIELDS(program, arguments, environment, directory, binding, is_template)
@@ -49,6 +50,24 @@ struct Forked {
   MONARCH_FIELDS(pid, error)
 };
 
+struct Restart {
+  std::uint32_t restarts_max = 0;  // for each rank, in any span of `within`
+  Duration within{};
+  Duration backoff{};     // before the first restart of a span; it doubles for each next
+  bool together = false;  // one death replaces every proc of the mesh
+
+  MONARCH_FIELDS(restarts_max, within, backoff, together)
+};
+
+struct OutputOptions {
+  bool mark_lines = true;
+  std::uint32_t tail_lines = 5;  // of each stream, for a report
+  std::string directory;         // for a copy in files; empty for none
+
+  MONARCH_FIELDS(mark_lines, tail_lines, directory)
+};
+
+/// The controller's carries the socket on which it takes `Output`.
 struct Hello {
   std::uint32_t version = 0;
 
@@ -57,22 +76,30 @@ struct Hello {
 
 struct SpawnProcs {
   MeshId mesh{};
-  ProcId owner;  // the procs are stopped when it ends
   std::string name;
   Extent extent;
   std::vector<Command> commands;  // one for all ranks, or one for each
   Limits limits;
   std::string setup;  // for the procs' program; the runtime does not read it
+  Restart restart;
+  OutputOptions output;
 
-  MONARCH_FIELDS(mesh, owner, name, extent, commands, limits, setup)
+  MONARCH_FIELDS(mesh, name, extent, commands, limits, setup, restart, output)
 };
 
-/// Carries a link's descriptors, to the agent and on to `to`. The dialler is told when `to` ends.
+/// Carries a link's descriptors, to the agent and on to `to`. Each end is told when the other ends.
 struct Dial {
   ProcId from;
   ProcId to;
 
   MONARCH_FIELDS(from, to)
+};
+
+/// Answers the news of a restart. Dials sent before it were meant for the dead proc.
+struct Heard {
+  ProcId proc;
+
+  MONARCH_FIELDS(proc)
 };
 
 /// The exit that follows is on purpose.
@@ -82,15 +109,59 @@ struct Leaving {
   MONARCH_FIELDS(reason)
 };
 
-struct KillProcs {
+/// The mesh is stopping, so nothing in it is restarted any more.
+struct EndProcs {
   MeshId mesh{};
+  bool by_force = false;
 
-  MONARCH_FIELDS(mesh)
+  MONARCH_FIELDS(mesh, by_force)
 };
 
-using ToAgent = std::variant<Hello, SpawnProcs, Dial, Leaving, KillProcs>;
+/// From an owner. It counts as a death.
+struct EndProc {
+  ProcId proc;
+  std::string reason;
 
-/// The first packet that a proc gets.
+  MONARCH_FIELDS(proc, reason)
+};
+
+/// Answered with `Done`.
+struct SignalProcs {
+  CallId call{};
+  MeshId mesh{};
+  Indices ranks;
+  std::int32_t signal = 0;
+
+  MONARCH_FIELDS(call, mesh, ranks, signal)
+};
+
+/// From the controller. Answered with an `Output`, behind all that the procs have written.
+struct FlushOutput {
+  CallId call{};
+  bool ends_merging_windows = true;
+
+  MONARCH_FIELDS(call, ends_merging_windows)
+};
+
+/// Lines that differ only in their digits are counted, and shown once for each window.
+struct MergeLines {
+  MeshId mesh{};
+  Duration window{};  // 0 turns it off
+
+  MONARCH_FIELDS(mesh, window)
+};
+
+/// A line of the runtime's own for the user.
+struct Warn {
+  std::string line;
+
+  MONARCH_FIELDS(line)
+};
+
+using ToAgent = std::variant<Hello, SpawnProcs, Dial, Heard, Leaving, EndProcs, EndProc,
+                             SignalProcs, FlushOutput, MergeLines, Warn>;
+
+/// The first packet that a proc gets. It carries the descriptor of its black box.
 struct Welcome {
   std::uint32_t version = 0;
   ProcId proc;
@@ -100,21 +171,44 @@ struct Welcome {
   MONARCH_FIELDS(version, proc, limits, setup)
 };
 
-/// Sent after the proc was reaped, its descendants were ended and its dials were passed on.
-struct Lost {
+struct Loss {
   ProcId proc;
   Failure failure;
 
   MONARCH_FIELDS(proc, failure)
 };
 
-struct Stop {
-  std::string reason;
+/// Sent after the procs were reaped, their descendants were ended and their dials were passed on.
+/// Procs that restart together are in one packet, so that no call falls between their ends.
+struct Lost {
+  std::vector<Loss> losses;
 
-  MONARCH_FIELDS(reason)
+  MONARCH_FIELDS(losses)
 };
 
-using FromAgent = std::variant<Dial, Lost, Stop>;
+struct Stop {
+  std::string reason;
+  Duration timeout{};
+
+  MONARCH_FIELDS(reason, timeout)
+};
+
+struct Done {
+  CallId call{};
+
+  MONARCH_FIELDS(call)
+};
+
+using FromAgent = std::variant<Dial, Lost, Stop, Done>;
+
+/// What procs have written, marked and ready to show.
+struct Output {
+  bool is_error = false;  // stderr
+  std::string text;
+  CallId flushed = kNoCall;
+
+  MONARCH_FIELDS(is_error, text, flushed)
+};
 
 /// The abstract socket on which an agent takes dials from other controllers' procs.
 inline std::string socket_name(HostId host) {

@@ -5,7 +5,9 @@
 #include <string>
 
 #include "monarch/base/buffer.h"
+#include "monarch/base/error.h"
 #include "monarch/base/ids.h"
+#include "monarch/base/time.h"
 #include "monarch/shape/extent.h"
 
 namespace monarch {
@@ -16,12 +18,12 @@ enum class Kind : std::uint8_t {
   reply,      // to a call
   credit,     // the inbox has been read up to `mark`
   cancel,     // the caller no longer wants `call`
-  probe,      // reply once the inbox exists
+  probe,      // reply once the inbox exists, with a line on what it is doing
   closed,     // the inbox is gone (route: Failure)
   returned,   // a request that wanted no reply found no inbox (route: Returned)
   spawn,      // route: Birth; body: what to construct
-  stop,       // route: the reason
-  stop_proc,  // route: the reason
+  stop,       // route: StopRequest
+  stop_proc,  // route: StopRequest
   failed,     // to an owner (route: Failure)
   finished,   // to an owner: the actor has cleaned up
   last = finished,
@@ -41,6 +43,8 @@ inline constexpr std::uint16_t kOpensLane = 1;
 inline constexpr std::uint16_t kSharedBody = 2;
 /// If undeliverable, tell the sending actor.
 inline constexpr std::uint16_t kReturnable = 4;
+/// On a reply: the endpoint printed, so the controller shows that before it goes on.
+inline constexpr std::uint16_t kPrinted = 8;
 
 struct Header {
   Kind kind = Kind::request;
@@ -60,6 +64,15 @@ struct Message {
 };
 
 inline constexpr std::uint32_t kRouteBytesMax = 16U << 20U;
+/// Longer reports and reasons are cut, so that every route fits.
+inline constexpr std::size_t kTextBytesMax = 1U << 20U;
+
+/// Throws if a name of the user's, or a route that holds some, is too long to send.
+inline void check_name(std::string_view name) {
+  if (name.size() <= kTextBytesMax) return;
+  throw Error(Code::invalid_argument, "a name of ", name.size(), " bytes is over the limit of ",
+              kTextBytesMax);
+}
 
 /// The rank of a value that no endpoint returned.
 inline constexpr std::uint32_t kNoRank = UINT32_MAX;
@@ -89,6 +102,14 @@ struct Birth {
   Extent view;
 
   MONARCH_FIELDS(name, type, view)
+};
+
+struct StopRequest {
+  std::string reason;
+  Duration timeout{};    // for an actor to read its mail and stop what it owns
+  bool quietly = false;  // the job has failed, so nobody needs to hear that its work was cut short
+
+  MONARCH_FIELDS(reason, timeout, quietly)
 };
 
 struct Returned {

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from monarch._native import Extent, MailboxFull, Point
+from monarch.actor import config
 from monarch.actor._actor_mesh import ActorMesh
 from monarch.actor._channel import Channel, Port, PortReceiver
 from monarch.actor._command import BootstrapCommand, default_bootstrap_cmd
@@ -16,6 +17,7 @@ from monarch.actor._host_mesh import HostMesh, this_host
 from monarch.actor._ids import ProcId, Uid
 from monarch.actor._proc_mesh import ProcMesh, this_proc
 from monarch.actor._process import shutdown_context
+from monarch.actor._restart import Restart
 from monarch.actor._root import get_or_spawn_controller
 from monarch.actor._value_mesh import ValueMesh
 from monarch.config import ChannelTransport
@@ -44,11 +46,13 @@ __all__ = [
     "PortReceiver",
     "ProcId",
     "ProcMesh",
+    "Restart",
     "SupervisionError",
     "Uid",
     "ValueMesh",
     "as_endpoint",
     "concurrent_endpoint",
+    "config",
     "context",
     "current_actor_name",
     "current_rank",

@@ -2,14 +2,22 @@
 
 from typing import Any, Generic, TypeVar
 
-from monarch._native import Mailbox, Members, Shape
+from monarch._native import Mailbox, Members, Shape, Ticket
+from monarch.actor import _process
 from monarch.actor._context import context
 from monarch.actor._definition import Interface
 from monarch.actor._endpoint import Endpoint, NotAnEndpoint
-from monarch.actor._future import Future, future_of, reads_as
+from monarch.actor._future import Future, Outcome, future_of, reads_as
 from monarch.actor._view import MeshView
 
 _T = TypeVar("_T")
+
+
+def read_stop(ticket: Ticket) -> Outcome:
+    """Whoever has waited for a stop has seen the last output too."""
+    if process := _process.started():
+        process.flush_output()
+    return True, None
 
 
 class MeshOfActors(MeshView):
@@ -29,10 +37,10 @@ class MeshOfActors(MeshView):
         """Lets the actors read their mail, stops what they own and runs their `__cleanup__`."""
         if self._owner is None:
             raise NotImplementedError(
-                f"only the handle that spawn returned can stop {self._mesh_name}, not a slice or copy"
+                f"only the handle from spawn can stop {self._mesh_name}, not a slice or a copy"
             )
         ticket = self._owner.stop_mesh(self._members, reason)
-        return future_of(ticket, reads_as(None), f"Stopping {self._mesh_name}")
+        return future_of(ticket, read_stop, f"Stopping {self._mesh_name}")
 
 
 class ActorMesh(MeshOfActors, Generic[_T]):

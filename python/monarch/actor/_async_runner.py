@@ -11,6 +11,7 @@ from monarch.actor import _context, _wakeups
 from monarch.actor._channel import Port
 from monarch.actor._context import Instance
 from monarch.actor._errors import MeshFailure
+from monarch.actor._faults import Hook
 from monarch.actor._future import future_of, reads_as
 from monarch.actor._runner import Handler, Runner
 from monarch.config import _store
@@ -67,7 +68,7 @@ class AsyncRunner(Runner):
             ending = self._ending.result()
         if self._plain is not None:
             await self._cancel([self._plain[0]])
-        await future_of(self.mailbox.stop_owned("its owner ended"), reads_as(None), "Stopping")
+        await future_of(self.mailbox.stop_owned(), reads_as(None), "Stopping")
         self.read_last_notices()
         await _outlast(list(self._supervising))
         await self._cancel(list(self._concurrent))
@@ -152,10 +153,10 @@ class AsyncRunner(Runner):
     async def complete(self, result: Any) -> Any:
         return await result if asyncio.iscoroutine(result) else result
 
-    def supervise(self, failure: MeshFailure) -> None:
+    def supervise(self, failure: MeshFailure, on_restart: Hook | None = None) -> None:
         async def judge() -> None:
             try:
-                self.judged(failure, await self.complete(self.ask_supervisor(failure)))
+                self.judged(failure, await self.complete(self.ask_supervisor(failure, on_restart)))
             except BaseException as error:
                 self.judged(failure, False, error)
 

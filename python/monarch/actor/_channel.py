@@ -23,7 +23,7 @@ class Port(Generic[_T]):
         self._send(value, raised=False)
 
     def exception(self, error: Exception) -> None:
-        """Makes the receiver raise `error`. With no receiver, as under broadcast, raises it here."""
+        """Makes the receiver raise `error`. With none, as under broadcast, raises it here."""
         if not isinstance(error, BaseException):
             raise TypeError(f"Port.exception takes an exception, not {error!r}")
         if self._address.discards:

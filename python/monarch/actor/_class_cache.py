@@ -96,7 +96,7 @@ class _Inputs:
 
     def _visit_function(self, function: types.FunctionType) -> None:
         scope = function.__globals__
-        if names := [name for name in _names_in(function.__code__) if name in scope]:
+        if names := [name for name in names_in(function.__code__) if name in scope]:
             self._track(lambda: map(scope.get, names))
         if cells := function.__closure__:
             self._track(lambda: [cell.cell_contents for cell in cells])
@@ -111,8 +111,8 @@ def _is_constant(value: object) -> bool:
     return type(value).__module__ in ("typing", "dataclasses", "_abc")
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = (_names_in(c) for c in code.co_consts if isinstance(c, types.CodeType))
+def names_in(code: types.CodeType) -> set[str]:
+    inner = (names_in(c) for c in code.co_consts if isinstance(c, types.CodeType))
     return set(code.co_names).union(*inner)
 
 

@@ -92,10 +92,17 @@ def _encode(
         _bytes(command.program),
         [_bytes(word) for word in [command.arg0 or command.program, *command.args]],
         [_bytes(f"{name}={value}") for name, value in sorted(environment.items())],
-        os.getcwdb(),
+        _directory(),
         is_template,
         **{field: binding[key] for key, field in _BINDINGS.items() if key in binding},
     )
+
+
+def _directory() -> bytes:
+    try:
+        return os.getcwdb()
+    except FileNotFoundError:
+        raise FileNotFoundError("procs start in the working directory, which was deleted") from None
 
 
 def _bytes(text: str) -> bytes:

@@ -1,14 +1,16 @@
 """Which actor the running code belongs to."""
 
 import os
+from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from monarch._native import Cause, Failure, Mailbox, Members, Point
 from monarch.actor import _ids, _process
 
 if TYPE_CHECKING:
+    from monarch.actor._errors import MeshFailure
     from monarch.actor._proc_mesh import ProcMesh
 
 
@@ -34,7 +36,10 @@ class ActorRecord:
     def proc(self) -> "ProcMesh":
         from monarch.actor._proc_mesh import ProcMesh
 
-        return ProcMesh(Members(self._address.host, self._address.mesh, self._address.view))
+        address = self._address
+        return ProcMesh(
+            Members(address.host, address.mesh, address.view, 0, self._procs.restartable)
+        )
 
     def __repr__(self) -> str:
         if self.creator is None:
@@ -52,6 +57,7 @@ class Instance(ActorRecord):
 
     _mailbox: Mailbox
     _proc_name: str
+    _on_restart: dict[int, Callable[["MeshFailure"], object]] = field(default_factory=dict)
 
     @property
     def actor_id(self) -> _ids.ActorId:
@@ -77,9 +83,9 @@ class Instance(ActorRecord):
         if self.creator is None:
             raise RuntimeError("only a spawned actor can end itself, and this code runs in none")
 
-    def _fail(self, what: str, cause: Cause = Cause.ERROR) -> None:
+    def _fail(self, what: str, summary: str = "", cause: Cause = Cause.ERROR) -> None:
         report = f"actor {self} ({os.uname().nodename}, pid {os.getpid()}) {what}"
-        self._mailbox.fail(Failure(cause, report, os.getpid()))
+        self._mailbox.fail(Failure(cause, report, (summary or what).partition("\n")[0][:200]))
 
     def __reduce__(self) -> tuple[object, ...]:
         fields = self.name, self.class_name, self.rank, self.creator, self._procs, self._address
@@ -104,6 +110,12 @@ def context() -> Context:
     return current.get() or _process.current().context
 
 
+def running_actor() -> Instance | None:
+    """Unlike `context`, it never starts the runtime."""
+    found = _context.get()
+    return found.actor_instance if found else None
+
+
 def current_rank() -> Point:
     return context().message_rank
 
@@ -121,4 +133,5 @@ class _context:
 
     @staticmethod
     def get() -> Context | None:
-        return context() if _process.started() else None
+        process = _process.started()
+        return current.get() or (process.context if process else None)

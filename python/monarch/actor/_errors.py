@@ -11,10 +11,14 @@ from monarch.actor import _pickling
 _PACKAGE = os.path.dirname(__file__)
 
 
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_PACKAGE)
+
+
 def describe(error: BaseException) -> str:
     """The traceback as Python prints it, from the first frame that is not ours."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+    while frames and is_ours(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
@@ -75,9 +79,11 @@ class MeshFailure:
     def __init__(self, mesh_name: str, crashed_ranks: list[int], failure: Failure) -> None:
         self.mesh_name = mesh_name
         self.crashed_ranks = crashed_ranks
+        self.host = failure.host or None
         self.pid = failure.pid or None
         self.signal = failure.signal or None
         self.exit_code = None if failure.exit_code < 0 else failure.exit_code
+        self.last_output = failure.last_output
         self._failure = failure
 
     def report(self) -> str:

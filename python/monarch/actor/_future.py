@@ -31,6 +31,23 @@ def reads_as(value: object) -> Reader:
     return lambda _: (True, value)
 
 
+class _Delay:
+    """A time-out's message. It asks the callee what it is doing only if somebody reads it."""
+
+    def __init__(self, headline: str, ticket: Ticket) -> None:
+        self._text = headline
+        self._ticket: Ticket | None = ticket
+
+    def __repr__(self) -> str:
+        ticket, self._ticket = self._ticket, None
+        if ticket is not None and (state := ticket.explain_delay()):
+            self._text += f": {state}"
+        return self._text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (repr(self),)
+
+
 class Future(Generic[_R]):
     """Any thread or event loop may wait for it, any number of times, and gets the same result."""
 
@@ -122,7 +139,7 @@ class Future(Generic[_R]):
         ticket = self._ticket
         if ticket is not None:
             if not ticket.wait(timeout):
-                raise TimeoutError(f"{self._what} did not end within {timeout} s, and goes on")
+                raise TimeoutError(_Delay(f"{self._what} did not end within {timeout} s", ticket))
             self._settle(ticket)
         return self._outcome
 

@@ -13,6 +13,7 @@ from monarch.actor._context import context
 from monarch.actor._future import Future, future_of, reads_as
 from monarch.actor._pickling import Sealed
 from monarch.actor._proc_mesh import ProcMesh
+from monarch.actor._restart import Restart
 from monarch.actor._view import MeshView
 
 
@@ -36,6 +37,7 @@ class HostMesh(MeshView):
         bootstrap_command: BootstrapCommand | Callable[[Point], BootstrapCommand] | None = None,
         *,
         preload: Sequence[str] = (),
+        restart: Restart | None = None,
     ) -> ProcMesh:
         """Starts processes, which the caller owns, and returns at once.
 
@@ -46,6 +48,9 @@ class HostMesh(MeshView):
         extent = self._extent_with(per_host or {})
         if bootstrap is not None and not callable(bootstrap):
             raise TypeError(f"bootstrap must be a function without arguments, not {bootstrap!r}")
+        restart = restart or Restart(max_restarts=0)
+        if not isinstance(restart, Restart):
+            raise TypeError(f"restart must be a monarch.actor.Restart, not {restart!r}")
         process = _process.current()
         environment = process.setup.environment or dict(os.environ)
         commands = _command.plan(extent, environment, bootstrap_command, proc_bind, preload)
@@ -57,10 +62,18 @@ class HostMesh(MeshView):
             environment,
             Sealed.of(bootstrap) if bootstrap else None,
         )
-        owner = context()._mailbox
-        return ProcMesh(
-            owner.spawn_procs(setup.name, extent, commands, pickle.dumps(setup, 5)), owner
+        owner = context().actor_instance
+        procs = owner._mailbox.spawn_procs(
+            setup.name,
+            extent,
+            commands,
+            pickle.dumps(setup, 5),
+            restart._policy(),
+            _output_options(),
         )
+        if restart.on_restart:
+            owner._on_restart[procs.mesh] = restart.on_restart
+        return ProcMesh(procs, owner._mailbox)
 
     def _extent_with(self, per_host: Mapping[str, int]) -> Extent:
         if not isinstance(per_host, Mapping | Extent) or not all(type(k) is str for k in per_host):
@@ -89,6 +102,13 @@ class HostMesh(MeshView):
 
     def __repr__(self) -> str:
         return f"HostMesh({self.extent})"
+
+
+def _output_options() -> _native.OutputOptions:
+    settings = config.get_global_config()
+    directory = os.path.abspath(settings["log_dir"]) if settings["enable_file_capture"] else ""
+    tail_lines = min(settings["tail_log_lines"], 2**32 - 1)
+    return _native.OutputOptions(settings["prefix_with_rank"], tail_lines, os.fsencode(directory))
 
 
 def this_host() -> HostMesh:

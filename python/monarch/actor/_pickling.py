@@ -1,8 +1,11 @@
 """Turns a message's value into a pickle and the buffers that travel beside it."""
 
 import io
+import linecache
+import marshal
 import pickle
 import sys
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from monarch import _native
-from monarch.actor import _class_cache, _tensors
+from monarch.actor import _class_cache, _culprit, _tensors
 
 
 class _Chunks(list[Any]):
@@ -28,6 +31,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type):
             return self._reduce_class(value)
+        if type(value) is types.CodeType:
+            # Cloudpickle would drop the file's name, and with it the source in tracebacks.
+            source = linecache.cache.get(value.co_filename, ())
+            in_memory = len(source) == 4 and source[1] is None  # as for a notebook's cell
+            return _load_code, (marshal.dumps(value), source if in_memory else None)
         torch = sys.modules.get("torch")
         return (torch and _tensors.reduce(torch, value)) or super().reducer_override(value)
 
@@ -39,6 +47,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             _own_classes.add(cls)
         make, arguments, state, _, _, fill = reduced
         return make, arguments, (fill, state), None, None, _fill_class
+
+
+def _load_code(data: bytes, source: Any) -> types.CodeType:
+    code: types.CodeType = marshal.loads(data)
+    if source:
+        linecache.cache[code.co_filename] = source
+    return code
 
 
 def _fill_class(cls: type, state: tuple[Callable[[type, object], object], object]) -> None:
@@ -60,7 +75,13 @@ def dump(
 ) -> tuple[list[Any], list[pickle.PickleBuffer]]:
     chunks = _Chunks()
     buffers: list[pickle.PickleBuffer] = []
-    pickler(chunks, 5, buffers.append).dump(value)
+    try:
+        pickler(chunks, 5, buffers.append).dump(value)
+    except (TypeError, pickle.PicklingError) as error:
+        if place := _culprit.find(value):
+            hint = "create it where it is used, or move the code to a module that procs can import"
+            raise type(error)(f"{error}, in {place}: {hint}") from None
+        raise
     return chunks, buffers
 
 

@@ -1,8 +1,8 @@
 """The main thread of a proc."""
 
 import atexit
+import faulthandler
 import inspect
-import io
 import multiprocessing.context
 import os
 import pickle
@@ -10,7 +10,7 @@ import sys
 import time
 
 from monarch._native import Runtime
-from monarch.actor import _process
+from monarch.actor import _output, _process
 from monarch.actor._errors import ActorError
 from monarch.config import _store
 
@@ -21,16 +21,18 @@ _THREAD_TIMEOUT_S = 1.0
 def run(control: int) -> None:
     """Returns when the proc has been stopped and the interpreter can exit."""
     runtime, encoded = Runtime.join(control)
+    faulthandler.enable(runtime.crash_descriptor())
     setup: _process.Setup = pickle.loads(encoded)
     _store.adopt(setup.config)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)
+    _output.prepare_proc_streams()
     # A fork would copy locks that this process's threads hold. Unlike set_start_method, this
     # leaves the program free to choose.
     default = multiprocessing.context._default_context
     default._default_context = multiprocessing.get_context("forkserver")  # type: ignore[attr-defined]
 
-    root = _process.adopt(runtime, setup).root
+    process = _process.Process(runtime, setup)
+    process.start()
+    root = process.root
     root.bootstrapped(_bootstrap(setup))
     runtime.closed().wait(None)
 

@@ -1,13 +1,15 @@
 """The handle to a mesh of processes."""
 
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from monarch._native import Mailbox, Members, Shape, Target, Ticket
-from monarch.actor._actor_mesh import ActorMesh, check_endpoint_names
+from monarch.actor import _process
+from monarch.actor._actor_mesh import ActorMesh, check_endpoint_names, read_stop
 from monarch.actor._context import context
 from monarch.actor._definition import Actor, Interface, check_arguments, parameters_of
-from monarch.actor._future import Future, Outcome, future_of, reads_as
+from monarch.actor._future import Future, Outcome, future_of
 from monarch.actor._pickling import Sealed
 from monarch.actor._view import MeshView
 
@@ -30,9 +32,7 @@ class ProcMesh(MeshView):
     def _with_shape(self, shape: Shape) -> "ProcMesh":
         return ProcMesh(self._members.with_view(shape))
 
-    def spawn(
-        self, name: str, Class: Callable[_P, _A], /, *args: _P.args, **kwargs: _P.kwargs
-    ) -> _A:
+    def spawn(self, name: str, Class: Callable[_P, _A], *args: _P.args, **kwargs: _P.kwargs) -> _A:
         """Creates an actor on each proc, which the caller owns. The handle works at once."""
         if not isinstance(name, str):
             raise TypeError(f"spawn takes a name and then a class, but the name is {name!r}")
@@ -54,8 +54,28 @@ class ProcMesh(MeshView):
     @property
     def initialized(self) -> Future[bool]:
         """True once every proc is up and its `bootstrap` has returned."""
-        ticket = context()._mailbox.call(Target(self._members, "ready"), ((), {}), False)
-        return future_of(ticket, _read_readiness, "Starting the procs")
+        return self._ask_roots("ready")
+
+    async def logging_option(
+        self,
+        stream_to_client: bool = False,
+        aggregate_window_sec: float | None = None,
+        level: int = logging.INFO,
+    ) -> None:
+        """Sets the procs' log level. Their output reaches the controller in any case.
+
+        With a window, lines of the whole mesh that differ only in digits are shown once for each.
+        """
+        if not 0 <= level <= 255:
+            raise ValueError(f"level must be from 0 to 255, not {level}")
+        if aggregate_window_sec is not None and not stream_to_client:
+            raise RuntimeError("aggregate_window_sec needs stream_to_client=True")
+        if not (aggregate_window_sec or 0) >= 0:
+            raise ValueError(f"aggregate_window_sec cannot be {aggregate_window_sec}")
+        process = _process.current()
+        process.runtime.merge_lines(self._members, aggregate_window_sec or 0)
+        process.flush_output()
+        await self._ask_roots("set_log_level", level)
 
     def stop(self, reason: str = "stopped by client") -> Future[None]:
         """Stops the actors, and completes when the processes and their descendants have ended."""
@@ -65,7 +85,8 @@ class ProcMesh(MeshView):
             )
         self._stopped = True
         ticket = self._owner.stop_mesh(self._members, reason)
-        return future_of(ticket, reads_as(None), "Stopping the procs")
+        context().actor_instance._on_restart.pop(self._members.mesh, None)
+        return future_of(ticket, read_stop, "Stopping the procs")
 
     @property
     def host_mesh(self) -> "HostMesh":
@@ -83,6 +104,10 @@ class ProcMesh(MeshView):
     async def __aexit__(self, *exception: object) -> None:
         if not self._stopped:
             await self.stop()
+
+    def _ask_roots(self, method: str, *args: object) -> Future[bool]:
+        ticket = context()._mailbox.call(Target(self._members, method), (args, {}), False)
+        return future_of(ticket, _read_readiness, "Reaching the procs")
 
     def _require_running(self) -> None:
         if self._stopped:

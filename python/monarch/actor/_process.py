@@ -1,20 +1,27 @@
 """Starts and ends this process's runtime."""
 
 import atexit
+import functools
 import os
+import signal
+import sys
 import threading
 from dataclasses import dataclass, field
+from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from monarch import _native
-from monarch._native import Extent, Limits, Members, Point, Runtime
-from monarch.actor import _faults
-from monarch.actor._future import Future, future_of, reads_as
+from monarch._native import Extent, Limits, Members, Point, Runtime, Ticket
+from monarch.actor import _faults, _output
+from monarch.actor._errors import MeshFailure
+from monarch.actor._future import Future, Outcome, future_of
 from monarch.config import _store
 
 if TYPE_CHECKING:
-    from monarch.actor._context import Context
     from monarch.actor._pickling import Sealed
+
+# After Ctrl-C or a fatal failure, a busy actor gets this long in place of `stop_actor_timeout`.
+_QUICK_STOP_S = 1.0
 
 
 @dataclass
@@ -43,17 +50,82 @@ class Process:
         self.controller = setup.controller or address
         point = Point(address.view.ndslice.offset, setup.extent)
         root = _context.Instance("root", None, point, None, address, address, mailbox, setup.name)
-        self.context: Context = _context.Context(root, point)
+        self.context = _context.Context(root, point)
         self.root = _root.Root(self)
+        _output.prefix_log_records(_context.running_actor)
+
+    def start(self) -> None:
+        global _current
+        _current = self
+        self.root.start()
+
+    def flush_output(self) -> None:
+        """Only the controller shows output."""
+
+    def unhandled(self, failure: MeshFailure, hook: _faults.Hook | None = None) -> None:
+        """Takes a failure for the root actor, or a restart for its `hook`."""
+        if hook:
+            hook(failure)
+            return
+        # No fault hook runs in a proc. Its death is what tells its owner.
+        print(f"A mesh owned by this proc failed: {failure.report()}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    def stopped(self, reason: str) -> None:
+        """Called on the root's thread, when nothing is left to stop."""
+        self.runtime.close(reason)
+
+
+class Controller(Process):
+    def __init__(self) -> None:
+        agent = os.path.join(os.path.dirname(_native.__file__), "monarch-host")
+        runtime = Runtime.start(os.fsencode(agent), Limits(_store.effective()))
+        super().__init__(runtime, Setup("controller", Extent([], [])))
+        self.printer = _output.Printer(runtime)
+        self.faults = _faults.Faults(self.printer.flush, self.stop_quickly)
+        self.root.bootstrapped(None)
+        _join_interpreter()
+
+    def flush_output(self) -> None:
+        self.printer.flush()
+
+    def unhandled(self, failure: MeshFailure, hook: _faults.Hook | None = None) -> None:
+        self.faults.add(failure, hook)
+
+    def stop_quickly(self) -> None:
+        self.runtime.stop("the controller is exiting", _QUICK_STOP_S)
+
+    def stopped(self, reason: str) -> None:
+        global _current
+        _current = None
+        self.faults.close()
+        super().stopped(reason)
+
+    def read_closed(self, ticket: Ticket) -> Outcome:
+        self.printer.join()
+        return True, None
+
+    def exit(self) -> None:
+        interrupted = getattr(sys, "last_type", None) is KeyboardInterrupt
+        if self.faults.fatal.is_set() or (interrupted and not _faults.is_interactive()):
+            self.stop_quickly()
+        self.runtime.stop("the controller is exiting")
+        try:
+            self.runtime.closed().wait(None)
+            self.printer.join()
+            self.faults.join()
+        except KeyboardInterrupt:  # the agent ends what is left
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
 
 
 _current: Process | None = None
-_last: Process | None = None  # the one that was shut down
+_controller: Controller | None = None  # the latest, even if it has shut down
 _lock = threading.Lock()
 
 
-def started() -> bool:
-    return _current is not None
+def started() -> Process | None:
+    return _current
 
 
 def current() -> Process:
@@ -61,21 +133,13 @@ def current() -> Process:
 
 
 def _start() -> Process:
+    global _controller
     with _lock:
         if _current is not None:
             return _current
-        agent = os.path.join(os.path.dirname(_native.__file__), "monarch-host")
-        runtime = Runtime.start(os.fsencode(agent), Limits(_store.effective()))
-        process = adopt(runtime, Setup("controller", Extent([], [])))
-        process.root.bootstrapped(None)
-        return process
-
-
-def adopt(runtime: Runtime, setup: Setup) -> Process:
-    global _current
-    _current = process = Process(runtime, setup)
-    process.root.start()
-    return process
+        _controller = Controller()
+        _controller.start()
+        return _controller
 
 
 def shutdown_context() -> Future[None]:
@@ -83,28 +147,42 @@ def shutdown_context() -> Future[None]:
 
     A later use of the package starts a new runtime, in which old handles raise SupervisionError.
     """
-    process = _current or _last or current()
-    if process.setup.controller is not None:
+    process = _controller or current()
+    if not isinstance(process, Controller):
         raise RuntimeError("only the controller can shut down; in a proc, stop a mesh instead")
     process.runtime.stop("the controller shut down")
-    return future_of(process.runtime.closed(), reads_as(None), "shutdown_context()")
+    return future_of(process.runtime.closed(), process.read_closed, "shutdown_context()")
 
 
-def forget(process: Process) -> None:
-    """Called when the controller's runtime has nothing left to stop."""
-    global _current, _last
-    with _lock:
-        _current, _last = None, process
+def _own_controller() -> Controller | None:
+    """Not the one that a forked child has inherited."""
+    return _controller if _controller and _controller.pid == os.getpid() else None
+
+
+@functools.cache
+def _join_interpreter() -> None:
+    previous = sys.excepthook
+
+    def excepthook(
+        kind: type[BaseException], error: BaseException, at: TracebackType | None
+    ) -> None:
+        controller = _own_controller()
+        if not (controller and controller.faults.explains(error, at)):
+            previous(kind, error, at)
+
+    def flush_after_cell() -> None:
+        if controller := _own_controller():
+            controller.flush_output()
+
+    sys.excepthook = excepthook
+    if (ipython := sys.modules.get("IPython")) and (shell := ipython.get_ipython()):
+        shell.events.register("post_execute", flush_after_cell)
 
 
 def _exit() -> None:
     _faults.exiting.set()
-    process = _current or _last
-    if process is None or process.pid != os.getpid() or process.setup.controller is not None:
-        return
-    process.runtime.stop("the controller is exiting")
-    process.runtime.closed().wait(None)
-    process.root.await_faults()
+    if controller := _own_controller():
+        controller.exit()
 
 
 def _apply_config() -> None:

@@ -1,18 +1,18 @@
 """The root actor of a process: starts its other actors, and hears what no other actor does."""
 
-import os
-import sys
+import logging
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from monarch import _native
 from monarch._native import Cause, Failure, Kind, Mail, Point, Target, Ticket
 from monarch.actor import _context, _process
 from monarch.actor._channel import Port
 from monarch.actor._context import Context, Instance
 from monarch.actor._definition import Actor, endpoint
 from monarch.actor._errors import ActorError, MeshFailure, SupervisionError
-from monarch.actor._faults import Faults
+from monarch.actor._faults import Hook
 from monarch.actor._future import Future, future_of
 from monarch.actor._pickling import Sealed
 from monarch.actor._proc_mesh import this_proc
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 _P = ParamSpec("_P")
 _A = TypeVar("_A", bound=Actor)
 
-# How long exit waits for a fault hook that is still running.
-_HOOK_TIMEOUT_S = 10
+#: An actor of this name prepares its proc: later ones are constructed after it, in a restart too.
+PREPARER = "monarch:preparer"
 
 
 class Root(Runner):
@@ -33,9 +33,9 @@ class Root(Runner):
         super().__init__(process.context.actor_instance)
         self.actor = self
         self._process = process
-        self._faults = Faults() if process.setup.controller is None else None
         self._lock = threading.Lock()
         self._bootstrapped = threading.Event()
+        self._prepared = self._bootstrapped
         self._bootstrap_error: ActorError | None = None
         self._awaiting_bootstrap: list[Port[None]] = []
         self._controllers: dict[str, MeshOfActors | SupervisionError] = {}
@@ -46,15 +46,7 @@ class Root(Runner):
         threading.Thread(target=self._live, name="monarch-root", daemon=True).start()
 
     def _live(self) -> None:
-        reason = self.serve().report
-        if self._faults:
-            _process.forget(self._process)
-            self._faults.close()
-        self._process.runtime.close(reason)
-
-    def await_faults(self) -> None:
-        if self._faults:
-            self._faults.join(_HOOK_TIMEOUT_S)
+        self._process.stopped(self.serve().report)
 
     def bootstrapped(self, error: ActorError | None) -> None:
         with self._lock:
@@ -74,6 +66,16 @@ class Root(Runner):
         port.exception(self._bootstrap_error) if self._bootstrap_error else port.send(None)
 
     @endpoint
+    def set_log_level(self, level: int) -> None:
+        logging.basicConfig()
+        logging.getLogger().setLevel(level)
+
+    @endpoint(explicit_response_port=True)
+    def hold_gil(self, port: Port[None], seconds: float) -> None:
+        port.send(None)
+        _native.hold_gil(seconds)
+
+    @endpoint
     def get_or_spawn_controller(self, name: str, recipe: Sealed) -> Any:
         if name not in self._controllers:
             cls, args, kwargs = recipe.open()
@@ -86,15 +88,22 @@ class Root(Runner):
 
     def notice(self, mail: Mail) -> None:
         if mail.kind is Kind.SPAWN:
-            thread = threading.Thread(target=self._host, args=[mail], daemon=True)
-            thread.name = mail.birth().name
+            name, before, constructed = mail.birth().name, self._prepared, threading.Event()
+            if name == PREPARER:
+                self._prepared = constructed
+            arguments = mail, before, constructed
+            thread = threading.Thread(None, self._host, name, arguments, daemon=True)
             self.actor_threads.add(thread)
             try:
                 thread.start()
             except RuntimeError as error:
                 self.actor_threads.discard(thread)
                 mailbox = mail.new_mailbox()
-                mailbox.fail(Failure(Cause.ERROR, f"actor {thread.name} got no thread: {error}"))
+                mailbox.fail(
+                    Failure(
+                        Cause.ERROR, f"actor {thread.name} got no thread: {error}", "got no thread"
+                    )
+                )
                 mailbox.finish()
         elif mail.kind is Kind.FAILED and mail.inbox in self._controller_names:
             name = self._controller_names[mail.inbox]
@@ -102,17 +111,13 @@ class Root(Runner):
         else:
             super().notice(mail)
 
-    def supervise(self, failure: MeshFailure) -> None:
-        if self._faults:
-            return self._faults.add(failure)
-        # No hook runs in a proc. Its death is what tells its owner.
-        print(f"A mesh owned by this proc failed: {failure.report()}", file=sys.stderr, flush=True)
-        os._exit(1)
+    def supervise(self, failure: MeshFailure, on_restart: Hook | None = None) -> None:
+        self._process.unhandled(failure, on_restart)
 
     def take_back(self, message: Undeliverable) -> None:
-        self.supervise(MeshFailure("root", [], Failure(Cause.UNDELIVERABLE, str(message))))
+        self.supervise(MeshFailure("root", [], Failure(Cause.UNDELIVERABLE, str(message), "")))
 
-    def _host(self, mail: Mail) -> None:
+    def _host(self, mail: Mail, before: threading.Event, constructed: threading.Event) -> None:
         """The thread of one actor."""
         mailbox = mail.new_mailbox()
         try:
@@ -125,19 +130,26 @@ class Root(Runner):
             )
             _context.current.set(Context(instance, rank))
             if not mail.is_local:  # the bootstrap itself may spawn actors, and wait for them
-                self._bootstrapped.wait()
-            _runner_class(is_async)(instance).live(lambda: self._construct(recipe))
+                before.wait()
+            _runner_class(is_async)(instance).live(lambda: self._construct(recipe, constructed))
         except BaseException as error:
-            mailbox.fail(Failure(Cause.ERROR, f"actor {birth.name} could not run: {error!r}"))
+            mailbox.fail(
+                Failure(
+                    Cause.ERROR, f"actor {birth.name} could not run: {error!r}", "could not run"
+                )
+            )
         finally:
+            constructed.set()
             mailbox.finish()
             self.actor_threads.discard(threading.current_thread())
 
-    def _construct(self, recipe: Sealed) -> object:
+    def _construct(self, recipe: Sealed, constructed: threading.Event) -> object:
         if self._bootstrap_error:
             raise self._bootstrap_error
         cls, args, kwargs = recipe.open()
-        return cls(*args, **kwargs)
+        actor = cls(*args, **kwargs)
+        constructed.set()
+        return actor
 
 
 def _runner_class(is_async: bool) -> type[Runner]:
@@ -149,7 +161,7 @@ def _runner_class(is_async: bool) -> type[Runner]:
 
 
 def get_or_spawn_controller(
-    name: str, Class: Callable[_P, _A], /, *args: _P.args, **kwargs: _P.kwargs
+    name: str, Class: Callable[_P, _A], *args: _P.args, **kwargs: _P.kwargs
 ) -> Future[_A]:
     """The one actor of this name, which lives in the controller's process.
 

@@ -1,20 +1,23 @@
 """Runs one actor on its thread: construction, mail, failure and cleanup."""
 
 import inspect
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from monarch._native import Cause, Failure, Kind, Mail, Members, Point
-from monarch.actor import _context, _ids
+from monarch.actor import _context, _ids, _reports
 from monarch.actor._channel import Port
 from monarch.actor._context import Context, Instance
 from monarch.actor._definition import EndpointProperty
 from monarch.actor._endpoint import WITH_PORT
-from monarch.actor._errors import ActorError, MeshFailure, describe
+from monarch.actor._errors import ActorError, MeshFailure, describe, summarize
+from monarch.actor._faults import Hook
 
 _HANDLERS_MAX = 4096  # past it, the cache starts again
+_NOTICE_POLL_S = 0.005
 
 
 @dataclass(slots=True)
@@ -56,11 +59,12 @@ class Runner:
         self.instance = instance
         self.mailbox = instance._mailbox
         self.actor: Any = None
+        self._failed_for_another = False
         self._handlers: dict[bytes, Handler] = {}
 
     def live(self, construct: Callable[[], object]) -> None:
         ending = self.serve() if self.construct(construct) else None
-        self.mailbox.stop_owned("its owner ended").wait(None)
+        self.mailbox.stop_owned().wait(None)
         if ending is None:
             return
         self.read_last_notices()
@@ -143,11 +147,16 @@ class Runner:
         return self.fail_in(handler.name, error)
 
     def fail_in(self, method: str, error: BaseException) -> None:
-        self.instance._fail(f"failed in {method}:\n{describe(error)}")
+        what = f"failed in {method}:"
+        self.instance._fail(f"{what}\n{describe(error)}", f"{what} {summarize(error)}")
 
     def notice(self, mail: Mail) -> None:
         if mail.kind is Kind.FAILED:
-            self.supervise(self._failure_in(mail))
+            failure = self._failure_in(mail)
+            if not failure._failure.restarting:
+                self.supervise(failure)
+            elif hook := self.instance._on_restart.get(mail.inbox):
+                self.supervise(failure, hook)
         elif mail.kind is Kind.RETURNED:
             self.take_back(Undeliverable(self.instance, *mail.returned()))
 
@@ -160,36 +169,53 @@ class Runner:
         if birth.type and why.cause in (Cause.DIED, Cause.NEVER_STARTED):
             point = Point(mail.rank, birth.view)
             path = _context.path_below(self.instance, birth.type, birth.name, point)
-            why = _reworded(why, why.cause, f"actor {path} died: {why.report}")
+            why = why.reworded(why.cause, f"actor {path} died: {why.report}")
         return MeshFailure(birth.name, [mail.rank], why)
 
-    def supervise(self, failure: MeshFailure) -> None:
+    def supervise(self, failure: MeshFailure, on_restart: Hook | None = None) -> None:
         try:
-            self.judged(failure, self.complete(self.ask_supervisor(failure)))
+            self.judged(failure, self.complete(self.ask_supervisor(failure, on_restart)))
         except BaseException as error:
             self.judged(failure, False, error)
 
-    def ask_supervisor(self, failure: MeshFailure) -> Any:
+    def ask_supervisor(self, failure: MeshFailure, on_restart: Hook | None) -> Any:
         _context.current.set(Context(self.instance, self.instance.rank))
-        hook = getattr(self.actor, "__supervise__", None)
+        hook = on_restart or getattr(self.actor, "__supervise__", None)
         return hook and hook(failure)
 
     def judged(
         self, failure: MeshFailure, handled: object, error: BaseException | None = None
     ) -> None:
-        if handled:
+        restarting = failure._failure.restarting
+        if self._failed_for_another or handled or (restarting and error is None):
             return
-        report = f"{failure.report()}\nIts owner {self.instance} "
-        report += (
-            f"then raised in __supervise__:\n{describe(error)}" if error else "did not handle that."
-        )
-        self.mailbox.fail(_reworded(failure._failure, Cause.ERROR, report))
+        self._failed_for_another = True
+        report = _reports.with_consequences(failure, _reports.gather(self._next_failure))
+        report += f"\n  Its owner {self.instance} "
+        if error:
+            hook = "on_restart" if restarting else "__supervise__"
+            report += f"then raised in {hook}:\n{describe(error)}"
+        else:
+            report += "did not handle that, so it failed too, and its other ranks are stopped."
+        self.mailbox.fail(failure._failure.reworded(Cause.ERROR, report))
+
+    def _next_failure(self, timeout: float) -> MeshFailure | None:
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            mail = self.mailbox.try_take(False, True)
+            if mail is None:
+                time.sleep(_NOTICE_POLL_S)
+            elif mail.kind is Kind.FAILED:
+                return self._failure_in(mail)
+            elif mail.kind is Kind.STOP:
+                break
+        return None
 
     def take_back(self, message: Undeliverable) -> None:
         try:
             hook = getattr(self.actor, "_handle_undeliverable_message", None)
             if not (hook and hook(message)):
-                self.instance._fail(f"sent an {message}", Cause.UNDELIVERABLE)
+                self.instance._fail(f"sent an {message}", cause=Cause.UNDELIVERABLE)
         except BaseException as error:
             self.fail_in("_handle_undeliverable_message", error)
 
@@ -200,7 +226,3 @@ class Runner:
         hook = getattr(self.actor, "__cleanup__", None)
         error = None if ending.cause is Cause.STOPPED else Exception(ending.report)
         return partial(hook, error) if hook else None
-
-
-def _reworded(failure: Failure, cause: Cause, report: str) -> Failure:
-    return Failure(cause, report, failure.pid, failure.signal, failure.exit_code)

@@ -27,15 +27,16 @@ EFFECTIVE: dict[str, Key] = {
     "cleanup_timeout": (duration, "3s", "HYPERACTOR_CLEANUP_TIMEOUT"),
     "stop_actor_timeout": (duration, "10s", "HYPERACTOR_STOP_ACTOR_TIMEOUT"),
     "process_exit_timeout": (duration, "10s", "HYPERACTOR_PROCESS_EXIT_TIMEOUT"),
+    "prefix_with_rank": (flag, True, None),
+    "tail_log_lines": (count, 5, "HYPERACTOR_MESH_TAIL_LOG_LINES"),
+    "enable_file_capture": (flag, False, "HYPERACTOR_MESH_ENABLE_FILE_CAPTURE"),
+    "log_dir": (text, ".monarch/logs", "MONARCH_LOG_DIR"),
 }
 
 # Accepted so that programs written for Monarch run unchanged.
 WITHOUT_EFFECT: dict[str, Key] = {
     "default_transport": (transport, ChannelTransport.Unix, "HYPERACTOR_MESH_DEFAULT_TRANSPORT"),
     "enable_log_forwarding": (flag, False, "HYPERACTOR_MESH_ENABLE_LOG_FORWARDING"),
-    "enable_file_capture": (flag, False, "HYPERACTOR_MESH_ENABLE_FILE_CAPTURE"),
-    "tail_log_lines": (count, 0, "HYPERACTOR_MESH_TAIL_LOG_LINES"),
-    "prefix_with_rank": (flag, True, None),
     "message_delivery_timeout": (duration, "30s", "HYPERACTOR_MESSAGE_DELIVERY_TIMEOUT"),
     "mesh_attach_config_timeout": (duration, "1m", "HYPERACTOR_MESH_ATTACH_CONFIG_TIMEOUT"),
     "supervision_watchdog_timeout": (

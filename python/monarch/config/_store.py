@@ -51,7 +51,7 @@ def clear_runtime_config() -> None:
     _replace({})
 
 
-def effective() -> dict[str, int | float]:
+def effective() -> dict[str, Any]:
     """The values that the runtime acts on, with durations in seconds."""
     for key, (_, _, variable) in WITHOUT_EFFECT.items():
         if variable and os.environ.get(variable):

@@ -4,7 +4,8 @@ import os
 import socket
 from collections.abc import Iterable
 
-from monarch.actor import Actor, ProcMesh, current_rank, current_size, endpoint
+from monarch.actor import Actor, ProcMesh, context, current_rank, current_size, endpoint, this_proc
+from monarch.actor._root import PREPARER
 from monarch.spmd import _loopback
 from monarch.tools.network import AddrType, free_port, own_address
 
@@ -28,7 +29,7 @@ def setup_torch_elastic_env(
             local = _all_here(helpers.loopback_id.call().get().values())
             first = helpers.slice(**dict.fromkeys(helpers.sizes, 0))
             master_addr, master_port = first.pick_master.call_one(use_ipaddr, local).get()
-        helpers.set_variables.call(master_addr, master_port).get()
+        proc_mesh.spawn(PREPARER, _Variables, master_addr, master_port).confirm.call().get()
     finally:
         helpers.stop().get()
 
@@ -47,7 +48,7 @@ async def setup_torch_elastic_env_async(
             local = _all_here((await helpers.loopback_id.call()).values())
             first = helpers.slice(**dict.fromkeys(helpers.sizes, 0))
             master_addr, master_port = await first.pick_master.call_one(use_ipaddr, local)
-        await helpers.set_variables.call(master_addr, master_port)
+        await proc_mesh.spawn(PREPARER, _Variables, master_addr, master_port).confirm.call()
     finally:
         await helpers.stop()
 
@@ -66,8 +67,16 @@ class _Helper(Actor):
             return _loopback.ADDRESS, free_port(_loopback.ADDRESS)
         return socket.gethostname(), free_port("0.0.0.0")
 
+
+class _Variables(Actor):
+    """Where procs restart it stays, so that a replacement gets its variables again."""
+
     @endpoint
-    def set_variables(self, master_addr: str, master_port: int) -> None:
+    def confirm(self) -> None:
+        if not this_proc()._members.restartable:
+            context().actor_instance.stop()
+
+    def __init__(self, master_addr: str, master_port: int) -> None:
         point = current_rank()
         rank, world_size = point.rank, point.extent.nelements
         local_size = [1, *current_size().values()][-1]
