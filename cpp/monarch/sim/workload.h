@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace monarch::sim {
+
+struct Outcome {
+  std::vector<std::string> violations;  // of the promises; empty if all held
+  std::uint64_t digest = 0;             // equal for equal seeds
+  // How much was put to the test.
+  std::uint64_t handled = 0;
+  std::uint64_t held_back = 0;  // sends that found no credit
+  std::uint64_t failed_calls = 0;
+  std::uint64_t failures_reported = 0;
+  std::uint64_t restarts = 0;
+};
+
+/// Runs a random program: actors spawn meshes and call slices of each other's, through small
+/// mailboxes. `with_faults` adds stops, cancellations, failing actors, kills, freezes and restarts.
+///
+/// It checks that messages are handled in order and at most once (without faults, exactly once),
+/// that mailboxes stay bounded, that every call and stop ends, that each failure reaches its owner
+/// once, and that nothing outlives its owner.
+Outcome run_workload(std::uint64_t seed, bool with_faults);
+
+}  // namespace monarch::sim
