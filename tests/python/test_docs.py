@@ -9,11 +9,13 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-# A python block and, if nothing but blank lines comes between, the text block with its output.
+# A python block and, if nothing but blank lines comes between, the block with its output: `text`
+# for a script that succeeds, and `stderr` for one that ends in a fatal failure.
 EXAMPLE = re.compile(
-    r"^```python\n(?P<source>.*?)^```\n(?:\n*```text\n(?P<output>.*?)^```$)?",
+    r"^```python\n(?P<source>.*?)^```\n(?:\n*```(?P<kind>text|stderr)\n(?P<output>.*?)^```$)?",
     re.MULTILINE | re.DOTALL,
 )
+PLACES = re.compile(r'File ".*", line \d+|\(\S+, pid \d+\)')
 
 
 def examples():
@@ -21,15 +23,17 @@ def examples():
         text = page.read_text(encoding="utf-8")
         for match in EXAMPLE.finditer(text):
             line = text.count("\n", 0, match.start()) + 1
-            yield pytest.param(match["source"], match["output"], id=f"{page.name}:{line}")
+            yield pytest.param(*match.group("source", "kind", "output"), id=f"{page.name}:{line}")
 
 
-@pytest.mark.parametrize(("source", "output"), list(examples()))
-def test_an_example_runs_and_prints_what_its_page_shows(run_script, source, output):
+@pytest.mark.parametrize(("source", "kind", "output"), list(examples()))
+def test_an_example_runs_and_prints_what_its_page_shows(run_script, source, kind, output):
     result = run_script(source)
-    assert result.returncode == 0, result.stderr
-    if output is not None:
+    assert result.returncode == (1 if kind == "stderr" else 0), result.stderr
+    if kind == "text":
         assert result.stdout == output
+    elif kind == "stderr":
+        assert PLACES.sub("", result.stderr) == PLACES.sub("", output)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -38,8 +42,12 @@ def test_no_example_is_missed(page):
     assert len(EXAMPLE.findall(text)) == text.count("```py")
 
 
-@pytest.mark.parametrize("module", ["monarch", "monarch.actor", "monarch.config", "monarch.spmd"])
+@pytest.mark.parametrize(
+    "module", ["monarch", "monarch.actor", "monarch.config", "monarch.spmd", "monarch.testing"]
+)
 def test_the_reference_has_every_public_name(module):
-    pages = [ROOT / "docs" / "api.md", ROOT / "docs" / "configuration.md"]
+    pages = [
+        ROOT / "docs" / f"{name}.md" for name in ("api", "configuration", "failures", "output")
+    ]
     words = {word for page in pages for word in re.findall(r"\w+", page.read_text("utf-8"))}
     assert set(importlib.import_module(module).__all__) <= words
