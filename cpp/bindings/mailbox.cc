@@ -1,6 +1,7 @@
 #include "monarch/wire/codec.h"
 #include "payload.h"
 
+// What an actor sends, spawns and stops.
 namespace monarch::python {
 namespace {
 
@@ -8,18 +9,6 @@ namespace {
 struct Target {
   std::shared_ptr<const Members> members;
   std::string route;
-};
-
-// Counts writes to Python's standard streams. The GIL guards it.
-std::uint64_t writes = 0;
-
-struct Mail {
-  Mailbox mailbox;
-  Delivery delivery;
-  std::uint64_t writes_before = writes;
-
-  const Header& header() const { return delivery.message.header; }
-  const std::string& route() const { return delivery.message.route; }
 };
 
 bool on_event_loop() {
@@ -60,109 +49,6 @@ std::optional<Ticket> request(const Mailbox& from, const Target& target, nb::han
   return ticket;
 }
 
-void answer(const Mailbox& from, const Port& port, nb::handle value, bool raised,
-            std::uint16_t flags) {
-  if (port.call == kNoCall && !port.channel) return;
-  const Status status = raised ? Status::raised : Status::value;
-  Buffer body = pack(*from.runtime, value);
-  if (!port.channel)
-    return from.runtime->lock()->outbox.reply(port, status, std::move(body), flags);
-  const Message message{
-      .header = {.status = status, .flags = flags, .rank = port.rank, .sender = from.id},
-      .body = std::move(body)};
-  const auto audience =
-      Audience::all(std::make_shared<Members>(Members::only({port.proc, *port.channel})));
-  send_or_wait(from, audience, message, [&](Node& node) { node.outbox.post(audience, message); });
-}
-
-Port port_of(const Mail& mail) {
-  const Header& header = mail.header();
-  if (header.call != kNoCall) return {mail.delivery.from, header.call, {}, header.rank};
-  Port port = decode<Route>(mail.route()).forward.value_or(Port{});
-  if (port.channel) port.rank = header.rank;
-  return port;
-}
-
-enum class Wait : std::uint8_t { no, briefly, until_mail };
-
-std::optional<Mail> take(const Mailbox& mailbox, Wait wait, bool notices_only) {
-  std::optional<Delivery> next;
-  const auto ready = [&](Node& node) {
-    next = node.inboxes.take(mailbox.id, notices_only);
-    return next.has_value();
-  };
-  const Signal signal = signal_of(mailbox.id);
-  if (!ready(*mailbox.runtime->lock()) && wait != Wait::no) {
-    without_gil([&] {
-      wait == Wait::briefly ? mailbox.runtime->poll(signal, ready)
-                            : mailbox.runtime->wait(signal, {}, ready);
-    });
-  }
-  if (!next) return {};
-  return Mail{mailbox, std::move(*next)};
-}
-
-void bind_mail(nb::module_& module) {
-  nb::enum_<Kind>(module, "Kind")
-      .value("REQUEST", Kind::request)
-      .value("CANCEL", Kind::cancel)
-      .value("RETURNED", Kind::returned)
-      .value("SPAWN", Kind::spawn)
-      .value("STOP", Kind::stop)
-      .value("FAILED", Kind::failed);
-
-  nb::class_<Mail>(module, "Mail", "One delivery. Which methods apply depends on its kind.")
-      .def_prop_ro("kind", [](const Mail& self) { return self.header().kind; })
-      .def_prop_ro("rank", [](const Mail& self) { return self.header().rank; })
-      .def_prop_ro("inbox", [](const Mail& self) { return std::uint64_t(self.header().inbox); })
-      .def_prop_ro("call", [](const Mail& self) { return std::uint64_t(self.header().call); })
-      .def_prop_ro(
-          "is_local",
-          [](const Mail& self) { return self.delivery.from == self.mailbox.runtime->self(); })
-      .def(
-          "request_key",
-          [](const Mail& self) -> std::optional<nb::bytes> {
-            if (self.header().kind != Kind::request) return {};
-            return to_bytes(self.route() + encode(self.header().rank));
-          },
-          "Equal for requests with equal `method_and_point`. None for other mail.")
-      .def("method_and_point",
-           [](const Mail& self) {
-             auto route = decode<Route>(self.route());
-             return std::pair(route.method, Point(self.header().rank, std::move(route.view)));
-           })
-      .def(
-          "load",
-          [](Mail& self) {
-            const Buffer body = std::exchange(self.delivery.message.body, {});
-            const bool shared = (self.header().flags & kSharedBody) != 0;
-            return unpack(shared ? Buffer::copy_of(body.view()) : body);
-          },
-          "Works once.", nb::sig("def load(self) -> typing.Any"))
-      .def("port", port_of)
-      .def(
-          "reply",
-          [](const Mail& self, nb::handle value, bool raised) {
-            answer(self.mailbox, port_of(self), value, raised,
-                   writes == self.writes_before ? 0 : kPrinted);
-          },
-          "value"_a.none(), "raised"_a = false)
-      .def("failure", [](const Mail& self) { return decode<Failure>(self.route()); })
-      .def("birth",
-           [](const Mail& self) {
-             return decode<Birth>(self.header().kind == Kind::spawn
-                                      ? self.route()
-                                      : self.delivery.message.body.view());
-           })
-      .def("returned",
-           [](const Mail& self) {
-             const auto returned = decode<Returned>(self.route());
-             return std::pair(Members::only(returned.destination), to_text(returned.reason));
-           })
-      .def("new_mailbox",
-           [](const Mail& self) { return Mailbox{self.mailbox.runtime, self.header().inbox}; });
-}
-
 void bind_messaging(nb::class_<Mailbox>& type) {
   type.def("call",
            [](const Mailbox& self, const Target& target, nb::handle arguments, bool choose) {
@@ -181,19 +67,8 @@ void bind_messaging(nb::class_<Mailbox>& type) {
              return Ticket(self.runtime, self.runtime->lock()->outbox.call(
                                              audience, {.header = {.kind = Kind::probe}}));
            })
-      .def("open_channel",
-           [](const Mailbox& self, bool once) {
-             return Shared<Channel>{std::make_shared<Channel>(self.runtime, once)};
-           })
-      .def("take", [](const Mailbox& self) { return take(self, Wait::until_mail, false).value(); })
-      .def(
-          "try_take",
-          [](const Mailbox& self, bool poll, bool notices_only) {
-            return take(self, poll ? Wait::briefly : Wait::no, notices_only);
-          },
-          "poll"_a, "notices_only"_a)
-      .def("watch", [](const Mailbox& self, const Shared<Watcher>& watcher) {
-        self.runtime->watch(signal_of(self.id), watcher.get);
+      .def("open_channel", [](const Mailbox& self, bool once) {
+        return Shared<Channel>{std::make_shared<Channel>(self.runtime, once)};
       });
 }
 
@@ -241,8 +116,22 @@ void bind_supervision(nb::class_<Mailbox>& type) {
 
 }  // namespace
 
+void answer(const Mailbox& from, const Port& port, nb::handle value, bool raised,
+            std::uint16_t flags) {
+  if (port.call == kNoCall && !port.channel) return;
+  const Status status = raised ? Status::raised : Status::value;
+  Buffer body = pack(*from.runtime, value);
+  if (!port.channel)
+    return from.runtime->lock()->outbox.reply(port, status, std::move(body), flags);
+  const Message message{
+      .header = {.status = status, .flags = flags, .rank = port.rank, .sender = from.id},
+      .body = std::move(body)};
+  const auto audience =
+      Audience::all(std::make_shared<Members>(Members::only({port.proc, *port.channel})));
+  send_or_wait(from, audience, message, [&](Node& node) { node.outbox.post(audience, message); });
+}
+
 void bind_mailbox(nb::module_& module) {
-  module.def("note_output", [] { ++writes; });
   nb::class_<Target>(module, "Target")
       .def(
           "__init__",
@@ -257,7 +146,7 @@ void bind_mailbox(nb::module_& module) {
   type.def_prop_ro("address", [](const Mailbox& self) {
     return Members::only({self.runtime->self(), self.id});
   });
-  bind_mail(module);
+  bind_mail(module, type);
   bind_messaging(type);
   bind_supervision(type);
 }

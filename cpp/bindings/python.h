@@ -35,11 +35,16 @@ struct Mailbox {
   InboxId id;
 };
 
+/// Sends a value or an exception to a call or a channel.
+void answer(const Mailbox& from, const Port& port, nb::handle value, bool raised,
+            std::uint16_t flags);
+
 void bind_shape(nb::module_& module);
 void bind_payload(nb::module_& module);
 void bind_wire(nb::module_& module);
 void bind_ticket(nb::module_& module);
 void bind_mailbox(nb::module_& module);
+void bind_mail(nb::module_& module, nb::class_<Mailbox>& mailbox);
 void bind_process(nb::module_& module);
 
 /// An exiting interpreter ends a daemon thread that wants the GIL by unwinding its stack, which

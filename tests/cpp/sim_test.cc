@@ -7,19 +7,17 @@
 namespace monarch::sim {
 namespace {
 
-std::uint64_t setting(const char* name, std::uint64_t otherwise) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets any
-  return value == nullptr ? otherwise : std::stoull(value);
-}
+constexpr std::uint64_t kSeedsPerTest = 1000;
 
-Outcome run_seeds(std::uint64_t count, bool with_faults) {
+// MONARCH_SIM_SEED replaces the range with that one seed.
+Outcome run_seeds(std::uint64_t first, std::uint64_t count, bool with_faults) {
+  if (const char* only = std::getenv("MONARCH_SIM_SEED"))
+    std::tie(first, count) = std::pair(std::stoull(only), 1);
   Outcome total;
-  const std::uint64_t first = setting("MONARCH_SIM_FIRST_SEED", 0);
-  for (std::uint64_t seed = first; seed < first + setting("MONARCH_SIM_SEEDS", count); ++seed) {
+  for (std::uint64_t seed = first; seed < first + count; ++seed) {
     const Outcome outcome = run_workload(seed, with_faults);
     if (!outcome.violations.empty()) {
-      ADD_FAILURE() << outcome.violations.front()
-                    << ". Replay it with MONARCH_SIM_SEEDS=1 MONARCH_SIM_FIRST_SEED=" << seed;
+      ADD_FAILURE() << outcome.violations.front() << ". Replay it with MONARCH_SIM_SEED=" << seed;
       break;
     }
     total.handled += outcome.handled;
@@ -32,13 +30,16 @@ Outcome run_seeds(std::uint64_t count, bool with_faults) {
 }
 
 TEST(Simulator, MessagesArriveOnceAndInOrderThroughFullMailboxes) {
-  const Outcome total = run_seeds(100, false);
+  const Outcome total = run_seeds(0, 200, false);
   EXPECT_GT(total.handled, 0U);
   EXPECT_GT(total.held_back, 0U);
 }
 
-TEST(Simulator, ThePromisesHoldUnderStopsKillsFreezesAndRestarts) {
-  const Outcome total = run_seeds(500, true);
+class Seeds : public testing::TestWithParam<std::uint64_t> {};
+INSTANTIATE_TEST_SUITE_P(Simulator, Seeds, testing::Range<std::uint64_t>(0, 10000, kSeedsPerTest));
+
+TEST_P(Seeds, ThePromisesHoldUnderStopsKillsFreezesAndRestarts) {
+  const Outcome total = run_seeds(GetParam(), kSeedsPerTest, true);
   EXPECT_GT(total.failed_calls, 0U);
   EXPECT_GT(total.failures_reported, 0U);
   EXPECT_GT(total.restarts, 0U);

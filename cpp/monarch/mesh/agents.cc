@@ -6,8 +6,11 @@
 
 namespace monarch {
 
-Agents::Agents(EventLoop& loop, OnPacket on_packet, OnClosed on_closed)
-    : loop_(loop), on_packet_(std::move(on_packet)), on_closed_(std::move(on_closed)) {}
+Agents::Agents(EventLoop& loop, OnPacket on_packet, OnClosed on_closed, Notify notify)
+    : loop_(loop),
+      on_packet_(std::move(on_packet)),
+      on_closed_(std::move(on_closed)),
+      notify_(std::move(notify)) {}
 
 void Agents::add(HostId host, Fd socket, std::vector<Fd> with_hello) {
   connections_[host] =
@@ -28,6 +31,24 @@ void Agents::send(HostId host, const control::ToAgent& request, std::vector<Fd> 
   connections_.at(host)->send({encode(request), std::move(fds)});
 }
 
+void Agents::tell(HostId host, const control::ToAgent& request) {
+  if (is_connected(host)) send(host, request);
+}
+
+std::shared_ptr<Call> Agents::ask(HostId host, CallId call, const control::ToAgent& request) {
+  auto pending = std::make_shared<Call>(Call{.id = call, .done = !is_connected(host)});
+  if (!pending->done) asked_[call] = {host, pending};
+  tell(host, request);
+  return pending;
+}
+
+void Agents::answered(CallId call) {
+  const auto entry = asked_.extract(call);
+  if (!entry) return;
+  entry.mapped().second->done = true;
+  notify_(signal_of(call));
+}
+
 void Agents::read(HostId host) {
   Connection& connection = *connections_.at(host);
   while (auto packet = connection.receive()) {
@@ -39,6 +60,9 @@ void Agents::read(HostId host) {
   }
   if (!connection.closed()) return;
   connections_.erase(host);
+  for (const auto& [call, asked] : std::map(asked_)) {
+    if (asked.first == host) answered(call);
+  }
   on_closed_(host);
 }
 
@@ -49,6 +73,7 @@ bool Agents::flushed() const {
 
 void Agents::close_all() {
   closed_ = true;
+  while (!asked_.empty()) answered(asked_.begin()->first);
   for (const auto& [host, connection] : std::exchange(connections_, {})) connection->close();
 }
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 
+#include "monarch/actor/call.h"
 #include "monarch/io/connection.h"
 #include "monarch/wire/control.h"
 
@@ -16,12 +17,20 @@ class Agents {
   using OnPacket = std::function<void(control::FromAgent, std::vector<Fd>)>;
   using OnClosed = std::function<void(HostId)>;
 
-  Agents(EventLoop& loop, OnPacket on_packet, OnClosed on_closed);
+  using Notify = std::function<void(Signal)>;
+
+  Agents(EventLoop& loop, OnPacket on_packet, OnClosed on_closed, Notify notify);
 
   void add(HostId host, Fd socket, std::vector<Fd> with_hello = {});
   bool is_connected(HostId host) const { return connections_.contains(host); }
   /// Connects first if need be. Throws `Error` if that fails.
   void send(HostId host, const control::ToAgent& request, std::vector<Fd> fds = {});
+  /// Dropped if the agent is gone: it has nothing left to do, and its end is reported anyway.
+  void tell(HostId host, const control::ToAgent& request);
+  /// For a request that names `call`. Done at its `Done`, at `answered`, or when the agent is gone.
+  std::shared_ptr<Call> ask(HostId host, CallId call, const control::ToAgent& request);
+  void answered(CallId call);
+  bool awaits_answers() const { return !asked_.empty(); }
   bool flushed() const;
   /// For good: later sends throw.
   void close_all();
@@ -32,6 +41,8 @@ class Agents {
   EventLoop& loop_;
   OnPacket on_packet_;
   OnClosed on_closed_;
+  Notify notify_;
+  std::map<CallId, std::pair<HostId, std::shared_ptr<Call>>> asked_;
   std::map<HostId, std::unique_ptr<Connection>> connections_;
   bool closed_ = false;
 };

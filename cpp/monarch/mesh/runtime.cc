@@ -91,7 +91,7 @@ Runtime::Runtime(const ProcId& self, const Limits& limits, Fd control, int agent
       ticker_(loop_, [this] { node_.tick(); }),
       trimmer_(loop_, [this] { trim_pool(); }),
       agents_(loop_, std::bind_front(&Runtime::hear, this),
-              std::bind_front(&Runtime::lose_host, this)),
+              std::bind_front(&Runtime::lose_host, this), std::bind_front(&Runtime::notify, this)),
       network_(loop_, self, *this),
       node_(*this, self, IdSource(random_number()), clamped(limits)) {
   allow_many_descriptors();
@@ -131,7 +131,7 @@ void Runtime::settle() {
       const control::Loss lost = std::move(losses_.front());
       losses_.pop_front();
       network_.drop(lost.proc);
-      if (lost.failure.restarting) tell_agent(lost.proc.host, control::Heard{lost.proc});
+      if (lost.failure.restarting) agents_.tell(lost.proc.host, control::Heard{lost.proc});
       node_.proc_lost(lost.proc, lost.failure);
     }
   }
@@ -198,50 +198,32 @@ Members Runtime::spawn_procs(InboxId owner, control::SpawnProcs request) {
   return procs;
 }
 
-// An agent that is gone has nothing left to do, and its end is reported by other means.
-void Runtime::tell_agent(HostId host, const control::ToAgent& request) {
-  if (agents_.is_connected(host)) agents_.send(host, request);
-}
-
-template <class Request>
-std::shared_ptr<Call> Runtime::ask_agent(HostId host, Request request) {
-  const Access node = lock();
-  request.call = node->around.ids.next<CallId>();
-  auto call = std::make_shared<Call>(Call{.id = request.call, .done = !agents_.is_connected(host)});
-  if (!call->done) asked_[request.call] = {host, call};
-  tell_agent(host, request);
-  return call;
-}
-
-void Runtime::answered(CallId call) {
-  const auto entry = asked_.extract(call);
-  if (!entry) return;
-  entry.mapped().second->done = true;
-  notify(signal_of(call));
-}
-
 std::shared_ptr<Call> Runtime::signal_procs(const Members& procs, int signal) {
   if (procs.host != self_.host) {
     throw Error(Code::invalid_argument, "these procs belong to another controller");
   }
-  control::SignalProcs request{.mesh = procs.mesh, .signal = signal};
+  const Access node = lock();
+  control::SignalProcs request{
+      .call = node->around.ids.next<CallId>(), .mesh = procs.mesh, .signal = signal};
   for (Index i = 0; i < procs.count(); ++i) request.ranks.push_back(procs.at(i).proc.rank);
-  return ask_agent(procs.host, std::move(request));
+  return agents_.ask(procs.host, request.call, request);
 }
 
 void Runtime::merge_lines(const Members& procs, Duration window) {
   const Access access = lock();
-  tell_agent(procs.host, control::MergeLines{procs.mesh, window});
+  agents_.tell(procs.host, control::MergeLines{procs.mesh, window});
 }
 
-std::shared_ptr<Call> Runtime::flush_output() {
-  if (!output_) return std::make_shared<Call>(Call{.done = true});
-  return ask_agent(self_.host, control::FlushOutput{});
+std::shared_ptr<Call> Runtime::flush_output(bool ends_merging_windows) {
+  const Access node = lock();
+  const auto call = node->around.ids.next<CallId>();
+  if (!output_) return std::make_shared<Call>(Call{.id = call, .done = true});
+  return agents_.ask(self_.host, call, control::FlushOutput{call, ends_merging_windows});
 }
 
 void Runtime::catch_up_on_output() {
-  if (const Access access = lock(); !output_ || !asked_.empty()) return;
-  const auto flush = ask_agent(self_.host, control::FlushOutput{.ends_merging_windows = false});
+  if (const Access access = lock(); agents_.awaits_answers()) return;
+  const auto flush = flush_output(false);
   wait(signal_of(flush->id), {now() + kCatchUpTimeout}, [&](Node&) { return flush->done; });
 }
 
@@ -251,7 +233,7 @@ std::optional<control::Output> Runtime::next_output() {
       auto output = decode<control::Output>(read_packet(output_.get()).bytes);
       if (output.flushed == kNoCall) return output;
       const Access access = lock();
-      answered(output.flushed);
+      agents_.answered(output.flushed);
     }
   } catch (const Error&) {
     return {};  // the agent has ended
@@ -269,12 +251,11 @@ void Runtime::close(const std::string& reason) {
     }
     {
       const Access node = lock();
-      if (agent_pid_ == 0) tell_agent(self_.host, control::Leaving{reason});
+      if (agent_pid_ == 0) agents_.tell(self_.host, control::Leaving{reason});
       agents_.close_all();
       const Failure stopped{.report = text("the runtime has shut down: ", reason)};
       for (const ProcId& peer : network_.drop_all({})) node->proc_lost(peer, stopped);
       node->close(stopped);
-      while (!asked_.empty()) answered(asked_.begin()->first);
     }
     loop_.stop();
     io_thread_.join();
@@ -299,7 +280,7 @@ void Runtime::notify(Signal signal) {
 }
 
 void Runtime::end_procs(HostId host, MeshId mesh, bool by_force) {
-  tell_agent(host, control::EndProcs{mesh, by_force});
+  agents_.tell(host, control::EndProcs{mesh, by_force});
 }
 
 void Runtime::show_activity(InboxId actor, std::string_view name, std::string_view method) {
@@ -311,7 +292,7 @@ void Runtime::forget_activity(InboxId actor) {
 }
 
 // Through the agent, because a write to a full stderr would block with the lock held.
-void Runtime::warn(const std::string& line) { tell_agent(self_.host, control::Warn{line}); }
+void Runtime::warn(const std::string& line) { agents_.tell(self_.host, control::Warn{line}); }
 
 void Runtime::deliver(const ProcId& from, Message message) {
   node_.receive(from, std::move(message));
@@ -324,7 +305,7 @@ void Runtime::dial(const ProcId& to, std::vector<Fd> link) {
 void Runtime::broken(const ProcId& peer, const std::string& reason) {
   // A proc that its owner cannot reach could never be stopped. The agent will report its end.
   if (node_.owned.owns(peer.mesh) && agents_.is_connected(peer.host)) {
-    tell_agent(peer.host, control::EndProc{peer, "its owner lost the link to it: " + reason});
+    agents_.tell(peer.host, control::EndProc{peer, "its owner lost the link to it: " + reason});
     return;
   }
   losses_.push_back({peer,
@@ -341,7 +322,7 @@ void Runtime::hear(control::FromAgent news, std::vector<Fd> fds) {
   } else if (const auto* stop = std::get_if<control::Stop>(&news)) {
     node_.stop_proc({stop->reason, stop->timeout, true});
   } else {
-    answered(std::get<control::Done>(news).call);
+    agents_.answered(std::get<control::Done>(news).call);
   }
   settle();
 }
@@ -357,9 +338,6 @@ void Runtime::lose_host(HostId host) {
       .summary = "the host agent ended",
       .host = host_name()};
   for (const ProcId& peer : network_.drop_all(host)) node_.proc_lost(peer, why);
-  for (const auto& [call, asked] : std::map(asked_)) {
-    if (asked.first == host) answered(call);
-  }
 }
 
 }  // namespace monarch

@@ -85,7 +85,7 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   /// after `close` has begun. While it does not, procs that print a lot wait.
   std::optional<control::Output> next_output();
   /// Done when that thread has dealt with all that was written before. In a proc, done at once.
-  std::shared_ptr<Call> flush_output();
+  std::shared_ptr<Call> flush_output(bool ends_merging_windows = true);
   /// Waits briefly for the same, unless output is known to be lagging.
   void catch_up_on_output();
   /// What a crash handler writes to this descriptor goes into the report of this proc's death.
@@ -118,10 +118,6 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
 
   void hear(control::FromAgent news, std::vector<Fd> fds);
   void lose_host(HostId host);
-  void tell_agent(HostId host, const control::ToAgent& request);
-  template <class Request>
-  std::shared_ptr<Call> ask_agent(HostId host, Request request);
-  void answered(CallId call);
   void trim_pool();
   void settle();
   bool sleep(Signal signal, std::uint32_t epoch, const Patience& patience);
@@ -138,7 +134,6 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   Node node_;
   std::deque<Message> to_self_;
   std::deque<control::Loss> losses_;
-  std::map<CallId, std::pair<HostId, std::shared_ptr<Call>>> asked_;
   std::optional<BlackBox> black_box_;  // in a proc
   Fd output_;                          // in the controller
   std::once_flag closing_;

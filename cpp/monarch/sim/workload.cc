@@ -121,10 +121,7 @@ class Workload final : Cluster::Program {
     Mesh& mesh = any_of(one_in(3) ? proc_meshes_ : actor_meshes_);
     if (mesh.owner_proc == proc.incarnation) {
       calls.push_back(proc.node.owned.stop(owned_id(mesh.members), proc.node.stop_request("stop")));
-      for (Mesh& other : actor_meshes_) {
-        other.stopped |= other.members.mesh == mesh.members.mesh &&
-                         (&other == &mesh || mesh.members.inbox == kRootInbox);
-      }
+      mesh.stopped = true;
     } else if (!calls.empty()) {
       proc.node.outbox.cancel(calls.back()->id);
     }
@@ -258,22 +255,21 @@ class Workload final : Cluster::Program {
               incarnation != nullptr && owners.contains({*incarnation, member.inbox});
           const bool has_owner = owners.contains({mesh.owner_proc, mesh.owner});
           expect(has_owner || !exists, "a proc or an actor outlived its owner");
-          if (has_owner && meshes == &actor_meshes_) check_fate(mesh, rank, incarnation, exists);
+          if (has_owner && meshes == &actor_meshes_) check_fate(mesh, rank, exists);
         }
       }
     }
   }
 
   // For the controller's own actors, which nothing stops behind its back.
-  void check_fate(const Mesh& mesh, Index rank, const std::uint64_t* incarnation, bool exists) {
+  void check_fate(const Mesh& mesh, Index rank, bool exists) {
     const Address member = mesh.members.at(rank);
     const bool on_own_procs = std::ranges::any_of(proc_meshes_, [&](const Mesh& procs) {
-      return procs.members.mesh == member.proc.mesh && procs.owner_proc == 1;
+      return procs.members.mesh == member.proc.mesh && procs.owner_proc == 1 && !procs.stopped;
     });
     if (mesh.owner_proc != 1 || !on_own_procs || mesh.stopped) return;
     const bool reported = reported_.contains({member.inbox, rank});
-    const bool stopped_procs = incarnation == nullptr && !dead_.contains(member.proc);
-    expect(exists || reported || stopped_procs, "an actor is gone, and its owner was not told");
+    expect(exists || reported, "an actor is gone, and its owner was not told");
     expect(!(exists && reported), "a living actor was reported as failed");
     expect(!reported || failed_.contains(member) || dead_.contains(member.proc),
            "a failure was reported that never happened");
