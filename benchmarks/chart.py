@@ -1,6 +1,7 @@
 """A run as a picture: one panel for each work, one bar for each system."""
 
 import math
+import textwrap
 from pathlib import Path
 
 import matplotlib
@@ -11,6 +12,7 @@ from results import Result, Run
 from table import SYSTEMS, WORKS, Work
 
 _COLUMNS_MAX = 3
+_TITLE_CHARACTERS_MAX = 42
 _INK = "#212529"
 _MUTED = "#6c757d"
 
@@ -67,5 +69,5 @@ def _panel(axes: Axes, work: Work, row: dict[str, Result]) -> None:
     axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     axes.spines["left"].set(color="#ced4da", bounds=(-0.5, len(systems) - 0.5))
-    title = work.title.replace("`", "")
+    title = textwrap.fill(work.title.replace("`", ""), _TITLE_CHARACTERS_MAX)
     axes.set_title(title, loc="left", x=-0.4, fontsize=10, weight="bold", color=_INK)

@@ -5,11 +5,14 @@ out or loses this process, the kernel ends everything left in its PID namespace,
 system runs during the next one's turn.
 """
 
+import importlib.util
 import json
 import os
 import re
+import site
 import subprocess
 import tempfile
+import venv
 from pathlib import Path
 
 from results import Result
@@ -17,6 +20,20 @@ from table import System, Work
 
 WORKLOADS = Path(__file__).resolve().parent / "workloads"
 TIMEOUT_S = 90
+
+
+def plain_python(directory: Path) -> str:
+    """This interpreter with its packages, but without the code in their `.pth` files.
+
+    The development tools bring such files, and they slow the start of every interpreter.
+    """
+    venv.create(directory, clear=True, symlinks=True)
+    package = importlib.util.find_spec("monarch")
+    assert package is not None and package.origin is not None
+    paths = [str(Path(package.origin).parents[1]), *site.getsitepackages()]
+    (site_packages,) = directory.glob("lib/python*/site-packages")
+    (site_packages / "packages.pth").write_text("\n".join(paths))
+    return str(directory / "bin" / "python")
 
 
 def isolated(*command: str) -> list[str]:

@@ -8,7 +8,8 @@ _LEGEND = (
     "samples the second figure is the largest, marked max; a lone figure is a single measurement. "
     "Calls cross between two processes unless stated. Ray runs without its dashboard, task events "
     "and log forwarding, and with its workers at normal priority. "
-    "The others run with default settings."
+    "The others run with default settings. monarch-cpp and the floors share a virtual environment "
+    "in which no `.pth` file runs code at start-up."
 )
 
 

@@ -59,16 +59,17 @@ def measure(works: list[str], systems: list[str], peers_python: str | None) -> R
     run = Run(machine.describe(peers_python), {})
     raw = OUTPUT / "raw"
     raw.mkdir(parents=True, exist_ok=True)
+    our_python = isolation.plain_python(OUTPUT / "venv")
     for work in WORKS:
         for system in SYSTEMS:
             if work.name in works and system.name in systems and work.applies_to(system):
-                python = peers_python if system.is_peer and peers_python else sys.executable
+                python = peers_python if system.is_peer and peers_python else our_python
                 start = time.monotonic()
                 result = isolation.measure(work, system, python, raw)
                 run.results.setdefault(work.name, {})[system.name] = result
                 outcome = f"{report.figures(work, result)} {result.error}"
                 took_s = time.monotonic() - start
-                print(f"{work.name:12}{system.name:13}[{took_s:3.0f} s] {outcome}", file=sys.stderr)
+                print(f"{work.name:16}{system.name:13}[{took_s:3.0f} s] {outcome}", file=sys.stderr)
     return run
 
 

@@ -1,6 +1,7 @@
 """What is measured, on which systems, and the targets.
 
 To add a row, add a `Work` here and a function of the same name to each system's workload file.
+A number after a hyphen in the name is that function's argument.
 """
 
 from collections.abc import Callable
@@ -57,6 +58,20 @@ def time_within(text: str, system: str, factor: float) -> Target:
         return f"{digits(ours / theirs)}x the time", ours / theirs <= factor
 
     return Target(text, ("ours", system), judge)
+
+
+def spawn_rows(function: str, title: str, note: str) -> list[Work]:
+    return [
+        Work(
+            f"{function}-{count}",
+            f"{title} of {count} proc{'s' if count > 1 else ''}",
+            (time_within("At most twice the bare starts' time", "floor", 2),),
+            floor="bare starts",
+            without=("torchmonarch", "ray", "ray-graph"),
+            note=note if count == 1 else "",
+        )
+        for count in (1, 8, 16)
+    ]
 
 
 SYSTEMS = (
@@ -130,6 +145,26 @@ WORKS = (
         note="From starting Python. The bare interpreter only imports asyncio.",
     ),
     Work(
+        "import_time",
+        "`import monarch.actor`",
+        (Target("Under 100 ms", ("ours",), lambda ours: (seconds(ours), ours < 0.1)),),
+        without=("ray", "ray-graph"),
+        note="The statement alone, in a new interpreter.",
+    ),
+    *spawn_rows(
+        "first_spawn",
+        "First spawn",
+        note="In a new controller, from `this_host()` until an actor in every proc has replied. "
+        "That includes starting the runtime, the host agent and the template. The bare starts are "
+        "as many `python -c` processes, started together, which import only the built-in `time`; "
+        "they count until the last has read the clock.",
+    ),
+    *spawn_rows(
+        "later_spawn",
+        "Later spawn",
+        note="The same in a controller that has spawned before, so its template is warm.",
+    ),
+    Work(
         "first_step",
         "8 procs to their first optimizer step",
         (speed("20x fresh interpreters", "floor", 20),),
@@ -137,6 +172,22 @@ WORKS = (
         without=("ray-graph",),
         note='monarch-cpp forks a warm template (`preload=["torch"]`). The others import torch '
         "in each process. Starting a runtime is not counted.",
+    ),
+    Work(
+        "kill_error",
+        "Kill to error in the caller",
+        (speed("Ahead of Ray", "ray"), speed("Ahead of torchmonarch", "torchmonarch")),
+        without=("ray-graph",),
+        note="From SIGKILL of a process that is running a call until that call raises.",
+    ),
+    Work(
+        "restart",
+        "Kill to first reply from the replacement, torch preloaded",
+        (times_ray(20),),
+        without=("torchmonarch", "ray-graph"),
+        note="The actor's constructor imports torch. monarch-cpp has `Restart` and "
+        '`preload=["torch"]`; Ray has `max_restarts`, and preloads nothing. The caller asks again '
+        "at once after the first error, and 10 ms after any other. torchmonarch has no restarts.",
     ),
     Work(
         "idle_cpu",

@@ -101,21 +101,27 @@ def launch() -> Samples:
     return sampling.time_launches("-c", "import asyncio, time; print(time.monotonic())")
 
 
+def start_together(count: int, code: str) -> float:
+    """Seconds until `count` new interpreters have all run `code`. Their exit is not counted."""
+    command = [sys.executable, "-uc", f"{code}; print(time.monotonic())"]
+    start = time.monotonic()
+    children = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(count)]
+    outputs = [child.communicate()[0] for child in children]
+    check([child.returncode for child in children], [0] * count)
+    return max(map(float, outputs)) - start
+
+
+def first_spawn(count: int) -> Samples:
+    return sampling.repeat(lambda: start_together(count, "import time"))
+
+
+later_spawn = first_spawn
+
+
 def first_step() -> Samples:
-    code = "import tasks, time; assert tasks.first_optimizer_step(); print(time.monotonic())"
-
-    def once(count: int) -> float:
-        start = time.monotonic()
-        children = [
-            subprocess.Popen([sys.executable, "-uc", code], stdout=subprocess.PIPE)
-            for _ in range(count)
-        ]
-        outputs = [child.communicate()[0] for child in children]
-        check([child.returncode for child in children], [0] * count)
-        return max(map(float, outputs)) - start
-
-    once(1)  # fills the page cache
-    return [once(tasks.PROCS) for _ in range(FRESH_STARTS)]
+    code = "import tasks, time; assert tasks.first_optimizer_step()"
+    start_together(1, code)  # fills the page cache
+    return [start_together(tasks.PROCS, code) for _ in range(FRESH_STARTS)]
 
 
 def idle_cpu() -> Samples:

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import monarch.actor
+from monarch._rust_bindings.monarch_hyperactor.supervision import SupervisionError
 from monarch.actor import Actor, endpoint, this_host
 
+import kills
 import processes
 import sampling
 import tasks
@@ -40,6 +43,15 @@ class Worker(Actor):
     @endpoint
     def pid(self) -> int:
         return os.getpid()
+
+    @endpoint
+    def hang(self) -> None:
+        time.sleep(3600)
+
+
+class TorchWorker(Worker):
+    def __init__(self) -> None:
+        import torch  # noqa: F401
 
 
 class AsyncWorker(Actor):
@@ -101,6 +113,29 @@ def launch() -> Samples:
     return sampling.time_launches(str(Path(__file__).with_name("monarch_launch.py")))
 
 
+def import_time() -> Samples:
+    code = "from time import monotonic as now; t = now(); import monarch.actor; print(now() - t)"
+    return sampling.repeat(lambda: sampling.printed_by("-c", code))
+
+
+def first_spawn(count: int) -> Samples:
+    script = str(Path(__file__).with_name("monarch_spawn.py"))
+    return sampling.repeat(lambda: sampling.printed_by(script, str(count)))
+
+
+def later_spawn(count: int) -> Samples:
+    def once() -> float:
+        start = time.perf_counter()
+        procs = this_host().spawn_procs({"procs": count})
+        replies = procs.spawn("workers", Worker).echo.call(7).get().values()
+        elapsed = time.perf_counter() - start
+        check(replies, [7] * count)
+        procs.stop().get()
+        return elapsed
+
+    return sampling.repeat(once)
+
+
 def first_step() -> Samples:
     def once(**options: Any) -> float:
         start = time.perf_counter()
@@ -116,6 +151,24 @@ def first_step() -> Samples:
         return [once()]
     once(preload=["torch"])
     return [once(preload=["torch"]) for _ in range(WARM_SPAWNS)]
+
+
+def kill_error() -> Samples:
+    monarch.actor.unhandled_fault_hook = lambda failure: None
+
+    def once() -> float:
+        worker = spawn()
+        pid = worker.pid.call_one().get()
+        return kills.time_to_error(pid, worker.hang.call_one().get, SupervisionError)
+
+    return sampling.repeat(once)
+
+
+def restart() -> Samples:
+    policy = monarch.actor.Restart(max_restarts=1000)
+    procs = this_host().spawn_procs(preload=["torch"], restart=policy)
+    worker = procs.spawn("worker", TorchWorker)
+    return kills.time_replacements(lambda: worker.pid.call_one().get(), SupervisionError)
 
 
 def idle_cpu() -> Samples:

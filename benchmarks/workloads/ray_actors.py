@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray.exceptions import RayActorError
 
+import kills
 import processes
 import sampling
 import tasks
@@ -35,6 +37,14 @@ class Worker:
     def pid(self) -> int:
         return os.getpid()
 
+    def hang(self) -> None:
+        time.sleep(3600)
+
+
+class TorchWorker(Worker):
+    def __init__(self) -> None:
+        import torch  # noqa: F401
+
 
 class AsyncWorker:
     async def echo(self, value: int) -> int:
@@ -46,10 +56,10 @@ def start() -> None:
         ray.init(address="local", include_dashboard=False, log_to_driver=False)
 
 
-def spawn(actor: type = Worker) -> Any:
+def spawn(actor: type = Worker, **options: Any) -> Any:
     start()
     # num_cpus=0 lets eight actors start on a machine with fewer cores.
-    return ray.remote(num_cpus=0, enable_task_events=False)(actor).remote()
+    return ray.remote(num_cpus=0, enable_task_events=False, **options)(actor).remote()
 
 
 def small(**conditions: Any) -> Samples:
@@ -108,6 +118,21 @@ def first_step() -> Samples:
     elapsed = time.perf_counter() - began
     check(moved, [True] * tasks.PROCS)
     return [elapsed]
+
+
+def kill_error() -> Samples:
+    def once() -> float:
+        worker = spawn()
+        pid = ray.get(worker.pid.remote())
+        call = worker.hang.remote()
+        return kills.time_to_error(pid, lambda: ray.get(call), RayActorError)
+
+    return sampling.repeat(once)
+
+
+def restart() -> Samples:
+    worker = spawn(TorchWorker, max_restarts=-1)
+    return kills.time_replacements(lambda: ray.get(worker.pid.remote()), RayActorError)
 
 
 def idle_cpu() -> Samples:

@@ -70,19 +70,34 @@ async def time_awaits(call: Callable[[int], Awaitable[int]]) -> Samples:
     return await phase(MEASURE_S, SAMPLES_MIN)
 
 
+def repeat(once: Callable[[], float]) -> Samples:
+    """For work that times itself. The first result, which fills the caches, is dropped."""
+    once()
+    samples: Samples = []
+    deadline = time.perf_counter() + MEASURE_S
+    while len(samples) < SAMPLES_MIN or time.perf_counter() < deadline:
+        samples.append(once())
+    return samples
+
+
+def printed_by(*arguments: str) -> float:
+    """The number that `python *arguments` prints last."""
+    return float(subprocess.check_output([sys.executable, *arguments], text=True).split()[-1])
+
+
 def time_launches(*arguments: str) -> Samples:
     """Seconds from starting `python *arguments` to the `time.monotonic()` that it prints last."""
     samples: Samples = []
     for _ in range(1 + LAUNCHES):
         start = time.monotonic()
-        output = subprocess.check_output([sys.executable, *arguments], text=True)
-        samples.append(float(output.split()[-1]) - start)
+        samples.append(printed_by(*arguments) - start)
     return samples[1:]  # the first fills the page cache
 
 
 def main(workloads: dict[str, Any]) -> None:
-    """`python FILE WORK OUTPUT` writes the samples of the function named WORK as JSON."""
+    """`python FILE WORK OUTPUT` writes samples as JSON. The work `name-8` is `name(8)`."""
     work, output = sys.argv[1:]
-    samples = workloads[work]()
+    function, *numbers = work.split("-")
+    samples = workloads[function](*map(int, numbers))
     with open(output, "w") as file:
         json.dump(samples, file)
