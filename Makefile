@@ -1,7 +1,7 @@
 SHELL := bash
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help venv build demo test test-integration asan tsan lint format bench
+.PHONY: help venv build demo test test-integration soak asan tsan lint format bench
 
 # The interpreter from which a new virtual environment is made.
 PYTHON ?= python3
@@ -34,6 +34,9 @@ test: build ## Run the Python tests (PYTEST_ARGS)
 
 test-integration: venv ## Install the wheel, the sdist and the last commit, and run each
 	pytest tests/integration $(PYTEST_ARGS)
+
+soak: build ## Inflict 10,000 seeded faults on real processes (SOAK_ARGS: --seed, --faults)
+	python tests/soak $(SOAK_ARGS)
 
 asan: ## Run the C++ tests under ASan and UBSan (CTEST_ARGS)
 tsan: ## Run the C++ tests under TSan (CTEST_ARGS)

@@ -1,0 +1,11 @@
+"""The scripts in examples/ do what they say."""
+
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_the_supervised_pool_finishes_its_jobs_through_crashes(start_job):
+    job = start_job((EXAMPLES / "supervised_pool.py").read_text())
+    assert job.wait() == 0, job.stderr
+    assert job.stdout == f"30 jobs done through 4 restarts; total {sum(n * n for n in range(30))}\n"

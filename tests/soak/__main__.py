@@ -1,0 +1,118 @@
+"""A seeded mix of spawns, calls, stops and faults on real processes: `make soak`.
+
+The seed fixes what each episode does, but not the timing.
+"""
+
+import argparse
+import asyncio
+import faulthandler
+import itertools
+import os
+import random
+import shutil
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from pathlib import Path
+
+import resources
+from checks import PATIENCE_S, Violation, expect, value
+from driver import Driver, Owner
+from workers import spawn_procs
+
+import monarch.actor
+from monarch.config import configure
+
+LANES = 8  # episodes at a time
+ROUNDS = 10
+WARM_UP_ROUNDS = 6
+REST_S = 20  # longer than an idle segment stays in its pool
+
+
+class Soak:
+    """The controller's root owns the even episodes, and an actor in a long-lived proc the odd."""
+
+    def __init__(self, seed, folder, indices):
+        self.indices, self.tally = indices, Counter()
+        self.owner = Owner(seed, folder)
+        monarch.actor.unhandled_fault_hook = self.owner.notice
+        self.local = monarch.actor.this_proc().spawn("local", Driver, seed, folder)
+        self.remote = spawn_procs("remote", 1).spawn("remote", Driver, seed, folder)
+
+    async def run(self, faults):
+        await value(self.remote.initialized, "the first spawn")
+        family = resources.descendants()
+        self.agent = [pid for pid, name in family.items() if name == "monarch-host"][-1]
+        start = time.monotonic()
+        for round_ in range(1, ROUNDS + 1):
+            await asyncio.gather(*(self.lane(faults * round_ / ROUNDS) for _ in range(LANES)))
+            usage = await self.usage()
+            amounts = (f"{name} {'/'.join(map(str, u.values()))}" for name, u in usage.items())
+            print(f"{time.monotonic() - start:4.0f} s {self.tally['faults']:6} faults ", *amounts)
+            if round_ == WARM_UP_ROUNDS:
+                warm, ranks_when_warm = usage, self.tally["ranks"]
+        deadline = time.monotonic() + REST_S
+        while grown := resources.growth(warm, usage, ranks_when_warm, self.tally["ranks"]):
+            expect(time.monotonic() < deadline, f"a leak since the warm-up: {grown}")
+            await asyncio.sleep(0.5)
+            usage = await self.usage()
+
+    async def lane(self, faults):
+        while self.tally["faults"] < faults:
+            faulthandler.dump_traceback_later(3 * PATIENCE_S, exit=True, file=sys.stdout)
+            if (index := next(self.indices)) % 2:
+                tally = await self.remote.play.call_one(index, self.local)
+            else:
+                tally = await self.owner.play(index, self.remote)
+            self.tally += tally
+
+    async def usage(self):
+        proc = await value(self.remote.rest.call_one(), "the proc's rest")
+        return {"controller": self.owner.rest(), "agent": resources.usage(self.agent), "proc": proc}
+
+
+async def soak(seed, folder, indices, faults):
+    run = Soak(seed, folder, indices)
+    try:
+        await run.run(faults)
+    except monarch.actor.ActorError as error:
+        raise Violation(str(error.exception)) from None
+    await value(monarch.actor.shutdown_context(), "the shutdown")
+    expect(not (left := resources.descendants()), f"processes are left: {left}")
+    return run.tally
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="soak", description=__doc__)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**9))
+    parser.add_argument("--faults", type=int, default=10_000)
+    parser.add_argument("--start", type=int, default=0, help="the first episode")
+    options = parser.parse_args()
+    folder = Path(tempfile.mkdtemp(prefix="monarch-soak-"))
+    sys.stdout.reconfigure(line_buffering=True)
+    print(f"seed {options.seed}; log and journals in {folder}; {'/'.join(resources.SLACK)}")
+    with open(folder / "log", "a") as log:  # every restart is logged
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    resources.adopt_orphans()
+    configure(
+        stop_actor_timeout="500ms",
+        cleanup_timeout="500ms",
+        process_exit_timeout="500ms",
+        mailbox_bytes=256 << 10,
+    )
+    try:
+        indices = itertools.count(options.start)
+        tally = asyncio.run(soak(options.seed, folder, indices, options.faults))
+    except Exception as error:
+        problem = error if isinstance(error, Violation) else traceback.format_exc()
+        print(f"FAILED with seed {options.seed}: {problem}")
+        return 1
+    print("passed:", ", ".join(f"{count} {name}" for name, count in tally.most_common()))
+    shutil.rmtree(folder)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

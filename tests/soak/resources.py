@@ -1,0 +1,98 @@
+"""What processes hold, read from /proc."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import sys
+from pathlib import Path
+
+PR_SET_CHILD_SUBREAPER = 36
+SEGMENT = "memfd:monarch-segment"
+
+#: What may be added after the warm-up. `heap` (KiB) and `objects` are what is in use. `resident`
+#: (KiB) is coarser: it includes what malloc keeps of freed payloads, which swings by a few MiB.
+SLACK = {
+    "resident": 8192,
+    "heap": 256,
+    "objects": 2000,
+    "threads": 0,
+    "descriptors": 0,
+    "mappings": 16,
+    "segments": 0,
+}
+#: The runtime remembers why the latest procs and actors ended, in tables of this size.
+TOMBSTONES_MAX = 4096
+TOMBSTONES_KIB_PER_RANK = 1
+
+
+class Mallinfo(ctypes.Structure):
+    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in NAMES.split())
+
+
+libc = ctypes.CDLL(None)
+libc.mallinfo2.restype = Mallinfo
+
+
+def adopt_orphans():
+    """From now on no descendant can hide from `descendants` by losing its parent."""
+    if libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
+        raise OSError("cannot become a subreaper")
+
+
+def status(pid):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return {key: text.strip() for key, _, text in (line.partition(":") for line in lines)}
+
+
+def descendants():
+    """Their names by pid, parents first."""
+    everyone = {}
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            everyone[int(pid)] = status(pid)
+    family = [os.getpid()]
+    for parent in family:
+        family += [pid for pid, fields in everyone.items() if int(fields["PPid"]) == parent]
+    return {pid: everyone[pid]["Name"] for pid in family[1:]}
+
+
+def usage(pid):
+    """Pooled segments come and go with the traffic, so they are counted apart."""
+    fields, files = status(pid), []
+    for fd in os.listdir(f"/proc/{pid}/fd"):
+        with contextlib.suppress(OSError):
+            files.append(os.readlink(f"/proc/{pid}/fd/{fd}"))
+    mappings = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    resident = int(fields["RssAnon"].split()[0])
+    return {
+        "resident": resident,
+        "heap": resident,  # as much as can be seen from outside
+        "objects": 0,
+        "threads": int(fields["Threads"]),
+        "descriptors": sum(SEGMENT not in file for file in files),
+        "mappings": sum(SEGMENT not in mapping for mapping in mappings),
+        "segments": sum(SEGMENT in entry for entry in files + mappings),
+    }
+
+
+def own_usage():
+    gc.collect()
+    libc.malloc_trim(0)
+    heap = libc.mallinfo2()
+    in_use = {"heap": (heap.uordblks + heap.hblkhd) >> 10, "objects": sys.getallocatedblocks()}
+    return usage(os.getpid()) | in_use
+
+
+def growth(before, after, ranks_before, ranks_after):
+    """What has grown by more than it may, given how many ranks had ended at each moment."""
+    tombstones = min(ranks_after, TOMBSTONES_MAX) - min(ranks_before, TOMBSTONES_MAX)
+    added_kib = tombstones * TOMBSTONES_KIB_PER_RANK
+    slack = SLACK | {kind: SLACK[kind] + added_kib for kind in ("resident", "heap")}
+    return [
+        f"{process}: {kind} from {before[process][kind]} to {amount}"
+        for process, amounts in after.items()
+        for kind, amount in amounts.items()
+        if amount > before[process][kind] + slack[kind]
+    ]
