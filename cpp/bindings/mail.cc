@@ -89,6 +89,7 @@ void bind_mail(nb::module_& module, nb::class_<Mailbox>& mailbox) {
       .def(
           "reply",
           [](const Mail& self, nb::handle value, bool raised) {
+            self.mailbox.runtime->lock()->inboxes.answered(self.mailbox.id, self.header().call);
             answer(self.mailbox, port_of(self), value, raised,
                    writes == self.writes_before ? 0 : kPrinted);
           },

@@ -72,6 +72,8 @@ void bind_process(nb::module_& module) {
            [](const Process& self, const Members& procs, int signal) {
              return Ticket(self.get, self.get->signal_procs(procs, signal));
            })
+      .def("scratch_directory",
+           [](const Process& self) { return to_bytes(self.get->scratch_directory()); })
       .def("crash_descriptor", [](const Process& self) { return self.get->crash_descriptor(); })
       .def("close",
            [](const Process& self, const std::string& reason) {

@@ -126,6 +126,7 @@ void bind_wire(nb::module_& module) {
   bind_failure(module);
   bind_command(module);
 
+  module.attr("PREPARER") = kPreparerName;
   nb::class_<Birth>(module, "Birth")
       .def_ro("name", &Birth::name)
       .def_ro("type", &Birth::type)

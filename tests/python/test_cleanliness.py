@@ -3,9 +3,11 @@
 import contextlib
 import fcntl
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 
 import pytest
@@ -174,6 +176,34 @@ def test_ctrl_c_during_exit_ends_the_wait(start_job, wait_until):
     time.sleep(0.3)
     os.killpg(job.process.pid, signal.SIGINT)
     assert (job.wait(), job.stderr) == (-signal.SIGINT, "")
+
+
+def test_a_killed_user_of_multiprocessing_leaves_no_semaphore_or_socket(start_job, request):
+    folder = tempfile.mkdtemp()  # a socket's path must be short
+    request.addfinalizer(lambda: shutil.rmtree(folder))
+    job = start_job(f"""
+        import multiprocessing, os, time
+        import monarch.actor, monarch.testing
+        from monarch.actor import *
+
+        class User(Actor):
+            @endpoint
+            def start(self):
+                self.lock = multiprocessing.Lock()
+                multiprocessing.Process(target=time.sleep, args=[3600]).start()
+                return "/dev/shm/sem." + self.lock._semlock.name[1:]
+
+        os.environ["TMPDIR"] = {folder!r}
+        monarch.actor.unhandled_fault_hook = lambda failure: None
+        procs = this_host().spawn_procs()
+        semaphore = procs.spawn("user", User).start.call_one().get()
+        assert os.path.exists(semaphore) and os.listdir(os.environ["TMPDIR"])
+        monarch.testing.kill(procs)
+        procs.stop().get()
+        assert not os.path.exists(semaphore)
+    """)
+    assert job.wait() == 0, job.stderr
+    assert os.listdir(folder) == []
 
 
 def test_a_suspended_controller_loses_nothing(start_job, wait_until):

@@ -86,6 +86,7 @@ TENSORS = {
     "expanded": lambda: torch.arange(3.0).expand(4, 3),
     "requires_grad": lambda: torch.randn(3, requires_grad=True),
     "parameter": lambda: torch.nn.Parameter(torch.randn(LARGE)),
+    "autograd_zeros": lambda: torch._efficientzerotensor(3),
     "sparse": lambda: torch.eye(4).to_sparse(),
 }
 
@@ -209,6 +210,68 @@ def test_an_unpicklable_argument_fails_alone(keeper):
     assert keeper.echo.call_one(1).get() == 1
 
 
+def test_a_tensor_whose_storage_was_freed_is_refused(keeper):
+    freed = torch.ones(LARGE)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed"):
+        keeper.echo.call_one(freed)
+
+
+def test_an_arriving_instance_does_not_reset_what_an_actor_keeps_in_its_class(run_script):
+    done = run_script("""
+        import numpy as np
+        from monarch.actor import Actor, endpoint, this_host
+
+        SEEN, TABLE = [], np.zeros(3)
+
+        class Stats:
+            total = 0
+
+            def note(self):
+                SEEN.append(TABLE[0])
+
+        class Counter(Actor):
+            @endpoint
+            def count(self, stats=None):
+                Stats.total += 1
+                Stats().note()
+                return Stats.total, len(SEEN)
+
+        procs = this_host().spawn_procs()
+        counter = procs.spawn("counter", Counter)
+        print(counter.count.call_one().get(), counter.count.call_one(Stats()).get())
+        print(procs.spawn("second", Counter).count.call_one(Stats()).get())
+    """)
+    assert done.stdout == "(1, 1) (2, 2)\n(3, 3)\n", done.stderr
+
+
+def test_a_dataset_from_main_works_in_a_loaders_workers(run_script):
+    done = run_script("""
+        import multiprocessing, torch
+        from monarch.actor import Actor, endpoint, this_host
+
+        class Squares(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4
+
+            def __getitem__(self, index):
+                return index * index
+
+        def make(_):
+            return Squares()
+
+        class Reader(Actor):
+            @endpoint
+            def read(self):
+                with multiprocessing.Pool(1) as pool:
+                    (dataset,) = pool.map(make, [0])
+                return [int(x) for x in torch.utils.data.DataLoader(dataset, num_workers=1)]
+
+        print(this_host().spawn_procs().spawn("reader", Reader).read.call_one().get())
+    """)
+    assert done.stdout == "[0, 1, 4, 9]\n", done.stderr
+
+
 def test_a_class_from_main_is_sent_again_whenever_it_has_changed(run_script):
     done = run_script("""
         import enum
@@ -258,10 +321,14 @@ def test_a_class_from_main_is_sent_again_whenever_it_has_changed(run_script):
         show(Record(1))
         TABLE["x"].append(100)
         show(Record(1))
-        Record.total = lambda self: -1
+        Record.total = lambda self: LATER if self.value else -1
+        show(Record(0))
+        LATER = 5
+        show(Record(1))
+        Record.total.__code__ = (lambda self: 6).__code__
         show(Record(1))
         show(Opaque())
         ARRAY[0] = 7
         show(Opaque())
     """)
-    assert done.stdout.split() == ["1", "2", "12", "112", "-1", "0", "7"], done.stderr
+    assert done.stdout.split() == ["1", "2", "12", "112", "-1", "5", "6", "0", "7"], done.stderr

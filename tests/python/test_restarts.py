@@ -19,6 +19,7 @@ from monarch.actor import (
     this_host,
 )
 from monarch.config import configured
+from monarch.spmd import setup_torch_elastic_env
 
 
 class Counter(Actor):
@@ -210,8 +211,6 @@ def test_ranks_that_share_a_process_group_restart_together(spawn_procs):
             torch.distributed.all_reduce(total)
             return os.getpid(), total.item()
 
-    from monarch.spmd import setup_torch_elastic_env
-
     restarts = queue.Queue()
     restart = Restart(together=True, on_restart=restarts.put)
     procs = spawn_procs({"gpus": 3}, preload=["torch"], restart=restart)
@@ -230,6 +229,20 @@ def test_ranks_that_share_a_process_group_restart_together(spawn_procs):
     assert len(pids) == 9 and restarts.empty()
     with configured(stop_actor_timeout="200ms"):
         procs.stop().get()
+
+
+def test_torchs_variables_come_back_before_actors_that_were_spawned_before_them(spawn_procs):
+    restarts = queue.Queue()
+
+    async def note(failure):
+        restarts.put(failure)
+
+    procs = spawn_procs({"gpus": 1}, restart=Restart(on_restart=note))
+    counter = procs.spawn("counter", Counter)
+    setup_torch_elastic_env(procs)
+    die(counter)
+    assert counter.run.call_one(os.getenv, "WORLD_SIZE").get() == "1"
+    assert restarts.get().exit_code == 7
 
 
 def test_an_actor_hears_of_its_restarts_and_then_of_the_failure(spawn_procs, wait_until):

@@ -43,6 +43,11 @@ void Inboxes::set_running(InboxId id, Inbox& inbox, std::string_view method) {
   around_.environment.show_activity(id, inbox.actor_name, method);
 }
 
+void Inboxes::answered(InboxId id, CallId call) {
+  Inbox* inbox = find(inboxes_, id);
+  if (inbox != nullptr && inbox->running_call == call) set_running(id, *inbox, {});
+}
+
 std::string Inboxes::describe(InboxId id) const {
   const Inbox* inbox = find(inboxes_, id);
   if (inbox == nullptr) return "it has ended";
@@ -105,7 +110,10 @@ std::optional<Delivery> Inboxes::take(InboxId id, bool notices_only) {
     queue.pop_front();
     give_credit(next.from, next.message.header);
     const Kind kind = next.message.header.kind;
-    if (kind == Kind::request) set_running(id, *inbox, method_of(next.message));
+    if (kind == Kind::request) {
+      set_running(id, *inbox, method_of(next.message));
+      inbox->running_call = next.message.header.call;
+    }
     if (kind != Kind::credit) return next;
   }
   if (!notices_only) set_running(id, *inbox, {});

@@ -40,6 +40,8 @@ class Inboxes {
 
   /// Notices come first. A closed inbox always gives a `stop` whose route is the `Failure`.
   std::optional<Delivery> take(InboxId id, bool notices_only = false);
+  /// The actor is no longer running `call`, although it has not asked for more mail yet.
+  void answered(InboxId id, CallId call);
   /// What its actor is running, for how long, and what waits.
   std::string describe(InboxId id) const;
 
@@ -56,6 +58,7 @@ class Inboxes {
     std::optional<Failure> refusing;
     std::string actor_name;  // empty for a channel and for the root
     std::string running;
+    CallId running_call = kNoCall;
     Instant running_since;
   };
 

@@ -24,8 +24,9 @@ Failure verdict(Cause cause, std::string summary) {
 
 }  // namespace
 
-Agent::Agent(HostId host, Fd controller, pid_t controller_pid)
+Agent::Agent(HostId host, Fd controller, pid_t controller_pid, std::string scratch)
     : host_(host),
+      scratch_(std::move(scratch)),
       controller_({host, control::kControllerMesh, 0}),
       ticker_(loop_, [this] { tick(); }),
       switchboard_(loop_, host, *this),
@@ -116,8 +117,9 @@ void Agent::prepare(Mesh& mesh, std::uint32_t rank, Duration delay) {
   Proc& next = mesh.procs[rank] = {};
   switchboard_.subscribe(mesh.owner, id);
   try {
-    Packet welcome{encode(control::Welcome{kWireVersion, id, mesh.spec.limits, mesh.spec.setup}),
-                   {}};
+    Packet welcome{
+        encode(control::Welcome{kWireVersion, id, mesh.spec.limits, mesh.spec.setup, scratch_}),
+        {}};
     welcome.fds.push_back(BlackBox::make_memory());
     next.black_box = std::make_unique<BlackBox>(welcome.fds[0].duplicate());
     auto [ours, theirs] = socket_pair();

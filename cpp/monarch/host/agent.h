@@ -20,7 +20,7 @@ class Agent final : private Launcher::Listener, private Switchboard::Listener {
   /// Procs whose owner has ended get this long to clean up before they are killed.
   static constexpr Duration kOrphanGrace = std::chrono::seconds(2);
 
-  Agent(HostId host, Fd controller, pid_t controller_pid);
+  Agent(HostId host, Fd controller, pid_t controller_pid, std::string scratch);
   void run() { loop_.run(); }
 
  private:
@@ -68,6 +68,7 @@ class Agent final : private Launcher::Listener, private Switchboard::Listener {
   Proc& proc(const ProcId& id) { return meshes_.at(id.mesh).procs.at(id.rank); }
 
   HostId host_;
+  std::string scratch_;
   std::optional<ProcId> controller_;  // until it ends
   EventLoop loop_;
   Timer ticker_;

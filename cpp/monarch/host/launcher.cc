@@ -139,16 +139,11 @@ void Launcher::reap_children() {
 }
 
 void Launcher::end_strays() {
-  for (bool any = true; any;) {
-    auto children = child_processes();
+  end_descendants([this](pid_t child) {
+    if (procs_.contains(child)) return true;
     for (Template& source : templates_) read_template(source);
-    std::erase_if(children, [&](pid_t child) {
-      return procs_.contains(child) || std::ranges::count(templates_, child, &Template::pid) != 0 ||
-             ::kill(child, SIGKILL) != 0;
-    });
-    for (const pid_t stray : children) reap(stray);
-    any = !children.empty();
-  }
+    return procs_.contains(child) || std::ranges::count(templates_, child, &Template::pid) != 0;
+  });
 }
 
 }  // namespace monarch

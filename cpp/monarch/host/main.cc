@@ -15,7 +15,7 @@
 namespace monarch {
 namespace {
 
-void serve(HostId host, pid_t controller_pid) {
+void serve(HostId host, pid_t controller_pid, const std::string& scratch) {
   Fd controller(control::kDescriptor);
   or_throw(fcntl(controller.get(), F_SETFD, FD_CLOEXEC), "find the controller's socket");
   allow_many_descriptors();
@@ -34,7 +34,7 @@ void serve(HostId host, pid_t controller_pid) {
     reap(agent);
   } else {
     adopt_orphans();
-    Agent(host, std::move(controller), controller_pid).run();
+    Agent(host, std::move(controller), controller_pid, scratch).run();
   }
 }
 
@@ -47,13 +47,15 @@ int main(int argc, char** argv) {
     std::fputs("monarch-host is started by the monarch library, not by hand\n", stderr);
     return 2;
   }
+  const std::string scratch = monarch::make_scratch_directory();
   int status = 0;
   try {
-    monarch::serve(monarch::HostId{std::stoull(arguments[1])}, std::stoi(arguments[2]));
+    monarch::serve(monarch::HostId{std::stoull(arguments[1])}, std::stoi(arguments[2]), scratch);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "monarch: the host agent failed: %s\n", error.what());
     status = 1;
   }
   monarch::end_descendants();
+  monarch::remove_scratch_directory(scratch);
   return status;
 }

@@ -14,6 +14,7 @@
 #include <climits>
 #include <csignal>
 #include <filesystem>
+#include <fstream>
 
 #include "monarch/base/error.h"
 
@@ -38,6 +39,29 @@ std::vector<int> numbered_entries(const char* directory) {
     if (std::isdigit(static_cast<unsigned char>(name[0])) != 0) numbers.push_back(std::stoi(name));
   }
   return numbers;
+}
+
+// Reads every process's parent: /proc/self/task/*/children is optional and may skip entries.
+std::vector<pid_t> child_processes() {
+  std::vector<pid_t> children;
+  const pid_t self = getpid();
+  for (const pid_t pid : numbered_entries("/proc")) {
+    const Fd file(open(text("/proc/", pid, "/stat").c_str(), O_RDONLY | O_CLOEXEC));
+    std::array<char, 256> line{};
+    if (read(file.get(), line.data(), line.size() - 1) <= 0) continue;
+    // The line reads "pid (name) state parent ...", and the name may hold anything.
+    const std::size_t name_end = std::string_view(line.data()).rfind(") ");
+    if (name_end == std::string_view::npos) continue;
+    if (std::strtol(&line.at(name_end + 3), nullptr, 10) == self) children.push_back(pid);
+  }
+  return children;
+}
+
+// Once its clients are dead it unlinks their semaphores and shared memory, and exits.
+bool is_pythons_resource_tracker(pid_t pid) {
+  std::string command;
+  std::getline(std::ifstream(text("/proc/", pid, "/cmdline")), command, '\n');
+  return command.find("from multiprocessing.resource_tracker import") != std::string::npos;
 }
 
 struct Forks {
@@ -104,30 +128,31 @@ void await_stopped(pid_t child) {
 
 void adopt_orphans() { or_throw(prctl(PR_SET_CHILD_SUBREAPER, 1), "become a subreaper"); }
 
-// Reads every process's parent: /proc/self/task/*/children is optional and may skip entries.
-std::vector<pid_t> child_processes() {
-  std::vector<pid_t> children;
-  const pid_t self = getpid();
-  for (const pid_t pid : numbered_entries("/proc")) {
-    const Fd file(open(text("/proc/", pid, "/stat").c_str(), O_RDONLY | O_CLOEXEC));
-    std::array<char, 256> line{};
-    if (read(file.get(), line.data(), line.size() - 1) <= 0) continue;
-    // The line reads "pid (name) state parent ...", and the name may hold anything.
-    const std::size_t name_end = std::string_view(line.data()).rfind(") ");
-    if (name_end == std::string_view::npos) continue;
-    if (std::strtol(&line.at(name_end + 3), nullptr, 10) == self) children.push_back(pid);
-  }
-  return children;
-}
-
-void end_descendants() {
+void end_descendants(const std::function<bool(pid_t)>& spare) {
+  const Instant trackers_due = Clock::now() + std::chrono::milliseconds(500);
   // Each round's deaths hand the next generation to us.
-  for (bool any = true; any;) {
+  for (;;) {
     auto children = child_processes();
+    std::erase_if(children, spare);
+    const bool waiting =
+        Clock::now() < trackers_due && std::erase_if(children, is_pythons_resource_tracker) != 0;
     std::erase_if(children, [](pid_t child) { return kill(child, SIGKILL) != 0; });
     for (const pid_t child : children) reap(child);
-    any = !children.empty();
+    if (!children.empty()) continue;
+    if (!waiting) return;
+    usleep(2000);
   }
+}
+
+std::string make_scratch_directory() {
+  std::error_code error;
+  std::string path = fs::temp_directory_path(error) / "monarch-XXXXXX";
+  return !error && mkdtemp(path.data()) != nullptr ? path : "";
+}
+
+void remove_scratch_directory(const std::string& path) {
+  std::error_code ignored;
+  if (!path.empty()) fs::remove_all(path, ignored);
 }
 
 Fd watch_process(pid_t pid) { return Fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0))); }

@@ -3,6 +3,7 @@
 #include <sys/types.h>
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -24,9 +25,13 @@ void await_stopped(pid_t child);
 
 /// Makes orphaned descendants children of this process, so that it can find and end them.
 void adopt_orphans();
-std::vector<pid_t> child_processes();
-/// Kills and reaps the descendants of a process that has called `adopt_orphans`.
-void end_descendants();
+/// Kills and reaps the descendants of a process that has called `adopt_orphans`, except for the
+/// children that `spare` accepts, and theirs. `spare` is asked after each listing of the children.
+void end_descendants(const std::function<bool(pid_t)>& spare = [](pid_t) { return false; });
+
+/// A new private folder for temporary files. Empty if none can be made.
+std::string make_scratch_directory();
+void remove_scratch_directory(const std::string& path);
 
 /// Readable once `pid` has ended. Empty where the kernel has no pidfd.
 Fd watch_process(pid_t pid);

@@ -62,9 +62,9 @@ std::shared_ptr<Runtime> Runtime::start(const std::string& agent_program, const 
                                      .environment = environment_variables(),
                                      .directory = "/"},
                                     theirs);
-  return {
-      new Runtime({HostId{id}, control::kControllerMesh, 0}, limits, std::move(ours), agent, {}),
-      destroy};
+  return {new Runtime({HostId{id}, control::kControllerMesh, 0}, limits, std::move(ours), agent, {},
+                      {}),
+          destroy};
 }
 
 std::pair<std::shared_ptr<Runtime>, std::string> Runtime::join(Fd control) {
@@ -78,15 +78,17 @@ std::pair<std::shared_ptr<Runtime>, std::string> Runtime::join(Fd control) {
   }
   auto welcome = decode<control::Welcome>(packet.bytes);
   return {std::shared_ptr<Runtime>(new Runtime(welcome.proc, welcome.limits, std::move(control), 0,
-                                               std::move(packet.fds.at(0))),
+                                               std::move(packet.fds.at(0)), welcome.scratch),
                                    destroy),
           std::move(welcome.setup)};
 }
 
-Runtime::Runtime(const ProcId& self, const Limits& limits, Fd control, int agent_pid, Fd black_box)
+Runtime::Runtime(const ProcId& self, const Limits& limits, Fd control, int agent_pid, Fd black_box,
+                 std::string scratch)
     : self_(self),
       agent_pid_(agent_pid),
       fork_depth_(fork_depth()),
+      scratch_(std::move(scratch)),
       loop_([this] { settle(); }),
       ticker_(loop_, [this] { node_.tick(); }),
       trimmer_(loop_, [this] { trim_pool(); }),
@@ -330,6 +332,7 @@ void Runtime::hear(control::FromAgent news, std::vector<Fd> fds) {
 void Runtime::lose_host(HostId host) {
   if (host == self_.host && agent_pid_ == 0) {
     end_descendants();
+    remove_scratch_directory(scratch_);
     _exit(1);
   }
   const Failure why{

@@ -97,11 +97,14 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   /// Done when `close` is.
   const std::shared_ptr<Call>& closed() const { return closed_; }
 
+  /// In a proc: a folder that is removed when the job ends, however it ends. It may be empty.
+  const std::string& scratch_directory() const { return scratch_; }
   const ProcId& self() const { return self_; }
   bool was_forked() const;
 
  private:
-  Runtime(const ProcId& self, const Limits& limits, Fd control, int agent_pid, Fd black_box);
+  Runtime(const ProcId& self, const Limits& limits, Fd control, int agent_pid, Fd black_box,
+          std::string scratch);
 
   Instant now() override { return Clock::now(); }
   void transmit(const ProcId& to, Message message) override;
@@ -125,6 +128,7 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   const ProcId self_;
   const int agent_pid_;  // 0 unless this is the controller
   const std::uint32_t fork_depth_;
+  const std::string scratch_;
   EventLoop loop_;
   Timer ticker_;
   Timer trimmer_;

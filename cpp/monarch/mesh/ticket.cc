@@ -81,7 +81,7 @@ std::string Ticket::explain_delay() const {
   const auto first = std::make_shared<Members>(Members::only(members->at(positions[0])));
   const Ticket probe(runtime_, runtime_->lock()->outbox.call(Audience::all(first),
                                                              {.header = {.kind = Kind::probe}}));
-  std::string state = "its proc does not answer: it is frozen, or still starting";
+  std::string state = "its proc does not answer: it is frozen, or has yet to start or restart";
   if (probe.wait({Clock::now() + kAnswerTimeout}) || !probe.cancel()) {
     state = probe.failure() != nullptr ? probe.failure()->report : probe.reply().body.view();
   }

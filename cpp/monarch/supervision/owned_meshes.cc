@@ -177,8 +177,12 @@ void OwnedMeshes::receive(const ProcId& from, const Message& message) {
 // had none there. One that never started shows in `initialized`.
 void OwnedMeshes::proc_lost(const ProcId& proc, const Failure& why) {
   if (why.restarting) {
-    for (auto& [id, mesh] : meshes_) {
-      if (const auto position = mesh.members.position(proc)) restore(mesh, *position, why);
+    for (const bool preparers : {true, false}) {
+      for (auto& [id, mesh] : meshes_) {
+        const auto position = mesh.members.position(proc);
+        if (position && preparers == (mesh.birth.name == kPreparerName))
+          restore(mesh, *position, why);
+      }
     }
     advance();
     return;

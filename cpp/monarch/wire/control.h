@@ -167,8 +167,9 @@ struct Welcome {
   ProcId proc;
   Limits limits;
   std::string setup;
+  std::string scratch;  // a folder that is removed when the job ends
 
-  MONARCH_FIELDS(version, proc, limits, setup)
+  MONARCH_FIELDS(version, proc, limits, setup, scratch)
 };
 
 struct Loss {

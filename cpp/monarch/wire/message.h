@@ -96,6 +96,10 @@ struct Route {
   MONARCH_FIELDS(method, view, forward)
 };
 
+/// An actor of this name prepares its proc. Later ones are constructed after it, and in a
+/// replacement, all are.
+inline constexpr const char* kPreparerName = "monarch:preparer";
+
 struct Birth {
   std::string name;
   std::string type;  // empty for a proc mesh

@@ -12,14 +12,18 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Iterable
-from itertools import chain
+from itertools import chain, repeat
 from operator import is_
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 
+_K = TypeVar("_K")
+_V = TypeVar("_V")
+
 _CLASSES_MAX = 256  # past it, the cache starts again
 _OBJECTS_MAX = 2000  # a class that reaches more is not stored
+_ABSENT = repeat(...)  # for a global that may be defined later
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, type(...), types.CodeType)
 _BUILT_IN = (
@@ -73,11 +77,11 @@ class _Inputs:
             self._track(value.keys)
             self._track(value.values)
         elif isinstance(value, type):
-            if _travels_by_value(value):
+            if travels_by_value(value):
                 self._visit_all([kind, *value.__bases__])
                 self._track(vars(value).values)
         elif kind is types.FunctionType:
-            if _travels_by_value(value):
+            if travels_by_value(value):
                 self._visit_function(value)
         elif kind in (staticmethod, classmethod):
             self._visit(value.__func__)
@@ -96,11 +100,13 @@ class _Inputs:
 
     def _visit_function(self, function: types.FunctionType) -> None:
         scope = function.__globals__
-        if names := [name for name in names_in(function.__code__) if name in scope]:
-            self._track(lambda: map(scope.get, names))
+        names = names_in(function.__code__)
+        self._track(
+            lambda: [function.__code__, function.__defaults__, *map(scope.get, names, _ABSENT)]
+        )
         if cells := function.__closure__:
             self._track(lambda: [cell.cell_contents for cell in cells])
-        self._visit_all([function.__defaults__, function.__kwdefaults__, vars(function) or None])
+        self._visit_all([function.__kwdefaults__, vars(function) or None])
 
 
 def _is_constant(value: object) -> bool:
@@ -116,7 +122,7 @@ def names_in(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _travels_by_value(value: Any) -> bool:
+def travels_by_value(value: Any) -> bool:
     module = value.__module__
     if module == "builtins":
         return False
@@ -132,37 +138,30 @@ _by_id: dict[bytes, type] = {}
 
 def reduce(cls: type, dumps: Callable[[type], bytes]) -> tuple[Any, ...] | None:
     """None if the class is left to cloudpickle."""
-    if type(cls).__hash__ is None or not _travels_by_value(cls):
+    if type(cls).__hash__ is None or not travels_by_value(cls):
         return None
     entry = _by_class.get(cls, ())
     if entry is None:
         return None
     if entry and entry[0].unchanged():
         return entry[1]
-    return _store(cls, os.urandom(16), dumps(cls))
-
-
-def _store(cls: type, identity: bytes, data: bytes) -> tuple[Any, ...] | None:
-    if max(len(_by_id), len(_by_class)) >= _CLASSES_MAX:
-        _by_class.clear()
-        _by_id.clear()
-    if old := _by_class.get(cls):
-        _by_id.pop(old[1][1][0], None)
+    data = dumps(cls)
     try:
         inputs = _Inputs(cls)
     except (_Untrackable, RecursionError, ValueError):  # the last from an empty cell
-        _by_class[cls] = None
-        return None
-    reduced = _load, (identity, data)
-    _by_class[cls] = inputs, reduced
-    _by_id[identity] = cls
+        return _remember(_by_class, cls, None)
+    reduced = _load, (os.urandom(16), data)
+    _remember(_by_class, cls, (inputs, reduced))
     return reduced
 
 
 def _load(identity: bytes, data: bytes) -> type:
-    cls = _by_id.get(identity)
-    if cls is None:
-        cls = pickle.loads(data)
-        # Sent on or back unchanged, it keeps its id, so its first home has nothing to rebuild.
-        _store(cls, identity, data)
-    return cls
+    known = _by_id.get(identity)
+    return _remember(_by_id, identity, pickle.loads(data)) if known is None else known
+
+
+def _remember(cache: dict[_K, _V], key: _K, value: _V) -> _V:
+    if len(cache) >= _CLASSES_MAX:
+        cache.clear()
+    cache[key] = value
+    return value

@@ -14,6 +14,7 @@ from types import FrameType, TracebackType
 from monarch import _native
 from monarch.actor import _reports
 from monarch.actor._errors import ActorError, MeshFailure, SupervisionError, describe, is_ours
+from monarch.actor._future import completed
 
 # Nothing else uses it, and only a signal can end whatever the main thread is blocked in.
 _FATAL_SIGNAL = signal.SIGRTMIN + 7
@@ -89,7 +90,7 @@ class Faults:
         while entry := self._queue.get():
             failure, hook = entry
             try:
-                (hook or monarch.actor.unhandled_fault_hook)(failure)
+                completed((hook or monarch.actor.unhandled_fault_hook)(failure))
             except BaseException as error:
                 if is_interactive():
                     self._report(failure, error)

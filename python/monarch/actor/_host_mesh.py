@@ -48,6 +48,8 @@ class HostMesh(MeshView):
         extent = self._extent_with(per_host or {})
         if bootstrap is not None and not callable(bootstrap):
             raise TypeError(f"bootstrap must be a function without arguments, not {bootstrap!r}")
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {name!r}")
         restart = restart or Restart(max_restarts=0)
         if not isinstance(restart, Restart):
             raise TypeError(f"restart must be a monarch.actor.Restart, not {restart!r}")

@@ -6,25 +6,18 @@ import marshal
 import pickle
 import sys
 import types
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
 
 from monarch import _native
-from monarch.actor import _class_cache, _culprit, _tensors
+from monarch.actor import _class_cache, _class_versions, _culprit, _tensors
 
 
 class _Chunks(list[Any]):
     """A file that copies nothing: the pickler hands over large `bytes` objects as they are."""
 
     write = list.append
-
-
-# Classes that travel by value: those that this process defined, and those that it was sent.
-_own_classes: weakref.WeakSet[type] = weakref.WeakSet()
-_received_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -40,13 +33,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return (torch and _tensors.reduce(torch, value)) or super().reducer_override(value)
 
     def _reduce_class(self, cls: type) -> Any:
-        reduced = super().reducer_override(cls)
-        if reduced is NotImplemented or len(reduced) < 6:  # it travels by name
-            return reduced
-        if cls not in _received_classes:
-            _own_classes.add(cls)
-        make, arguments, state, _, _, fill = reduced
-        return make, arguments, (fill, state), None, None, _fill_class
+        return _class_versions.with_version(cls, super().reducer_override(cls))
 
 
 def _load_code(data: bytes, source: Any) -> types.CodeType:
@@ -54,13 +41,6 @@ def _load_code(data: bytes, source: Any) -> types.CodeType:
     if source:
         linecache.cache[code.co_filename] = source
     return code
-
-
-def _fill_class(cls: type, state: tuple[Callable[[type, object], object], object]) -> None:
-    # Cloudpickle alone would give a class that comes home new methods, cut off from its module.
-    if cls not in _own_classes:
-        _received_classes.add(cls)
-        state[0](cls, state[1])
 
 
 class _CachingPickler(_Pickler):

@@ -2,16 +2,15 @@
 
 import atexit
 import faulthandler
-import inspect
-import multiprocessing.context
 import os
 import pickle
 import sys
 import time
 
 from monarch._native import Runtime
-from monarch.actor import _output, _process
+from monarch.actor import _children, _output, _process
 from monarch.actor._errors import ActorError
+from monarch.actor._future import completed
 from monarch.config import _store
 
 # An actor's thread ends moments after its last message, unless the actor was abandoned.
@@ -25,10 +24,7 @@ def run(control: int) -> None:
     setup: _process.Setup = pickle.loads(encoded)
     _store.adopt(setup.config)
     _output.prepare_proc_streams()
-    # A fork would copy locks that this process's threads hold. Unlike set_start_method, this
-    # leaves the program free to choose.
-    default = multiprocessing.context._default_context
-    default._default_context = multiprocessing.get_context("forkserver")  # type: ignore[attr-defined]
+    _children.prepare(os.fsdecode(runtime.scratch_directory()))
 
     process = _process.Process(runtime, setup)
     process.start()
@@ -45,10 +41,8 @@ def run(control: int) -> None:
 
 def _bootstrap(setup: _process.Setup) -> ActorError | None:
     try:
-        if setup.bootstrap and inspect.iscoroutine(result := setup.bootstrap.open()()):
-            import asyncio
-
-            asyncio.run(result)
+        if setup.bootstrap:
+            completed(setup.bootstrap.open()())
     except Exception as error:
         return ActorError(error, f"The bootstrap of {setup.name} failed.")
     return None

@@ -14,7 +14,7 @@ from monarch import _native
 from monarch._native import Extent, Limits, Members, Point, Runtime, Ticket
 from monarch.actor import _faults, _output
 from monarch.actor._errors import MeshFailure
-from monarch.actor._future import Future, Outcome, future_of
+from monarch.actor._future import Future, Outcome, completed, future_of
 from monarch.config import _store
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class Process:
     def unhandled(self, failure: MeshFailure, hook: _faults.Hook | None = None) -> None:
         """Takes a failure for the root actor, or a restart for its `hook`."""
         if hook:
-            hook(failure)
+            completed(hook(failure))
             return
         # No fault hook runs in a proc. Its death is what tells its owner.
         print(f"A mesh owned by this proc failed: {failure.report()}", file=sys.stderr, flush=True)

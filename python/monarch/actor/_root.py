@@ -24,9 +24,6 @@ if TYPE_CHECKING:
 _P = ParamSpec("_P")
 _A = TypeVar("_A", bound=Actor)
 
-#: An actor of this name prepares its proc: later ones are constructed after it, in a restart too.
-PREPARER = "monarch:preparer"
-
 
 class Root(Runner):
     def __init__(self, process: _process.Process) -> None:
@@ -89,7 +86,7 @@ class Root(Runner):
     def notice(self, mail: Mail) -> None:
         if mail.kind is Kind.SPAWN:
             name, before, constructed = mail.birth().name, self._prepared, threading.Event()
-            if name == PREPARER:
+            if name == _native.PREPARER:
                 self._prepared = constructed
             arguments = mail, before, constructed
             thread = threading.Thread(None, self._host, name, arguments, daemon=True)

@@ -15,6 +15,7 @@ from monarch.actor._definition import EndpointProperty
 from monarch.actor._endpoint import WITH_PORT
 from monarch.actor._errors import ActorError, MeshFailure, describe, summarize
 from monarch.actor._faults import Hook
+from monarch.actor._future import completed
 
 _HANDLERS_MAX = 4096  # past it, the cache starts again
 _NOTICE_POLL_S = 0.005
@@ -130,11 +131,7 @@ class Runner:
 
     def complete(self, result: Any) -> Any:
         """Lets a hook or a plain method be async, whatever the endpoints are."""
-        if not inspect.iscoroutine(result):
-            return result
-        import asyncio
-
-        return asyncio.run(result)
+        return completed(result)
 
     def raised(self, mail: Mail, handler: Handler, error: BaseException, port_given: bool) -> None:
         """Gives the error to the caller. If it cannot go there, the actor fails."""

@@ -21,6 +21,12 @@ def reduce(torch: ModuleType, value: Any) -> tuple[Any, ...] | None:
     if value.layout != torch.strided or value.is_meta or value.is_quantized or value.is_nested:
         return None
     data = value.detach().cpu().resolve_conj().resolve_neg()
+    if data._is_zerotensor():  # autograd's zeros, which have no memory
+        data = data.clone()
+    if data.numel() and not data.untyped_storage().nbytes():
+        raise ValueError(
+            f"cannot send a tensor of {tuple(data.shape)} whose storage has been freed"
+        )
     if not data.is_contiguous():
         # Keeps the strides of a permuted tensor, and packs a view with gaps or repeats.
         order = sorted(range(data.dim()), key=data.stride, reverse=True)

@@ -4,8 +4,8 @@ import os
 import socket
 from collections.abc import Iterable
 
+from monarch._native import PREPARER
 from monarch.actor import Actor, ProcMesh, context, current_rank, current_size, endpoint, this_proc
-from monarch.actor._root import PREPARER
 from monarch.spmd import _loopback
 from monarch.tools.network import AddrType, free_port, own_address
 

@@ -1,0 +1,35 @@
+"""Makes `multiprocessing`, and so a DataLoader's workers, work in a proc."""
+
+import multiprocessing
+import pickle
+import types
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from monarch.actor import _class_cache, _pickling
+
+
+def prepare(scratch: str) -> None:
+    # A fork would copy locks that this process's threads hold. Unlike set_start_method, this
+    # leaves the program free to choose.
+    default: Any = multiprocessing.context._default_context
+    default._default_context = multiprocessing.get_context("forkserver")
+    if scratch:  # for its sockets, which a killed process cannot remove
+        vars(multiprocessing.current_process())["_config"]["tempdir"] = scratch
+    _send_code_by_value()
+
+
+def _send_code_by_value() -> None:
+    """A child cannot look up a class of the controller's script by name, any more than we can."""
+    ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign]
+
+
+def _reduce(pickler: object, value: object) -> Any:
+    if isinstance(value, type | types.FunctionType) and _class_cache.travels_by_value(value):
+        return _load, (_pickling.dumps(value),)
+    return NotImplemented
+
+
+def _load(data: bytes) -> object:
+    _send_code_by_value()  # for the way back
+    return pickle.loads(data)
