@@ -60,6 +60,7 @@ def measure(work: Work, system: System, python: str, directory: Path) -> Result:
             **work.environment,
             "BENCH_SYSTEM": system.name,
             "HOME": scratch,
+            "PYTHONDONTWRITEBYTECODE": "",  # or a checkout would be compiled at every start
             "PYTHONPATH": str(WORKLOADS),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_worker_niceness": "0",  # at the default of 15, its workers starve on busy cores
