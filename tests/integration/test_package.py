@@ -2,10 +2,12 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,16 +16,33 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 pytestmark = pytest.mark.timeout(1800)  # a test may download torch and compile the runtime
 
-FIRST_ACTOR = """
-from monarch.actor import Actor, current_rank, endpoint, this_host
+OTHER_TORCH = "2.14.1"  # beside the pinned one; a CUDA build, with many libraries of its own
 
-class Greeter(Actor):
+SEND_A_TENSOR = """
+import {first}
+import {second}
+import torch
+from monarch.actor import Actor, endpoint, this_host
+
+class Doubler(Actor):
     @endpoint
-    def greet(self, name: str) -> str:
-        return f"{current_rank().rank}:{name}"
+    def double(self, tensor):
+        return torch.__version__, 2 * tensor
 
-greeters = this_host().spawn_procs({"workers": 2}).spawn("greeters", Greeter)
-print(*greeters.greet.call("world").get().values())
+doubler = this_host().spawn_procs().spawn("doubler", Doubler)
+for size in (3, 1_000_000):  # in the message, and in shared memory
+    version, doubled = doubler.double.call_one(torch.arange(size)).get()
+    assert version == torch.__version__ and torch.equal(doubled, 2 * torch.arange(size))
+print(version.partition("+")[0])
+"""
+
+SLOW_START = """
+import time
+from monarch.actor import this_host
+
+start = time.monotonic()
+this_host().spawn_procs({"workers": 8}, bootstrap=lambda: time.sleep(3)).initialized.get()
+print(time.monotonic() - start)
 """
 
 
@@ -46,6 +65,9 @@ class Venv:
     home: Path
 
     def __post_init__(self) -> None:
+        self.create()
+
+    def create(self) -> None:
         run(sys.executable, "-m", "venv", "venv", cwd=self.home)
 
     def run(self, program: str, *arguments: str | Path, **variables: str) -> str:
@@ -59,8 +81,37 @@ class Venv:
         return self.run("pip", *arguments, PIP_CACHE_DIR=cache, **ccache)
 
     def add_to_path(self, directory: Path) -> None:
-        (site_packages,) = self.home.glob("venv/lib/python*/site-packages")
-        (site_packages / "shared.pth").write_text(f"{directory}\n")
+        site_packages = self.run("python", "-c", "import site; print(site.getsitepackages()[0])")
+        Path(site_packages.strip(), "shared.pth").write_text(f"{directory}\n")
+
+    def run_script(self, source: str) -> str:
+        (self.home / "script.py").write_text(source)
+        return self.run("python", "script.py")
+
+
+class UvEnvironment(Venv):
+    def create(self) -> None:
+        (self.home / "tools").mkdir()
+        self.tools = Venv(self.home / "tools")
+        self.tools.pip("install", "uv")
+        self.uv("venv", "--python", sys.executable, self.home / "venv")
+
+    def pip(self, *arguments: str | Path) -> str:
+        return self.uv("pip", *arguments, "--python", self.home / "venv")
+
+    def uv(self, *arguments: str | Path) -> str:
+        return self.tools.run("uv", *arguments, UV_CACHE_DIR=str(self.home / "uv-cache"))
+
+
+class CondaEnvironment(Venv):
+    """It has an interpreter and a C++ library of its own."""
+
+    def create(self) -> None:
+        micromamba = shutil.which("micromamba") or pytest.skip("needs micromamba")
+        python = f"python={sys.version_info.major}.{sys.version_info.minor}"
+        options = ["--yes", "--override-channels", "--channel", "conda-forge"]
+        command = [micromamba, "create", *options, "--prefix", self.home / "venv", python, "pip"]
+        run(*command, cwd=self.home, MAMBA_REGISTER_ENVS="false")
 
 
 @pytest.fixture
@@ -68,13 +119,27 @@ def venv(tmp_path: Path) -> Venv:
     return Venv(tmp_path)
 
 
+def pinned_torch() -> str:
+    pins = (ROOT / "requirements-dev.txt").read_text()
+    (version,) = re.findall(r"^torch==(\S+)", pins, re.MULTILINE)
+    return version
+
+
+def install_torch(home: Path, version: str) -> Iterator[Path]:
+    """Yields a directory with torch and what it needs. None of that is a dependency of ours."""
+    Venv(home).run("pip", "install", "--no-compile", "--target", "packages", f"torch=={version}")
+    yield home / "packages"
+    shutil.rmtree(home)  # gigabytes, which pytest would keep
+
+
 @pytest.fixture(scope="session")
-def torch_directory(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    """Holds the pinned torch and what it needs. None of that is a dependency of ours."""
-    (pin,) = re.findall(r"^torch==\S+", (ROOT / "requirements-dev.txt").read_text(), re.MULTILINE)
-    venv = Venv(tmp_path_factory.mktemp("torch"))
-    venv.run("pip", "install", "--no-compile", "--target", "packages", pin)
-    return venv.home / "packages"
+def torch_directory(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
+    yield from install_torch(tmp_path_factory.mktemp("torch"), pinned_torch())
+
+
+@pytest.fixture(scope="session")
+def other_torch_directory(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
+    yield from install_torch(tmp_path_factory.mktemp("torch"), OTHER_TORCH)
 
 
 @pytest.fixture(scope="session")
@@ -113,12 +178,29 @@ def test_the_wheel_holds_one_typed_package(wheel: Path) -> None:
     assert [name for name in names if not re.match(r"monarch/|[^/]*\.dist-info/", name)] == []
 
 
-def test_the_wheel_runs_actors_without_torch(venv: Venv, wheel: Path) -> None:
+@pytest.mark.parametrize("kind", [Venv, UvEnvironment, CondaEnvironment])
+def test_the_wheel_runs_without_torch_and_then_with_either_version(
+    request: pytest.FixtureRequest, tmp_path: Path, wheel: Path, kind: type[Venv]
+) -> None:
+    environment = kind(tmp_path)
+    environment.pip("install", wheel)
+    assert not re.search(r"^(torch|numpy)\b", environment.pip("freeze"), re.MULTILINE)
+    assert wheel.name.split("-")[1] in environment.run("monarch", "--version")
+    readme = (ROOT / "README.md").read_text()
+    example, output = re.findall(r"```python\n(.*?)```\n```text\n(.*?)```", readme, re.DOTALL)[0]
+    assert environment.run_script(example) == output
+
+    torches = {pinned_torch(): "torch_directory", OTHER_TORCH: "other_torch_directory"}
+    for version, fixture in torches.items():
+        environment.add_to_path(request.getfixturevalue(fixture))
+        for first, second in (("torch", "monarch.actor"), ("monarch.actor", "torch")):
+            script = SEND_A_TENSOR.format(first=first, second=second)
+            assert environment.run_script(script) == f"{version}\n"
+
+
+def test_slow_bootstraps_overlap(venv: Venv, wheel: Path) -> None:
     venv.pip("install", wheel)
-    assert not re.search(r"^(torch|numpy)==", venv.pip("freeze"), re.MULTILINE)
-    (venv.home / "first_actor.py").write_text(FIRST_ACTOR)
-    assert venv.run("python", "first_actor.py") == "0:world 1:world\n"
-    assert wheel.name.split("-")[1] in venv.run("monarch", "--version")
+    assert 3 <= float(venv.run_script(SLOW_START)) < 6  # any two in turn would take 6 s
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
