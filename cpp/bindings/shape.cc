@@ -139,7 +139,7 @@ void bind_shape(nb::module_& module) {
   auto shape = value_class<Shape>(module, "Shape", "Labels for the dimensions of a slice.");
   auto region = value_class<Region>(module, "Region", "A labelled part of a larger mesh.");
 
-  add_labels(extent, [](const Extent& self) -> const Extent& { return self; });
+  add_labels(extent, std::identity());
   extent.def(nb::init<Labels, Indices>(), "labels"_a, "sizes"_a)
       .def_prop_ro("labels", &Extent::labels)
       .def_prop_ro("sizes", &Extent::sizes)

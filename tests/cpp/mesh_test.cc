@@ -1,6 +1,7 @@
 // The C++ API end to end, with a real host agent and real procs.
 
 #include <gtest/gtest.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -346,7 +347,7 @@ TEST(Meshes, ControllersLeaveNothingBehindWheneverTheyEnd) {
     if (round % 3 == 2) ask(job.workers, "echo", sample_bytes(100'000, 0));
   }
   EXPECT_EQ(descriptors(), before);
-  EXPECT_TRUE(child_processes().empty());
+  EXPECT_TRUE(waitpid(-1, nullptr, WNOHANG) == -1 && errno == ECHILD);
 }
 
 }  // namespace

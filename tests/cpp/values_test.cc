@@ -119,7 +119,6 @@ constexpr ProcId kProc{HostId{7}, MeshId{8}, 9};
 control::ToAgent spawn_request() {
   return control::SpawnProcs{
       .mesh = MeshId{5},
-      .owner = kProc,
       .name = "trainers",
       .extent = Extent({"hosts", "gpus"}, {2, 4}),
       .commands = {{.program = "python", .arguments = {"python", ""}, .is_template = true}},
@@ -131,7 +130,8 @@ control::ToAgent spawn_request() {
 template <class Check>
 void for_each_sample(Check check) {
   check(spawn_request());
-  check(control::FromAgent(control::Lost{kProc, {Cause::died, "was killed", 12, 9, -1}}));
+  check(control::FromAgent(
+      control::Lost{{{kProc, {Cause::died, "was killed", "killed", "node7", 12, 9}}}}));
   check(Route{"step", Extent({"gpus"}, {3}), Port{kProc, CallId{4}, InboxId{6}, 2}});
   check(Route{});
 }
@@ -141,7 +141,7 @@ TEST(Codec, ValuesSurviveARoundTrip) {
       []<class T>(const T& value) { EXPECT_EQ(encode(decode<T>(encode(value))), encode(value)); });
   const auto request =
       std::get<control::SpawnProcs>(decode<control::ToAgent>(encode(spawn_request())));
-  EXPECT_TRUE(request.owner == kProc);
+  EXPECT_TRUE(request.mesh == MeshId{5});
   EXPECT_EQ(request.extent.to_string(), "{hosts: 2, gpus: 4}");
   EXPECT_TRUE(request.commands.at(0).is_template);
   EXPECT_EQ(request.limits.send_timeout.count(), 3);

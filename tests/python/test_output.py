@@ -144,6 +144,15 @@ def test_merging_counts_lines_that_differ_in_digits_until_it_is_turned_off(spawn
     assert [alone, *sorted(rest)] == ["[p 1] alone", "[p 0] step 10", "[p 1] step 10"]
 
 
+def test_a_proc_shows_info_by_default(spawn_procs, capsys):
+    runner = spawn_procs().spawn("runner", Runner)
+    for level in (logging.DEBUG, logging.INFO):
+        runner.run.call_one(logging.getLogger("mine").log, level, f"at level {level}").get()
+    runner.stop().get()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.endswith("at level 20")
+
+
 def test_logging_option_sets_the_level_and_checks_its_arguments(spawn_procs, capsys):
     procs = spawn_procs()
     runner = procs.spawn("runner", Runner)

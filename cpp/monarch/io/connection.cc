@@ -40,7 +40,6 @@ ssize_t send_with(int socket, std::span<char> bytes, const std::vector<Fd>& fds,
   message.msg_iov = &data;
   message.msg_iovlen = 1;
   if (!fds.empty()) {
-    static_assert(sizeof(Fd) == sizeof(int));
     const std::size_t size = fds.size() * sizeof(int);
     message.msg_control = ancillary.space.data();
     message.msg_controllen = CMSG_SPACE(size);
@@ -48,7 +47,10 @@ ssize_t send_with(int socket, std::span<char> bytes, const std::vector<Fd>& fds,
     header->cmsg_level = SOL_SOCKET;
     header->cmsg_type = SCM_RIGHTS;
     header->cmsg_len = CMSG_LEN(size);
-    std::memcpy(CMSG_DATA(header), fds.data(), size);
+    for (std::size_t i = 0; i < fds.size(); ++i) {
+      const int fd = fds[i].get();
+      std::memcpy(CMSG_DATA(header) + (i * sizeof fd), &fd, sizeof fd);
+    }
   }
   return TEMP_FAILURE_RETRY(sendmsg(socket, &message, flags | MSG_NOSIGNAL));
 }

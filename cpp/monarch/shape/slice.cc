@@ -93,11 +93,12 @@ std::optional<Indices> Slice::coordinates(Index member) const {
   if (member < offset_ || count_ == 0) return {};
   Index rest = member - offset_;
   Indices result(sizes_.size());
-  const auto order = dimensions_by_stride();
-  for (auto i = order.rbegin(); i != order.rend(); ++i) {
-    result[*i] = rest / strides_[*i];
-    if (result[*i] >= sizes_[*i]) return {};
-    rest %= strides_[*i];
+  auto order = dimensions_by_stride();
+  std::ranges::reverse(order);
+  for (const std::size_t i : order) {
+    result[i] = rest / strides_[i];
+    if (result[i] >= sizes_[i]) return {};
+    rest %= strides_[i];
   }
   if (rest != 0) return {};
   return result;

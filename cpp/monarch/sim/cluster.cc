@@ -198,6 +198,7 @@ Duration Cluster::random_delay(Duration longest) {
 
 std::vector<std::shared_ptr<Proc>> Cluster::living() const {
   std::vector<std::shared_ptr<Proc>> all;
+  all.reserve(procs_.size());
   for (const auto& [id, proc] : procs_) all.push_back(proc);
   return all;
 }

@@ -11,7 +11,7 @@ using namespace std::chrono_literals;
 constexpr int kTurns = 150;
 constexpr std::size_t kProcsMax = 12;
 constexpr std::uint64_t kPaddingMax = 1500;
-const Limits kLimits{.mailbox_bytes = 2000, .send_queue_bytes = 20000};
+constexpr Limits kLimits{.mailbox_bytes = 2000, .send_queue_bytes = 20000};
 
 struct Note {
   std::uint64_t sender = 0;  // an incarnation

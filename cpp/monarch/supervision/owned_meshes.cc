@@ -188,6 +188,7 @@ void OwnedMeshes::proc_lost(const ProcId& proc, const Failure& why) {
     return;
   }
   std::set<InboxId> told;
+  // NOLINTNEXTLINE(modernize-loop-convert): clang 14 cannot compile views::reverse
   for (auto entry = meshes_.rbegin(); entry != meshes_.rend(); ++entry) {
     Mesh& mesh = entry->second;
     const auto position = mesh.members.position(proc);

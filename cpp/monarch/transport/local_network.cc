@@ -10,7 +10,10 @@ namespace monarch {
 namespace {
 
 // The descriptors that make a link, in order.
-enum Part : std::uint8_t { kSocket, kRing, kBoard, kParts };
+constexpr std::size_t kSocket = 0;
+constexpr std::size_t kRing = 1;
+constexpr std::size_t kBoard = 2;
+constexpr std::size_t kParts = 3;
 
 // A closed link nearly always means a death, whose cause the agent is about to report.
 constexpr Duration kDeathNoticeTimeout = std::chrono::seconds(30);

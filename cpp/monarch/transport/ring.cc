@@ -20,8 +20,8 @@ std::size_t Ring::write(std::string_view bytes) {
   const std::size_t count = std::min<std::size_t>(bytes.size(), limit_ - position_);
   const std::size_t start = position_ % kCapacity;
   const std::size_t first = std::min(count, kCapacity - start);
-  std::copy_n(bytes.data(), first, shared().bytes.data() + start);
-  std::copy_n(bytes.data() + first, count - first, shared().bytes.data());
+  bytes.copy(shared().bytes.data() + start, first);
+  bytes.copy(shared().bytes.data(), count - first, first);
   position_ += count;
   return count;
 }

@@ -46,11 +46,19 @@ class Printer:
 
 
 def prepare_proc_streams() -> None:
-    """Sends each line at once, and lets a reply say that lines come before it."""
+    """Shows INFO as Monarch does, sends each line at once, and lets a reply tell of it."""
+    set_log_level(logging.INFO)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True)
             vars(stream)["write"] = functools.partial(_write, stream.write)
+
+
+def set_log_level(level: int) -> None:
+    """Adds no handler, so that the program's own `logging.basicConfig` still takes effect."""
+    logging.getLogger().setLevel(level)
+    if logging.lastResort:
+        logging.lastResort.setLevel(level)
 
 
 def _write(write: Callable[[str], int], text: str) -> int:

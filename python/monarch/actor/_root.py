@@ -1,13 +1,12 @@
 """The root actor of a process: starts its other actors, and hears what no other actor does."""
 
-import logging
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from monarch import _native
 from monarch._native import Cause, Failure, Kind, Mail, Point, Target, Ticket
-from monarch.actor import _context, _process
+from monarch.actor import _context, _output, _process
 from monarch.actor._channel import Port
 from monarch.actor._context import Context, Instance
 from monarch.actor._definition import Actor, endpoint
@@ -64,8 +63,7 @@ class Root(Runner):
 
     @endpoint
     def set_log_level(self, level: int) -> None:
-        logging.basicConfig()
-        logging.getLogger().setLevel(level)
+        _output.set_log_level(level)
 
     @endpoint(explicit_response_port=True)
     def hold_gil(self, port: Port[None], seconds: float) -> None:
