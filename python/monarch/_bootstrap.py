@@ -1,5 +1,6 @@
 """The program that a proc runs. It is started by its path, so that it is found from anywhere."""
 
+import gc
 import os
 import sys
 
@@ -9,6 +10,7 @@ PRELOAD_VARIABLE = "MONARCH_PROC_PRELOAD"  # present if this is a template
 
 
 def main() -> None:
+    gc.disable()  # imports make many objects and little garbage
     environment = dict(os.environ)
     own_path = [entry for entry in sys.path if entry != os.path.dirname(os.path.realpath(__file__))]
     interpreter, *owners_path = os.environ.pop(PATH_VARIABLE, "").split("\n")
@@ -25,6 +27,7 @@ def main() -> None:
     control = _native.CONTROL_FD
     if preload is not None:
         control = _template.serve(preload.split(), environment)
+    gc.enable()
     _proc_main.run(control)
 
 

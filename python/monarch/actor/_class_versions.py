@@ -5,7 +5,6 @@ its methods' globals, and cut a class that comes home off from its module. Here 
 that defined a class makes new versions of it, and a copy is replaced only by a newer one.
 """
 
-import hashlib
 import sys
 import types
 import weakref
@@ -48,6 +47,8 @@ def _fill(cls: type, filling: tuple[int, Callable[[type, object], object], objec
 
 class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self) -> None:
+        import hashlib  # it loads OpenSSL, which most procs never need
+
         self._hash = hashed = hashlib.sha256()
         file = types.SimpleNamespace(write=hashed.update)
         super().__init__(file, 5, lambda buffer: hashed.update(buffer.raw()))

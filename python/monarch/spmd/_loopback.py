@@ -4,20 +4,18 @@ Gloo and NCCL take an interface from the environment. The store has no such sett
 every interface whatever MASTER_ADDR says, unless it is handed a socket.
 """
 
-import importlib.util
 import os
 import socket
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from monarch._on_import import when_imported
+
 ADDRESS = "127.0.0.1"
 
-_RENDEZVOUS = "torch.distributed.rendezvous"
 _variables_we_set: set[str] = set()
 
 
@@ -35,10 +33,7 @@ def confine_torch() -> None:
     for name in {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - os.environ.keys():
         os.environ[name] = "lo"
         _variables_we_set.add(name)
-    if _RENDEZVOUS in sys.modules:
-        _patch(importlib.import_module(_RENDEZVOUS))  # waits if another thread is importing it
-    elif _PatchOnImport not in sys.meta_path:
-        sys.meta_path.insert(0, _PatchOnImport)
+    when_imported("torch.distributed.rendezvous", _patch)
 
 
 def release_torch() -> None:
@@ -61,26 +56,3 @@ def _open_store(*args: Any, **options: Any) -> Any:
             options["port"] = listener.getsockname()[1]
             options["master_listen_fd"] = listener.detach()
     return sys.modules["torch.distributed"].TCPStore(*args, **options)
-
-
-class _PatchOnImport:
-    """An import hook that fires once, so that a proc can still set variables before torch loads."""
-
-    @classmethod
-    def find_spec(
-        cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != _RENDEZVOUS:
-            return None
-        sys.meta_path.remove(cls)
-        spec: Any = importlib.util.find_spec(name)
-        execute = spec.loader.exec_module
-
-        def execute_and_patch(module: ModuleType) -> None:
-            execute(module)
-            if module.__name__ == _RENDEZVOUS:
-                _patch(module)
-
-        spec.loader.exec_module = execute_and_patch
-        found: ModuleSpec = spec
-        return found
