@@ -153,8 +153,8 @@ def test_ctrl_c_gives_one_traceback_and_the_usual_status(start_job, wait_until, 
     time.sleep(0.3)  # any moment must do; this one is well inside the wait
     os.killpg(job.process.pid, signal.SIGINT)
     assert job.process.wait(9) == -signal.SIGINT
-    # asyncio chains its own CancelledError.
-    assert job.stderr.count("Traceback") == 1 + ("asyncio" in moment), job.stderr
+    chains_its_cancellation = "asyncio" in moment and sys.version_info >= (3, 11)
+    assert job.stderr.count("Traceback") == 1 + chains_its_cancellation, job.stderr
     assert job.stderr.endswith("KeyboardInterrupt\n")
 
 
@@ -331,8 +331,10 @@ def test_a_job_runs_in_odd_surroundings(start_job, setting):
 
 def test_a_forked_child_is_refused_and_disturbs_nothing(start_job):
     job = start_job("""
-        import os, sys
+        import os, sys, warnings
         from monarch.actor import *
+
+        warnings.filterwarnings("ignore", ".*multi-threaded")  # Python's own, from 3.12
 
         class Worker(Actor):
             @endpoint

@@ -107,6 +107,11 @@ def test_a_bom_and_line_endings_change_nothing(tmp_path, encoding, newline):
     assert read_text(tmp_path / "fox.txt") == PROSE
 
 
+def test_decomposed_accents_read_as_composed_ones(tmp_path):
+    (tmp_path / "text").write_text("cafe\u0301 " * 1000, encoding="utf-8")
+    assert read_text(tmp_path / "text") == "caf\u00e9 " * 1000
+
+
 def test_held_out_text_is_not_trained_on():
     distinct = "".join(map(chr, range(0x4E00, 0x4E00 + text.CHARACTERS_MIN)))
     corpus = Corpus(distinct)

@@ -1,6 +1,7 @@
 """Reads a text and divides it into characters to train on and characters to hold out."""
 
 import math
+import unicodedata
 from collections import Counter
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def python_documentation() -> str:
 
 
 def read_text(path: Path) -> str:
-    """The file's text, without a byte order mark and with plain newlines."""
+    """The file's text, without a byte order mark, with plain newlines and composed accents."""
     name = repr(str(path))
     not_text = f"{name} is not UTF-8 text: it is binary, or must be saved again as UTF-8"
     try:
@@ -50,7 +51,7 @@ def read_text(path: Path) -> str:
         )
     if len(text) > CHARACTERS_MAX:
         raise BadText(f"{name} is too large: cut it to at most {CHARACTERS_MAX:,} characters")
-    return text
+    return unicodedata.normalize("NFC", text)
 
 
 class Corpus:
