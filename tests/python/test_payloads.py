@@ -245,6 +245,31 @@ def test_an_arriving_instance_does_not_reset_what_an_actor_keeps_in_its_class(ru
     assert done.stdout == "(1, 1) (2, 2)\n(3, 3)\n", done.stderr
 
 
+def test_changes_in_a_module_that_is_pickled_by_value_arrive(run_script, tmp_path):
+    (tmp_path / "local.py").write_text("SCALE = 1\ndef scale():\n    return SCALE\n")
+    done = run_script("""
+        import cloudpickle, local
+        from local import scale
+        from monarch.actor import Actor, endpoint, this_host
+
+        cloudpickle.register_pickle_by_value(local)
+
+        class Job:
+            def run(self):
+                return scale()
+
+        class Runner(Actor):
+            @endpoint
+            def run(self, job):
+                return job.run()
+
+        runner = this_host().spawn_procs().spawn("runner", Runner)
+        for local.SCALE in (1, 2):
+            print(runner.run.call_one(Job()).get())
+    """)
+    assert done.stdout.split() == ["1", "2"], done.stderr
+
+
 def test_a_dataset_from_main_works_in_a_loaders_workers(run_script):
     done = run_script("""
         import multiprocessing, torch

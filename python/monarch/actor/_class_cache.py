@@ -111,10 +111,16 @@ class _Inputs:
 
 def _is_constant(value: object) -> bool:
     if isinstance(value, types.ModuleType):
-        return value.__name__ not in cloudpickle.list_registry_pickle_by_value()
+        return not _is_registered(value.__name__)
     if isinstance(value, _BUILT_IN) or type(value).__name__ == "_tuplegetter":
         return True
     return type(value).__module__ in ("typing", "dataclasses", "_abc")
+
+
+def _is_registered(module: str) -> bool:
+    """With `cloudpickle.register_pickle_by_value`, itself or through its package."""
+    registered = cloudpickle.list_registry_pickle_by_value()
+    return any(f"{module}.".startswith(f"{name}.") for name in registered)
 
 
 def names_in(code: types.CodeType) -> set[str]:
@@ -129,7 +135,7 @@ def travels_by_value(value: Any) -> bool:
     found: Any = None if module == "__main__" else sys.modules.get(module)
     for part in value.__qualname__.split("."):
         found = getattr(found, part, None)
-    return found is not value
+    return found is not value or _is_registered(module)
 
 
 _by_class: dict[type, tuple[_Inputs, tuple[Any, ...]] | None] = {}
