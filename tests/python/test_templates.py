@@ -1,13 +1,15 @@
 """A proc forked from a warm template cannot be told from a fresh one."""
 
+import importlib
 import multiprocessing
 import os
 import random
+import re
 import sys
 
 import pytest
 
-from monarch.actor import Actor, SupervisionError, default_bootstrap_cmd, endpoint
+from monarch.actor import Actor, SupervisionError, current_rank, default_bootstrap_cmd, endpoint
 
 
 class Probe(Actor):
@@ -86,6 +88,34 @@ def test_a_bad_preload_names_its_cause_and_can_be_put_right(spawn_procs, module,
         spawn_procs({"gpus": 2}, preload=["warm"]).initialized.get()
     module.write_text("")
     assert spawn_procs(preload=["warm"]).initialized.get()
+
+
+@pytest.mark.parametrize("through", ["bootstrap_command", "bootstrap"])
+def test_a_ranks_variable_is_set_before_its_actors_class_imports_anything(
+    spawn_procs, module, monkeypatch, through
+):
+    def bootstrap():
+        with open("/proc/self/maps") as maps:
+            assert not re.search("libtorch|libcuda|libamdhip", maps.read())
+        assert "torch" not in sys.modules
+        if through == "bootstrap":
+            os.environ["CUDA_VISIBLE_DEVICES"] = str(current_rank().rank)
+
+    def command(point):
+        return default_bootstrap_cmd().with_env({"CUDA_VISIBLE_DEVICES": str(point.rank)})
+
+    module.write_text("import os; SEEN = os.environ.get('CUDA_VISIBLE_DEVICES')")
+    monkeypatch.delitem(sys.modules, "warm", raising=False)
+    warm = importlib.import_module("warm")
+
+    class Device(Actor):
+        @endpoint
+        def seen(self):
+            return warm.SEEN
+
+    chosen = command if through == "bootstrap_command" else None
+    procs = spawn_procs({"gpus": 2}, bootstrap, bootstrap_command=chosen)
+    assert procs.spawn("devices", Device).seen.call().get().values() == ["0", "1"]
 
 
 def test_a_string_in_place_of_the_list_is_refused(spawn_procs):
