@@ -69,7 +69,6 @@ void bind_ticket(nb::module_& module) {
            })
       .def("cancel", &Ticket::cancel)
       .def_prop_ro("signal", [](const Ticket& self) { return std::uint64_t(self.signal()); })
-      .def("cancelled", &Ticket::cancelled)
       .def("answered", [](const Ticket& self) { return !self.cancelled() && !self.failure(); })
       .def("failure", &Ticket::failure, nb::rv_policy::copy)
       .def("rank",

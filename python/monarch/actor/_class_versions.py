@@ -5,7 +5,6 @@ its methods' globals, and cut a class that comes home off from its module. Here 
 that defined a class makes new versions of it, and a copy is replaced only by a newer one.
 """
 
-import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -58,8 +57,7 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
         return self._hash.digest()
 
     def reducer_override(self, value: Any) -> Any:
-        torch = sys.modules.get("torch")
-        reduced = (torch and _tensors.reduce(torch, value)) or super().reducer_override(value)
+        reduced = _tensors.reduce(value) or super().reducer_override(value)
         if isinstance(value, type) and _is_by_value(reduced):
             reduced[2][0].pop("__slotnames__", None)  # a cache that pickling an instance adds
         return reduced

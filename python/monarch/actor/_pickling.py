@@ -4,7 +4,6 @@ import io
 import linecache
 import marshal
 import pickle
-import sys
 import types
 from typing import Any
 
@@ -29,8 +28,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             source = linecache.cache.get(value.co_filename, ())
             in_memory = len(source) == 4 and source[1] is None  # as for a notebook's cell
             return _load_code, (marshal.dumps(value), source if in_memory else None)
-        torch = sys.modules.get("torch")
-        return (torch and _tensors.reduce(torch, value)) or super().reducer_override(value)
+        return _tensors.reduce(value) or super().reducer_override(value)
 
     def _reduce_class(self, cls: type) -> Any:
         return _class_versions.with_version(cls, super().reducer_override(cls))

@@ -1,7 +1,7 @@
 """Sends a tensor as its layout and a buffer, so that its elements are copied only once."""
 
 import pickle
-from types import ModuleType
+import sys
 from typing import Any
 
 from monarch import _native
@@ -10,9 +10,10 @@ from monarch import _native
 _BORROW_BYTES_MIN = 64 * 1024
 
 
-def reduce(torch: ModuleType, value: Any) -> tuple[Any, ...] | None:
+def reduce(value: Any) -> tuple[Any, ...] | None:
     """None for anything but a plain dense tensor. Torch builds most other kinds from those."""
-    # Another thread may be halfway through importing torch.
+    torch: Any = sys.modules.get("torch")
+    # It may not be imported, or another thread may be halfway through importing it.
     if type(value) is getattr(torch, "TypedStorage", None):
         on_gpu = value._untyped_storage.device.type not in ("cpu", "meta")
         return value.cpu().__reduce__() if on_gpu else None
