@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "monarch/gateway/tls_stream.h"
+
+namespace monarch {
+
+/// One attempt to reach a worker, which ends if it is destroyed. Never blocks. Use it under the
+/// loop's mutex.
+class Dial {
+ public:
+  enum class Trouble : std::uint8_t {
+    unreachable,     // no such name, no route, a time-out, or whatever answered is no worker
+    nobody_listens,  // the connection was refused, or there is no such socket
+    wrong_key,
+  };
+  struct Result {
+    std::unique_ptr<TlsStream> stream;  // null on failure
+    std::string answer;
+    Trouble trouble = Trouble::unreachable;
+    std::string reason;  // in plain words, which leave it to the caller to name the address
+  };
+
+  /// `address` is "tcp://host:port", "tcp://[v6]:port", "ipc:///path" or "ipc://@abstract".
+  /// `greeting`, of at most `kGreetingBytesMax`, is sent only to a peer that has proved the key.
+  /// `on_done` is called once, from the loop, within `timeout`, and may destroy the dial.
+  Dial(EventLoop& loop, const std::string& address, const Key& key, std::string greeting,
+       Duration timeout, std::function<void(Result)> on_done);
+  Dial(const Dial&) = delete;
+  Dial& operator=(const Dial&) = delete;
+  ~Dial();
+
+ private:
+  class Attempt;
+  std::unique_ptr<Attempt> attempt_;
+};
+
+}  // namespace monarch
