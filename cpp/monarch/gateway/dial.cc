@@ -41,13 +41,13 @@ std::string unix_target(std::string_view path) {
 std::pair<std::string, std::string> host_and_port(std::string_view address) {
   const std::size_t colon = address.rfind(':');
   if (address.starts_with("tcp://") && colon > std::strlen("tcp://")) {
-    const std::string_view port = address.substr(colon + 1);
+    const std::string port(address.substr(colon + 1));
     std::string_view host = address.substr(0, colon).substr(std::strlen("tcp://"));
     if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
     std::uint16_t number = 0;
     const char* end = port.data() + port.size();
     if (std::from_chars(port.data(), end, number).ptr == end && number != 0 && !host.empty()) {
-      return {std::string(host), std::string(port)};
+      return {std::string(host), port};
     }
   }
   throw Error(Code::invalid_argument, "an address has the form tcp://host:port or ipc:///path");
