@@ -14,9 +14,10 @@ import subprocess
 import tempfile
 import venv
 from pathlib import Path
+from typing import Any
 
 from results import Result
-from table import System, Work
+from table import WORKS, System, Work
 
 WORKLOADS = Path(__file__).resolve().parent / "workloads"
 TIMEOUT_S = 90
@@ -48,20 +49,30 @@ def isolated(*command: str) -> list[str]:
     return ["setpriv", "--pdeathsig", "KILL", *unshare, *command]
 
 
-def measure(work: Work, system: System, python: str, directory: Path) -> Result:
-    """Leaves the workload's output and every sample in `directory`."""
-    log = directory / f"{work.name}.{system.name}.log"
+def measure(work: Work, system: System, python: str, directory: Path) -> dict[str, Result]:
+    """Results for all rows that share the workload. Its log and samples go to `directory`."""
+    outcome = _run(work, system, python, directory)
+    names = [other.name for other in WORKS if other.workload == work.workload]
+    if isinstance(outcome, Result):
+        return dict.fromkeys(names, outcome)
+    return {name: Result.of(outcome[name] if work.shared_workload else outcome) for name in names}
+
+
+def _run(work: Work, system: System, python: str, directory: Path) -> Any:
+    """What the workload returned, or a `Result` that says why it failed."""
+    log = directory / f"{work.workload}.{system.name}.log"
     samples = log.with_suffix(".json")
     samples.unlink(missing_ok=True)
-    command = isolated(python, str(WORKLOADS / system.script), work.name, str(samples))
+    command = isolated(python, str(WORKLOADS / work.script(system)), work.workload, str(samples))
     with tempfile.TemporaryDirectory(prefix="bench") as scratch, log.open("w") as output:
         environment = {
             **os.environ,
             **work.environment,
             "BENCH_SYSTEM": system.name,
             "HOME": scratch,
+            "MONARCH_KEY_FILE": f"{scratch}/key",
             "PYTHONDONTWRITEBYTECODE": "",  # or a checkout would be compiled at every start
-            "PYTHONPATH": str(WORKLOADS),
+            "PYTHONPATH": f"{WORKLOADS}:{WORKLOADS.parent}",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_worker_niceness": "0",  # at the default of 15, its workers starve on busy cores
             "TMPDIR": scratch,
@@ -79,7 +90,7 @@ def measure(work: Work, system: System, python: str, directory: Path) -> Result:
             return _failure("still running", f"after {TIMEOUT_S} s", samples)
     if status != 0 or not samples.exists():
         return _failure(f"exit status {status}", _cause(log.read_text(errors="replace")), samples)
-    return Result.of(json.loads(samples.read_text()))
+    return json.loads(samples.read_text())
 
 
 def _failure(outcome: str, cause: str, samples: Path) -> Result:

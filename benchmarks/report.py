@@ -1,5 +1,7 @@
 """A run as Markdown: the figures, the targets, and how they were taken."""
 
+import itertools
+
 from results import Result, Run
 from table import SYSTEMS, WORKS, System, Target, Work
 
@@ -29,7 +31,7 @@ def markdown(run: Run, chart_name: str) -> str:
         for work in works
     ]
     targets = [
-        [work.title, target.text, *_verdict(target, run.results[work.name])]
+        [work.title, target.text, *_verdict(target, work, run)]
         for work in works
         for target in work.targets
     ]
@@ -59,13 +61,16 @@ def _cell(work: Work, system: System, row: dict[str, Result]) -> str:
     return f"{text}, {work.floor}" if system.name == "floor" else text
 
 
-def _verdict(target: Target, row: dict[str, Result]) -> tuple[str, str]:
-    for name in target.systems:
+def _verdict(target: Target, work: Work, run: Run) -> tuple[str, str]:
+    rows = [run.results.get(name, {}) for name in (work.name, target.baseline) if name]
+    medians = []
+    for row, name in itertools.product(rows, target.systems):
         if name not in row:
             return f"{name} not run", "unknown"
         if row[name].error:
             return f"{name} failed", "**no**" if name == "ours" else "unknown"
-    reached, holds = target.judge(*(row[name].median for name in target.systems))
+        medians.append(row[name].median)
+    reached, holds = target.judge(*medians)
     return reached, "yes" if holds else "**no**"
 
 

@@ -15,7 +15,7 @@ import chart
 import isolation
 import machine
 import report
-from results import Run
+from results import Result, Run
 from table import SYSTEMS, WORKS
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -31,10 +31,13 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--peers-python", type=os.path.abspath, help="a Python with requirements-peers.txt")
     add("--only", nargs="+", choices=works, default=works, metavar="WORK", help=", ".join(works))
+    add("--between-hosts", action="store_true", help="only the rows with several hosts")
     add("--systems", nargs="+", choices=systems, default=systems)
     add("--publish", action="store_true", help="update docs/performance.md and its chart")
     add("--reuse", action="store_true", help="report the last run again, without measuring")
     arguments = parser.parse_args()
+    if arguments.between_hosts:
+        arguments.only = [w.name for w in WORKS if w.between_hosts and w.name in arguments.only]
 
     needs_peers = any(system.is_peer and system.name in arguments.systems for system in SYSTEMS)
     if arguments.reuse:
@@ -48,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("`unshare` or `setpriv` is missing: install util-linux")
     if arguments.publish:
         if (set(arguments.only), set(arguments.systems)) != (set(works), set(systems)):
-            parser.error("--publish needs a whole run: leave out --only and --systems")
+            parser.error("--publish needs a whole run: choose no rows and no systems")
         if not PAGE.exists() or END not in PAGE.read_text().partition(START)[2]:
             parser.error(f"--publish needs {START} and then {END} in {PAGE}")
     return arguments
@@ -60,16 +63,19 @@ def measure(works: list[str], systems: list[str], peers_python: str | None) -> R
     raw = OUTPUT / "raw"
     raw.mkdir(parents=True, exist_ok=True)
     our_python = isolation.plain_python(OUTPUT / "venv")
+    found: dict[str, dict[str, Result]] = {system.name: {} for system in SYSTEMS}
     for work in WORKS:
         for system in SYSTEMS:
             if work.name in works and system.name in systems and work.applies_to(system):
                 python = peers_python if system.is_peer and peers_python else our_python
                 start = time.monotonic()
-                result = isolation.measure(work, system, python, raw)
+                if work.name not in found[system.name]:
+                    found[system.name] |= isolation.measure(work, system, python, raw)
+                result = found[system.name][work.name]
                 run.results.setdefault(work.name, {})[system.name] = result
                 outcome = f"{report.figures(work, result)} {result.error}"
                 took_s = time.monotonic() - start
-                print(f"{work.name:16}{system.name:13}[{took_s:3.0f} s] {outcome}", file=sys.stderr)
+                print(f"{work.name:23}{system.name:13}[{took_s:3.0f} s] {outcome}", file=sys.stderr)
     return run
 
 

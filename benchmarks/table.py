@@ -1,13 +1,15 @@
 """What is measured, on which systems, and the targets.
 
 To add a row, add a `Work` here and a function of the same name to each system's workload file.
-A number after a hyphen in the name is that function's argument.
+A number after a hyphen in the name is that function's argument. A row that is `between_hosts` has
+its function in the system's other file, and the number is that of its hosts.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
-from units import digits, mebibytes, percent, seconds
+from units import digits, in_bytes, mebibytes, percent, seconds
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,7 @@ class System:
     name: str
     title: str
     script: str  # in workloads/
+    hosts_script: str  # likewise, for the rows between hosts; empty for a system without any
     colour: str
     is_peer: bool = False  # runs in the peers' interpreter
 
@@ -24,6 +27,7 @@ class Target:
     text: str
     systems: tuple[str, ...]
     judge: Callable[..., tuple[str, bool]]  # the medians of `systems` -> (what was reached, holds)
+    baseline: str = ""  # another row, whose medians are given to `judge` as well
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,19 @@ class Work:
     rate: Callable[[float], str] | None = None  # a second reading of the median
     note: str = ""
     environment: dict[str, str] = field(default_factory=dict)
+    between_hosts: bool = False
+    shared_workload: str = ""  # one that runs once, and returns the samples of several rows
+
+    @property
+    def workload(self) -> str:
+        return self.shared_workload or self.name
+
+    def script(self, system: System) -> str:
+        return system.hosts_script if self.between_hosts else system.script
 
     def applies_to(self, system: System) -> bool:
+        if not self.script(system):
+            return False
         return bool(self.floor) if system.name == "floor" else system.name not in self.without
 
 
@@ -60,6 +75,17 @@ def time_within(text: str, system: str, factor: float) -> Target:
     return Target(text, ("ours", system), judge)
 
 
+def growth_within(text: str, baseline: str, factor: float) -> Target:
+    def judge(large: float, small: float) -> tuple[str, bool]:
+        return f"{digits(large / small)}x", large / small <= factor
+
+    return Target(text, ("ours",), judge, baseline)
+
+
+def bulk_rate(time_s: float) -> str:
+    return f"{digits((64 << 20) / time_s / 1e9)} GB/s"
+
+
 def spawn_rows(function: str, title: str, note: str) -> list[Work]:
     return [
         Work(
@@ -74,12 +100,48 @@ def spawn_rows(function: str, title: str, note: str) -> list[Work]:
     ]
 
 
+def broadcast_rows(name: str, title: str, unit: Callable[[float], str], note: str) -> list[Work]:
+    target = growth_within("At most 1.5x that for 8 hosts", f"{name}-8", 1.5)
+    return [
+        Work(
+            f"{name}-{hosts}",
+            f"Broadcast to {hosts} hosts: {title}",
+            (target,) if hosts > 8 else (),
+            without=("ray",),
+            unit=unit,
+            note="" if hosts > 8 else note,
+            between_hosts=True,
+            shared_workload=f"broadcast-{hosts}",
+        )
+        for hosts in (8, 64)
+    ]
+
+
+def simulated_row(name: str, title: str, *targets: Target, **fields: Any) -> Work:
+    return Work(
+        name,
+        title,
+        targets,
+        without=("torchmonarch", "ray"),
+        between_hosts=True,
+        shared_workload="simulation",
+        **fields,
+    )
+
+
 SYSTEMS = (
-    System("ours", "monarch-cpp", "monarch_actors.py", "#d9480f"),
-    System("floor", "Floor", "floors.py", "#868e96"),
-    System("torchmonarch", "torchmonarch", "monarch_actors.py", "#7048a8", is_peer=True),
-    System("ray", "Ray", "ray_actors.py", "#1864ab", is_peer=True),
-    System("ray-graph", "Ray compiled", "ray_graphs.py", "#3aa6b9", is_peer=True),
+    System("ours", "monarch-cpp", "monarch_actors.py", "monarch_hosts.py", "#d9480f"),
+    System("floor", "Floor", "floors.py", "floor_hosts.py", "#868e96"),
+    System(
+        "torchmonarch",
+        "torchmonarch",
+        "monarch_actors.py",
+        "monarch_hosts.py",
+        "#7048a8",
+        is_peer=True,
+    ),
+    System("ray", "Ray", "ray_actors.py", "ray_hosts.py", "#1864ab", is_peer=True),
+    System("ray-graph", "Ray compiled", "ray_graphs.py", "", "#3aa6b9", is_peer=True),
 )
 
 WORKS = (
@@ -130,7 +192,7 @@ WORKS = (
         "A 64 MiB tensor as an argument",
         (speed("0.7x the speed of memcpy", "floor", 0.7),),
         floor="memcpy",
-        rate=lambda time_s: f"{digits((64 << 20) / time_s / 1e9)} GB/s",
+        rate=bulk_rate,
         note="The callee reads the first and last elements. memcpy writes to warm memory. "
         "Ray has zero-copy torch tensors turned on.",
         # Only here: it makes every Ray process import torch.
@@ -213,5 +275,83 @@ WORKS = (
         unit=mebibytes,
         note="Resident set size (RSS), so shared pages count in full. The bare interpreter runs "
         "an empty asyncio loop.",
+    ),
+    Work(
+        "remote_small",
+        "Small calls to another host",
+        (times_ray(4), speed("Ahead of torchmonarch", "torchmonarch")),
+        note="Here and below, hosts are network namespaces on one bridge, which share the "
+        "machine's cores; the controller has a namespace of its own. monarch-cpp encrypts. "
+        "torchmonarch uses plain TCP, and so does Ray, with a node in each namespace and the actor "
+        "pinned to the far one. Every run checks the actor's host name, and that the bytes crossed "
+        "the controller's interface.",
+        between_hosts=True,
+    ),
+    Work(
+        "remote_tensor",
+        "A 64 MiB tensor to another host",
+        (speed("At least the rate of the OpenSSL stream", "floor"),),
+        floor="OpenSSL stream",
+        rate=bulk_rate,
+        note="The stream is a C program: TLS 1.3 with AES-128-GCM on a blocking socket, with "
+        "read-ahead. It passes all 64 MiB to `SSL_write`, reads into one warm buffer and answers "
+        "with a byte. It is bare: OpenSSL writes each 16 KiB record to the socket, and a buffer "
+        "between the two would make it faster. Unlike a call, it takes no snapshot. The peers do "
+        "not encrypt.",
+        environment={"RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"},
+        between_hosts=True,
+    ),
+    *broadcast_rows(
+        "cast_cpu",
+        "controller's CPU time",
+        seconds,
+        note="For one broadcast of an integer to one proc on each host. The controller is the "
+        "script and every helper process on its machine. Broadcasts are 20 ms apart, so that none "
+        "are batched. Acknowledgements and heartbeats count; the script's sleeping does not.",
+    ),
+    *broadcast_rows(
+        "cast_bytes",
+        "controller's bytes sent",
+        in_bytes,
+        note="From the same broadcasts, as counted by the controller's interface, with headers.",
+    ),
+    Work(
+        "lossy_burst-4",
+        "A burst of calls under 1% packet loss",
+        (Target("No error, and no host declared dead", ("ours",), lambda _: ("none", True)),),
+        without=("ray",),
+        note="The time to send 500 calls of 1 KiB, each to 4 hosts, and read every echo. The "
+        "bridge drops packets at random in both directions. Bursts follow each other for 12 s, "
+        "longer than `liveness_timeout`. Any error or reported failure fails the row.",
+        between_hosts=True,
+    ),
+    simulated_row(
+        "message_cost",
+        "A worker's CPU time for one message",
+        note="The CPU time of a real worker, without its proc, for each of 10,000 calls in flight, "
+        "divided by the 4 messages that it handles for a call. The simulated rows charge this for "
+        "every message.",
+    ),
+    simulated_row(
+        "simulated_call-1024",
+        "Simulated call to 1,024 procs: latency",
+        note="Simulated time, not a measurement: the production protocol code runs in the "
+        "simulator, with 8 procs a host and links of 100 µs.",
+    ),
+    simulated_row(
+        "simulated_call-131072",
+        "Simulated call to 131,072 procs: latency",
+        growth_within("At most 2x that for 1,024 procs", "simulated_call-1024", 2),
+    ),
+    simulated_row(
+        "simulated_sends-1024",
+        "Simulated call to 1,024 procs: controller's messages",
+        unit=digits,
+    ),
+    simulated_row(
+        "simulated_sends-131072",
+        "Simulated call to 131,072 procs: controller's messages",
+        growth_within("No more than for 1,024 procs", "simulated_sends-1024", 1),
+        unit=digits,
     ),
 )

@@ -18,3 +18,7 @@ def percent(fraction: float) -> str:
 
 def mebibytes(size_bytes: float) -> str:
     return f"{size_bytes / (1 << 20):.1f} MiB"
+
+
+def in_bytes(size_bytes: float) -> str:
+    return f"{digits(size_bytes)} B"

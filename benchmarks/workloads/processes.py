@@ -24,13 +24,17 @@ def busy_cores() -> Iterator[None]:
         yield
 
 
+def cpu_time_s(pid: int) -> float:
+    """What all the threads of `pid` have used."""
+    return time.clock_gettime((~pid << 3) | 2)  # clock_getcpuclockid(); /proc counts 10 ms ticks
+
+
 def cpu_share(pid: int) -> Samples:
     """The fraction of one core that all the threads of `pid` use."""
-    clock = (~pid << 3) | 2  # Linux's clock_getcpuclockid(); /proc only counts 10 ms ticks
     time.sleep(SETTLE_S)
-    used, start = time.clock_gettime(clock), time.monotonic()
+    used, start = cpu_time_s(pid), time.monotonic()
     time.sleep(IDLE_WINDOW_S)
-    return [(time.clock_gettime(clock) - used) / (time.monotonic() - start)]
+    return [(cpu_time_s(pid) - used) / (time.monotonic() - start)]
 
 
 def resident_bytes(pid: int) -> Samples:

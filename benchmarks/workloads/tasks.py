@@ -7,6 +7,7 @@ from sampling import Samples, time_calls
 
 GAP_S = 0.001
 IN_FLIGHT = 10_000
+PACKET_BYTES_MIN = 54  # the Ethernet, IP and TCP headers
 PROCS = 8
 TENSOR_BYTES = 64 << 20
 
