@@ -8,7 +8,7 @@ PYTHON ?= python3
 export PYTHON
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-CPP_FILES = $(shell find $(wildcard cpp tests examples) -name '*.cc' -o -name '*.h' | sort)
+CPP_FILES = $(shell find $(wildcard benchmarks cpp tests examples) -name '*.cc' -o -name '*.h' | sort)
 
 # $(call configure,NAME,PRESET) configures build/NAME. A cache that is older than the virtual
 # environment may name another Python or another checkout, so it is dropped.
@@ -63,5 +63,6 @@ format: venv ## Format the C++ and Python files
 	ruff format
 
 bench: build ## Measure against torchmonarch, Ray and the floors (BENCH_ARGS)
+	@cmake --build build/dev --target monarch-scale
 	@scripts/make_venv.sh build/peers benchmarks/requirements-peers.txt
 	python benchmarks/run.py --peers-python build/peers/bin/python $(BENCH_ARGS)

@@ -74,15 +74,15 @@ void bind_messaging(nb::class_<Mailbox>& type) {
 
 void bind_supervision(nb::class_<Mailbox>& type) {
   type.def("spawn_procs",
-           [](const Mailbox& self, std::string name, Extent extent,
+           [](const Mailbox& self, std::string name, const Members& hosts, const Extent& extent,
               std::vector<control::Command> commands, const nb::bytes& setup,
               const control::Restart& restart, const control::OutputOptions& output) {
-             return self.runtime->spawn_procs(self.id, {.name = std::move(name),
-                                                        .extent = std::move(extent),
-                                                        .commands = std::move(commands),
-                                                        .setup = from_bytes(setup),
-                                                        .restart = restart,
-                                                        .output = output});
+             return self.runtime->spawn_procs(self.id, hosts, extent,
+                                              {.name = std::move(name),
+                                               .commands = std::move(commands),
+                                               .setup = from_bytes(setup),
+                                               .restart = restart,
+                                               .output = output});
            })
       .def("spawn_actors",
            [](const Mailbox& self, std::string name, std::string type, Members procs,
@@ -96,7 +96,7 @@ void bind_supervision(nb::class_<Mailbox>& type) {
            [](const Mailbox& self, const Members& mesh, const std::string& reason) {
              const auto node = self.runtime->lock();
              return Ticket(self.runtime,
-                           node->owned.stop(owned_id(mesh), node->stop_request(reason)));
+                           node->owned.stop({owned_id(mesh)}, node->stop_request(reason)));
            })
       .def("stop_owned",
            [](const Mailbox& self) {
@@ -122,7 +122,7 @@ void answer(const Mailbox& from, const Port& port, nb::handle value, bool raised
   const Status status = raised ? Status::raised : Status::value;
   Buffer body = pack(*from.runtime, value);
   if (!port.channel)
-    return from.runtime->lock()->outbox.reply(port, status, std::move(body), flags);
+    return from.runtime->lock()->outbox.reply(from.id, port, status, std::move(body), flags);
   const Message message{
       .header = {.status = status, .flags = flags, .rank = port.rank, .sender = from.id},
       .body = std::move(body)};

@@ -35,8 +35,9 @@ void bind_process(nb::module_& module) {
       "Makes the exit status 1, however the interpreter ends.");
   module.def("hold_gil", [](double count) { std::this_thread::sleep_for(seconds(count)); });
 
-  nb::class_<Process>(module, "Runtime")
-      .def_static("start",
+  nb::class_<Process> type(module, "Runtime");
+  bind_workers(module, type);
+  type.def_static("start",
                   [](const nb::bytes& agent, const Limits& limits) {
                     return Process{Runtime::start(from_bytes(agent), limits)};
                   })

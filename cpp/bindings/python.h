@@ -45,6 +45,7 @@ void bind_wire(nb::module_& module);
 void bind_ticket(nb::module_& module);
 void bind_mailbox(nb::module_& module);
 void bind_mail(nb::module_& module, nb::class_<Mailbox>& mailbox);
+void bind_workers(nb::module_& module, nb::class_<Shared<Runtime>>& runtime);
 void bind_process(nb::module_& module);
 
 /// An exiting interpreter ends a daemon thread that wants the GIL by unwinding its stack, which

@@ -19,6 +19,12 @@ std::tuple<bool, nb::object> last_outcome(const Ticket& ticket) {
   return outcome(reply);
 }
 
+bool is_immutable(nb::handle value) {
+  PyObject* object = value.ptr();
+  return value.is_none() || PyBool_Check(object) || PyLong_CheckExact(object) ||
+         PyFloat_CheckExact(object) || PyUnicode_CheckExact(object) || PyBytes_CheckExact(object);
+}
+
 // The values by rank, or the exception of the lowest rank that raised.
 std::tuple<bool, nb::object> outcome_by_rank(const Ticket& ticket) {
   if (std::ranges::any_of(ticket.replies(), &Reply::printed)) {
@@ -31,7 +37,18 @@ std::tuple<bool, nb::object> outcome_by_rank(const Ticket& ticket) {
     if (reply->status == Status::raised) return outcome(*reply);
   }
   nb::list values;
-  for (const Reply* reply : replies) values.append(unpack(reply->body));
+  for (const Reply* reply : replies) {
+    if (reply->count == 1) {
+      values.append(unpack(reply->body));
+      continue;
+    }
+    // Ranks that replied alike share one value only if nobody can change it.
+    nb::object value;
+    for (std::uint32_t i = 0; i < reply->count; ++i) {
+      if (!value || !is_immutable(value)) value = unpack(Buffer::copy_of(reply->body.view()));
+      values.append(value);
+    }
+  }
   return {true, values};
 }
 

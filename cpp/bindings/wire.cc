@@ -13,26 +13,34 @@ std::string from_text(const nb::str& text) {
 
 void bind_addresses(nb::module_& module) {
   nb::class_<Members>(module, "Members", "One inbox on each proc of a view.")
-      .def(
-          "__init__",
-          [](Members* self, std::uint64_t host, std::uint64_t mesh, Shape view, std::uint64_t inbox,
-             bool restartable) {
-            new (self)
-                Members{HostId{host}, MeshId{mesh}, std::move(view), InboxId{inbox}, restartable};
-          },
-          "host"_a, "mesh"_a, "view"_a, "inbox"_a = 0, "restartable"_a = false)
+      .def("__init__",
+           [](Members* self, const nb::bytes& bytes) {
+             new (self) Members(decode<Members>(from_bytes(bytes)));
+           })
       .def_prop_ro("host", [](const Members& self) { return number(self.host); })
       .def_prop_ro("mesh", [](const Members& self) { return number(self.mesh); })
       .def_prop_ro("inbox", [](const Members& self) { return number(self.inbox); })
       .def_ro("view", &Members::view, nb::rv_policy::copy)
       .def("with_view", &Members::with_view)
+      .def(
+          "procs",
+          [](Members self, bool restartable) {
+            self.inbox = kRootInbox;
+            self.restartable = restartable;
+            return self;
+          },
+          "The root actors of the same procs.", "restartable"_a = false)
+      .def(
+          "first_host", [](const Members& self) { return Members::only(self.at(0)).gateways(); },
+          "That of the first member, as a mesh of hosts.")
       .def_ro("restartable", &Members::restartable)
+      .def(
+          "__eq__", [](const Members& self, const Members& other) { return self == other; },
+          nb::is_operator(), nb::sig("def __eq__(self, other: object, /) -> bool"))
       .def(
           "__reduce__",
           [](const Members& self) {
-            return nb::make_tuple(nb::type<Members>(),
-                                  nb::make_tuple(number(self.host), number(self.mesh), self.view,
-                                                 number(self.inbox), self.restartable));
+            return nb::make_tuple(nb::type<Members>(), nb::make_tuple(to_bytes(encode(self))));
           },
           nb::sig("def __reduce__(self) -> tuple[object, ...]"));
 

@@ -7,6 +7,7 @@ import sys
 # Set by `monarch.actor._command`. Each holds one item on a line.
 PATH_VARIABLE = "MONARCH_PROC_PATH"  # the owner's interpreter, then its sys.path
 PRELOAD_VARIABLE = "MONARCH_PROC_PRELOAD"  # present if this is a template
+WORKER_VARIABLE = "MONARCH_PROC_WORKER_DIR"  # present on a worker, whose folder is importable
 
 
 def main() -> None:
@@ -17,6 +18,8 @@ def main() -> None:
     if interpreter != sys.executable:
         owners_path = []
     sys.path[:] = [entry for entry in own_path if entry not in owners_path] + owners_path
+    if (folder := os.environ.pop(WORKER_VARIABLE, None)) and folder not in sys.path:
+        sys.path.append(folder)
     preload = os.environ.pop(PRELOAD_VARIABLE, None)
 
     from monarch import _native, _template

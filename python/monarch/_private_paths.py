@@ -14,6 +14,7 @@ _PATHS = {
         "monarch.actor": "ActorMesh Channel Port PortReceiver current_rank",
         "monarch.actor._context": "_context",
     },
+    "monarch._src.actor.bootstrap": {"monarch.actor": "attach_to_workers run_worker_loop_forever"},
     "monarch._src.actor.endpoint": {"monarch.actor._definition": "EndpointProperty"},
     "monarch._src.actor.shape": {"monarch": "Extent"},
     f"{_HYPERACTOR}.channel": {"monarch.config": "ChannelTransport"},

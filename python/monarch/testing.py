@@ -51,7 +51,7 @@ def _procs_of(mesh: Mesh) -> Members:
     members = mesh._members
     if members.mesh == _process.current().controller.mesh:
         raise ValueError("this mesh is the controller's own process: give one from spawn_procs")
-    return Members(members.host, members.mesh, members.view)
+    return members.procs()
 
 
 def _signal(mesh: Mesh, number: int) -> None:

@@ -44,6 +44,8 @@ def test_the_runtime_gets_bytes_and_seconds():
         "send_queue_bytes": 2**30,
         "send_timeout": 300,
         "segment_pool_bytes": 4 * 2**30,
+        "mesh_attach_config_timeout": 60,
+        "liveness_timeout": 10,
         "host_spawn_ready_timeout": 30,
         "mesh_proc_spawn_max_idle": 30,
         "actor_spawn_max_idle": 30,

@@ -4,7 +4,6 @@
 #include <optional>
 #include <vector>
 
-#include "monarch/actor/members.h"
 #include "monarch/wire/failure.h"
 #include "monarch/wire/message.h"
 
@@ -15,6 +14,8 @@ struct Reply {
   Status status = Status::value;
   Buffer body;
   bool printed = false;
+  std::uint32_t count = 1;    // of the ranks, from `rank` on, that gave this same reply
+  std::uint32_t earlier = 0;  // how many ranks had replied before
 };
 
 /// The receivers of one request: positions `begin` to `end` of a view.
@@ -38,6 +39,10 @@ struct Call {
   bool cancelled = false;
   std::unique_ptr<Failure> failure;
   std::vector<Reply> replies;  // in order of arrival
+
+  std::size_t replied() const {
+    return replies.empty() ? 0 : replies.back().earlier + replies.back().count;
+  }
 };
 
 }  // namespace monarch

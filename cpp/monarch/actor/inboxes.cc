@@ -21,9 +21,12 @@ std::string_view method_of(const Message& request) {
 
 void Inboxes::open(InboxId id) {
   unopened_.erase(id);
+  bool any_request = false;  // a marker is never the first of the mail
   std::erase_if(inboxes_[id].mail, [&](const Delivery& early) {
-    if (early.message.header.kind != Kind::probe) return false;
-    around_.environment.transmit(early.from, reply_to(early.message.header));
+    const Kind kind = early.message.header.kind;
+    any_request |= kind != Kind::probe && kind != Kind::marker;
+    if (kind != Kind::probe && any_request) return false;
+    around_.transmit(early.from, reply_to(early.message.header));
     return true;
   });
 }
@@ -110,6 +113,9 @@ std::optional<Delivery> Inboxes::take(InboxId id, bool notices_only) {
     queue.pop_front();
     give_credit(next.from, next.message.header);
     const Kind kind = next.message.header.kind;
+    for (; !queue.empty() && queue.front().message.header.kind == Kind::marker; queue.pop_front()) {
+      around_.transmit(queue.front().from, reply_to(queue.front().message.header));
+    }
     if (kind == Kind::request) {
       set_running(id, *inbox, method_of(next.message));
       inbox->running_call = next.message.header.call;
@@ -142,7 +148,9 @@ void Inboxes::receive(const ProcId& from, Message message) {
   if (header.kind == Kind::probe && !unopened_.contains(id)) {
     Message state = reply_to(header);
     state.body = Buffer::copy_of(describe(id));
-    around_.environment.transmit(from, std::move(state));
+    around_.transmit(from, std::move(state));
+  } else if (header.kind == Kind::marker && inbox->mail.empty()) {
+    around_.transmit(from, reply_to(header));
   } else if (inbox->refusing) {
     give_credit(from, header);
     refuse(from, header, *inbox->refusing);
@@ -158,11 +166,10 @@ void Inboxes::refuse(const ProcId& from, const Header& header, const Failure& wh
     Message refusal = reply_to(header);
     refusal.header.status = Status::refused;
     refusal.route = encode(why);
-    around_.environment.transmit(from, std::move(refusal));
+    around_.transmit(from, std::move(refusal));
   } else if ((header.flags & kReturnable) != 0) {
-    around_.environment.transmit(
-        from, {.header = {.kind = Kind::returned, .inbox = header.sender},
-               .route = encode(Returned{{around_.self, header.inbox}, why.report})});
+    around_.transmit(from, {.header = {.kind = Kind::returned, .inbox = header.sender},
+                            .route = encode(Returned{{around_.self, header.inbox}, why.report})});
   }
 }
 
@@ -182,17 +189,24 @@ void Inboxes::cancel(Inbox& inbox, const ProcId& from, Message message) {
 
 void Inboxes::give_credit(const ProcId& to, const Header& header) {
   if (header.mark == 0) return;
-  around_.environment.transmit(
-      to, {.header = {.kind = Kind::credit, .inbox = header.inbox, .mark = header.mark}});
+  around_.transmit(to,
+                   {.header = {.kind = Kind::credit, .inbox = header.inbox, .mark = header.mark}});
 }
 
 void Inboxes::tell_closed(const ProcId& to, InboxId id, const Failure& why) {
-  around_.environment.transmit(
-      to, {.header = {.kind = Kind::closed, .inbox = id}, .route = encode(why)});
+  around_.transmit(to, {.header = {.kind = Kind::closed, .inbox = id}, .route = encode(why)});
 }
 
 void Inboxes::forget_sender(const ProcId& proc) {
   for (auto& [id, inbox] : inboxes_) inbox.senders.erase(proc);
+}
+
+void Inboxes::list_peers(const HostLoss& loss, std::set<ProcId>& found) const {
+  for (const auto& [id, inbox] : inboxes_) {
+    for (const ProcId& sender : inbox.senders) {
+      if (loss.covers(sender.host)) found.insert(sender);
+    }
+  }
 }
 
 void Inboxes::tick(Instant now) {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <set>
 
-#include "monarch/actor/environment.h"
+#include "monarch/actor/surroundings.h"
 #include "monarch/base/recent.h"
 #include "monarch/wire/failure.h"
 
@@ -45,9 +45,10 @@ class Inboxes {
   /// What its actor is running, for how long, and what waits.
   std::string describe(InboxId id) const;
 
-  /// For a `request`, `probe` or `cancel`.
+  /// For a `request`, `probe`, `marker` or `cancel`.
   void receive(const ProcId& from, Message message);
   void forget_sender(const ProcId& proc);
+  void list_peers(const HostLoss& loss, std::set<ProcId>& found) const;
   void tick(Instant now);
 
  private:

@@ -1,74 +1,90 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 
 #include "monarch/actor/call.h"
+#include "monarch/actor/gone.h"
 #include "monarch/actor/lanes.h"
-#include "monarch/base/recent.h"
 
 namespace monarch {
 
-/// The sending half of a proc: requests, their replies, and who is known to be gone.
+/// The sending half of a proc: requests and their replies.
 ///
-/// A cast goes to each member through the same lane as a direct message, so one sender's messages
-/// to one inbox keep their order whatever view they were sent to.
+/// On this host a message goes to each member through its own lane. For other hosts it is one
+/// *cast*, and nothing that is done for it here takes time by the number of members.
 class Outbox {
  public:
   /// `pick` compares no more members than this.
   static constexpr Index kChoicesMax = 64;
 
-  explicit Outbox(Surroundings& around) : around_(around), lanes_(around) {}
+  explicit Outbox(Surroundings& around);
 
   /// The member with the fewest unanswered calls from this proc. Ties take turns.
   Audience pick(std::shared_ptr<const Members> members);
   /// Whether to send now or wait for `kRoomToSend`. Throws if the message is too large ever to go.
-  bool has_room(const Audience& audience, const Message& message) const;
-  std::uint64_t progress(const Audience& audience) const;
+  bool has_room(const Audience& audience, const Message& message);
+  std::uint64_t progress(const Audience& audience);
 
-  /// For a `request` or a `probe`. If the view holds a member that is known to be gone, the call
-  /// fails at once and nobody gets the message.
+  /// If the view holds a member that is known to be gone, the call fails at once and nobody gets
+  /// the message.
   std::shared_ptr<Call> call(const Audience& audience, const Message& message);
+  /// A call that never fails: it is done when each member has answered or is gone. `then` runs
+  /// after that, at the latest in the next `advance`. Not for a `request`.
+  std::shared_ptr<Call> survey(const Lanes::View& members, Message message,
+                               std::function<void()> then = {});
   /// Wants no reply. A member that is gone is skipped, and the message is returned if it asks.
   void post(const Audience& audience, const Message& message);
   /// Needs no credit. Throws if the body is too large.
-  void reply(const Port& port, Status status, Buffer body, std::uint16_t flags = 0);
+  void reply(InboxId sender, const Port& port, Status status, Buffer body, std::uint16_t flags = 0);
   /// False if the call has ended already, or is not a request.
   bool cancel(CallId id);
   /// The positions in its view of the members that a call still waits for.
-  std::pair<std::shared_ptr<const Members>, Indices> unanswered(CallId id) const;
+  std::pair<std::shared_ptr<const Members>, Ranges> unanswered(CallId id) const;
 
   /// For a `reply`, `credit` or `closed`.
   void receive(const ProcId& from, Message message);
   void proc_lost(const ProcId& proc, const Failure& why);
   void fail_all(const Failure& why);
+  /// Does what had to wait until all of one piece of news was taken in.
+  void advance();
+  void list_peers(const HostLoss& loss, std::set<ProcId>& found) const;
 
-  const Failure* why_lost(const ProcId& proc) const { return lost_procs_.find(proc); }
   void check_size(std::size_t bytes) const;
   Lanes& lanes() { return lanes_; }
+  Gone& gone() { return gone_; }
 
  private:
   struct Pending {
     std::shared_ptr<Call> call;
     Audience audience;
-    std::vector<bool> answered;  // empty for an audience of one
+    Ranges answered;
+    Index remaining = 0;
     bool is_request = true;
+    bool is_cast = false;
+    std::function<void()> then;  // only a survey has one
 
     bool awaits(Index position) const;
   };
   using Calls = std::map<CallId, Pending>;
 
+  bool is_cast(const Audience& audience) const;
   const Failure* why_gone(const Address& address) const;
+  const Failure* why_gone(const Members& members) const;
   void send(const Audience& audience, const Message& message, CallId call);
+  void give_back(const Message& message, const Address& to, const Failure& why);
   void take_reply(Message message);
+  void count_answers(Calls::iterator entry, const Ranges& positions);
   void fail_calls(const ProcId& proc, std::optional<InboxId> inbox, const Failure& why);
   void end(Calls::iterator entry, const Failure* why);
 
   Surroundings& around_;
   Lanes lanes_;
+  Gone gone_;
   Calls calls_;
-  Recent<Address, Failure> closed_inboxes_;
-  Recent<ProcId, Failure> lost_procs_;
+  std::size_t casts_ = 0;  // among the calls, with surveys
+  std::vector<std::function<void()>> due_;
   std::uint64_t picks_ = 0;
 };
 

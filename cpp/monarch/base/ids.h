@@ -12,6 +12,19 @@ enum class MeshId : std::uint64_t {};   // of a proc mesh
 enum class InboxId : std::uint64_t {};  // of a channel, or of every actor of one actor mesh
 enum class CallId : std::uint64_t {};
 
+/// A `HostId` is its job's random number above its index in the job. The controller's host is 0.
+using HostIndex = std::uint32_t;
+inline constexpr HostIndex kHostsMax = 1U << 24U;
+constexpr HostIndex index_of(HostId host) { return static_cast<std::uint64_t>(host) % kHostsMax; }
+constexpr HostId host_at(HostId of_job, std::uint64_t index) {
+  return HostId{static_cast<std::uint64_t>(of_job) - index_of(of_job) + (index % kHostsMax)};
+}
+constexpr bool of_one_job(HostId one, HostId other) { return host_at(one, 0) == host_at(other, 0); }
+
+/// The controller is rank 0 of the first. In the second, a gateway's rank is its host's index.
+inline constexpr MeshId kControllerMesh{1};
+inline constexpr MeshId kGatewayMesh{2};
+
 /// Every proc has a root actor. In the controller, that is the user's script.
 inline constexpr InboxId kRootInbox{0};
 /// Marks a message that wants no reply.
@@ -28,9 +41,16 @@ struct ProcId {
   MeshId mesh{};
   std::uint32_t rank = 0;
 
-  auto operator<=>(const ProcId&) const = default;
+  bool operator==(const ProcId&) const = default;
+  /// The procs of a mesh sort together.
+  auto operator<=>(const ProcId& other) const {
+    return std::tie(mesh, host, rank) <=> std::tie(other.mesh, other.host, other.rank);
+  }
   MONARCH_FIELDS(host, mesh, rank)
 };
+
+/// The proc through which all others on `host` reach the rest of the job.
+constexpr ProcId gateway_of(HostId host) { return {host, kGatewayMesh, index_of(host)}; }
 
 struct Address {
   ProcId proc;

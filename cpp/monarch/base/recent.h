@@ -32,6 +32,8 @@ class Recent {
     return found == values_.end() ? nullptr : &found->second;
   }
 
+  const std::map<Key, Value>& entries() const { return values_; }
+
  private:
   std::map<Key, Value> values_;
   std::deque<Key> order_;

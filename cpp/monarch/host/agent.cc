@@ -4,19 +4,13 @@
 
 #include <csignal>
 
+#include "monarch/base/overloaded.h"
 #include "monarch/host/reports.h"
 #include "monarch/io/process.h"
 #include "monarch/wire/codec.h"
 
 namespace monarch {
 namespace {
-
-template <class... Handlers>
-struct Overloaded : Handlers... {
-  using Handlers::operator()...;
-};
-template <class... Handlers>
-Overloaded(Handlers...) -> Overloaded<Handlers...>;
 
 Failure verdict(Cause cause, std::string summary) {
   return {.cause = cause, .summary = std::move(summary)};
@@ -27,7 +21,7 @@ Failure verdict(Cause cause, std::string summary) {
 Agent::Agent(HostId host, Fd controller, pid_t controller_pid, std::string scratch)
     : host_(host),
       scratch_(std::move(scratch)),
-      controller_({host, control::kControllerMesh, 0}),
+      controller_(index_of(host) == 0 ? ProcId{host, kControllerMesh, 0} : gateway_of(host)),
       ticker_(loop_, [this] { tick(); }),
       switchboard_(loop_, host, *this),
       output_(loop_, [this] { exit_if_done(); }),
@@ -54,8 +48,26 @@ void Agent::request(const ProcId& from, control::ToAgent request, std::vector<Fd
                               verdict(Cause::stopped, "was stopped: " + leaving.reason);
                         },
                         [&](const control::EndProcs& end) {
-                          if (Mesh* mesh = find(meshes_, end.mesh))
-                            end_procs(*mesh, end.by_force, "by its owner");
+                          for (auto& [id, mesh] : meshes_) {
+                            if (end.mesh.value_or(id) == id)
+                              end_procs(mesh, end.by_force, "by its owner");
+                          }
+                        },
+                        [&](const control::Regroup& wanted) {
+                          Mesh* mesh = find(meshes_, wanted.mesh);
+                          if (mesh == nullptr || mesh->spec.round != wanted.round ||
+                              mesh->restarts.policy().restarts_max == 0)
+                            return;
+                          regroup(*mesh, {}, wanted.reason);
+                        },
+                        [&](const control::Bury& wanted) { bury(wanted); },
+                        [&](const control::Orphan& orphan) {
+                          if (Mesh* mesh = find(meshes_, orphan.mesh)) stop_orphan(*mesh);
+                        },
+                        [&](const control::Show& show) {
+                          output_.relay(show, [this, from, call = show.call] {
+                            switchboard_.send(from, control::Done{call});
+                          });
                         },
                         [&](const control::EndProc& end) {
                           const Mesh* mesh = find(meshes_, end.proc.mesh);
@@ -86,36 +98,45 @@ void Agent::greet(const ProcId& from, std::vector<Fd>& fds) {
 }
 
 void Agent::spawn(const ProcId& from, control::SpawnProcs& spec) {
-  control::check_proc_count(spec.extent);
-  const auto count = static_cast<std::uint32_t>(spec.extent.count());
-  if (meshes_.contains(spec.mesh) || (spec.commands.size() != 1 && spec.commands.size() != count)) {
+  const Ranges here = spec.procs.on(Ranges::only(index_of(host_)));
+  control::check_proc_count(Extent({"procs"}, {here.count()}));
+  if (meshes_.contains(spec.procs.mesh) || spec.commands.empty()) {
     throw Error(Code::protocol, "a request for procs is inconsistent");
   }
-  Mesh& mesh = meshes_[spec.mesh];
-  mesh.owner = from;
+  Mesh& mesh = meshes_[spec.procs.mesh];
+  mesh.requester = from;
   mesh.restarts = Restarts(spec.restart);
   mesh.spec = std::move(spec);
-  for (std::uint32_t rank = 0; rank < count; ++rank) prepare(mesh, rank, {});
+  for (std::uint32_t i = 0; i < here.count(); ++i) prepare(mesh, here.first() + i, {});
   if (!controller_) stop_orphans({});
 }
 
 void Agent::signal(const ProcId& from, const control::SignalProcs& request) {
-  Mesh* mesh = find(meshes_, request.mesh);
-  for (const Index rank : request.ranks) {
-    Proc* target = mesh == nullptr ? nullptr : find(mesh->procs, static_cast<std::uint32_t>(rank));
-    if (target == nullptr || target->pid == 0) continue;
-    if (::kill(target->pid, request.signal) == 0 && request.signal == SIGSTOP) {
-      await_stopped(target->pid);
+  if (const Mesh* mesh = find(meshes_, request.procs.mesh)) {
+    for (const auto& [rank, target] : mesh->procs) {
+      if (target.pid == 0 || !request.procs.view.slice().position(rank)) continue;
+      if (::kill(target.pid, request.signal) == 0 && request.signal == SIGSTOP) {
+        await_stopped(target.pid);
+      }
     }
   }
   switchboard_.send(from, control::Done{request.call});
 }
 
+void Agent::bury(const control::Bury& request) {
+  std::set<ProcId> members;
+  HostLoss{host_, Ranges::only(index_of(host_)), {}}.list(request.procs, members);
+  Failure why = request.failure;
+  why.restarting = false;
+  for (const ProcId& member : members) switchboard_.announce({{member, why}});
+}
+
 // Dials reach a proc from now on, and wait in its socket until it runs.
 void Agent::prepare(Mesh& mesh, std::uint32_t rank, Duration delay) {
-  const ProcId id{host_, mesh.spec.mesh, rank};
+  const ProcId id{host_, mesh.spec.procs.mesh, rank};
   Proc& next = mesh.procs[rank] = {};
-  switchboard_.subscribe(mesh.owner, id);
+  switchboard_.subscribe(mesh.requester, id);
+  switchboard_.subscribe(mesh.spec.owner, id);
   try {
     Packet welcome{
         encode(control::Welcome{kWireVersion, id, mesh.spec.limits, mesh.spec.setup, scratch_}),
@@ -133,7 +154,7 @@ void Agent::prepare(Mesh& mesh, std::uint32_t rank, Duration delay) {
 }
 
 void Agent::launch(Mesh& mesh, std::uint32_t rank) {
-  const ProcId id{host_, mesh.spec.mesh, rank};
+  const ProcId id{host_, mesh.spec.procs.mesh, rank};
   Proc& next = mesh.procs.at(rank);
   next.launch_at = kNever;
   next.report_by = Clock::now() + mesh.spec.limits.first_proc_timeout;
@@ -183,7 +204,7 @@ void Agent::exited(const ProcId& id, int status) {
 void Agent::ended(const ProcId& id, Failure why) {
   Mesh& mesh = meshes_.at(id.mesh);
   const Proc dead = std::move(mesh.procs.extract(id.rank).mapped());
-  const Extent& extent = mesh.spec.extent;
+  const Extent& extent = mesh.spec.procs.view.extent();
   why.host = host_name();
   why.last_output = output_.close(id);
   why.report = text("proc ", mesh.spec.name,
@@ -194,27 +215,31 @@ void Agent::ended(const ProcId& id, Failure why) {
   }
 
   std::optional<Duration> delay;
-  if (mesh.regrouping.empty() && why.cause == Cause::died) {
+  if (!mesh.regrouping && why.cause == Cause::died) {
     delay = mesh.restarts.grant(id.rank, Clock::now());
     if (!delay && mesh.restarts.policy().restarts_max != 0) {
       why.report +=
           text("\n  It has used up its ", mesh.restarts.policy().restarts_max, " restarts.");
     }
   }
-  why.restarting = delay || !mesh.regrouping.empty();
+  why.restarting = delay || mesh.regrouping;
   if (!why.restarting || !mesh.spec.restart.together) {
     announce(mesh, {{id, std::move(why)}}, delay.value_or(Duration(0)));
     return;
   }
-  if (delay) {
-    mesh.regroup_delay = *delay;
-    const auto reason = text("was ended, to restart with rank ", id.rank, ", which ", why.summary);
-    for (const auto& [rank, other] : mesh.procs) {
-      kill({host_, id.mesh, rank}, verdict(Cause::stopped, reason));
-    }
+  if (delay) regroup(mesh, *delay, text("rank ", id.rank, ", which ", why.summary));
+  mesh.regrouping->push_back({id, std::move(why)});
+  if (mesh.procs.empty()) announce(mesh, *std::exchange(mesh.regrouping, {}), mesh.regroup_delay);
+}
+
+void Agent::regroup(Mesh& mesh, Duration delay, const std::string& cause) {
+  ++mesh.spec.round;
+  mesh.regrouping.emplace();
+  mesh.regroup_delay = delay;
+  for (const auto& [rank, other] : mesh.procs) {
+    kill({host_, mesh.spec.procs.mesh, rank},
+         verdict(Cause::stopped, "was ended, to restart with " + cause));
   }
-  mesh.regrouping.push_back({id, std::move(why)});
-  if (mesh.procs.empty()) announce(mesh, std::exchange(mesh.regrouping, {}), mesh.regroup_delay);
 }
 
 void Agent::announce(Mesh& mesh, std::vector<control::Loss> losses, Duration delay) {
@@ -225,8 +250,8 @@ void Agent::announce(Mesh& mesh, std::vector<control::Loss> losses, Duration del
     if (why.restarting) prepare(mesh, id.rank, delay);
   }
   if (mesh.procs.empty()) {
-    output_.merge(mesh.spec.mesh, {});
-    meshes_.erase(MeshId(mesh.spec.mesh));
+    output_.merge(mesh.spec.procs.mesh, {});
+    meshes_.erase(MeshId(mesh.spec.procs.mesh));
   }
   for (const auto& [id, why] : losses) stop_orphans(id);
   exit_if_done();
@@ -237,7 +262,7 @@ void Agent::end_procs(Mesh& mesh, bool by_force, const std::string& reason) {
   for (const auto& [rank, proc] : mesh.procs) {
     const bool backing_off = proc.launch_at != kNever && proc.launch_at > Clock::now();
     if (!by_force && !backing_off) continue;
-    kill({host_, mesh.spec.mesh, rank}, verdict(Cause::stopped, "was stopped: " + reason));
+    kill({host_, mesh.spec.procs.mesh, rank}, verdict(Cause::stopped, "was stopped: " + reason));
   }
 }
 
@@ -258,14 +283,19 @@ void Agent::hung_up(const ProcId& proc) {
 // Stops the meshes of one owner, or with none, all.
 void Agent::stop_orphans(const std::optional<ProcId>& owner) {
   for (auto& [id, mesh] : meshes_) {
-    if ((owner && mesh.owner != owner) || mesh.kill_at != kNever) continue;
-    end_procs(mesh, false, "its owner ended");
-    for (const auto& [rank, proc] : mesh.procs) {
-      switchboard_.send({host_, id, rank}, control::Stop{"its owner ended", kOrphanGrace / 2});
-    }
-    mesh.kill_at = Clock::now() + kOrphanGrace;
-    ticker_.fire_by(mesh.kill_at);
+    if (!owner || mesh.spec.owner == owner) stop_orphan(mesh);
   }
+}
+
+void Agent::stop_orphan(Mesh& mesh) {
+  if (mesh.kill_at != kNever) return;
+  end_procs(mesh, false, "its owner ended");
+  for (const auto& [rank, proc] : mesh.procs) {
+    switchboard_.send({host_, mesh.spec.procs.mesh, rank},
+                      control::Stop{"its owner ended", kOrphanGrace / 2});
+  }
+  mesh.kill_at = Clock::now() + kOrphanGrace;
+  ticker_.fire_by(mesh.kill_at);
 }
 
 void Agent::tick() {

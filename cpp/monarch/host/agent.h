@@ -14,7 +14,8 @@
 namespace monarch {
 
 /// The host agent: the one authority on whether a proc is alive, why it ended and whether it gets a
-/// replacement. It runs on one thread, until its controller has ended and no proc is left.
+/// replacement. It runs on one thread, until its controller has ended and no proc is left. On a
+/// worker, the job's gateway stands for the controller.
 class Agent final : private Launcher::Listener, private Switchboard::Listener {
  public:
   /// Procs whose owner has ended get this long to clean up before they are killed.
@@ -37,12 +38,12 @@ class Agent final : private Launcher::Listener, private Switchboard::Listener {
   };
   struct Mesh {
     control::SpawnProcs spec;
-    ProcId owner;
+    ProcId requester;  // its owner, or a gateway
     Restarts restarts;
     std::map<std::uint32_t, Proc> procs;
     Instant kill_at = kNever;
     /// In a restart of all ranks together: those that have ended so far, and the back-off.
-    std::vector<control::Loss> regrouping;
+    std::optional<std::vector<control::Loss>> regrouping;
     Duration regroup_delay{};
   };
 
@@ -55,12 +56,15 @@ class Agent final : private Launcher::Listener, private Switchboard::Listener {
   void greet(const ProcId& from, std::vector<Fd>& fds);
   void spawn(const ProcId& from, control::SpawnProcs& spec);
   void signal(const ProcId& from, const control::SignalProcs& request);
+  void bury(const control::Bury& request);
   void prepare(Mesh& mesh, std::uint32_t rank, Duration delay);
   void launch(Mesh& mesh, std::uint32_t rank);
   void end_procs(Mesh& mesh, bool by_force, const std::string& reason);
   void kill(const ProcId& id, const Failure& verdict);
   void ended(const ProcId& id, Failure why);
+  void regroup(Mesh& mesh, Duration delay, const std::string& cause);
   void announce(Mesh& mesh, std::vector<control::Loss> losses, Duration delay);
+  void stop_orphan(Mesh& mesh);
   void stop_orphans(const std::optional<ProcId>& owner);
   void tick();
   void exit_if_done();

@@ -90,6 +90,7 @@ void Output::on_readable(const Key& key) {
 }
 
 void Output::resume() {
+  for (const auto& then : std::exchange(awaiting_room_, {})) then();
   while (!turns_.empty() && flushed()) {
     const Key key = turns_.front();
     turns_.pop_front();
@@ -170,6 +171,11 @@ void Output::merge(MeshId mesh, Duration window) {
   }
   if (auto old = mergers_.extract(mesh)) show_merged(old.mapped());
   if (window > Duration(0)) mergers_[mesh].window = window;
+}
+
+void Output::relay(const control::Show& shown, std::function<void()> then) {
+  send(gateway_of(shown.host), shown.is_error, "", shown.text);
+  flushed() && awaiting_room_.empty() ? then() : awaiting_room_.push_back(std::move(then));
 }
 
 void Output::warn(const std::string& line) { send({}, true, "", text("monarch: ", line, "\n")); }

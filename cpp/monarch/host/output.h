@@ -39,6 +39,8 @@ class Output {
 
   void flush(const control::FlushOutput& request);
   void merge(MeshId mesh, Duration window);
+  /// Calls `then` when there is room for more.
+  void relay(const control::Show& shown, std::function<void()> then);
   void warn(const std::string& line);
 
  private:
@@ -73,6 +75,7 @@ class Output {
   std::unique_ptr<Connection> controller_;
   std::map<Key, Stream> streams_;
   std::deque<Key> turns_;
+  std::vector<std::function<void()>> awaiting_room_;
   std::map<MeshId, Merger> mergers_;
   std::array<Screen, 2> screens_;
 };

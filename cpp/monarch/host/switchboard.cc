@@ -7,9 +7,10 @@ namespace monarch {
 Switchboard::Switchboard(EventLoop& loop, HostId host, Listener& listener)
     : loop_(loop),
       listener_(listener),
-      guests_(loop, listen_local(control::socket_name(host))),
       guest_retry_(loop, [this] { accept_guests(); }),
       ticker_(loop, [this] { answer_early_dials(); }) {
+  if (index_of(host) != 0) return;
+  guests_.emplace(loop, listen_local(control::socket_name(host)));
   accept_guests();
 }
 
@@ -22,8 +23,8 @@ Switchboard::PeerId Switchboard::add(Fd socket, std::optional<ProcId> proc) {
 }
 
 void Switchboard::accept_guests() {
-  guests_.when_readable([this] {
-    Fd guest = accept_local(guests_.fd());
+  guests_->when_readable([this] {
+    Fd guest = accept_local(guests_->fd());
     // Trying again at once would spin if descriptors have run out.
     if (!guest) return guest_retry_.fire_by(Clock::now() + std::chrono::milliseconds(100));
     add(std::move(guest), {});

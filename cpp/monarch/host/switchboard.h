@@ -65,7 +65,7 @@ class Switchboard {
 
   EventLoop& loop_;
   Listener& listener_;
-  Watch guests_;
+  std::optional<Watch> guests_;  // on a controller's host
   Timer guest_retry_;
   Timer ticker_;
   PeerId last_peer_ = 0;

@@ -38,6 +38,11 @@ void EventLoop::run() {
   context_->io.run();
 }
 
+void EventLoop::run_one(bool wait) {
+  context_->io.restart();
+  wait ? context_->io.run_one() : context_->io.poll_one();
+}
+
 void EventLoop::stop() { context_->io.stop(); }
 
 struct Watch::State {

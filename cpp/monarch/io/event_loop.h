@@ -24,6 +24,8 @@ class EventLoop {
   /// Returns after `stop`, which any thread may call.
   void run();
   void stop();
+  /// For an owner that drives the loop itself: runs one callback, if one is due or with `wait`.
+  void run_one(bool wait);
   std::mutex& mutex() { return mutex_; }
 
  private:

@@ -35,8 +35,8 @@ void answer(Actor& actor, Context& context, const Delivery& request) {
   context.rank = Point(header.rank, route.view);
   const auto reply = [&](Status status, std::string_view bytes) {
     Buffer body = context.runtime->body_of(bytes);
-    context.runtime->lock()->outbox.reply({request.from, header.call, {}, header.rank}, status,
-                                          std::move(body));
+    context.runtime->lock()->outbox.reply(
+        context.actor, {request.from, header.call, {}, header.rank}, status, std::move(body));
   };
   try {
     const std::string result = actor.handle(context, route.method, request.message.body.view());

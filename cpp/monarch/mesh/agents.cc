@@ -1,10 +1,35 @@
 #include "monarch/mesh/agents.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
 
+#include "monarch/io/process.h"
 #include "monarch/wire/codec.h"
 
 namespace monarch {
+
+std::pair<Fd, int> start_agent(const std::string& program, HostId host) {
+  auto [ours, theirs] = socket_pair();
+  const pid_t agent = start_process(
+      {.program = program,
+       .arguments = {program, "agent", text(static_cast<std::uint64_t>(host)), text(getpid())},
+       .environment = environment_variables(),
+       .directory = "/"},
+      theirs);
+  return {std::move(ours), agent};
+}
+
+std::pair<control::Welcome, Fd> read_welcome(const Fd& control) {
+  fcntl(control.get(), F_SETFD, FD_CLOEXEC);
+  Packet packet = read_packet(control.get());
+  if (const auto version = Reader(packet.bytes).get<std::uint32_t>(); version != kWireVersion) {
+    throw Error(Code::protocol, "this proc speaks version ", kWireVersion,
+                " of the protocol and its host agent ", version, ": install the same monarch-cpp");
+  }
+  return {decode<control::Welcome>(packet.bytes), std::move(packet.fds.at(0))};
+}
 
 Agents::Agents(EventLoop& loop, OnPacket on_packet, OnClosed on_closed, Notify notify)
     : loop_(loop),
@@ -35,10 +60,9 @@ void Agents::tell(HostId host, const control::ToAgent& request) {
   if (is_connected(host)) send(host, request);
 }
 
-std::shared_ptr<Call> Agents::ask(HostId host, CallId call, const control::ToAgent& request) {
+std::shared_ptr<Call> Agents::expect(HostId host, CallId call) {
   auto pending = std::make_shared<Call>(Call{.id = call, .done = !is_connected(host)});
   if (!pending->done) asked_[call] = {host, pending};
-  tell(host, request);
   return pending;
 }
 

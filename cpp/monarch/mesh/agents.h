@@ -10,6 +10,11 @@
 
 namespace monarch {
 
+/// Starts the agent of `host`, which ends with this process. Returns its socket and its pid.
+std::pair<Fd, int> start_agent(const std::string& program, HostId host);
+/// What an agent sends first to a process that it has started, and the black box's memory.
+std::pair<control::Welcome, Fd> read_welcome(const Fd& control);
+
 /// A proc's connections to host agents: its own, and those of other controllers whose meshes it has
 /// been handed. Use it under the loop's mutex.
 class Agents {
@@ -27,8 +32,9 @@ class Agents {
   void send(HostId host, const control::ToAgent& request, std::vector<Fd> fds = {});
   /// Dropped if the agent is gone: it has nothing left to do, and its end is reported anyway.
   void tell(HostId host, const control::ToAgent& request);
-  /// For a request that names `call`. Done at its `Done`, at `answered`, or when the agent is gone.
-  std::shared_ptr<Call> ask(HostId host, CallId call, const control::ToAgent& request);
+  /// For a request that will name `call`. Done at its `Done`, at `answered`, or when the agent is
+  /// gone.
+  std::shared_ptr<Call> expect(HostId host, CallId call);
   void answered(CallId call);
   bool awaits_answers() const { return !asked_.empty(); }
   bool flushed() const;

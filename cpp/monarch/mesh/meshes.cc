@@ -11,7 +11,8 @@ namespace {
 
 Future stop_mesh(const Context& context, const Members& members) {
   const auto node = context.runtime->lock();
-  return {context.runtime, node->owned.stop(owned_id(members), node->stop_request("by its owner"))};
+  return {context.runtime,
+          node->owned.stop({owned_id(members)}, node->stop_request("by its owner"))};
 }
 
 void print_output(const std::shared_ptr<Runtime>& runtime) {
@@ -34,7 +35,7 @@ std::vector<std::string> Future::get(Instant deadline) const {
     if (reply.status == Status::raised) {
       throw Error(Code::raised, "rank ", reply.rank, " threw: ", reply.body.view());
     }
-    results.emplace_back(reply.body.view());
+    results.insert(results.end(), reply.count, std::string(reply.body.view()));
   }
   return results;
 }
@@ -83,8 +84,9 @@ ProcMesh::ProcMesh(Context owner, const std::string& name, const Extent& extent,
                                  .arguments = {program},
                                  .environment = environment_variables(),
                                  .directory = std::filesystem::current_path()};
-  members_ = context_.runtime->spawn_procs(
-      context_.actor, {.name = name, .extent = extent, .commands = {command}, .restart = restart});
+  members_ =
+      context_.runtime->spawn_procs(context_.actor, context_.runtime->this_host(), extent,
+                                    {.name = name, .commands = {command}, .restart = restart});
 }
 
 ActorMesh ProcMesh::spawn(const std::string& name, const std::string& type,

@@ -1,6 +1,5 @@
 #include "monarch/mesh/runtime.h"
 
-#include <fcntl.h>
 #include <pthread.h>
 #include <unistd.h>
 
@@ -19,6 +18,7 @@ constexpr Duration kInterruptInterval = 100ms;
 constexpr Duration kCatchUpTimeout = 100ms;
 // How long a closing proc waits for peers to take its last messages. Then they are lost.
 constexpr Duration kFlushTimeout = 5s;
+constexpr Duration kLastOutputTimeout = 2s;
 
 std::uint64_t random_number() {
   std::random_device device;
@@ -55,36 +55,25 @@ void destroy(Runtime* runtime) {
 
 std::shared_ptr<Runtime> Runtime::start(const std::string& agent_program, const Limits& limits) {
   fill_standard_descriptors();
-  const std::uint64_t id = random_number();
-  auto [ours, theirs] = socket_pair();
-  const pid_t agent = start_process({.program = agent_program,
-                                     .arguments = {agent_program, text(id), text(getpid())},
-                                     .environment = environment_variables(),
-                                     .directory = "/"},
-                                    theirs);
-  return {new Runtime({HostId{id}, control::kControllerMesh, 0}, limits, std::move(ours), agent, {},
-                      {}),
+  const HostId host = host_at(HostId{random_number()}, 0);
+  auto [control, agent] = start_agent(agent_program, host);
+  return {new Runtime({host, kControllerMesh, 0}, limits, std::move(control), agent, {}, {},
+                      agent_program),
           destroy};
 }
 
 std::pair<std::shared_ptr<Runtime>, std::string> Runtime::join(Fd control) {
-  fcntl(control.get(), F_SETFD, FD_CLOEXEC);
   // While this proc lives, its descendants stay its own. So the agent can end every stray it finds.
   adopt_orphans();
-  Packet packet = read_packet(control.get());
-  if (const auto version = Reader(packet.bytes).get<std::uint32_t>(); version != kWireVersion) {
-    throw Error(Code::protocol, "this proc speaks version ", kWireVersion,
-                " of the protocol and its host agent ", version, ": install the same monarch-cpp");
-  }
-  auto welcome = decode<control::Welcome>(packet.bytes);
+  auto [welcome, black_box] = read_welcome(control);
   return {std::shared_ptr<Runtime>(new Runtime(welcome.proc, welcome.limits, std::move(control), 0,
-                                               std::move(packet.fds.at(0)), welcome.scratch),
+                                               std::move(black_box), welcome.scratch),
                                    destroy),
           std::move(welcome.setup)};
 }
 
 Runtime::Runtime(const ProcId& self, const Limits& limits, Fd control, int agent_pid, Fd black_box,
-                 std::string scratch)
+                 std::string scratch, std::string agent_program)
     : self_(self),
       agent_pid_(agent_pid),
       fork_depth_(fork_depth()),
@@ -95,7 +84,8 @@ Runtime::Runtime(const ProcId& self, const Limits& limits, Fd control, int agent
       agents_(loop_, std::bind_front(&Runtime::hear, this),
               std::bind_front(&Runtime::lose_host, this), std::bind_front(&Runtime::notify, this)),
       network_(loop_, self, *this),
-      node_(*this, self, IdSource(random_number()), clamped(limits)) {
+      node_(*this, self, IdSource(random_number()), clamped(limits)),
+      workers_(node_, std::move(agent_program)) {
   allow_many_descriptors();
   std::vector<Fd> with_hello;
   if (black_box) {
@@ -188,39 +178,41 @@ void Runtime::trim_pool() {
   if (network_.pool().trim(now())) trimmer_.fire_by(now() + (SegmentPool::kIdleTimeout / 2));
 }
 
-Members Runtime::spawn_procs(InboxId owner, control::SpawnProcs request) {
-  control::check_proc_count(request.extent);
-  const Access node = lock();
-  request.mesh = node->around.ids.next<MeshId>();
-  request.limits = node->around.limits;
-  Members procs{self_.host, request.mesh, Shape(request.extent), kRootInbox,
-                request.restart.restarts_max != 0};
-  agents_.send(self_.host, request);
-  node->owned.adopt_procs(owner, request.name, procs);
-  return procs;
+Members Runtime::spawn_procs(InboxId owner, const Members& hosts, const Extent& extent,
+                             control::SpawnProcs request) {
+  return lock()->spawn_procs(owner, hosts, extent, std::move(request));
+}
+
+Members Runtime::this_host() const {
+  return Members::gateways(self_.host, {{}, {index_of(self_.host), {}, {}}});
 }
 
 std::shared_ptr<Call> Runtime::signal_procs(const Members& procs, int signal) {
-  if (procs.host != self_.host) {
+  if (!of_one_job(procs.host, self_.host)) {
     throw Error(Code::invalid_argument, "these procs belong to another controller");
   }
   const Access node = lock();
-  control::SignalProcs request{
-      .call = node->around.ids.next<CallId>(), .mesh = procs.mesh, .signal = signal};
-  for (Index i = 0; i < procs.count(); ++i) request.ranks.push_back(procs.at(i).proc.rank);
-  return agents_.ask(procs.host, request.call, request);
+  const control::SignalProcs request{node->around.ids.next<CallId>(), procs, signal};
+  if (procs.per_host == 0 && procs.host == self_.host) {
+    const auto call = agents_.expect(self_.host, request.call);
+    agents_.tell(self_.host, request);
+    return call;
+  }
+  return node->outbox.survey(std::make_shared<Members>(procs.gateways()), for_gateway(request));
 }
 
 void Runtime::merge_lines(const Members& procs, Duration window) {
-  const Access access = lock();
-  agents_.tell(procs.host, control::MergeLines{procs.mesh, window});
+  lock()->around.tell_agents(procs, control::MergeLines{procs.mesh, window});
 }
 
+// Other hosts' output passes through this host's agent, so that is asked last.
 std::shared_ptr<Call> Runtime::flush_output(bool ends_merging_windows) {
   const Access node = lock();
-  const auto call = node->around.ids.next<CallId>();
-  if (!output_) return std::make_shared<Call>(Call{.id = call, .done = true});
-  return agents_.ask(self_.host, call, control::FlushOutput{call, ends_merging_windows});
+  const control::FlushOutput request{node->around.ids.next<CallId>(), ends_merging_windows};
+  if (!output_) return std::make_shared<Call>(Call{.id = request.call, .done = true});
+  auto call = agents_.expect(self_.host, request.call);
+  workers_.ask_all(request, [this, request] { agents_.tell(self_.host, request); });
+  return call;
 }
 
 void Runtime::catch_up_on_output() {
@@ -244,6 +236,10 @@ std::optional<control::Output> Runtime::next_output() {
 
 void Runtime::close(const std::string& reason) {
   std::call_once(closing_, [&] {
+    if (with_workers([](const Workers& workers) { return workers.any(); })) {
+      const auto flush = flush_output();
+      wait(signal_of(flush->id), {now() + kLastOutputTimeout}, [&](Node&) { return flush->done; });
+    }
     for (const Instant deadline = now() + kFlushTimeout; now() < deadline;) {
       {
         const Access access = lock();
@@ -281,8 +277,10 @@ void Runtime::notify(Signal signal) {
   watchers_.fire(signal);
 }
 
-void Runtime::end_procs(HostId host, MeshId mesh, bool by_force) {
-  agents_.tell(host, control::EndProcs{mesh, by_force});
+void Runtime::tell_agent(const control::ToAgent& request) {
+  // A request for procs that is dropped would leave their owner waiting.
+  const bool needs_agent = std::holds_alternative<control::SpawnProcs>(request);
+  needs_agent ? agents_.send(self_.host, request) : agents_.tell(self_.host, request);
 }
 
 void Runtime::show_activity(InboxId actor, std::string_view name, std::string_view method) {
@@ -306,8 +304,13 @@ void Runtime::dial(const ProcId& to, std::vector<Fd> link) {
 
 void Runtime::broken(const ProcId& peer, const std::string& reason) {
   // A proc that its owner cannot reach could never be stopped. The agent will report its end.
-  if (node_.owned.owns(peer.mesh) && agents_.is_connected(peer.host)) {
-    agents_.tell(peer.host, control::EndProc{peer, "its owner lost the link to it: " + reason});
+  if ((node_.owned.owns(peer.mesh) || peer == gateway_of(self_.host)) &&
+      agents_.is_connected(peer.host)) {
+    // A worker's gateway serves other jobs too, and a proc is of no use without it.
+    const bool ends_self = peer.mesh == kGatewayMesh && agent_pid_ == 0;
+    agents_.tell(peer.host,
+                 ends_self ? control::EndProc{self_, "it lost the link to its gateway: " + reason}
+                           : control::EndProc{peer, "its owner lost the link to it: " + reason});
     return;
   }
   losses_.push_back({peer,

@@ -10,6 +10,7 @@
 #include "monarch/io/black_box.h"
 #include "monarch/mesh/agents.h"
 #include "monarch/mesh/watchers.h"
+#include "monarch/mesh/workers.h"
 #include "monarch/supervision/node.h"
 #include "monarch/transport/local_network.h"
 
@@ -75,11 +76,20 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   /// Throws `mailbox_full` after `send_timeout` without progress.
   template <class Send>
   auto when_room(const Audience& audience, const Message& message, void (*interrupt)(), Send send);
-  /// Starts procs on this host and returns at once. Throws if the mesh is empty or too large.
-  Members spawn_procs(InboxId owner, control::SpawnProcs request);
+  /// As `Node::spawn_procs`.
+  Members spawn_procs(InboxId owner, const Members& hosts, const Extent& extent,
+                      control::SpawnProcs request);
+  Members this_host() const;
   /// Done when the procs have been sent `signal`, and for SIGSTOP, have stopped.
   std::shared_ptr<Call> signal_procs(const Members& procs, int signal);
   void merge_lines(const Members& procs, Duration window);
+
+  /// Runs `use(workers)` under the lock.
+  template <class Use>
+  auto with_workers(Use use) {
+    const Access access = lock();
+    return use(workers_);
+  }
 
   /// In the controller, one thread must pass on the procs' output until this is empty, which is
   /// after `close` has begun. While it does not, procs that print a lot wait.
@@ -104,13 +114,13 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
 
  private:
   Runtime(const ProcId& self, const Limits& limits, Fd control, int agent_pid, Fd black_box,
-          std::string scratch);
+          std::string scratch, std::string agent_program = {});
 
   Instant now() override { return Clock::now(); }
   void transmit(const ProcId& to, Message message) override;
   void notify(Signal signal) override;
   void tick_by(Instant when) override { ticker_.fire_by(when); }
-  void end_procs(HostId host, MeshId mesh, bool by_force) override;
+  void tell_agent(const control::ToAgent& request) override;
   void show_activity(InboxId actor, std::string_view name, std::string_view method) override;
   void forget_activity(InboxId actor) override;
   void warn(const std::string& line) override;
@@ -136,6 +146,7 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   LocalNetwork network_;
   Watchers watchers_{network_.board()};
   Node node_;
+  Workers workers_;
   std::deque<Message> to_self_;
   std::deque<control::Loss> losses_;
   std::optional<BlackBox> black_box_;  // in a proc

@@ -1,5 +1,7 @@
 #include "monarch/mesh/ticket.h"
 
+#include <algorithm>
+
 #include "monarch/wire/codec.h"
 
 namespace monarch {
@@ -29,7 +31,7 @@ Ticket Ticket::for_replies(std::size_t count) const {
 }
 
 bool Ticket::is_ready(Node& node) const {
-  if (call_->done || call_->replies.size() >= needed_) return true;
+  if (call_->done || call_->replied() >= needed_) return true;
   auto mail = channel_ ? node.inboxes.take(channel_->inbox_) : std::nullopt;
   if (!mail) return false;
   Message& message = mail->message;
@@ -67,7 +69,7 @@ void Ticket::watch(const std::shared_ptr<Watcher>& watcher) const {
 
 bool Ticket::cancel() const {
   const auto node = runtime_->lock();
-  if (call_->done || call_->replies.size() >= needed_) return false;
+  if (call_->done || call_->replied() >= needed_) return false;
   if (!channel_) return node->outbox.cancel(call_->id);
   call_->done = call_->cancelled = true;
   node->around.environment.notify(signal());
@@ -78,7 +80,7 @@ std::string Ticket::explain_delay() const {
   constexpr Duration kAnswerTimeout = std::chrono::milliseconds(500);
   const auto [members, positions] = runtime_->lock()->outbox.unanswered(call_->id);
   if (positions.empty()) return {};
-  const auto first = std::make_shared<Members>(Members::only(members->at(positions[0])));
+  const auto first = std::make_shared<Members>(Members::only(members->at(positions.first())));
   const Ticket probe(runtime_, runtime_->lock()->outbox.call(Audience::all(first),
                                                              {.header = {.kind = Kind::probe}}));
   std::string state = "its proc does not answer: it is frozen, or has yet to start or restart";
@@ -86,21 +88,26 @@ std::string Ticket::explain_delay() const {
     state = probe.failure() != nullptr ? probe.failure()->report : probe.reply().body.view();
   }
   if (members->count() == 1) return state;
-  return text(positions.size(), " of ", members->count(), " have not answered. The first is ",
-              Point(positions[0], members->view.extent()).to_string(), ": ", state);
+  return text(positions.count(), " of ", members->count(), " have not answered. The first is ",
+              Point(positions.first(), members->view.extent()).to_string(), ": ", state);
 }
 
 // While a call is not done, other threads may add to its replies.
 bool Ticket::has_replies() const {
   if (needed_ == kAll) return false;
   const auto node = runtime_->lock();
-  return call_->replies.size() >= needed_;
+  return call_->replied() >= needed_;
 }
 
 Reply Ticket::reply() const {
   if (needed_ == kAll) return call_->replies.back();
   const auto node = runtime_->lock();
-  return call_->replies.at(needed_ - 1);
+  Reply one = *(std::ranges::lower_bound(call_->replies, needed_, {}, &Reply::earlier) - 1);
+  if (one.count == 1) return one;
+  one.rank += static_cast<std::uint32_t>(needed_ - 1 - one.earlier);
+  one.body = Buffer::copy_of(one.body.view());
+  one.count = 1;
+  return one;
 }
 
 }  // namespace monarch

@@ -1,116 +1,80 @@
 #pragma once
 
 #include <deque>
-#include <functional>
-#include <map>
-#include <memory>
-#include <random>
-#include <set>
 #include <vector>
 
-#include "monarch/supervision/node.h"
-#include "monarch/supervision/restarts.h"
+#include "monarch/sim/gateway.h"
+#include "monarch/sim/host.h"
 
 namespace monarch::sim {
 
-class Cluster;
-
-/// One incarnation of a proc: the production `Node`, in a simulated world.
-class Proc final : private Environment, public std::enable_shared_from_this<Proc> {
- public:
-  Proc(Cluster& cluster, const ProcId& id);
-
-  /// Runs `action` after `delay`, or later if frozen, or never if dead.
-  void later(Duration delay, std::function<void()> action);
-
-  const ProcId id;
-  const std::uint64_t incarnation;  // unique in the cluster
-  Node node;
-  bool alive = true;
-
- private:
-  friend class Cluster;
-
-  Instant now() override;
-  void transmit(const ProcId& to, Message message) override;
-  void notify(Signal signal) override;
-  void tick_by(Instant when) override;
-  void end_procs(HostId host, MeshId mesh, bool by_force) override;
-  void show_activity(InboxId, std::string_view, std::string_view) override {}
-  void forget_activity(InboxId) override {}
-  void warn(const std::string&) override {}
-
-  /// Behind everything else that is on its way from `from`.
-  void arrive_from(const ProcId& from, std::function<void()> action);
-  void hear_of_loss(const ProcId& proc, const Failure& why);
-  void run_due();
-
-  Cluster& cluster_;
-  std::map<ProcId, std::weak_ptr<Proc>> links_;  // each is bound to one incarnation
-  std::map<ProcId, Instant> last_arrival_;
-  std::multiset<ProcId> unheard_losses_;
-  std::map<std::uint64_t, std::weak_ptr<Proc>> peers_;  // who hears of its end
-  std::deque<std::function<void()>> due_;
-  Instant frozen_until_;
-  Instant tick_at_ = kNever;
-  Instant cut_at_ = kNever;  // once it is killed, what would arrive later is lost
-};
-
-/// Procs on one thread and one clock, with a model of the links and of the host agent. Everything
-/// that happens follows from the seed.
+/// Machines on one thread and one clock. Everything that happens follows from the seed.
+/// Machine 0 is the controller's, and each other runs a worker.
 class Cluster {
  public:
+  static constexpr Duration kLivenessTimeout = std::chrono::seconds(10);
+
   /// The program that the procs run.
   class Program {
    public:
     virtual ~Program() = default;
     virtual void started(Proc& proc) = 0;
     virtual void signalled(Proc& proc, Signal signal) = 0;
-    virtual void arriving(Proc& proc, const ProcId& from, const Message& message) = 0;
-    virtual void ended(Proc& proc, const Failure& why) = 0;
+    virtual void arriving(Proc& /*proc*/, const ProcId& /*from*/, const Message& /*message*/) {}
+    virtual void ended(Proc& /*proc*/, const Failure& /*why*/) {}
   };
 
-  Cluster(std::uint64_t seed, const Limits& limits, Program& program);
+  Cluster(std::uint64_t seed, const Limits& limits, Program& program, const Physics& physics = {});
 
   Proc& start_controller();
-  Members spawn_procs(Proc& owner, InboxId actor, Index count, const control::Restart& restart);
-  /// Ends `proc` as its agent would see it: `Cause::died` for a crash, `stopped` for an exit.
-  void end(Proc& proc, Cause cause);
-  void freeze(Proc& proc, Duration duration);
+  /// Adds a machine for each host and spare, and returns the hosts. With `via`, their tree hangs
+  /// below that host.
+  Members attach(HostIndex hosts, HostIndex spares = 0, HostIndex via = 0);
 
-  void after(Duration delay, std::function<void()> action);
-  /// False if events are still due after `limit` of simulated time.
-  bool run_until_quiet(Duration limit);
+  void crash(std::size_t machine);
+  /// Its gateways do not run for that long. Its procs do.
+  void pause(std::size_t machine, Duration duration);
+  /// These machines reach each other, and no others, for that long.
+  void partition(const Ranges& machines, Duration duration);
 
-  /// From 0 to just below `bound`. The standard distributions differ between libraries.
-  std::uint64_t random(std::uint64_t bound) { return random_() % bound; }
-  /// Mostly far below `longest`.
-  Duration random_delay(Duration longest);
   std::vector<std::shared_ptr<Proc>> living() const;
+  /// Every one that the machine has run.
+  const std::vector<Gateway*>& gateways(std::size_t machine) const {
+    return machines_[machine].gateways;
+  }
+  std::size_t machines() const { return machines_.size(); }
+  /// The controller's.
+  const cluster::Roster& roster() const { return gateways(0)[0]->exchange.neighbours().roster(); }
   /// Of every message so far, and when it arrived.
   std::uint64_t digest() const { return digest_; }
 
+  // For its parts.
+
+  bool can_reach(std::size_t from, std::size_t to) const;
+  bool has_crashed(std::size_t machine) const { return machines_[machine].crashed; }
+  /// What a worker does with a greeting. Null if it knows no such seat.
+  Gateway* gateway_for(std::size_t machine, const cluster::Greeting& greeting);
+  void note_arrival(std::uint64_t receiver);
+
+  Timeline time;
+  const Limits limits;
+  Program& program;
+  std::uint64_t incarnations = 0;
+
  private:
-  friend class Proc;
-  struct Mesh {
-    ProcId owner;
-    Restarts restarts;
+  struct Machine {
+    std::vector<Gateway*> gateways;
+    Instant paused_until;
+    bool crashed = false;
   };
 
-  void start(const ProcId& id, Duration delay);
-  void announce(Proc& dead, const Failure& why);
-  void end_mesh(MeshId mesh, bool by_force);
+  Gateway& add_gateway(Host& host, std::size_t machine, const cluster::Seat& seat);
 
-  std::mt19937_64 random_;
-  Limits limits_;
-  Program& program_;
-  Instant now_;
-  std::multimap<Instant, std::function<void()>> events_;
-  std::uint64_t incarnations_ = 0;
+  std::deque<Host> hosts_;
+  std::vector<Machine> machines_{1};
+  std::list<Ranges> partitions_;
+  Proc* controller_ = nullptr;
   std::uint64_t digest_ = 0;
-  std::map<ProcId, std::shared_ptr<Proc>> procs_;
-  std::map<ProcId, Failure> ended_;
-  std::map<MeshId, Mesh> meshes_;
 };
 
 }  // namespace monarch::sim

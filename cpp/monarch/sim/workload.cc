@@ -9,7 +9,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int kTurns = 150;
-constexpr std::size_t kProcsMax = 12;
+constexpr std::size_t kProcsMax = 12;  // with workers, three times as many
+constexpr Index kHostsOfMeshMax = 10;
 constexpr std::uint64_t kPaddingMax = 1500;
 constexpr Limits kLimits{.mailbox_bytes = 2000, .send_queue_bytes = 20000};
 
@@ -23,21 +24,24 @@ struct Note {
 
 class Workload final : Cluster::Program {
  public:
-  Workload(std::uint64_t seed, bool with_faults)
-      : cluster_(seed, kLimits, *this), with_faults_(with_faults) {}
+  Workload(std::uint64_t seed, const Conditions& conditions)
+      : cluster_(seed, kLimits, *this),
+        with_faults_(conditions.faults),
+        with_workers_(conditions.workers) {}
 
   Outcome run() {
     Proc& controller = cluster_.start_controller();
+    if (with_workers_) attach();
     spawn_actors(controller, kRootInbox, spawn_procs(controller, kRootInbox));
     Duration at{};
-    for (int i = 0; i < kTurns; ++i)
-      cluster_.after(at += cluster_.random_delay(50ms), [&] { turn(); });
-    expect(cluster_.run_until_quiet(1h), "the cluster never came to rest");
+    for (int i = 0; i < kTurns; ++i) time_.after(at += time_.jitter(50ms), [&] { turn(); });
+    expect(come_to_rest(), "the cluster never came to rest");
     check_at_rest();
     controller.node.stop_proc(controller.node.stop_request("the end"));
-    expect(cluster_.run_until_quiet(1h), "the cluster never came to rest after the stop");
+    expect(come_to_rest(), "the cluster never came to rest after the stop");
     expect(controller_stopped_, "the controller's stop never completed");
     expect(cluster_.living().size() == 1, "a proc outlived the controller");
+    if (with_workers_) end_the_job();
     outcome_.digest = cluster_.digest();
     return outcome_;
   }
@@ -64,19 +68,88 @@ class Workload final : Cluster::Program {
   void expect(bool holds, const char* otherwise) {
     if (!holds) outcome_.violations.emplace_back(otherwise);
   }
-  bool one_in(std::uint64_t count) { return cluster_.random(count) == 0; }
+  bool one_in(std::uint64_t count) { return time_.random(count) == 0; }
   template <class Items>
   auto& any_of(Items& items) {
-    return *std::next(items.begin(), static_cast<std::ptrdiff_t>(cluster_.random(items.size())));
+    return *std::next(items.begin(), static_cast<std::ptrdiff_t>(time_.random(items.size())));
   }
   State& state(const Proc& proc) { return states_.at(proc.incarnation); }
 
+  bool come_to_rest() {
+    return time_.run_until_quiet(1h, with_workers_ ? 3 * Cluster::kLivenessTimeout : 0s);
+  }
+
+  void attach() {
+    for (auto groups = 1 + time_.random(2); groups > 0; --groups) {
+      const HostIndex hosts = one_in(20) ? 80 : 1 + time_.random(24);
+      const HostIndex via = !groups_.empty() && one_in(3) ? 1 : 0;
+      groups_.push_back(cluster_.attach(hosts, time_.random(3), via));
+    }
+  }
+
+  Members some_hosts(const Proc& proc) {
+    if (!with_workers_ || one_in(6)) {
+      return Members::gateways(proc.id.host, {{}, {index_of(proc.id.host), {}, {}}});
+    }
+    const Members& all = any_of(groups_);
+    const auto begin = static_cast<Index>(time_.random(all.count()));
+    const auto step = static_cast<Index>(one_in(2) ? 1 : 1 + time_.random(7));
+    const Index end = std::min(all.count(), begin + (step * kHostsOfMeshMax));
+    return all.with_view(all.view.select("hosts", begin, end, step));
+  }
+
+  void disturb_a_machine() {
+    const std::size_t machine = 1 + time_.random(cluster_.machines() - 1);
+    const Duration duration = time_.jitter(3 * Cluster::kLivenessTimeout) * (one_in(3) ? 4 : 1);
+    if (!with_faults_ || one_in(2)) {
+      for (Gateway* gateway : cluster_.gateways(one_in(3) ? 0 : machine))
+        gateway->reset_connections(2);
+    } else if (one_in(3)) {
+      cluster_.crash(machine);
+    } else if (one_in(2)) {
+      cluster_.pause(machine, duration);
+    } else {
+      cluster_.partition(Ranges(machine, machine + 1 + time_.random(4)), duration);
+    }
+  }
+
+  void end_the_job() {
+    for (const cluster::Entry& entry : cluster_.roster().log()) {
+      const auto* verdict = std::get_if<cluster::Verdict>(&entry);
+      outcome_.hosts_lost += verdict != nullptr ? 1 : 0;
+      outcome_.spares_used += verdict != nullptr && verdict->spare != 0 ? 1 : 0;
+    }
+    expect(with_faults_ || outcome_.hosts_lost == 0, "a healthy host was declared dead");
+    for_each_gateway([&](Gateway& gateway) {
+      const bool counted = !cluster_.roster().has_ended(gateway.exchange.neighbours().self());
+      expect(counted == gateway.alive, "a host and the controller disagree on whether it is alive");
+      expect(!gateway.alive || gateway.exchange.at_rest(), "a letter was never delivered");
+    });
+    Gateway& own = *cluster_.gateways(0)[0];
+    own.later({}, [&own] { own.exchange.end({}); });
+    come_to_rest();
+    for_each_gateway([&](Gateway& gateway) { expect(!gateway.alive, "a host outlived the job"); });
+  }
+
+  void for_each_gateway(const std::function<void(Gateway&)>& use) {
+    for (std::size_t machine = 0; machine < cluster_.machines(); ++machine) {
+      for (Gateway* gateway : cluster_.gateways(machine)) use(*gateway);
+    }
+  }
+
+  bool has_lost(HostId host) const {
+    const auto seat = with_workers_ ? cluster_.roster().seat(index_of(host)) : cluster::Seat{};
+    return !seat || (seat->host != 0 && !cluster_.roster().relays(seat->host));
+  }
+
   Members spawn_procs(Proc& proc, InboxId owner) {
-    const control::Restart restart{with_faults_ && one_in(2) ? 2U : 0U, 1min,
-                                   cluster_.random_delay(100ms), one_in(3)};
-    const auto count = static_cast<Index>(1 + cluster_.random(4));
-    proc_meshes_.push_back(
-        {cluster_.spawn_procs(proc, owner, count, restart), proc.incarnation, owner});
+    const control::Restart restart{with_faults_ && one_in(2) ? 2U : 0U, 1min, time_.jitter(100ms),
+                                   one_in(3)};
+    const Members hosts = some_hosts(proc);
+    const auto each = static_cast<Index>(1 + time_.random(hosts.count() > 1 ? 2 : 4));
+    const Extent extent({"n"}, {hosts.count() * each});
+    proc_meshes_.push_back({proc.node.spawn_procs(owner, hosts, extent, {.restart = restart}),
+                            proc.incarnation, owner});
     return proc_meshes_.back().members;
   }
 
@@ -86,22 +159,23 @@ class Workload final : Cluster::Program {
   }
 
   Members some_of(const Members& all) {
-    const auto begin = static_cast<Index>(cluster_.random(all.count()));
+    const auto begin = static_cast<Index>(time_.random(all.count()));
     return one_in(2) ? all
                      : all.with_view(all.view.select("n", begin, all.count(), one_in(2) ? 1 : 2));
   }
 
   // Some actor does something.
   void turn() {
+    if (with_workers_ && one_in(15)) return disturb_a_machine();
     const auto living = cluster_.living();
     Proc& proc = *(one_in(3) ? living.front() : any_of(living));
     const bool is_controller = &proc == living.front().get();
     if (with_faults_ && !is_controller && one_in(10)) {
-      one_in(3) ? cluster_.freeze(proc, cluster_.random_delay(20s))
-                : cluster_.end(proc, Cause::died);
+      one_in(3) ? proc.freeze(time_.jitter(20s)) : proc.host.end(proc, Cause::died);
       return;
     }
-    proc.later({}, [this, &proc, is_controller, crowded = living.size() >= kProcsMax] {
+    proc.later({}, [this, &proc, is_controller,
+                    crowded = living.size() >= kProcsMax * (with_workers_ ? 3 : 1)] {
       const auto& [id, actor] = any_of(state(proc).actors);
       if (actor.stopping_owned || (id == kRootInbox && !is_controller)) return;
       if (one_in(12) && !crowded) {
@@ -111,7 +185,7 @@ class Workload final : Cluster::Program {
       } else if (with_faults_ && one_in(6)) {
         stop_or_cancel(proc);
       } else {
-        for (auto left = 1 + cluster_.random(8); left > 0; --left) send(proc, id);
+        for (auto left = 1 + time_.random(8); left > 0; --left) send(proc, id);
       }
     });
   }
@@ -120,7 +194,8 @@ class Workload final : Cluster::Program {
     auto& calls = state(proc).calls;
     Mesh& mesh = any_of(one_in(3) ? proc_meshes_ : actor_meshes_);
     if (mesh.owner_proc == proc.incarnation) {
-      calls.push_back(proc.node.owned.stop(owned_id(mesh.members), proc.node.stop_request("stop")));
+      calls.push_back(
+          proc.node.owned.stop({owned_id(mesh.members)}, proc.node.stop_request("stop")));
       mesh.stopped = true;
     } else if (!calls.empty()) {
       proc.node.outbox.cancel(calls.back()->id);
@@ -131,8 +206,9 @@ class Workload final : Cluster::Program {
     Outbox& outbox = proc.node.outbox;
     const auto members = std::make_shared<Members>(some_of(any_of(actor_meshes_).members));
     const Audience audience = one_in(5) ? outbox.pick(members) : Audience::all(members);
-    const Note note{proc.incarnation, ++state(proc).sent,
-                    std::string(cluster_.random(kPaddingMax), ' ')};
+    const Note note{
+        proc.incarnation, ++state(proc).sent,
+        std::string(time_.random(kPaddingMax * (with_workers_ && one_in(30) ? 100 : 1)), ' ')};
     const Message message{.header = {.flags = kReturnable, .sender = sender},
                           .body = Buffer::copy_of(encode(note))};
     if (!outbox.has_room(audience, message)) return;
@@ -141,6 +217,9 @@ class Workload final : Cluster::Program {
       state(proc).calls.push_back(outbox.call(audience, message));
     } else {
       outbox.post(audience, message);
+      for (Index i = audience.begin; i < audience.end; ++i) {
+        posted_.emplace_back(members->at(i), note.sender, note.number);
+      }
     }
     outcome_.held_back += outbox.lanes().queued_bytes() > queued ? 1 : 0;
     sent_ += audience.count();
@@ -150,12 +229,14 @@ class Workload final : Cluster::Program {
 
   void arriving(Proc& proc, const ProcId& from, const Message& message) override {
     Actor* actor = find(state(proc).actors, message.header.inbox);
-    if (with_faults_ || message.header.kind != Kind::request || actor == nullptr) return;
+    if (with_faults_ || with_workers_ || message.header.kind != Kind::request || actor == nullptr)
+      return;
     expect(actor->unread_bytes[from] < kLimits.mailbox_bytes, "a mailbox went past its bound");
     actor->unread_bytes[from] += Lanes::cost(message);
   }
 
   void ended(Proc& proc, const Failure& why) override {
+    interrupted_.insert(proc.id);
     outcome_.restarts += why.restarting ? 1 : 0;
     if (!why.restarting && why.cause == Cause::died) dead_.insert(proc.id);
   }
@@ -186,10 +267,10 @@ class Workload final : Cluster::Program {
       if (header.kind != Kind::stop) continue;
       if (id != kRootInbox) {
         actor->stopping_owned = proc.node.actors.stop_owned(id);
-      } else if (proc.id.mesh == control::kControllerMesh) {
+      } else if (proc.id.mesh == kControllerMesh) {
         controller_stopped_ = true;
       } else {
-        cluster_.end(proc, Cause::stopped);
+        proc.host.end(proc, Cause::stopped);
       }
     }
   }
@@ -206,16 +287,15 @@ class Workload final : Cluster::Program {
     ++outcome_.handled;
     actor.busy = true;
     const Port port{mail.from, mail.message.header.call, {}, mail.message.header.rank};
-    proc.later(cluster_.random_delay(with_faults_ && one_in(200) ? 60s : 30ms),
-               [this, &proc, id, port] {
-                 state(proc).actors.at(id).busy = false;
-                 if (with_faults_ && one_in(60)) {
-                   fail(proc, id);
-                 } else if (port.call != kNoCall) {
-                   proc.node.outbox.reply(port, Status::value, {});
-                 }
-                 read_mail(proc, id);
-               });
+    proc.later(time_.jitter(with_faults_ && one_in(200) ? 60s : 30ms), [this, &proc, id, port] {
+      state(proc).actors.at(id).busy = false;
+      if (with_faults_ && one_in(60)) {
+        fail(proc, id);
+      } else if (port.call != kNoCall) {
+        proc.node.outbox.reply(id, port, Status::value, {});
+      }
+      read_mail(proc, id);
+    });
   }
 
   void fail(Proc& proc, InboxId id) {
@@ -245,6 +325,16 @@ class Workload final : Cluster::Program {
     }
     expect(with_faults_ || (outcome_.handled == sent_ && outcome_.failed_calls == 0),
            "a message was lost although nothing failed");
+    std::set<std::uint64_t> senders;
+    for (const auto& [id, incarnation] : living) senders.insert(incarnation);
+    for (const auto& post : posted_) {
+      const auto& [to, sender, number] = post;
+      const std::uint64_t* receiver = find(living, to.proc);
+      if (receiver == nullptr || !owners.contains({*receiver, to.inbox}) ||
+          !senders.contains(sender) || interrupted_.contains(to.proc) || has_lost(to.proc.host))
+        continue;
+      expect(handled_.contains(post), "a message between survivors was lost");
+    }
 
     for (const auto* meshes : {&proc_meshes_, &actor_meshes_}) {
       for (const Mesh& mesh : *meshes) {
@@ -271,18 +361,25 @@ class Workload final : Cluster::Program {
     const bool reported = reported_.contains({member.inbox, rank});
     expect(exists || reported, "an actor is gone, and its owner was not told");
     expect(!(exists && reported), "a living actor was reported as failed");
-    expect(!reported || failed_.contains(member) || dead_.contains(member.proc),
+    expect(!reported || failed_.contains(member) || dead_.contains(member.proc) ||
+               has_lost(member.proc.host),
            "a failure was reported that never happened");
   }
 
   Cluster cluster_;
+  Timeline& time_ = cluster_.time;
   bool with_faults_;
+  bool with_workers_;
+  std::vector<Members> groups_;
   Outcome outcome_;
   std::map<std::uint64_t, State> states_;
   std::deque<Mesh> proc_meshes_;
   std::deque<Mesh> actor_meshes_;
   std::uint64_t sent_ = 0;
-  std::set<std::tuple<Address, std::uint64_t, std::uint64_t>> handled_;
+  using Receipt = std::tuple<Address, std::uint64_t, std::uint64_t>;  // with the sender and number
+  std::vector<Receipt> posted_;
+  std::set<Receipt> handled_;
+  std::set<ProcId> interrupted_;
   std::set<Address> failed_;
   std::set<ProcId> dead_;
   std::set<std::pair<InboxId, std::uint32_t>> reported_;
@@ -291,8 +388,8 @@ class Workload final : Cluster::Program {
 
 }  // namespace
 
-Outcome run_workload(std::uint64_t seed, bool with_faults) {
-  return Workload(seed, with_faults).run();
+Outcome run_workload(std::uint64_t seed, const Conditions& conditions) {
+  return Workload(seed, conditions).run();
 }
 
 }  // namespace monarch::sim

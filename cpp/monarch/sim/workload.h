@@ -15,14 +15,24 @@ struct Outcome {
   std::uint64_t failed_calls = 0;
   std::uint64_t failures_reported = 0;
   std::uint64_t restarts = 0;
+  std::uint64_t hosts_lost = 0;
+  std::uint64_t spares_used = 0;
+};
+
+struct Conditions {
+  /// Stops, cancellations, failing actors, kills, freezes and restarts. With workers, also crashed,
+  /// paused and partitioned machines.
+  bool faults = false;
+  /// The procs are on up to 80 hosts, whose connections are reset now and then.
+  bool workers = false;
 };
 
 /// Runs a random program: actors spawn meshes and call slices of each other's, through small
-/// mailboxes. `with_faults` adds stops, cancellations, failing actors, kills, freezes and restarts.
+/// mailboxes.
 ///
-/// It checks that messages are handled in order and at most once (without faults, exactly once),
+/// It checks that messages are handled in order and at most once (between survivors, exactly once),
 /// that mailboxes stay bounded, that every call and stop ends, that each failure reaches its owner
 /// once, and that nothing outlives its owner.
-Outcome run_workload(std::uint64_t seed, bool with_faults);
+Outcome run_workload(std::uint64_t seed, const Conditions& conditions);
 
 }  // namespace monarch::sim

@@ -29,6 +29,8 @@ class CauseOrder {
   /// Gives up what `proc` sent before it died.
   std::vector<Delivery> proc_lost(const ProcId& proc);
 
+  const std::set<ProcId>& suspects() const { return dying_; }
+
  private:
   struct Held {
     Delivery notice;

@@ -6,6 +6,7 @@ namespace monarch {
 
 void LocalActors::spawn(const ProcId& owner, Message message) {
   const InboxId id = message.header.inbox;
+  if (actors_.contains(id)) return;  // it crossed the news of this proc's predecessor's death
   const auto birth = decode<Birth>(message.route);
   const Point point(message.header.rank, birth.view);
   const std::string name = birth.name + (birth.view.labels().empty() ? "" : point.to_string());
@@ -91,7 +92,7 @@ StopRequest LocalActors::for_owned(const Actor* actor) const {
 }
 
 void LocalActors::tell_owner(const Actor& actor, Message message) {
-  if (actor.owner) around_.environment.transmit(*actor.owner, std::move(message));
+  if (actor.owner) around_.transmit(*actor.owner, std::move(message));
 }
 
 void LocalActors::proc_lost(const ProcId& proc) {
@@ -99,6 +100,12 @@ void LocalActors::proc_lost(const ProcId& proc) {
     if (actor.owner != proc) continue;
     actor.owner.reset();
     stop(id, for_owned(nullptr));
+  }
+}
+
+void LocalActors::list_peers(const HostLoss& loss, std::set<ProcId>& found) const {
+  for (const auto& [id, actor] : actors_) {
+    if (actor.owner && loss.covers(actor.owner->host)) found.insert(*actor.owner);
   }
 }
 

@@ -34,6 +34,7 @@ class LocalActors {
   bool any_abandoned() const { return any_abandoned_; }
 
   void proc_lost(const ProcId& proc);
+  void list_peers(const HostLoss& loss, std::set<ProcId>& found) const;
   void tick(Instant now);
 
  private:

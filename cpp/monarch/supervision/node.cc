@@ -10,9 +10,17 @@ Node::Node(Environment& environment, const ProcId& self, IdSource ids, const Lim
 }
 
 void Node::receive(const ProcId& from, Message message) {
+  if ((message.header.flags & kRelayed) == 0) return take(from, std::move(message));
+  const FarEnd sender = take_far_end(message);
+  if (sender.index() != 0) throw Error(Code::protocol, "a message has several senders");
+  take(std::get<ProcId>(sender), std::move(message));
+}
+
+void Node::take(const ProcId& from, Message message) {
   switch (message.header.kind) {
     case Kind::request:
     case Kind::probe:
+    case Kind::marker:
     case Kind::cancel:
       inboxes.receive(from, std::move(message));
       return;
@@ -38,7 +46,43 @@ void Node::receive(const ProcId& from, Message message) {
       causes_.add({from, std::move(message)});
       advance();
       return;
+    case Kind::dying:
+      proc_dying(from);
+      return;
+    case Kind::lost: {
+      const auto why = decode<Failure>(message.route);
+      if (why.restarting) around.transmit(from, {.header = {.kind = Kind::heard}});
+      proc_lost(from, why);
+      return;
+    }
+    case Kind::hosts_lost: {
+      const auto loss = decode<HostLoss>(message.route);
+      if (loss.failure.restarting) around.transmit(from, {.header = {.kind = Kind::heard}});
+      hosts_lost(loss);
+      advance();
+      return;
+    }
+    case Kind::control:
+    case Kind::heard:
+      throw Error(Code::protocol, "a message for a gateway has reached a proc");
   }
+}
+
+Members Node::spawn_procs(InboxId owner, const Members& hosts, const Extent& extent,
+                          control::SpawnProcs request) {
+  control::check_proc_count(extent, hosts.count());
+  Members procs{hosts.at(0).proc.host, around.ids.next<MeshId>(), Shape(extent), kRootInbox,
+                request.restart.restarts_max != 0};
+  if (hosts.count() > 1) {
+    procs.per_host = static_cast<std::uint32_t>(extent.count() / hosts.count());
+    procs.hosts = hosts.view.slice();
+  }
+  request.limits = around.limits;
+  request.owner = around.self;
+  request.procs = procs;
+  placements_.start(request);
+  owned.adopt_procs(owner, std::move(request.name), procs);
+  return procs;
 }
 
 void Node::pass_on(Delivery notice) {
@@ -51,6 +95,41 @@ void Node::pass_on(Delivery notice) {
 }
 
 void Node::proc_lost(const ProcId& proc, const Failure& why) {
+  admit(proc, why);
+  if (proc.mesh == kGatewayMesh && around.is_near(proc.host)) {
+    hosts_lost({proc.host, Ranges(0, kHostsMax).without(Ranges::only(index_of(proc.host))), why});
+  }
+  advance();
+}
+
+void Node::hosts_lost(const HostLoss& loss) {
+  std::set<ProcId> procs;
+  std::set<ProcId> for_good;
+  owned.list_peers(loss, procs, for_good);
+  outbox.list_peers(loss, procs);
+  inboxes.list_peers(loss, procs);
+  actors.list_peers(loss, procs);
+  for (const ProcId& proc : causes_.suspects()) {
+    if (loss.covers(proc.host)) procs.insert(proc);
+  }
+  loss.failure.restarting ? placements_.move_to_spare(loss, for_good) : outbox.gone().lose(loss);
+  for (const ProcId& proc : procs) {
+    Failure why = loss.failure;
+    why.restarting &= !for_good.contains(proc);
+    admit(proc, why);
+  }
+}
+
+void Node::admit(const ProcId& proc, const Failure& why) {
+  const auto due = placements_.admit({proc, why});
+  if (due.empty()) causes_.suspect(proc);
+  for (const control::Loss& loss : due) act_on(loss.proc, loss.failure);
+  if (placements_.spans_hosts(proc.mesh)) {
+    outbox.lanes().pause(proc.mesh, placements_.is_regrouping(proc.mesh));
+  }
+}
+
+void Node::act_on(const ProcId& proc, const Failure& why) {
   // If it was ended for another rank's death, what its actors said since is a consequence of that.
   const bool void_notices = why.restarting && why.cause == Cause::stopped;
   for (Delivery& notice : causes_.proc_lost(proc)) {
@@ -60,7 +139,6 @@ void Node::proc_lost(const ProcId& proc, const Failure& why) {
   inboxes.forget_sender(proc);
   actors.proc_lost(proc);
   owned.proc_lost(proc, why);
-  advance();
 }
 
 void Node::tick() {
@@ -95,6 +173,8 @@ void Node::close(const Failure& why) {
 }
 
 void Node::advance() {
+  outbox.advance();
+  placements_.keep_only([&](MeshId mesh) { return owned.owns(mesh); });
   while (auto notice = causes_.take()) pass_on(std::move(*notice));
   if (!root_stop_ || !root_stop_->done) return;
   actors.stop_all(stop_request_);

@@ -5,6 +5,7 @@
 
 #include "monarch/supervision/cause_order.h"
 #include "monarch/supervision/local_actors.h"
+#include "monarch/supervision/placements.h"
 
 namespace monarch {
 
@@ -22,6 +23,11 @@ class Node {
   void proc_lost(const ProcId& proc, const Failure& why);
   void tick();
 
+  /// Starts `extent.count()` procs, as many on each of `hosts`, and returns at once. It fills in
+  /// the request's limits, owner and procs. Throws if the mesh is empty or too large.
+  Members spawn_procs(InboxId owner, const Members& hosts, const Extent& extent,
+                      control::SpawnProcs request);
+
   /// A request with the configured time-out.
   StopRequest stop_request(std::string reason) const;
   /// Stops what the root actor owns, then the remaining actors. When nothing is left, the root
@@ -38,10 +44,15 @@ class Node {
   LocalActors actors{around, inboxes, owned};
 
  private:
+  void take(const ProcId& from, Message message);
+  void hosts_lost(const HostLoss& loss);
+  void admit(const ProcId& proc, const Failure& why);
+  void act_on(const ProcId& proc, const Failure& why);
   void pass_on(Delivery notice);
   void advance();
 
   CauseOrder causes_{around.environment};
+  Placements placements_{around};
   StopRequest stop_request_;
   std::shared_ptr<Call> root_stop_;
 };

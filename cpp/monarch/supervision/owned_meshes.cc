@@ -27,13 +27,24 @@ OwnedMeshes::Mesh& OwnedMeshes::add(InboxId owner, Birth birth, const Members& m
 }
 
 void OwnedMeshes::adopt_procs(InboxId owner, std::string name, const Members& procs) {
-  add(owner, {std::move(name), "", procs.view.extent()}, procs);
-  for (Index i = 0; i < procs.count(); ++i) watch(procs.at(i));
+  Mesh& mesh = add(owner, {std::move(name), "", procs.view.extent()}, procs);
+  count_out_the_lost(mesh);
+  if (procs.per_host == 0) watch(procs);
+  advance();
 }
 
-// Any message makes the environment report a proc's end. This one's reply is ignored.
-void OwnedMeshes::watch(const Address& root) {
-  around_.environment.transmit(root.proc, {.header = {.kind = Kind::probe}});
+// A link makes the environment report a proc's end even if its agent dies. The reply is ignored.
+void OwnedMeshes::watch(const Members& procs) {
+  if (around_.is_near(procs.host)) around_.transmit(procs, {.header = {.kind = Kind::probe}});
+}
+
+void OwnedMeshes::count_out_the_lost(Mesh& mesh) {
+  for (const auto& [span, why] : outbox_.gone().lost_procs(mesh.members)) {
+    for (Index i = span.begin; i < span.end; ++i) {
+      if (!mesh.is_procs()) report(mesh, i, *why);
+      mark_gone(mesh, i);
+    }
+  }
 }
 
 InboxId OwnedMeshes::spawn_actors(InboxId owner, std::string name, std::string type, Members procs,
@@ -43,38 +54,51 @@ InboxId OwnedMeshes::spawn_actors(InboxId owner, std::string name, std::string t
   procs.inbox = around_.ids.next<InboxId>();
   Mesh& mesh = add(owner, {std::move(name), std::move(type), procs.view.extent()}, procs);
   if (procs.restartable) mesh.constructor = constructor;
-  for (Index i = 0; i < procs.count(); ++i) {
-    if (const Failure* why = outbox_.why_lost(procs.at(i).proc)) {
-      report(mesh, i, *why);
-      mark_gone(mesh, i);
-    } else {
-      send_spawn(mesh, i, constructor);
-    }
-  }
+  count_out_the_lost(mesh);
+  send_to_the_rest(mesh, spawn_message(mesh, constructor));
   advance();
   return procs.inbox;
 }
 
-void OwnedMeshes::send_spawn(const Mesh& mesh, Index position, const Buffer& constructor) {
-  around_.environment.transmit(mesh.members.at(position).proc,
-                               {.header = {.kind = Kind::spawn,
-                                           .flags = kSharedBody,
-                                           .rank = static_cast<std::uint32_t>(position),
-                                           .inbox = mesh.members.inbox},
-                                .route = encode(mesh.birth),
-                                .body = constructor});
+Message OwnedMeshes::spawn_message(const Mesh& mesh, const Buffer& constructor) {
+  return {.header = {.kind = Kind::spawn, .flags = kSharedBody, .inbox = mesh.members.inbox},
+          .route = encode(mesh.birth),
+          .body = constructor};
 }
 
-std::shared_ptr<Call> OwnedMeshes::stop(OwnedId id, const StopRequest& request) {
-  std::vector<OwnedId> ids;
-  if (const Mesh* target = find(meshes_, id)) {
-    for (const auto& [other, mesh] : meshes_) {
-      const bool on_it = target->is_procs() && mesh.members.mesh == target->members.mesh &&
-                         mesh.owner == target->owner;
-      if (other == id || on_it) ids.push_back(other);
-    }
+Message OwnedMeshes::stop_message(const Mesh& mesh, const StopRequest& request) {
+  return {.header = {.kind = mesh.is_procs() ? Kind::stop_proc : Kind::stop,
+                     .inbox = mesh.members.inbox},
+          .route = encode(request)};
+}
+
+void OwnedMeshes::send(const Mesh& mesh, Index position, Message message) {
+  message.header.rank = static_cast<std::uint32_t>(position);
+  around_.transmit(mesh.members.at(position).proc, std::move(message));
+}
+
+// A cast also goes to those that are gone, where it does nothing.
+void OwnedMeshes::send_to_the_rest(const Mesh& mesh, const Message& message) {
+  if (around_.needs_cast(mesh.members)) return around_.transmit(mesh.members, message);
+  for (Index i = 0; i < mesh.members.count(); ++i) {
+    if (mesh.health[i] != Health::gone) send(mesh, i, message);
   }
-  return stop_in_turn(std::move(ids), request);
+}
+
+std::shared_ptr<Call> OwnedMeshes::stop(const std::vector<OwnedId>& targets,
+                                        const StopRequest& request, std::function<void()> then) {
+  std::vector<OwnedId> ids;
+  for (const auto& entry : meshes_) {
+    const Mesh& mesh = entry.second;
+    const bool wanted = std::ranges::any_of(targets, [&](OwnedId id) {
+      const Mesh* target = find(meshes_, id);
+      return target == &mesh ||
+             (target != nullptr && target->is_procs() &&
+              mesh.members.mesh == target->members.mesh && mesh.owner == target->owner);
+    });
+    if (wanted) ids.push_back(entry.first);
+  }
+  return stop_in_turn(std::move(ids), request, std::move(then));
 }
 
 std::shared_ptr<Call> OwnedMeshes::stop_all(InboxId owner, const StopRequest& request) {
@@ -82,15 +106,16 @@ std::shared_ptr<Call> OwnedMeshes::stop_all(InboxId owner, const StopRequest& re
   for (const auto& [id, mesh] : meshes_) {
     if (mesh.owner == owner) ids.push_back(id);
   }
-  // Procs go last: an actor that is still stopping may own actors on newer procs.
-  std::stable_partition(ids.begin(), ids.end(),
-                        [&](OwnedId id) { return meshes_.at(id).is_procs(); });
   return stop_in_turn(std::move(ids), request);
 }
 
 // Stops the last of `ids` first.
 std::shared_ptr<Call> OwnedMeshes::stop_in_turn(std::vector<OwnedId> ids,
-                                                const StopRequest& request) {
+                                                const StopRequest& request,
+                                                std::function<void()> then) {
+  // Procs go last: an actor that is still stopping may own actors on newer procs.
+  std::stable_partition(ids.begin(), ids.end(),
+                        [&](OwnedId id) { return meshes_.at(id).is_procs(); });
   const Instant deadline = around_.environment.now() + request.timeout + kStopSlack;
   for (std::size_t i = 0; i < ids.size(); ++i) {
     Mesh& mesh = meshes_.at(ids[i]);
@@ -108,7 +133,7 @@ std::shared_ptr<Call> OwnedMeshes::stop_in_turn(std::vector<OwnedId> ids,
   }
   auto call = std::make_shared<Call>();
   call->id = around_.ids.next<CallId>();
-  stops_.push_back({call, std::move(ids)});
+  stops_.push_back({call, std::move(ids), std::move(then)});
   advance();
   return call;
 }
@@ -125,7 +150,7 @@ void OwnedMeshes::abandon(InboxId owner, const StopRequest& request) {
 void OwnedMeshes::decide_to_stop(Mesh& mesh, const StopRequest& request) {
   mesh.phase = Phase::waiting_its_turn;
   mesh.stop = request;
-  if (mesh.is_procs()) around_.environment.end_procs(mesh.members.host, mesh.members.mesh, false);
+  if (mesh.is_procs()) around_.tell_agents(mesh.members, control::EndProcs{mesh.members.mesh});
 }
 
 void OwnedMeshes::hasten(Mesh& mesh, const StopRequest& request) {
@@ -147,18 +172,8 @@ void OwnedMeshes::begin_stop(Mesh& mesh) {
   mesh.deadline = mesh.phase == Phase::stopping ? std::min(mesh.deadline, deadline) : deadline;
   mesh.phase = Phase::stopping;
   around_.environment.tick_by(mesh.deadline);
-  for (Index i = 0; i < mesh.members.count(); ++i) {
-    if (mesh.health[i] != Health::gone) send_stop(mesh, i, mesh.stop);
-  }
-}
-
-void OwnedMeshes::send_stop(const Mesh& mesh, Index position, const StopRequest& request) {
-  const Address member = mesh.members.at(position);
-  mesh.is_procs() ? outbox_.lanes().flush_all(member.proc) : outbox_.lanes().flush(member);
-  around_.environment.transmit(
-      member.proc,
-      {.header = {.kind = mesh.is_procs() ? Kind::stop_proc : Kind::stop, .inbox = member.inbox},
-       .route = encode(request)});
+  outbox_.lanes().flush(mesh.members);
+  send_to_the_rest(mesh, stop_message(mesh, mesh.stop));
 }
 
 void OwnedMeshes::receive(const ProcId& from, const Message& message) {
@@ -201,6 +216,15 @@ void OwnedMeshes::proc_lost(const ProcId& proc, const Failure& why) {
   advance();
 }
 
+void OwnedMeshes::list_peers(const HostLoss& loss, std::set<ProcId>& found,
+                             std::set<ProcId>& for_good) const {
+  for (const auto& [id, mesh] : meshes_) {
+    const bool ending = mesh.is_procs() && mesh.phase != Phase::running;
+    loss.list(mesh.members, found);
+    if (ending || !mesh.members.restartable) loss.list(mesh.members, for_good);
+  }
+}
+
 // Brings a replacement to where its predecessor was.
 void OwnedMeshes::restore(Mesh& mesh, Index position, const Failure& why) {
   if (mesh.is_procs()) {
@@ -208,13 +232,13 @@ void OwnedMeshes::restore(Mesh& mesh, Index position, const Failure& why) {
       around_.environment.warn("restarting: " + why.report);
       notify_owner(mesh, position, why);
     }
-    if (mesh.phase == Phase::stopping) return send_stop(mesh, position, mesh.stop);
-    watch(mesh.members.at(position));
+    if (mesh.phase == Phase::stopping) return send(mesh, position, stop_message(mesh, mesh.stop));
+    watch(Members::only(mesh.members.at(position)));
   } else if (mesh.health[position] == Health::alive && mesh.phase != Phase::stopping) {
-    send_spawn(mesh, position, mesh.constructor);
+    send(mesh, position, spawn_message(mesh, mesh.constructor));
   } else {
     mark_gone(mesh, position);
-    send_stop(mesh, position, {"it had ended before its proc restarted"});
+    send(mesh, position, stop_message(mesh, {"it had ended before its proc restarted"}));
   }
 }
 
@@ -252,6 +276,7 @@ void OwnedMeshes::advance() {
       return false;
     }
     stop.call->done = true;
+    if (stop.then) stop.then();
     around_.environment.notify(signal_of(stop.call->id));
     return true;
   });
@@ -268,7 +293,7 @@ void OwnedMeshes::tick(Instant now) {
         around_.environment.warn(text("killing ", mesh.remaining, " procs of '", mesh.birth.name,
                                       "' that did not exit in time (see process_exit_timeout)"));
       }
-      around_.environment.end_procs(mesh.members.host, mesh.members.mesh, true);
+      around_.tell_agents(mesh.members, control::EndProcs{mesh.members.mesh, true});
       mesh.deadline = kNever;
     } else {
       mesh.remaining = 0;  // their procs are frozen

@@ -24,7 +24,7 @@ class OwnedMeshes {
   OwnedMeshes(Surroundings& around, Inboxes& inboxes, Outbox& outbox)
       : around_(around), inboxes_(inboxes), outbox_(outbox) {}
 
-  /// Takes charge of procs that the host agent has been asked to start.
+  /// Takes charge of procs that host agents have been asked to start.
   void adopt_procs(InboxId owner, std::string name, const Members& procs);
   /// Creates an actor on each of `procs` from `constructor`, and returns their inbox.
   InboxId spawn_actors(InboxId owner, std::string name, std::string type, Members procs,
@@ -34,7 +34,8 @@ class OwnedMeshes {
   /// the other, so that a cleanup can still use the meshes that its actor was given; once the
   /// time-out has passed, the rest stop together. Stopping procs stops the actors on them.
   /// Asking again can shorten the time-out.
-  std::shared_ptr<Call> stop(OwnedId id, const StopRequest& request);
+  std::shared_ptr<Call> stop(const std::vector<OwnedId>& targets, const StopRequest& request,
+                             std::function<void()> then = {});
   std::shared_ptr<Call> stop_all(InboxId owner, const StopRequest& request);
   /// For an owner that has ended: nothing waits its turn.
   void abandon(InboxId owner, const StopRequest& request);
@@ -46,6 +47,8 @@ class OwnedMeshes {
   /// For a `failed` or `finished`.
   void receive(const ProcId& from, const Message& message);
   void proc_lost(const ProcId& proc, const Failure& why);
+  /// `for_good` gets those that a spare would not bring back.
+  void list_peers(const HostLoss& loss, std::set<ProcId>& found, std::set<ProcId>& for_good) const;
   void tick(Instant now);
 
  private:
@@ -68,16 +71,21 @@ class OwnedMeshes {
   struct Stop {
     std::shared_ptr<Call> call;
     std::vector<OwnedId> meshes;
+    std::function<void()> then;
   };
 
   Mesh& add(InboxId owner, Birth birth, const Members& members);
-  std::shared_ptr<Call> stop_in_turn(std::vector<OwnedId> ids, const StopRequest& request);
-  void watch(const Address& root);
+  std::shared_ptr<Call> stop_in_turn(std::vector<OwnedId> ids, const StopRequest& request,
+                                     std::function<void()> then = {});
+  void watch(const Members& procs);
+  void count_out_the_lost(Mesh& mesh);
   void decide_to_stop(Mesh& mesh, const StopRequest& request);
   void hasten(Mesh& mesh, const StopRequest& request);
   void begin_stop(Mesh& mesh);
-  void send_spawn(const Mesh& mesh, Index position, const Buffer& constructor);
-  void send_stop(const Mesh& mesh, Index position, const StopRequest& request);
+  static Message spawn_message(const Mesh& mesh, const Buffer& constructor);
+  static Message stop_message(const Mesh& mesh, const StopRequest& request);
+  void send(const Mesh& mesh, Index position, Message message);
+  void send_to_the_rest(const Mesh& mesh, const Message& message);
   void restore(Mesh& mesh, Index position, const Failure& why);
   void notify_owner(const Mesh& mesh, Index position, const Failure& why);
   bool report(Mesh& mesh, Index position, const Failure& why);

@@ -17,6 +17,14 @@ thread_local Instant no_polling_until;
 
 }  // namespace
 
+Instant yield_briefly(Instant now) {
+  if (now < no_polling_until) return kNever;
+  sched_yield();
+  const Instant after = Clock::now();
+  if (after - now > kSlowYield) no_polling_until = after + kPollingPause;
+  return after;
+}
+
 unsigned Board::group_of(const ProcId& sender) {
   return (static_cast<std::uint64_t>(sender.mesh) * 17 + sender.rank) % kGroups;
 }
@@ -27,9 +35,13 @@ Board::Board(const Fd& memory) : mapping_(memory, sizeof(Page)) {}
 
 void Board::announce(unsigned group) { page().news.fetch_or(1ULL << group); }
 
-bool Board::ring_if_awaited(Signal signal) {
-  if (bell(signal).sleepers.load() != 0) ring(signal);
-  return bell(signal).watchers.load() != 0;
+bool Board::ring_if_awaited(std::optional<Signal> signal) {
+  if (const Attention attention = page().attention; attention != Attention::by_signal) {
+    return attention == Attention::asleep;
+  }
+  if (!signal) return true;
+  if (bell(*signal).sleepers.load() != 0) ring(*signal);
+  return bell(*signal).watchers.load() != 0;
 }
 
 std::uint64_t Board::take_news() { return page().news.load() == 0 ? 0 : page().news.exchange(0); }
@@ -42,11 +54,8 @@ void Board::ring(Signal signal) {
 
 bool Board::poll(Signal signal, std::uint32_t epoch, Instant until) const {
   const Bell& watched = bell(signal);
-  for (Instant now = Clock::now(); now < until && now >= no_polling_until;) {
+  for (Instant now = Clock::now(); now < until; now = yield_briefly(now)) {
     if (page().news.load() != 0 || watched.epoch.load() != epoch) return true;
-    sched_yield();
-    const Instant before = std::exchange(now, Clock::now());
-    if (now - before > kSlowYield) no_polling_until = now + kPollingPause;
   }
   return false;
 }

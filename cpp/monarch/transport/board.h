@@ -3,12 +3,17 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <optional>
 
 #include "monarch/base/ids.h"
 #include "monarch/base/time.h"
 #include "monarch/io/fd.h"
 
 namespace monarch {
+
+/// One step of polling: lets other threads run, and returns the time. Returns `kNever` instead
+/// while other work needs the core, when a sleeping thread is woken sooner than a polling one.
+Instant yield_briefly(Instant now);
 
 /// One page for each proc, mapped by all its peers, on which they announce messages and wake the
 /// one thread that waits for each. Nothing here is a lock, so any process may die at any moment.
@@ -19,6 +24,9 @@ class Board {
   static constexpr unsigned kGroups = 64;
   static unsigned group_of(const ProcId& sender);
 
+  /// A gateway has no threads that wait for signals. Its one thread is either awake or asleep.
+  enum class Attention : std::uint8_t { by_signal, awake, asleep };
+
   static Fd make_memory();
   explicit Board(const Fd& memory);
 
@@ -26,9 +34,9 @@ class Board {
 
   /// Says that a link of `group` has news.
   void announce(unsigned group);
-  /// Call after `announce`. Wakes the threads that sleep on `signal`, and returns true if an event
-  /// loop watches it, which only the owner's I/O thread can wake.
-  bool ring_if_awaited(Signal signal);
+  /// Call after `announce`. Wakes the threads that sleep on `signal`, and returns true if the
+  /// owner's I/O thread must be woken: for no signal, or for one that an event loop watches.
+  bool ring_if_awaited(std::optional<Signal> signal);
 
   // For the owner.
 
@@ -42,6 +50,8 @@ class Board {
   bool poll(Signal signal, std::uint32_t epoch, Instant until) const;
   bool sleep(Signal signal, std::uint32_t epoch, Instant deadline);
   void add_watchers(Signal signal, int count);
+  /// Look for news once more between `asleep` and going to sleep.
+  void set_attention(Attention attention) { page().attention = attention; }
 
  private:
   // Signals share bells, so a wake-up may be for somebody else.
@@ -52,6 +62,7 @@ class Board {
   };
   struct Page {
     alignas(64) std::atomic<std::uint64_t> news;
+    std::atomic<Attention> attention;
     alignas(64) std::array<Bell, 331> bells;
   };
 

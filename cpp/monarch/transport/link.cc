@@ -80,9 +80,8 @@ bool LinkWriter::write(Outgoing& outgoing) {
     }
   }
   ring_->publish();
-  const auto signal = awaited_as(outgoing.preamble.header);
   if (board_) board_->announce(group_);
-  if (!board_ || !signal || board_->ring_if_awaited(*signal)) poke();
+  if (!board_ || board_->ring_if_awaited(awaited_as(outgoing.preamble.header))) poke();
   return true;
 }
 

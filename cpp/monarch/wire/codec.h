@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "monarch/base/error.h"
+#include "monarch/base/ranges.h"
 #include "monarch/base/time.h"
 #include "monarch/shape/shape.h"
 
@@ -18,7 +19,7 @@ namespace monarch {
 static_assert(std::endian::native == std::endian::little, "numbers are sent as they lie in memory");
 
 /// Changes whenever any format does. Processes of different versions refuse each other.
-inline constexpr std::uint32_t kWireVersion = 1;
+inline constexpr std::uint32_t kWireVersion = 2;
 
 template <class T>
 concept Scalar = std::is_arithmetic_v<T> || std::is_enum_v<T> || std::is_same_v<T, Duration>;
@@ -60,6 +61,16 @@ class Writer {
     put(extent.labels());
     put(extent.sizes());
   }
+  void put(const Slice& slice) {
+    put(slice.offset());
+    put(slice.sizes());
+    put(slice.strides());
+  }
+  void put(const Shape& shape) {
+    put(shape.extent().labels());
+    put(shape.slice());
+  }
+  void put(const Ranges& ranges) { put(ranges.spans()); }
 
  private:
   std::string bytes_;
@@ -117,6 +128,16 @@ class Reader {
   void read(Extent& extent) {
     auto labels = get<Labels>();
     extent = {std::move(labels), get<Indices>()};
+  }
+  void read(Slice& slice) { slice = {get<Index>(), get<Indices>(), get<Indices>()}; }
+  void read(Shape& shape) { shape = {get<Labels>(), get<Slice>()}; }
+  void read(Ranges& ranges) {
+    for (const auto [begin, end] : get<std::vector<Ranges::Span>>()) {
+      if (begin >= end || (!ranges.empty() && begin <= ranges.spans().back().end)) {
+        throw Error(Code::protocol, "a set of ranges is out of order");
+      }
+      ranges.add(begin, end);
+    }
   }
 
   std::string_view rest_;

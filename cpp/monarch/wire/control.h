@@ -10,6 +10,7 @@
 #include "monarch/base/limits.h"
 #include "monarch/shape/extent.h"
 #include "monarch/wire/failure.h"
+#include "monarch/wire/key.h"
 
 // What a proc and a host agent say to each other, over a Unix socket.
 namespace monarch::control {
@@ -17,9 +18,6 @@ namespace monarch::control {
 /// Tells a started process which descriptor leads to its agent.
 inline constexpr const char* kDescriptorVariable = "MONARCH_CONTROL_FD";
 inline constexpr int kDescriptor = 3;
-
-/// The controller is rank 0 of this mesh of its host.
-inline constexpr MeshId kControllerMesh{1};
 
 /// Linux's list syntax, such as "0-3,8". Empty means unbound.
 struct Binding {
@@ -30,6 +28,8 @@ struct Binding {
   MONARCH_FIELDS(cpus, cpu_nodes, memory_nodes)
 };
 
+/// For another host, `environment` is added to the worker's, and the worker fills in whatever is
+/// empty of the program, the first two arguments and the directory.
 struct Command {
   std::string program;
   std::vector<std::string> arguments;    // from argv[0]
@@ -75,16 +75,41 @@ struct Hello {
 };
 
 struct SpawnProcs {
-  MeshId mesh{};
   std::string name;
-  Extent extent;
-  std::vector<Command> commands;  // one for all ranks, or one for each
+  std::vector<Command> commands;  // which the ranks take in turn
   Limits limits;
   std::string setup;  // for the procs' program; the runtime does not read it
   Restart restart;
   OutputOptions output;
+  ProcId owner;
+  Members procs;            // of which an agent starts those on its host
+  std::uint32_t round = 0;  // how often the ranks have restarted together
 
-  MONARCH_FIELDS(mesh, name, extent, commands, limits, setup, restart, output)
+  MONARCH_FIELDS(name, commands, limits, setup, restart, output, owner, procs, round)
+};
+
+/// A rank on another host has died, in a mesh whose ranks restart together.
+struct Regroup {
+  MeshId mesh{};
+  std::uint32_t round = 0;  // which it ends. A host that has ended it already does nothing
+  std::string reason;
+
+  MONARCH_FIELDS(mesh, round, reason)
+};
+
+/// For a spare: the members that its predecessor held are not replaced.
+struct Bury {
+  Members procs;
+  Failure failure;
+
+  MONARCH_FIELDS(procs, failure)
+};
+
+/// From a gateway: the mesh's owner has ended.
+struct Orphan {
+  MeshId mesh{};
+
+  MONARCH_FIELDS(mesh)
 };
 
 /// Carries a link's descriptors, to the agent and on to `to`. Each end is told when the other ends.
@@ -111,7 +136,7 @@ struct Leaving {
 
 /// The mesh is stopping, so nothing in it is restarted any more.
 struct EndProcs {
-  MeshId mesh{};
+  std::optional<MeshId> mesh;  // without one, all
   bool by_force = false;
 
   MONARCH_FIELDS(mesh, by_force)
@@ -128,11 +153,10 @@ struct EndProc {
 /// Answered with `Done`.
 struct SignalProcs {
   CallId call{};
-  MeshId mesh{};
-  Indices ranks;
+  Members procs;
   std::int32_t signal = 0;
 
-  MONARCH_FIELDS(call, mesh, ranks, signal)
+  MONARCH_FIELDS(call, procs, signal)
 };
 
 /// From the controller. Answered with an `Output`, behind all that the procs have written.
@@ -158,8 +182,62 @@ struct Warn {
   MONARCH_FIELDS(line)
 };
 
-using ToAgent = std::variant<Hello, SpawnProcs, Dial, Heard, Leaving, EndProcs, EndProc,
-                             SignalProcs, FlushOutput, MergeLines, Warn>;
+/// Another host's output, for the controller's agent. Answered with `Done` when it has room again.
+struct Show {
+  CallId call{};
+  HostId host{};
+  bool is_error = false;
+  std::string text;
+
+  MONARCH_FIELDS(call, host, is_error, text)
+};
+
+using ToAgent = std::variant<Hello, SpawnProcs, Regroup, Bury, Orphan, Dial, Heard, Leaving,
+                             EndProcs, EndProc, SignalProcs, FlushOutput, MergeLines, Warn, Show>;
+
+/// Workers that were attached together, which have a tree of their own.
+struct Group {
+  HostIndex first = 0;
+  HostIndex count = 0;
+  HostIndex via = 0;      // the host above its tree
+  std::string addresses;  // one on each line
+  HostIndex spares = 0;   // the last of `count`
+  Duration liveness_timeout{};
+  Duration attach_timeout{};
+
+  MONARCH_FIELDS(first, count, via, addresses, spares, liveness_timeout, attach_timeout)
+};
+
+/// From the controller to its own gateway, as is the next.
+struct Attach {
+  Group group;
+  Key key;
+
+  MONARCH_FIELDS(group, key)
+};
+
+struct Release {
+  Ranges hosts;
+  Failure failure;
+
+  MONARCH_FIELDS(hosts, failure)
+};
+
+/// The worker exits once it has been released.
+struct Retire {
+  MONARCH_FIELDS()
+};
+
+using ToGateway = std::variant<ToAgent, Attach, Release, Retire>;
+
+/// What a gateway is started with.
+struct GatewaySetup {
+  std::string language;  // such as "Python 3.12". A worker takes only controllers of its own
+  Command command;       // that starts a proc here
+  Key key;               // a worker's
+
+  MONARCH_FIELDS(language, command, key)
+};
 
 /// The first packet that a proc gets. It carries the descriptor of its black box.
 struct Welcome {
@@ -216,12 +294,17 @@ inline std::string socket_name(HostId host) {
   return "monarch-" + std::to_string(static_cast<std::uint64_t>(host));
 }
 
-/// Throws unless one host can be asked for this many procs.
-inline void check_proc_count(const Extent& extent) {
+/// Throws unless each of `hosts` can be asked for its share of these procs.
+inline void check_proc_count(const Extent& extent, Index hosts = 1) {
   constexpr Index kProcsMax = 1024;
-  if (extent.count() >= 1 && extent.count() <= kProcsMax) return;
-  throw Error(Code::invalid_argument, "a mesh of ", extent.to_string(), " has ", extent.count(),
-              " procs, but a host takes 1 to ", kProcsMax, " for each mesh");
+  const Index each = extent.count() / hosts;
+  if (each < 1 || each > kProcsMax) {
+    throw Error(Code::invalid_argument, "a mesh of ", extent.to_string(), " has ", each,
+                " procs on each host, but a host takes 1 to ", kProcsMax, " for each mesh");
+  }
+  if (extent.count() > INT32_MAX) {
+    throw Error(Code::invalid_argument, "a mesh takes at most ", INT32_MAX, " procs");
+  }
 }
 
 }  // namespace monarch::control

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 
-#include "monarch/base/fields.h"
+#include "monarch/wire/members.h"
 
 namespace monarch {
 
@@ -29,6 +30,26 @@ struct Failure {
   bool restarting = false;
 
   MONARCH_FIELDS(cause, report, summary, host, pid, signal, exit_code, last_output, restarting)
+};
+
+/// The end of whole hosts, and of every proc on them. With `failure.restarting`, a spare has taken
+/// the host's place.
+struct HostLoss {
+  HostId job{};
+  Ranges hosts;
+  Failure failure;
+
+  bool covers(HostId host) const { return of_one_job(job, host) && hosts.contains(index_of(host)); }
+  Ranges positions_in(const Members& members) const {
+    return of_one_job(job, members.host) ? members.on(hosts) : Ranges();
+  }
+  void list(const Members& members, std::set<ProcId>& found) const {
+    const Ranges positions = positions_in(members);
+    for (const auto [begin, end] : positions.spans()) {
+      for (Index i = begin; i < end; ++i) found.insert(members.at(i).proc);
+    }
+  }
+  MONARCH_FIELDS(job, hosts, failure)
 };
 
 }  // namespace monarch

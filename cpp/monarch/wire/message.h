@@ -3,19 +3,20 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <variant>
 
 #include "monarch/base/buffer.h"
 #include "monarch/base/error.h"
 #include "monarch/base/ids.h"
 #include "monarch/base/time.h"
-#include "monarch/shape/extent.h"
+#include "monarch/wire/members.h"
 
 namespace monarch {
 
 /// What procs say to each other. Only `request` needs credit.
 enum class Kind : std::uint8_t {
   request,    // to an actor (route: Route) or a channel (no route)
-  reply,      // to a call
+  reply,      // to a call. With `mark`, the same from that many ranks, starting at `rank`
   credit,     // the inbox has been read up to `mark`
   cancel,     // the caller no longer wants `call`
   probe,      // reply once the inbox exists, with a line on what it is doing
@@ -26,7 +27,14 @@ enum class Kind : std::uint8_t {
   stop_proc,  // route: StopRequest
   failed,     // to an owner (route: Failure)
   finished,   // to an owner: the actor has cleaned up
-  last = finished,
+  marker,     // reply once all mail before it has been read
+  control,    // to a gateway (body: control::ToGateway)
+  // The news that a host's agent gives directly, for procs on other hosts:
+  dying,       // the sender has closed its links
+  lost,        // the sender has ended (route: Failure)
+  hosts_lost,  // from a gateway (route: HostLoss)
+  heard,       // answers either if there is a replacement: earlier messages were not meant for it
+  last = heard,
 };
 
 enum class Status : std::uint8_t {
@@ -45,6 +53,8 @@ inline constexpr std::uint16_t kSharedBody = 2;
 inline constexpr std::uint16_t kReturnable = 4;
 /// On a reply: the endpoint printed, so the controller shows that before it goes on.
 inline constexpr std::uint16_t kPrinted = 8;
+/// Between a proc and its gateway: the route also names the far end.
+inline constexpr std::uint16_t kRelayed = 16;
 
 struct Header {
   Kind kind = Kind::request;
@@ -55,6 +65,8 @@ struct Header {
   CallId call = kNoCall;
   InboxId sender{};
   std::uint64_t mark = 0;  // if not 0, send it back as credit on reading this message
+
+  MONARCH_FIELDS(kind, status, flags, rank, inbox, call, sender, mark)
 };
 
 struct Message {
@@ -62,6 +74,12 @@ struct Message {
   std::string route;  // small, and read by the runtime
   Buffer body;        // the user's
 };
+
+/// On the way out, the receivers; on the way in, the sender.
+using FarEnd = std::variant<ProcId, Members>;
+Message relayed(FarEnd far_end, Message message);
+/// Undoes `relayed`. Throws `Error` if the route is malformed.
+FarEnd take_far_end(Message& message);
 
 inline constexpr std::uint32_t kRouteBytesMax = 16U << 20U;
 /// Longer reports and reasons are cut, so that every route fits.

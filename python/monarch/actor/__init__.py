@@ -20,6 +20,8 @@ from monarch.actor._process import shutdown_context
 from monarch.actor._restart import Restart
 from monarch.actor._root import get_or_spawn_controller
 from monarch.actor._value_mesh import ValueMesh
+from monarch.actor._worker_loop import hosts_from_config, run_worker_loop_forever
+from monarch.actor._workers import attach, attach_to_workers, enable_transport
 from monarch.config import ChannelTransport
 
 #: Hears of each failure in a mesh that the controller owns. Assign your own: returning handles the
@@ -51,6 +53,8 @@ __all__ = [
     "Uid",
     "ValueMesh",
     "as_endpoint",
+    "attach",
+    "attach_to_workers",
     "concurrent_endpoint",
     "config",
     "context",
@@ -58,8 +62,11 @@ __all__ = [
     "current_rank",
     "current_size",
     "default_bootstrap_cmd",
+    "enable_transport",
     "endpoint",
     "get_or_spawn_controller",
+    "hosts_from_config",
+    "run_worker_loop_forever",
     "send",
     "shutdown_context",
     "this_host",

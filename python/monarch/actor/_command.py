@@ -4,9 +4,15 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from monarch import _bootstrap, _native
 from monarch._native import Extent, Point
+
+if TYPE_CHECKING:
+    from monarch.actor._key import Key
+
+HOST_PROGRAM = os.path.join(os.path.dirname(_native.__file__), "monarch-host")
 
 # Each key of `proc_bind`, and what it sets. Of two that set the same, the later wins.
 _BINDINGS = {
@@ -36,36 +42,67 @@ def default_bootstrap_cmd() -> BootstrapCommand:
 
 def plan(
     extent: Extent,
-    environment: dict[str, str],
+    per_host: int,
+    environment: dict[str, str] | None,
+    python: str | None,
     command: BootstrapCommand | Callable[[Point], BootstrapCommand] | None,
     proc_bind: Sequence[Mapping[str, str]] | None,
     preload: Sequence[str],
 ) -> list[_native.Command]:
-    """One command for all the procs of `extent`, or one for each.
+    """The commands that the procs of `extent` take in turn.
 
     They are forked from a template, unless something has to be in place before Python starts.
+    Without an `environment` they are for workers, which have their own, and their own interpreter.
     """
     if isinstance(preload, str) or not all(_is_module_name(name) for name in preload):
         raise ValueError(f'preload takes a list of module names such as ["torch"], not {preload!r}')
-    if proc_bind is not None and len(proc_bind) != extent.nelements:
-        raise ValueError(f"proc_bind has {len(proc_bind)} entries for {extent.nelements} procs")
+    if proc_bind is not None and len(proc_bind) != per_host:
+        raise ValueError(f"proc_bind has {len(proc_bind)} entries for {per_host} procs on a host")
     path = (os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
-    environment = environment | {_bootstrap.PATH_VARIABLE: "\n".join([sys.executable, *path])}
-    if command is None and proc_bind is None:
-        environment[_bootstrap.PRELOAD_VARIABLE] = "\n".join(preload)
-        return [_encode(default_bootstrap_cmd(), environment, {}, is_template=True)]
+    variables = {
+        **(environment or {}),
+        _bootstrap.PATH_VARIABLE: "\n".join([sys.executable, *path]),
+    }
+    is_template = command is None and proc_bind is None
+    if is_template:
+        variables[_bootstrap.PRELOAD_VARIABLE] = "\n".join(preload)
+    default = replace(default_bootstrap_cmd(), program=python or sys.executable)
     commands = []
-    for rank in range(extent.nelements):
-        own = (
-            command(Point(rank, extent))
-            if callable(command)
-            else command or default_bootstrap_cmd()
-        )
+    for rank in range(extent.nelements if callable(command) else len(proc_bind or [{}])):
+        own = command(Point(rank, extent)) if callable(command) else command or default
         if not isinstance(own, BootstrapCommand):
             raise TypeError(f"bootstrap_command must give a BootstrapCommand, not {own!r}")
-        binding = proc_bind[rank] if proc_bind else {}
-        commands.append(_encode(own, environment | own.env, binding, is_template=False))
+        if environment is None:
+            own = _left_to_the_worker(own)
+        directory = b"" if environment is None else _directory()
+        binding = proc_bind[rank % per_host] if proc_bind else {}
+        commands.append(_encode(own, variables | own.env, directory, binding, is_template))
     return commands
+
+
+def _left_to_the_worker(command: BootstrapCommand) -> BootstrapCommand:
+    args = list(command.args)
+    if args[:1] == [_bootstrap.__file__]:
+        args[0] = ""
+    program = "" if command.program == sys.executable else command.program
+    return replace(command, program=program, args=args)
+
+
+def gateway_setup(worker_key: "Key | None") -> _native.GatewaySetup:
+    """How this machine starts a proc for another."""
+    directory = _directory()
+    environment = dict(os.environ)
+    if worker_key:
+        environment[_bootstrap.WORKER_VARIABLE] = os.fsdecode(directory)
+    return _native.GatewaySetup(
+        f"Python {sys.version_info.major}.{sys.version_info.minor}",
+        _encode(default_bootstrap_cmd(), environment, directory, {}, is_template=False),
+        native_key(worker_key) if worker_key else None,
+    )
+
+
+def native_key(key: "Key") -> _native.Key:
+    return _native.Key(key.secret, key.fingerprint, os.fsencode(key.origin))
 
 
 def _is_module_name(name: object) -> bool:
@@ -75,6 +112,7 @@ def _is_module_name(name: object) -> bool:
 def _encode(
     command: BootstrapCommand,
     environment: dict[str, str],
+    directory: bytes,
     binding: Mapping[str, str],
     is_template: bool,
 ) -> _native.Command:
@@ -92,7 +130,7 @@ def _encode(
         _bytes(command.program),
         [_bytes(word) for word in [command.arg0 or command.program, *command.args]],
         [_bytes(f"{name}={value}") for name, value in sorted(environment.items())],
-        _directory(),
+        directory,
         is_template,
         **{field: binding[key] for key, field in _BINDINGS.items() if key in binding},
     )

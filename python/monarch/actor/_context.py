@@ -36,10 +36,7 @@ class ActorRecord:
     def proc(self) -> "ProcMesh":
         from monarch.actor._proc_mesh import ProcMesh
 
-        address = self._address
-        return ProcMesh(
-            Members(address.host, address.mesh, address.view, 0, self._procs.restartable)
-        )
+        return ProcMesh(self._address.procs(self._procs.restartable))
 
     def __repr__(self) -> str:
         if self.creator is None:

@@ -4,10 +4,12 @@ import operator
 import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from monarch import _native, config
-from monarch._native import Extent, Point, Region, Shape
+from monarch._native import Extent, Members, Point, Region, Runtime, Shape
 from monarch.actor import _command, _process
+from monarch.actor._actor_mesh import read_stop
 from monarch.actor._command import BootstrapCommand
 from monarch.actor._context import context
 from monarch.actor._future import Future, future_of, reads_as
@@ -17,16 +19,39 @@ from monarch.actor._restart import Restart
 from monarch.actor._view import MeshView
 
 
+@dataclass
+class Attachment:
+    """What the views of the mesh that `attach_to_workers` returned have in common."""
+
+    runtime: Runtime
+    hosts: Members  # with the spares
+    procs: list[Members] = field(default_factory=list)
+    ended: str | None = None
+
+
 class HostMesh(MeshView):
     stream_logs = False
     is_fake_in_process = False
 
-    def __init__(self, host: int, shape: Shape) -> None:
-        self._host = host
-        self._shape = shape
+    def __init__(
+        self,
+        members: Members,
+        python: str | None = None,
+        attachment: Attachment | None = None,
+        is_owner: bool = False,
+    ) -> None:
+        self._members = members
+        self._shape = members.view
+        self._python = python
+        self._attachment = attachment
+        self._is_owner = is_owner
 
     def _with_shape(self, shape: Shape) -> "HostMesh":
-        return HostMesh(self._host, shape)
+        return HostMesh(self._members.with_view(shape), self._python, self._attachment)
+
+    def with_python_executable(self, path: str | os.PathLike[str]) -> "HostMesh":
+        """The same hosts, whose procs run this interpreter. It needs monarch-cpp installed."""
+        return HostMesh(self._members, os.fspath(path), self._attachment, self._is_owner)
 
     def spawn_procs(
         self,
@@ -45,6 +70,7 @@ class HostMesh(MeshView):
         template that the procs are forked from; with `proc_bind` or `bootstrap_command` each
         proc starts afresh instead.
         """
+        self._require_attached()
         extent = self._extent_with(per_host or {})
         if bootstrap is not None and not callable(bootstrap):
             raise TypeError(f"bootstrap must be a function without arguments, not {bootstrap!r}")
@@ -54,8 +80,17 @@ class HostMesh(MeshView):
         if not isinstance(restart, Restart):
             raise TypeError(f"restart must be a monarch.actor.Restart, not {restart!r}")
         process = _process.current()
-        environment = process.setup.environment or dict(os.environ)
-        commands = _command.plan(extent, environment, bootstrap_command, proc_bind, preload)
+        is_here = len(self) == 1 and self._members.first_host() == this_host()._members
+        environment = (process.setup.environment or dict(os.environ)) if is_here else None
+        commands = _command.plan(
+            extent,
+            extent.nelements // len(self),
+            environment,
+            self._python,
+            bootstrap_command,
+            proc_bind,
+            preload,
+        )
         setup = _process.Setup(
             name or "anon",
             extent,
@@ -67,12 +102,15 @@ class HostMesh(MeshView):
         owner = context().actor_instance
         procs = owner._mailbox.spawn_procs(
             setup.name,
+            self._members,
             extent,
             commands,
             pickle.dumps(setup, 5),
             restart._policy(),
-            _output_options(),
+            _output_options(is_here),
         )
+        if self._attachment:
+            self._attachment.procs.append(procs)
         if restart.on_restart:
             owner._on_restart[procs.mesh] = restart.on_restart
         return ProcMesh(procs, owner._mailbox)
@@ -84,35 +122,78 @@ class HostMesh(MeshView):
         if any(abs(size) >= 2**63 for size in sizes):
             raise ValueError(f"{per_host} is too many procs")
         extent = Extent([*self.extent, *per_host], [*self.extent.sizes, *sizes])
-        _native.check_proc_count(extent)
+        _native.check_proc_count(extent, len(self))
         return extent
 
     @property
     def initialized(self) -> Future[bool]:
-        ticket = context()._mailbox.probe(_process.current().controller)
-        return future_of(ticket, reads_as(True), "Connecting to the hosts")
+        """True once every host is connected, and every spare."""
+        hosts = self._attachment.hosts if self._attachment and self._is_owner else self._members
+        if len(hosts.view) == 1 and hosts.first_host() == this_host()._members:
+            hosts = _process.current().context._mailbox.address  # it may have no gateway
+        return future_of(context()._mailbox.probe(hosts), reads_as(True), "Connecting to the hosts")
+
+    def stop(self) -> Future[None]:
+        """Stops the procs that were started through this mesh, and leaves the workers running."""
+        return self._end("stopped", retire=False)
+
+    def shutdown(self) -> Future[None]:
+        """Stops the procs, and makes the workers exit."""
+        return self._end("shut down", retire=True)
+
+    async def __aenter__(self) -> "HostMesh":
+        self._owned()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        if self._attachment and not self._attachment.ended:
+            await self.shutdown()
+
+    def _end(self, how: str, retire: bool) -> Future[None]:
+        own = self._owned()
+        own.ended = how
+        ticket = own.runtime.end_hosts(own.hosts, own.procs, retire, f"the host mesh was {how}")
+        return future_of(ticket, read_stop, "Stopping the hosts")
+
+    def _owned(self) -> Attachment:
+        if not (self._attachment and self._is_owner):
+            raise RuntimeError(
+                "only the mesh that attach_to_workers returned can stop or shut down, "
+                "not a slice, a copy or this_host()"
+            )
+        self._require_attached()
+        return self._attachment
+
+    def _require_attached(self) -> None:
+        if self._attachment and self._attachment.ended:
+            raise RuntimeError(f"these hosts have been {self._attachment.ended}: attach again")
 
     @property
     def region(self) -> Region:
         return self._shape.region
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, HostMesh) and vars(self) == vars(other)
+        return isinstance(other, HostMesh) and self._members == other._members
 
     def __hash__(self) -> int:
-        return hash((self._host, self._shape))
+        return hash((self._members.host, self._shape))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return HostMesh, (self._members, self._python)
 
     def __repr__(self) -> str:
         return f"HostMesh({self.extent})"
 
 
-def _output_options() -> _native.OutputOptions:
+def _output_options(is_here: bool) -> _native.OutputOptions:
     settings = config.get_global_config()
-    directory = os.path.abspath(settings["log_dir"]) if settings["enable_file_capture"] else ""
+    directory = ""
+    if settings["enable_file_capture"]:  # a worker completes a relative path itself
+        directory = os.path.abspath(settings["log_dir"]) if is_here else settings["log_dir"] or "."
     tail_lines = min(settings["tail_log_lines"], 2**32 - 1)
     return _native.OutputOptions(settings["prefix_with_rank"], tail_lines, os.fsencode(directory))
 
 
 def this_host() -> HostMesh:
     """The caller's machine, as a mesh with no dimensions."""
-    return HostMesh(context()._mailbox.address.host, Shape.unity())
+    return HostMesh(context()._mailbox.address.first_host())

@@ -22,6 +22,7 @@ def run(control: int) -> None:
     runtime, encoded = Runtime.join(control)
     faulthandler.enable(runtime.crash_descriptor())
     setup: _process.Setup = pickle.loads(encoded)
+    setup.environment = setup.environment or dict(os.environ)  # a worker's, on another host
     _store.adopt(setup.config)
     _output.prepare_proc_streams()
     _children.prepare(os.fsdecode(runtime.scratch_directory()))

@@ -95,7 +95,7 @@ class ProcMesh(MeshView):
 
         if len(self) != 1:
             raise NotImplementedError(f"host_mesh needs a mesh of one proc, not {self.extent}")
-        return HostMesh(self._members.host, Shape.unity())
+        return HostMesh(self._members.first_host())
 
     async def __aenter__(self) -> "ProcMesh":
         self._require_running()

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from monarch import _native
 from monarch._native import Extent, Limits, Members, Point, Runtime, Ticket
-from monarch.actor import _faults, _output
+from monarch.actor import _command, _faults, _output
 from monarch.actor._errors import MeshFailure
 from monarch.actor._future import Future, Outcome, completed, future_of
 from monarch.config import _store
@@ -78,8 +77,7 @@ class Process:
 
 class Controller(Process):
     def __init__(self) -> None:
-        agent = os.path.join(os.path.dirname(_native.__file__), "monarch-host")
-        runtime = Runtime.start(os.fsencode(agent), Limits(_store.effective()))
+        runtime = Runtime.start(os.fsencode(_command.HOST_PROGRAM), Limits(_store.effective()))
         super().__init__(runtime, Setup("controller", Extent([], [])))
         self.printer = _output.Printer(runtime)
         self.faults = _faults.Faults(self.printer.flush, self.stop_quickly)

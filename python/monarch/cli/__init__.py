@@ -3,6 +3,7 @@
 import click
 
 from monarch.cli.demo import demo
+from monarch.cli.worker import worker
 
 
 @click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -16,3 +17,4 @@ def main(context: click.Context) -> None:
 
 
 main.add_command(demo)
+main.add_command(worker)

@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 
 class ChannelTransport(Enum):
-    """How a controller listens for its procs."""
+    """How Monarch's controller listens for its procs. Ours only dials."""
 
     Unix = auto()
     TcpWithLocalhost = auto()

@@ -5,7 +5,7 @@ Each function returns the value's normal form, or raises an error that says what
 
 from collections.abc import Callable
 
-from monarch.config._duration import YEAR_NS, format_ns, parse_ns
+from monarch.config._duration import SECOND_NS, YEAR_NS, format_ns, parse_ns
 from monarch.config._enums import ChannelTransport, Encoding
 
 Kind = Callable[[object], object]
@@ -69,6 +69,12 @@ def duration_ns(value: object) -> int:
 
 def duration(value: object) -> str:
     return format_ns(duration_ns(value))
+
+
+def liveness(value: object) -> str:
+    if duration_ns(value) < SECOND_NS:
+        raise OutOfRange("expected at least 1s, since TCP takes 0.2 s to resend one lost packet")
+    return duration(value)
 
 
 def encoding(value: object) -> Encoding:

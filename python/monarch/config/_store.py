@@ -8,7 +8,7 @@ from typing import Any
 
 from monarch.config._duration import SECOND_NS
 from monarch.config._keys import EFFECTIVE, KEYS, WITHOUT_EFFECT
-from monarch.config._kinds import duration, duration_ns, from_environment
+from monarch.config._kinds import duration, duration_ns, from_environment, liveness
 
 # Each change is one dict operation or one assignment, so readers need no lock.
 _overrides: dict[str, object] = {}
@@ -60,7 +60,7 @@ def effective() -> dict[str, Any]:
     values = {}
     for key, (kind, _, _) in EFFECTIVE.items():
         value = _value(key, overrides)
-        values[key] = duration_ns(value) / SECOND_NS if kind is duration else value
+        values[key] = duration_ns(value) / SECOND_NS if kind in (duration, liveness) else value
     return values
 
 

@@ -1,0 +1,57 @@
+#include "monarch/wire/codec.h"
+#include "python.h"
+
+namespace monarch::python {
+
+void bind_workers(nb::module_& module, nb::class_<Shared<Runtime>>& runtime) {
+  using Process = Shared<Runtime>;
+
+  nb::class_<Key>(module, "Key")
+      .def("__init__", [](Key* self, const nb::bytes& secret, std::string fingerprint,
+                          const nb::bytes& origin) {
+        new (self) Key{from_bytes(secret), std::move(fingerprint), from_bytes(origin)};
+      });
+  nb::class_<control::GatewaySetup>(module, "GatewaySetup")
+      .def(
+          "__init__",
+          [](control::GatewaySetup* self, std::string language, control::Command command,
+             const std::optional<Key>& key) {
+            new (self)
+                control::GatewaySetup{std::move(language), std::move(command), key.value_or(Key{})};
+          },
+          "language"_a, "command"_a, "key"_a.none())
+      .def("encode", [](const control::GatewaySetup& self) { return to_bytes(encode(self)); });
+
+  runtime
+      .def("reserve_hosts",
+           [](const Process& self, Index count, const control::GatewaySetup& setup) {
+             return self.get->with_workers([&](Workers& all) { return all.reserve(count, setup); });
+           })
+      .def(
+          "attach_hosts",
+          [](const Process& self, const Members& hosts, const nb::bytes& addresses,
+             HostIndex spares, const Key& key, double liveness_timeout, double attach_timeout) {
+            const control::Group group{.addresses = from_bytes(addresses),
+                                       .spares = spares,
+                                       .liveness_timeout = seconds(liveness_timeout),
+                                       .attach_timeout = seconds(attach_timeout)};
+            self.get->with_workers([&](Workers& all) { all.attach(hosts, group, key); });
+          },
+          "hosts"_a, "addresses"_a, "spares"_a, "key"_a, "liveness_timeout"_a, "attach_timeout"_a)
+      .def("route_through",
+           [](const Process& self, const Members& host) {
+             self.get->with_workers([&](Workers& all) { all.route_through(host); });
+           })
+      .def("end_hosts",
+           [](const Process& self, const Members& hosts, const std::vector<Members>& procs,
+              bool retire, const std::string& reason) {
+             return Ticket(self.get, self.get->with_workers([&](Workers& all) {
+               return all.end(hosts, procs, retire, reason);
+             }));
+           })
+      .def("release_hosts", [](const Process& self, const Members& hosts, const Failure& why) {
+        self.get->with_workers([&](Workers& all) { all.release(hosts, why); });
+      });
+}
+
+}  // namespace monarch::python

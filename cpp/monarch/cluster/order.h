@@ -1,0 +1,70 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+#include <vector>
+
+#include "monarch/cluster/router.h"
+
+// Order that does not depend on the way that letters take. Each names the undelivered letters that
+// must go before it, with their hosts, so a cast costs nothing for each receiver.
+namespace monarch::cluster {
+
+/// The origin's half. What one proc sends falls into *streams*, one for each inbox, which do not
+/// wait for each other. So a large message delays no other actor.
+class Stamper {
+ public:
+  /// Whether a message waits for all of its sender's earlier ones, as news of an end must.
+  static bool waits_for_all(Kind kind);
+
+  Stamp stamp(const ProcId& from, const Header& header, std::uint32_t epoch, const Ranges& hosts);
+  /// Every living host that it was for has delivered it.
+  void delivered(std::uint64_t number);
+  bool empty() const { return open_.empty() && streams_.empty(); }
+
+ private:
+  using StreamId = std::pair<ProcId, InboxId>;
+  /// Its undelivered letters, less those that a later one already waits for.
+  struct Stream {
+    std::map<HostIndex, Turn> to_one;
+    std::vector<Turn> to_several;
+  };
+  struct Open {
+    std::vector<StreamId> streams;
+    HostIndex first_host = 0;
+  };
+
+  static void collect(const Stream& stream, const Ranges& hosts, std::vector<Turn>& after);
+  static void append(Stream& stream, const Turn& turn);
+
+  std::map<StreamId, Stream> streams_;
+  std::map<std::uint64_t, Open> open_;
+  std::uint64_t last_number_ = 0;
+};
+
+/// The receiver's half: holds a letter until those that it names have been delivered, and drops
+/// one that comes again. A letter's receipt is dropped only then.
+class Sorter {
+ public:
+  using Deliver = std::function<void(const Letter&, const Buffer&)>;
+
+  /// Letters from before `first_epoch` were meant for this host's predecessor.
+  void add(Router::Parcel parcel, HostIndex self, std::uint32_t first_epoch,
+           const Deliver& deliver);
+  void forget(const Ranges& hosts);
+  bool holds_any() const;
+
+ private:
+  struct Origin {
+    std::uint64_t floor = 0;
+    std::set<std::uint64_t> delivered;                  // from the floor on
+    std::multimap<std::uint64_t, Router::Parcel> held;  // by the number that it waits for
+
+    bool has(std::uint64_t number) const { return number < floor || delivered.contains(number); }
+  };
+
+  std::map<Seat, Origin> origins_;
+};
+
+}  // namespace monarch::cluster

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "monarch/wire/cluster.h"
+
+namespace monarch::cluster {
+
+/// One host's copy of the job's log, and what follows from it: who is alive, where, and the tree.
+///
+/// A group's hosts are cut into `kFanout` runs. The first host of each is the parent of the rest,
+/// which are cut in the same way. That never changes: when a host dies, the nearest living host
+/// above it adopts those below.
+class Roster {
+ public:
+  static constexpr HostIndex kFanout = 8;
+
+  struct Branch {
+    HostIndex host = 0;
+    Ranges subtree;  // with that host
+  };
+
+  /// Throws `Error` if the entry makes no sense.
+  void append(Entry entry);
+  const std::deque<Entry>& log() const { return log_; }
+  std::uint32_t size() const { return static_cast<std::uint32_t>(log_.size()); }
+  /// For the controller's gateway. Nothing if it comes too late or from a dead host.
+  std::optional<Verdict> judge(const Accusation& accusation) const;
+
+  /// Nothing for a host that is dead, or not in the log yet.
+  std::optional<Seat> seat(HostIndex host) const;
+  bool has_ended(const Seat& seat) const;
+  const Ranges& dead() const { return dead_; }
+  /// Alive, and not a spare in another's place, which has no hosts below it.
+  bool relays(HostIndex host) const { return seat(host) && !moved_.contains(host); }
+  /// Whether only the host that now watches `seat` can have dialled it. If not, a worker that does
+  /// not know it may have lost its procs.
+  bool is_untouched(const Seat& seat) const;
+  std::string address(HostIndex host) const;
+  const control::Group* group(HostIndex host) const;
+
+  /// Both count dead hosts too.
+  std::vector<Branch> branches(HostIndex host) const;
+  /// The nearest first. It ends with 0.
+  std::vector<HostIndex> ancestors(HostIndex host) const;
+  /// The top branches of the groups that have any of these hosts.
+  std::vector<Branch> tops(const Ranges& hosts) const;
+
+ private:
+  struct Known {
+    const control::Group* group = nullptr;
+    std::uint32_t born = 0;
+  };
+  struct Move {
+    std::uint32_t born = 0;
+    HostIndex spare = 0;
+  };
+
+  const Known* known(HostIndex host) const;
+  void add(const control::Group& group);
+  void add(const Verdict& verdict);
+
+  std::deque<Entry> log_;
+  std::map<HostIndex, Known> groups_;  // by the first host
+  Ranges dead_;
+  Ranges used_spares_;
+  std::map<HostIndex, Move> moved_;
+  std::map<HostIndex, std::uint32_t> fell_at_;  // of relays that had joined
+};
+
+}  // namespace monarch::cluster

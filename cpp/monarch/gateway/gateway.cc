@@ -1,0 +1,203 @@
+#include "monarch/gateway/gateway.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "monarch/gateway/greetings.h"
+#include "monarch/io/process.h"
+
+namespace monarch {
+namespace {
+
+// A larger segment's pages are touched as its bytes arrive, so that beats are not held up.
+constexpr std::size_t kPopulatedBytesMax = 128U << 20U;
+
+std::string_view variable_name(std::string_view entry) { return entry.substr(0, entry.find('=')); }
+
+// Makes a command from another host into one for this.
+void localise(control::Command& command, const control::Command& own) {
+  if (command.program.empty()) command.program = own.program;
+  if (command.directory.empty()) command.directory = own.directory;
+  for (std::size_t i = 0; i < std::min(command.arguments.size(), own.arguments.size()); ++i) {
+    if (command.arguments[i].empty()) command.arguments[i] = own.arguments[i];
+  }
+  std::map<std::string_view, std::string_view> variables;
+  for (const auto* list : {&own.environment, &std::as_const(command.environment)}) {
+    for (const std::string& entry : *list) variables[variable_name(entry)] = entry;
+  }
+  std::vector<std::string> environment;
+  environment.reserve(variables.size());
+  for (const auto& [name, entry] : variables) environment.emplace_back(entry);
+  command.environment = std::move(environment);
+}
+
+}  // namespace
+
+Gateway::Gateway(EventLoop& loop, const Place& place, const control::GatewaySetup& setup, Fd agent)
+    : loop_(loop),
+      self_(gateway_of(host_at(place.job, place.seat.host))),
+      setup_(setup),
+      ticker_(loop, [this] { exchange_.tick(); }),
+      trimmer_(loop, [this] { trim_pool(); }),
+      agents_(loop, std::bind_front(&Gateway::hear, this),
+              std::bind_front(&Gateway::lose_agent, this), [](Signal) {}),
+      network_(loop, self_, *this),
+      keys_{{0, setup.key}},
+      exchange_(*this, place.job, place.seat, place.liveness_timeout) {
+  std::vector<Fd> with_hello;
+  if (place.seat.host != 0) {
+    auto [ours, theirs] = socket_pair();
+    output_.emplace(loop, std::move(ours), [this] { read_output(); });
+    with_hello.push_back(std::move(theirs));
+  }
+  agents_.add(self_.host, std::move(agent), std::move(with_hello));
+  set_awake(false);
+}
+
+void Gateway::settle() {
+  network_.drain();
+  for (; !losses_.empty(); losses_.pop_front()) {
+    const auto& [proc, why] = losses_.front();
+    network_.drop(proc);
+    if (why.restarting) agents_.tell(proc.host, control::Heard{proc});
+    exchange_.proc_lost(proc, why);
+  }
+  if (output_paused_ && exchange_.desk().wants_output()) read_output();
+  exchange_.settle();
+  if (departure_) agents_.close_all();
+}
+
+void Gateway::set_awake(bool awake) {
+  network_.board().set_attention(awake ? Board::Attention::awake : Board::Attention::asleep);
+}
+
+Buffer Gateway::allocate(std::size_t size) {
+  if (size < SegmentPool::kBytesMin) return Buffer::allocate(size);
+  auto pooled = network_.pool().allocate(size, Limits().segment_pool_bytes, now());
+  if (!pooled) return Buffer::allocate(size);
+  trimmer_.fire_by(now() + SegmentPool::kIdleTimeout);
+  if (pooled->untouched && size <= kPopulatedBytesMax) pooled->untouched->populate(0, size);
+  return std::move(pooled->buffer);
+}
+
+void Gateway::trim_pool() {
+  if (network_.pool().trim(now())) trimmer_.fire_by(now() + (SegmentPool::kIdleTimeout / 2));
+}
+
+void Gateway::dial(const cluster::LinkId& link, const std::string& address,
+                   const cluster::Greeting& greeting, Duration timeout) {
+  const Key& key = std::prev(keys_.upper_bound(link.peer.host))->second;
+  wires_[link] = {std::make_unique<Dial>(loop_, address, key,
+                                         encode_greeting(setup_.language, greeting), timeout,
+                                         std::bind_front(&Gateway::dialled, this, link))};
+}
+
+void Gateway::dialled(const cluster::LinkId& dialled_link, Dial::Result result) {
+  using cluster::Trouble;
+  const cluster::LinkId link = dialled_link;  // that one ends with the dial
+  wires_.erase(link);
+  if (!result.stream) {
+    Trouble trouble = Trouble::unreachable;
+    if (result.trouble == Dial::Trouble::nobody_listens) trouble = Trouble::nobody_listens;
+    if (result.trouble == Dial::Trouble::wrong_key) trouble = Trouble::incompatible;
+    return exchange_.neighbours().dial_failed(link, trouble, result.reason);
+  }
+  cluster::Answer answer;
+  try {
+    answer = decode_greeting<cluster::Answer>(result.answer, setup_.language, "the worker",
+                                              "the controller");
+  } catch (const Error& error) {
+    return exchange_.neighbours().dial_failed(link, Trouble::incompatible, error.what());
+  }
+  start(link, std::move(result.stream));
+  exchange_.neighbours().answered(link, answer);
+}
+
+void Gateway::admit(const cluster::Greeting& greeting, std::unique_ptr<TlsStream> stream) {
+  cluster::Answer answer = exchange_.neighbours().admit(greeting);
+  answer.host_name = host_name();
+  stream->write_greeting(encode_greeting(setup_.language, answer));
+  stream->flush();
+  if (answer.admission == cluster::Admission::admitted)
+    start({greeting.from, false}, std::move(stream));
+}
+
+void Gateway::start(const cluster::LinkId& link, std::unique_ptr<TlsStream> opened) {
+  opened->start(
+      {[this, link](std::string_view bytes) { exchange_.neighbours().receive(link, bytes); },
+       [this, link] { exchange_.neighbours().has_room(link); },
+       [this, link](const std::string& reason) {
+         exchange_.neighbours().disconnected(link, reason);
+         wires_.erase(link);
+       }});
+  wires_[link] = {nullptr, std::move(opened)};
+}
+
+void Gateway::hand_over(const ProcId& to, Message message) {
+  if (!departure_) network_.send(to, std::move(message));
+}
+
+void Gateway::tell_agent(control::ToAgent request) {
+  if (auto* spawn = std::get_if<control::SpawnProcs>(&request)) {
+    for (control::Command& command : spawn->commands) localise(command, setup_.command);
+    std::string& logs = spawn->output.directory;
+    if (!logs.empty()) logs = std::filesystem::path(setup_.command.directory) / logs;
+  }
+  agents_.tell(self_.host, request);
+}
+
+// When its socket closes, the agent gives the procs a moment to clean up. Those of a host that was
+// cut off get none, since replacements may be at work.
+void Gateway::leave(const Failure& why) {
+  departure_ = why;
+  if (why.cause != Cause::stopped) agents_.tell(self_.host, control::EndProcs{{}, true});
+}
+
+void Gateway::deliver(const ProcId& from, Message message) {
+  exchange_.receive(from, std::move(message));
+}
+
+void Gateway::dial(const ProcId& to, std::vector<Fd> link) {
+  agents_.send(to.host, control::Dial{self_, to}, std::move(link));
+}
+
+void Gateway::broken(const ProcId& peer, const std::string& reason) {
+  if (peer.host == self_.host && peer.mesh != kControllerMesh) {
+    return agents_.tell(peer.host,
+                        control::EndProc{peer, "its gateway lost the link to it: " + reason});
+  }
+  losses_.push_back({peer,
+                     {.cause = Cause::died,
+                      .report = text("the proc cannot be reached: ", reason),
+                      .summary = "could not be reached"}});
+}
+
+void Gateway::hear(control::FromAgent news, std::vector<Fd> fds) {
+  if (const auto* dialled = std::get_if<control::Dial>(&news)) {
+    network_.accept(dialled->from, std::move(fds));
+  } else if (const auto* lost = std::get_if<control::Lost>(&news)) {
+    losses_.insert(losses_.end(), lost->losses.begin(), lost->losses.end());
+  } else if (const auto* done = std::get_if<control::Done>(&news)) {
+    exchange_.desk().agent_done(done->call);
+  } else {
+    exchange_.end({.report = "the controller has ended"});
+  }
+  // Before the next packet, which may be the dial of a replacement.
+  if (!losses_.empty() && !departure_) settle();
+}
+
+void Gateway::lose_agent(HostId host) {
+  const Failure why{.cause = Cause::died, .report = "its host agent ended"};
+  if (host == self_.host) return exchange_.end(why);
+  for (const ProcId& guest : network_.drop_all(host)) exchange_.proc_lost(guest, why);
+}
+
+void Gateway::read_output() {
+  while (!(output_paused_ = !exchange_.desk().wants_output())) {
+    const auto packet = output_->receive();
+    if (!packet) return;
+    exchange_.desk().take_output(decode<control::Output>(packet->bytes));
+  }
+}
+
+}  // namespace monarch

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+
+#include "monarch/cluster/exchange.h"
+#include "monarch/gateway/dial.h"
+#include "monarch/mesh/agents.h"
+#include "monarch/transport/local_network.h"
+
+namespace monarch {
+
+/// One host's way to the rest of one job: an `Exchange`, joined to TLS links on one side, and to
+/// the host's agent and procs on the other. To those it is a proc like any other.
+///
+/// It runs in a process that has no Python and does nothing that blocks, which is why a busy host
+/// is never silent. Use it on its loop's thread.
+class Gateway final : private cluster::World, private LocalNetwork::Listener {
+ public:
+  struct Place {
+    HostId job{};
+    cluster::Seat seat;
+    Duration liveness_timeout{};
+  };
+
+  Gateway(EventLoop& loop, const Place& place, const control::GatewaySetup& setup, Fd agent);
+
+  /// Answers a greeting that is meant for this gateway.
+  void admit(const cluster::Greeting& greeting, std::unique_ptr<TlsStream> stream);
+  /// Takes in what its procs have sent, and sends what is due. Call after each event.
+  void settle();
+  /// While it is awake, procs do not wake it: it must be settled again and again.
+  void set_awake(bool awake);
+  std::uint64_t activity() const { return exchange_.activity(); }
+
+  /// Why it has left the job, if it has.
+  const std::optional<Failure>& departure() const { return departure_; }
+  bool finished() { return exchange_.neighbours().finished(); }
+  bool retires() const { return retires_; }
+  void end(const Failure& why) { exchange_.end(why); }
+
+ private:
+  struct Wire {
+    std::unique_ptr<Dial> dial;
+    std::unique_ptr<TlsStream> stream;
+  };
+
+  Instant now() override { return Clock::now(); }
+  void tick_by(Instant when) override { ticker_.fire_by(when); }
+  Buffer allocate(std::size_t size) override;
+  void dial(const cluster::LinkId& link, const std::string& address,
+            const cluster::Greeting& greeting, Duration timeout) override;
+  void hang_up(const cluster::LinkId& link) override { wires_.erase(link); }
+  bool has_room(const cluster::LinkId& link) override { return stream(link).has_room(); }
+  void write(const cluster::LinkId& link, std::string_view bytes) override {
+    stream(link).write(bytes);
+  }
+  void flush(const cluster::LinkId& link) override { stream(link).flush(); }
+  void hand_over(const ProcId& to, Message message) override;
+  void tell_agent(control::ToAgent request) override;
+  void use_key(HostIndex first, const Key& key) override { keys_[first] = key; }
+  void leave(const Failure& why) override;
+  void retire() override { retires_ = index_of(self_.host) != 0; }
+
+  void deliver(const ProcId& from, Message message) override;
+  void dial(const ProcId& to, std::vector<Fd> link) override;
+  void hung_up(const ProcId& peer) override { exchange_.proc_dying(peer); }
+  void broken(const ProcId& peer, const std::string& reason) override;
+
+  TlsStream& stream(const cluster::LinkId& link) { return *wires_.at(link).stream; }
+  void dialled(const cluster::LinkId& link, Dial::Result result);
+  void start(const cluster::LinkId& link, std::unique_ptr<TlsStream> opened);
+  void hear(control::FromAgent news, std::vector<Fd> fds);
+  void lose_agent(HostId host);
+  void read_output();
+  void trim_pool();
+
+  EventLoop& loop_;
+  const ProcId self_;
+  const control::GatewaySetup& setup_;
+  Timer ticker_;
+  Timer trimmer_;
+  Agents agents_;
+  LocalNetwork network_;
+  std::optional<Connection> output_;  // on a worker
+  bool output_paused_ = false;
+  std::map<HostIndex, Key> keys_;  // by the first host that each is for
+  std::map<cluster::LinkId, Wire> wires_;
+  std::deque<control::Loss> losses_;
+  std::optional<Failure> departure_;
+  bool retires_ = false;
+  cluster::Exchange exchange_;
+};
+
+}  // namespace monarch

@@ -1,0 +1,155 @@
+#include "monarch/gateway/worker.h"
+
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "monarch/base/recent.h"
+#include "monarch/gateway/doorman.h"
+#include "monarch/gateway/gateway.h"
+#include "monarch/gateway/greetings.h"
+
+namespace monarch {
+namespace {
+
+using namespace std::chrono_literals;
+using SeatId = std::pair<HostId, cluster::Seat>;
+using Gateways = std::map<SeatId, std::unique_ptr<Gateway>>;
+
+// After a message, the thread stays awake for this long, which covers the reply to a small call.
+constexpr Duration kPollWindow = 150us;
+// Past this many jobs, a worker takes no more.
+constexpr std::size_t kJobsMax = 256;
+
+void say(const std::string& line) { std::fprintf(stderr, "monarch worker: %s\n", line.c_str()); }
+
+// Empty unless it is a Unix socket with a path.
+std::string socket_file(const Fd& socket) {
+  sockaddr_un address{};
+  socklen_t size = sizeof address - 1;
+  getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size);
+  return address.sun_family == AF_UNIX ? address.sun_path : "";
+}
+
+// Runs the loop for as long as `go_on` says, which may add and remove gateways.
+void drive(EventLoop& loop, const Gateways& gateways, const std::function<bool()>& go_on) {
+  const auto settle = [&](std::optional<bool> awake) {
+    std::uint64_t activity = 0;
+    for (const auto& [id, gateway] : gateways) {
+      if (awake) gateway->set_awake(*awake);
+      gateway->settle();
+      activity += gateway->activity();
+    }
+    return activity;
+  };
+  std::uint64_t seen = 0;
+  for (Instant awake_until; go_on();) {
+    const Instant now = Clock::now();
+    const bool polls = now < awake_until && yield_briefly(now) != kNever;
+    const bool sleeps = !polls && settle(false) == seen && go_on();
+    loop.run_one(sleeps);
+    const std::uint64_t activity = settle(polls ? std::nullopt : std::optional(true));
+    if (std::exchange(seen, activity) != activity) awake_until = Clock::now() + kPollWindow;
+  }
+}
+
+class Worker {
+ public:
+  Worker(Fd listener, const control::GatewaySetup& setup, const std::string& host_program,
+         std::vector<Fd> endings)
+      : setup_(setup), host_program_(host_program), socket_file_(socket_file(listener)) {
+    doorman_.emplace(loop_, std::move(listener), setup.key, std::bind_front(&Worker::greet, this),
+                     say);
+    for (Fd& ending : endings) {
+      endings_.emplace_back(loop_, std::move(ending)).when_readable([this] { close(); });
+    }
+  }
+
+  void run() {
+    drive(loop_, gateways_, [this] { return tidy(); });
+  }
+
+ private:
+  void greet(std::unique_ptr<TlsStream> stream, const std::string& bytes) {
+    try {
+      const auto greeting =
+          decode_greeting<cluster::Greeting>(bytes, setup_.language, "a controller", "this worker");
+      const SeatId id{greeting.job, greeting.to};
+      if (greeting.may_open && !gateways_.contains(id) && ended_.find(id) == nullptr)
+        open(greeting);
+      if (const auto* gateway = find(gateways_, id)) {
+        return (*gateway)->admit(greeting, std::move(stream));
+      }
+    } catch (const Error& error) {
+      say(text("refused a job: ", error.what()));
+    }
+    stream->write_greeting(encode_greeting(setup_.language, cluster::Answer{}));
+    stream->flush();
+  }
+
+  void open(const cluster::Greeting& greeting) {
+    if (gateways_.size() >= kJobsMax) throw Error(Code::system, "it serves ", kJobsMax, " already");
+    if (greeting.to.host == 0 || greeting.to.host >= kHostsMax ||
+        !is_sane(greeting.liveness_timeout)) {
+      throw Error(Code::protocol, "its greeting is invalid");
+    }
+    Fd agent = start_agent(host_program_, host_at(greeting.job, greeting.to.host)).first;
+    auto gateway = std::make_unique<Gateway>(
+        loop_, Gateway::Place{greeting.job, greeting.to, greeting.liveness_timeout}, setup_,
+        std::move(agent));
+    gateways_.emplace(SeatId{greeting.job, greeting.to}, std::move(gateway));
+  }
+
+  // False when there is nothing left to do.
+  bool tidy() {
+    bool retire = false;
+    std::erase_if(gateways_, [&](const auto& entry) {
+      Gateway& gateway = *entry.second;
+      if (!gateway.finished()) return false;
+      retire |= gateway.retires();
+      ended_.remember(entry.first, true);
+      const Failure& why = *gateway.departure();
+      if (why.cause != Cause::stopped) say("ended the procs of a job: " + why.report);
+      return true;
+    });
+    if (retire) close();
+    return doorman_ || !gateways_.empty();
+  }
+
+  void close() {
+    // While it still listens, no other worker can have taken the name.
+    if (doorman_ && !socket_file_.empty()) unlink(socket_file_.c_str());
+    doorman_.reset();
+    for (const auto& [id, gateway] : gateways_) gateway->end({.report = "its worker has ended"});
+  }
+
+  const control::GatewaySetup& setup_;
+  const std::string& host_program_;
+  const std::string socket_file_;
+  EventLoop loop_;
+  Gateways gateways_;
+  Recent<SeatId, bool> ended_;
+  std::optional<Doorman> doorman_;
+  std::vector<Watch> endings_;
+};
+
+}  // namespace
+
+void run_gateway(Fd control) {
+  const control::Welcome welcome = read_welcome(control).first;
+  const auto setup = decode<control::GatewaySetup>(welcome.setup);
+  EventLoop loop;
+  Gateways gateways;
+  const auto& gateway = gateways[{}] =
+      std::make_unique<Gateway>(loop, Gateway::Place{welcome.proc.host}, setup, std::move(control));
+  drive(loop, gateways, [&] { return !gateway->finished(); });
+}
+
+void run_worker(Fd listener, const control::GatewaySetup& setup, const std::string& host_program,
+                std::vector<Fd> endings) {
+  Worker(std::move(listener), setup, host_program, std::move(endings)).run();
+}
+
+}  // namespace monarch

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "monarch/io/fd.h"
+#include "monarch/wire/control.h"
+
+// The two programs that run gateways.
+namespace monarch {
+
+/// The gateway of a controller's host, which its agent has started on `control`. Returns when the
+/// controller has ended.
+void run_gateway(Fd control);
+
+/// A worker: one gateway and one agent for each job that dials it. Returns when a job has shut it
+/// down, or one of `endings` has become readable. `host_program` is the path of `monarch-host`.
+void run_worker(Fd listener, const control::GatewaySetup& setup, const std::string& host_program,
+                std::vector<Fd> endings);
+
+}  // namespace monarch

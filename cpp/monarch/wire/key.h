@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+
+#include "monarch/base/fields.h"
+
+namespace monarch {
+
+/// What a controller and its workers prove to each other.
+struct Key {
+  std::string secret;       // 32 bytes
+  std::string fingerprint;  // public: it names the key in a handshake and in messages
+  std::string origin;       // where the user would find it
+
+  MONARCH_FIELDS(secret, fingerprint, origin)
+};
+
+}  // namespace monarch

@@ -1,0 +1,30 @@
+#include "monarch/wire/message.h"
+
+#include "monarch/wire/codec.h"
+
+namespace monarch {
+namespace {
+
+struct Relayed {
+  FarEnd far_end;
+  std::string route;
+
+  MONARCH_FIELDS(far_end, route)
+};
+
+}  // namespace
+
+Message relayed(FarEnd far_end, Message message) {
+  message.header.flags |= kRelayed;
+  message.route = encode(Relayed{std::move(far_end), std::move(message.route)});
+  return message;
+}
+
+FarEnd take_far_end(Message& message) {
+  auto [far_end, route] = decode<Relayed>(message.route);
+  message.header.flags &= ~kRelayed;
+  message.route = std::move(route);
+  return std::move(far_end);
+}
+
+}  // namespace monarch

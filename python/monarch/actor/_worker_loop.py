@@ -1,0 +1,83 @@
+"""Starts workers, which are native processes."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NoReturn
+
+from monarch.actor import _command
+from monarch.actor._host_mesh import HostMesh
+from monarch.actor._workers import PrivateKey, attach_with_key, check_ca
+
+if TYPE_CHECKING:
+    from subprocess import Popen
+
+    from monarch.actor._key import Key
+
+
+def run_worker_loop_forever(
+    *, private_key: PrivateKey = None, ca: object = None, address: str
+) -> NoReturn:
+    """Makes this machine a host for every controller that has the key.
+
+    It raises SystemExit when one of them calls `HostMesh.shutdown()`.
+    """
+    from monarch.actor import _key
+
+    check_ca(ca)
+    worker, _ = _start(address, _key.load(private_key), announce=True)
+    try:
+        worker.wait()
+    finally:
+        worker.terminate()
+        status = worker.wait()
+    sys.exit(status if status >= 0 else 128 - status)
+
+
+def become_worker(address: str, key: "Key") -> NoReturn:
+    """The same in place of this process, which leaves no interpreter running."""
+    with _launch(address, key, announce=True) as (command, descriptors, _):
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, True)
+        os.execv(command[0], command)
+
+
+def hosts_from_config(name: str) -> HostMesh:
+    """Two workers on this machine, which end with the controller. `name` makes no difference."""
+    from monarch.actor import _key
+
+    key = _key.load(os.urandom(32).hex().encode())
+    started = [_start(f"ipc://@monarch-worker-{os.urandom(8).hex()}", key) for _ in range(2)]
+    for worker, _ in started:
+        threading.Thread(target=worker.wait, name="monarch-worker", daemon=True).start()
+    return attach_with_key([address for _, address in started], [], key)
+
+
+def _start(address: str, key: "Key", announce: bool = False) -> "tuple[Popen[bytes], str]":
+    import subprocess
+
+    with _launch(address, key, announce) as (command, descriptors, advertised):
+        command.append(str(os.getpid()))
+        worker = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, pass_fds=descriptors, start_new_session=True
+        )
+    return worker, advertised
+
+
+@contextmanager
+def _launch(address: str, key: "Key", announce: bool) -> Iterator[tuple[list[str], list[int], str]]:
+    """The command, the descriptors that it needs, and the address at which to dial it."""
+    from monarch.actor._addresses import listen
+
+    setup = _command.gateway_setup(key).encode()
+    listener, advertised = listen(address)
+    with listener, open(os.memfd_create("monarch-setup"), "wb") as setup_file:
+        setup_file.write(setup)
+        setup_file.flush()
+        if announce:
+            line = f"listening on {advertised} with the key {key.fingerprint} ({key.origin})"
+            print(f"monarch worker: {line}", file=sys.stderr, flush=True)
+        descriptors = [listener.fileno(), setup_file.fileno()]
+        yield [_command.HOST_PROGRAM, "worker", *map(str, descriptors)], descriptors, advertised

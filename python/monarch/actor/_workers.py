@@ -1,0 +1,127 @@
+"""Attaches the controller to workers on other machines."""
+
+import os
+import threading
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from monarch._native import Cause, Failure, Members
+from monarch.actor import _command, _process
+from monarch.actor._future import Future
+from monarch.actor._host_mesh import Attachment, HostMesh
+from monarch.config import ChannelTransport, _kinds, _store
+
+if TYPE_CHECKING:
+    import concurrent.futures
+
+    from monarch.actor._key import Key
+
+PrivateKey = bytes | str | os.PathLike[str] | None
+Address: TypeAlias = "str | Future[str] | concurrent.futures.Future[str]"
+
+_ALIASES = {
+    "ipc": ChannelTransport.Unix,
+    "metatls": ChannelTransport.MetaTlsWithIpV6,
+    "metatls-hostname": ChannelTransport.MetaTlsWithHostname,
+}
+_transport: ChannelTransport | str | None = None
+
+
+def attach_to_workers(
+    *,
+    private_key: PrivateKey = None,
+    ca: object = None,
+    workers: Iterable[Address],
+    name: str | None = None,
+    spares: Iterable[Address] = (),
+) -> HostMesh:
+    """Returns `{hosts: len(workers)}` at once. Workers that are not up yet are waited for.
+
+    Each of `spares` can take the place of one host that is lost, for meshes with a `Restart`.
+    """
+    from monarch.actor import _key
+
+    check_ca(ca)
+    hosts, extra = _listed("workers", workers), _listed("spares", spares)
+    if not hosts:
+        raise ValueError("workers is empty: give at least one address")
+    return attach_with_key(hosts, extra, _key.load(private_key))
+
+
+def attach_with_key(workers: list[Address], spares: list[Address], key: "Key") -> HostMesh:
+    from monarch.actor._addresses import to_dial
+
+    entries = [to_dial(e) if isinstance(e, str) else e for e in workers + spares]
+    settings = _store.effective()
+    timeout = settings["mesh_attach_config_timeout"]
+    setup = _command.gateway_setup(None)
+    runtime = _process.current().runtime
+    everyone = runtime.reserve_hosts(len(entries), setup)
+
+    def attach() -> None:
+        deadline = time.monotonic() + timeout
+        try:
+            addresses = [
+                e if isinstance(e, str) else to_dial(e.result(max(0, deadline - time.monotonic())))
+                for e in entries
+            ]
+        except Exception as error:
+            report = f"attach failed: the future of a worker's address gave {error!r}"
+            runtime.release_hosts(everyone, Failure(Cause.NEVER_STARTED, report, "had no address"))
+            return
+        lines = os.fsencode("\n".join(addresses))
+        liveness = settings["liveness_timeout"]
+        runtime.attach_hosts(
+            everyone, lines, len(spares), _command.native_key(key), liveness, timeout
+        )
+
+    if all(isinstance(entry, str) for entry in entries):
+        attach()
+    else:
+        threading.Thread(target=attach, name="monarch-attach", daemon=True).start()
+    members: Members = everyone.with_view(everyone.view.select("hosts", slice(len(workers))))
+    return HostMesh(members, attachment=Attachment(runtime, everyone), is_owner=True)
+
+
+def _listed(what: str, entries: Iterable[Any]) -> list[Address]:
+    import concurrent.futures
+
+    if isinstance(entries, str | bytes) or not isinstance(entries, Iterable):
+        raise TypeError(f'{what} takes a list such as ["tcp://node7:26600"], not {entries!r}')
+    found = list(entries)
+    for entry in found:
+        if not isinstance(entry, str | Future | concurrent.futures.Future):
+            raise TypeError(f"{what} takes addresses, or futures of them, not {entry!r}")
+    return found
+
+
+def check_ca(ca: object) -> None:
+    if ca not in (None, "trust_all_connections"):
+        raise NotImplementedError(
+            "certificates are not supported: every link is secured by a shared key, so leave out ca"
+        )
+
+
+def attach(addr: str) -> None:
+    """Sends all later traffic to workers through one connection, to the worker at `addr`."""
+    _require_unstarted("attach")
+    hosts = attach_to_workers(workers=[addr])
+    _process.current().runtime.route_through(hosts._members)
+
+
+def enable_transport(transport: ChannelTransport | str) -> None:
+    """Checks its argument as Monarch does. Our controller only dials, so any transport works."""
+    global _transport
+    alias = _ALIASES.get(transport) if isinstance(transport, str) else None
+    wanted = alias or _kinds.transport(transport)
+    if _transport is None:
+        _require_unstarted("enable_transport")
+    elif wanted != _transport:
+        raise RuntimeError(f"the transport is already {_transport}, so it cannot be {wanted}")
+    _transport = wanted
+
+
+def _require_unstarted(what: str) -> None:
+    if _process.started():
+        raise RuntimeError(f"call {what} before anything else of monarch's, such as this_host()")

@@ -1,0 +1,32 @@
+"""`monarch worker`: makes this machine a host."""
+
+from pathlib import Path
+
+import click
+
+DEFAULT_ADDRESS = "tcp://0.0.0.0:26600"
+
+
+@click.command()
+@click.option(
+    "--address",
+    default=DEFAULT_ADDRESS,
+    show_default=True,
+    help="Where to listen. Port 0 picks a free one.",
+)
+@click.option(
+    "--key-file",
+    type=click.Path(path_type=Path),
+    help="The key that controllers must have.  [default: $MONARCH_KEY_FILE, or ~/.monarch/key]",
+)
+def worker(address: str, key_file: Path | None) -> None:
+    """Run procs for controllers on other machines.
+
+    It serves every controller that has the key, until one of them shuts it down.
+    """
+    from monarch.actor import _key, _worker_loop
+
+    try:
+        _worker_loop.become_worker(address, _key.load(key_file))
+    except (OSError, ValueError, NotImplementedError) as error:
+        raise click.ClickException(getattr(error, "strerror", None) or str(error)) from None
