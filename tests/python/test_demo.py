@@ -2,6 +2,7 @@ import io
 import math
 import random
 import re
+import socket
 import subprocess
 import sys
 
@@ -16,13 +17,14 @@ from monarch.demo.text import Corpus, python_documentation, read_text
 PROSE = "Déjà vu: the quick brown fox\njumps over the lazy dog.\n" * 120
 
 
-def run_demo(*arguments):
+def run_demo(*arguments, status=0):
+    """Its output, or its errors if it is to fail."""
     pytest.importorskip("torch")
     command = [sys.executable, "-m", "monarch", "demo", *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == status, result.stderr
     assert "Traceback" not in result.stderr
-    return result.stdout
+    return result.stderr if status else result.stdout
 
 
 def refusal(*arguments):
@@ -35,6 +37,30 @@ def refusal(*arguments):
 def no_controller(monkeypatch):
     """Fails a test that gets as far as the code that starts processes."""
     monkeypatch.setitem(sys.modules, "monarch.demo.controller", None)
+
+
+@pytest.fixture
+def key_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("MONARCH_KEY_FILE", str(tmp_path / "key"))
+    return tmp_path / "key"
+
+
+@pytest.fixture
+def start_worker(key_file):
+    """Gives the address of a new worker, which must still be running after the test."""
+    workers = []
+
+    def start():
+        command = [sys.executable, "-m", "monarch", "worker", "--address", "tcp://127.0.0.1:0"]
+        workers.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        return re.search(r"listening on (\S+)", workers[-1].stderr.readline())[1]
+
+    yield start
+    statuses = [worker.poll() for worker in workers]
+    for worker in workers:
+        worker.terminate()
+        worker.communicate()
+    assert statuses == [None] * len(workers)
 
 
 @pytest.mark.timeout(600)
@@ -55,6 +81,45 @@ def test_the_time_limit_ends_a_run_on_a_users_file(tmp_path):
     output = run_demo(tmp_path / "fox.txt", "--steps", 10**9, "--seconds", 1, "--trainers", 1)
     assert f"Training on {len(Corpus(PROSE).training):,} characters" in output
     assert "Held-out loss" in output
+
+
+@pytest.mark.timeout(600)
+def test_it_trains_on_workers_and_leaves_them_running(start_worker):
+    workers = "--worker", start_worker(), "--worker", start_worker()
+    output = run_demo(*workers, "--trainers", 4, "--steps", 5)
+    assert "Trainers: 4." in output and "Held-out loss" in output
+
+
+@pytest.mark.parametrize("trainers", [1, 3])
+def test_trainers_that_do_not_split_evenly_are_refused(no_controller, key_file, trainers):
+    message = refusal("--worker", "ipc://@a", "--worker", "ipc://@b", "--trainers", trainers)
+    assert f"--trainers {trainers} cannot be split evenly over 2 workers" in message
+
+
+def test_a_bad_address_is_refused(no_controller, key_file):
+    pytest.importorskip("torch")
+    assert "bad address '127.0.0.1'" in refusal("--worker", "127.0.0.1")
+
+
+def test_an_absent_worker_is_named(key_file, monkeypatch):
+    monkeypatch.setenv("HYPERACTOR_MESH_ATTACH_CONFIG_TIMEOUT", "200ms")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"
+        [line] = run_demo("--worker", address, status=1).splitlines()
+    assert address in line and "nothing listens there" in line
+
+
+@pytest.mark.parametrize(
+    ("key", "mode", "cause"),
+    [("k" * 32, 0o600, "another key"), ("k" * 32, 0o644, "chmod 600"), ("", 0o600, "is empty")],
+)
+def test_an_unusable_key_is_named(start_worker, key_file, key, mode, cause):
+    address = start_worker()
+    key_file.write_text(key)
+    key_file.chmod(mode)
+    [line] = run_demo("--worker", address, status=1).splitlines()
+    assert str(key_file) in line and cause in line
 
 
 @pytest.mark.parametrize(

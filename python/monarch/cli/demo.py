@@ -4,10 +4,14 @@ import importlib.util
 import math
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from monarch.demo.text import BadText, Corpus, python_documentation, read_text
+
+if TYPE_CHECKING:
+    from monarch.actor import HostMesh
 
 
 @click.command()
@@ -25,15 +29,33 @@ from monarch.demo.text import BadText, Corpus, python_documentation, read_text
 @click.option(
     "--trainers",
     type=click.IntRange(1, 64),
-    default=2,
-    show_default=True,
-    help="The number of trainer processes.",
+    help="The number of trainer processes.  [default: 2, or one for each of more workers]",
 )
-def demo(text_file: Path | None, steps: int | None, seconds: int | None, trainers: int) -> None:
+@click.option(
+    "--worker",
+    "workers",
+    metavar="ADDRESS",
+    multiple=True,
+    help="Train on the `monarch worker` at this address. Repeat it for more hosts.",
+)
+def demo(
+    text_file: Path | None,
+    steps: int | None,
+    seconds: int | None,
+    trainers: int | None,
+    workers: tuple[str, ...],
+) -> None:
     """Train a small GPT on a mesh of actors.
 
     It learns from TEXT_FILE (UTF-8), or else from Python's own documentation.
     """
+    trainers = trainers or max(2, len(workers))
+    trainers_per_host, left_over = divmod(trainers, len(workers) or 1)
+    if left_over:
+        raise click.UsageError(
+            f"--trainers {trainers} cannot be split evenly over {len(workers)} workers: "
+            f"give a multiple of {len(workers)}"
+        )
     try:
         corpus = Corpus(python_documentation() if text_file is None else read_text(text_file))
     except BadText as error:
@@ -44,8 +66,26 @@ def demo(text_file: Path | None, steps: int | None, seconds: int | None, trainer
     # Without DNS, torch's store warns that 127.0.0.1 has no name, across the progress bar.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
+    hosts = _connect(workers)
+
     import asyncio
 
     from monarch.demo.controller import run
 
-    asyncio.run(run(corpus, trainers, steps, seconds or (math.inf if steps else 60)))
+    time_limit = seconds or (math.inf if steps else 60)
+    asyncio.run(run(corpus, hosts, trainers_per_host, steps, time_limit))
+
+
+def _connect(workers: tuple[str, ...]) -> "HostMesh":
+    """The workers once they all answer, or this machine if there are none."""
+    from monarch.actor import SupervisionError, attach_to_workers, this_host
+
+    if not workers:
+        return this_host()
+    try:
+        hosts = attach_to_workers(workers=workers)
+        click.echo(f"Connecting to {', '.join(workers)}")
+        hosts.initialized.get()
+    except (OSError, ValueError, NotImplementedError, SupervisionError) as error:
+        raise click.ClickException(getattr(error, "strerror", None) or str(error)) from None
+    return hosts

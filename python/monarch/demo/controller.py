@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from monarch.actor import Actor, current_rank, endpoint, this_host
+from monarch.actor import Actor, HostMesh, current_rank, endpoint, this_host
 from monarch.demo.display import Display
 from monarch.demo.model import BATCH, CONTEXT, GPT, learning_rate
 from monarch.demo.text import Corpus
@@ -72,14 +72,21 @@ class Evaluator(Actor):
         return self.corpus.decode(self.model.generate(prompt, length))
 
 
-async def run(corpus: Corpus, trainer_count: int, steps: int | None, seconds: float) -> None:
-    """Trains until `steps` are done or `seconds` have passed, whichever comes first."""
+async def run(
+    corpus: Corpus, hosts: HostMesh, trainers_per_host: int, steps: int | None, seconds: float
+) -> None:
+    """Trains until `steps` are done or `seconds` have passed, whichever comes first.
+
+    `hosts` is this machine or a mesh of workers. The evaluator runs on this machine.
+    """
+    trainer_count = len(hosts) * trainers_per_host
     steps = steps or math.ceil(PASSES_MAX * len(corpus.training) / BATCH / CONTEXT / trainer_count)
-    trainer_procs = this_host().spawn_procs({"trainers": trainer_count}, preload=["torch"])
+    trainer_procs = hosts.spawn_procs({"trainers": trainers_per_host}, preload=["torch"])
     evaluator_procs = this_host().spawn_procs(preload=["torch"])
     await setup_torch_elastic_env_async(trainer_procs)
     trainers = trainer_procs.spawn("trainers", Trainer, corpus)
-    evaluator = evaluator_procs.spawn("evaluator", Evaluator, corpus, trainers.slice(trainers=0))
+    first_trainer = trainers.flatten("rank").slice(rank=0)
+    evaluator = evaluator_procs.spawn("evaluator", Evaluator, corpus, first_trainer)
 
     with Display(corpus, trainer_count) as display:
 
