@@ -12,11 +12,20 @@ import time
 import uuid
 
 import pytest
+from hosts import PATIENCE_S, Cluster
 
 import monarch.actor
 
-PATIENCE_S = 60  # Only a broken test waits this long.
 POLL_INTERVAL_S = 0.005
+
+
+@pytest.fixture(scope="session", autouse=True)
+def key_file(tmp_path_factory):
+    """Takes the place of ~/.monarch/key, here and in every process that a test starts."""
+    path = tmp_path_factory.mktemp("key") / "key"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MONARCH_KEY_FILE", str(path))
+        yield path
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +51,19 @@ def spawn_procs():
     for mesh in reversed(meshes):
         with contextlib.suppress(monarch.actor.ActorError):  # from a failed bootstrap
             mesh.stop().get(timeout=PATIENCE_S)
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with contextlib.closing(Cluster(tmp_path)) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def shared_cluster(tmp_path_factory):
+    """For workers that serve a whole module, whose tests must leave them running."""
+    with contextlib.closing(Cluster(tmp_path_factory.mktemp("cluster"))) as cluster:
+        yield cluster
 
 
 @pytest.fixture
@@ -82,6 +104,7 @@ class Job:
     """A controller in a session of its own, and every process that descends from it."""
 
     def __init__(self, script, folder, **options):
+        self.folder = folder
         self._mark = f"MONARCH_TEST_JOB={uuid.uuid4()}"
         self._stdout, self._stderr = folder / "stdout", folder / "stderr"
         with self._stdout.open("w") as out, self._stderr.open("w") as err:
