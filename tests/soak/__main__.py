@@ -1,4 +1,4 @@
-"""A seeded mix of spawns, calls, stops and faults on real processes: `make soak`.
+"""A seeded mix of spawns, calls, stops and faults on real processes and workers: `make soak`.
 
 The seed fixes what each episode does, but not the timing.
 """
@@ -20,37 +20,53 @@ from pathlib import Path
 import resources
 from checks import PATIENCE_S, Violation, expect, value
 from driver import Driver, Owner
+from fleet import Fleet, Relays
+from host_episode import LIVENESS_S, HostEpisode
 from workers import spawn_procs
 
 import monarch.actor
 from monarch.config import configure
 
 LANES = 8  # episodes at a time
+HOST_LANES = 3  # the same for those on workers
+FAULTS_PER_HOST_FAULT = 40
 ROUNDS = 10
 WARM_UP_ROUNDS = 6
 REST_S = 20  # longer than an idle segment stays in its pool
 
 
 class Soak:
-    """The controller's root owns the even episodes, and an actor in a long-lived proc the odd."""
+    """The controller's root owns the even episodes, and an actor in a long-lived proc the odd.
 
-    def __init__(self, seed, folder, indices):
-        self.indices, self.tally = indices, Counter()
+    Episodes on workers run beside them, and are numbered apart.
+    """
+
+    def __init__(self, seed, folder, start):
+        self.indices, self.host_indices = itertools.count(start), itertools.count(start)
+        self.folder, self.tally = folder, Counter()
         self.owner = Owner(seed, folder)
         monarch.actor.unhandled_fault_hook = self.owner.notice
         self.local = monarch.actor.this_proc().spawn("local", Driver, seed, folder)
         self.remote = spawn_procs("remote", 1).spawn("remote", Driver, seed, folder)
 
-    async def run(self, faults):
+    async def run(self, faults, host_faults):
         await value(self.remote.initialized, "the first spawn")
         family = resources.descendants()
         self.agent = [pid for pid, name in family.items() if name == "monarch-host"][-1]
+        self.relays = spawn_procs("relays", 1).spawn("relays", Relays)
+        self.fleets = [Fleet(self.folder) for _ in range(HOST_LANES if host_faults else 0)]
+        for fleet in self.fleets:
+            await fleet.rest()
         start = time.monotonic()
         for round_ in range(1, ROUNDS + 1):
-            await asyncio.gather(*(self.lane(faults * round_ / ROUNDS) for _ in range(LANES)))
+            await asyncio.gather(
+                *(self.lane(faults * round_ / ROUNDS) for _ in range(LANES)),
+                *(self.host_lane(fleet, host_faults * round_ / ROUNDS) for fleet in self.fleets),
+            )
             usage = await self.usage()
             amounts = (f"{name} {'/'.join(map(str, u.values()))}" for name, u in usage.items())
-            print(f"{time.monotonic() - start:4.0f} s {self.tally['faults']:6} faults ", *amounts)
+            counts = f"{self.tally['faults']:6} + {self.tally['host faults']:3} faults "
+            print(f"{time.monotonic() - start:4.0f} s {counts}", *amounts)
             if round_ == WARM_UP_ROUNDS:
                 warm, ranks_when_warm = usage, self.tally["ranks"]
         deadline = time.monotonic() + REST_S
@@ -58,6 +74,8 @@ class Soak:
             expect(time.monotonic() < deadline, f"a leak since the warm-up: {grown}")
             await asyncio.sleep(0.5)
             usage = await self.usage()
+        for fleet in self.fleets:
+            await fleet.close()
 
     async def lane(self, faults):
         while self.tally["faults"] < faults:
@@ -68,15 +86,32 @@ class Soak:
                 tally = await self.owner.play(index, self.remote)
             self.tally += tally
 
+    async def host_lane(self, fleet, faults):
+        while self.tally["host faults"] < faults:
+            faulthandler.dump_traceback_later(3 * PATIENCE_S, exit=True, file=sys.stdout)
+            index = next(self.host_indices)
+            tally = await self.owner.play(index, self.remote, fleet, self.relays, kind=HostEpisode)
+            self.tally += tally
+
     async def usage(self):
         proc = await value(self.remote.rest.call_one(), "the proc's rest")
-        return {"controller": self.owner.rest(), "agent": resources.usage(self.agent), "proc": proc}
+        usage = {
+            "controller": self.owner.rest(),
+            "agent": resources.usage(self.agent),
+            "proc": proc,
+        }
+        if self.fleets:
+            [gateway] = filter(resources.is_gateway, resources.descendants())
+            usage["gateway"] = resources.carrier_usage(gateway)
+            for i, worker in enumerate(self.fleets[0].veterans):
+                usage[f"worker{i}"] = resources.carrier_usage(worker.pid)
+        return usage
 
 
-async def soak(seed, folder, indices, faults):
-    run = Soak(seed, folder, indices)
+async def soak(seed, folder, start, faults, host_faults):
+    run = Soak(seed, folder, start)
     try:
-        await run.run(faults)
+        await run.run(faults, host_faults)
     except monarch.actor.ActorError as error:
         raise Violation(str(error.exception)) from None
     await value(monarch.actor.shutdown_context(), "the shutdown")
@@ -88,9 +123,15 @@ def main():
     parser = argparse.ArgumentParser(prog="soak", description=__doc__)
     parser.add_argument("--seed", type=int, default=random.randrange(10**9))
     parser.add_argument("--faults", type=int, default=10_000)
+    parser.add_argument(
+        "--host-faults", type=int, help=f"by default one for {FAULTS_PER_HOST_FAULT} of the others"
+    )
     parser.add_argument("--start", type=int, default=0, help="the first episode")
     options = parser.parse_args()
+    if (host_faults := options.host_faults) is None:
+        host_faults = options.faults // FAULTS_PER_HOST_FAULT
     folder = Path(tempfile.mkdtemp(prefix="monarch-soak-"))
+    os.environ["MONARCH_KEY_FILE"] = str(folder / "key")
     sys.stdout.reconfigure(line_buffering=True)
     print(f"seed {options.seed}; log and journals in {folder}; {'/'.join(resources.SLACK)}")
     with open(folder / "log", "a") as log:  # every restart is logged
@@ -101,10 +142,10 @@ def main():
         cleanup_timeout="500ms",
         process_exit_timeout="500ms",
         mailbox_bytes=256 << 10,
+        liveness_timeout=f"{LIVENESS_S}s",
     )
     try:
-        indices = itertools.count(options.start)
-        tally = asyncio.run(soak(options.seed, folder, indices, options.faults))
+        tally = asyncio.run(soak(options.seed, folder, options.start, options.faults, host_faults))
     except Exception as error:
         problem = error if isinstance(error, Violation) else traceback.format_exc()
         print(f"FAILED with seed {options.seed}: {problem}")

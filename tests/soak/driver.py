@@ -15,14 +15,14 @@ class Owner:
         self.seed, self.folder = seed, folder
         self.playing, self.strays = {}, []
 
-    async def play(self, index, peer):
-        episode = Episode(self.seed, index, self.folder, peer)
+    async def play(self, index, peer, *arguments, kind=Episode):
+        episode = kind(self.seed, index, self.folder, peer, *arguments)
         self.playing[episode.name] = episode
         try:
             return await episode.play()
         except Exception as error:
             problem = error if isinstance(error, Violation) else traceback.format_exc()
-            lines = f"episode {index}: {problem}", "; ".join(episode.steps), *episode.reports
+            lines = f"episode {episode.name}: {problem}", "; ".join(episode.steps), *episode.reports
             raise Violation("\n  ".join(lines)) from None
         finally:
             del self.playing[episode.name]

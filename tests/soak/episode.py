@@ -40,9 +40,11 @@ def inflict(fault, actors):
 class Episode:
     """Its choices depend on the seed and the index alone. Its caller owns its meshes."""
 
+    PREFIX = "e"
+
     def __init__(self, seed, index, folder, peer):
         self.rng = random.Random(f"{seed}/{index}")
-        self.name = f"e{index}"
+        self.name = f"{self.PREFIX}{index}"
         self.path = f"{folder}/{self.name}"  # pathlib would intern each name, and grow the heap
         self.peer = peer  # a second sender, in another process
         self.numbers = itertools.count(0, BURST_MAX)
@@ -54,12 +56,15 @@ class Episode:
 
     async def play(self):
         open(self.path, "x").close()
-        await self.rng.choices((self.flat, self.nested, self.stillborn), (15, 4, 1))[0]()
+        await self.act()
         await self.wait_for_exits(self.all_pids)
         await self.hear()
         journal.audit(self.path, self.sent)
         os.remove(self.path)
         return self.tally + Counter(ranks=len(self.procs), messages=len(self.sent))
+
+    async def act(self):
+        await self.rng.choices((self.flat, self.nested, self.stillborn), (15, 4, 1))[0]()
 
     async def flat(self):
         rng = self.rng

@@ -46,16 +46,25 @@ def status(pid):
     return {key: text.strip() for key, _, text in (line.partition(":") for line in lines)}
 
 
-def descendants():
-    """Their names by pid, parents first."""
+def parent(pid):
+    return int(status(pid)["PPid"])
+
+
+def descendants(root=None):
+    """Their names by pid, parents first. The root is this process by default."""
     everyone = {}
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError):
             everyone[int(pid)] = status(pid)
-    family = [os.getpid()]
+    family = [root or os.getpid()]
     for parent in family:
         family += [pid for pid, fields in everyone.items() if int(fields["PPid"]) == parent]
     return {pid: everyone[pid]["Name"] for pid in family[1:]}
+
+
+def is_gateway(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"monarch-host\0gateway\0")
 
 
 def usage(pid):
@@ -75,6 +84,11 @@ def usage(pid):
         "mappings": sum(SEGMENT not in mapping for mapping in mappings),
         "segments": sum(SEGMENT in entry for entry in files + mappings),
     }
+
+
+def carrier_usage(pid):
+    """For a process that passes payloads on. Freed ones hide its heap, so `resident` must do."""
+    return usage(pid) | {"heap": 0}
 
 
 def own_usage():
