@@ -61,7 +61,7 @@ class Worker:
         return list(resources.descendants(self.pid))
 
     def is_idle(self):
-        return not Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text()
+        return not resources.read(self.pid, f"task/{self.pid}/children")
 
 
 class Fleet:

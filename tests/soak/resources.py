@@ -5,7 +5,6 @@ import ctypes
 import gc
 import os
 import sys
-from pathlib import Path
 
 PR_SET_CHILD_SUBREAPER = 36
 SEGMENT = "memfd:monarch-segment"
@@ -41,8 +40,13 @@ def adopt_orphans():
         raise OSError("cannot become a subreaper")
 
 
+def read(pid, name):
+    with open(f"/proc/{pid}/{name}") as file:  # pathlib would intern each pid, and grow the heap
+        return file.read()
+
+
 def status(pid):
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    lines = read(pid, "status").splitlines()
     return {key: text.strip() for key, _, text in (line.partition(":") for line in lines)}
 
 
@@ -64,7 +68,7 @@ def descendants(root=None):
 
 def is_gateway(pid):
     with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"monarch-host\0gateway\0")
+        return read(pid, "cmdline").endswith("monarch-host\0gateway\0")
 
 
 def usage(pid):
@@ -73,7 +77,7 @@ def usage(pid):
     for fd in os.listdir(f"/proc/{pid}/fd"):
         with contextlib.suppress(OSError):
             files.append(os.readlink(f"/proc/{pid}/fd/{fd}"))
-    mappings = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    mappings = read(pid, "maps").splitlines()
     resident = int(fields["RssAnon"].split()[0])
     return {
         "resident": resident,
