@@ -1,7 +1,7 @@
 SHELL := bash
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help venv build demo test test-integration soak asan tsan lint format bench
+.PHONY: help venv build demo test test-integration soak asan tsan fuzz lint format bench
 
 # The interpreter from which a new virtual environment is made.
 PYTHON ?= python3
@@ -32,7 +32,7 @@ demo: build ## Train a small GPT on a mesh of actors (DEMO_ARGS)
 test: build ## Run the Python tests (PYTEST_ARGS)
 	pytest $(PYTEST_ARGS)
 
-test-integration: venv ## Install the wheel, the sdist and the last commit, and run each
+test-integration: build ## Run 32 hosts in network namespaces, and each way to install
 	pytest tests/integration $(PYTEST_ARGS)
 
 soak: build ## Inflict 10,000 seeded faults on real processes (SOAK_ARGS: --seed, --faults)
@@ -44,6 +44,12 @@ asan tsan: venv
 	@$(call configure,$@,$@) >/dev/null
 	@cmake --build build/$@
 	$(LAUNCHER) ctest --test-dir build/$@ --output-on-failure --no-tests=error $(CTEST_ARGS)
+
+FUZZ_SECONDS ?= 20
+fuzz: venv ## Run each libFuzzer program for FUZZ_SECONDS (CTEST_ARGS)
+	@$(call configure,fuzz,fuzz) -DMONARCH_FUZZ_SECONDS=$(FUZZ_SECONDS) >/dev/null
+	@cmake --build build/fuzz
+	ctest --test-dir build/fuzz --output-on-failure --no-tests=error $(CTEST_ARGS)
 
 # Older TSan runtimes cannot start under the address randomization of recent kernels.
 tsan: LAUNCHER = $(shell setarch -R true 2>/dev/null && echo setarch -R)

@@ -36,6 +36,9 @@ check_compiler() {
   # shellcheck disable=SC2086  # CXX may hold arguments
   ${CXX:-c++} -std=c++20 -fsyntax-only -x c++ - <<<"$program" 2>/dev/null ||
     missing "a C++20 compiler is missing (tried '${CXX:-c++}'): install g++, or set CXX"
+  # shellcheck disable=SC2086
+  ${CXX:-c++} -E -x c++ - <<<'#include <openssl/core.h>' &>/dev/null ||
+    missing "OpenSSL 3's headers are missing (on Debian: apt-get install libssl-dev)"
 }
 
 create() {

@@ -3,16 +3,13 @@
 #include <cstring>
 #include <deque>
 
+#include "monarch/wire/payload.h"
+
 namespace monarch::python {
 namespace {
 
-// A body is: the number of parts, the size of each, and the parts. The first part is the pickle,
-// and each later one starts at a multiple of Buffer::kAlignment.
-using Word = std::uint64_t;
-
-std::size_t aligned(std::size_t offset) {
-  return (offset + Buffer::kAlignment - 1) / Buffer::kAlignment * Buffer::kAlignment;
-}
+using payload::aligned;
+using payload::Word;
 
 // Never released: daemon threads may pickle while the interpreter exits.
 nb::handle pickle_dumps;
@@ -143,34 +140,23 @@ Buffer pack(Runtime& runtime, nb::handle value) {
 }
 
 nb::object unpack(const Buffer& body) {
-  const auto require = [](bool holds) {
-    if (!holds) throw Error(Code::protocol, "a message's body is malformed");
-  };
-  const auto word = [&](std::size_t index) {
-    require(index < body.size() / sizeof(Word));
-    Word value = 0;
-    std::memcpy(&value, body.data() + (index * sizeof(Word)), sizeof value);
-    return value;
-  };
-  const Word parts = word(0);
-  word(parts);
-  const std::size_t start = (1 + parts) * sizeof(Word);
-  require(word(1) <= body.size() - start);
-  const nb::object pickle = nb::steal(
-      PyMemoryView_FromMemory(body.data() + start, static_cast<Py_ssize_t>(word(1)), PyBUF_READ));
-  if (parts == 1) return call(pickle_loads, {pickle.ptr()});
-
-  nb::list buffers;
-  std::size_t end = start + word(1);
-  for (Word part = 2; part <= parts; ++part) {
-    const std::size_t offset = aligned(end);
-    require(offset <= body.size() && word(part) <= body.size() - offset);
-    end = offset + word(part);
+  nb::object pickle;
+  nb::object buffers;
+  payload::for_each_part(body.view(), [&](std::size_t index, std::string_view part) {
+    char* start = body.data() + (part.data() - body.data());
+    if (index == 0) {
+      pickle = nb::steal(PyMemoryView_FromMemory(start, std::ssize(part), PyBUF_READ));
+      return;
+    }
+    if (!buffers) buffers = nb::list();
     // A small part is copied, so that keeping it does not keep a large message.
-    const bool apart = word(part) < SegmentPool::kBytesMin && body.size() >= SegmentPool::kBytesMin;
-    const Buffer memory = apart ? Buffer::copy_of(body.view().substr(offset, word(part))) : body;
-    buffers.append(view_of({memory.data() + (apart ? 0 : offset), word(part), memory, {}}));
-  }
+    const bool apart =
+        part.size() < SegmentPool::kBytesMin && body.size() >= SegmentPool::kBytesMin;
+    const Buffer memory = apart ? Buffer::copy_of(part) : body;
+    nb::borrow<nb::list>(buffers).append(
+        view_of({apart ? memory.data() : start, part.size(), memory, {}}));
+  });
+  if (!buffers) return call(pickle_loads, {pickle.ptr()});
   return call(pickle_loads, {pickle.ptr(), buffers.ptr()}, nb::make_tuple("buffers"));
 }
 

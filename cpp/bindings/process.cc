@@ -52,10 +52,7 @@ void bind_process(nb::module_& module) {
       .def(
           "stop",
           [](const Process& self, const std::string& reason, std::optional<double> hurry) {
-            const auto node = self.get->lock();
-            StopRequest request = node->stop_request(reason);
-            if (hurry) request = {reason, std::min(request.timeout, seconds(*hurry)), true};
-            node->stop_proc(request);
+            self.get->stop(reason, hurry ? std::optional(seconds(*hurry)) : std::nullopt);
           },
           "reason"_a, "hurry"_a = nb::none())
       .def("next_output",

@@ -42,11 +42,17 @@ void bind_workers(nb::module_& module, nb::class_<Shared<Runtime>>& runtime) {
            [](const Process& self, const Members& host) {
              self.get->with_workers([&](Workers& all) { all.route_through(host); });
            })
+      .def("meshes_on",
+           [](const Process& self, const Members& hosts) {
+             std::vector<std::uint64_t> ids;
+             for (const OwnedId id : self.get->lock()->owned.procs_on(hosts))
+               ids.push_back(std::uint64_t(id));
+             return ids;
+           })
       .def("end_hosts",
-           [](const Process& self, const Members& hosts, const std::vector<Members>& procs,
-              bool retire, const std::string& reason) {
+           [](const Process& self, const Members& hosts, bool retire, const std::string& reason) {
              return Ticket(self.get, self.get->with_workers([&](Workers& all) {
-               return all.end(hosts, procs, retire, reason);
+               return all.end(hosts, retire, reason);
              }));
            })
       .def("release_hosts", [](const Process& self, const Members& hosts, const Failure& why) {

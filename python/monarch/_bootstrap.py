@@ -18,7 +18,7 @@ def main() -> None:
     if interpreter != sys.executable:
         owners_path = []
     sys.path[:] = [entry for entry in own_path if entry not in owners_path] + owners_path
-    if (folder := os.environ.pop(WORKER_VARIABLE, None)) and folder not in sys.path:
+    if (folder := os.environ.get(WORKER_VARIABLE)) and folder not in sys.path:
         sys.path.append(folder)
     preload = os.environ.pop(PRELOAD_VARIABLE, None)
 

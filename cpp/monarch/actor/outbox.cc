@@ -93,7 +93,8 @@ std::shared_ptr<Call> Outbox::call(const Audience& audience, const Message& mess
 
 std::shared_ptr<Call> Outbox::survey(const Lanes::View& members, Message message,
                                      std::function<void()> then) {
-  auto call = std::make_shared<Call>(Call{.id = around_.ids.next<CallId>()});
+  auto call = std::make_shared<Call>(
+      Call{.id = CallId{around_.ids.next<std::uint64_t>() | kUnawaitedCall}});
   ++casts_;
   const auto entry = calls_.emplace_hint(calls_.end(), call->id,
                                          Pending{.call = call,

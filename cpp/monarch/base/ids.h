@@ -30,6 +30,9 @@ inline constexpr InboxId kRootInbox{0};
 /// Marks a message that wants no reply.
 inline constexpr CallId kNoCall{0};
 
+/// Set in the id of a call that the runtime acts on itself, with no thread waiting for the replies.
+inline constexpr std::uint64_t kUnawaitedCall = 1ULL << 63U;
+
 /// Names something that a thread can wait for: a call's replies, an inbox's mail, room to send.
 enum class Signal : std::uint64_t {};
 inline constexpr Signal kRoomToSend{1};

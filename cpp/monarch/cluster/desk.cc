@@ -47,7 +47,9 @@ void Desk::pass_to_agent(const Asked& asked, control::ToAgent request) {
   };
   std::visit(Overloaded{[&](control::SpawnProcs& spawn) {
                           const Ranges here = spawn.procs.on(Ranges::only(index_of(host_)));
-                          meshes_[spawn.procs.mesh] = {spawn.owner, here};
+                          if (Ranges ranks = here.without(spawn.ended); !ranks.empty()) {
+                            meshes_[spawn.procs.mesh] = {spawn.owner, std::move(ranks)};
+                          }
                         },
                         [&](control::SignalProcs& question) { later(question); },
                         [&](control::FlushOutput& question) { later(question); },

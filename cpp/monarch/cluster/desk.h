@@ -28,6 +28,7 @@ class Desk {
 
   /// Of a mesh that was started through this gateway, while both last.
   std::optional<ProcId> owner_of(MeshId mesh) const;
+  bool has_procs() const { return !meshes_.empty(); }
   void member_ended(const ProcId& member);
   void owners_ended(const std::function<bool(const ProcId&)>& has_ended);
 

@@ -238,6 +238,10 @@ void Exchange::accuse(Accusation accusation) {
   if (seat_.host != 0) {
     return router_.send(Ranges::only(0), {std::make_shared<const Content>(std::move(accusation))});
   }
+  if (accusation.tentative) {
+    return deliver_news(gateway_of(host_at(self_.host, accusation.seat.host)),
+                        {.header = {.kind = Kind::dying}});
+  }
   const Roster& roster = neighbours().roster();
   auto verdict = roster.judge(accusation);
   if (!verdict) return;

@@ -92,7 +92,12 @@ void Neighbours::connect(const LinkId& id, Neighbour& neighbour, std::uint64_t r
 void Neighbours::dial_failed(const LinkId& id, Trouble trouble, const std::string& reason) {
   Neighbour& neighbour = neighbours_.at(id);
   neighbour.state = State::idle;
-  neighbour.vigil.dial_failed(world_.now(), trouble, reason);
+  Vigil& vigil = neighbour.vigil;
+  vigil.dial_failed(world_.now(), trouble, reason);
+  if (trouble == Trouble::nobody_listens && vigil.has_met() && vigil.is_watched() &&
+      !neighbour.suspect) {
+    listener_.accuse({.accuser = self_, .seat = id.peer, .tentative = true});
+  }
   tick_by(world_.now());
 }
 
@@ -112,8 +117,10 @@ void Neighbours::give_up(const LinkId& id, Neighbour& neighbour, const std::stri
 }
 
 void Neighbours::receive(const LinkId& id, std::string_view bytes) {
-  Neighbour& neighbour = neighbours_.at(id);
   const Instant now = world_.now();
+  const bool overslept = tick_due_ < now - Patience{liveness_timeout_}.redial();
+  if (overslept && self_.host != 0 && !left_) return tick();
+  Neighbour& neighbour = neighbours_.at(id);
   neighbour.vigil.heard(now);
   if (neighbour.suspect) tick_by(now);
   try {
@@ -143,7 +150,8 @@ void Neighbours::take(const LinkId& id, Neighbour& neighbour, Link::Item item) {
   }
   auto& news = std::get<News>(note.item);
   if (news.entries.empty()) return;
-  if (news.first > roster_.size() || self_.host == 0)
+  if (news.first > roster_.size() ||
+      (self_.host == 0 && news.first + news.entries.size() > roster_.size()))
     throw Error(Code::protocol, "news out of turn");
   neighbour.told = std::max<std::uint32_t>(neighbour.told, news.first + news.entries.size());
   beat(id, neighbour);  // in case it waits to hang up
@@ -247,12 +255,7 @@ void Neighbours::tick() {
   const Instant now = world_.now();
   if (now < tick_due_) return world_.tick_by(tick_due_);
   const Duration late = now - std::exchange(tick_due_, kNever);
-  if (self_.host != 0 && !left_) {
-    const Patience patience{liveness_timeout_};
-    if (late > patience.beat()) root_heard_ = std::min(root_heard_ + late, now);
-    tick_by(root_heard_ + patience.lease());
-    if (now - root_heard_ >= patience.lease()) leave(cut_off("its controller has been silent"));
-  }
+  if (self_.host != 0 && !left_) keep_lease(now, late);
   std::erase_if(neighbours_, [&](const auto& entry) {
     const auto& [id, neighbour] = entry;
     const bool useless = neighbour.state != State::connected || neighbour.link.idle();
@@ -266,6 +269,23 @@ void Neighbours::tick() {
   }
   for (auto& [id, neighbour] : neighbours_) attend(id, neighbour, now);
   if (routes_stale_) plan_routes();
+}
+
+void Neighbours::keep_lease(Instant now, Duration late) {
+  const Patience patience{liveness_timeout_};
+  if (late > patience.beat()) root_heard_ = std::min(root_heard_ + late, now);
+  // It may have been given up meanwhile. If not, its peers send again what its sockets hold.
+  for (auto& [id, neighbour] : neighbours_) {
+    if (late < patience.redial()) break;
+    world_.hang_up(id);
+    disconnected(id, "");
+  }
+  tick_by(root_heard_ + patience.lease());
+  if (now - root_heard_ >= patience.lease())
+    return leave(cut_off("its controller has been silent"));
+  if (now < agent_lease_due_) return;
+  agent_lease_due_ = now + (patience.beat() / 2);
+  world_.tell_agent(control::Lease{patience.beat(), Patience::kLeaseBeats});
 }
 
 void Neighbours::attend(const LinkId& id, Neighbour& neighbour, Instant now) {
@@ -285,17 +305,26 @@ void Neighbours::attend(const LinkId& id, Neighbour& neighbour, Instant now) {
   vigil.redial_at() <= now ? dial(id, neighbour) : tick_by(vigil.redial_at());
 }
 
+Failure Neighbours::describe(HostIndex host, const std::string& name, Cause cause,
+                             const std::string& what) const {
+  return {.cause = cause,
+          .report = text(cause == Cause::never_started ? "attach failed: " : "", "host ",
+                         host - roster_.group(host)->first, " (", name, name.empty() ? "" : ", ",
+                         roster_.address(host), ") ", what),
+          .summary = "was lost with its host",
+          .host = name};
+}
+
+void Neighbours::resign(const std::string& host_name, Cause cause, const std::string& what) {
+  if (left_ || roster_.group(self_.host) == nullptr) return;
+  listener_.accuse({self_, self_, true, describe(self_.host, host_name, cause, what)});
+}
+
 void Neighbours::accuse(const LinkId& id, Neighbour& neighbour, const std::string& what) {
   neighbour.accused = true;
-  const HostIndex host = id.peer.host;
   const bool attaching = neighbour.vigil.is_attaching();
-  const std::string& name = neighbour.host_name;
-  Failure why{
-      .cause = attaching ? Cause::never_started : Cause::died,
-      .report = text(attaching ? "attach failed: " : "", "host ", host - roster_.group(host)->first,
-                     " (", name, name.empty() ? "" : ", ", roster_.address(host), ") ", what),
-      .summary = "was lost with its host",
-      .host = name};
+  Failure why = describe(id.peer.host, neighbour.host_name,
+                         attaching ? Cause::never_started : Cause::died, what);
   if (self_.host != 0 && attaching) {
     why.report += text(". It is dialled by the worker at ", roster_.address(self_.host));
   }
@@ -310,6 +339,8 @@ bool Neighbours::is_healthy(const LinkId& id) const {
 std::optional<LinkId> Neighbours::shortcut(HostIndex host) {
   const auto seat = roster_.seat(host);
   if (host == 0 || !seat || left_) return {};
+  const control::Group* own = roster_.group(self_.host);
+  if (own == nullptr || own->key_fingerprint != roster_.group(host)->key_fingerprint) return {};
   if (const LinkId incoming{*seat, false}; is_healthy(incoming)) return incoming;
   dial_if_new(*seat);
   return is_healthy({*seat, true}) ? std::optional(LinkId{*seat, true}) : std::nullopt;

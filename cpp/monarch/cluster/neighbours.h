@@ -56,6 +56,8 @@ class Neighbours {
 
   /// For the controller's gateway.
   void record(Entry entry);
+  /// Has itself accused, which spares the others the wait. `what` completes "the host ...".
+  void resign(const std::string& host_name, Cause cause, const std::string& what);
   /// Hangs up on everybody, once they have what was sent.
   void leave(const Failure& why);
   bool has_left() const { return left_; }
@@ -105,8 +107,11 @@ class Neighbours {
   void beat(const LinkId& id, Neighbour& neighbour);
   void say_farewell(Neighbour& neighbour);
   void give_up(const LinkId& id, Neighbour& neighbour, const std::string& reason);
+  void keep_lease(Instant now, Duration late);
   void attend(const LinkId& id, Neighbour& neighbour, Instant now);
   void accuse(const LinkId& id, Neighbour& neighbour, const std::string& what);
+  Failure describe(HostIndex host, const std::string& name, Cause cause,
+                   const std::string& what) const;
   void plan_routes();
   void descend(HostIndex host, bool responsible);
   void tick_by(Instant when);
@@ -123,6 +128,7 @@ class Neighbours {
   std::optional<LinkId> up_;
   std::vector<HostIndex> ancestors_;
   Instant root_heard_;
+  Instant agent_lease_due_;
   Instant tick_due_ = kNever;
   bool routes_stale_ = false;
   bool left_ = false;

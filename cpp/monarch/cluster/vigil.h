@@ -13,6 +13,8 @@ namespace monarch::cluster {
 /// replacements start. Each level of a silent subtree is dialled one `suspicion` after the last, so
 /// four levels are accused within the time-out.
 struct Patience {
+  static constexpr std::uint32_t kLeaseBeats = 17;
+
   Duration timeout;
 
   Duration beat() const { return timeout / 20; }
@@ -21,7 +23,7 @@ struct Patience {
   /// The connection is replaced, since TCP backs off for longer and longer.
   Duration redial() const { return timeout / 3; }
   /// Since the controller was heard, through any number of hosts.
-  Duration lease() const { return timeout * 17 / 20; }
+  Duration lease() const { return kLeaseBeats * beat(); }
   Duration accusation() const { return timeout * 18 / 20; }
   /// The same for an adopted host that has not answered yet.
   Duration first_answer() const { return timeout / 2; }
@@ -47,6 +49,7 @@ class Vigil {
 
   void assign(Duty duty) { duty_ = duty; }
   bool may_open() const { return !met_ && duty_ >= Duty::open; }
+  bool is_watched() const { return duty_ != Duty::none; }
   bool has_met() const { return met_; }
   const Patience& patience() const { return patience_; }
 

@@ -38,21 +38,6 @@ std::string unix_target(std::string_view path) {
   return {reinterpret_cast<const char*>(&target), offsetof(sockaddr_un, sun_path) + path.size()};
 }
 
-std::pair<std::string, std::string> host_and_port(std::string_view address) {
-  const std::size_t colon = address.rfind(':');
-  if (address.starts_with("tcp://") && colon > std::strlen("tcp://")) {
-    const std::string port(address.substr(colon + 1));
-    std::string_view host = address.substr(0, colon).substr(std::strlen("tcp://"));
-    if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
-    std::uint16_t number = 0;
-    const char* end = port.data() + port.size();
-    if (std::from_chars(port.data(), end, number).ptr == end && number != 0 && !host.empty()) {
-      return {std::string(host), port};
-    }
-  }
-  throw Error(Code::invalid_argument, "an address has the form tcp://host:port or ipc:///path");
-}
-
 // With `AI_NUMERICHOST` it does not block, and is empty for a name.
 Targets resolve(const std::string& host, const std::string& port, int flags) {
   addrinfo hints{};
@@ -89,6 +74,21 @@ std::future<Targets> resolve_later(const std::string& host, const std::string& p
 }
 
 }  // namespace
+
+std::pair<std::string, std::string> host_and_port(std::string_view address) {
+  const std::size_t colon = address.rfind(':');
+  if (address.starts_with("tcp://") && colon > std::strlen("tcp://")) {
+    const std::string port(address.substr(colon + 1));
+    std::string_view host = address.substr(0, colon).substr(std::strlen("tcp://"));
+    if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+    std::uint16_t number = 0;
+    const char* end = port.data() + port.size();
+    if (std::from_chars(port.data(), end, number).ptr == end && number != 0 && !host.empty()) {
+      return {std::string(host), port};
+    }
+  }
+  throw Error(Code::invalid_argument, "an address has the form tcp://host:port or ipc:///path");
+}
 
 class Dial::Attempt {
  public:

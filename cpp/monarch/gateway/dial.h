@@ -9,6 +9,9 @@
 
 namespace monarch {
 
+/// Of "tcp://host:port". Throws `Error` for anything else.
+std::pair<std::string, std::string> host_and_port(std::string_view address);
+
 /// One attempt to reach a worker, which ends if it is destroyed. Never blocks. Use it under the
 /// loop's mutex.
 class Dial {

@@ -67,6 +67,12 @@ void Gateway::settle() {
   if (departure_) agents_.close_all();
 }
 
+void Gateway::resign(const std::string& what, bool expected) {
+  const bool harmless = expected && !exchange_.desk().has_procs();
+  exchange_.neighbours().resign(host_name(), harmless ? Cause::stopped : Cause::died, what);
+  exchange_.end({.report = what});
+}
+
 void Gateway::set_awake(bool awake) {
   network_.board().set_attention(awake ? Board::Attention::awake : Board::Attention::asleep);
 }
@@ -150,7 +156,7 @@ void Gateway::tell_agent(control::ToAgent request) {
 // cut off get none, since replacements may be at work.
 void Gateway::leave(const Failure& why) {
   departure_ = why;
-  if (why.cause != Cause::stopped) agents_.tell(self_.host, control::EndProcs{{}, true});
+  if (why.cause != Cause::stopped) agents_.tell(self_.host, control::Lease{});
 }
 
 void Gateway::deliver(const ProcId& from, Message message) {
@@ -188,7 +194,11 @@ void Gateway::hear(control::FromAgent news, std::vector<Fd> fds) {
 
 void Gateway::lose_agent(HostId host) {
   const Failure why{.cause = Cause::died, .report = "its host agent ended"};
-  if (host == self_.host) return exchange_.end(why);
+  if (host == self_.host) {
+    exchange_.neighbours().resign(host_name(), why.cause,
+                                  "has lost its agent, and its procs with it");
+    return exchange_.end(why);
+  }
   for (const ProcId& guest : network_.drop_all(host)) exchange_.proc_lost(guest, why);
 }
 

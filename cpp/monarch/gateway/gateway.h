@@ -38,7 +38,8 @@ class Gateway final : private cluster::World, private LocalNetwork::Listener {
   const std::optional<Failure>& departure() const { return departure_; }
   bool finished() { return exchange_.neighbours().finished(); }
   bool retires() const { return retires_; }
-  void end(const Failure& why) { exchange_.end(why); }
+  /// The worker is about to exit. `expected` says that this job has asked for that.
+  void resign(const std::string& what, bool expected);
 
  private:
   struct Wire {

@@ -63,7 +63,7 @@ class Worker {
     doorman_.emplace(loop_, std::move(listener), setup.key, std::bind_front(&Worker::greet, this),
                      say);
     for (Fd& ending : endings) {
-      endings_.emplace_back(loop_, std::move(ending)).when_readable([this] { close(); });
+      endings_.emplace_back(loop_, std::move(ending)).when_readable([this] { close({}); });
     }
   }
 
@@ -104,25 +104,29 @@ class Worker {
 
   // False when there is nothing left to do.
   bool tidy() {
-    bool retire = false;
+    std::optional<HostId> retired_by;
     std::erase_if(gateways_, [&](const auto& entry) {
       Gateway& gateway = *entry.second;
       if (!gateway.finished()) return false;
-      retire |= gateway.retires();
+      if (gateway.retires()) retired_by = entry.first.first;
       ended_.remember(entry.first, true);
       const Failure& why = *gateway.departure();
       if (why.cause != Cause::stopped) say("ended the procs of a job: " + why.report);
       return true;
     });
-    if (retire) close();
+    if (retired_by) close(retired_by);
     return doorman_ || !gateways_.empty();
   }
 
-  void close() {
+  void close(std::optional<HostId> by_job) {
     // While it still listens, no other worker can have taken the name.
     if (doorman_ && !socket_file_.empty()) unlink(socket_file_.c_str());
     doorman_.reset();
-    for (const auto& [id, gateway] : gateways_) gateway->end({.report = "its worker has ended"});
+    for (const auto& [id, gateway] : gateways_) {
+      gateway->resign(by_job ? "has ended: a controller shut its worker down"
+                             : "has ended: its worker was told to exit",
+                      id.first == by_job);
+    }
   }
 
   const control::GatewaySetup& setup_;

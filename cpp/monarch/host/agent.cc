@@ -23,7 +23,12 @@ Agent::Agent(HostId host, Fd controller, pid_t controller_pid, std::string scrat
       scratch_(std::move(scratch)),
       controller_(index_of(host) == 0 ? ProcId{host, kControllerMesh, 0} : gateway_of(host)),
       ticker_(loop_, [this] { tick(); }),
-      switchboard_(loop_, host, *this),
+      lease_timer_(loop_,
+                   [this] {
+                     --lease_.beats;
+                     keep_lease();
+                   }),
+      switchboard_(loop_, *this),
       output_(loop_, [this] { exit_if_done(); }),
       launcher_(loop_, *this) {
   const ProcId id = *controller_;
@@ -48,19 +53,22 @@ void Agent::request(const ProcId& from, control::ToAgent request, std::vector<Fd
                               verdict(Cause::stopped, "was stopped: " + leaving.reason);
                         },
                         [&](const control::EndProcs& end) {
-                          for (auto& [id, mesh] : meshes_) {
-                            if (end.mesh.value_or(id) == id)
-                              end_procs(mesh, end.by_force, "by its owner");
-                          }
+                          if (Mesh* mesh = find(meshes_, end.mesh))
+                            end_procs(*mesh, end.by_force, "by its owner");
                         },
                         [&](const control::Regroup& wanted) {
                           Mesh* mesh = find(meshes_, wanted.mesh);
-                          if (mesh == nullptr || mesh->spec.round != wanted.round ||
+                          if (mesh == nullptr || mesh->spec.round >= wanted.round ||
                               mesh->restarts.policy().restarts_max == 0)
                             return;
-                          regroup(*mesh, {}, wanted.reason);
+                          mesh->spec.round = wanted.round;
+                          if (!mesh->regrouping) regroup(*mesh, {}, wanted.reason);
                         },
-                        [&](const control::Bury& wanted) { bury(wanted); },
+                        [&](const control::Lease& lease) {
+                          lease_ = lease;
+                          keep_lease();
+                        },
+
                         [&](const control::Orphan& orphan) {
                           if (Mesh* mesh = find(meshes_, orphan.mesh)) stop_orphan(*mesh);
                         },
@@ -86,6 +94,7 @@ void Agent::request(const ProcId& from, control::ToAgent request, std::vector<Fd
 void Agent::greet(const ProcId& from, std::vector<Fd>& fds) {
   if (from == controller_) {
     if (!fds.empty()) output_.connect(std::move(fds[0]));
+    if (fds.size() > 1) switchboard_.take_guests(std::move(fds[1]));
     return;
   }
   proc(from).reported_in = true;
@@ -103,11 +112,18 @@ void Agent::spawn(const ProcId& from, control::SpawnProcs& spec) {
   if (meshes_.contains(spec.procs.mesh) || spec.commands.empty()) {
     throw Error(Code::protocol, "a request for procs is inconsistent");
   }
+  std::vector<std::uint32_t> ranks;
+  for (std::uint32_t rank = here.first(); here.contains(rank); ++rank) {
+    const ProcId id{host_, spec.procs.mesh, rank};
+    spec.ended.contains(rank) ? switchboard_.announce({{id, spec.why_ended}})
+                              : ranks.push_back(rank);
+  }
+  if (ranks.empty()) return;
   Mesh& mesh = meshes_[spec.procs.mesh];
   mesh.requester = from;
   mesh.restarts = Restarts(spec.restart);
   mesh.spec = std::move(spec);
-  for (std::uint32_t i = 0; i < here.count(); ++i) prepare(mesh, here.first() + i, {});
+  for (const std::uint32_t rank : ranks) prepare(mesh, rank, {});
   if (!controller_) stop_orphans({});
 }
 
@@ -121,14 +137,6 @@ void Agent::signal(const ProcId& from, const control::SignalProcs& request) {
     }
   }
   switchboard_.send(from, control::Done{request.call});
-}
-
-void Agent::bury(const control::Bury& request) {
-  std::set<ProcId> members;
-  HostLoss{host_, Ranges::only(index_of(host_)), {}}.list(request.procs, members);
-  Failure why = request.failure;
-  why.restarting = false;
-  for (const ProcId& member : members) switchboard_.announce({{member, why}});
 }
 
 // Dials reach a proc from now on, and wait in its socket until it runs.
@@ -227,13 +235,15 @@ void Agent::ended(const ProcId& id, Failure why) {
     announce(mesh, {{id, std::move(why)}}, delay.value_or(Duration(0)));
     return;
   }
-  if (delay) regroup(mesh, *delay, text("rank ", id.rank, ", which ", why.summary));
+  if (delay) {
+    ++mesh.spec.round;
+    regroup(mesh, *delay, text("rank ", id.rank, ", which ", why.summary));
+  }
   mesh.regrouping->push_back({id, std::move(why)});
   if (mesh.procs.empty()) announce(mesh, *std::exchange(mesh.regrouping, {}), mesh.regroup_delay);
 }
 
 void Agent::regroup(Mesh& mesh, Duration delay, const std::string& cause) {
-  ++mesh.spec.round;
   mesh.regrouping.emplace();
   mesh.regroup_delay = delay;
   for (const auto& [rank, other] : mesh.procs) {
@@ -245,6 +255,7 @@ void Agent::regroup(Mesh& mesh, Duration delay, const std::string& cause) {
 void Agent::announce(Mesh& mesh, std::vector<control::Loss> losses, Duration delay) {
   // A stop can come while the ranks regroup.
   for (auto& [id, why] : losses) why.restarting &= mesh.restarts.policy().restarts_max != 0;
+  for (auto& [id, why] : losses) why.round = mesh.spec.round;
   switchboard_.announce(losses);
   for (const auto& [id, why] : losses) {
     if (why.restarting) prepare(mesh, id.rank, delay);
@@ -321,6 +332,12 @@ void Agent::tick() {
   for (; !unlaunched_.empty(); unlaunched_.pop_front()) {
     ended(unlaunched_.front().proc, unlaunched_.front().failure);
   }
+}
+
+// It counts its own wake-ups, so a pause of the whole machine uses up one beat at most.
+void Agent::keep_lease() {
+  if (!controller_) return;
+  lease_.beats == 0 ? loop_.stop() : lease_timer_.fire_by(Clock::now() + lease_.interval);
 }
 
 void Agent::exit_if_done() {

@@ -56,7 +56,6 @@ class Agent final : private Launcher::Listener, private Switchboard::Listener {
   void greet(const ProcId& from, std::vector<Fd>& fds);
   void spawn(const ProcId& from, control::SpawnProcs& spec);
   void signal(const ProcId& from, const control::SignalProcs& request);
-  void bury(const control::Bury& request);
   void prepare(Mesh& mesh, std::uint32_t rank, Duration delay);
   void launch(Mesh& mesh, std::uint32_t rank);
   void end_procs(Mesh& mesh, bool by_force, const std::string& reason);
@@ -67,6 +66,7 @@ class Agent final : private Launcher::Listener, private Switchboard::Listener {
   void stop_orphan(Mesh& mesh);
   void stop_orphans(const std::optional<ProcId>& owner);
   void tick();
+  void keep_lease();
   void exit_if_done();
 
   Proc& proc(const ProcId& id) { return meshes_.at(id.mesh).procs.at(id.rank); }
@@ -76,6 +76,8 @@ class Agent final : private Launcher::Listener, private Switchboard::Listener {
   std::optional<ProcId> controller_;  // until it ends
   EventLoop loop_;
   Timer ticker_;
+  control::Lease lease_;
+  Timer lease_timer_;
   std::optional<Watch> controller_watch_;
   Switchboard switchboard_;
   Output output_;

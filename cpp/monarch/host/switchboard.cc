@@ -4,13 +4,14 @@
 
 namespace monarch {
 
-Switchboard::Switchboard(EventLoop& loop, HostId host, Listener& listener)
+Switchboard::Switchboard(EventLoop& loop, Listener& listener)
     : loop_(loop),
       listener_(listener),
       guest_retry_(loop, [this] { accept_guests(); }),
-      ticker_(loop, [this] { answer_early_dials(); }) {
-  if (index_of(host) != 0) return;
-  guests_.emplace(loop, listen_local(control::socket_name(host)));
+      ticker_(loop, [this] { answer_early_dials(); }) {}
+
+void Switchboard::take_guests(Fd listening) {
+  guests_.emplace(loop_, std::move(listening));
   accept_guests();
 }
 

@@ -26,8 +26,9 @@ class Switchboard {
     virtual void hung_up(const ProcId& proc) = 0;
   };
 
-  Switchboard(EventLoop& loop, HostId host, Listener& listener);
+  Switchboard(EventLoop& loop, Listener& listener);
 
+  void take_guests(Fd listening);
   /// The proc need not have started. It gets `first`, and then the dials that waited for it.
   void connect(const ProcId& proc, Fd socket, std::optional<Packet> first);
   /// `listener` hears of the end of `proc`, even if the two are never linked.

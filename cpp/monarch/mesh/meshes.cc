@@ -106,10 +106,7 @@ Controller::Controller(const std::string& agent_program, const Limits& limits)
 
 Controller::~Controller() {
   const std::string reason = "the controller is exiting";
-  {
-    const auto node = context_.runtime->lock();
-    node->stop_proc(node->stop_request(reason));
-  }
+  context_.runtime->stop(reason);
   while (const auto failure = next_failure(kNever)) {
     std::fprintf(stderr, "monarch: unhandled failure: %s\n", failure->report.c_str());
   }

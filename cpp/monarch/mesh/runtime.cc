@@ -85,13 +85,14 @@ Runtime::Runtime(const ProcId& self, const Limits& limits, Fd control, int agent
               std::bind_front(&Runtime::lose_host, this), std::bind_front(&Runtime::notify, this)),
       network_(loop_, self, *this),
       node_(*this, self, IdSource(random_number()), clamped(limits)),
-      workers_(node_, std::move(agent_program)) {
+      workers_(loop_, node_, std::move(agent_program)) {
   allow_many_descriptors();
   std::vector<Fd> with_hello;
   if (black_box) {
     black_box_.emplace(std::move(black_box));
   } else {
     std::tie(output_, with_hello.emplace_back()) = socket_pair();
+    with_hello.push_back(listen_local(control::socket_name(self.host)));
   }
   agents_.add(self.host, std::move(control), std::move(with_hello));
   io_thread_ = thread_without_signals([this] { loop_.run(); });
@@ -181,6 +182,14 @@ void Runtime::trim_pool() {
 Members Runtime::spawn_procs(InboxId owner, const Members& hosts, const Extent& extent,
                              control::SpawnProcs request) {
   return lock()->spawn_procs(owner, hosts, extent, std::move(request));
+}
+
+void Runtime::stop(const std::string& reason, std::optional<Duration> hurry) {
+  const Access node = lock();
+  StopRequest request = node->stop_request(reason);
+  if (hurry) request = {request.reason, std::min(request.timeout, *hurry), true};
+  workers_.release_the_silent(request.timeout);
+  node->stop_proc(request);
 }
 
 Members Runtime::this_host() const {

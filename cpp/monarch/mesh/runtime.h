@@ -101,8 +101,10 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   /// What a crash handler writes to this descriptor goes into the report of this proc's death.
   int crash_descriptor() const { return black_box_ ? black_box_->fd() : -1; }
 
+  /// Begins a graceful end. With `hurry`, the job has failed, and busy actors get only that long.
+  void stop(const std::string& reason, std::optional<Duration> hurry = {});
   /// Sends what is still unsent and lets go of everything. A controller's procs have all ended when
-  /// it returns. For a graceful end, call `Node::stop_proc` and wait for the root's `stop` first.
+  /// it returns. For a graceful end, call `stop` and wait for the root's `stop` first.
   void close(const std::string& reason);
   /// Done when `close` is.
   const std::shared_ptr<Call>& closed() const { return closed_; }

@@ -7,6 +7,11 @@
 
 namespace monarch {
 
+Workers::Workers(EventLoop& loop, Node& node, std::string host_program)
+    : node_(node),
+      host_program_(std::move(host_program)),
+      roll_call_end_(loop, [this] { end_roll_call(); }) {}
+
 Members Workers::reserve(Index count, const control::GatewaySetup& setup) {
   const Surroundings& around = node_.around;
   if (host_program_.empty()) {
@@ -29,23 +34,23 @@ Members Workers::reserve(Index count, const control::GatewaySetup& setup) {
     around.environment.tell_agent(gateway);
   }
   const HostIndex first = std::exchange(next_, next_ + count);
-  return Members::gateways(around.self.host, {{"hosts"}, {first, {count}, {1}}});
+  return *(attached_[first] = std::make_shared<Members>(
+               Members::gateways(around.self.host, {{"hosts"}, {first, {count}, {1}}})));
 }
 
 void Workers::attach(const Members& hosts, control::Group group, const Key& key) {
   group.first = hosts.host_indices().first();
   group.count = static_cast<HostIndex>(hosts.count());
   group.via = via_;
+  group.key_fingerprint = key.fingerprint;
   for (Duration* timeout : {&group.liveness_timeout, &group.attach_timeout}) {
     *timeout = std::clamp<Duration>(*timeout, std::chrono::milliseconds(1), std::chrono::years(10));
   }
   if (group.spares >= group.count) throw Error(Code::invalid_argument, "all hosts are spares");
-  attached_[group.first] = std::make_shared<Members>(hosts);
   tell_gateway(control::Attach{std::move(group), key});
 }
 
-std::shared_ptr<Call> Workers::end(const Members& hosts, const std::vector<Members>& procs,
-                                   bool retire, const std::string& reason) {
+std::shared_ptr<Call> Workers::end(const Members& hosts, bool retire, const std::string& reason) {
   auto call = std::make_shared<Call>(Call{.id = node_.around.ids.next<CallId>()});
   const auto view = std::make_shared<Members>(hosts);
   const auto finish = [this, call] {
@@ -63,15 +68,35 @@ std::shared_ptr<Call> Workers::end(const Members& hosts, const std::vector<Membe
       retire ? void(node_.outbox.survey(view, for_gateway(control::Retire{}), let_go)) : let_go();
     });
   };
-  std::vector<OwnedId> ids(procs.size());
-  std::ranges::transform(procs, ids.begin(), owned_id);
-  node_.owned.stop(ids, node_.stop_request(reason), flush);
+  node_.owned.stop(node_.owned.procs_on(hosts), node_.stop_request(reason), flush);
   return call;
 }
 
 void Workers::release(const Members& hosts, const Failure& why) {
   attached_.erase(hosts.host_indices().first());
   tell_gateway(control::Release{hosts.host_indices(), why});
+}
+
+void Workers::release_the_silent(Duration timeout) {
+  for (const auto& [first, hosts] : attached_) {
+    roll_calls_.push_back(node_.outbox.survey(hosts, {.header = {.kind = Kind::probe}})->id);
+  }
+  roll_call_end_.fire_by(Clock::now() + timeout);
+}
+
+void Workers::end_roll_call() {
+  Ranges silent;
+  for (const CallId call : std::exchange(roll_calls_, {})) {
+    const auto [hosts, positions] = node_.outbox.unanswered(call);
+    for (const auto [begin, end] : positions.spans()) {
+      const HostIndex first = hosts->host_indices().first();
+      silent.add(first + begin, first + end);
+    }
+  }
+  if (silent.empty()) return;
+  node_.around.environment.warn(
+      text("exiting without ", silent.count(), " hosts that do not answer"));
+  tell_gateway(control::Release{silent, {.report = "the controller has ended"}});
 }
 
 void Workers::ask_all(const control::ToAgent& request, std::function<void()> then) {

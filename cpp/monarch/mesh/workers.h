@@ -4,6 +4,7 @@
 #include <map>
 #include <string>
 
+#include "monarch/io/event_loop.h"
 #include "monarch/supervision/node.h"
 
 namespace monarch {
@@ -12,8 +13,7 @@ namespace monarch {
 class Workers {
  public:
   /// `host_program` is the path of `monarch-host`. In a proc it is empty, and nothing is attached.
-  Workers(Node& node, std::string host_program)
-      : node_(node), host_program_(std::move(host_program)) {}
+  Workers(EventLoop& loop, Node& node, std::string host_program);
 
   /// Gives `count` hosts their place in the job, so that they can be used before their addresses
   /// are known. The first use starts the gateway. Either `attach` or `release` must follow.
@@ -22,21 +22,27 @@ class Workers {
   void attach(const Members& hosts, control::Group group, const Key& key);
   /// Later groups are reached through this one host.
   void route_through(const Members& host) { via_ = index_of(host.at(0).proc.host); }
-  /// Stops these proc meshes and then releases the hosts. With `retire`, their workers exit.
-  std::shared_ptr<Call> end(const Members& hosts, const std::vector<Members>& procs, bool retire,
-                            const std::string& reason);
+  /// Stops the procs that this process owns there, then releases the hosts. With `retire`, their
+  /// workers exit.
+  std::shared_ptr<Call> end(const Members& hosts, bool retire, const std::string& reason);
   /// The hosts leave the job, and their procs end.
   void release(const Members& hosts, const Failure& why);
+
+  /// For the controller's exit: hosts that have not answered after `timeout` are not waited for.
+  void release_the_silent(Duration timeout);
 
   bool any() const { return !attached_.empty(); }
   /// Calls `then` when the agent of every living host has answered.
   void ask_all(const control::ToAgent& request, std::function<void()> then);
 
  private:
+  void end_roll_call();
   void tell_gateway(const control::ToGateway& request) const;
 
   Node& node_;
   std::string host_program_;
+  Timer roll_call_end_;
+  std::vector<CallId> roll_calls_;
   HostIndex next_ = 1;
   HostIndex via_ = 0;
   std::map<HostIndex, Lanes::View> attached_;  // by the first host

@@ -32,7 +32,8 @@ Gateway& Cluster::add_gateway(Host& host, std::size_t machine, const cluster::Se
 Members Cluster::attach(HostIndex hosts, HostIndex spares, HostIndex via) {
   const auto first = static_cast<HostIndex>(machines_.size());
   if (first == 1) add_gateway(hosts_.front(), 0, {});
-  control::Group group{first, hosts + spares, via, "", spares, kLivenessTimeout, 1min};
+  control::Group group{
+      first, hosts + spares, via, "", spares, kLivenessTimeout, 2 * kLivenessTimeout};
   for (HostIndex i = first; i < first + group.count; ++i) {
     group.addresses += (group.count <= kAddressesMax ? std::to_string(i) : "") + '\n';
   }

@@ -72,26 +72,27 @@ void Host::request(const ProcId& from, const control::ToAgent& request) {
   std::visit(Overloaded{[&](const control::SpawnProcs& spec) {
                           meshes_[spec.procs.mesh] = {spec.owner, from, Restarts(spec.restart),
                                                       spec.round};
-                          for (const ProcId& proc : here(spec.procs))
-                            start(proc, time.jitter(kStartDelayMax));
-                        },
-                        [&](const control::Bury& bury) {
-                          for (const ProcId& proc : here(bury.procs)) {
-                            ended_[proc] = {.cause = Cause::died};
-                            release_held(proc);
+                          for (const ProcId& proc : here(spec.procs)) {
+                            if (spec.ended.contains(proc.rank)) {
+                              ended_[proc] = spec.why_ended;
+                              release_held(proc);
+                            } else {
+                              start(proc, time.jitter(kStartDelayMax));
+                            }
                           }
                         },
                         [&](const control::Regroup& regroup) {
                           soon([this, regroup] {
                             Mesh* mesh = find(meshes_, regroup.mesh);
-                            if (mesh == nullptr || mesh->round != regroup.round ||
+                            if (mesh == nullptr || mesh->round >= regroup.round ||
                                 mesh->restarts.policy().restarts_max == 0)
                               return;
+                            mesh->round = regroup.round;
                             replace(members(regroup.mesh), nullptr, Cause::stopped, 0s);
                           });
                         },
                         [&](const control::EndProcs& end) {
-                          soon([this, end] { end_mesh(*end.mesh, end.by_force); });
+                          soon([this, end] { end_mesh(end.mesh, end.by_force); });
                         },
                         [&](const control::Orphan& orphan) { stop_orphan(orphan.mesh); },
                         [](const auto&) {}},
@@ -103,6 +104,7 @@ void Host::end(Proc& proc, Cause cause) {
   Restarts& restarts = meshes_.at(proc.id.mesh).restarts;
   const auto delay =
       cause == Cause::died ? restarts.grant(proc.id.rank, proc.time.now()) : std::nullopt;
+  if (delay) ++meshes_.at(proc.id.mesh).round;
   Procs ending{procs_.at(proc.id)};
   for (const auto& other : members(proc.id.mesh)) {
     if (delay && restarts.policy().together && other != ending[0]) ending.push_back(other);
@@ -112,7 +114,6 @@ void Host::end(Proc& proc, Cause cause) {
 
 void Host::replace(const Procs& ending, const Process* culprit, Cause cause,
                    std::optional<Duration> delay) {
-  if (delay && !ending.empty()) ++meshes_.at(ending[0]->id.mesh).round;
   for (const auto& dead : ending) {
     dead->die(dead.get() == culprit && cause == Cause::died);
     procs_.erase(dead->id);
@@ -120,7 +121,8 @@ void Host::replace(const Procs& ending, const Process* culprit, Cause cause,
   for (const auto& dead : ending) {
     const Failure why{.cause = dead.get() == culprit ? cause : Cause::stopped,
                       .report = "ended",
-                      .restarting = delay.has_value()};
+                      .restarting = delay.has_value(),
+                      .round = meshes_.at(dead->id.mesh).round};
     if (!delay) ended_[dead->id] = why;
     cluster.program.ended(*dead, why);
     dead->announce(why);

@@ -116,6 +116,9 @@ class Workload final : Cluster::Program {
   void end_the_job() {
     for (const cluster::Entry& entry : cluster_.roster().log()) {
       const auto* verdict = std::get_if<cluster::Verdict>(&entry);
+      expect(
+          verdict == nullptr || verdict->failure.report.find("could not take") == std::string::npos,
+          "a host broke the protocol");
       outcome_.hosts_lost += verdict != nullptr ? 1 : 0;
       outcome_.spares_used += verdict != nullptr && verdict->spare != 0 ? 1 : 0;
     }
@@ -123,6 +126,8 @@ class Workload final : Cluster::Program {
     for_each_gateway([&](Gateway& gateway) {
       const bool counted = !cluster_.roster().has_ended(gateway.exchange.neighbours().self());
       expect(counted == gateway.alive, "a host and the controller disagree on whether it is alive");
+      expect(!gateway.departure || !gateway.departure->report.starts_with("it could not take"),
+             "a host broke the protocol");
       expect(!gateway.alive || gateway.exchange.at_rest(), "a letter was never delivered");
     });
     Gateway& own = *cluster_.gateways(0)[0];

@@ -1,12 +1,23 @@
 #include "monarch/supervision/cause_order.h"
 
+#include <algorithm>
+
 namespace monarch {
 
 void CauseOrder::add(Delivery notice) { held_.push_back({std::move(notice), environment_.now()}); }
 
+void CauseOrder::suspect(const ProcId& proc) {
+  if (proc.mesh == kGatewayMesh) {
+    host_suspect_until_ = environment_.now() + kWaitMax;
+  } else {
+    dying_.insert(proc);
+  }
+}
+
 std::optional<Delivery> CauseOrder::take() {
   if (held_.empty()) return {};
-  const Instant due = held_.front().since + (dying_.empty() ? kWaitMin : kWaitMax);
+  const Instant due = std::clamp(dying_.empty() ? host_suspect_until_ : kNever,
+                                 held_.front().since + kWaitMin, held_.front().since + kWaitMax);
   if (held_.front().notice.message.header.kind == Kind::failed && environment_.now() < due) {
     environment_.tick_by(due);
     return {};

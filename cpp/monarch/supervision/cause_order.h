@@ -24,11 +24,12 @@ class CauseOrder {
   /// The next notice that has waited long enough.
   std::optional<Delivery> take();
 
-  /// `proc` has closed its links, so `proc_lost` is about to follow.
-  void suspect(const ProcId& proc) { dying_.insert(proc); }
+  /// `proc` has closed its links, so `proc_lost` is about to follow. For a gateway it only may.
+  void suspect(const ProcId& proc);
   /// Gives up what `proc` sent before it died.
   std::vector<Delivery> proc_lost(const ProcId& proc);
 
+  void host_lost() { host_suspect_until_ = {}; }
   const std::set<ProcId>& suspects() const { return dying_; }
 
  private:
@@ -40,6 +41,7 @@ class CauseOrder {
   Environment& environment_;
   std::deque<Held> held_;
   std::set<ProcId> dying_;
+  Instant host_suspect_until_;
 };
 
 }  // namespace monarch

@@ -6,7 +6,8 @@ namespace monarch {
 
 void LocalActors::spawn(const ProcId& owner, Message message) {
   const InboxId id = message.header.inbox;
-  if (actors_.contains(id)) return;  // it crossed the news of this proc's predecessor's death
+  // An owner sends it again for each predecessor whose death it hears of.
+  if (actors_.contains(id) || finished_.find(id) != nullptr) return;
   const auto birth = decode<Birth>(message.route);
   const Point point(message.header.rank, birth.view);
   const std::string name = birth.name + (birth.view.labels().empty() ? "" : point.to_string());
@@ -66,6 +67,7 @@ void LocalActors::finish(InboxId id) {
   // Even if it was abandoned before: it may have spawned more since.
   owned_.abandon(id, for_owned(entry ? &entry.mapped() : nullptr));
   if (!entry) return;
+  finished_.remember(id, true);
   inboxes_.close(id, stopped(entry.mapped()));
   around_.environment.forget_activity(id);
   tell_owner(entry.mapped(), {.header = {.kind = Kind::finished, .inbox = id}});

@@ -56,6 +56,7 @@ class LocalActors {
   Inboxes& inboxes_;
   OwnedMeshes& owned_;
   std::map<InboxId, Actor> actors_;
+  Recent<InboxId, bool> finished_;
   std::optional<StopRequest> stopping_all_;
   bool any_abandoned_ = false;
 };

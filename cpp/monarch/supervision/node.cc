@@ -109,6 +109,7 @@ void Node::hosts_lost(const HostLoss& loss) {
   outbox.list_peers(loss, procs);
   inboxes.list_peers(loss, procs);
   actors.list_peers(loss, procs);
+  causes_.host_lost();
   for (const ProcId& proc : causes_.suspects()) {
     if (loss.covers(proc.host)) procs.insert(proc);
   }

@@ -101,6 +101,15 @@ std::shared_ptr<Call> OwnedMeshes::stop(const std::vector<OwnedId>& targets,
   return stop_in_turn(std::move(ids), request, std::move(then));
 }
 
+std::vector<OwnedId> OwnedMeshes::procs_on(const Members& hosts) const {
+  std::vector<OwnedId> ids;
+  for (const auto& [id, mesh] : meshes_) {
+    if (mesh.is_procs() && hosts.position(gateway_of(mesh.members.at(0).proc.host)))
+      ids.push_back(id);
+  }
+  return ids;
+}
+
 std::shared_ptr<Call> OwnedMeshes::stop_all(InboxId owner, const StopRequest& request) {
   std::vector<OwnedId> ids;
   for (const auto& [id, mesh] : meshes_) {

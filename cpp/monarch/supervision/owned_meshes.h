@@ -42,6 +42,7 @@ class OwnedMeshes {
   bool owns(MeshId procs) const {
     return meshes_.contains(OwnedId{static_cast<std::uint64_t>(procs)});
   }
+  std::vector<OwnedId> procs_on(const Members& hosts) const;
   bool empty() const { return meshes_.empty(); }
 
   /// For a `failed` or `finished`.

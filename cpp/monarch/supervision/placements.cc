@@ -5,6 +5,14 @@
 #include "monarch/base/recent.h"
 
 namespace monarch {
+namespace {
+
+// On one host, the agent does it alone.
+bool regroups(const control::SpawnProcs& request) {
+  return request.restart.together && request.procs.per_host != 0;
+}
+
+}  // namespace
 
 void Placements::start(const control::SpawnProcs& request) {
   const Members& procs = request.procs;
@@ -13,70 +21,49 @@ void Placements::start(const control::SpawnProcs& request) {
 }
 
 void Placements::move_to_spare(const HostLoss& loss, const std::set<ProcId>& for_good) {
-  for (const auto& [id, mesh] : meshes_) {
+  for (auto& [id, mesh] : meshes_) {
     const Ranges lost = loss.positions_in(mesh.request.procs);
     if (lost.empty()) continue;
-    const ProcId first = mesh.request.procs.at(lost.first()).proc;
-    control::ToAgent order = control::Bury{mesh.request.procs, loss.failure};
-    if (!for_good.contains(first)) {
-      const std::uint32_t* held = find(mesh.held_by_rank, first.rank);
-      order.emplace<control::SpawnProcs>(mesh.request).round += 1 + (held != nullptr ? *held : 0);
+    control::SpawnProcs& request = mesh.request;
+    request.why_ended = loss.failure;
+    request.why_ended.restarting = false;
+    for (std::uint32_t rank = lost.first(); lost.contains(rank); ++rank) {
+      if (for_good.contains(request.procs.at(rank).proc)) request.ended.add(rank, rank + 1);
     }
-    around_.transmit(gateway_of(first.host), for_gateway(order));
+    if (regroups(request) && mesh.held.empty() && !lost.without(request.ended).empty()) {
+      begin_round(mesh, request.round + 1,
+                  text("rank ", lost.first(), ", which ", loss.failure.summary));
+    }
+    around_.transmit(gateway_of(request.procs.at(lost.first()).proc.host), for_gateway(request));
   }
 }
 
 std::vector<control::Loss> Placements::admit(control::Loss loss) {
   Mesh* mesh = find(meshes_, loss.proc.mesh);
-  if (mesh == nullptr || !mesh->request.restart.together || mesh->request.procs.per_host == 0) {
-    return {std::move(loss)};
+  if (mesh == nullptr) return {std::move(loss)};
+  auto& [proc, why] = loss;
+  why.restarting &= !mesh->request.ended.contains(proc.rank);
+  if (!why.restarting) mesh->request.ended.add(Ranges::only(proc.rank));
+  if (!regroups(mesh->request)) return {std::move(loss)};
+  if (why.restarting && why.round > mesh->request.round) {
+    begin_round(*mesh, why.round, text("rank ", proc.rank, ", which ", why.summary));
   }
-  std::vector<control::Loss> due;
-  const std::uint32_t rank = loss.proc.rank;
-  if (mesh->ended.contains(rank) ||
-      (!loss.failure.restarting && !mesh->held_by_rank.contains(rank))) {
-    mesh->ended.insert(rank);
-    due.push_back(std::move(loss));
-  } else {
-    ++mesh->held_by_rank[rank];
-    mesh->held.push_back(std::move(loss));
-    if (mesh->held.size() == 1) begin_round(*mesh);
-  }
-  while (!mesh->held.empty() &&
-         std::ssize(mesh->held_by_rank) + std::ssize(mesh->ended) == mesh->request.procs.count()) {
-    end_round(*mesh, due);
-    if (!mesh->held.empty()) begin_round(*mesh);
-  }
-  return due;
-}
-
-void Placements::begin_round(const Mesh& mesh) {
-  const auto& [proc, why] = mesh.held.front();
-  around_.tell_agents(mesh.request.procs,
-                      control::Regroup{proc.mesh, mesh.request.round,
-                                       text("rank ", proc.rank, ", which ", why.summary)});
-}
-
-// Takes each rank's first loss, and its last if no other lies between.
-void Placements::end_round(Mesh& mesh, std::vector<control::Loss>& due) {
-  ++mesh.request.round;
-  const auto begin = std::ssize(due);
-  std::map<std::uint32_t, std::uint32_t> later;
-  std::set<std::uint32_t> taken;
-  for (control::Loss& loss : std::exchange(mesh.held, {})) {
-    const std::uint32_t rank = loss.proc.rank;
-    if (taken.insert(rank).second || (!loss.failure.restarting && !later.contains(rank))) {
-      if (!loss.failure.restarting) mesh.ended.insert(rank);
-      due.push_back(std::move(loss));
-    } else {
-      ++later[rank];
-      mesh.held.push_back(std::move(loss));
-    }
-  }
-  mesh.held_by_rank = std::move(later);
-  std::stable_partition(due.begin() + begin, due.end(), [&](const control::Loss& loss) {
-    return loss.failure.restarting && loss.failure.cause != Cause::stopped;
+  // Without a round it was lost with its host, and the spare starts it in the present one.
+  if (!why.restarting || why.round == 0 || why.round == mesh->request.round)
+    mesh->ready.add(Ranges::only(proc.rank));
+  if (mesh->held.empty() && !why.restarting) return {std::move(loss)};
+  mesh->held.push_back(std::move(loss));
+  if (mesh->ready.count() < mesh->request.procs.count()) return {};
+  std::stable_partition(mesh->held.begin(), mesh->held.end(), [](const control::Loss& held) {
+    return held.failure.restarting && held.failure.cause != Cause::stopped;
   });
+  return std::exchange(mesh->held, {});
+}
+
+void Placements::begin_round(Mesh& mesh, std::uint32_t round, const std::string& cause) {
+  mesh.request.round = round;
+  mesh.ready = mesh.request.ended;
+  around_.tell_agents(mesh.request.procs, control::Regroup{mesh.request.procs.mesh, round, cause});
 }
 
 }  // namespace monarch

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <deque>
 #include <map>
 #include <set>
 #include <vector>
@@ -31,14 +30,12 @@ class Placements {
 
  private:
   struct Mesh {
-    control::SpawnProcs request;
-    std::deque<control::Loss> held;
-    std::map<std::uint32_t, std::uint32_t> held_by_rank;
-    std::set<std::uint32_t> ended;  // ranks that take no part in this round or later ones
+    control::SpawnProcs request;  // with the round that all ranks are to reach
+    std::vector<control::Loss> held;
+    Ranges ready;  // ranks that have reached it, or have ended for good
   };
 
-  void begin_round(const Mesh& mesh);
-  static void end_round(Mesh& mesh, std::vector<control::Loss>& due);
+  void begin_round(Mesh& mesh, std::uint32_t round, const std::string& cause);
 
   Surroundings& around_;
   std::map<MeshId, Mesh> meshes_;

@@ -10,6 +10,7 @@ static_assert(std::has_unique_object_representations_v<Preamble>, "padding would
 
 // What the receiving thread waits on. Empty if the message is the I/O thread's business.
 std::optional<Signal> awaited_as(const Header& header) {
+  if ((static_cast<std::uint64_t>(header.call) & kUnawaitedCall) != 0) return {};
   if (header.kind == Kind::reply) return signal_of(header.call);
   if (header.kind != Kind::request || (header.flags & kOpensLane) != 0) return {};
   return signal_of(header.inbox);

@@ -64,8 +64,9 @@ struct Accusation {
   Seat seat;
   bool joined = false;  // it may have opened the hosts below it
   Failure failure;
+  bool tentative = false;  // its port is closed, so an accusation is likely to follow
 
-  MONARCH_FIELDS(accuser, seat, joined, failure)
+  MONARCH_FIELDS(accuser, seat, joined, failure, tentative)
 };
 
 struct Verdict {

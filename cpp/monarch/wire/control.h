@@ -67,7 +67,8 @@ struct OutputOptions {
   MONARCH_FIELDS(mark_lines, tail_lines, directory)
 };
 
-/// The controller's carries the socket on which it takes `Output`.
+/// The controller's carries the socket on which it takes `Output`, and then the one for guests,
+/// which can be dialled before the agent has started.
 struct Hello {
   std::uint32_t version = 0;
 
@@ -84,25 +85,29 @@ struct SpawnProcs {
   ProcId owner;
   Members procs;            // of which an agent starts those on its host
   std::uint32_t round = 0;  // how often the ranks have restarted together
+  Ranges ended;             // for a spare: ranks that are not started again
+  Failure why_ended;
 
-  MONARCH_FIELDS(name, commands, limits, setup, restart, output, owner, procs, round)
+  MONARCH_FIELDS(name, commands, limits, setup, restart, output, owner, procs, round, ended,
+                 why_ended)
 };
 
 /// A rank on another host has died, in a mesh whose ranks restart together.
 struct Regroup {
   MeshId mesh{};
-  std::uint32_t round = 0;  // which it ends. A host that has ended it already does nothing
+  std::uint32_t round = 0;  // to go on to. A host that is there already does nothing
   std::string reason;
 
   MONARCH_FIELDS(mesh, round, reason)
 };
 
-/// For a spare: the members that its predecessor held are not replaced.
-struct Bury {
-  Members procs;
-  Failure failure;
+/// From a worker's gateway. After `beats` intervals without another, the agent kills every proc and
+/// exits: the host has been given up, and replacements may be at work.
+struct Lease {
+  Duration interval{};
+  std::uint32_t beats = 0;
 
-  MONARCH_FIELDS(procs, failure)
+  MONARCH_FIELDS(interval, beats)
 };
 
 /// From a gateway: the mesh's owner has ended.
@@ -136,7 +141,7 @@ struct Leaving {
 
 /// The mesh is stopping, so nothing in it is restarted any more.
 struct EndProcs {
-  std::optional<MeshId> mesh;  // without one, all
+  MeshId mesh{};
   bool by_force = false;
 
   MONARCH_FIELDS(mesh, by_force)
@@ -192,7 +197,7 @@ struct Show {
   MONARCH_FIELDS(call, host, is_error, text)
 };
 
-using ToAgent = std::variant<Hello, SpawnProcs, Regroup, Bury, Orphan, Dial, Heard, Leaving,
+using ToAgent = std::variant<Hello, SpawnProcs, Regroup, Lease, Orphan, Dial, Heard, Leaving,
                              EndProcs, EndProc, SignalProcs, FlushOutput, MergeLines, Warn, Show>;
 
 /// Workers that were attached together, which have a tree of their own.
@@ -204,8 +209,10 @@ struct Group {
   HostIndex spares = 0;   // the last of `count`
   Duration liveness_timeout{};
   Duration attach_timeout{};
+  std::string key_fingerprint;
 
-  MONARCH_FIELDS(first, count, via, addresses, spares, liveness_timeout, attach_timeout)
+  MONARCH_FIELDS(first, count, via, addresses, spares, liveness_timeout, attach_timeout,
+                 key_fingerprint)
 };
 
 /// From the controller to its own gateway, as is the next.

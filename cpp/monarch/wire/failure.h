@@ -28,8 +28,10 @@ struct Failure {
   std::string last_output;
   /// The proc gets a replacement. With `Cause::stopped`, it was ended because another rank died.
   bool restarting = false;
+  std::uint32_t round = 0;  // of the replacement, where ranks restart together
 
-  MONARCH_FIELDS(cause, report, summary, host, pid, signal, exit_code, last_output, restarting)
+  MONARCH_FIELDS(cause, report, summary, host, pid, signal, exit_code, last_output, restarting,
+                 round)
 };
 
 /// The end of whole hosts, and of every proc on them. With `failure.restarting`, a spare has taken

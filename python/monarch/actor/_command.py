@@ -58,7 +58,10 @@ def plan(
         raise ValueError(f'preload takes a list of module names such as ["torch"], not {preload!r}')
     if proc_bind is not None and len(proc_bind) != per_host:
         raise ValueError(f"proc_bind has {len(proc_bind)} entries for {per_host} procs on a host")
-    path = (os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
+    folder = os.environ.get(_bootstrap.WORKER_VARIABLE)  # each worker adds its own
+    path = (
+        os.path.abspath(entry) for entry in sys.path if isinstance(entry, str) and entry != folder
+    )
     variables = {
         **(environment or {}),
         _bootstrap.PATH_VARIABLE: "\n".join([sys.executable, *path]),

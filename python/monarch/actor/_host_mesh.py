@@ -4,7 +4,7 @@ import operator
 import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from monarch import _native, config
 from monarch._native import Extent, Members, Point, Region, Runtime, Shape
@@ -25,7 +25,6 @@ class Attachment:
 
     runtime: Runtime
     hosts: Members  # with the spares
-    procs: list[Members] = field(default_factory=list)
     ended: str | None = None
 
 
@@ -109,8 +108,6 @@ class HostMesh(MeshView):
             restart._policy(),
             _output_options(is_here),
         )
-        if self._attachment:
-            self._attachment.procs.append(procs)
         if restart.on_restart:
             owner._on_restart[procs.mesh] = restart.on_restart
         return ProcMesh(procs, owner._mailbox)
@@ -134,7 +131,7 @@ class HostMesh(MeshView):
         return future_of(context()._mailbox.probe(hosts), reads_as(True), "Connecting to the hosts")
 
     def stop(self) -> Future[None]:
-        """Stops the procs that were started through this mesh, and leaves the workers running."""
+        """Stops the procs of this mesh, and leaves the workers running."""
         return self._end("stopped", retire=False)
 
     def shutdown(self) -> Future[None]:
@@ -152,7 +149,9 @@ class HostMesh(MeshView):
     def _end(self, how: str, retire: bool) -> Future[None]:
         own = self._owned()
         own.ended = how
-        ticket = own.runtime.end_hosts(own.hosts, own.procs, retire, f"the host mesh was {how}")
+        for mesh in own.runtime.meshes_on(own.hosts):
+            context().actor_instance._on_restart.pop(mesh, None)
+        ticket = own.runtime.end_hosts(own.hosts, retire, f"the host mesh was {how}")
         return future_of(ticket, read_stop, "Stopping the hosts")
 
     def _owned(self) -> Attachment:

@@ -3,9 +3,19 @@
 import os
 import socket
 from collections.abc import Iterable
+from contextlib import suppress
 
 from monarch._native import PREPARER
-from monarch.actor import Actor, ProcMesh, context, current_rank, current_size, endpoint, this_proc
+from monarch.actor import (
+    Actor,
+    ProcMesh,
+    SupervisionError,
+    context,
+    current_rank,
+    current_size,
+    endpoint,
+    this_proc,
+)
 from monarch.spmd import _loopback
 from monarch.tools.network import AddrType, free_port, own_address
 
@@ -25,11 +35,13 @@ def setup_torch_elastic_env(
     _check(master_addr, master_port, use_ipaddr)
     helpers = proc_mesh.spawn("torch_elastic_env", _Helper)
     try:
-        if master_addr is None or master_port is None:
+        master: str | _Master | None = master_addr
+        if master is None or master_port is None:
             local = _all_here(helpers.loopback_id.call().get().values())
             first = helpers.slice(**dict.fromkeys(helpers.sizes, 0))
-            master_addr, master_port = first.pick_master.call_one(use_ipaddr, local).get()
-        proc_mesh.spawn(PREPARER, _Variables, master_addr, master_port).confirm.call().get()
+            master, master_port = first.pick_master.call_one(use_ipaddr, local).get()
+            master = _follow_rank_0(proc_mesh, master, use_ipaddr, local)
+        proc_mesh.spawn(PREPARER, _Variables, master, master_port).confirm.call().get()
     finally:
         helpers.stop().get()
 
@@ -44,11 +56,13 @@ async def setup_torch_elastic_env_async(
     _check(master_addr, master_port, use_ipaddr)
     helpers = proc_mesh.spawn("torch_elastic_env", _Helper)
     try:
-        if master_addr is None or master_port is None:
+        master: str | _Master | None = master_addr
+        if master is None or master_port is None:
             local = _all_here((await helpers.loopback_id.call()).values())
             first = helpers.slice(**dict.fromkeys(helpers.sizes, 0))
-            master_addr, master_port = await first.pick_master.call_one(use_ipaddr, local)
-        await proc_mesh.spawn(PREPARER, _Variables, master_addr, master_port).confirm.call()
+            master, master_port = await first.pick_master.call_one(use_ipaddr, local)
+            master = _follow_rank_0(proc_mesh, master, use_ipaddr, local)
+        await proc_mesh.spawn(PREPARER, _Variables, master, master_port).confirm.call()
     finally:
         await helpers.stop()
 
@@ -60,12 +74,40 @@ class _Helper(Actor):
 
     @endpoint
     def pick_master(self, use_ipaddr: AddrType | None, local: bool) -> tuple[str, int]:
-        if use_ipaddr is not None:
-            address = own_address(use_ipaddr)
-            return address, free_port(address)
-        if local:
-            return _loopback.ADDRESS, free_port(_loopback.ADDRESS)
-        return socket.gethostname(), free_port("0.0.0.0")
+        address = _own_address(use_ipaddr, local)
+        return address, free_port(address if use_ipaddr or local else "0.0.0.0")
+
+
+class _Master(Actor):
+    """Lives on rank 0, so that replacements find it if a spare takes its host's place."""
+
+    def __init__(self, use_ipaddr: AddrType | None) -> None:
+        self._address = _own_address(use_ipaddr, local=False)
+
+    @endpoint
+    def address(self) -> str:
+        return self._address
+
+
+def _own_address(use_ipaddr: AddrType | None, local: bool) -> str:
+    if use_ipaddr is not None:
+        return own_address(use_ipaddr)
+    return _loopback.ADDRESS if local else socket.gethostname()
+
+
+def _follow_rank_0(
+    procs: ProcMesh, address: str, use_ipaddr: AddrType | None, local: bool
+) -> str | _Master:
+    if local or not procs._members.restartable:
+        return address
+    return procs.slice(**dict.fromkeys(procs.sizes, 0)).spawn(PREPARER, _Master, use_ipaddr)
+
+
+def _ask(master: _Master) -> str:
+    # The news of the old rank 0's death can still be on its way here, and would fail one call.
+    with suppress(SupervisionError):
+        return master.address.call_one().get()
+    return master.address.call_one().get()
 
 
 class _Variables(Actor):
@@ -76,7 +118,8 @@ class _Variables(Actor):
         if not this_proc()._members.restartable:
             context().actor_instance.stop()
 
-    def __init__(self, master_addr: str, master_port: int) -> None:
+    def __init__(self, master: str | _Master, master_port: int) -> None:
+        master_addr = master if isinstance(master, str) else _ask(master)
         point = current_rank()
         rank, world_size = point.rank, point.extent.nelements
         local_size = [1, *current_size().values()][-1]

@@ -1,0 +1,43 @@
+// A connection's first bytes: from a stranger, and from a peer that has the key.
+
+#include <sys/socket.h>
+
+#include "fuzzer.h"
+#include "monarch/gateway/tls_stream.h"
+
+namespace monarch {
+
+void fuzz(FuzzedDataProvider& input) {
+  const Key key{std::string(32, 'k'), "fingerprint", "the fuzzer"};
+  const bool has_key = input.ConsumeBool();
+  EventLoop loop;
+  auto [ours, theirs] = socket_pair();
+  const int socket = theirs.get();
+  TlsStream server(loop, Watch(loop, std::move(ours)), TlsSession::Role::server, key,
+                   [&](const std::optional<std::string>& greeting) {
+                     MONARCH_CHECK(!greeting || (has_key && greeting->size() <= kGreetingBytesMax));
+                   });
+  std::string output;
+  const auto exchange = [&] {
+    send(socket, output.data(), output.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+    output.clear();
+    for (int turn = 0; turn < 4; ++turn) loop.run_one(false);
+    std::string answer(kOpeningBytesMax, '\0');
+    answer.resize(std::max<ssize_t>(0, recv(socket, answer.data(), answer.size(), MSG_DONTWAIT)));
+    return answer;
+  };
+  std::optional<TlsSession> client;
+  if (has_key) {
+    std::string space(kOpeningBytesMax + kTlsRecordBytes, '\0');
+    client.emplace(TlsSession::Role::client, key, output).decrypt({}, space);
+    client->decrypt(exchange(), space);
+    MONARCH_CHECK(client->established());
+  }
+  for (int piece = 0; piece < 8 && input.remaining_bytes() != 0; ++piece) {
+    const std::string bytes = input.ConsumeRandomLengthString();
+    client&& input.ConsumeBool() ? client->encrypt(bytes) : void(output += bytes);
+    exchange();
+  }
+}
+
+}  // namespace monarch
