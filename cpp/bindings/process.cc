@@ -47,6 +47,8 @@ void bind_process(nb::module_& module) {
                     return std::pair(Process{std::move(runtime)}, to_bytes(setup));
                   })
       .def("root", [](const Process& self) { return Mailbox{self.get, kRootInbox}; })
+      .def("owns", [](const Process& self,
+                      std::uint64_t mesh) { return self.get->lock()->owned.owns(MeshId{mesh}); })
       .def("set_limits", [](const Process& self,
                             const Limits& limits) { self.get->lock()->around.limits = limits; })
       .def(

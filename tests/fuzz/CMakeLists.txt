@@ -14,5 +14,5 @@ foreach(source ${fuzzers})
   set(corpus ${CMAKE_CURRENT_BINARY_DIR}/corpus-${name})
   file(MAKE_DIRECTORY ${corpus})
   add_test(NAME Fuzz.${name} COMMAND fuzz-${name} ${corpus} -max_total_time=${MONARCH_FUZZ_SECONDS}
-                                     -timeout=10 -len_control=20 -max_len=2048)
+                                     -timeout=10 -len_control=20 -max_len=2048 -verbosity=0 -print_funcs=0)
 endforeach()

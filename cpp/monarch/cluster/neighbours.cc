@@ -47,7 +47,7 @@ void Neighbours::dial(const LinkId& id, Neighbour& neighbour) {
 }
 
 Answer Neighbours::admit(const Greeting& greeting) {
-  if (left_) return {Admission::no_such_seat};
+  if (left_ || self_.host == 0) return {Admission::no_such_seat};
   if (roster_.has_ended(greeting.from)) return {Admission::dialler_dead};
   const LinkId id{greeting.from, false};
   Neighbour& neighbour =

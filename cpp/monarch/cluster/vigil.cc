@@ -57,7 +57,8 @@ std::optional<std::string> Vigil::charge(Instant now) const {
   if (trouble_ == Trouble::nobody_listens && now - trouble_since_ >= patience_.refusal()) {
     return "has ended" + detail;
   }
-  if (silence < (met_ ? patience_.accusation() : patience_.first_answer())) return {};
+  if (silence < (met_ || duty_ == Duty::open ? patience_.accusation() : patience_.first_answer()))
+    return {};
   return text("has been silent for ", seconds, " s (see liveness_timeout)", detail);
 }
 

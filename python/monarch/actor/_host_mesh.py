@@ -109,6 +109,8 @@ class HostMesh(MeshView):
             _output_options(is_here),
         )
         if restart.on_restart:
+            for ended in [mesh for mesh in owner._on_restart if not process.runtime.owns(mesh)]:
+                del owner._on_restart[ended]
             owner._on_restart[procs.mesh] = restart.on_restart
         return ProcMesh(procs, owner._mailbox)
 
