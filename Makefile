@@ -33,6 +33,7 @@ test: build ## Run the Python tests (PYTEST_ARGS)
 	pytest $(PYTEST_ARGS)
 
 test-integration: build ## Run 32 hosts in network namespaces, and each way to install
+	@cmake --build build/dev --target monarch-scale
 	pytest tests/integration $(PYTEST_ARGS)
 
 soak: build ## Inflict 10,000 seeded faults on real processes (SOAK_ARGS: --seed, --faults)

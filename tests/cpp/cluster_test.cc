@@ -5,6 +5,7 @@
 #include <random>
 
 #include "monarch/sim/echo.h"
+#include "monarch/sim/storm.h"
 #include "samples.h"
 
 namespace monarch {
@@ -162,6 +163,13 @@ TEST_F(Liveness, AHostThatWakesAfterItsVerdictLeaves) {
   run(3 * kTimeout);
   EXPECT_EQ(dead(), Ranges::only(2));
   EXPECT_TRUE(world.gateways(2)[0]->departure);
+}
+
+TEST(CastTrees, EverySurvivorGetsEveryCastOnceAndInOrder) {
+  const sim::StormDamage damage = sim::cast_through_a_storm(1, 200);
+  EXPECT_EQ(damage.hosts_lost, damage.hosts_struck);
+  EXPECT_EQ(damage.survivors, 8 * (200 - damage.hosts_lost));
+  EXPECT_EQ(damage.out_of_step, 0);
 }
 
 TEST(CastTrees, TheControllersWorkDoesNotGrowWithTheMesh) {

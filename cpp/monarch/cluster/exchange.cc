@@ -245,7 +245,9 @@ void Exchange::accuse(Accusation accusation) {
   const Roster& roster = neighbours().roster();
   auto verdict = roster.judge(accusation);
   if (!verdict) return;
-  if (verdict->failure.cause == Cause::died) {
+  // Any other host that cannot be attached shows in its mesh's `initialized`.
+  if (verdict->failure.cause == Cause::died ||
+      (roster.is_spare(accusation.seat.host) && verdict->failure.cause != Cause::stopped)) {
     const std::string spare =
         verdict->spare == 0
             ? ""

@@ -133,7 +133,7 @@ void Neighbours::receive(const LinkId& id, std::string_view bytes) {
   }
   // Any bytes from the controller count, since a beat can wait long behind others on a slow link.
   const auto age = id.peer.host == 0 ? Duration(0) : neighbour.link.take_age();
-  if (age && std::ranges::count(ancestors_, id.peer.host) != 0) {
+  if (age && std::ranges::count(routes_.ancestors, id.peer.host) != 0) {
     root_heard_ = std::max(root_heard_, now - *age);
   }
   if (neighbour.link.owes_count()) beat(id, neighbour);
@@ -308,10 +308,11 @@ void Neighbours::attend(const LinkId& id, Neighbour& neighbour, Instant now) {
 Failure Neighbours::describe(HostIndex host, const std::string& name, Cause cause,
                              const std::string& what) const {
   return {.cause = cause,
-          .report = text(cause == Cause::never_started ? "attach failed: " : "", "host ",
+          .report = text(cause == Cause::never_started ? "attach failed: " : "",
+                         roster_.is_spare(host) ? "spare host " : "host ",
                          host - roster_.group(host)->first, " (", name, name.empty() ? "" : ", ",
                          roster_.address(host), ") ", what),
-          .summary = "was lost with its host",
+          .summary = "was on a host that was lost",
           .host = name};
 }
 
@@ -348,35 +349,16 @@ std::optional<LinkId> Neighbours::shortcut(HostIndex host) {
 
 void Neighbours::plan_routes() {
   routes_stale_ = false;
-  down_.clear();
-  up_.reset();
-  if (!left_) {
-    if (roster_.relays(self_.host)) descend(self_.host, true);
-    ancestors_ = roster_.ancestors(self_.host);
-    for (const HostIndex above : ancestors_) {
-      const LinkId id{roster_.seat(above).value_or(Seat{above}), false};
-      if (!roster_.relays(above) || !neighbours_.contains(id)) continue;
-      if (!up_ || (!is_healthy(*up_) && is_healthy(id))) up_ = id;
-    }
-  }
+  const auto reach = [&](const Seat& seat, Vigil::Duty duty) {
+    Neighbour& neighbour = dial_if_new(seat);
+    neighbour.vigil.assign(duty);
+    return !neighbour.suspect;
+  };
+  const auto health = [&](const LinkId& id) {
+    return neighbours_.contains(id) ? std::optional(is_healthy(id)) : std::nullopt;
+  };
+  routes_ = left_ ? Routes() : Routes::plan(roster_, self_.host, reach, health);
   listener_.routes_changed();
-}
-
-void Neighbours::descend(HostIndex host, bool responsible) {
-  for (const auto& [child, subtree] : roster_.branches(host)) {
-    if (subtree.without(roster_.dead()).empty()) continue;
-    const bool relays = roster_.relays(child);
-    if (const auto seat = roster_.seat(child)) {
-      Neighbour& neighbour = dial_if_new(*seat);
-      const auto opening = relays ? Vigil::Duty::attach : Vigil::Duty::open;
-      if (responsible)
-        neighbour.vigil.assign(roster_.is_untouched(*seat) ? opening : Vigil::Duty::watch);
-      const bool takes_all = relays && !neighbour.suspect;
-      down_.push_back({takes_all ? subtree : Ranges::only(child), {*seat, true}});
-      if (takes_all) continue;
-    }
-    descend(child, responsible && !relays);
-  }
 }
 
 }  // namespace monarch::cluster

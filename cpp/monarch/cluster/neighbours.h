@@ -5,9 +5,7 @@
 #include <vector>
 
 #include "monarch/cluster/link.h"
-#include "monarch/cluster/roster.h"
-#include "monarch/cluster/vigil.h"
-#include "monarch/cluster/world.h"
+#include "monarch/cluster/routes.h"
 
 namespace monarch::cluster {
 
@@ -32,10 +30,6 @@ class Neighbours {
     /// `epoch` is the length of the log before it.
     virtual void ruled(const Verdict& verdict, std::uint32_t epoch) = 0;
     virtual void routes_changed() = 0;
-  };
-  struct Route {
-    Ranges hosts;
-    LinkId link;
   };
 
   /// `liveness_timeout` is this host's own, if it is a worker.
@@ -71,9 +65,7 @@ class Neighbours {
   bool is_healthy(const LinkId& id) const;
   /// A link outside the tree, if it is healthy. It is dialled on first use.
   std::optional<LinkId> shortcut(HostIndex host);
-  /// They lead around suspects, where the hosts below those answer.
-  const std::vector<Route>& down() const { return down_; }
-  const std::optional<LinkId>& up() const { return up_; }
+  const Routes& routes() const { return routes_; }
   const Roster& roster() const { return roster_; }
   const Seat& self() const { return self_; }
   std::size_t count() const { return neighbours_.size(); }
@@ -113,7 +105,6 @@ class Neighbours {
   Failure describe(HostIndex host, const std::string& name, Cause cause,
                    const std::string& what) const;
   void plan_routes();
-  void descend(HostIndex host, bool responsible);
   void tick_by(Instant when);
 
   World& world_;
@@ -124,9 +115,7 @@ class Neighbours {
   Roster roster_;
   std::map<LinkId, Neighbour> neighbours_;
   std::set<LinkId> unwritten_;
-  std::vector<Route> down_;
-  std::optional<LinkId> up_;
-  std::vector<HostIndex> ancestors_;
+  Routes routes_;
   Instant root_heard_;
   Instant agent_lease_due_;
   Instant tick_due_ = kNever;

@@ -66,14 +66,16 @@ std::optional<Verdict> Roster::judge(const Accusation& accusation) const {
   const HostIndex host = accusation.seat.host;
   if (host == 0 || seat(host) != accusation.seat || has_ended(accusation.accuser)) return {};
   Verdict verdict{Ranges::only(host), accusation.failure, accusation.joined};
-  const HostIndex end = span_of(*group(host)).end;
-  const Ranges spares(end - group(host)->spares, end);
-  const Ranges free = spares.without(used_spares_).without(dead_);
-  if (verdict.failure.cause == Cause::died && !spares.contains(host) && !free.empty()) {
+  const Ranges free = spares_of(*group(host)).without(used_spares_).without(dead_);
+  if (verdict.failure.cause == Cause::died && !is_spare(host) && !free.empty()) {
     verdict.spare = free.first();
     verdict.failure.restarting = true;
   }
   return verdict;
+}
+
+Ranges Roster::spares_of(const control::Group& group) {
+  return {span_of(group).end - group.spares, span_of(group).end};
 }
 
 const Roster::Known* Roster::known(HostIndex host) const {

@@ -39,6 +39,7 @@ class Roster {
   /// Whether only the host that now watches `seat` can have dialled it. If not, a worker that does
   /// not know it may have lost its procs.
   bool is_untouched(const Seat& seat) const;
+  bool is_spare(HostIndex host) const { return spares_of(*group(host)).contains(host); }
   std::string address(HostIndex host) const;
   const control::Group* group(HostIndex host) const;
 
@@ -59,6 +60,7 @@ class Roster {
     HostIndex spare = 0;
   };
 
+  static Ranges spares_of(const control::Group& group);
   const Known* known(HostIndex host) const;
   void add(const control::Group& group);
   void add(const Verdict& verdict);

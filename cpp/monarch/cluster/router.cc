@@ -41,14 +41,14 @@ Ranges Router::others(const Ranges& hosts) const {
 std::vector<Router::Part> Router::split(const Ranges& hosts, const Parcel& parcel) const {
   std::vector<Part> parts;
   Ranges rest = others(hosts);
-  for (const auto& [below, link] : neighbours_.down()) {
+  for (const auto& [below, link] : neighbours_.routes().down) {
     if (rest.empty()) break;
     Ranges some = rest.within(below);
     if (some.empty()) continue;
     rest = rest.without(some);
     parts.push_back({std::move(some), parcel, link});
   }
-  if (!rest.empty()) parts.push_back({std::move(rest), parcel, neighbours_.up()});
+  if (!rest.empty()) parts.push_back({std::move(rest), parcel, neighbours_.routes().up});
   return parts;
 }
 
@@ -78,7 +78,7 @@ void Router::send_across(const Ranges& hosts, const Parcel& parcel) {
   Ranges rest = others(hosts);
   if (rest.count() == 1) return try_shortcut(rest, 0) ? void() : send(rest, parcel);
   Ranges elsewhere = rest;
-  for (const auto& [below, link] : neighbours_.down()) elsewhere = elsewhere.without(below);
+  for (const auto& [below, link] : neighbours_.routes().down) elsewhere = elsewhere.without(below);
   for (const auto& [top, subtree] : roster.tops(elsewhere)) {
     const Ranges some = elsewhere.within(subtree);
     if (try_shortcut(some, top)) rest = rest.without(some);

@@ -195,8 +195,9 @@ void Gateway::hear(control::FromAgent news, std::vector<Fd> fds) {
 void Gateway::lose_agent(HostId host) {
   const Failure why{.cause = Cause::died, .report = "its host agent ended"};
   if (host == self_.host) {
-    exchange_.neighbours().resign(host_name(), why.cause,
-                                  "has lost its agent, and its procs with it");
+    exchange_.neighbours().resign(
+        host_name(), why.cause,
+        "has lost its agent, and its procs with it (its worker's output may say why)");
     return exchange_.end(why);
   }
   for (const ProcId& guest : network_.drop_all(host)) exchange_.proc_lost(guest, why);

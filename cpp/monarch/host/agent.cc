@@ -68,7 +68,6 @@ void Agent::request(const ProcId& from, control::ToAgent request, std::vector<Fd
                           lease_ = lease;
                           keep_lease();
                         },
-
                         [&](const control::Orphan& orphan) {
                           if (Mesh* mesh = find(meshes_, orphan.mesh)) stop_orphan(*mesh);
                         },

@@ -112,6 +112,9 @@ pid_t start_process(const control::Command& command, const Fd& control, const Fd
                                  pointers(command.arguments).data(), pointers(environment).data());
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
+  if (error != 0 && !command.directory.empty()) {
+    or_throw(access(command.directory.c_str(), X_OK), "enter the directory ", command.directory);
+  }
   errno = error;
   return or_throw(error == 0 ? pid : -1, "run ", command.program);
 }

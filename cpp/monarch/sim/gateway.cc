@@ -169,7 +169,6 @@ void Gateway::tell_agent(control::ToAgent request) {
 
 void Gateway::leave(const Failure& why) {
   departure = why;
-  left_at = now();
   time.after({}, [this] { host.abandon(departure->cause); });
 }
 

@@ -21,7 +21,6 @@ class Gateway final : public Process, private cluster::World {
   const std::size_t machine;
   cluster::Exchange exchange;
   std::optional<Failure> departure;
-  Instant left_at = kNever;
   std::uint64_t packets_sent = 0;
 
  private:

@@ -1,6 +1,6 @@
 #include "monarch/sim/workload.h"
 
-#include "monarch/sim/cluster.h"
+#include "monarch/sim/fleet.h"
 #include "monarch/wire/codec.h"
 
 namespace monarch::sim {
@@ -10,7 +10,6 @@ using namespace std::chrono_literals;
 
 constexpr int kTurns = 150;
 constexpr std::size_t kProcsMax = 12;  // with workers, three times as many
-constexpr Index kHostsOfMeshMax = 10;
 constexpr std::uint64_t kPaddingMax = 1500;
 constexpr Limits kLimits{.mailbox_bytes = 2000, .send_queue_bytes = 20000};
 
@@ -31,7 +30,7 @@ class Workload final : Cluster::Program {
 
   Outcome run() {
     Proc& controller = cluster_.start_controller();
-    if (with_workers_) attach();
+    if (with_workers_) fleet_.emplace(cluster_, with_faults_);
     spawn_actors(controller, kRootInbox, spawn_procs(controller, kRootInbox));
     Duration at{};
     for (int i = 0; i < kTurns; ++i) time_.after(at += time_.jitter(50ms), [&] { turn(); });
@@ -41,7 +40,7 @@ class Workload final : Cluster::Program {
     expect(come_to_rest(), "the cluster never came to rest after the stop");
     expect(controller_stopped_, "the controller's stop never completed");
     expect(cluster_.living().size() == 1, "a proc outlived the controller");
-    if (with_workers_) end_the_job();
+    if (fleet_) fleet_->check_and_end(outcome_);
     outcome_.digest = cluster_.digest();
     return outcome_;
   }
@@ -75,76 +74,12 @@ class Workload final : Cluster::Program {
   }
   State& state(const Proc& proc) { return states_.at(proc.incarnation); }
 
-  bool come_to_rest() {
-    return time_.run_until_quiet(1h, with_workers_ ? 3 * Cluster::kLivenessTimeout : 0s);
-  }
-
-  void attach() {
-    for (auto groups = 1 + time_.random(2); groups > 0; --groups) {
-      const HostIndex hosts = one_in(20) ? 80 : 1 + time_.random(24);
-      const HostIndex via = !groups_.empty() && one_in(3) ? 1 : 0;
-      groups_.push_back(cluster_.attach(hosts, time_.random(3), via));
-    }
-  }
+  bool come_to_rest() { return fleet_ ? fleet_->come_to_rest() : time_.run_until_quiet(1h, 0s); }
+  bool has_lost(HostId host) const { return fleet_ && fleet_->has_lost(host); }
 
   Members some_hosts(const Proc& proc) {
-    if (!with_workers_ || one_in(6)) {
-      return Members::gateways(proc.id.host, {{}, {index_of(proc.id.host), {}, {}}});
-    }
-    const Members& all = any_of(groups_);
-    const auto begin = static_cast<Index>(time_.random(all.count()));
-    const auto step = static_cast<Index>(one_in(2) ? 1 : 1 + time_.random(7));
-    const Index end = std::min(all.count(), begin + (step * kHostsOfMeshMax));
-    return all.with_view(all.view.select("hosts", begin, end, step));
-  }
-
-  void disturb_a_machine() {
-    const std::size_t machine = 1 + time_.random(cluster_.machines() - 1);
-    const Duration duration = time_.jitter(3 * Cluster::kLivenessTimeout) * (one_in(3) ? 4 : 1);
-    if (!with_faults_ || one_in(2)) {
-      for (Gateway* gateway : cluster_.gateways(one_in(3) ? 0 : machine))
-        gateway->reset_connections(2);
-    } else if (one_in(3)) {
-      cluster_.crash(machine);
-    } else if (one_in(2)) {
-      cluster_.pause(machine, duration);
-    } else {
-      cluster_.partition(Ranges(machine, machine + 1 + time_.random(4)), duration);
-    }
-  }
-
-  void end_the_job() {
-    for (const cluster::Entry& entry : cluster_.roster().log()) {
-      const auto* verdict = std::get_if<cluster::Verdict>(&entry);
-      expect(
-          verdict == nullptr || verdict->failure.report.find("could not take") == std::string::npos,
-          "a host broke the protocol");
-      outcome_.hosts_lost += verdict != nullptr ? 1 : 0;
-      outcome_.spares_used += verdict != nullptr && verdict->spare != 0 ? 1 : 0;
-    }
-    expect(with_faults_ || outcome_.hosts_lost == 0, "a healthy host was declared dead");
-    for_each_gateway([&](Gateway& gateway) {
-      const bool counted = !cluster_.roster().has_ended(gateway.exchange.neighbours().self());
-      expect(counted == gateway.alive, "a host and the controller disagree on whether it is alive");
-      expect(!gateway.departure || !gateway.departure->report.starts_with("it could not take"),
-             "a host broke the protocol");
-      expect(!gateway.alive || gateway.exchange.at_rest(), "a letter was never delivered");
-    });
-    Gateway& own = *cluster_.gateways(0)[0];
-    own.later({}, [&own] { own.exchange.end({}); });
-    come_to_rest();
-    for_each_gateway([&](Gateway& gateway) { expect(!gateway.alive, "a host outlived the job"); });
-  }
-
-  void for_each_gateway(const std::function<void(Gateway&)>& use) {
-    for (std::size_t machine = 0; machine < cluster_.machines(); ++machine) {
-      for (Gateway* gateway : cluster_.gateways(machine)) use(*gateway);
-    }
-  }
-
-  bool has_lost(HostId host) const {
-    const auto seat = with_workers_ ? cluster_.roster().seat(index_of(host)) : cluster::Seat{};
-    return !seat || (seat->host != 0 && !cluster_.roster().relays(seat->host));
+    if (fleet_ && !one_in(6)) return fleet_->some_hosts();
+    return Members::gateways(proc.id.host, {{}, {index_of(proc.id.host), {}, {}}});
   }
 
   Members spawn_procs(Proc& proc, InboxId owner) {
@@ -171,7 +106,7 @@ class Workload final : Cluster::Program {
 
   // Some actor does something.
   void turn() {
-    if (with_workers_ && one_in(15)) return disturb_a_machine();
+    if (with_workers_ && one_in(15)) return fleet_->disturb();
     const auto living = cluster_.living();
     Proc& proc = *(one_in(3) ? living.front() : any_of(living));
     const bool is_controller = &proc == living.front().get();
@@ -375,7 +310,7 @@ class Workload final : Cluster::Program {
   Timeline& time_ = cluster_.time;
   bool with_faults_;
   bool with_workers_;
-  std::vector<Members> groups_;
+  std::optional<Fleet> fleet_;
   Outcome outcome_;
   std::map<std::uint64_t, State> states_;
   std::deque<Mesh> proc_meshes_;

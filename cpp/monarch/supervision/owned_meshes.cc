@@ -217,8 +217,9 @@ void OwnedMeshes::proc_lost(const ProcId& proc, const Failure& why) {
     Mesh& mesh = entry->second;
     const auto position = mesh.members.position(proc);
     if (!position) continue;
-    const bool quiet =
-        mesh.is_procs() && (told.contains(mesh.owner) || why.cause == Cause::never_started);
+    const bool quiet = mesh.is_procs()
+                           ? told.contains(mesh.owner) || why.cause == Cause::never_started
+                           : mesh.birth.name == kPreparerName;
     if (!quiet && report(mesh, *position, why)) told.insert(mesh.owner);
     mark_gone(mesh, *position);
   }

@@ -26,6 +26,7 @@ class Attachment:
     runtime: Runtime
     hosts: Members  # with the spares
     ended: str | None = None
+    ending: Future[None] | None = None
 
 
 class HostMesh(MeshView):
@@ -126,14 +127,16 @@ class HostMesh(MeshView):
 
     @property
     def initialized(self) -> Future[bool]:
-        """True once every host is connected, and every spare."""
-        hosts = self._attachment.hosts if self._attachment and self._is_owner else self._members
+        """True once every host is connected."""
+        hosts = self._members
         if len(hosts.view) == 1 and hosts.first_host() == this_host()._members:
             hosts = _process.current().context._mailbox.address  # it may have no gateway
         return future_of(context()._mailbox.probe(hosts), reads_as(True), "Connecting to the hosts")
 
     def stop(self) -> Future[None]:
         """Stops the procs of this mesh, and leaves the workers running."""
+        if self._is_owner and self._attachment and self._attachment.ending:
+            return self._attachment.ending
         return self._end("stopped", retire=False)
 
     def shutdown(self) -> Future[None]:
@@ -154,7 +157,8 @@ class HostMesh(MeshView):
         for mesh in own.runtime.meshes_on(own.hosts):
             context().actor_instance._on_restart.pop(mesh, None)
         ticket = own.runtime.end_hosts(own.hosts, retire, f"the host mesh was {how}")
-        return future_of(ticket, read_stop, "Stopping the hosts")
+        own.ending = future_of(ticket, read_stop, "Stopping the hosts")
+        return own.ending
 
     def _owned(self) -> Attachment:
         if not (self._attachment and self._is_owner):

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import shlex
 import stat
 import tempfile
@@ -37,9 +36,13 @@ def load(private_key: bytes | str | os.PathLike[str] | None) -> Key:
             _create(path)
     elif isinstance(private_key, str | os.PathLike):
         path = _absolute(name := os.fsdecode(private_key))
-        if re.fullmatch(r"[0-9a-fA-F]{16,}|.*\n.*", name, re.DOTALL) and not os.path.exists(path):
-            # The usual message would quote the name, and so put the key in a log.
-            raise ValueError("a private_key that is a str names a file: give a key's text as bytes")
+        is_path = not isinstance(private_key, str) or name.startswith(("/", "~", "."))
+        if not (is_path or os.path.exists(path)):
+            # The usual message would quote the name, which may be the key itself.
+            raise ValueError(
+                "a private_key that is a str names a file, and there is no such file: "
+                "give a key's text as bytes"
+            )
     else:
         raise TypeError(f"private_key takes bytes or a path, not {type(private_key).__name__}")
     return _derive(_read(path), path)

@@ -36,7 +36,10 @@ def with_consequences(first: MeshFailure, later: Iterable[MeshFailure]) -> str:
         if kind == _kind_of(first):
             lines.append(f"  {who} failed in the same way.")
         else:
-            lines.append(f"  {who} then {failures[0]._failure.summary}")
+            summary = failures[0]._failure.summary
+            lines.append(
+                f"  {who} then {re.sub('^was ', 'were ', summary) if ranks[1:] else summary}"
+            )
     if left_out := sum(map(len, list(alike.values())[_ENTRIES_MAX:])):
         lines.append(f"  {left_out} more failed in other ways.")
     return "\n".join(lines)

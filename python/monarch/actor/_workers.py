@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -53,6 +54,7 @@ def attach_with_key(workers: list[Address], spares: list[Address], key: "Key") -
     from monarch.actor._addresses import to_dial
 
     entries = [to_dial(e) if isinstance(e, str) else e for e in workers + spares]
+    _require_distinct([entry for entry in entries if isinstance(entry, str)])
     settings = _store.effective()
     timeout = settings["mesh_attach_config_timeout"]
     setup = _command.gateway_setup(None)
@@ -66,8 +68,9 @@ def attach_with_key(workers: list[Address], spares: list[Address], key: "Key") -
                 e if isinstance(e, str) else to_dial(e.result(max(0, deadline - time.monotonic())))
                 for e in entries
             ]
+            _require_distinct(addresses)
         except Exception as error:
-            report = f"attach failed: the future of a worker's address gave {error!r}"
+            report = f"attach failed: the futures of the workers' addresses gave {error!r}"
             runtime.release_hosts(everyone, Failure(Cause.NEVER_STARTED, report, "had no address"))
             return
         lines = os.fsencode("\n".join(addresses))
@@ -94,6 +97,12 @@ def _listed(what: str, entries: Iterable[Any]) -> list[Address]:
         if not isinstance(entry, str | Future | concurrent.futures.Future):
             raise TypeError(f"{what} takes addresses, or futures of them, not {entry!r}")
     return found
+
+
+def _require_distinct(addresses: list[str]) -> None:
+    for address, count in Counter(addresses).most_common(1):
+        if count > 1:
+            raise ValueError(f"{address} is listed {count} times: each host needs its own worker")
 
 
 def check_ca(ca: object) -> None:

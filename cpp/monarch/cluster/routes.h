@@ -1,0 +1,32 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "monarch/cluster/roster.h"
+#include "monarch/cluster/vigil.h"
+
+namespace monarch::cluster {
+
+/// Where one host sends what goes by the tree. The ways lead around dead hosts, and around suspects
+/// as far as the hosts beyond them answer.
+struct Routes {
+  struct Down {
+    Ranges hosts;
+    LinkId link;
+  };
+  /// Makes sure that there is a link to the seat, and returns false if the peer is suspect.
+  using Reach = std::function<bool(const Seat&, Vigil::Duty)>;
+  /// Whether the peer is healthy, or nothing if there is no such link.
+  using Health = std::function<std::optional<bool>(const LinkId&)>;
+
+  static Routes plan(const Roster& roster, HostIndex self, const Reach& reach,
+                     const Health& health);
+
+  std::vector<Down> down;
+  std::optional<LinkId> up;  // for all other hosts
+  std::vector<HostIndex> ancestors;
+};
+
+}  // namespace monarch::cluster

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+
+namespace monarch::sim {
+
+struct StormDamage {
+  std::uint64_t hosts_struck = 0;  // crashed, or cut off or paused for too long
+  std::uint64_t hosts_lost = 0;
+  std::uint64_t survivors = 0;    // procs
+  std::uint64_t out_of_step = 0;  // survivors that missed a cast, or got one twice or out of order
+};
+
+/// Numbered casts to 8 actors on each of at least 100 `hosts`, while connections are reset, and
+/// relays crash, pause and are cut off.
+StormDamage cast_through_a_storm(std::uint64_t seed, std::uint32_t hosts);
+
+}  // namespace monarch::sim
