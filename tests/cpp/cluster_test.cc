@@ -152,9 +152,11 @@ TEST_F(Liveness, AnOutageOfHalfTheTimeOutIsSurvived) {
   EXPECT_TRUE(dead().empty());
 }
 
-TEST_F(Liveness, ACrashedWorkerIsReportedLongBeforeTheTimeOut) {
+TEST_F(Liveness, AClosedPortIsNoProofOfDeath) {
   world.crash(2);
-  run(kTimeout / 5);
+  run(kTimeout / 2);
+  EXPECT_TRUE(dead().empty());
+  run(kTimeout / 2);
   EXPECT_EQ(dead(), Ranges::only(2));
 }
 

@@ -118,12 +118,11 @@ constexpr ProcId kProc{HostId{7}, MeshId{8}, 9};
 
 control::ToAgent spawn_request() {
   return control::SpawnProcs{
-      .mesh = MeshId{5},
       .name = "trainers",
-      .extent = Extent({"hosts", "gpus"}, {2, 4}),
       .commands = {{.program = "python", .arguments = {"python", ""}, .is_template = true}},
       .limits = {.send_timeout = Duration(3)},
-      .setup = std::string("a\0b", 3)};
+      .setup = std::string("a\0b", 3),
+      .procs = {.mesh = MeshId{5}, .view = Shape(Extent({"hosts", "gpus"}, {2, 4}))}};
 }
 
 // Calls `check` with values that between them use every kind of field.
@@ -141,8 +140,8 @@ TEST(Codec, ValuesSurviveARoundTrip) {
       []<class T>(const T& value) { EXPECT_EQ(encode(decode<T>(encode(value))), encode(value)); });
   const auto request =
       std::get<control::SpawnProcs>(decode<control::ToAgent>(encode(spawn_request())));
-  EXPECT_TRUE(request.mesh == MeshId{5});
-  EXPECT_EQ(request.extent.to_string(), "{hosts: 2, gpus: 4}");
+  EXPECT_TRUE(request.procs.mesh == MeshId{5});
+  EXPECT_EQ(request.procs.view.extent().to_string(), "{hosts: 2, gpus: 4}");
   EXPECT_TRUE(request.commands.at(0).is_template);
   EXPECT_EQ(request.limits.send_timeout.count(), 3);
   EXPECT_EQ(request.setup, std::string("a\0b", 3));

@@ -56,14 +56,14 @@ void from_peer(Inventor& invent, Void& world, Neighbours& neighbours, const Note
 
 }  // namespace
 
-void fuzz(FuzzedDataProvider& input) {
+void fuzz(Input& input) {
   Inventor invent(input);
   Void world;
   const HostIndex self = invent.below(4);
   Exchange exchange(world, HostId{}, {self, self == 0 ? 0U : 1U}, 10s);
   Neighbours& neighbours = exchange.neighbours();
   neighbours.record(control::Group{1, 18, 0, "", 2, 10s, 10s});
-  while (input.remaining_bytes() != 0) {
+  while (!input.empty()) {
     const ProcId proc{HostId{self}, MeshId{invent.get<bool>() ? 1U : 3U}, invent.below(2)};
     switch (invent.below(8)) {
       case 0: {

@@ -35,14 +35,14 @@ void use_greeting(const std::string& bytes) {
 
 }  // namespace
 
-void fuzz(FuzzedDataProvider& input) {
-  const auto use = input.PickValueInArray(
+void fuzz(Input& input) {
+  const auto use = input.pick(
       {round_trip<control::ToGateway>, round_trip<control::FromAgent>, round_trip<control::Welcome>,
        round_trip<control::Output>, round_trip<control::Forked>, round_trip<control::GatewaySetup>,
        round_trip<cluster::Answer>, round_trip<cluster::Note>, round_trip<cluster::Content>,
        round_trip<Route>, round_trip<Birth>, round_trip<StopRequest>, round_trip<Returned>,
        round_trip<HostLoss>, use_members, use_payload, use_greeting});
-  accepts([&] { use(input.ConsumeRemainingBytesAsString()); });
+  accepts([&] { use(input.take()); });
 }
 
 }  // namespace monarch

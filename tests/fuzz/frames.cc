@@ -11,14 +11,14 @@ namespace {
 
 constexpr std::size_t kBodyBytesMax = 1U << 20U;
 
-void between_hosts(FuzzedDataProvider& input) {
+void between_hosts(Input& input) {
   Inventor invent(input);
   cluster::Link link;
   const auto allocate = [](std::size_t size) {
     if (size > kBodyBytesMax) throw Error(Code::system, "out of memory");
     return Buffer::allocate(size);
   };
-  while (input.remaining_bytes() != 0) {
+  while (!input.empty()) {
     switch (invent.below(5)) {
       case 0:
         link.resume(invent.number());
@@ -34,24 +34,24 @@ void between_hosts(FuzzedDataProvider& input) {
         break;
       }
       default:
-        link.read(input.ConsumeRandomLengthString(), allocate);
+        link.read(input.piece(), allocate);
     }
   }
 }
 
-void packets(FuzzedDataProvider& input) {
+void packets(Input& input) {
   EventLoop loop;
   auto [ours, theirs] = socket_pair();
   Connection connection(loop, std::move(ours), [] {});
-  while (input.remaining_bytes() != 0) {
-    const std::string bytes = input.ConsumeRandomLengthString();
+  while (!input.empty()) {
+    const std::string bytes = input.piece();
     send(theirs.get(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
     while (connection.receive()) {
     }
   }
 }
 
-void ring(FuzzedDataProvider& input) {
+void ring(Input& input) {
   Inventor invent(input);
   EventLoop loop;
   const Fd memory = Ring::make_memory();
@@ -59,7 +59,7 @@ void ring(FuzzedDataProvider& input) {
   Connection writers_socket(loop, std::move(theirs), [] {});
   Ring writer(memory);
   LinkReader reader(loop, std::move(ours), memory, [] {});
-  while (input.remaining_bytes() != 0) {
+  while (!input.empty()) {
     const Preamble preamble{invent.get<Header>(), invent.number() % kBodyBytesMax,
                             invent.get<std::uint32_t>(), invent.get<Preamble::Body>(),
                             invent.get<std::uint16_t>()};
@@ -80,8 +80,8 @@ void ring(FuzzedDataProvider& input) {
 
 }  // namespace
 
-void fuzz(FuzzedDataProvider& input) {
-  accepts([&] { input.PickValueInArray({between_hosts, between_hosts, packets, ring})(input); });
+void fuzz(Input& input) {
+  accepts([&] { input.pick({between_hosts, between_hosts, packets, ring})(input); });
 }
 
 }  // namespace monarch

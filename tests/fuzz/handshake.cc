@@ -7,9 +7,9 @@
 
 namespace monarch {
 
-void fuzz(FuzzedDataProvider& input) {
+void fuzz(Input& input) {
   const Key key{std::string(32, 'k'), "fingerprint", "the fuzzer"};
-  const bool has_key = input.ConsumeBool();
+  const bool has_key = input.flag();
   EventLoop loop;
   auto [ours, theirs] = socket_pair();
   const int socket = theirs.get();
@@ -33,9 +33,9 @@ void fuzz(FuzzedDataProvider& input) {
     client->decrypt(exchange(), space);
     MONARCH_CHECK(client->established());
   }
-  for (int piece = 0; piece < 8 && input.remaining_bytes() != 0; ++piece) {
-    const std::string bytes = input.ConsumeRandomLengthString();
-    client&& input.ConsumeBool() ? client->encrypt(bytes) : void(output += bytes);
+  for (int piece = 0; piece < 8 && !input.empty(); ++piece) {
+    const std::string bytes = input.piece();
+    client&& input.flag() ? client->encrypt(bytes) : void(output += bytes);
     exchange();
   }
 }

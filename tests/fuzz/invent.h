@@ -9,7 +9,7 @@ namespace monarch {
 /// message meet those of the next. Random bytes seldom get that far past the decoder.
 class Inventor {
  public:
-  explicit Inventor(FuzzedDataProvider& input) : input_(input) {}
+  explicit Inventor(Input& input) : input_(input) {}
 
   template <class T>
   T get() {
@@ -17,15 +17,15 @@ class Inventor {
     fill(value);
     return value;
   }
-  unsigned below(unsigned bound) { return input_.ConsumeIntegral<std::uint8_t>() % bound; }
+  unsigned below(unsigned bound) { return input_.number() % bound; }
   std::uint64_t number() {
-    const auto small = input_.ConsumeIntegral<std::uint8_t>();
-    return small < 250 ? small % 20 : input_.ConsumeIntegral<std::uint64_t>();
+    const auto small = input_.number();
+    return small < 250 ? small % 20 : input_.number<std::uint64_t>();
   }
   /// Usually one of these, encoded.
   template <class... T>
   std::string bytes_of() {
-    if (below(16) == 15) return input_.ConsumeRandomLengthString();
+    if (below(16) == 15) return input_.piece();
     return std::visit([](const auto& value) { return encode(value); }, get<std::variant<T...>>());
   }
 
@@ -36,7 +36,7 @@ class Inventor {
   }
   void fill(Duration& value) { value = std::chrono::seconds(below(20)); }
   void fill(bool& value) { value = below(2) != 0; }
-  void fill(std::string& value) { value = input_.ConsumeRandomLengthString(8); }
+  void fill(std::string& value) { value = input_.piece(8); }
   template <Record T>
   void fill(T& record) {
     std::apply([&](auto&... field) { (fill(field), ...); }, record.fields());
@@ -62,7 +62,7 @@ class Inventor {
     for (const auto [begin, end] : get<std::vector<Ranges::Span>>()) ranges.add(begin, end);
   }
 
-  FuzzedDataProvider& input_;
+  Input& input_;
 };
 
 }  // namespace monarch

@@ -24,7 +24,7 @@ class Void final : public Environment {
 
 }  // namespace
 
-void fuzz(FuzzedDataProvider& input) {
+void fuzz(Input& input) {
   Inventor invent(input);
   Void world;
   Node node(world, {HostId{}, kControllerMesh, 0}, IdSource(0), {.mailbox_bytes = 300});
@@ -34,7 +34,7 @@ void fuzz(FuzzedDataProvider& input) {
   actors.inbox = node.owned.spawn_actors(kRootInbox, "actors", "Actor", actors, {});
   const auto audience = Audience::all(std::make_shared<Members>(actors));
   std::vector<std::shared_ptr<Call>> calls{node.outbox.call(audience, {})};
-  while (input.remaining_bytes() != 0) {
+  while (!input.empty()) {
     const ProcId from = invent.get<bool>() ? actors.at(invent.below(6)).proc : invent.get<ProcId>();
     Message message{invent.get<Header>(),
                     invent.bytes_of<Failure, HostLoss, Route, Birth, StopRequest>()};

@@ -10,14 +10,14 @@
 
 namespace monarch {
 
-void fuzz(FuzzedDataProvider& input) {
+void fuzz(Input& input) {
   Screen screen;
   SimilarLines similar;
   const BlackBox box(BlackBox::make_memory());
   std::string text;
-  while (input.remaining_bytes() != 0) {
-    text = input.ConsumeRandomLengthString();
-    screen.draw({.rank = input.ConsumeIntegralInRange(0U, 2U)}, "[mark] ", text);
+  while (!input.empty()) {
+    text = input.piece();
+    screen.draw({.rank = input.number() % 3U}, "[mark] ", text);
     similar.add("[mark] ", text);
     accepts([&] { parse_cpu_list(text); });
     accepts([&] { host_and_port(text); });

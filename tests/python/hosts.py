@@ -245,9 +245,9 @@ class Relay:
     `new_connections` can be set to "refused", which does the same, or to "ignored".
     """
 
-    def __init__(self, target, bytes_per_s=None):
+    def __init__(self, target, bytes_per_s=None, port=0):
         self.redirect(target)
-        self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+        self._listener = socket.create_server(("127.0.0.1", port), backlog=1024)
         self._lock = threading.Lock()
         self._links = []  # of (its thread, the event that resets it)
         self._is_whole = threading.Event()
@@ -266,6 +266,8 @@ class Relay:
         self.close()
 
     def close(self):
+        if self._listener.fileno() == -1:
+            return
         self._listener.shutdown(socket.SHUT_RDWR)
         self._acceptor.join()
         self._listener.close()

@@ -29,13 +29,13 @@ class Owner(Actor):
 
 def test_a_killed_worker_is_the_death_of_each_of_its_procs(cluster, faults, wait_until):
     workers = cluster.workers(2)
-    probes = cluster.probes(workers, {"gpus": 2})
+    probes = cluster.probes(workers, {"gpus": 2}, liveness_s=2)
     pids = run_on(probes, os.getpid)
     waiting = probes.slice(hosts=1).run.call(time.sleep, 600)
     begun = time.monotonic()
     workers[1].kill()
     error = waiting.exception(timeout=20)
-    assert time.monotonic() - begun < 1 + SLACK_S
+    assert time.monotonic() - begun < 2 + SLACK_S
     assert isinstance(error, SupervisionError) and workers[1].address in str(error)
     assert sorted(faults.get(timeout=20).crashed_ranks for _ in range(2)) == [[2], [3]]
     wait_until(lambda: not any(map(is_alive, pids[2:])), timeout=SLACK_S)

@@ -2,12 +2,18 @@
 
 import os
 import queue
+import signal
+import socket
+import threading
+import time
+from pathlib import Path
 
 import pytest
-from hosts import Probe, homes, is_alive, run_on
+from hosts import Probe, homes, is_alive, port_of, run_on
 
 from monarch import testing
 from monarch.actor import Restart, SupervisionError, current_rank, this_host
+from monarch.spmd import _elastic, _loopback, setup_torch_elastic_env
 
 
 @pytest.fixture
@@ -122,3 +128,70 @@ def test_a_spare_that_has_died_is_passed_over(cluster, restarts):
     while probe.numbers.call().exception(timeout=20):  # it may have been sent to the dead spare
         restarts.get(timeout=20)
     assert homes(probe, workers) == [2]
+
+
+def test_a_tunnel_that_is_down_for_a_while_costs_no_host(cluster, restarts):
+    workers = cluster.workers(2)
+    tunnel = cluster.relay(workers[0])
+    restart = Restart(on_restart=restarts.put)
+    probe = cluster.probes([tunnel], restart=restart, spares=workers[1:], liveness_s=6)
+    tunnel.close()  # its port now refuses connections
+    noted = probe.note.call_one(1)
+    with pytest.raises(TimeoutError):
+        noted.get(timeout=2)
+    cluster.relay(workers[0], port=port_of(tunnel.address))
+    noted.get(timeout=20)
+    assert seen(probe) == [[1]] and homes(probe, workers) == [0] and restarts.empty()
+
+
+def hold_a_socket(path):
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(path)
+        listener.listen()
+        threading.Event().wait()
+
+
+def fail_when_it_closes(path):
+    with socket.socket(socket.AF_UNIX) as peer:
+        while peer.connect_ex(path) != 0:
+            time.sleep(0.01)
+        Path(path + ".joined").touch()
+        peer.recv(1)
+    raise ConnectionError("the peer has gone")
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
+def test_ranks_that_fail_because_a_host_is_lost_restart_with_it(
+    cluster, restarts, faults, wait_until, tmp_path, ending
+):
+    workers = cluster.workers(3)
+    restart = Restart(together=True, on_restart=restarts.put)
+    probes = cluster.probes(workers[:2], restart=restart, spares=workers[2:], liveness_s=4)
+    path = str(tmp_path / "s")
+    probes.slice(hosts=0).run.broadcast(hold_a_socket, path)
+    probes.slice(hosts=1).run.broadcast(fail_when_it_closes, path)
+    wait_until(Path(path + ".joined").exists)
+    waiting = probes.numbers.call()
+    workers[0].process.send_signal(ending)
+    assert workers[0].address in str(waiting.exception(timeout=20))
+    assert restarts.get(timeout=20).crashed_ranks == [0]
+    assert seen(probes) == [[], []] and homes(probes, workers) == [2, 1] and faults.empty()
+
+
+def test_replacements_find_a_rank_0_that_has_moved(cluster, restarts):
+    workers = cluster.workers(3)
+    hosts = cluster.attach(workers[:2], spares=workers[2:], liveness_s=2)
+
+    def take_an_address_of_its_own():
+        number = int(Path.cwd().name.removeprefix("worker"))
+        _elastic._own_address = lambda *_, **__: f"127.0.1.{number + 1}"
+        _loopback.identity = lambda: str(number)
+
+    restart = Restart(together=True, on_restart=restarts.put)
+    procs = hosts.spawn_procs(bootstrap=take_an_address_of_its_own, restart=restart)
+    setup_torch_elastic_env(procs)
+    probes = procs.spawn("probes", Probe)
+    assert run_on(probes, os.getenv, "MASTER_ADDR") == ["127.0.1.1"] * 2
+    workers[0].kill()
+    restarts.get(timeout=20)
+    assert run_on(probes, os.getenv, "MASTER_ADDR") == ["127.0.1.3"] * 2

@@ -66,8 +66,9 @@ def test_a_slice_of_hosts_starts_procs_only_there(hosts, workers):
     assert run_on(ends, lambda: current_rank()["hosts"]) == [0, 1]
 
 
-def test_one_worker_can_be_two_hosts_of_a_mesh(cluster, workers):
-    assert homes(cluster.probes([workers[0], workers[0]]), workers) == [0, 0]
+def test_a_worker_that_is_listed_twice_is_refused(cluster, workers):
+    with pytest.raises(ValueError, match="listed 2 times"):
+        cluster.attach(workers[:2], spares=workers[:1])
 
 
 def test_meshes_are_equal_if_their_hosts_and_views_are(cluster, hosts, workers):

@@ -196,10 +196,10 @@ std::pair<std::shared_ptr<const Members>, Ranges> Outbox::unanswered(CallId id) 
   return {audience.members, Ranges(audience.begin, audience.end).without(pending->answered)};
 }
 
-void Outbox::receive(const ProcId& from, Message message) {
+void Outbox::receive(const ProcId& from, const Message& message) {
   const Address sender{from, message.header.inbox};
   if (message.header.kind == Kind::reply) {
-    take_reply(std::move(message));
+    take_reply(message);
   } else if (message.header.kind == Kind::credit) {
     lanes_.credit(sender, message.header.mark);
   } else {
@@ -213,7 +213,7 @@ void Outbox::receive(const ProcId& from, Message message) {
 }
 
 // Whoever holds the port may reply, late or twice. Only the first reply for each rank counts.
-void Outbox::take_reply(Message message) {
+void Outbox::take_reply(const Message& message) {
   const Header& header = message.header;
   const auto entry = calls_.find(header.call);
   if (entry == calls_.end()) return;

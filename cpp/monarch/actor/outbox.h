@@ -44,7 +44,7 @@ class Outbox {
   std::pair<std::shared_ptr<const Members>, Ranges> unanswered(CallId id) const;
 
   /// For a `reply`, `credit` or `closed`.
-  void receive(const ProcId& from, Message message);
+  void receive(const ProcId& from, const Message& message);
   void proc_lost(const ProcId& proc, const Failure& why);
   void fail_all(const Failure& why);
   /// Does what had to wait until all of one piece of news was taken in.
@@ -74,7 +74,7 @@ class Outbox {
   const Failure* why_gone(const Members& members) const;
   void send(const Audience& audience, const Message& message, CallId call);
   void give_back(const Message& message, const Address& to, const Failure& why);
-  void take_reply(Message message);
+  void take_reply(const Message& message);
   void count_answers(Calls::iterator entry, const Ranges& positions);
   void fail_calls(const ProcId& proc, std::optional<InboxId> inbox, const Failure& why);
   void end(Calls::iterator entry, const Failure* why);

@@ -238,9 +238,10 @@ void Exchange::accuse(Accusation accusation) {
   if (seat_.host != 0) {
     return router_.send(Ranges::only(0), {std::make_shared<const Content>(std::move(accusation))});
   }
-  if (accusation.tentative) {
+  if (accusation.doubt) {
+    if (neighbours().roster().has_ended(accusation.seat)) return;
     return deliver_news(gateway_of(host_at(self_.host, accusation.seat.host)),
-                        {.header = {.kind = Kind::dying}});
+                        {.header = {.kind = Kind::doubt}, .route = encode(*accusation.doubt)});
   }
   const Roster& roster = neighbours().roster();
   auto verdict = roster.judge(accusation);

@@ -65,7 +65,7 @@ void Neighbours::answered(const LinkId& id, const Answer& answer) {
   }
   world_.hang_up(id);
   const bool unknown = answer.admission == Admission::no_such_seat;
-  dial_failed(id, unknown ? Trouble::nobody_listens : Trouble::unreachable,
+  dial_failed(id, unknown ? Trouble::gone : Trouble::unreachable,
               unknown ? "its worker was restarted, or gave up on this job" : "it refused the link");
   if (answer.admission == Admission::dialler_dead) leave(cut_off("it was declared dead"));
 }
@@ -92,12 +92,7 @@ void Neighbours::connect(const LinkId& id, Neighbour& neighbour, std::uint64_t r
 void Neighbours::dial_failed(const LinkId& id, Trouble trouble, const std::string& reason) {
   Neighbour& neighbour = neighbours_.at(id);
   neighbour.state = State::idle;
-  Vigil& vigil = neighbour.vigil;
-  vigil.dial_failed(world_.now(), trouble, reason);
-  if (trouble == Trouble::nobody_listens && vigil.has_met() && vigil.is_watched() &&
-      !neighbour.suspect) {
-    listener_.accuse({.accuser = self_, .seat = id.peer, .tentative = true});
-  }
+  neighbour.vigil.dial_failed(world_.now(), trouble, reason);
   tick_by(world_.now());
 }
 
@@ -296,6 +291,12 @@ void Neighbours::attend(const LinkId& id, Neighbour& neighbour, Instant now) {
   tick_by(vigil.next_beat());
   routes_stale_ |= std::exchange(neighbour.suspect, vigil.is_suspect(now)) != vigil.is_suspect(now);
   if (!id.outgoing || neighbour.accused) return;
+  const bool doubted =
+      vigil.may_have_procs() && (neighbour.suspect || neighbour.state != State::connected);
+  if (std::exchange(neighbour.doubted, doubted) != doubted) {
+    listener_.accuse(
+        {.accuser = self_, .seat = id.peer, .doubt = doubted ? vigil.patience().timeout : 0s});
+  }
   if (const auto charge = vigil.charge(now)) return accuse(id, neighbour, *charge);
   if (neighbour.state == State::connected && vigil.is_stalled(now)) {
     world_.hang_up(id);
@@ -316,6 +317,10 @@ Failure Neighbours::describe(HostIndex host, const std::string& name, Cause caus
           .host = name};
 }
 
+void Neighbours::give_notice() {
+  if (!left_) listener_.accuse({.accuser = self_, .seat = self_, .doubt = liveness_timeout_});
+}
+
 void Neighbours::resign(const std::string& host_name, Cause cause, const std::string& what) {
   if (left_ || roster_.group(self_.host) == nullptr) return;
   listener_.accuse({self_, self_, true, describe(self_.host, host_name, cause, what)});
@@ -326,7 +331,7 @@ void Neighbours::accuse(const LinkId& id, Neighbour& neighbour, const std::strin
   const bool attaching = neighbour.vigil.is_attaching();
   Failure why = describe(id.peer.host, neighbour.host_name,
                          attaching ? Cause::never_started : Cause::died, what);
-  if (self_.host != 0 && attaching) {
+  if (self_.host != 0) {
     why.report += text(". It is dialled by the worker at ", roster_.address(self_.host));
   }
   listener_.accuse({self_, id.peer, !neighbour.vigil.may_open(), std::move(why)});

@@ -50,6 +50,8 @@ class Neighbours {
 
   /// For the controller's gateway.
   void record(Entry entry);
+  /// Tells the controller that it is about to `resign`.
+  void give_notice();
   /// Has itself accused, which spares the others the wait. `what` completes "the host ...".
   void resign(const std::string& host_name, Cause cause, const std::string& what);
   /// Hangs up on everybody, once they have what was sent.
@@ -84,6 +86,7 @@ class Neighbours {
     std::vector<std::uint64_t> done;
     Instant drop_at = kNever;
     bool suspect = false;
+    bool doubted = false;  // as the controller was last told
     bool accused = false;
   };
 

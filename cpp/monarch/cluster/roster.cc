@@ -16,6 +16,7 @@ std::vector<Span> cut(Span whole) {
   const std::uint64_t count = std::min<std::uint64_t>(size, Roster::kFanout);
   const auto edge = [&](std::uint64_t i) { return HostIndex(whole.begin + (size * i / count)); };
   std::vector<Span> parts;
+  parts.reserve(count);
   for (std::uint64_t i = 0; i < count; ++i) parts.push_back({edge(i), edge(i + 1)});
   return parts;
 }
@@ -70,6 +71,8 @@ std::optional<Verdict> Roster::judge(const Accusation& accusation) const {
   if (verdict.failure.cause == Cause::died && !is_spare(host) && !free.empty()) {
     verdict.spare = free.first();
     verdict.failure.restarting = true;
+  } else if (verdict.failure.cause == Cause::died && !is_spare(host) && group(host)->spares != 0) {
+    verdict.failure.report += ". No spare is left";
   }
   return verdict;
 }

@@ -27,7 +27,7 @@ void Vigil::disconnected(Instant now, std::string reason) {
 }
 
 void Vigil::dial_failed(Instant now, Trouble trouble, std::string reason) {
-  if (std::exchange(trouble_, trouble) != trouble) trouble_since_ = now;
+  trouble_ = trouble;
   reason_ = std::move(reason);
   // Nothing waits for a link that is nobody's way to anywhere.
   const Duration longest = duty_ == Duty::none ? patience_.redial() : kRedialDelayMax;
@@ -35,10 +35,7 @@ void Vigil::dial_failed(Instant now, Trouble trouble, std::string reason) {
   redial_at_ = now + redial_delay_;
 }
 
-void Vigil::excuse(Duration pause, Instant now) {
-  heard_ = std::min(heard_ + pause, now);
-  trouble_since_ = std::min(trouble_since_ + pause, now);
-}
+void Vigil::excuse(Duration pause, Instant now) { heard_ = std::min(heard_ + pause, now); }
 
 bool Vigil::is_suspect(Instant now) const {
   return !may_open() && (trouble_.has_value() || now - heard_ >= patience_.suspicion());
@@ -54,9 +51,7 @@ std::optional<std::string> Vigil::charge(Instant now) const {
     if (silence < attach_timeout_) return {};
     return text("was not reached in ", seconds, " s (see mesh_attach_config_timeout)", detail);
   }
-  if (trouble_ == Trouble::nobody_listens && now - trouble_since_ >= patience_.refusal()) {
-    return "has ended" + detail;
-  }
+  if (trouble_ == Trouble::gone && !may_open()) return "has ended" + detail;
   if (silence < (met_ || duty_ == Duty::open ? patience_.accusation() : patience_.first_answer()))
     return {};
   return text("has been silent for ", seconds, " s (see liveness_timeout)", detail);

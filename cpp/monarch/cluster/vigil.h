@@ -27,8 +27,6 @@ struct Patience {
   Duration accusation() const { return timeout * 18 / 20; }
   /// The same for an adopted host that has not answered yet.
   Duration first_answer() const { return timeout / 2; }
-  /// The same for refused connections, which outlasts the restart of a tunnel.
-  Duration refusal() const { return timeout / 10; }
 };
 
 /// What is known of the peer of one link, and what to make of it.
@@ -49,7 +47,7 @@ class Vigil {
 
   void assign(Duty duty) { duty_ = duty; }
   bool may_open() const { return !met_ && duty_ >= Duty::open; }
-  bool is_watched() const { return duty_ != Duty::none; }
+  bool may_have_procs() const { return duty_ != Duty::none && !may_open(); }
   bool has_met() const { return met_; }
   const Patience& patience() const { return patience_; }
 
@@ -80,7 +78,6 @@ class Vigil {
   Instant redial_at_;
   Duration redial_delay_{};
   std::optional<Trouble> trouble_;  // of the last dial, if it failed
-  Instant trouble_since_;
   std::string reason_;
 };
 

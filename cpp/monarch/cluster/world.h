@@ -15,8 +15,8 @@ struct LinkId {
 };
 
 enum class Trouble : std::uint8_t {
-  unreachable,
-  nobody_listens,
+  unreachable,   // also if the connection was refused, which a tunnel or a firewall can do
+  gone,          // the worker says that it is not that host
   incompatible,  // another key or version, which trying again will not mend
 };
 

@@ -12,6 +12,9 @@ namespace {
 // A larger segment's pages are touched as its bytes arrive, so that beats are not held up.
 constexpr std::size_t kPopulatedBytesMax = 128U << 20U;
 
+// An agent kills its procs 2 s after its socket has closed.
+constexpr Duration kAgentExitTimeout = std::chrono::seconds(3);
+
 std::string_view variable_name(std::string_view entry) { return entry.substr(0, entry.find('=')); }
 
 // Makes a command from another host into one for this.
@@ -67,10 +70,18 @@ void Gateway::settle() {
   if (departure_) agents_.close_all();
 }
 
+// The procs end first, so that none runs beside its replacement. To the rest of the job they are
+// lost with their host, so nothing that they say meanwhile is passed on.
 void Gateway::resign(const std::string& what, bool expected) {
-  const bool harmless = expected && !exchange_.desk().has_procs();
-  exchange_.neighbours().resign(host_name(), harmless ? Cause::stopped : Cause::died, what);
-  exchange_.end({.report = what});
+  if (resignation_) return;
+  const bool has_procs = exchange_.desk().has_procs();
+  resignation_.emplace(loop_, [this, what, harmless = expected && !has_procs] {
+    exchange_.neighbours().resign(host_name(), harmless ? Cause::stopped : Cause::died, what);
+    exchange_.end({.report = what});
+  });
+  resignation_->fire_by(now() + (has_procs ? kAgentExitTimeout : Duration(0)));
+  if (has_procs) exchange_.neighbours().give_notice();
+  agents_.close_all();
 }
 
 void Gateway::set_awake(bool awake) {
@@ -103,10 +114,9 @@ void Gateway::dialled(const cluster::LinkId& dialled_link, Dial::Result result) 
   const cluster::LinkId link = dialled_link;  // that one ends with the dial
   wires_.erase(link);
   if (!result.stream) {
-    Trouble trouble = Trouble::unreachable;
-    if (result.trouble == Dial::Trouble::nobody_listens) trouble = Trouble::nobody_listens;
-    if (result.trouble == Dial::Trouble::wrong_key) trouble = Trouble::incompatible;
-    return exchange_.neighbours().dial_failed(link, trouble, result.reason);
+    const bool lasting = result.trouble == Dial::Trouble::wrong_key;
+    return exchange_.neighbours().dial_failed(
+        link, lasting ? Trouble::incompatible : Trouble::unreachable, result.reason);
   }
   cluster::Answer answer;
   try {
@@ -140,7 +150,7 @@ void Gateway::start(const cluster::LinkId& link, std::unique_ptr<TlsStream> open
 }
 
 void Gateway::hand_over(const ProcId& to, Message message) {
-  if (!departure_) network_.send(to, std::move(message));
+  if (!departure_ && !resignation_) network_.send(to, std::move(message));
 }
 
 void Gateway::tell_agent(control::ToAgent request) {
@@ -160,7 +170,7 @@ void Gateway::leave(const Failure& why) {
 }
 
 void Gateway::deliver(const ProcId& from, Message message) {
-  exchange_.receive(from, std::move(message));
+  if (!resignation_) exchange_.receive(from, std::move(message));
 }
 
 void Gateway::dial(const ProcId& to, std::vector<Fd> link) {
@@ -206,6 +216,7 @@ void Gateway::lose_agent(HostId host) {
 void Gateway::read_output() {
   while (!(output_paused_ = !exchange_.desk().wants_output())) {
     const auto packet = output_->receive();
+    if (resignation_ && output_->closed()) resignation_->fire_by(now());
     if (!packet) return;
     exchange_.desk().take_output(decode<control::Output>(packet->bytes));
   }

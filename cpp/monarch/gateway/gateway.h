@@ -90,6 +90,7 @@ class Gateway final : private cluster::World, private LocalNetwork::Listener {
   std::map<cluster::LinkId, Wire> wires_;
   std::deque<control::Loss> losses_;
   std::optional<Failure> departure_;
+  std::optional<Timer> resignation_;
   bool retires_ = false;
   cluster::Exchange exchange_;
 };

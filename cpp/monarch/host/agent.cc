@@ -37,6 +37,8 @@ Agent::Agent(HostId host, Fd controller, pid_t controller_pid, std::string scrat
   if (Fd process = watch_process(controller_pid)) {
     controller_watch_.emplace(loop_, std::move(process));
     controller_watch_->when_readable([this, id] {
+      if (index_of(host_) != 0)
+        return loop_.stop();  // a worker that is not killed outlasts its agents
       hung_up(id);
       output_.disconnect();
     });

@@ -58,6 +58,8 @@ void Switchboard::read(PeerId id) {
     }
   }
   if (!peer.connection->closed()) return;
+  if (peer.connection->failed())
+    std::fputs("monarch: the host agent has run out of descriptors (see ulimit -n)\n", stderr);
   if (peer.proc) {
     listener_.hung_up(ProcId(*peer.proc));
   } else {

@@ -99,7 +99,7 @@ void Workers::end_roll_call() {
   tell_gateway(control::Release{silent, {.report = "the controller has ended"}});
 }
 
-void Workers::ask_all(const control::ToAgent& request, std::function<void()> then) {
+void Workers::ask_all(const control::ToAgent& request, const std::function<void()>& then) {
   if (attached_.empty()) return then();
   const auto remaining = std::make_shared<std::size_t>(attached_.size());
   for (const auto& [first, hosts] : attached_) {

@@ -33,7 +33,7 @@ class Workers {
 
   bool any() const { return !attached_.empty(); }
   /// Calls `then` when the agent of every living host has answered.
-  void ask_all(const control::ToAgent& request, std::function<void()> then);
+  void ask_all(const control::ToAgent& request, const std::function<void()>& then);
 
  private:
   void end_roll_call();

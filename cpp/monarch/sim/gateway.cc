@@ -57,7 +57,7 @@ void Gateway::dial(const LinkId& link, const std::string& address,
   const std::size_t target = address.empty() ? link.peer.host : std::stoul(address);
   if (!cluster.can_reach(machine, target)) return;
   if (cluster.has_crashed(target)) {
-    return later(latency(), [fail] { fail(Trouble::nobody_listens); }, Noise::background);
+    return later(latency(), [fail] { fail(Trouble::unreachable); }, Noise::background);
   }
   Gateway* worker = cluster.gateway_for(target, greeting);
   if (worker == nullptr) {

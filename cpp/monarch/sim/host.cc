@@ -63,7 +63,7 @@ Proc& Host::start(const ProcId& proc, Duration delay) {
 
 void Host::request(const ProcId& from, const control::ToAgent& request) {
   Timeline& time = cluster.time;
-  const auto soon = [&](auto action) { time.after(time.jitter(kRequestDelayMax), action); };
+  const auto soon = [&](const auto& action) { time.after(time.jitter(kRequestDelayMax), action); };
   const auto here = [&](const Members& procs) {
     std::set<ProcId> found;
     HostLoss{id, Ranges::only(index_of(id)), {}}.list(procs, found);

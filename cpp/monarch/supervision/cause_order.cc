@@ -1,24 +1,29 @@
 #include "monarch/supervision/cause_order.h"
 
-#include <algorithm>
-
 namespace monarch {
 
 void CauseOrder::add(Delivery notice) { held_.push_back({std::move(notice), environment_.now()}); }
 
-void CauseOrder::suspect(const ProcId& proc) {
-  if (proc.mesh == kGatewayMesh) {
-    host_suspect_until_ = environment_.now() + kWaitMax;
-  } else {
-    dying_.insert(proc);
-  }
+void CauseOrder::doubt(HostId host, Duration duration) {
+  doubted_[host] = environment_.now() + (is_sane(duration) ? duration : Duration(0));
+}
+
+void CauseOrder::hosts_lost(const HostLoss& loss) {
+  std::erase_if(doubted_, [&](const auto& entry) { return loss.covers(entry.first); });
+}
+
+bool CauseOrder::holds_back() {
+  std::erase_if(doubted_, [&](const auto& entry) { return entry.second <= environment_.now(); });
+  for (const auto& [host, until] : doubted_) environment_.tick_by(until);
+  return regrouping_ || !doubted_.empty();
 }
 
 std::optional<Delivery> CauseOrder::take() {
   if (held_.empty()) return {};
-  const Instant due = std::clamp(dying_.empty() ? host_suspect_until_ : kNever,
-                                 held_.front().since + kWaitMin, held_.front().since + kWaitMax);
-  if (held_.front().notice.message.header.kind == Kind::failed && environment_.now() < due) {
+  const Kind kind = held_.front().notice.message.header.kind;
+  if (kind != Kind::finished && kind != Kind::returned && holds_back()) return {};
+  const Instant due = held_.front().since + (dying_.empty() ? kWaitMin : kWaitMax);
+  if (kind == Kind::failed && environment_.now() < due) {
     environment_.tick_by(due);
     return {};
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <optional>
 #include <set>
 #include <vector>
@@ -11,7 +12,8 @@ namespace monarch {
 
 /// Puts first causes first. When a proc dies, its peers in a collective fail at once, and their
 /// notices can outrun the agent's, which has to reap it first. So a notice of failure waits a
-/// moment, and then for as long as some proc is known to be dying.
+/// moment, and then for as long as some proc is known to be dying. The loss of a host takes far
+/// longer to confirm, so while that is open, such news is held back altogether.
 class CauseOrder {
  public:
   static constexpr Duration kWaitMin = std::chrono::milliseconds(10);
@@ -24,12 +26,18 @@ class CauseOrder {
   /// The next notice that has waited long enough.
   std::optional<Delivery> take();
 
-  /// `proc` has closed its links, so `proc_lost` is about to follow. For a gateway it only may.
-  void suspect(const ProcId& proc);
+  /// `proc` has closed its links, so `proc_lost` is about to follow.
+  void suspect(const ProcId& proc) { dying_.insert(proc); }
+  /// Until the host is lost, or for that long.
+  void doubt(HostId host, Duration duration);
+  void hosts_lost(const HostLoss& loss);
+  /// While ranks are being ended to restart together, what they say may yet turn out to be void.
+  void set_regrouping(bool regrouping) { regrouping_ = regrouping; }
+  /// If so, a caller's news of a failed actor must be added too.
+  bool holds_back();
   /// Gives up what `proc` sent before it died.
   std::vector<Delivery> proc_lost(const ProcId& proc);
 
-  void host_lost() { host_suspect_until_ = {}; }
   const std::set<ProcId>& suspects() const { return dying_; }
 
  private:
@@ -41,7 +49,8 @@ class CauseOrder {
   Environment& environment_;
   std::deque<Held> held_;
   std::set<ProcId> dying_;
-  Instant host_suspect_until_;
+  std::map<HostId, Instant> doubted_;
+  bool regrouping_ = false;
 };
 
 }  // namespace monarch

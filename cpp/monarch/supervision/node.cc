@@ -3,6 +3,15 @@
 #include "monarch/wire/codec.h"
 
 namespace monarch {
+namespace {
+
+bool tells_of_failure(const Message& message) {
+  const bool refuses =
+      message.header.kind == Kind::closed || message.header.status == Status::refused;
+  return refuses && decode<Failure>(message.route).cause != Cause::stopped;
+}
+
+}  // namespace
 
 Node::Node(Environment& environment, const ProcId& self, IdSource ids, const Limits& limits)
     : around{environment, self, ids, limits} {
@@ -27,7 +36,9 @@ void Node::take(const ProcId& from, Message message) {
     case Kind::reply:
     case Kind::credit:
     case Kind::closed:
-      outbox.receive(from, std::move(message));
+      if (tells_of_failure(message) && causes_.holds_back())
+        return causes_.add({from, std::move(message)});
+      outbox.receive(from, message);
       return;
     case Kind::spawn:
       actors.spawn(from, std::move(message));
@@ -48,6 +59,10 @@ void Node::take(const ProcId& from, Message message) {
       return;
     case Kind::dying:
       proc_dying(from);
+      return;
+    case Kind::doubt:
+      causes_.doubt(from.host, decode<Duration>(message.route));
+      advance();
       return;
     case Kind::lost: {
       const auto why = decode<Failure>(message.route);
@@ -87,7 +102,10 @@ Members Node::spawn_procs(InboxId owner, const Members& hosts, const Extent& ext
 
 void Node::pass_on(Delivery notice) {
   const Header header = notice.message.header;
-  if (header.kind != Kind::returned) {
+  if (header.kind != Kind::returned && header.kind != Kind::failed &&
+      header.kind != Kind::finished) {
+    outbox.receive(notice.from, notice.message);
+  } else if (header.kind != Kind::returned) {
     owned.receive(notice.from, notice.message);
   } else if (!root_stop_) {  // while a proc stops, messages are bound to come back
     inboxes.add_notice(header.inbox, std::move(notice));
@@ -109,7 +127,7 @@ void Node::hosts_lost(const HostLoss& loss) {
   outbox.list_peers(loss, procs);
   inboxes.list_peers(loss, procs);
   actors.list_peers(loss, procs);
-  causes_.host_lost();
+  causes_.hosts_lost(loss);
   for (const ProcId& proc : causes_.suspects()) {
     if (loss.covers(proc.host)) procs.insert(proc);
   }
@@ -176,6 +194,7 @@ void Node::close(const Failure& why) {
 void Node::advance() {
   outbox.advance();
   placements_.keep_only([&](MeshId mesh) { return owned.owns(mesh); });
+  causes_.set_regrouping(placements_.any_regrouping());
   while (auto notice = causes_.take()) pass_on(std::move(*notice));
   if (!root_stop_ || !root_stop_->done) return;
   actors.stop_all(stop_request_);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <vector>
@@ -23,6 +24,10 @@ class Placements {
 
   bool spans_hosts(MeshId mesh) const { return meshes_.contains(mesh); }
   bool is_regrouping(MeshId mesh) const { return !meshes_.at(mesh).held.empty(); }
+  bool any_regrouping() const {
+    return std::ranges::any_of(meshes_,
+                               [](const auto& entry) { return !entry.second.held.empty(); });
+  }
   template <class Wanted>
   void keep_only(Wanted wanted) {
     std::erase_if(meshes_, [&](const auto& entry) { return !wanted(entry.first); });

@@ -64,9 +64,10 @@ struct Accusation {
   Seat seat;
   bool joined = false;  // it may have opened the hosts below it
   Failure failure;
-  bool tentative = false;  // its port is closed, so an accusation is likely to follow
+  /// With it, this only says that one may follow within that time, or with 0, that none will.
+  std::optional<Duration> doubt;
 
-  MONARCH_FIELDS(accuser, seat, joined, failure, tentative)
+  MONARCH_FIELDS(accuser, seat, joined, failure, doubt)
 };
 
 struct Verdict {

@@ -32,6 +32,7 @@ enum class Kind : std::uint8_t {
   // The news that a host's agent gives directly, for procs on other hosts:
   dying,       // the sender has closed its links
   lost,        // the sender has ended (route: Failure)
+  doubt,       // the sender's host may be lost within a time, or with 0, is well (route: Duration)
   hosts_lost,  // from a gateway (route: HostLoss)
   heard,       // answers either if there is a replacement: earlier messages were not meant for it
   last = heard,
