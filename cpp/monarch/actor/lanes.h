@@ -41,6 +41,7 @@ class Lanes {
   void flush_all();
   /// While a mesh is paused, its requests queue.
   void pause(MeshId mesh, bool paused);
+  bool is_paused(MeshId mesh) const { return paused_.contains(mesh); }
   /// True if the call was still queued, and so will never arrive.
   template <class To>
   bool withdraw(const To& to, CallId call) {

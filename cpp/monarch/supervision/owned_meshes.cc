@@ -55,7 +55,9 @@ InboxId OwnedMeshes::spawn_actors(InboxId owner, std::string name, std::string t
   Mesh& mesh = add(owner, {std::move(name), std::move(type), procs.view.extent()}, procs);
   if (procs.restartable) mesh.constructor = constructor;
   count_out_the_lost(mesh);
-  send_to_the_rest(mesh, spawn_message(mesh, constructor));
+  // While the procs regroup, each gets its constructor when that is over.
+  if (!outbox_.lanes().is_paused(procs.mesh))
+    send_to_the_rest(mesh, spawn_message(mesh, constructor));
   advance();
   return procs.inbox;
 }
