@@ -60,8 +60,8 @@ class Worker {
   Worker(Fd listener, const control::GatewaySetup& setup, const std::string& host_program,
          std::vector<Fd> endings)
       : setup_(setup), host_program_(host_program), socket_file_(socket_file(listener)) {
-    doorman_.emplace(loop_, std::move(listener), setup.key, std::bind_front(&Worker::greet, this),
-                     say);
+    doorman_ = std::make_unique<Doorman>(loop_, std::move(listener), setup.key,
+                                         std::bind_front(&Worker::greet, this), say);
     for (Fd& ending : endings) {
       endings_.emplace_back(loop_, std::move(ending)).when_readable([this] { close({}); });
     }
@@ -135,7 +135,7 @@ class Worker {
   EventLoop loop_;
   Gateways gateways_;
   Recent<SeatId, bool> ended_;
-  std::optional<Doorman> doorman_;
+  std::unique_ptr<Doorman> doorman_;
   std::vector<Watch> endings_;
 };
 
