@@ -477,12 +477,19 @@ TEST_F(Tls, AFloodKeepsOutNoGuestAndStopsNoStream) {
 
 TEST_F(Tls, WithoutDescriptorsItWaitsAndThenAccepts) {
   serve(port.listen());
-  const Fd garbage = port.connect("GET / HTTP/1.1\r\n\r\n");
+  // UBSan needs a pipe for its first look at each type, so it sees them while it can still make
+  // one.
+  const Fd first = port.connect("GET / HTTP/1.1\r\n\r\n");
+  Fd garbage;
   rlimit before{};
   getrlimit(RLIMIT_NOFILE, &before);
   const rlimit none{0, before.rlim_max};
-  setrlimit(RLIMIT_NOFILE, &none);
-  run({[&] { return !complaints.empty(); }, then([&] { setrlimit(RLIMIT_NOFILE, &before); }),
+  run({[&] { return hung_up(first); }, then([&] {
+         EXPECT_FALSE(text(std::generic_category().message(EMFILE)).empty());
+         garbage = port.connect("GET / HTTP/1.1\r\n\r\n");
+         setrlimit(RLIMIT_NOFILE, &none);
+       }),
+       [&] { return !complaints.empty(); }, then([&] { setrlimit(RLIMIT_NOFILE, &before); }),
        [&] { return hung_up(garbage); }});
   setrlimit(RLIMIT_NOFILE, &before);
   EXPECT_TRUE(has(complaints.at(0), "cannot accept"));
