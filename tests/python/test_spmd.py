@@ -1,13 +1,21 @@
 import asyncio
+import errno
+import multiprocessing
 import os
+import pickle
+import queue
 import socket
+import subprocess
 import sys
-from contextlib import suppress
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 
 import cloudpickle
 import pytest
 
-from monarch.actor import Actor, endpoint
+from monarch.actor import Actor, Restart, endpoint, this_host
 from monarch.spmd import _loopback, setup_torch_elastic_env, setup_torch_elastic_env_async
 from monarch.tools.network import AddrType, own_address
 
@@ -26,7 +34,34 @@ def listening_addresses():
     return addresses
 
 
+def sum_in_a_group(number, init_method="env://"):
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group(
+        "gloo",
+        init_method.format(**os.environ),
+        timeout=timedelta(seconds=30),
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+    )
+    total = torch.tensor(number)
+    dist.all_reduce(total)
+    dist.destroy_process_group()
+    return total.item()
+
+
+def open_store(**options):
+    from torch.distributed import TCPStore
+
+    return TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), **options)
+
+
 class Probe(Actor):
+    @endpoint
+    def run(self, function, *args):
+        return function(*args)
+
     @endpoint
     def environment(self):
         return dict(os.environ)
@@ -65,9 +100,62 @@ def start(spawn_procs):
     return start
 
 
+@pytest.fixture(scope="module")
+def with_torch():
+    """Three pairs of procs and their probes, shared because torch takes seconds to import."""
+    pytest.importorskip("torch")
+    procs = this_host().spawn_procs({"pairs": 3, "gpus": 2}, preload=["torch"])
+    yield procs, procs.spawn("probe", Probe)
+    procs.stop().get()
+
+
+@pytest.fixture
+def new_world(with_torch):
+    def new_world(size):
+        procs, probes = (mesh.slice(pairs=0, gpus=slice(size)) for mesh in with_torch)
+        setup_torch_elastic_env(procs)
+        return probes
+
+    return new_world
+
+
 def read(probes, *names):
     environments = probes.environment.call().get().values()
     return [tuple(environment.get(name) for name in names) for environment in environments]
+
+
+def port_of(probes):
+    [(port,)] = set(read(probes, "MASTER_PORT"))
+    return int(port)
+
+
+def can_take(port, reuse_address=True):
+    with socket.socket() as rival:
+        rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse_address)
+        try:
+            rival.bind(("127.0.0.1", port))
+            rival.listen()
+        except OSError as error:
+            assert error.errno == errno.EADDRINUSE
+            return False
+    return True
+
+
+@contextmanager
+def never_taken(port):
+    done = threading.Event()
+
+    def keep_trying():
+        while not done.is_set():
+            assert not can_take(port)
+
+    with ThreadPoolExecutor() as pool:
+        trying = pool.submit(keep_trying)
+        try:
+            yield
+        finally:
+            done.set()
+            trying.result()
 
 
 def test_ranks_follow_the_last_dimension(start):
@@ -152,3 +240,153 @@ def test_an_address_must_be_of_the_right_kind_and_not_link_local(monkeypatch):
     known[socket.AF_INET6].append("::1")
     assert own_address(AddrType.Default) == "::1"
     assert own_address(AddrType.IPv4) == "127.0.0.1"
+
+
+def test_groups_that_start_at_once_each_form_with_their_own_members(with_torch):
+    meshes, groups = ([mesh.slice(pairs=n) for n in range(3)] for mesh in with_torch)
+
+    async def set_up():
+        await asyncio.gather(*map(setup_torch_elastic_env_async, meshes))
+
+    for round_ in range(20):
+        asyncio.run(set_up())
+        ports = set(map(port_of, groups))
+        assert len(ports) == 3
+        if round_ % 2:
+            assert not any(map(can_take, ports))
+        sums = [group.run.call(sum_in_a_group, 10**n) for n, group in enumerate(groups)]
+        assert [each.get().values() for each in sums] == [[2, 2], [20, 20], [200, 200]]
+
+
+@pytest.mark.parametrize("url", ["env://", "tcp://{MASTER_ADDR}:{MASTER_PORT}?use_libuv=0"])
+def test_the_port_is_never_free_before_during_or_between_groups(new_world, url):
+    probes = new_world(2)
+    with never_taken(port_of(probes)):
+        for number in range(3):
+            assert probes.run.call(sum_in_a_group, number, url).get().values() == [2 * number] * 2
+
+
+def test_the_port_is_held_without_torch_and_through_its_import(start):
+    pytest.importorskip("torch")
+    procs, probes = start(gpus=1)
+    setup_torch_elastic_env(procs)
+    assert not can_take(port_of(probes)) and not probes.has_torch.call_one().get()
+    assert probes.run.call_one(listening_addresses).get() == []
+    assert probes.run.call_one(sum_in_a_group, 1).get() == 1
+    assert not can_take(port_of(probes))
+
+
+def test_the_users_own_stores_get_the_port_and_no_stale_keys(new_world):
+    def use_stores():
+        with pytest.raises(TypeError):
+            open_store(is_master=True, timeout="soon")
+        store = open_store(is_master=True, multi_tenant=True)
+        stale = store.check(["key"])
+        store.set("key", "value")
+        with pytest.raises(RuntimeError, match="EADDRINUSE"):
+            open_store(is_master=True)
+        tenant = open_store(is_master=True, multi_tenant=True)
+        return stale, tenant.get("key"), open_store().get("key"), listening_addresses()
+
+    probes = new_world(1)
+    with never_taken(port_of(probes)):
+        for _ in range(2):
+            seen = probes.run.call_one(use_stores).get()
+            assert seen == (False, b"value", b"value", ["127.0.0.1"])
+
+
+def test_a_store_under_another_name_is_reached_by_that_name_and_at_master_addr(new_world):
+    def use_store():
+        from torch.distributed import TCPStore
+
+        store = TCPStore("localhost", int(os.environ["MASTER_PORT"]), 1, True)
+        store.set("key", "value")
+        return open_store().get("key")
+
+    probes = new_world(1)
+    with never_taken(port_of(probes)):
+        assert probes.run.call_one(use_store).get() == b"value"
+
+
+# Binds as torch's store does, without the seconds that importing torch takes.
+LISTEN = "import os, socket; socket.create_server(('127.0.0.1', int(os.environ['MASTER_PORT'])))"
+HOST = """
+import os, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.destroy_process_group()
+"""
+
+
+def exit_code_of_process(method, source):
+    child = multiprocessing.get_context(method).Process(target=exec, args=(source, {}))
+    child.start()
+    child.join()
+    return child.exitcode
+
+
+def exit_code_of_fork(source):
+    if (pid := os.fork()) == 0:
+        try:
+            exec(source, {})
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1]
+
+
+def exit_code_of_posix_spawn(source):
+    pid = os.posix_spawn(sys.executable, [sys.executable, "-c", source], os.environ)
+    return os.waitpid(pid, 0)[1]
+
+
+CHILDREN = {
+    "subprocess": lambda: subprocess.call([sys.executable, "-c", HOST]),
+    "fork": lambda: exit_code_of_fork(HOST),
+    "spawn": lambda: exit_code_of_process("spawn", LISTEN),
+    "forkserver": lambda: exit_code_of_process("forkserver", LISTEN),
+    "system": lambda: pickle.loads(pickle.dumps(os.system))(f'"{sys.executable}" -c "{LISTEN}"'),
+    "posix_spawn": lambda: exit_code_of_posix_spawn(LISTEN),
+}
+
+
+@pytest.mark.parametrize("child", CHILDREN)
+def test_a_child_of_rank_0_can_host_the_store(new_world, child):
+    probes = new_world(1)
+    assert probes.run.call_one(CHILDREN[child]).get() == 0
+    assert probes.run.call_one(sum_in_a_group, 1).get() == 1
+
+
+def test_the_port_stays_bound_after_a_child_has_started(start):
+    procs, probes = start(gpus=1)
+    setup_torch_elastic_env(procs)
+    assert probes.run.call_one(subprocess.call, ["true"]).get() == 0
+    assert not can_take(port_of(probes), reuse_address=False)
+
+
+def test_only_the_last_port_is_held_and_never_the_users(start):
+    procs, probes = start(gpus=2)
+    setup_torch_elastic_env(procs.slice(gpus=1))
+    first = port_of(probes.slice(gpus=1))
+    setup_torch_elastic_env(procs)
+    second = port_of(probes)
+    assert can_take(first) and not can_take(second)
+    setup_torch_elastic_env(procs)
+    third = port_of(probes)
+    assert can_take(second) and not can_take(third)
+    setup_torch_elastic_env(procs, "127.0.0.1", third)
+    assert can_take(third)
+
+
+def test_the_replacement_of_rank_0_holds_the_port_again(spawn_procs):
+    pytest.importorskip("torch")
+    restarts = queue.Queue()
+    restart = Restart(on_restart=restarts.put)
+    procs = spawn_procs({"gpus": 1}, preload=["torch"], restart=restart)
+    setup_torch_elastic_env(procs)
+    probes = procs.spawn("probe", Probe)
+    port = port_of(probes)
+    assert probes.run.call(sum_in_a_group, 1).get().values() == [1]
+    probes.run.broadcast(os._exit, 7)
+    assert restarts.get(timeout=20).crashed_ranks == [0]
+    assert port_of(probes) == port and not can_take(port)
+    assert probes.run.call(sum_in_a_group, 2).get().values() == [2]

@@ -16,8 +16,8 @@ from monarch.actor import (
     endpoint,
     this_proc,
 )
-from monarch.spmd import _loopback
-from monarch.tools.network import AddrType, free_port, own_address
+from monarch.spmd import _loopback, _master_port
+from monarch.tools.network import AddrType, own_address
 
 
 def setup_torch_elastic_env(
@@ -31,17 +31,19 @@ def setup_torch_elastic_env(
     Give both `master_addr` and `master_port`, or neither. With neither, rank 0 picks a free port
     and an address: one of the kind `use_ipaddr` if that is given; else 127.0.0.1 if the caller and
     all procs share a machine; else its host name. With 127.0.0.1, torch listens on loopback only.
+    Rank 0 keeps the port that it picked from other processes, until it ends or is set up again.
     """
     _check(master_addr, master_port, use_ipaddr)
     helpers = proc_mesh.spawn("torch_elastic_env", _Helper)
     try:
         master: str | _Master | None = master_addr
+        picked = master_port is None
         if master is None or master_port is None:
             local = _all_here(helpers.loopback_id.call().get().values())
             first = helpers.slice(**dict.fromkeys(helpers.sizes, 0))
             master, master_port = first.pick_master.call_one(use_ipaddr, local).get()
             master = _follow_rank_0(proc_mesh, master, use_ipaddr, local)
-        proc_mesh.spawn(PREPARER, _Variables, master, master_port).confirm.call().get()
+        proc_mesh.spawn(PREPARER, _Variables, master, master_port, picked).confirm.call().get()
     finally:
         helpers.stop().get()
 
@@ -57,12 +59,13 @@ async def setup_torch_elastic_env_async(
     helpers = proc_mesh.spawn("torch_elastic_env", _Helper)
     try:
         master: str | _Master | None = master_addr
+        picked = master_port is None
         if master is None or master_port is None:
             local = _all_here((await helpers.loopback_id.call()).values())
             first = helpers.slice(**dict.fromkeys(helpers.sizes, 0))
             master, master_port = await first.pick_master.call_one(use_ipaddr, local)
             master = _follow_rank_0(proc_mesh, master, use_ipaddr, local)
-        await proc_mesh.spawn(PREPARER, _Variables, master, master_port).confirm.call()
+        await proc_mesh.spawn(PREPARER, _Variables, master, master_port, picked).confirm.call()
     finally:
         await helpers.stop()
 
@@ -75,7 +78,7 @@ class _Helper(Actor):
     @endpoint
     def pick_master(self, use_ipaddr: AddrType | None, local: bool) -> tuple[str, int]:
         address = _own_address(use_ipaddr, local)
-        return address, free_port(address if use_ipaddr or local else "0.0.0.0")
+        return address, _master_port.hold(address)
 
 
 class _Master(Actor):
@@ -118,7 +121,7 @@ class _Variables(Actor):
         if not this_proc()._members.restartable:
             context().actor_instance.stop()
 
-    def __init__(self, master: str | _Master, master_port: int) -> None:
+    def __init__(self, master: str | _Master, master_port: int, picked: bool) -> None:
         master_addr = master if isinstance(master, str) else _ask(master)
         point = current_rank()
         rank, world_size = point.rank, point.extent.nelements
@@ -141,6 +144,12 @@ class _Variables(Actor):
             _loopback.confine_torch()
         else:
             _loopback.release_torch()
+        if picked and rank == 0:
+            # A replacement may find the port taken. Torch reports that, if it still is by then.
+            with suppress(OSError):
+                _master_port.hold(master_addr, master_port)
+        else:
+            _master_port.release()
 
 
 def _all_here(loopback_ids: Iterable[str]) -> bool:
