@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import gc
 import os
-import re
 import sys
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -12,7 +11,6 @@ SEGMENT = "memfd:monarch-segment"
 
 #: What may be added after the warm-up. `heap` (KiB) and `objects` are what is in use. `resident`
 #: (KiB) is coarser: it includes what malloc keeps of freed payloads, which swings by a few MiB.
-#: `hollow` are a reader's mappings of segments that were given back. They follow the largest burst.
 SLACK = {
     "resident": 8192,
     "heap": 256,
@@ -21,7 +19,6 @@ SLACK = {
     "descriptors": 0,
     "mappings": 16,
     "segments": 0,
-    "hollow": 64,
 }
 #: The runtime remembers why the latest procs and actors ended, in tables of this size.
 TOMBSTONES_MAX = 4096
@@ -81,8 +78,6 @@ def usage(pid):
         with contextlib.suppress(OSError):
             files.append(os.readlink(f"/proc/{pid}/fd/{fd}"))
     mappings = read(pid, "maps").splitlines()
-    sizes = re.findall(rf"{SEGMENT}.*\n(?:.*\n)*?Rss: +(\d+)", read(pid, "smaps"))
-    hollow = sizes.count("0")
     resident = int(fields["RssAnon"].split()[0])
     return {
         "resident": resident,
@@ -91,8 +86,7 @@ def usage(pid):
         "threads": int(fields["Threads"]),
         "descriptors": sum(SEGMENT not in file for file in files),
         "mappings": sum(SEGMENT not in mapping for mapping in mappings),
-        "segments": sum(SEGMENT in file for file in files) + len(sizes) - hollow,
-        "hollow": hollow,
+        "segments": sum(SEGMENT in each for each in files + mappings),
     }
 
 

@@ -57,7 +57,10 @@ void LinkWriter::lend_body(Outgoing& outgoing) {
     }
     connection_.send(std::move(packet));
     preamble.body = shared ? Preamble::Body::shared_segment : Preamble::Body::new_segment;
-    if (!shared) known_serials_[*slot] = segment.serial;
+    if (!shared) {
+      known_serials_[*slot] = segment.serial;
+      ring_->retired(*slot).store(false);
+    }
   }
   preamble.slot = static_cast<std::uint16_t>(*slot);
   pool_.lend(*slot, ring_);
@@ -90,6 +93,15 @@ void LinkWriter::flush() {
   while (!backlog_.empty() && write(backlog_.front())) backlog_.pop_front();
 }
 
+void LinkWriter::retire_segments() {
+  const auto retires = [this](const auto& known) {
+    if (pool_.holds(known.first, known.second)) return false;
+    ring_->retired(known.first).store(true);
+    return true;
+  };
+  if (std::erase_if(known_serials_, retires) != 0) poke();
+}
+
 void LinkWriter::poke() {
   if (ring_->needs_poke()) connection_.send({});
 }
@@ -104,6 +116,7 @@ void LinkReader::read_socket() {
   }
   if (connection_.failed()) throw Error(Code::system, "out of descriptors (see ulimit -n)");
   ring_->accept_poke();
+  std::erase_if(segments_, [this](const auto& kept) { return ring_->retired(kept.first).load(); });
 }
 
 // Continues to fill the part of the message that begins `start` bytes into it.

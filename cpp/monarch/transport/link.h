@@ -42,6 +42,8 @@ class LinkWriter {
   void flush();
   bool flushed() const { return backlog_.empty() && connection_.flushed(); }
   void poke();
+  /// Has the reader unmap the segments that the pool has dropped, which would keep their pages.
+  void retire_segments();
   /// Until it has the reader's board, the writer pokes for every message.
   void set_board(const Fd& memory) { board_.emplace(memory); }
 

@@ -107,6 +107,14 @@ std::vector<ProcId> LocalNetwork::drop_all(std::optional<HostId> host) {
   return gone;
 }
 
+bool LocalNetwork::trim(Instant now) {
+  const bool any_remain = pool_.trim(now);
+  for (auto& [id, each] : peers_) {
+    if (!each.broken) each.writer->retire_segments();
+  }
+  return any_remain;
+}
+
 bool LocalNetwork::flushed() const {
   return std::ranges::all_of(peers_, [](const auto& entry) {
     return entry.second.broken || entry.second.writer->flushed();

@@ -36,6 +36,8 @@ class LocalNetwork {
   /// Drops every peer, or every one on `host`, and returns them.
   std::vector<ProcId> drop_all(std::optional<HostId> host);
   bool flushed() const;
+  /// Gives back the pool's idle segments. Returns true if any remain.
+  bool trim(Instant now);
 
   /// Needs no lock.
   Board& board() { return board_; }

@@ -49,6 +49,8 @@ class Ring {
 
   /// For both, from any thread.
   std::atomic<Loan>& loan(std::uint32_t segment) const { return shared().loans.at(segment); }
+  /// The writer has let go of the segment that the reader keeps mapped in this slot.
+  std::atomic<bool>& retired(std::uint32_t segment) const { return shared().retired.at(segment); }
 
  private:
   struct Shared {
@@ -57,6 +59,7 @@ class Ring {
     std::atomic<bool> writer_waits;
     alignas(64) std::atomic<bool> poked;
     alignas(64) std::array<std::atomic<Loan>, kSegmentsMax> loans;
+    std::array<std::atomic<bool>, kSegmentsMax> retired;
     alignas(64) std::array<char, kCapacity> bytes;
   };
 

@@ -84,7 +84,7 @@ bool SegmentPool::is_free(std::uint32_t slot) {
 void SegmentPool::drop(std::uint32_t slot) {
   const auto segment = std::move(slots_[slot]);
   bytes_ -= segment->mapping->size();
-  // Readers keep a mapping for each slot, which would otherwise keep the pages too.
+  // A reader may not get round to unmapping it for a while.
   if (!segment->spoiled) discard_memory(segment->memory, segment->mapping->size());
 }
 

@@ -36,6 +36,9 @@ class SegmentPool {
   /// Empty if the pool cannot stay within `bytes_max`: the caller then uses the heap.
   std::optional<Allocation> allocate(std::size_t size, std::size_t bytes_max, Instant now);
   const Segment& at(std::uint32_t slot) const;
+  bool holds(std::uint32_t slot, std::uint64_t serial) const {
+    return slots_.at(slot) && slots_[slot]->serial == serial;
+  }
   /// Keeps the segment from reuse until the reader of `ring` has returned it or died.
   void lend(std::uint32_t slot, const std::shared_ptr<const Ring>& ring);
   /// Drops idle segments. Returns true if any remain.
