@@ -32,13 +32,12 @@ add_library(monarch STATIC ${library_sources})
 target_compile_features(monarch PUBLIC cxx_std_20)
 target_include_directories(monarch PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cpp>
                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_include_directories(monarch SYSTEM PRIVATE ${MONARCH_BOOST_INCLUDE_DIR})
-target_link_libraries(monarch PUBLIC Threads::Threads)
+target_include_directories(monarch SYSTEM PRIVATE ${MONARCH_BOOST_INCLUDE_DIR} ${OPENSSL_INCLUDE_DIR})
+target_link_libraries(monarch PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
-# Only monarch-host links OpenSSL, so it cannot clash with the one that a program has loaded.
 file(GLOB gateway_sources CONFIGURE_DEPENDS cpp/monarch/cluster/*.cc cpp/monarch/gateway/*.cc)
 add_library(gateway STATIC ${gateway_sources})
-target_link_libraries(gateway PUBLIC monarch OpenSSL::SSL)
+target_link_libraries(gateway PUBLIC monarch)
 
 file(GLOB host_sources CONFIGURE_DEPENDS cpp/monarch/host/*.cc)
 list(FILTER host_sources EXCLUDE REGEX "/main.cc$")

@@ -53,4 +53,6 @@ NB_MODULE(_native, module) {
   bind_ticket(module);
   bind_mailbox(module);
   bind_process(module);
+  bind_rdma(module);
+  bind_collective(module);
 }

@@ -171,8 +171,7 @@ void bind_payload(nb::module_& module) {
   module.def(
       "memory_at",
       [](std::uintptr_t address, std::size_t size, nb::object owner) {
-        // NOLINTNEXTLINE(performance-no-int-to-ptr): torch gives addresses as integers
-        return view_of({reinterpret_cast<char*>(address), size, {}, std::move(owner)});
+        return view_of({pointer_to<char>(address), size, {}, std::move(owner)});
       },
       nb::sig("def memory_at(address: int, size: int, owner: object, /) -> memoryview"));
   module.def(

@@ -15,6 +15,7 @@
 #include <exception>
 #include <optional>
 
+#include "monarch/io/process.h"
 #include "monarch/mesh/ticket.h"
 
 // What every binding needs from the interpreter.
@@ -47,6 +48,22 @@ void bind_mailbox(nb::module_& module);
 void bind_mail(nb::module_& module, nb::class_<Mailbox>& mailbox);
 void bind_workers(nb::module_& module, nb::class_<Shared<Runtime>>& runtime);
 void bind_process(nb::module_& module);
+void bind_rdma(nb::module_& module);
+void bind_collective(nb::module_& module);
+
+/// Owns something that has threads, which a forked child must therefore never destroy.
+template <class T>
+std::shared_ptr<T> unless_forked(T* made) {
+  return {made, [depth = fork_depth()](T* object) {
+            if (depth == fork_depth()) delete object;
+          }};
+}
+
+template <class T>
+T* pointer_to(std::uintptr_t address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): torch gives addresses as integers
+  return reinterpret_cast<T*>(address);
+}
 
 /// An exiting interpreter ends a daemon thread that wants the GIL by unwinding its stack, which
 /// C++ frames do not survive. Such a thread sleeps here instead, until the process is gone.

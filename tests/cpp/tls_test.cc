@@ -16,9 +16,9 @@
 #include <vector>
 
 #include "monarch/base/error.h"
-#include "monarch/gateway/dial.h"
-#include "monarch/gateway/doorman.h"
 #include "monarch/io/process.h"
+#include "monarch/tls/dial.h"
+#include "monarch/tls/doorman.h"
 
 namespace monarch {
 namespace {

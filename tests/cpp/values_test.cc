@@ -198,10 +198,10 @@ std::vector<Include> library_includes() {
 }
 
 TEST(Layout, EachLayerIncludesOnlyThoseAboveIt) {
-  const Labels layers{"base",      "shape",      "wire",        "io",      "transport",
-                      "telemetry", "actor",      "supervision", "mesh",    "device",
-                      "rdma",      "collective", "quorum",      "planner", "tensor",
-                      "cluster",   "gateway",    "host",        "sim"};
+  const Labels layers{"base",    "shape",      "wire",   "io",          "transport", "tls",
+                      "bulk",    "telemetry",  "actor",  "supervision", "mesh",      "device",
+                      "rdma",    "collective", "quorum", "planner",     "tensor",    "cluster",
+                      "gateway", "host",       "sim"};
   for (const Include& include : library_includes()) {
     const auto own = std::ranges::find(layers, include.file.begin()->string());
     ASSERT_TRUE(own != layers.end()) << include.file << " is in no known layer";

@@ -3,7 +3,7 @@
 #include <sys/socket.h>
 
 #include "fuzzer.h"
-#include "monarch/gateway/tls_stream.h"
+#include "monarch/tls/tls_stream.h"
 
 namespace monarch {
 

@@ -3,10 +3,10 @@
 #include <unistd.h>
 
 #include "fuzzer.h"
-#include "monarch/gateway/dial.h"
 #include "monarch/host/reports.h"
 #include "monarch/host/screen.h"
 #include "monarch/io/binding.h"
+#include "monarch/tls/dial.h"
 
 namespace monarch {
 

@@ -140,6 +140,10 @@ void Inboxes::receive(const ProcId& from, Message message) {
       refuse(from, header, *why);
       return;
     }
+    if (id == kRdmaInbox) {
+      give_credit(from, header);
+      return refuse(from, header, {.report = "its proc was restarted, and has no buffers"});
+    }
     inbox = &inboxes_[id];
     unopened_[id] = around_.environment.now() + around_.limits.actor_spawn_timeout;
     around_.environment.tick_by(unopened_[id]);

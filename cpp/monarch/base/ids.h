@@ -27,6 +27,8 @@ inline constexpr MeshId kGatewayMesh{2};
 
 /// Every proc has a root actor. In the controller, that is the user's script.
 inline constexpr InboxId kRootInbox{0};
+/// Where a proc takes requests about its RDMA buffers. Until it is opened, it refuses them.
+inline constexpr InboxId kRdmaInbox{2};
 /// Marks a message that wants no reply.
 inline constexpr CallId kNoCall{0};
 

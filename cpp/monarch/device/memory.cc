@@ -162,6 +162,11 @@ bool Fence::passed() const {
   return true;
 }
 
+void with_current(const Gpu& gpu, const std::function<void()>& action) {
+  const Current current(device_of(gpu));
+  action();
+}
+
 void copy(const Span& to, const Span& from) {
   MONARCH_CHECK(to.size == from.size);
   if (from.size == 0) return;

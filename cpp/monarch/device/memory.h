@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -42,6 +43,9 @@ class Fence {
 /// Copies all of `from` to `to`, which is as large, and returns when that is done. It waits for
 /// none of the program's streams. The two may overlap only on the CPU.
 void copy(const Span& to, const Span& from);
+
+/// Runs `action` with the GPU current on this thread, as other libraries need it to be.
+void with_current(const Gpu& gpu, const std::function<void()>& action);
 
 /// Host memory that `gpu` reads and writes at full speed. Freeing it may wait for all of the GPU's
 /// work, so it is best kept.

@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "monarch/gateway/greetings.h"
+#include "monarch/io/addresses.h"
 #include "monarch/io/process.h"
 
 namespace monarch {
@@ -98,7 +99,7 @@ Buffer Gateway::allocate(std::size_t size) {
 }
 
 void Gateway::trim_pool() {
-  if (network_.pool().trim(now())) trimmer_.fire_by(now() + (SegmentPool::kIdleTimeout / 2));
+  if (network_.trim(now())) trimmer_.fire_by(now() + (SegmentPool::kIdleTimeout / 2));
 }
 
 void Gateway::dial(const cluster::LinkId& link, const std::string& address,
@@ -130,6 +131,7 @@ void Gateway::dialled(const cluster::LinkId& dialled_link, Dial::Result result) 
 }
 
 void Gateway::admit(const cluster::Greeting& greeting, std::unique_ptr<TlsStream> stream) {
+  if (address_.empty()) address_ = address_of_socket(stream->fd());
   cluster::Answer answer = exchange_.neighbours().admit(greeting);
   answer.host_name = host_name();
   stream->write_greeting(encode_greeting(setup_.language, answer));
@@ -155,7 +157,11 @@ void Gateway::hand_over(const ProcId& to, Message message) {
 
 void Gateway::tell_agent(control::ToAgent request) {
   if (auto* spawn = std::get_if<control::SpawnProcs>(&request)) {
-    for (control::Command& command : spawn->commands) localise(command, setup_.command);
+    for (control::Command& command : spawn->commands) {
+      if (!address_.empty())
+        command.environment.push_back(text(kHostAddressVariable, "=", address_));
+      localise(command, setup_.command);
+    }
     std::string& logs = spawn->output.directory;
     if (!logs.empty()) logs = std::filesystem::path(setup_.command.directory) / logs;
   }

@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "monarch/cluster/exchange.h"
-#include "monarch/gateway/dial.h"
 #include "monarch/mesh/agents.h"
+#include "monarch/tls/dial.h"
 #include "monarch/transport/local_network.h"
 
 namespace monarch {
@@ -85,6 +85,7 @@ class Gateway final : private cluster::World, private LocalNetwork::Listener {
   Agents agents_;
   LocalNetwork network_;
   std::optional<Connection> output_;  // on a worker
+  std::string address_;               // at which the job first reached this worker
   bool output_paused_ = false;
   std::map<HostIndex, Key> keys_;  // by the first host that each is for
   std::map<cluster::LinkId, Wire> wires_;

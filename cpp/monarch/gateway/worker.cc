@@ -7,9 +7,9 @@
 #include <cstdio>
 
 #include "monarch/base/recent.h"
-#include "monarch/gateway/doorman.h"
 #include "monarch/gateway/gateway.h"
 #include "monarch/gateway/greetings.h"
+#include "monarch/tls/doorman.h"
 
 namespace monarch {
 namespace {

@@ -31,6 +31,7 @@ class Connection {
   /// Queues what the socket does not take. Drops the packet if the peer is gone.
   void send(Packet packet);
   std::optional<Packet> receive();
+  int fd() const { return watch_.fd(); }
   bool closed() const { return closed_; }
   /// It closed because a packet was too long, or this process had no room for its descriptors.
   bool failed() const { return failed_; }

@@ -41,8 +41,8 @@ Fd::~Fd() {
   if (fd_ >= 0) close(fd_);
 }
 
-Fd Fd::duplicate() const {
-  return Fd(or_throw(fcntl(fd_, F_DUPFD_CLOEXEC, 0), "duplicate a descriptor"));
+Fd Fd::copy_of(int fd) {
+  return Fd(or_throw(fcntl(fd, F_DUPFD_CLOEXEC, 0), "duplicate a descriptor"));
 }
 
 std::pair<Fd, Fd> make_pipe() {

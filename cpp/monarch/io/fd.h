@@ -22,7 +22,8 @@ class Fd {
   int get() const { return fd_; }
   int release() { return std::exchange(fd_, -1); }
   explicit operator bool() const { return fd_ >= 0; }
-  Fd duplicate() const;
+  Fd duplicate() const { return copy_of(fd_); }
+  static Fd copy_of(int fd);
 
  private:
   int fd_ = -1;

@@ -12,7 +12,9 @@ namespace monarch {
 class Library {
  public:
   /// A copy that the process has loaded already under this name is used first.
-  explicit Library(const std::string& name) : handle_(dlopen(name.c_str(), RTLD_NOW)) { check(handle_); }
+  explicit Library(const std::string& name) : handle_(dlopen(name.c_str(), RTLD_NOW)) {
+    check(handle_);
+  }
 
   template <class Function>
   Function* find(const char* name) const {

@@ -15,6 +15,7 @@
 #include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <random>
 
 #include "monarch/base/error.h"
 
@@ -178,6 +179,11 @@ void fill_standard_descriptors() {
 std::uint32_t fork_count() { return forks().count.load(std::memory_order_relaxed); }
 
 std::uint32_t fork_depth() { return forks().depth.load(std::memory_order_relaxed); }
+
+std::uint64_t random_number() {
+  std::random_device device;
+  return std::uniform_int_distribution<std::uint64_t>()(device);
+}
 
 std::string host_name() {
   std::array<char, HOST_NAME_MAX + 1> name{};

@@ -45,6 +45,7 @@ std::uint32_t fork_count();
 /// Changes in the child alone.
 std::uint32_t fork_depth();
 
+std::uint64_t random_number();
 std::string host_name();
 std::vector<std::string> environment_variables();
 

@@ -1,12 +1,9 @@
 #include "monarch/mesh/runtime.h"
 
-#include <pthread.h>
 #include <unistd.h>
 
-#include <csignal>
-#include <random>
-
 #include "monarch/io/process.h"
+#include "monarch/io/threads.h"
 #include "monarch/wire/codec.h"
 
 namespace monarch {
@@ -19,23 +16,6 @@ constexpr Duration kCatchUpTimeout = 100ms;
 // How long a closing proc waits for peers to take its last messages. Then they are lost.
 constexpr Duration kFlushTimeout = 5s;
 constexpr Duration kLastOutputTimeout = 2s;
-
-std::uint64_t random_number() {
-  std::random_device device;
-  return std::uniform_int_distribution<std::uint64_t>()(device);
-}
-
-// Signals are for the program's own threads.
-std::thread thread_without_signals(std::function<void()> body) {
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  std::thread thread(std::move(body));
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  pthread_setname_np(thread.native_handle(), "monarch-io");
-  return thread;
-}
 
 void clamp(std::uint64_t& /*bytes*/) {}
 void clamp(Duration& timeout) { timeout = std::min<Duration>(timeout, std::chrono::years(10)); }
@@ -95,7 +75,7 @@ Runtime::Runtime(const ProcId& self, const Limits& limits, Fd control, int agent
     with_hello.push_back(listen_local(control::socket_name(self.host)));
   }
   agents_.add(self.host, std::move(control), std::move(with_hello));
-  io_thread_ = thread_without_signals([this] { loop_.run(); });
+  io_thread_ = start_thread("monarch-io", [this] { loop_.run(); });
 }
 
 Runtime::~Runtime() { close("the runtime was destroyed"); }
@@ -176,7 +156,7 @@ Buffer Runtime::body_of(std::string_view bytes) {
 }
 
 void Runtime::trim_pool() {
-  if (network_.pool().trim(now())) trimmer_.fire_by(now() + (SegmentPool::kIdleTimeout / 2));
+  if (network_.trim(now())) trimmer_.fire_by(now() + (SegmentPool::kIdleTimeout / 2));
 }
 
 Members Runtime::spawn_procs(InboxId owner, const Members& hosts, const Extent& extent,

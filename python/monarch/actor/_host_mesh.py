@@ -94,6 +94,7 @@ class HostMesh(MeshView):
         setup = _process.Setup(
             name or "anon",
             extent,
+            process.setup.secret,
             process.controller,
             config.get_runtime_config(),
             environment,

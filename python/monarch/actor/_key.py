@@ -29,7 +29,7 @@ def load(private_key: bytes | str | os.PathLike[str] | None) -> Key:
     `ValueError` for a text that is no key.
     """
     if isinstance(private_key, bytes):
-        return _derive(_text(private_key, "private_key"), "private_key")
+        return derive(_text(private_key, "private_key"), "private_key")
     if private_key is None:
         path = _absolute(os.environ.get("MONARCH_KEY_FILE") or _DEFAULT_FILE)
         if not os.path.lexists(path):
@@ -45,14 +45,14 @@ def load(private_key: bytes | str | os.PathLike[str] | None) -> Key:
             )
     else:
         raise TypeError(f"private_key takes bytes or a path, not {type(private_key).__name__}")
-    return _derive(_read(path), path)
+    return derive(_read(path), path)
 
 
 def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _derive(text: bytes, origin: str) -> Key:
+def derive(text: bytes, origin: str) -> Key:
     secret = hashlib.sha256(b"monarch key\0" + text).digest()
     fingerprint = hashlib.sha256(b"monarch fingerprint\0" + secret).hexdigest()[:12]
     return Key(secret, fingerprint, origin)

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,7 @@ class Setup:
 
     name: str
     extent: Extent
+    secret: bytes = field(repr=False)  # the same in a whole job, for the links between its procs
     controller: Members | None = None  # its root actor; None in the controller itself
     config: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] | None = None  # for the procs that it starts in turn
@@ -44,6 +46,7 @@ class Process:
         self.runtime = runtime
         self.setup = setup
         self.pid = os.getpid()
+        self.before_closing: list[Callable[[], None]] = []
         mailbox = runtime.root()
         address = mailbox.address
         self.controller = setup.controller or address
@@ -72,13 +75,15 @@ class Process:
 
     def stopped(self, reason: str) -> None:
         """Called on the root's thread, when nothing is left to stop."""
+        while self.before_closing:
+            self.before_closing.pop()()
         self.runtime.close(reason)
 
 
 class Controller(Process):
     def __init__(self) -> None:
         runtime = Runtime.start(os.fsencode(_command.HOST_PROGRAM), Limits(_store.effective()))
-        super().__init__(runtime, Setup("controller", Extent([], [])))
+        super().__init__(runtime, Setup("controller", Extent([], []), os.urandom(32)))
         self.printer = _output.Printer(runtime)
         self.faults = _faults.Faults(self.printer.flush, self.stop_quickly)
         self.root.bootstrapped(None)
@@ -124,6 +129,11 @@ _lock = threading.Lock()
 
 def started() -> Process | None:
     return _current
+
+
+def own() -> Process | None:
+    """Not the one that a forked child has inherited."""
+    return _current if _current and _current.pid == os.getpid() else None
 
 
 def current() -> Process:
@@ -184,8 +194,8 @@ def _exit() -> None:
 
 
 def _apply_config() -> None:
-    if _current is not None and _current.pid == os.getpid():
-        _current.runtime.set_limits(Limits(_store.effective()))
+    if process := own():
+        process.runtime.set_limits(Limits(_store.effective()))
 
 
 _store.subscribe(_apply_config)

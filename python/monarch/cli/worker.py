@@ -1,8 +1,11 @@
 """`monarch worker`: makes this machine a host."""
 
+import os
 from pathlib import Path
 
 import click
+
+from monarch._native import find_address
 
 DEFAULT_ADDRESS = "tcp://0.0.0.0:26600"
 
@@ -19,7 +22,12 @@ DEFAULT_ADDRESS = "tcp://0.0.0.0:26600"
     type=click.Path(path_type=Path),
     help="The key that controllers must have.  [default: $MONARCH_KEY_FILE, or ~/.monarch/key]",
 )
-def worker(address: str, key_file: Path | None) -> None:
+@click.option(
+    "--data-address",
+    help="The address, subnet or interface for tensors between hosts.  "
+    "[default: $MONARCH_DATA_ADDRESS, or where the controller reaches this worker]",
+)
+def worker(address: str, key_file: Path | None, data_address: str | None) -> None:
     """Run procs for controllers on other machines.
 
     It serves every controller that has the key, until one of them shuts it down.
@@ -27,6 +35,9 @@ def worker(address: str, key_file: Path | None) -> None:
     from monarch.actor import _key, _worker_loop
 
     try:
+        if data_address := data_address or os.environ.get("MONARCH_DATA_ADDRESS"):
+            find_address(data_address)
+            os.environ["MONARCH_DATA_ADDRESS"] = data_address
         _worker_loop.become_worker(address, _key.load(key_file))
     except (OSError, ValueError, NotImplementedError) as error:
         raise click.ClickException(getattr(error, "strerror", None) or str(error)) from None

@@ -34,6 +34,10 @@ EFFECTIVE: dict[str, Key] = {
     "tail_log_lines": (count, 5, "HYPERACTOR_MESH_TAIL_LOG_LINES"),
     "enable_file_capture": (flag, False, "HYPERACTOR_MESH_ENABLE_FILE_CAPTURE"),
     "log_dir": (text, ".monarch/logs", "MONARCH_LOG_DIR"),
+    "data_address": (text, "", "MONARCH_DATA_ADDRESS"),
+    "rdma_allow_tcp_fallback": (flag, True, "MONARCH_RDMA_ALLOW_TCP_FALLBACK"),
+    "rdma_disable_ibverbs": (flag, False, "MONARCH_RDMA_DISABLE_IBVERBS"),
+    "rdma_force_ucx": (flag, False, "MONARCH_RDMA_FORCE_UCX"),
 }
 
 # Accepted so that programs written for Monarch run unchanged.
@@ -48,8 +52,6 @@ WITHOUT_EFFECT: dict[str, Key] = {
     ),
     "mesh_orphan_timeout": (duration, "1m", "HYPERACTOR_MESH_ORPHAN_TIMEOUT"),
     "mesh_terminate_timeout": (duration, "10s", "HYPERACTOR_MESH_TERMINATE_TIMEOUT"),
-    "rdma_allow_tcp_fallback": (flag, True, "MONARCH_RDMA_ALLOW_TCP_FALLBACK"),
-    "rdma_disable_ibverbs": (flag, False, "MONARCH_RDMA_DISABLE_IBVERBS"),
     # The rest tune the internals of Monarch's own runtime.
     "channel_net_rx_buffer_full_check_interval": (duration, "5s", None),
     "default_encoding": (encoding, Encoding.Multipart, None),

@@ -51,6 +51,11 @@ def clear_runtime_config() -> None:
     _replace({})
 
 
+def get(key: str) -> Any:
+    """The value in force for one key."""
+    return _value(key, get_runtime_config())
+
+
 def effective() -> dict[str, Any]:
     """The values that the runtime acts on, with durations in seconds."""
     for key, (_, _, variable) in WITHOUT_EFFECT.items():

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+import monarch.distributed  # noqa: F401 - adds the backend
 from monarch.actor import Actor, HostMesh, current_rank, endpoint, this_host
 from monarch.demo.display import Display
 from monarch.demo.model import BATCH, CONTEXT, GPT, learning_rate
@@ -23,7 +24,7 @@ class Trainer(Actor):
     def __init__(self, corpus: Corpus) -> None:
         torch.set_num_threads(1)
         torch.manual_seed(current_rank().rank)  # each rank draws its own batches
-        dist.init_process_group("gloo")
+        dist.init_process_group("monarch")
         self.windows = torch.tensor(corpus.encode(corpus.training)).unfold(0, CONTEXT + 1, 1)
         self.model = DistributedDataParallel(GPT(len(corpus.alphabet)))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), weight_decay=0.1, fused=True)

@@ -6,8 +6,8 @@
 #include <string>
 #include <string_view>
 
-#include "monarch/gateway/tls_session.h"
 #include "monarch/io/event_loop.h"
+#include "monarch/tls/tls_session.h"
 
 namespace monarch {
 
@@ -42,6 +42,15 @@ class TlsStream {
   /// peer even if a forked child holds a copy of the socket.
   ~TlsStream();
 
+  struct Parts {
+    Fd socket;
+    std::unique_ptr<TlsSession> session;  // to be redirected
+    std::string unsent;                   // ciphertext
+    std::string received;                 // plaintext
+  };
+  /// In place of `start`: frees the connection from the loop.
+  static Parts take_apart(std::unique_ptr<TlsStream> stream);
+
   /// Once, after the greeting. Bytes that came behind that are delivered first.
   void start(Handlers handlers);
   /// False while a batch waits for the socket, and for good once the connection is broken. So that
@@ -57,7 +66,8 @@ class TlsStream {
   /// Nothing waits for the socket.
   bool flushed() const { return unsealed_.empty() && output_.empty(); }
 
-  const TlsSession& session() const { return session_; }
+  const TlsSession& session() const { return *session_; }
+  int fd() const { return socket_.fd(); }
   /// Why the connection broke, or empty.
   const std::string& failure() const { return failure_; }
 
@@ -81,7 +91,7 @@ class TlsStream {
   std::string output_;
   std::size_t sent_ = 0;  // of `output_`
   std::size_t batch_bytes_ = 0;
-  TlsSession session_;
+  std::unique_ptr<TlsSession> session_;
   std::string failure_;
   bool watching_output_ = false;
   bool socket_full_ = false;

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "monarch/gateway/tls_stream.h"
+#include "monarch/tls/tls_stream.h"
 
 namespace monarch {
 

@@ -29,8 +29,11 @@ class TlsSession {
   /// Takes all of `input`, which advances the handshake, and returns the part of `space` that it
   /// has filled with plaintext. `space` must exceed `input` by `kTlsRecordBytes`.
   std::string_view decrypt(std::string_view input, std::span<char> space);
+  /// The same, but it stops when `space` is full, and leaves in `input` what it has not taken.
+  std::size_t decrypt_some(std::string_view& input, std::span<char> space);
   /// Only once established. Does nothing after a failure.
   void encrypt(std::string_view plaintext);
+  void redirect(std::string& output) { output_ = &output; }
 
   /// The peer's first message was made with the key. It may still be somebody's replay.
   bool key_seen() const;
@@ -47,7 +50,7 @@ class TlsSession {
   void note_failure(int result);
 
   Key key_;
-  std::string& output_;
+  std::string* output_;
   std::string_view input_;
   std::unique_ptr<ssl_st, void (*)(ssl_st*)> ssl_;
   std::size_t records_ = 0;  // sent with the present traffic key

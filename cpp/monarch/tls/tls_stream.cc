@@ -1,4 +1,4 @@
-#include "monarch/gateway/tls_stream.h"
+#include "monarch/tls/tls_stream.h"
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -40,7 +40,7 @@ TlsStream::TlsStream(EventLoop& loop, Watch socket, TlsSession::Role role, const
     : socket_(std::move(socket)),
       resume_(loop, [this] { resume(); }),
       on_greeting_(std::move(on_greeting)),
-      session_(role, key, output_) {
+      session_(std::make_unique<TlsSession>(role, key, output_)) {
   set_tcp_option(socket_, TCP_NODELAY, 1);
   // Otherwise the kernel queues megabytes, and a heartbeat waits behind them.
   set_tcp_option(socket_, TCP_NOTSENT_LOWAT, kStreamBatchBytes);
@@ -48,7 +48,16 @@ TlsStream::TlsStream(EventLoop& loop, Watch socket, TlsSession::Role role, const
   watch_input();
 }
 
-TlsStream::~TlsStream() { shutdown(socket_.fd(), SHUT_RDWR); }
+TlsStream::~TlsStream() {
+  if (session_) shutdown(socket_.fd(), SHUT_RDWR);
+}
+
+TlsStream::Parts TlsStream::take_apart(std::unique_ptr<TlsStream> stream) {
+  MONARCH_CHECK(!stream->on_greeting_ && !stream->handlers_);
+  stream->flush();
+  return {Fd::copy_of(stream->socket_.fd()), std::move(stream->session_),
+          stream->output_.substr(stream->sent_), std::move(stream->opening_)};
+}
 
 void TlsStream::start(Handlers handlers) {
   MONARCH_CHECK(!on_greeting_ && !handlers_);
@@ -84,7 +93,7 @@ void TlsStream::receive() {
   if (size < 0 && would_block()) return watch_input();
   std::string_view bytes;
   if (size > 0) {
-    bytes = session_.decrypt({ciphertext.data(), static_cast<std::size_t>(size)}, plaintext);
+    bytes = session_->decrypt({ciphertext.data(), static_cast<std::size_t>(size)}, plaintext);
     if (on_greeting_) {
       opening_bytes_left_ -= size;
       seal();
@@ -93,7 +102,7 @@ void TlsStream::receive() {
   } else {
     break_off(size == 0 ? "the peer closed the connection" : socket_failure());
   }
-  input_ended_ = size <= 0 || !session_.failure().empty();
+  input_ended_ = size <= 0 || !session_->failure().empty();
 
   if (on_greeting_) return take_greeting(bytes);
   if (input_ended_) {
@@ -135,7 +144,7 @@ void TlsStream::write(std::string_view bytes) {
   while (!bytes.empty() && !broken_) {
     const std::string_view batch = bytes.substr(0, kStreamBatchBytes);
     bytes.remove_prefix(batch.size());
-    session_.encrypt(batch);
+    session_->encrypt(batch);
     if (output_.size() - sent_ >= kStreamBatchBytes) send_output();
   }
   if (!has_room()) watch_output();
@@ -147,8 +156,8 @@ void TlsStream::flush() {
 }
 
 void TlsStream::seal() {
-  if (unsealed_.empty() || !session_.established()) return;
-  session_.encrypt(unsealed_);
+  if (unsealed_.empty() || !session_->established()) return;
+  session_->encrypt(unsealed_);
   unsealed_.clear();
 }
 
@@ -167,7 +176,7 @@ void TlsStream::send_output() {
     }
   }
   // Only now, so that an alert has gone out and tells the peer why.
-  if (!session_.failure().empty()) break_off(session_.failure());
+  if (!session_->failure().empty()) break_off(session_->failure());
 }
 
 void TlsStream::watch_output() {

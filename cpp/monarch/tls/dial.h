@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "monarch/gateway/tls_stream.h"
+#include "monarch/tls/tls_stream.h"
 
 namespace monarch {
 
@@ -31,8 +31,9 @@ class Dial {
   /// `address` is "tcp://host:port", "tcp://[v6]:port", "ipc:///path" or "ipc://@abstract".
   /// `greeting`, of at most `kGreetingBytesMax`, is sent only to a peer that has proved the key.
   /// `on_done` is called once, from the loop, within `timeout`, and may destroy the dial.
+  /// `source` is the IP address to dial from; without one the kernel chooses.
   Dial(EventLoop& loop, const std::string& address, const Key& key, std::string greeting,
-       Duration timeout, std::function<void(Result)> on_done);
+       Duration timeout, std::function<void(Result)> on_done, const std::string& source = {});
   Dial(const Dial&) = delete;
   Dial& operator=(const Dial&) = delete;
   ~Dial();

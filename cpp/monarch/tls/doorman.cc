@@ -1,4 +1,4 @@
-#include "monarch/gateway/doorman.h"
+#include "monarch/tls/doorman.h"
 
 #include <fcntl.h>
 #include <netdb.h>

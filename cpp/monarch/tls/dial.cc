@@ -1,4 +1,4 @@
-#include "monarch/gateway/dial.h"
+#include "monarch/tls/dial.h"
 
 #include <netdb.h>
 #include <sys/socket.h>
@@ -6,17 +6,16 @@
 
 #include <algorithm>
 #include <charconv>
-#include <csignal>
 #include <cstring>
 #include <deque>
 #include <future>
 #include <list>
 #include <optional>
-#include <thread>
 #include <utility>
 
 #include "monarch/base/check.h"
 #include "monarch/base/error.h"
+#include "monarch/io/threads.h"
 
 namespace monarch {
 namespace {
@@ -58,17 +57,12 @@ Targets resolve(const std::string& host, const std::string& port, int flags) {
 
 // Nothing can interrupt a look-up, so its thread shares no more than the future and `done`.
 std::future<Targets> resolve_later(const std::string& host, const std::string& port, Fd done) {
-  std::packaged_task<Targets()> task([=] { return resolve(host, port, 0); });
-  std::future<Targets> targets = task.get_future();
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  const std::unique_ptr<sigset_t, void (*)(sigset_t*)> restore(
-      &before, [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); });
-  std::thread([task = std::move(task), done = std::move(done)]() mutable {
-    task();
-    raise_event(done);
+  const auto task =
+      std::make_shared<std::packaged_task<Targets()>>([=] { return resolve(host, port, 0); });
+  std::future<Targets> targets = task->get_future();
+  start_thread("monarch-lookup", [task, done = std::make_shared<Fd>(std::move(done))] {
+    (*task)();
+    raise_event(*done);
   }).detach();
   return targets;
 }
@@ -93,8 +87,9 @@ std::pair<std::string, std::string> host_and_port(std::string_view address) {
 class Dial::Attempt {
  public:
   Attempt(EventLoop& loop, const std::string& address, Key key, std::string greeting,
-          Duration timeout, std::function<void(Result)> on_done)
+          Duration timeout, std::function<void(Result)> on_done, const std::string& source)
       : loop_(loop),
+        sources_(source.empty() ? Targets() : resolve(source, "0", AI_NUMERICHOST)),
         key_(std::move(key)),
         greeting_(std::move(greeting)),
         timeout_(std::min<Duration>(timeout, std::chrono::years(10))),
@@ -169,6 +164,11 @@ class Dial::Attempt {
     std::memcpy(&address, target.data(), target.size());
     Fd fd(socket(address.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
     if (!fd) return errno;
+    for (const std::string& source : sources_) {
+      if (source.size() != target.size()) continue;  // of another family
+      if (bind(fd.get(), reinterpret_cast<const sockaddr*>(source.data()), source.size()) != 0)
+        return errno;
+    }
     if (connect(fd.get(), reinterpret_cast<const sockaddr*>(&address), target.size()) != 0 &&
         errno != EINPROGRESS) {
       return errno;
@@ -216,6 +216,7 @@ class Dial::Attempt {
   }
 
   EventLoop& loop_;
+  Targets sources_;
   Key key_;
   std::string greeting_;
   Duration timeout_;
@@ -234,10 +235,10 @@ class Dial::Attempt {
 };
 
 Dial::Dial(EventLoop& loop, const std::string& address, const Key& key, std::string greeting,
-           Duration timeout, std::function<void(Result)> on_done) {
+           Duration timeout, std::function<void(Result)> on_done, const std::string& source) {
   MONARCH_CHECK(greeting.size() <= kGreetingBytesMax);
   attempt_ = std::make_unique<Attempt>(loop, address, key, std::move(greeting), timeout,
-                                       std::move(on_done));
+                                       std::move(on_done), source);
 }
 
 Dial::~Dial() = default;

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <poll.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "monarch/io/fd.h"
+#include "monarch/io/threads.h"
+#include "monarch/tls/tls_stream.h"
+
+// The road that tensors take between two processes, with no gateway on it.
+namespace monarch::bulk {
+
+/// Small enough that a few frames stay in a core's own cache.
+inline constexpr std::size_t kFrameBytesMax = 128U << 10U;
+
+struct Frame {
+  std::uint64_t tag = 0;
+  std::string_view bytes;  // aligned for any number
+};
+
+/// Frames in order, both ways. It never blocks: `Waiter` does that. One thread at a time.
+///
+/// When the peer has gone, and its last frames have been taken, the methods throw `Error`: with
+/// `timeout` if its host fell silent, and else with `unreachable`.
+class Pipe {
+ public:
+  Pipe(const Pipe&) = delete;
+  Pipe& operator=(const Pipe&) = delete;
+  virtual ~Pipe() = default;
+
+  /// Takes a copy of all of it, or of none.
+  [[nodiscard]] virtual bool try_send(const Frame& frame) = 0;
+  /// True when what was sent would arrive even if this process ended.
+  [[nodiscard]] virtual bool flush() = 0;
+  /// The next frame, which is valid until `pop`.
+  virtual std::optional<Frame> peek() = 0;
+  virtual void pop() = 0;
+
+  /// The process at the far end if it is on this host and visible, or else 0.
+  virtual int peer_pid() const { return 0; }
+
+ protected:
+  explicit Pipe(Fd socket) : socket_(std::move(socket)), not_inherited_(socket_.get()) {}
+
+  Fd socket_;
+
+ private:
+  friend class Waiter;
+
+  // Between `arm` and `interest`, whatever is tried in vain is noted as a reason to wake.
+  virtual void arm() = 0;
+  virtual pollfd interest() const = 0;
+  virtual void disarm(short events) = 0;
+
+  NotInherited not_inherited_;
+};
+
+/// For `share_pipe`, at both ends.
+Fd make_pipe_memory();
+/// Two rings in `memory`. The Unix socket carries only wake-ups, and shows the peer's end.
+std::unique_ptr<Pipe> share_pipe(Fd socket, const Fd& memory, bool dialled);
+/// It ends when the peer's kernel has not answered for `liveness_timeout`. A process that is busy,
+/// stopped or not reading does not end it.
+std::unique_ptr<Pipe> encrypt_pipe(std::unique_ptr<TlsStream> stream, Duration liveness_timeout);
+
+}  // namespace monarch::bulk

@@ -1,0 +1,184 @@
+#include "monarch/collective/group.h"
+
+#include "monarch/collective/algorithms.h"
+
+namespace monarch::collective {
+namespace {
+
+constexpr Duration kInterruptInterval = std::chrono::milliseconds(100);
+// A rank may exit without a word when its last collective is done, just before that of the others.
+constexpr Duration kExitGrace = std::chrono::seconds(1);
+
+bool is_letter(const Operation& operation) {
+  return operation.verb == Verb::send || operation.verb == Verb::receive;
+}
+
+int checked(int rank, int ranks) {
+  if (rank >= 0 && rank < ranks) return rank;
+  throw Error(Code::invalid_argument, "a group of ", ranks, " has no rank ", rank);
+}
+
+}  // namespace
+
+Group::Group(int rank, int ranks, Duration timeout)
+    : peers_(checked(rank, ranks), std::max(ranks, 0)), timeout_(timeout) {}
+
+Group::~Group() { close(); }
+
+void Group::join(std::vector<Member> members, const bulk::Network& network) {
+  const std::scoped_lock lock(mutex_);
+  if (std::ssize(members) != peers_.ranks() || post_ || closing_) {
+    throw Error(Code::invalid_argument, "a group is joined once, with a member for each rank");
+  }
+  std::vector<std::string> hosts;
+  hosts.reserve(members.size());
+  for (const Member& member : members) hosts.push_back(member.host);
+  layout_ = Layout(hosts);
+  peers_.introduce(std::move(members), network);
+  post_.emplace(peers_, [this](const Handle& letter, const std::string& error) {
+    const std::scoped_lock held(mutex_);
+    finish(letter, error);
+  });
+  worker_ = start_thread("monarch-group", [this] { work(); });
+}
+
+Group::Handle Group::start(Request request, bool awaited) {
+  auto operation = std::make_shared<Operation>(std::move(request), peers_.rank(), peers_.ranks());
+  const std::scoped_lock lock(mutex_);
+  operation->id = ++last_id_;
+  owed_ += operation->verb != Verb::receive ? 1 : 0;
+  if (closing_ || !post_) {
+    finish(operation, peers_.failed() ? peers_.failure() : "the group was destroyed");
+  } else if (is_letter(*operation)) {
+    post_->add(operation);
+  } else {
+    queue_.push_back(operation);
+    if (!awaited) queued_.notify_one();
+  }
+  return operation;
+}
+
+void Group::work() {
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    queued_.wait(lock, [this] { return !running_ && (closing_ || !queue_.empty()); });
+    if (queue_.empty()) return;
+    run_next(lock, nullptr);
+  }
+}
+
+void Group::run_next(std::unique_lock<std::mutex>& lock, void (*interrupt)()) {
+  const Handle operation = std::move(queue_.front());
+  queue_.pop_front();
+  running_ = true;
+  lock.unlock();
+  std::exception_ptr interruption;
+  bool succeeded = false;
+  try {
+    if (!peers_.failed()) {
+      courier_.begin(operation->label, timeout_, interrupt);
+      perform(*operation, layout_, peers_.rank(), courier_);
+      courier_.end();
+      succeeded = true;
+    }
+  } catch (const Error& error) {
+    peers_.fail(error.what());
+  } catch (const std::bad_alloc&) {
+    peers_.fail(peers_.name(peers_.rank()) + " is out of memory");
+  } catch (const std::exception&) {
+    interruption = std::current_exception();
+    peers_.fail(
+        text(peers_.name(peers_.rank()), " was interrupted in ", operation->label.describe()));
+  }
+  if (!succeeded) post_->await_told();
+  lock.lock();
+  running_ = false;
+  finish(operation, succeeded ? "" : peers_.failure());
+  if (closing_ || !queue_.empty()) queued_.notify_one();
+  if (interruption) std::rethrow_exception(interruption);
+}
+
+void Group::finish(const Handle& operation, const std::string& error) {
+  operation->error = error;
+  operation->done = true;
+  owed_ -= operation->verb != Verb::receive ? 1 : 0;
+  ended_.notify_all();
+  if (!operation->announces_end) return;
+  announcements_.push_back(operation->id);
+  announced_.notify_one();
+}
+
+bool Group::wait(const Handle& operation, Instant deadline, void (*interrupt)()) {
+  const Instant began = Clock::now();
+  std::unique_lock lock(mutex_);
+  while (!operation->done) {
+    if (!is_letter(*operation) && !running_ && deadline == kNever) {
+      run_next(lock, interrupt);
+      continue;
+    }
+    const Instant now = Clock::now();
+    if (now >= deadline) return false;
+    if (is_letter(*operation) && now - began > timeout_.load()) {
+      peers_.fail(text(peers_.name(peers_.rank()), " waited ", in_seconds(timeout_), " s for its ",
+                       operation->label.describe()));
+    }
+    const auto status = ended_.wait_until(lock, std::min(deadline, now + kInterruptInterval));
+    if (status == std::cv_status::no_timeout || interrupt == nullptr) continue;
+    lock.unlock();
+    interrupt();
+    lock.lock();
+  }
+  lock.unlock();
+  if (!operation->error.empty() && is_letter(*operation) && peers_.failed()) post_->await_told();
+  return true;
+}
+
+void Group::announce_end(const Handle& operation) {
+  const std::scoped_lock lock(mutex_);
+  operation->announces_end = true;
+  if (!operation->done) return;
+  announcements_.push_back(operation->id);
+  announced_.notify_one();
+}
+
+std::optional<std::uint64_t> Group::next_ended() {
+  std::unique_lock lock(mutex_);
+  announced_.wait(lock, [this] { return closed_ || !announcements_.empty(); });
+  if (announcements_.empty()) return {};
+  const std::uint64_t id = announcements_.front();
+  announcements_.pop_front();
+  return id;
+}
+
+bool Group::fail_if_any_died() {
+  for (const auto& [rank, end] : peers_.ends()) {
+    if (!end.collectives && Clock::now() > end.when + kExitGrace) peers_.fail(end.how);
+  }
+  return peers_.failed();
+}
+
+void Group::abort(const std::string& reason) {
+  if (const std::scoped_lock lock(mutex_); post_)
+    peers_.fail(text(peers_.name(peers_.rank()), " ", reason));
+  close();
+}
+
+void Group::close() {
+  std::call_once(close_once_, [this] {
+    std::unique_lock lock(mutex_);
+    closing_ = true;
+    queued_.notify_one();
+    if (!ended_.wait_for(lock, kCloseTimeout, [this] { return owed_ == 0; })) {
+      peers_.fail(peers_.name(peers_.rank()) + " left the group with operations unfinished");
+    }
+    lock.unlock();
+    if (worker_.joinable()) worker_.join();
+    if (post_) post_->close(courier_.finished());
+    peers_.close();
+    lock.lock();
+    closed_ = true;
+    announced_.notify_all();
+  });
+}
+
+}  // namespace monarch::collective

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <array>
+#include <deque>
+
+#include "monarch/bulk/station.h"
+#include "monarch/bulk/waiter.h"
+
+namespace monarch::collective {
+
+struct Member {
+  std::string host;  // equal for ranks that can share memory
+  std::string name;  // for messages, such as "node7, pid 4121"
+  std::string local_address;
+  std::string tcp_address;  // if there are several hosts
+};
+
+/// Two ranks that need each other have a pipe for each.
+enum class Use : std::uint8_t {
+  collectives,
+  post,  // always read, so that news of a failure never waits behind data
+};
+
+/// The pipes of one rank of a group, and what it knows of the others' fate. Any thread.
+class Peers {
+ public:
+  struct End {
+    Instant when;
+    std::string how;  // a sentence that names the rank
+    /// If it left on purpose: how many collectives it had finished.
+    std::optional<std::uint64_t> collectives;
+  };
+
+  Peers(int rank, int ranks);
+  ~Peers() { close(); }
+  bulk::Station& station() { return *station_; }
+  /// Ends every pipe. Only the failure may be asked for after it.
+  void close();
+  /// Before anything below. Pipes that others open may come earlier.
+  void introduce(std::vector<Member> members, bulk::Network network);
+
+  int rank() const { return rank_; }
+  int ranks() const { return static_cast<int>(peers_.size()); }
+  std::string name(int rank) const;
+
+  /// Null until both pipes are open, which this sets about, or if the peer cannot be reached.
+  /// A pipe belongs to the thread of its use, whose waiter is rung at each change of anything here.
+  bulk::Pipe* pipe(int peer, Use use);
+  bulk::Waiter& waiter(Use use) { return waiters_[static_cast<std::size_t>(use)]; }
+  /// The peers whose pipes have opened since the last call.
+  std::vector<int> take_arrivals();
+  /// Gives up on those that have not opened theirs in time.
+  void expire();
+
+  /// Only the first counts.
+  void note_end(int peer, const std::string& what, std::optional<std::uint64_t> collectives = {});
+  std::map<int, End> ends() const;
+  bool any_ended() const { return any_ended_; }
+
+  /// The first failure sticks, and the group does nothing after it.
+  void fail(const std::string& why);
+  bool failed() const { return failed_; }
+  /// Empty if there is none.
+  std::string failure() const;
+
+ private:
+  struct Peer {
+    std::array<std::unique_ptr<bulk::Pipe>, 2> pipes;
+    std::atomic<bool> open = false;
+    bool wanted = false;
+    Instant deadline = kNever;
+  };
+
+  void connect(int peer);
+  void admit(const std::string& greeting, std::unique_ptr<bulk::Pipe> pipe);
+  void install(int peer, Use use, std::unique_ptr<bulk::Pipe> pipe);
+  void ring() const;
+
+  const int rank_;
+  std::string address_;  // its station's
+  std::vector<bulk::Waiter> waiters_{2};
+  mutable std::mutex mutex_;
+  std::deque<Peer> peers_;
+  std::vector<Member> members_;
+  bulk::Network network_;
+  std::vector<int> arrivals_;
+  std::map<int, End> ends_;
+  std::atomic<bool> any_ended_ = false;
+  std::string failure_;
+  std::atomic<bool> failed_ = false;
+  std::unique_ptr<bulk::Station> station_;
+};
+
+}  // namespace monarch::collective

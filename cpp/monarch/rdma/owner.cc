@@ -1,0 +1,201 @@
+#include "monarch/rdma/owner.h"
+
+#include <list>
+
+#include "monarch/base/overloaded.h"
+#include "monarch/io/addresses.h"
+#include "monarch/rdma/link.h"
+
+namespace monarch::rdma {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kDropPollInterval = 1ms;
+
+// The asker has given up by then, and may count on nothing more being written.
+void require_before(Duration deadline) {
+  if (clock_reading() >= deadline) throw Error(Code::timeout, "the transfer has timed out");
+}
+
+// A transfer sees what the owner had queued on the memory's stream before it.
+void await_stream(const device::Span& memory, const Check& check) {
+  if (memory.gpu) await(device::Fence(*memory.gpu), check);
+}
+
+class Clerk {
+ public:
+  explicit Clerk(Site& site) : site_(site) {}
+
+  void run() {
+    for (;;) {
+      std::optional<Delivery> mail;
+      const Instant until = drops_.empty() ? kNever : Clock::now() + kDropPollInterval;
+      site_.runtime->wait(signal_of(kRdmaInbox), {until}, [&](Node& node) {
+        return (mail = node.inboxes.take(kRdmaInbox)).has_value();
+      });
+      if (mail && mail->message.header.kind == Kind::stop) return;
+      if (mail && mail->message.header.kind == Kind::request) serve(*mail);
+      drops_.remove_if([this](const WaitingDrop& drop) { return answers(drop); });
+    }
+  }
+
+ private:
+  struct WaitingDrop {
+    Port asker;
+    std::uint64_t id;
+    Instant deadline;
+  };
+
+  void serve(const Delivery& mail) {
+    const Port asker{mail.from, mail.message.header.call, {}, mail.message.header.rank};
+    try {
+      std::visit(Overloaded{[&](const Locate& locate) {
+                              reply(asker, encode(location(mail.from, locate)));
+                            },
+                            [&](const Relay& relay) { reply(asker, copy(relay)); },
+                            [&](const Drop& drop) {
+                              site_.registry.drop(drop.id);
+                              drops_.push_back({asker, drop.id, Clock::now() + kDropTimeout});
+                            }},
+                 decode<Errand>(mail.message.body.view()));
+    } catch (const Error& error) {
+      reply(asker, error.what(), Status::raised);
+    }
+  }
+
+  void reply(const Port& asker, std::string_view bytes, Status status = Status::value) {
+    Buffer body = site_.runtime->body_of(bytes);
+    site_.runtime->lock()->outbox.reply(kRdmaInbox, asker, status, std::move(body));
+  }
+
+  bool answers(const WaitingDrop& drop) {
+    if (site_.registry.is_released(drop.id)) return reply(drop.asker, {}), true;
+    if (Clock::now() < drop.deadline) return false;
+    reply(drop.asker,
+          "a process that is frozen in a transfer still holds the buffer, which will be "
+          "released when that ends",
+          Status::raised);
+    return true;
+  }
+
+  Location location(const ProcId& asker, const Locate& locate) {
+    const Settings settings = site_.settings();
+    Location found{site_.station->local_address(), {}, settings.ucx.has_value(), clock_reading()};
+    if (site_.is_near(asker)) return found;
+    const std::string address = settings.data_address.empty()
+                                    ? address_for(locate.address, settings.host_address)
+                                    : find_address(settings.data_address);
+    found.address = site_.station->listen(address, {settings.key, {}, settings.liveness_timeout});
+    if (is_loopback(address)) found.machine = machine_identity();
+    return found;
+  }
+
+  std::string copy(const Relay& relay) {
+    const Registry::Pin pin = site_.registry.pin(relay.range, relay.writes);
+    if (relay.range.size > kRelayBytesMax ||
+        relay.bytes.size() != (relay.writes ? relay.range.size : 0)) {
+      throw Error(Code::protocol, "a relayed transfer has the wrong size");
+    }
+    std::string bytes = relay.writes ? relay.bytes : std::string(relay.range.size, '\0');
+    const device::Span here{bytes.data(), bytes.size(), {}};
+    const Check check = [&] { site_.require_open(), pin.check(), require_before(relay.deadline); };
+    await_stream(pin.memory(), check);
+    check();
+    relay.writes ? device::copy(pin.memory(), here) : device::copy(here, pin.memory());
+    pin.check();
+    return relay.writes ? std::string() : bytes;
+  }
+
+  Site& site_;
+  std::list<WaitingDrop> drops_;
+};
+
+class Server {
+ public:
+  Server(Site& site, std::unique_ptr<bulk::Pipe> pipe) : site_(site), link_(std::move(pipe)) {}
+
+  [[noreturn]] void run() {
+    for (;;) std::visit([this](const auto& turn) { serve(turn); }, link_.hear<Turn>(open_));
+  }
+
+ private:
+  // A refusal leaves the link in order.
+  bool answer(const std::function<void(Grant&)>& fill) {
+    Grant grant;
+    try {
+      fill(grant);
+    } catch (const Error& error) {
+      grant = {.refusal = error.what()};
+      pins_.clear();
+    }
+    grant.clock = clock_reading();
+    link_.say(grant, open_);
+    return grant.refusal.empty();
+  }
+
+  void serve(const Pair& pair) {
+    const bool paired = answer([&](Grant& grant) {
+      const auto fabrics = site_.settings().ucx;
+      if (!fabrics) throw Error(Code::system, "UCX is turned off there");
+      link_.ucx.emplace(*fabrics).connect(pair.ucx_address);
+      grant.ucx_address = link_.ucx->address();
+    });
+    char greeting = 0;
+    paired ? link_.receive({&greeting, 1, {}}, true, open_) : link_.ucx.reset();
+  }
+
+  void serve(const Ask& ask) {
+    pins_.clear();
+    writes_ = ask.writes;
+    answer([&](Grant& grant) {
+      for (const Range& range : ask.ranges) {
+        const Registry::Pin& pin = pins_.emplace_back(site_.registry.pin(range, ask.writes));
+        const device::Span& memory = pin.memory();
+        await_stream(memory, [&] { open_(), pin.check(), link_.require_open(); });
+        if (!ask.wants_places) continue;
+        grant.places.push_back({reinterpret_cast<std::uintptr_t>(memory.data),
+                                memory.gpu ? device::share(memory) : ""});
+      }
+    });
+  }
+
+  void serve(const Move& move) {
+    const bool by_ucx = move.route == Route::ucx;
+    if (by_ucx && !link_.ucx) throw Error(Code::protocol, "UCX was not set up");
+    if (by_ucx || move.route == Route::shared_memory || move.route == Route::tls) {
+      const Check check = [&] {
+        open_();
+        for (const Registry::Pin& pin : pins_) pin.check();
+        require_before(move.deadline);
+      };
+      for (const Registry::Pin& pin : pins_) {
+        writes_ ? link_.receive(pin.memory(), by_ucx, check)
+                : link_.send(pin.memory(), by_ucx, check);
+      }
+    }
+    answer([&](Grant&) {
+      for (const Registry::Pin& pin : std::exchange(pins_, {})) pin.check();
+    });
+  }
+
+  Site& site_;
+  const Check open_ = [this] { site_.require_open(); };
+  std::vector<Registry::Pin> pins_;
+  bool writes_ = false;
+  Link link_;
+};
+
+}  // namespace
+
+void serve_errands(Site& site) { Clerk(site).run(); }
+
+void serve_pipe(Site& site, std::unique_ptr<bulk::Pipe> pipe) {
+  try {
+    Server(site, std::move(pipe)).run();
+  } catch (
+      const Error&) {  // NOLINT(bugprone-empty-catch): the asker sees the pipe close, and asks why
+  }
+}
+
+}  // namespace monarch::rdma

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "monarch/rdma/site.h"
+
+// The owner's side. It runs on threads of its own, and checks every access against the registry.
+namespace monarch::rdma {
+
+/// How long a drop waits for transfers that are under way. Then it fails, and the memory is
+/// released when they end.
+inline constexpr Duration kDropTimeout = std::chrono::seconds(10);
+
+/// Answers the proc's `kRdmaInbox`, until that closes.
+void serve_errands(Site& site);
+/// Until the pipe or the site closes.
+void serve_pipe(Site& site, std::unique_ptr<bulk::Pipe> pipe);
+
+}  // namespace monarch::rdma

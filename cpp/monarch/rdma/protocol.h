@@ -1,0 +1,120 @@
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "monarch/base/ids.h"
+#include "monarch/base/time.h"
+
+// What a buffer's owner and those who use the buffer say to each other.
+namespace monarch::rdma {
+
+/// Names a registration. Its id is random, so that no other ever has it, even after a restart.
+struct Handle {
+  ProcId owner;
+  std::uint64_t id = 0;
+  std::uint64_t size = 0;
+  bool writable = true;
+  bool on_gpu = false;
+
+  MONARCH_FIELDS(owner, id, size, writable, on_gpu)
+};
+
+struct Range {
+  std::uint64_t id = 0;
+  std::uint64_t offset = 0;
+  std::uint64_t size = 0;
+
+  MONARCH_FIELDS(id, offset, size)
+};
+
+enum class Route : std::uint8_t { copy, process_vm, gpu_ipc, shared_memory, ucx, tls, relay };
+
+// To the owner's `kRdmaInbox`. A reply with `Status::raised` holds the reason.
+
+/// Answered with a `Location`. A TCP port is opened only if the asker is on another host.
+struct Locate {
+  std::string address;  // the asker's
+
+  MONARCH_FIELDS(address)
+};
+
+struct Location {
+  std::string address;  // to dial
+  std::string machine;  // empty unless only that machine can reach the address
+  bool has_ucx = false;
+  Duration clock{};  // the owner's
+
+  MONARCH_FIELDS(address, machine, has_ucx, clock)
+};
+
+/// Answered when no transfer uses the memory any more.
+struct Drop {
+  std::uint64_t id = 0;
+
+  MONARCH_FIELDS(id)
+};
+
+/// The relay, for a host that cannot be dialled. A read is answered with its bytes.
+struct Relay {
+  Range range;
+  bool writes = false;
+  Duration deadline{};  // on the owner's clock
+  std::string bytes;
+
+  MONARCH_FIELDS(range, writes, deadline, bytes)
+};
+
+using Errand = std::variant<Locate, Drop, Relay>;
+inline constexpr std::size_t kRelayBytesMax = 4U << 20U;
+
+// On a pipe. Each of these is answered with a `Grant`.
+
+/// Sets up UCX for the pipe. The dialler then sends one byte through it.
+struct Pair {
+  std::string ucx_address;
+
+  MONARCH_FIELDS(ucx_address)
+};
+
+/// Keeps the ranges from being dropped, until the `Move` that follows has been answered.
+struct Ask {
+  std::vector<Range> ranges;
+  bool writes = false;
+  bool wants_places = false;
+
+  MONARCH_FIELDS(ranges, writes, wants_places)
+};
+
+/// The bytes follow it, unless the asker has copied them itself.
+struct Move {
+  Route route = Route::copy;
+  Duration deadline{};  // on the owner's clock
+
+  MONARCH_FIELDS(route, deadline)
+};
+
+struct Place {
+  std::uint64_t address = 0;
+  std::string shared;  // for memory on a GPU
+
+  MONARCH_FIELDS(address, shared)
+};
+
+struct Grant {
+  std::string refusal;
+  Duration clock{};
+  std::vector<Place> places;
+  std::string ucx_address;
+
+  MONARCH_FIELDS(refusal, clock, places, ucx_address)
+};
+
+using Turn = std::variant<Pair, Ask, Move>;
+/// So that an `Ask` and its `Grant` each fit in a frame.
+inline constexpr std::size_t kRangesMax = 256;
+
+inline Duration clock_reading() { return Clock::now().time_since_epoch(); }
+
+}  // namespace monarch::rdma

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+
+#include "monarch/device/memory.h"
+#include "monarch/rdma/journal.h"
+
+namespace monarch::rdma {
+
+/// A word of the program's, which keeps its value for as long as some memory stays where it is.
+struct Guard {
+  const std::uintptr_t* word = nullptr;
+  std::uintptr_t value = 0;
+};
+
+struct Region {
+  device::Span memory;
+  bool writable = true;
+  std::vector<Guard> guards;
+  std::uint64_t token = 0;  // for the journal
+};
+
+/// The memory that a proc exposes. Any thread.
+class Registry {
+  struct Entry;
+
+ public:
+  /// Keeps a range's memory from being released.
+  class Pin {
+   public:
+    const device::Span& memory() const { return memory_; }
+    /// Throws `Error` if the buffer has been dropped since, or its memory has moved.
+    void check() const;
+
+   private:
+    friend class Registry;
+    std::shared_ptr<Entry> entry_;
+    device::Span memory_;
+  };
+
+  struct Totals {
+    std::uint64_t buffers = 0;
+    std::uint64_t bytes = 0;
+  };
+
+  explicit Registry(Journal& journal) : journal_(journal) {}
+
+  std::uint64_t add(Region region);
+  /// Throws `Error` unless all of the range may be used so.
+  Pin pin(const Range& range, bool writes);
+  /// Refuses new pins. The memory is released with the last one.
+  void drop(std::uint64_t id);
+  bool is_released(std::uint64_t id);
+  /// Drops everything. What is pinned is never released, since another process may be copying it.
+  void close();
+  Totals totals();
+
+ private:
+  struct Entry : Region {
+    std::uint64_t id = 0;
+    std::size_t pins = 0;
+    std::atomic<bool> dropped = false;
+  };
+
+  void release_if_unused(Entry& entry);
+
+  Journal& journal_;
+  std::mutex mutex_;
+  std::map<std::uint64_t, std::unique_ptr<Entry>> entries_;
+  std::uint64_t bytes_ = 0;
+};
+
+}  // namespace monarch::rdma

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <deque>
+
+#include "monarch/base/recent.h"
+#include "monarch/rdma/mover.h"
+
+namespace monarch::rdma {
+
+/// Between a buffer and as many bytes of this proc's memory.
+struct Copy {
+  Handle buffer;
+  std::uint64_t offset = 0;
+  device::Span local;
+  bool writes = false;
+};
+
+/// One proc's one-sided transfers, both ways. Any thread. Nothing here blocks but `close`.
+///
+/// Each ticket gets one reply, which on `Status::raised` holds the reason. Memory is in use until
+/// the journal has released its token.
+class Service {
+ public:
+  /// Links to one owner that work at once, each on a thread of its own at both ends.
+  static constexpr std::size_t kLinksMax = 4;
+  /// A link that has been idle for this long is closed.
+  static constexpr Duration kIdleTimeout = std::chrono::seconds(10);
+
+  Service(std::shared_ptr<Runtime> runtime, Settings settings);
+  ~Service() { close(); }
+
+  Site& site() { return site_; }
+  Handle expose(Region region);
+  /// The copies run in any order, after the work that is queued on their streams. When the ticket
+  /// is done none is running, even if one has failed. Throws `Error` if one is outside its buffer.
+  Ticket transfer(const std::vector<Copy>& copies, Duration timeout, std::uint64_t token);
+  Ticket drop(const Handle& buffer) {
+    return send_errand(site_.runtime, buffer.owner, Drop{buffer.id});
+  }
+  /// Ends all transfers, registrations and threads.
+  void close();
+
+ private:
+  struct Transfer;
+  struct Job {
+    std::shared_ptr<Transfer> transfer;
+    Load load;
+  };
+  struct Queue {
+    std::deque<Job> jobs;
+    std::condition_variable filled;
+    std::size_t threads = 0;
+    std::size_t idle_threads = 0;
+    std::atomic<Instant> next_sweep;
+    std::shared_ptr<Mover::Lore> lore;
+  };
+
+  void enqueue(const ProcId& owner, Job job);
+  void work(const ProcId& owner, Queue& queue);
+  std::optional<Passage> run(Mover& mover, Queue& queue, const Job& job);
+  void sweep(Queue& queue);
+  void finish(Transfer& transfer, const std::optional<Passage>& passage, const std::string& error);
+
+  Site site_;
+  std::mutex mutex_;
+  std::map<ProcId, Queue> queues_;
+  Recent<ProcId, std::shared_ptr<Mover::Lore>> lore_;
+  Crew crew_;
+  std::once_flag close_once_;
+};
+
+}  // namespace monarch::rdma

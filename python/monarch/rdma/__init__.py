@@ -1,0 +1,28 @@
+"""One-sided transfers: reading and writing another process's memory without its help."""
+
+from monarch.rdma._buffer import RDMAAction, RDMABuffer
+from monarch.rdma._service import (
+    RDMAReadTransferWarning,
+    RDMAStats,
+    RDMATcpFallbackWarning,
+    RDMATransferError,
+    RDMAWriteTransferWarning,
+    get_rdma_backend,
+    is_ibverbs_available,
+    is_rdma_available,
+    stats,
+)
+
+__all__ = [
+    "RDMAAction",
+    "RDMABuffer",
+    "RDMAReadTransferWarning",
+    "RDMAStats",
+    "RDMATcpFallbackWarning",
+    "RDMATransferError",
+    "RDMAWriteTransferWarning",
+    "get_rdma_backend",
+    "is_ibverbs_available",
+    "is_rdma_available",
+    "stats",
+]
