@@ -13,6 +13,9 @@ constexpr std::size_t kOwnedFramesMax = 4;
 constexpr Duration kLabelGrace = 1s;
 // How long a peer's last words may lag behind the end of its other pipe.
 constexpr Duration kLastWordsTimeout = 2s;
+// How long a time-out may take to find the rank that holds up the others, and each step of that.
+constexpr Duration kVerdictTimeout = 1s;
+constexpr Duration kVerdictStep = 250ms;
 
 }  // namespace
 
@@ -21,6 +24,7 @@ void Courier::begin(const Label& label, Duration timeout, void (*interrupt)()) {
   timeout_ = timeout;
   began_ = Clock::now();
   interrupt_ = interrupt;
+  peers_.forget_verdict();
 }
 
 void Courier::end() {
@@ -80,8 +84,21 @@ void Courier::check(int peer, Instant now) {
                              : agreeing_ && now > std::max(end.when, began_) + kLabelGrace;
     if (unreached || missing) throw Error(Code::unreachable, end.how);
   }
-  if (now - began_ < timeout_) return;
-  throw Error(Code::timeout, "rank ", peers_.rank(), " waited ", in_seconds(timeout_), " s for ",
+  check_time(peer, now);
+}
+
+void Courier::check_time(int peer, Instant now) {
+  if (now - began_ >= timeout_) peers_.expect_verdict(now + kVerdictTimeout);
+  const Instant due = peers_.verdict_due();
+  if (due == kNever) return;
+  if (now < due) {
+    if (std::exchange(demanded_, {peer, due}) != std::pair(peer, due) && due - now > kVerdictStep)
+      peers_.demand_verdict(peer, due - now - kVerdictStep);
+    return;
+  }
+  const Duration waited =
+      std::min<Duration>(timeout_, std::chrono::floor<std::chrono::milliseconds>(now - began_));
+  throw Error(Code::timeout, "rank ", peers_.rank(), " waited ", in_seconds(waited), " s for ",
               peers_.name(peer), " to ", agreeing_ ? "join " : "go on with ", label_.describe());
 }
 

@@ -57,6 +57,7 @@ class Courier {
   auto blaming(int peer, Action action);
   [[noreturn]] void blame(int peer, const Error& error);
   void check(int peer, Instant now);
+  void check_time(int peer, Instant now);
 
   Peers& peers_;
   std::vector<Line> lines_;
@@ -67,6 +68,7 @@ class Courier {
   std::atomic<std::uint64_t> finished_ = 0;
   Duration timeout_{};
   Instant began_;
+  std::pair<int, Instant> demanded_;  // from whom, and when this rank's own verdict was due then
   void (*interrupt_)() = nullptr;
 };
 

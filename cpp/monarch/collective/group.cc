@@ -76,7 +76,9 @@ void Group::run_next(std::unique_lock<std::mutex>& lock, void (*interrupt)()) {
   bool succeeded = false;
   try {
     if (!peers_.failed()) {
-      courier_.begin(operation->label, timeout_, interrupt);
+      const bool own_timeout = operation->timeout > Duration::zero();
+      courier_.begin(operation->label, own_timeout ? operation->timeout : timeout_.load(),
+                     interrupt);
       perform(*operation, layout_, peers_.rank(), courier_);
       courier_.end();
       succeeded = true;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "monarch/base/time.h"
 #include "monarch/collective/reduction.h"
 
 namespace monarch::collective {
@@ -37,6 +38,7 @@ struct Request {
   Reduction reduction = Reduction::sum;
   double factor = 1;
   std::int64_t tag = 0;
+  Duration timeout{};  // of a collective. If it is positive, it replaces the group's
 };
 
 /// What all ranks of a collective must agree on.

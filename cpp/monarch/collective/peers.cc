@@ -125,6 +125,24 @@ std::map<int, Peers::End> Peers::ends() const {
   return ends_;
 }
 
+void Peers::expect_verdict(Instant by) {
+  const std::scoped_lock lock(mutex_);
+  if (by >= verdict_due_.load()) return;
+  verdict_due_ = by;
+  ring();
+}
+
+void Peers::demand_verdict(int peer, Duration within) {
+  const std::scoped_lock lock(mutex_);
+  demands_[peer] = within;
+  ring();
+}
+
+std::map<int, Duration> Peers::take_demands() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(demands_, {});
+}
+
 void Peers::fail(const std::string& why) {
   const std::scoped_lock lock(mutex_);
   if (failed_) return;

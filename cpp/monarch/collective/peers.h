@@ -57,6 +57,14 @@ class Peers {
   std::map<int, End> ends() const;
   bool any_ended() const { return any_ended_; }
 
+  /// When a collective times out, the rank that it waits for may itself wait for another. So each
+  /// gives the next a little less time to name the culprit than it has itself.
+  void expect_verdict(Instant by);
+  Instant verdict_due() const { return verdict_due_; }
+  void forget_verdict() { verdict_due_ = kNever; }
+  void demand_verdict(int peer, Duration within);
+  std::map<int, Duration> take_demands();
+
   /// The first failure sticks, and the group does nothing after it.
   void fail(const std::string& why);
   bool failed() const { return failed_; }
@@ -86,6 +94,8 @@ class Peers {
   std::vector<int> arrivals_;
   std::map<int, End> ends_;
   std::atomic<bool> any_ended_ = false;
+  std::atomic<Instant> verdict_due_ = kNever;
+  std::map<int, Duration> demands_;
   std::string failure_;
   std::atomic<bool> failed_ = false;
   std::unique_ptr<bulk::Station> station_;

@@ -100,6 +100,9 @@ bool Post::step() {
   const std::vector<Letter> added = std::exchange(added_, {});
   lock.unlock();
   for (const Letter& letter : added) take(letter);
+  for (const auto& [peer, within] : peers_.take_demands()) {
+    lines_[peer].notes.push_back({Word::verdict, bytes_of(within)});
+  }
   for (auto& [peer, line] : lines_) {
     if (line.pipe != nullptr && !line.ended) serve(peer, line);
   }
@@ -193,6 +196,10 @@ void Post::read(int peer, Line& line, const bulk::Frame& frame) {
       if (matches(peer, offer, *receive)) return void(receives_.erase(receive));
     }
     line.offers.push_back(offer);
+  } else if (word == Word::verdict) {
+    const auto within = value_of<Duration>(frame.bytes);
+    require(within >= 0s && within < 1min);
+    peers_.expect_verdict(Clock::now() + within);
   } else if (word == Word::accept) {
     auto entry = line.offered.extract(value_of<std::uint64_t>(frame.bytes));
     require(!entry.empty());

@@ -30,7 +30,7 @@ class Post {
   void await_told();
 
  private:
-  enum class Word : std::uint8_t { offer, accept, data, received, failure, goodbye };
+  enum class Word : std::uint8_t { offer, accept, data, received, verdict, failure, goodbye };
   struct Note {
     Word word;
     std::string bytes;

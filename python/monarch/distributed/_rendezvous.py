@@ -11,7 +11,8 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from torch.distributed import DistBackendError, DistStoreError, Store
+from torch._C._distributed_c10d import Store
+from torch.distributed import DistBackendError, DistStoreError
 
 from monarch import _native
 from monarch.actor import _key, _network, _process
@@ -125,7 +126,7 @@ class Rendezvous:
         self._store.set(keys[self._rank], text)
         try:
             self._store.wait(keys, self._timeout)
-        except DistStoreError:
+        except RuntimeError:  # the only type that a FileStore has for it
             absent = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
             raise DistStoreError(
                 f"ranks {absent} did not join the group within {self._timeout.total_seconds()} s"
