@@ -29,13 +29,14 @@ def draw(run: Run, path: Path) -> None:
         fontsize=9.5,
         color=_MUTED,
     )
+    bars_max = max(sum(map(work.applies_to, SYSTEMS)) for work in WORKS)
     for index, work in enumerate(works, start=1):
-        _panel(figure.add_subplot(rows, columns, index), work, run.results[work.name])
+        _panel(figure.add_subplot(rows, columns, index), work, run.results[work.name], bars_max)
     with matplotlib.rc_context({"svg.hashsalt": "bench"}):  # the same run gives the same file
         figure.savefig(path, dpi=130, metadata={"Date": None})
 
 
-def _panel(axes: Axes, work: Work, row: dict[str, Result]) -> None:
+def _panel(axes: Axes, work: Work, row: dict[str, Result], bars_max: int) -> None:
     systems = [system for system in SYSTEMS if system.name in row]
     for y, system in enumerate(systems):
         result = row[system.name]
@@ -63,7 +64,7 @@ def _panel(axes: Axes, work: Work, row: dict[str, Result]) -> None:
             )
     names = [work.floor if system.name == "floor" else system.title for system in systems]
     axes.set_yticks(range(len(systems)), names, fontsize=9, color=_INK)
-    axes.set_ylim(len(SYSTEMS) - 0.5, -0.5)
+    axes.set_ylim(bars_max - 0.5, -0.5)
     axes.set_xlim(0, 1.75 * (max(result.median for result in row.values()) or 1))
     axes.set_xticks([])
     axes.tick_params(length=0)

@@ -49,26 +49,43 @@ def isolated(*command: str) -> list[str]:
     return ["setpriv", "--pdeathsig", "KILL", *unshare, *command]
 
 
-def measure(work: Work, system: System, python: str, directory: Path) -> dict[str, Result]:
-    """Results for all rows that share the workload. Its log and samples go to `directory`."""
-    outcome = _run(work, system, python, directory)
-    names = [other.name for other in WORKS if other.workload == work.workload]
-    if isinstance(outcome, Result):
-        return dict.fromkeys(names, outcome)
-    return {name: Result.of(outcome[name] if work.shared_workload else outcome) for name in names}
+def measure(
+    work: Work, systems: list[System], python: str, directory: Path
+) -> dict[tuple[str, str], Result]:
+    """Results by row and system, for all rows that share the workload.
+
+    The systems share a script. Its log and samples go to `directory`.
+    """
+    outcome = _run(work, systems, python, directory)
+
+    def result(row: str, system: str) -> Result:
+        if isinstance(outcome, Result):
+            return outcome
+        if work.scripts:
+            return Result.of(outcome[system][row])
+        return Result.of(outcome[row] if work.shared_workload else outcome)
+
+    return {
+        (row.name, system.name): result(row.name, system.name)
+        for row in WORKS
+        for system in systems
+        if row.workload == work.workload and row.applies_to(system)
+    }
 
 
-def _run(work: Work, system: System, python: str, directory: Path) -> Any:
+def _run(work: Work, systems: list[System], python: str, directory: Path) -> Any:
     """What the workload returned, or a `Result` that says why it failed."""
-    log = directory / f"{work.workload}.{system.name}.log"
+    names = "+".join(system.name for system in systems)
+    log = directory / f"{work.workload}.{names}.log"
     samples = log.with_suffix(".json")
     samples.unlink(missing_ok=True)
-    command = isolated(python, str(WORKLOADS / work.script(system)), work.workload, str(samples))
+    script = WORKLOADS / work.script(systems[0])
+    command = isolated(python, str(script), work.workload, str(samples))
     with tempfile.TemporaryDirectory(prefix="bench") as scratch, log.open("w") as output:
         environment = {
             **os.environ,
             **work.environment,
-            "BENCH_SYSTEM": system.name,
+            "BENCH_SYSTEM": names,
             "HOME": scratch,
             "MONARCH_KEY_FILE": f"{scratch}/key",
             "PYTHONDONTWRITEBYTECODE": "",  # or a checkout would be compiled at every start

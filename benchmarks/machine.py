@@ -4,6 +4,7 @@ import datetime
 import os
 import platform
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +28,9 @@ def describe(peers_python: str | None) -> dict[str, str]:
     }
     if peers_python:
         setup["Peers"] = _versions(peers_python, "torchmonarch", "ray", "torch")
+    if shutil.which("mpichversion"):
+        lines = subprocess.check_output(["mpichversion", "--version", "--device"], text=True)
+        setup["MPICH"] = ", ".join(line.split()[-1] for line in lines.splitlines())
     return setup
 
 

@@ -3,7 +3,7 @@
 import itertools
 
 from results import Result, Run
-from table import SYSTEMS, WORKS, System, Target, Work
+from table import SECTIONS, SYSTEMS, WORKS, System, Target, Work
 
 _LEGEND = (
     "Each cell is the median, then the 99th percentile; smaller is better. With fewer than 100 "
@@ -26,10 +26,6 @@ def figures(work: Work, result: Result) -> str:
 
 def markdown(run: Run, chart_name: str) -> str:
     works = [work for work in WORKS if work.name in run.results]
-    measured = [
-        [work.title, *(_cell(work, system, run.results[work.name]) for system in SYSTEMS)]
-        for work in works
-    ]
     targets = [
         [work.title, target.text, *_verdict(target, work, run)]
         for work in works
@@ -42,8 +38,8 @@ def markdown(run: Run, chart_name: str) -> str:
         if (result := run.results[work.name].get(system.name)) and result.error
     ]
     blocks = [
-        f"![Medians and 99th percentiles of the table below]({chart_name})",
-        _table(["Work", *(system.title for system in SYSTEMS)], measured),
+        f"![Medians and 99th percentiles of the tables below]({chart_name})",
+        *(_measured(section, run) for section in SECTIONS),
         "\n".join(failures),
         _LEGEND,
         "\n".join(f"- **{work.title}.** {work.note}" for work in works if work.note),
@@ -52,6 +48,16 @@ def markdown(run: Run, chart_name: str) -> str:
         "\n".join(f"- {name}: {value}" for name, value in run.setup.items()),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _measured(section: tuple[Work, ...], run: Run) -> str:
+    systems = [system for system in SYSTEMS if any(work.applies_to(system) for work in section)]
+    rows = [
+        [work.title, *(_cell(work, system, run.results[work.name]) for system in systems)]
+        for work in section
+        if work.name in run.results
+    ]
+    return _table(["Work", *(system.title for system in systems)], rows) if rows else ""
 
 
 def _cell(work: Work, system: System, row: dict[str, Result]) -> str:

@@ -18,6 +18,7 @@ WARM_UP_S = 0.7
 MEASURE_S = 2.0
 SAMPLES_MIN = 3
 LAUNCHES = 3
+TURNS = 4
 
 
 def check(reply: object, expected: object) -> None:
@@ -77,6 +78,29 @@ def repeat(once: Callable[[], float]) -> Samples:
     deadline = time.perf_counter() + MEASURE_S
     while len(samples) < SAMPLES_MIN or time.perf_counter() < deadline:
         samples.append(once())
+    return samples
+
+
+def take_turns(
+    systems: list[str],
+    once: Callable[[str], float],
+    now: Callable[[str], float] = lambda system: time.perf_counter(),
+) -> dict[str, Samples]:
+    """Like `repeat` for each `once(system)`, but in turns, so that drift slows them all alike."""
+
+    def turn(system: str, duration_s: float) -> Samples:
+        deadline = now(system) + duration_s
+        once(system)  # finds the caches as another system left them
+        samples = [once(system)]
+        while now(system) < deadline:
+            samples.append(once(system))
+        return samples
+
+    for system in systems:
+        turn(system, WARM_UP_S)
+    samples: dict[str, Samples] = {system: [] for system in systems}
+    for system in systems * TURNS:
+        samples[system] += turn(system, MEASURE_S / TURNS)
     return samples
 
 

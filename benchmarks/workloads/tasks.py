@@ -9,7 +9,12 @@ GAP_S = 0.001
 IN_FLIGHT = 10_000
 PACKET_BYTES_MIN = 54  # the Ethernet, IP and TCP headers
 PROCS = 8
+READ_BYTES = 256 << 20
 TENSOR_BYTES = 64 << 20
+
+# By the row's name: bytes, and the calls in a burst. Each call multiplies the elements by the
+# number of ranks, so a longer burst would overflow.
+ALL_REDUCES = {"4k": (4 << 10, 32), "1m": (1 << 20, 16), "64m": (64 << 20, 2)}
 
 
 def add_ends(tensor: Any) -> float:

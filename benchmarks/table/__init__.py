@@ -1,0 +1,28 @@
+"""What is measured, on which systems, and the targets.
+
+To add a row, add a `Work` to a module here and a function of the same name to each system's
+workload file. A number after a hyphen in the name is that function's argument. A row that is
+`between_hosts` has its function in the system's other file, and the number is that of its hosts.
+A row with `scripts` names its own files.
+"""
+
+from table import actors, data_plane, hosts
+from table.model import System, Target, Work
+
+__all__ = ["SECTIONS", "SYSTEMS", "WORKS", "System", "Target", "Work"]
+
+_MONARCH_SCRIPTS = "monarch_actors.py", "monarch_hosts.py"
+
+SYSTEMS = (
+    System("ours", "monarch-cpp", "#d9480f", *_MONARCH_SCRIPTS),
+    System("floor", "Floor", "#868e96", "floors.py", "floor_hosts.py"),
+    System("torchmonarch", "torchmonarch", "#7048a8", *_MONARCH_SCRIPTS, is_peer=True),
+    System("ray", "Ray", "#1864ab", "ray_actors.py", "ray_hosts.py", is_peer=True),
+    System("ray-graph", "Ray compiled", "#3aa6b9", "ray_graphs.py", is_peer=True),
+    System("gloo", "Gloo", "#2b8a3e"),
+    System("mpich", "MPICH", "#b08900"),
+)
+
+# Each is one table in the report, with columns for its own systems.
+SECTIONS = (actors.WORKS + hosts.WORKS, data_plane.WORKS)
+WORKS = tuple(work for section in SECTIONS for work in section)
