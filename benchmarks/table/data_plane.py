@@ -50,9 +50,9 @@ WORKS = (
         2,
         (10, 4, 3),
         note="A sum of float32, in place, on one host. monarch-cpp and Gloo are called through "
-        "`torch.distributed.all_reduce`, and MPICH from C, so it pays for no Python. A sample is "
-        "the slowest rank's time for a burst of calls after a barrier, divided by their number: "
-        "32, 16 and 2 for the three sizes.",
+        "`torch.distributed.all_reduce`, and MPICH from C, so it pays for no Python. Calls go "
+        "back to back, in short bursts. Each lasts from when the last rank begins it until the "
+        "last rank ends it.",
     ),
     *all_reduce_rows(
         4,

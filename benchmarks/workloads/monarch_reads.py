@@ -53,7 +53,7 @@ class Reader(Actor):
         expected, target = pattern(), bytearray(tasks.READ_BYTES)
         stamps = bytes([PERIOD]) * (tasks.READ_BYTES // STAMP_STRIDE)
 
-        def once(system: str) -> float:
+        def once(system: str) -> Samples:
             target[::STAMP_STRIDE] = stamps  # so that a page that is not read again shows
             start = time.perf_counter()
             if system == "floor":
@@ -62,7 +62,7 @@ class Reader(Actor):
                 buffer.read_into(memoryview(target)).get()
             elapsed = time.perf_counter() - start
             check(target == expected, True)
-            return elapsed
+            return [elapsed]
 
         samples = sampling.take_turns(systems, once)
         if "ours" in systems:

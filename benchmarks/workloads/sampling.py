@@ -83,7 +83,7 @@ def repeat(once: Callable[[], float]) -> Samples:
 
 def take_turns(
     systems: list[str],
-    once: Callable[[str], float],
+    once: Callable[[str], Samples],
     now: Callable[[str], float] = lambda system: time.perf_counter(),
 ) -> dict[str, Samples]:
     """Like `repeat` for each `once(system)`, but in turns, so that drift slows them all alike."""
@@ -91,9 +91,9 @@ def take_turns(
     def turn(system: str, duration_s: float) -> Samples:
         deadline = now(system) + duration_s
         once(system)  # finds the caches as another system left them
-        samples = [once(system)]
+        samples = once(system)
         while now(system) < deadline:
-            samples.append(once(system))
+            samples += once(system)
         return samples
 
     for system in systems:

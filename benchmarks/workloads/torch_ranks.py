@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import json
 import os
 import sys
@@ -36,7 +37,7 @@ Rows = dict[str, dict[str, Samples]]  # by system, then by row
 
 
 class Cost(NamedTuple):
-    time_s: float  # of the slowest rank
+    times_s: Samples
     sent_bytes: float  # by all ranks
 
 
@@ -54,26 +55,31 @@ class Team:
             check(self.group.routes(), routes)
 
     def now(self) -> float:
-        return self._combine(time.monotonic(), dist.ReduceOp.MAX)
+        return self._combine([time.monotonic()], dist.ReduceOp.MAX)[0]
 
-    def measure(self, work: Callable[[], None], payload_bytes: int) -> Cost:
-        """`work` must put its payload on the interface if, and only if, the route leads there."""
+    def measure(self, call: Callable[[], object], count: int, bytes_each: int) -> Cost:
+        """Calls back to back. Each lasts from when the last rank begins it until the last ends it.
+
+        Their bytes must appear on the interface if, and only if, the route leads there.
+        """
         before = bytes_sent()
         dist.barrier(self.group)
-        start = time.perf_counter()
-        work()
+        instants = [time.monotonic()]  # one clock for all, as the hosts share a machine
+        for _ in range(count):
+            call()
+            instants.append(time.monotonic())
         # No rank gets past this before all have finished, so its checks take no core from them.
-        time_s = self._combine(time.perf_counter() - start, dist.ReduceOp.MAX)
+        instants = self._combine(instants, dist.ReduceOp.MAX)
         op = dist.ReduceOp.SUM if self.remote else dist.ReduceOp.MAX  # one host, one counter
-        sent = self._combine(bytes_sent() - before, op)
-        if (sent >= payload_bytes) != self.uses_network:
-            raise AssertionError(f"{sent:.0f} bytes were sent for a payload of {payload_bytes}")
-        return Cost(time_s, sent)
+        (sent,) = self._combine([bytes_sent() - before], op)
+        if (sent >= count * bytes_each) != self.uses_network:
+            raise AssertionError(f"{sent:.0f} bytes were sent for {count} calls of {bytes_each}")
+        return Cost([end - start for start, end in itertools.pairwise(instants)], sent)
 
-    def _combine(self, value: float, op: dist.ReduceOp.RedOpType) -> float:
-        tensor = torch.tensor([value], dtype=torch.float64)
+    def _combine(self, values: list[float], op: dist.ReduceOp.RedOpType) -> list[float]:
+        tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, op, self.group)
-        return tensor.item()
+        return tensor.tolist()
 
 
 def bytes_sent() -> int:
@@ -89,17 +95,12 @@ def time_all_reduces(teams: dict[str, Team], size_bytes: int, burst: int) -> dic
     expected = (pattern * ranks + sum(range(ranks))) * float(ranks) ** (burst - 1)
     tensor = torch.empty_like(own)
 
-    def once(system: str) -> float:
-        group = teams[system].group
-
-        def work() -> None:
-            for _ in range(burst):
-                dist.all_reduce(tensor, group=group)
-
+    def once(system: str) -> Samples:
+        team = teams[system]
         tensor.copy_(own)
-        cost = teams[system].measure(work, size_bytes * burst)
+        cost = team.measure(lambda: dist.all_reduce(tensor, group=team.group), burst, size_bytes)
         check(torch.equal(tensor, expected), True)
-        return cost.time_s / burst
+        return cost.times_s
 
     return sampling.take_turns(list(teams), once, lambda system: teams[system].now())
 
@@ -169,7 +170,7 @@ def time_steps(
         for system, trainer in trainers.items():
             examples = batch if trainer is plain else batch[:, rank : rank + 1]
             step = functools.partial(trainer.step, *examples)
-            costs[system].append(teams[system].measure(step, MODEL_BYTES))
+            costs[system].append(teams[system].measure(step, 1, MODEL_BYTES))
         if "floor" not in teams:
             plain.step(*batch)
         for trainer in trainers.values():
@@ -177,7 +178,7 @@ def time_steps(
                 trainer.check_against(plain)
     return {
         system: {
-            f"{name}-{ranks}": [cost.time_s for cost in steps[WARM_STEPS:]],
+            f"{name}-{ranks}": [cost.times_s[0] for cost in steps[WARM_STEPS:]],
             f"{name}_bytes-{ranks}": [cost.sent_bytes for cost in steps[WARM_STEPS:]],
         }
         for system, steps in costs.items()
