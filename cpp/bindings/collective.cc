@@ -41,6 +41,25 @@ void check_ctrl_c() {
   throw nb::python_error();
 }
 
+std::optional<nb::str> run(const Group& self, Verb verb, const collective::DataType& type,
+                           const Spans& inputs, const Spans& outputs, int root, Reduction reduction,
+                           double factor, double timeout) {
+  const auto operation = self->start({verb, type, bytes_of(inputs), bytes_of(outputs), root,
+                                      reduction, factor, 0, seconds(timeout)},
+                                     true);
+  const auto interrupt = patience({}).interrupt != nullptr ? check_ctrl_c : nullptr;
+  without_gil([&] {
+    try {
+      self->wait(operation, kNever, interrupt);
+    } catch (const std::exception&) {
+      if (!operation->done) self->abort("was interrupted in " + operation->label.describe());
+      throw;
+    }
+  });
+  if (operation->error.empty()) return {};
+  return to_text(operation->error);
+}
+
 void bind_values(nb::module_& module) {
   nb::enum_<Verb>(module, "Verb")
       .value("BARRIER", Verb::barrier)
@@ -115,14 +134,17 @@ void bind_collective(nb::module_& module) {
             self->join(std::move(members), network);
           },
           "Each member is its host, its name, and its local and TCP addresses.")
-      .def("start",
-           [](const Group& self, Verb verb, const collective::DataType& type, const Spans& inputs,
-              const Spans& outputs, int root, Reduction reduction, double factor, std::int64_t tag,
-              bool awaited) {
-             return Shared<Operation>{self->start(
-                 {verb, type, bytes_of(inputs), bytes_of(outputs), root, reduction, factor, tag},
-                 awaited)};
-           })
+      .def(
+          "start",
+          [](const Group& self, Verb verb, const collective::DataType& type, const Spans& inputs,
+             const Spans& outputs, int root, Reduction reduction, double factor, std::int64_t tag,
+             double timeout) {
+            return Shared<Operation>{self->start({verb, type, bytes_of(inputs), bytes_of(outputs),
+                                                  root, reduction, factor, tag, seconds(timeout)})};
+          })
+      .def("run", run,
+           "A collective's `start` and `wait`. It returns the error, if there is one, and never "
+           "while the memory is in use.")
       .def(
           "wait",
           [](const Group& self, const Shared<Operation>& operation, std::optional<double> timeout) {

@@ -1,11 +1,25 @@
 """Importing this adds the backend "monarch" to `torch.distributed`."""
 
+from typing import Any
+
 import torch.distributed
 
+from monarch._on_import import when_imported
 from monarch.distributed import _gpu
 from monarch.distributed._group import ProcessGroupMonarch
 
 __all__ = ["ProcessGroupMonarch"]
 
-torch.distributed.Backend.register_backend("monarch", ProcessGroupMonarch, devices=["cpu", "cuda"])
+
+def _create(wanted: Any, pg_options: Any) -> ProcessGroupMonarch:
+    return ProcessGroupMonarch(
+        wanted.store, wanted.group_rank, wanted.group_size, wanted.timeout, nccl_options=pg_options
+    )
+
+
+torch.distributed.Backend.register_backend(
+    "monarch", _create, extended_api=True, devices=["cpu", "cuda"]
+)
 _gpu.notice_batches()
+# `torch.compile` must call a group, as it does one in C++, and not trace it.
+when_imported("torch._dynamo", lambda dynamo: dynamo.trace_rules.add(__name__))

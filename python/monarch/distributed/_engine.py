@@ -1,75 +1,40 @@
 """Hands CPU tensors to the native group, and keeps them alive while it uses them."""
 
-import functools
 import threading
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.distributed import DistBackendError, ReduceOp, Store
-from torch.distributed import Work as TorchWork
+from torch._C._distributed_c10d import Store
+from torch.distributed import DistBackendError, ReduceOp
 from torch.futures import Future
 
 from monarch._native import DataType, Group, Operation, Reduction, Verb
 from monarch.distributed._rendezvous import Rendezvous
+from monarch.distributed._tensors import Copies, Spans, Tensors, copy_back, data_type, spans
 
 #: What to do with the ranks' elements, and a factor for the result.
 Rule = tuple[Reduction, float]
-NO_RULE: Rule = Reduction.SUM, 1.0
+SUM: Rule = Reduction.SUM, 1.0
 
-_RULES = {int(getattr(ReduceOp, kind.name)): (kind, 1.0) for kind in Reduction}
-_PLAIN = Tensor, torch.nn.Parameter
-
-
-def rule_of(op: Any) -> Rule:
-    return _RULES.get(int(op.op)) or (Reduction.SUM, float(op.__getstate__()[1]))  # PREMUL_SUM
+_RULES = {getattr(ReduceOp, kind.name).value: (kind, 1.0) for kind in Reduction}
+_NO_TIMEOUT = timedelta(0)
 
 
-@functools.cache
-def _data_type(dtype: torch.dtype) -> DataType:
-    return DataType(str(dtype).removeprefix("torch."), dtype.itemsize)
+def rule_of(options: Any) -> Rule:
+    op = options.reduceOp
+    if op == ReduceOp.SUM:  # much cheaper than asking for its kind
+        return SUM
+    return _RULES.get(op.op.value) or (Reduction.SUM, float(op.__getstate__()[1]))  # PREMUL_SUM
 
 
 class Task:
-    """One operation, and the tensors that it uses."""
+    """An operation that was started, and the memory that it uses."""
 
     __slots__ = ("copies", "held", "operation")
 
-    operation: Operation
-
-    def __init__(self) -> None:
-        self.held: list[object] = []
-        self.copies: list[tuple[Tensor, Tensor]] = []  # outputs, and their contiguous stand-ins
-
-    def spans(
-        self, tensors: Sequence[Tensor], dtype: torch.dtype, written: bool
-    ) -> list[tuple[int, int]]:
-        spans = []
-        for tensor in tensors:
-            if type(tensor) not in _PLAIN and hasattr(tensor, "trigger_wait"):
-                tensor = tensor.trigger_wait()  # the result of a functional collective
-            if tensor.dtype is not dtype or not tensor.is_cpu or tensor.layout is not torch.strided:
-                raise ValueError(
-                    f"expected dense {dtype} tensors on the CPU, like the first, but one is "
-                    f"{tensor.layout} {tensor.dtype} on {tensor.device}"
-                )
-            storage, size = tensor.untyped_storage(), tensor.nbytes
-            if size and not (storage.nbytes() and tensor.data_ptr()):
-                raise ValueError(
-                    "a tensor has no memory of its own: its storage was freed, or it wraps another "
-                    "(for a DTensor, use to_local())"
-                )
-            if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-                original = tensor.detach()
-                tensor = original.clone(memory_format=torch.contiguous_format)
-                storage = tensor.untyped_storage()
-                if written:
-                    self.copies.append((original, tensor))
-            self.held.append(storage)
-            spans.append((tensor.data_ptr(), size))
-        return spans
+    def __init__(self, operation: Operation, held: list[object], copies: Copies) -> None:
+        self.operation, self.held, self.copies = operation, held, copies
 
 
 class Engine:
@@ -77,6 +42,7 @@ class Engine:
 
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         self.native = Group(rank, size, timeout.total_seconds())
+        self._rank = rank
         self._running: dict[int, Task] = {}
         self._crowd = 0  # when more are running, they are looked over
         self._promises: dict[int, list[Future[None]]] = {}
@@ -87,37 +53,70 @@ class Engine:
             try:
                 self.routes = rendezvous.join(self.native)
                 self.forming = rendezvous.forming
-                self._barrier()
+                self.run(Verb.BARRIER, (), ())
             finally:
                 rendezvous.erase()
-            self._barrier()  # so that none forms the next group, or ends the store, before that
+            self.run(
+                Verb.BARRIER, (), ()
+            )  # so that none forms the next group, or ends the store, before that
         except BaseException:
             self.native.abort("failed while the group formed")
             raise
 
-    def _barrier(self) -> None:
-        self.wait(self.start(Verb.BARRIER, (), (), awaited=True))
+    def run(
+        self,
+        verb: Verb,
+        inputs: Tensors,
+        outputs: Tensors,
+        root: int = 0,
+        rule: Rule = SUM,
+        timeout: timedelta = _NO_TIMEOUT,
+    ) -> None:
+        """Runs a collective to its end. A positive `timeout` replaces the group's."""
+        held: list[object] = []
+        copies: Copies = []
+        memory = self._memory(verb, inputs, outputs, root, held, copies)
+        error = self.native.run(verb, *memory, root, *rule, timeout.total_seconds())
+        if self._running:
+            self._retire_the_unawaited()
+        if error:
+            raise DistBackendError(error)
+        if copies:
+            copy_back(copies)
 
     def start(
         self,
         verb: Verb,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
+        inputs: Tensors,
+        outputs: Tensors,
         root: int = 0,
-        rule: Rule = NO_RULE,
+        rule: Rule = SUM,
+        timeout: timedelta = _NO_TIMEOUT,
         tag: int = 0,
-        awaited: bool = False,
     ) -> Task:
-        dtype = (outputs or inputs)[0].dtype if outputs or inputs else torch.uint8
-        task = Task()
-        read, written = task.spans(inputs, dtype, False), task.spans(outputs, dtype, True)
+        """Never blocks."""
         if len(self._running) > self._crowd:
             self._retire_the_unawaited()
-        task.operation = self.native.start(
-            verb, _data_type(dtype), read, written, root, *rule, tag, awaited
-        )
-        self._running[task.operation.id] = task
+        held: list[object] = []
+        copies: Copies = []
+        memory = self._memory(verb, inputs, outputs, root, held, copies)
+        operation = self.native.start(verb, *memory, root, *rule, tag, timeout.total_seconds())
+        task = self._running[operation.id] = Task(operation, held, copies)
         return task
+
+    def _memory(
+        self,
+        verb: Verb,
+        inputs: Tensors,
+        outputs: Tensors,
+        root: int,
+        held: list[object],
+        copies: Copies,
+    ) -> tuple[DataType, Spans, Spans]:
+        dtype = (outputs or inputs)[0].dtype if outputs or inputs else torch.uint8
+        read = spans(inputs, dtype, held, None) if inputs else []
+        only_read = root == self._rank and verb is Verb.BROADCAST
+        return data_type(dtype), read, spans(outputs, dtype, held, None if only_read else copies)
 
     def wait(self, task: Task, timeout_s: float | None = None) -> None:
         if not self.native.wait(task.operation, timeout_s):
@@ -128,11 +127,9 @@ class Engine:
 
     def retire(self, task: Task) -> None:
         """For one that is done."""
-        if task.copies:
-            with self._lock, torch.inference_mode():
-                while task.copies and not task.operation.error:
-                    task.copies[-1][0].copy_(task.copies[-1][1])
-                    task.copies.pop()
+        if task.copies and not task.operation.error:
+            with self._lock:
+                copy_back(task.copies)
         task.held.clear()
         self._running.pop(task.operation.id, None)
 
@@ -146,9 +143,8 @@ class Engine:
         """Completes, without an error, when the task is done."""
         promise: Future[None] = Future()
         if threading.current_thread() is self._keeper:
-            self.native.wait(
-                task.operation, None
-            )  # the caller may wait for it, and block this thread
+            # A callback may wait for the promise, and so block the thread that would keep it.
+            self.native.wait(task.operation, None)
         if task.operation.done:
             promise.set_result(None)
             return promise
@@ -179,46 +175,3 @@ class Engine:
         if self._keeper and self._keeper is not threading.current_thread():
             self._keeper.join()
         self._retire_the_unawaited()
-
-
-class Work(TorchWork):
-    """Operations that end in order."""
-
-    def __init__(self, engine: Engine, tasks: list[Task], outputs: Sequence[Tensor]) -> None:
-        super().__init__()
-        self._engine, self._tasks, self.outputs = engine, tasks, list(outputs)
-
-    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        for task in self._tasks:
-            self._engine.wait(task, timeout.total_seconds() or None)
-        return True
-
-    def is_completed(self) -> bool:
-        if not all(task.operation.done for task in self._tasks):
-            return False
-        for task in self._tasks:
-            self._engine.retire(task)
-        return True
-
-    def is_success(self) -> bool:
-        return self.exception() is None
-
-    def exception(self) -> Exception | None:
-        errors = (task.operation.error for task in self._tasks)
-        return next((DistBackendError(error) for error in errors if error), None)
-
-    def result(self) -> list[Tensor]:
-        self.wait()
-        return self.outputs
-
-    def get_future(self) -> Future[list[Tensor]]:
-        # A future's exception has to come from a callback: DDP takes any other for its tensors.
-        promise = (
-            self._engine.promise(self._tasks[-1]) if self._tasks else torch.futures.collect_all([])
-        )
-        return promise.then(lambda _: self.result())
-
-    def source_rank(self) -> int:
-        return self._tasks[0].operation.peer
-
-    _source_rank = source_rank

@@ -1,65 +1,57 @@
-"""The process group that torch calls."""
+"""The process group that torch is given: its forming, its end and its identity."""
 
-import functools
 import os
 import weakref
-from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store
 
-from monarch._native import ANY_RANK, Verb
 from monarch.distributed import _gpu
-from monarch.distributed._engine import NO_RULE, Engine, Rule, Work, rule_of
-
-Tensors = Sequence[Tensor]
-_Method = TypeVar("_Method", bound=Callable[..., Any])
+from monarch.distributed._collectives import Collectives
+from monarch.distributed._engine import Engine
 
 
-def _for_cpu(method: _Method) -> _Method:
-    """The method gets CPU tensors. Others go to the method of the same name in NCCL's group."""
+class ProcessGroupMonarch(Collectives):
+    """Blocks until all `size` ranks have made theirs on the same store.
 
-    @functools.wraps(method)
-    def route(self: "ProcessGroupMonarch", *arguments: Any) -> Any:
-        tensor = arguments[0] if isinstance(arguments[0], Tensor) or arguments[0] else arguments[1]
-        while not isinstance(tensor, Tensor):
-            tensor = tensor[0]
-        if tensor.is_cpu:
-            return method(self, *arguments)
-        if tensor.is_meta:
-            return Work(self._engine, [], [])
-        return self._gpu_group().forward(method.__name__, *arguments)
-
-    return cast(_Method, route)
-
-
-class ProcessGroupMonarch(dist.ProcessGroup):
-    """Blocks until all `size` ranks have made theirs on the same store."""
+    `nccl_options` are `ProcessGroupNCCL.Options`, for the tensors that are on a GPU.
+    """
 
     def __init__(
-        self, store: dist.Store, rank: int, size: int, timeout: timedelta = timedelta(minutes=30)
+        self,
+        store: Store,
+        rank: int,
+        size: int,
+        timeout: timedelta = timedelta(minutes=30),
+        *,
+        nccl_options: Any = None,
     ) -> None:
-        super().__init__(rank, size)
-        self._timeout = timeout
+        super().__init__(rank, size)  # type: ignore[call-arg]  # the stub lacks this form
+        self._timeout, self._nccl_options = timeout, nccl_options
         self._name = self._description = ""
         self._form(store, rank, size)
 
-    def _form(self, store: dist.Store, rank: int, size: int) -> None:
-        self._engine = Engine(store, rank, size, self._timeout)
+    def _form(self, store: Store, rank: int, size: int) -> None:
+        self._engine = engine = Engine(store, rank, size, self._timeout)
         self._store, self._rank, self._size = store, rank, size
-        self._gpu: list[_gpu.GpuGroup] = []  # made on first use
-        self._close = weakref.finalize(self, _close, self._engine, self._gpu, os.getpid())
+        self._coalesced = None
+        # NCCL never erases its keys, and would take those of an earlier group for its own.
+        gpu_store = PrefixStore(f"monarch/gpu/{engine.forming}", store)
+        self._gpu = _gpu.GpuGroup(
+            engine.native, gpu_store, rank, size, self._timeout, self._nccl_options
+        )
+        self._close = weakref.finalize(self, _close, engine, self._gpu, os.getpid())
 
-    def reform(self, store: dist.Store, rank: int, size: int) -> None:
+    def reform(self, store: Store, rank: int, size: int) -> None:
         """Leaves the group, and forms it again with whoever else does so on `store`."""
         self.shutdown()
         self._form(store, rank, size)
 
     def abort(self) -> None:
-        """Ends every operation of the group, on every rank, with an error. Any thread may call it."""
+        """Ends every operation of the group, on every rank, with an error. Any thread."""
         self._engine.native.abort("aborted the group")
         self._close()
 
@@ -78,180 +70,10 @@ class ProcessGroupMonarch(dist.ProcessGroup):
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout
         self._engine.native.set_timeout(timeout.total_seconds())
-        for gpu in self._gpu:
-            gpu.backend._set_default_timeout(timeout)
+        self._gpu.set_timeout(timeout)
 
-    def _gpu_group(self) -> _gpu.GpuGroup:
-        if not self._close.alive:
-            raise self.errored() or dist.DistBackendError("the group was destroyed")
-        if not self._gpu:
-            store = dist.PrefixStore(f"monarch/gpu/{self._engine.forming}", self._store)
-            self._gpu.append(
-                _gpu.GpuGroup(self._engine.native, store, self._rank, self._size, self._timeout)
-            )
-        return self._gpu[0]
-
-    def _run(
-        self,
-        verb: Verb,
-        calls: Sequence[tuple[Tensors, Tensors]],
-        opts: Any,
-        root: int = 0,
-        rule: Rule = NO_RULE,
-    ) -> Work:
-        """Each call is the inputs and the outputs of one operation."""
-        engine, awaited = self._engine, not getattr(opts, "asyncOp", True)
-        tasks = [engine.start(verb, *call, root, rule, 0, awaited) for call in calls]
-        if awaited:
-            for task in tasks:
-                engine.wait(task)
-        return Work(engine, tasks, [tensor for _, outputs in calls for tensor in outputs])
-
-    def barrier(self, opts: Any = None) -> Work:
-        if self._gpu and torch.cuda.is_initialized():  # as NCCL's does
-            torch.cuda.current_stream().synchronize()
-        return self._run(Verb.BARRIER, [((), ())], opts)
-
-    @_for_cpu
-    def broadcast(self, tensors: Tensors, opts: Any = 0) -> Work:
-        return self._run(Verb.BROADCAST, [((), _listed(tensors))], opts, _root(opts))
-
-    @_for_cpu
-    def reduce(self, tensors: Tensors, opts: Any = 0) -> Work:
-        return self._run(Verb.REDUCE, [((), _listed(tensors))], opts, _root(opts), _rule(opts))
-
-    @_for_cpu
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        tensors = _listed(tensors)
-        if tensors[0].is_sparse:
-            return self._add_sparse(tensors[0], _rule(opts))
-        return self._run(Verb.ALL_REDUCE, [((), tensors)], opts, 0, _rule(opts))
-
-    @_for_cpu
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        return self._run(Verb.ALL_REDUCE, [((), [each]) for each in tensors], opts, 0, _rule(opts))
-
-    @_for_cpu
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        return self._run(Verb.ALL_GATHER, [(inputs, self._each(outputs[0]))], opts)
-
-    @_for_cpu
-    def _allgather_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self._run(Verb.ALL_GATHER, [([input], [output])], opts)
-
-    @_for_cpu
-    def allgather_into_tensor_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
-        return self._run(Verb.ALL_GATHER, _paired(inputs, outputs), opts)
-
-    @_for_cpu
-    def allgather_coalesced(
-        self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
-    ) -> Work:
-        columns = zip(inputs, zip(*outputs, strict=True), strict=True)
-        return self._run(
-            Verb.ALL_GATHER, [([one], self._each(all_)) for one, all_ in columns], opts
-        )
-
-    @_for_cpu
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        return self._run(
-            Verb.REDUCE_SCATTER, [(self._each(inputs[0]), outputs)], opts, 0, _rule(opts)
-        )
-
-    @_for_cpu
-    def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self._run(Verb.REDUCE_SCATTER, [([input], [output])], opts, 0, _rule(opts))
-
-    @_for_cpu
-    def reduce_scatter_tensor_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
-        return self._run(Verb.REDUCE_SCATTER, _paired(inputs, outputs), opts, 0, _rule(opts))
-
-    @_for_cpu
-    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = 0) -> Work:
-        parts = self._each(outputs[0]) if _root(opts) == self._rank else ()
-        return self._run(Verb.GATHER, [(inputs, parts)], opts, _root(opts))
-
-    @_for_cpu
-    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = 0) -> Work:
-        parts = self._each(inputs[0]) if _root(opts) == self._rank else ()
-        return self._run(Verb.SCATTER, [(parts, outputs)], opts, _root(opts))
-
-    @_for_cpu
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._run(Verb.ALL_TO_ALL, [(self._each(inputs), self._each(outputs))], opts)
-
-    @_for_cpu
-    def alltoall_base(
-        self,
-        output: Tensor,
-        input: Tensor,
-        output_sizes: list[int],
-        input_sizes: list[int],
-        opts: Any = None,
-    ) -> Work:
-        parts = self._split(input, input_sizes), self._split(output, output_sizes)
-        work = self._run(Verb.ALL_TO_ALL, [parts], opts)
-        work.outputs = [output]
-        return work
-
-    @_for_cpu
-    def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        return Work(self._engine, [self._engine.start(Verb.SEND, tensors, (), peer, tag=tag)], [])
-
-    @_for_cpu
-    def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        task = self._engine.start(Verb.RECEIVE, (), tensors, peer, tag=tag)
-        return Work(self._engine, [task], tensors)
-
-    @_for_cpu
-    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        return self.recv(tensors, ANY_RANK, tag)
-
-    # The names that torch has used since 2.13.
-    all_gather_single = _allgather_base
-    all_gather_single_coalesced = allgather_into_tensor_coalesced
-    reduce_scatter_single = _reduce_scatter_base
-    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
-    all_to_all_single = alltoall_base
-
-    def _each(self, parts: Tensors) -> Tensors:
-        if len(parts) != self._size:
-            raise ValueError(f"expected a tensor for each of {self._size} ranks, not {len(parts)}")
-        return parts
-
-    def _split(self, tensor: Tensor, sizes: list[int]) -> Tensors:
-        rows = len(tensor)
-        sizes = sizes or [rows // self._size] * self._size
-        if sum(sizes) != rows or min(sizes) < 0:
-            raise ValueError(f"a tensor of {rows} rows cannot be split into {sizes}")
-        return self._each(tensor.detach().split_with_sizes(sizes))
-
-    def _add_sparse(self, tensor: Tensor, rule: Rule) -> Work:
-        """Every rank gathers all entries, and adds them in the same order. It blocks."""
-        if rule != NO_RULE:
-            raise ValueError("sparse tensors can only be summed")
-
-        def gathered(own: Tensor, counts: list[int]) -> Tensor:
-            parts = [own.new_empty(count, *own.shape[1:]) for count in counts]
-            self.allgather([parts], [own]).wait()
-            return torch.cat(parts)
-
-        own = tensor.detach().coalesce()
-        counts = gathered(torch.tensor([len(own.values())]), [1] * self._size).tolist()
-        indices, values = gathered(own.indices().T, counts).T, gathered(own.values(), counts)
-        with torch.no_grad():
-            tensor.copy_(
-                torch.sparse_coo_tensor(
-                    indices, values, own.shape, check_invariants=True
-                ).coalesce()
-            )
-        return Work(self._engine, [], [tensor])
-
-    # What torch would otherwise ask of a backend, of which a group written in Python has none.
+    # Torch's C++ calls the methods in camel case. Its own versions of all of these would answer
+    # for the first forming only, or ask a backend, of which a group written in Python has none.
 
     def rank(self) -> int:
         return self._rank
@@ -261,7 +83,7 @@ class ProcessGroupMonarch(dist.ProcessGroup):
 
     getRank, getSize = rank, size
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     def getBackendName(self) -> str:
@@ -283,32 +105,21 @@ class ProcessGroupMonarch(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device(kind) for kind in ["cpu", "cuda"][: 1 + _gpu.is_available()]]
+        kinds = ["cpu", "cuda"] if _gpu.is_available() else ["cpu"]
+        return [torch.device(kind) for kind in kinds]
 
     def _get_backend(self, device: torch.device) -> Any:
-        return self if device.type == "cpu" else self._gpu_group().backend
+        return self if device.type == "cpu" else self._gpu.call("_get_backend", device)
+
+    # What torch asks of the backend for the CPU.
+
+    supports_coalescing = supports_shrinking = supports_splitting = supports_time_estimate = False
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
 
 
-def _close(engine: Engine, gpu: list[_gpu.GpuGroup], pid: int) -> None:
+def _close(engine: Engine, gpu: _gpu.GpuGroup, pid: int) -> None:
     if pid == os.getpid():
-        for each in gpu:
-            each.close()
+        gpu.close()
         engine.close()
-
-
-def _listed(tensors: Tensor | Tensors) -> Tensors:
-    return [tensors] if isinstance(tensors, Tensor) else tensors
-
-
-def _paired(inputs: Tensors, outputs: Tensors) -> list[tuple[Tensors, Tensors]]:
-    return [([one], [other]) for one, other in zip(inputs, outputs, strict=True)]
-
-
-def _root(opts: Any) -> int:
-    return opts if isinstance(opts, int) else int(opts.rootRank)
-
-
-def _rule(opts: Any) -> Rule:
-    if opts is None or isinstance(opts, int):
-        return NO_RULE
-    return rule_of(opts.reduceOp if hasattr(opts, "reduceOp") else dist.ReduceOp(opts))

@@ -1,0 +1,280 @@
+"""Says what each of torch's collectives means in operations of the engine."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from monarch._native import ANY_RANK, Verb
+from monarch.distributed._engine import SUM, Engine, Rule, Task, rule_of
+from monarch.distributed._gpu import GpuGroup
+from monarch.distributed._signatures import Signature
+from monarch.distributed._tensors import Tensors
+from monarch.distributed._work import Work
+
+_Method = Callable[..., dist.Work]
+_LISTS = list, tuple
+
+
+def _collective(
+    options: type[Any], *operands: str, shorthands: str = ""
+) -> Callable[[_Method], _Method]:
+    """The method gets CPU tensors, in the full form of this `Signature`. Calls with others go to
+    the method of the same name in NCCL's group."""
+    signature = Signature(options, *operands, shorthands=shorthands)
+
+    def decorate(method: _Method) -> _Method:
+        @functools.wraps(method)
+        def route(self: "Collectives", *arguments: Any, **keywords: Any) -> dist.Work:
+            if keywords or not arguments or type(arguments[-1]) is not options:
+                arguments = signature.spell_out(arguments, keywords)
+            for operand in arguments:  # the first tensor decides, and a list may be empty
+                while type(operand) in _LISTS and operand:
+                    operand = operand[0]
+                if isinstance(operand, Tensor):
+                    if operand.is_cpu:
+                        break
+                    return self._forward(method.__name__, operand, *arguments)
+            return method(self, *arguments)
+
+        return route
+
+    return decorate
+
+
+class Collectives(dist.ProcessGroup):
+    """Parameters have torch's names, since callers may give them as keywords."""
+
+    _engine: Engine
+    _gpu: GpuGroup
+    _coalesced: list[Task] | None = None
+
+    @_collective(c10d.BarrierOptions, shorthands="timeout")
+    def barrier(self, opts: Any) -> Work:
+        self._gpu.synchronize()
+        return self._run(Verb.BARRIER, (), (), opts)
+
+    @_collective(c10d.BroadcastOptions, "*tensors tensor", shorthands="root timeout")
+    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
+        return self._run(Verb.BROADCAST, (), tensors, opts, opts.rootRank)
+
+    @_collective(c10d.ReduceOptions, "*tensors tensor", shorthands="root op timeout")
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+        return self._run(Verb.REDUCE, (), tensors, opts, opts.rootRank, rule_of(opts))
+
+    @_collective(c10d.AllreduceOptions, "*tensors tensor", shorthands="op timeout")
+    def allreduce(self, tensors: Tensors, opts: Any) -> Work:
+        if len(tensors) == 1 and tensors[0].is_sparse:
+            return self._add_sparse(tensors[0], rule_of(opts))
+        return self._run(Verb.ALL_REDUCE, (), tensors, opts, 0, rule_of(opts))
+
+    @_collective(c10d.AllreduceCoalescedOptions, "*tensors")
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work:
+        calls = [((), [each]) for each in tensors]
+        return self._run_each(Verb.ALL_REDUCE, calls, opts, rule_of(opts))
+
+    @_collective(
+        c10d.AllgatherOptions,
+        "**output_tensors",
+        "*input_tensors input_tensor",
+        shorthands="timeout",
+    )
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
+        return self._run(Verb.ALL_GATHER, inputs, self._one_list(outputs), opts)
+
+    @_collective(c10d.AllgatherOptions, "output", "input")
+    def _allgather_base(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+        return self._run(Verb.ALL_GATHER, [input], [output], opts)
+
+    @_collective(c10d.AllgatherOptions, "*outputs", "*inputs")
+    def allgather_into_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+        return self._run_each(Verb.ALL_GATHER, _paired(inputs, outputs), opts)
+
+    @_collective(c10d.AllgatherOptions, "**output_lists", "*input_list")
+    def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
+        columns = zip(inputs, zip(*outputs, strict=True), strict=True)
+        calls = [([own], self._one_each(everyones)) for own, everyones in columns]
+        return self._run_each(Verb.ALL_GATHER, calls, opts)
+
+    @_collective(
+        c10d.ReduceScatterOptions,
+        "*output_tensors output",
+        "**input_tensors input",
+        shorthands="op timeout",
+    )
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
+        parts = self._one_list(inputs)
+        return self._run(Verb.REDUCE_SCATTER, parts, outputs, opts, 0, rule_of(opts))
+
+    @_collective(c10d.ReduceScatterOptions, "outputTensor", "inputTensor")
+    def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+        return self._run(Verb.REDUCE_SCATTER, [input], [output], opts, 0, rule_of(opts))
+
+    @_collective(c10d.ReduceScatterOptions, "*outputs", "*inputs")
+    def reduce_scatter_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+        return self._run_each(Verb.REDUCE_SCATTER, _paired(inputs, outputs), opts, rule_of(opts))
+
+    @_collective(
+        c10d.GatherOptions,
+        "**output_tensors",
+        "*input_tensors input_tensor",
+        shorthands="root timeout",
+    )
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
+        parts = self._one_list(outputs) if opts.rootRank == self.rank() else ()
+        return self._run(Verb.GATHER, inputs, parts, opts, opts.rootRank)
+
+    @_collective(
+        c10d.ScatterOptions,
+        "*output_tensors output_tensor",
+        "**input_tensors",
+        shorthands="root timeout",
+    )
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
+        parts = self._one_list(inputs) if opts.rootRank == self.rank() else ()
+        return self._run(Verb.SCATTER, parts, outputs, opts, opts.rootRank)
+
+    @_collective(c10d.AllToAllOptions, "*output_tensors", "*input_tensors", shorthands="timeout")
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+        return self._run(Verb.ALL_TO_ALL, self._one_each(inputs), self._one_each(outputs), opts)
+
+    @_collective(
+        c10d.AllToAllOptions,
+        "output",
+        "input",
+        "output_split_sizes",
+        "input_split_sizes",
+        shorthands="timeout",
+    )
+    def alltoall_base(
+        self, output: Tensor, input: Tensor, output_rows: list[int], rows: list[int], opts: Any
+    ) -> Work:
+        parts = self._split(input, rows), self._split(output, output_rows)
+        work = self._run(Verb.ALL_TO_ALL, *parts, opts)
+        work.outputs = [output]
+        return work
+
+    # The names that torch has used since 2.13.
+    all_gather_single = _allgather_base
+    all_gather_single_coalesced = allgather_into_tensor_coalesced
+    reduce_scatter_single = _reduce_scatter_base
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
+    all_to_all_single = alltoall_base
+
+    def send(self, tensors: Tensors, dstRank: int, tag: int) -> dist.Work:
+        if tensors and not tensors[0].is_cpu:
+            return self._forward_letter("send", tensors, dstRank, tag)
+        return self._work([self._engine.start(Verb.SEND, tensors, (), dstRank, tag=tag)], ())
+
+    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> dist.Work:
+        if tensors and not tensors[0].is_cpu:
+            return self._forward_letter("recv", tensors, srcRank, tag)
+        task = self._engine.start(Verb.RECEIVE, (), tensors, srcRank, tag=tag)
+        return self._work([task], tensors)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
+        if tensors and not tensors[0].is_cpu:
+            return self._forward_letter("recv_anysource", tensors, tag)
+        return self.recv(tensors, ANY_RANK, tag)
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        """On the CPU each operation still starts at once, but one `Work` stands for them all."""
+        if device.type == "cpu":
+            self._coalesced = []
+        else:
+            self._gpu.call("_start_coalescing", device)
+
+    def _end_coalescing(self, device: torch.device) -> dist.Work:
+        tasks: list[Task] = []
+        if device.type == "cpu":
+            tasks, self._coalesced = self._coalesced or [], None
+        elif work := self._gpu.call("_end_coalescing", device):
+            return cast(dist.Work, work)
+        return Work(self._engine, tasks, ())
+
+    def _forward(self, method: str, tensor: Tensor, *arguments: Any) -> dist.Work:
+        """NCCL has no `Work` for a synchronous call, but torch's C++ expects one from us."""
+        work = None if tensor.is_meta else self._gpu.forward(method, *arguments)
+        return work or Work(self._engine, [], ())
+
+    def _forward_letter(self, method: str, tensors: Tensors, *arguments: int) -> dist.Work:
+        """In a batch there is no `Work` but the last, which torch allows for."""
+        if tensors[0].is_meta:
+            return Work(self._engine, [], ())
+        return cast(dist.Work, self._gpu.forward(method, tensors, *arguments))
+
+    def _run(
+        self,
+        verb: Verb,
+        inputs: Tensors,
+        outputs: Tensors,
+        opts: Any,
+        root: int = 0,
+        rule: Rule = SUM,
+    ) -> Work:
+        engine = self._engine
+        if opts.asyncOp:
+            task = engine.start(verb, inputs, outputs, root, rule, opts.timeout)
+            return self._work([task], outputs)
+        engine.run(verb, inputs, outputs, root, rule, opts.timeout)
+        return Work(engine, [], outputs)
+
+    def _run_each(
+        self, verb: Verb, calls: Sequence[tuple[Tensors, Tensors]], opts: Any, rule: Rule = SUM
+    ) -> Work:
+        """Each call is the inputs and the outputs of one operation."""
+        works = [self._run(verb, *call, opts, 0, rule) for call in calls]
+        tasks = [task for work in works for task in work.tasks]
+        return Work(self._engine, tasks, [tensor for work in works for tensor in work.outputs])
+
+    def _work(self, tasks: list[Task], outputs: Tensors) -> Work:
+        if self._coalesced is not None:
+            self._coalesced += tasks
+        return Work(self._engine, tasks, outputs)
+
+    def _one_list(self, lists: Sequence[Tensors]) -> Tensors:
+        if len(lists) != 1:
+            raise ValueError(f"expected one list of tensors, not {len(lists)}")
+        return self._one_each(lists[0])
+
+    def _one_each(self, parts: Tensors) -> Tensors:
+        if len(parts) != self.size():
+            raise ValueError(f"expected a tensor for each of {self.size()} ranks, not {len(parts)}")
+        return parts
+
+    def _split(self, tensor: Tensor, sizes: list[int]) -> Tensors:
+        rows = len(tensor)
+        sizes = sizes or [rows // self.size()] * self.size()
+        if sum(sizes) != rows or min(sizes) < 0:
+            raise ValueError(f"a tensor of {rows} rows cannot be split into {sizes}")
+        return self._one_each(tensor.detach().split_with_sizes(sizes))
+
+    def _add_sparse(self, tensor: Tensor, rule: Rule) -> Work:
+        """Every rank gathers all entries, and adds them in the same order. It blocks."""
+        if rule != SUM:
+            raise ValueError("sparse tensors can only be summed")
+
+        def gathered(own: Tensor, counts: list[int]) -> Tensor:
+            everyones = own.new_empty(sum(counts), *own.shape[1:])
+            parts = everyones.split_with_sizes(counts)
+            self._engine.run(Verb.ALL_GATHER, [own], parts)
+            return everyones
+
+        own = tensor.detach().coalesce()
+        count = torch.tensor([len(own.values())], device="cpu")
+        counts = gathered(count, [1] * self.size()).tolist()
+        indices, values = gathered(own.indices().T, counts).T, gathered(own.values(), counts)
+        total = torch.sparse_coo_tensor(
+            indices, values, own.shape, device="cpu", check_invariants=True
+        )
+        with torch.no_grad():
+            tensor.copy_(total.coalesce())
+        return Work(self._engine, [], [tensor])
+
+
+def _paired(inputs: Tensors, outputs: Tensors) -> list[tuple[Tensors, Tensors]]:
+    return [([one], [other]) for one, other in zip(inputs, outputs, strict=True)]
