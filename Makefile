@@ -1,7 +1,7 @@
 SHELL := bash
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help venv build demo test test-integration soak asan tsan fuzz lint format bench
+.PHONY: help venv build demo test test-integration test-gpu soak asan tsan fuzz lint format bench
 
 # The interpreter from which a new virtual environment is made.
 PYTHON ?= python3
@@ -35,6 +35,9 @@ test: build ## Run the Python tests (PYTEST_ARGS)
 test-integration: build ## Run 32 hosts in network namespaces, and each way to install
 	@cmake --build build/dev --target monarch-scale
 	pytest tests/integration $(PYTEST_ARGS)
+
+test-gpu: build ## Run the tests that need real GPUs (PYTEST_ARGS)
+	pytest tests/gpu $(PYTEST_ARGS)
 
 soak: build ## Inflict 10,000 seeded faults on real processes (SOAK_ARGS: --seed, --faults)
 	python tests/soak $(SOAK_ARGS)

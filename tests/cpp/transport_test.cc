@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <condition_variable>
+#include <fstream>
 #include <future>
 #include <thread>
 
@@ -351,6 +352,20 @@ TEST_F(Links, ASharedBodyIsEachReceiversOwnUntilAllHaveDroppedIt) {
   EXPECT_TRUE(pool_is_busy());
   procs[2].mail.clear();
   EXPECT_FALSE(pool_is_busy());
+}
+
+TEST_F(Links, AReaderUnmapsASegmentThatThePoolHasGivenBack) {
+  const auto mapped = [] {
+    std::ifstream maps("/proc/self/maps");
+    return std::string(std::istreambuf_iterator(maps), {}).find("monarch-segment") !=
+           std::string::npos;
+  };
+  send(1, body(sample_bytes(kSegment, 1), kSegment));
+  ASSERT_TRUE(has_mail(1, 1));
+  procs[1].mail.clear();
+  EXPECT_TRUE(mapped());
+  EXPECT_FALSE(procs[0].network->trim(Clock::now() + 2 * SegmentPool::kIdleTimeout));
+  EXPECT_TRUE(until([&] { return !mapped(); }));
 }
 
 TEST_F(Links, ABodySentTwiceStaysIntactUntilBothAreDropped) {

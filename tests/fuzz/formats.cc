@@ -2,6 +2,7 @@
 
 #include "fuzzer.h"
 #include "monarch/gateway/greetings.h"
+#include "monarch/rdma/protocol.h"
 #include "monarch/wire/payload.h"
 
 namespace monarch {
@@ -36,12 +37,28 @@ void use_greeting(const std::string& bytes) {
 }  // namespace
 
 void fuzz(Input& input) {
-  const auto use = input.pick(
-      {round_trip<control::ToGateway>, round_trip<control::FromAgent>, round_trip<control::Welcome>,
-       round_trip<control::Output>, round_trip<control::Forked>, round_trip<control::GatewaySetup>,
-       round_trip<cluster::Answer>, round_trip<cluster::Note>, round_trip<cluster::Content>,
-       round_trip<Route>, round_trip<Birth>, round_trip<StopRequest>, round_trip<Returned>,
-       round_trip<HostLoss>, use_members, use_payload, use_greeting});
+  const auto use = input.pick({round_trip<control::ToGateway>,
+                               round_trip<control::FromAgent>,
+                               round_trip<control::Welcome>,
+                               round_trip<control::Output>,
+                               round_trip<control::Forked>,
+                               round_trip<control::GatewaySetup>,
+                               round_trip<cluster::Answer>,
+                               round_trip<cluster::Note>,
+                               round_trip<cluster::Content>,
+                               round_trip<Route>,
+                               round_trip<Birth>,
+                               round_trip<StopRequest>,
+                               round_trip<Returned>,
+                               round_trip<HostLoss>,
+                               round_trip<rdma::Handle>,
+                               round_trip<rdma::Errand>,
+                               round_trip<rdma::Location>,
+                               round_trip<rdma::Grant>,
+                               round_trip<rdma::Turn>,
+                               use_members,
+                               use_payload,
+                               use_greeting});
   accepts([&] { use(input.take()); });
 }
 

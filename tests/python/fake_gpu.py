@@ -16,7 +16,7 @@ LIBRARIES = {"cuda": "libcuda.so.1", "hip": "libamdhip64.so.6"}
 VENDORS = tuple(LIBRARIES)
 
 
-def _missing(message):
+def missing(message):
     """Pytest takes `SkipTest` for a skip."""
     return (FileNotFoundError if os.environ.get("CI") else unittest.SkipTest)(message)
 
@@ -26,11 +26,11 @@ def header_flags(vendor):
     if vendor == "cuda":
         folder = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "include")
         if not (folder / "cuda.h").exists():
-            raise _missing(f"no cuda.h in {folder}: install requirements-dev.txt")
+            raise missing(f"no cuda.h in {folder}: install requirements-dev.txt")
         return ["-isystem", folder]
     folder = Path(os.environ.get("ROCM_PATH", "/usr"), "include")
     if not (folder / "hip" / "hip_runtime_api.h").exists():
-        raise _missing(f"no HIP in {folder}: install libamdhip64-dev, or set ROCM_PATH")
+        raise missing(f"no HIP in {folder}: install libamdhip64-dev, or set ROCM_PATH")
     # As -isystem, /usr/include would come before the C++ library's headers, and break them.
     search = [] if folder == Path("/usr/include") else ["-isystem", folder]
     return ["-D__HIP_PLATFORM_AMD__", *search]

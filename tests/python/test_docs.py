@@ -43,11 +43,12 @@ def test_no_example_is_missed(page):
 
 
 @pytest.mark.parametrize(
-    "module", ["monarch", "monarch.actor", "monarch.config", "monarch.spmd", "monarch.testing"]
+    "module", ["", ".actor", ".config", ".distributed", ".rdma", ".spmd", ".testing"]
 )
 def test_the_reference_has_every_public_name(module):
     pages = [
-        ROOT / "docs" / f"{name}.md" for name in ("api", "configuration", "failures", "output")
+        ROOT / "docs" / f"{name}.md"
+        for name in ("api", "configuration", "failures", "output", "tensors")
     ]
     words = {word for page in pages for word in re.findall(r"\w+", page.read_text("utf-8"))}
-    assert set(importlib.import_module(module).__all__) <= words
+    assert set(importlib.import_module(f"monarch{module}").__all__) <= words

@@ -9,3 +9,9 @@ def test_the_supervised_pool_finishes_its_jobs_through_crashes(start_job):
     job = start_job((EXAMPLES / "supervised_pool.py").read_text())
     assert job.wait() == 0, job.stderr
     assert job.stdout == f"30 jobs done through 4 restarts; total {sum(n * n for n in range(30))}\n"
+
+
+def test_the_parameter_server_finds_the_weights(start_job):
+    job = start_job((EXAMPLES / "parameter_server.py").read_text())
+    assert job.wait() == 0, job.stderr
+    assert float(job.stdout.split()[-1]) < 1e-3

@@ -102,10 +102,14 @@ def test_sizes_offsets_and_time_outs_are_checked_at_once(expose):
         lambda: RDMAAction().read_remote(bytearray(9), buffer),
         lambda: RDMAAction().write_remote(buffer, bytes(11)),
     ):
-        pytest.raises(ValueError, attempt)
-    pytest.raises(TypeError, buffer.write_from, b"x", timeout=1.5)
-    pytest.raises(OverflowError, buffer.write_from, b"x", timeout=-1)
-    pytest.raises(TypeError, RDMAAction().read_remote, buffer, bytearray(10))
+        with pytest.raises(ValueError):
+            attempt()
+    with pytest.raises(TypeError):
+        buffer.write_from(b"x", timeout=1.5)
+    with pytest.raises(OverflowError):
+        buffer.write_from(b"x", timeout=-1)
+    with pytest.raises(TypeError):
+        RDMAAction().read_remote(buffer, bytearray(10))
     assert data == noise(10)
 
 
@@ -157,13 +161,16 @@ def test_an_action_fails_if_any_transfer_does_and_takes_none_while_it_runs(other
     os.kill(other.pid, signal.SIGSTOP)
     try:
         running = action.submit()
-        pytest.raises(RuntimeError, action.read_remote, bytearray(10), good)
+        with pytest.raises(RuntimeError):
+            action.read_remote(bytearray(10), good)
     finally:
         os.kill(other.pid, signal.SIGCONT)
     with pytest.raises(RDMATransferError, match="dropped"):
         running.get(timeout=PATIENCE_S)
-    pytest.raises(NotImplementedError, action.fetch_add)
-    pytest.raises(NotImplementedError, action.compare_and_swap)
+    with pytest.raises(NotImplementedError):
+        action.fetch_add()
+    with pytest.raises(NotImplementedError):
+        action.compare_and_swap()
 
 
 def test_buffers_work_in_constructors_and_async_endpoints(spawn_procs):

@@ -11,7 +11,7 @@ import warnings
 import cloudpickle
 import pytest
 from hosts import PATIENCE_S, SLACK_S, listeners, peers, status, wait_for_file
-from transfers import ROUTES, noise, spawn_end, spawn_pair
+from transfers import noise, spawn_end, spawn_pair
 
 from monarch import rdma
 from monarch.actor import ActorError, Restart
@@ -21,6 +21,7 @@ from monarch.rdma import RDMAAction, RDMABuffer
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 MIB = 1 << 20
+ROUTES = ["copy", "process_vm", "shared_memory", "tls", "relay", "ucx over tcp", "ucx over cma"]
 every_route = pytest.mark.parametrize("route", ROUTES)
 between_procs = pytest.mark.parametrize("route", ROUTES[1:])
 

@@ -1,19 +1,20 @@
 """An actor that owns and uses buffers, and pairs of them that are joined by each route."""
 
 import ctypes
+import ctypes.util
 import errno
 import os
 import platform
 import random
 import struct
 
+from fake_gpu import missing
 from hosts import PATIENCE_S
 
 from monarch import rdma
 from monarch.actor import Actor, endpoint
 from monarch.config import configure
 
-ROUTES = ["copy", "process_vm", "shared_memory", "tls", "relay", "ucx over tcp", "ucx over cma"]
 UCX = {
     "ucx over tcp": {"UCX_TLS": "tcp"},
     "ucx over cma": {"UCX_TLS": "tcp,cma", "UCX_CMA_MEMORY_INVALIDATE": "y"},
@@ -94,6 +95,8 @@ def spawn_end(hosts, host=0, **options):
 
 def spawn_pair(hosts, route):
     """The owner and the user, in new procs on a mesh of two hosts."""
+    if route in UCX and not ctypes.util.find_library("ucp"):
+        raise missing("no UCX: install libucx0")
     owner = spawn_end(hosts)
     if route == "copy":
         return owner, owner
