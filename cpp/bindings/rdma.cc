@@ -15,6 +15,17 @@ device::Span span_of(std::uintptr_t address, std::size_t size, const std::option
   return span;
 }
 
+using Words = std::vector<std::uintptr_t>;
+
+std::vector<rdma::Guard> guards_at(const Words& addresses) {
+  std::vector<rdma::Guard> guards;
+  for (const std::uintptr_t address : addresses) {
+    const auto* word = pointer_to<std::uintptr_t>(address);
+    guards.push_back({word, *word});
+  }
+  return guards;
+}
+
 void bind_values(nb::module_& module) {
   nb::class_<device::Span>(module, "Span",
                            "Memory on the CPU or on a GPU, which it does not keep alive.")
@@ -97,7 +108,7 @@ void bind_rdma(nb::module_& module) {
     return reply.status == Status::value ? std::nullopt : std::optional(to_text(reply.body.view()));
   });
 
-  using Copies = std::vector<std::tuple<rdma::Handle, std::uint64_t, device::Span, bool>>;
+  using Copies = std::vector<std::tuple<rdma::Handle, std::uint64_t, device::Span, bool, Words>>;
   nb::class_<Service>(module, "RdmaService")
       .def("__init__",
            [](Service* self, const Shared<Runtime>& runtime, const rdma::Settings& settings) {
@@ -108,20 +119,15 @@ void bind_rdma(nb::module_& module) {
              usable(self).site().configure(settings);
            })
       .def("expose",
-           [](const Service& self, const device::Span& memory, bool writable,
-              const std::vector<std::uintptr_t>& guarded, std::uint64_t token) {
-             rdma::Region region{memory, writable, {}, token};
-             for (const std::uintptr_t address : guarded) {
-               const auto* word = pointer_to<std::uintptr_t>(address);
-               region.guards.push_back({word, *word});
-             }
-             return usable(self).expose(std::move(region));
+           [](const Service& self, const device::Span& memory, bool writable, const Words& guarded,
+              std::uint64_t token) {
+             return usable(self).expose({memory, writable, guards_at(guarded), token});
            })
       .def("transfer",
            [](const Service& self, const Copies& listed, double timeout, std::uint64_t token) {
              std::vector<rdma::Copy> copies;
-             for (const auto& [buffer, offset, local, writes] : listed)
-               copies.push_back({buffer, offset, local, writes});
+             for (const auto& [buffer, offset, local, writes, guarded] : listed)
+               copies.push_back({buffer, offset, local, writes, guards_at(guarded)});
              return usable(self).transfer(copies, seconds(timeout), token);
            })
       .def("drop", [](const Service& self,

@@ -139,6 +139,20 @@ def test_an_async_collective_goes_on_while_its_caller_holds_the_gil(pool, tmp_pa
     assert pool.group([0, 1]).run(overlap, tmp_path / "done") == [2 << 20, None]
 
 
+@pytest.mark.parametrize("views", ["ttt", "tnt", "ntn"])
+def test_queued_collectives_see_each_other_s_results_whatever_the_strides(pool, views):
+    def queue():
+        whole = torch.full((300, 400), 10.0 * dist.get_rank() + 1)
+        first, second, third = (whole.t() if view == "t" else whole for view in views)
+        works = [dist.broadcast(first, 0, async_op=True), dist.all_reduce(second, async_op=True)]
+        dist.all_reduce(third)
+        for work in works:
+            work.wait()
+        return whole.unique().tolist()
+
+    assert pool.group([0, 0]).run(queue) == [[4], [4]]
+
+
 def test_a_tensor_that_nobody_keeps_lives_until_its_collective_ends(pool):
     def abandon():
         if dist.get_rank() == 1:

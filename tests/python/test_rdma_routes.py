@@ -49,12 +49,12 @@ def freeze(pid, wait_until):
     )
 
 
-def start_logging(own):
+def start_logging(own, level=logging.DEBUG):
     own.lines = []
     handler = logging.Handler()
     handler.emit = lambda record: own.lines.append(record.getMessage())
     logging.getLogger("monarch.rdma").addHandler(handler)
-    logging.getLogger("monarch.rdma").setLevel(logging.INFO)
+    logging.getLogger("monarch.rdma").setLevel(level)
 
 
 @every_route
@@ -186,6 +186,26 @@ def test_an_owner_that_dies_in_a_transfer_gives_an_error_at_once(hosts, route, t
     faults.get(timeout=PATIENCE_S)
 
 
+@pytest.mark.parametrize("route", ["process_vm", "tls"])
+def test_a_local_tensor_that_moves_while_it_waits_is_an_error(hosts, route, wait_until):
+    def move(own, buffer):
+        import torch
+
+        own.future = buffer.read_into(data := torch.zeros(buffer.size(), dtype=torch.uint8))
+        data.resize_(4 * len(data))
+
+    owner, user = spawn_pair(hosts, route)
+    buffer = owner.expose(40 * MIB)
+    user.read(buffer, 1, offset=0)
+    freeze(owner.pid, wait_until)
+    try:
+        user(move, buffer)
+    finally:
+        os.kill(owner.pid, signal.SIGCONT)
+    with refused("the local tensor's storage was resized or moved"):
+        user(lambda own: own.future.get())
+
+
 @between_procs
 def test_after_a_time_out_nothing_more_is_written_at_either_end(hosts, route, wait_until):
     def time_out(own, buffer):
@@ -265,8 +285,9 @@ def test_bulk_data_takes_the_data_address_and_the_log_says_so(cluster):
     first = cluster.worker("tcp://127.0.0.2:0", "--data-address", "127.0.0.3")
     second = cluster.worker("tcp://127.0.0.4:0", "--data-address", "127.0.0.5")
     owner, user = spawn_pair(cluster.attach([first, second]), "tls")
-    user(start_logging)
+    user(start_logging, logging.INFO)
     assert user.read(owner.expose(64_000_000)) == noise(64_000_000)
+    user.read(owner.expose(2 * MIB))  # which is no news
     [(address, port)] = listeners(owner.pid)
     assert address == "127.0.0.3"
     assert len(peers(user.pid)) > 1 and set(peers(user.pid)) == {(address, port)}

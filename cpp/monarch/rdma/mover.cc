@@ -106,6 +106,7 @@ Route Mover::move_once(const Load& load, bool& has_begun) {
   has_begun = true;
   link_->say(Turn(move), check_);
   for (const device::Span& local : load.local) {
+    check_();
     load.writes ? link_->send(local, route == Route::ucx, check_)
                 : link_->receive(local, route == Route::ucx, check_);
   }

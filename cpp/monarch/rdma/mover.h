@@ -15,6 +15,7 @@ Ticket send_errand(const std::shared_ptr<Runtime>& runtime, const ProcId& owner,
 struct Load {
   std::vector<Range> ranges;
   std::vector<device::Span> local;  // one for each range
+  std::vector<Guard> guards;        // of that memory
   bool writes = false;
   bool remote_on_gpu = false;
 };

@@ -8,7 +8,7 @@ namespace monarch::rdma {
 void Registry::Pin::check() const {
   if (entry_->dropped) throw Error(Code::invalid_argument, "the buffer has been dropped");
   for (const Guard& guard : entry_->guards) {
-    if (__atomic_load_n(guard.word, __ATOMIC_RELAXED) == guard.value) continue;
+    if (guard.holds()) continue;
     throw Error(Code::invalid_argument,
                 "the owner has resized or moved the storage of the buffer's "
                 "tensor since it was registered");

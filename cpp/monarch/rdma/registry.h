@@ -13,6 +13,8 @@ namespace monarch::rdma {
 struct Guard {
   const std::uintptr_t* word = nullptr;
   std::uintptr_t value = 0;
+
+  bool holds() const { return __atomic_load_n(word, __ATOMIC_RELAXED) == value; }
 };
 
 struct Region {

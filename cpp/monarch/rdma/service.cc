@@ -41,6 +41,7 @@ std::vector<Batch> batches_of(const std::vector<Copy>& copies, const ProcId& sel
       Batch& batch = batches[entry->second];
       batch.load.ranges.push_back({buffer.id, copy.offset + at, size});
       batch.load.local.push_back(copy.local.part(at, size));
+      batch.load.guards.insert(batch.load.guards.end(), copy.guards.begin(), copy.guards.end());
       batch.bytes += size;
       at += size;
     } while (at < copy.local.size);
@@ -176,14 +177,21 @@ void Service::work(const ProcId& owner, Queue& queue) {
 std::optional<Passage> Service::run(Mover& mover, Queue& queue, const Job& job) {
   const Transfer& transfer = *job.transfer;
   if (transfer.failed) return {};
+  const auto require_unmoved = [&] {
+    if (std::ranges::all_of(job.load.guards, &Guard::holds)) return;
+    throw Error(Code::invalid_argument, "the local tensor's storage was resized or moved");
+  };
   const Check check = [&] {
     site_.require_open();
+    require_unmoved();
     sweep(queue);
     if (Clock::now() >= transfer.deadline()) throw Error(Code::timeout, transfer.lateness());
   };
   check();
   for (const device::Fence& fence : transfer.fences) await(fence, check);
-  return mover.move(job.load, transfer.deadline(), check);
+  Passage passage = mover.move(job.load, transfer.deadline(), check);
+  require_unmoved();
+  return passage;
 }
 
 // A job must time out even while all links are held up by others, which have longer to wait.

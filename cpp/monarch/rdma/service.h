@@ -13,6 +13,7 @@ struct Copy {
   std::uint64_t offset = 0;
   device::Span local;
   bool writes = false;
+  std::vector<Guard> guards;  // of `local`
 };
 
 /// One proc's one-sided transfers, both ways. Any thread. Nothing here blocks but `close`.

@@ -11,7 +11,16 @@ from torch.futures import Future
 
 from monarch._native import DataType, Group, Operation, Reduction, Verb
 from monarch.distributed._rendezvous import Rendezvous
-from monarch.distributed._tensors import Copies, Spans, Tensors, copy_back, data_type, spans
+from monarch.distributed._tensors import (
+    Copies,
+    Spans,
+    Tensors,
+    copy_back,
+    data_type,
+    is_direct,
+    share_memory,
+    spans,
+)
 
 #: What to do with the ranks' elements, and a factor for the result.
 Rule = tuple[Reduction, float]
@@ -19,6 +28,7 @@ SUM: Rule = Reduction.SUM, 1.0
 
 _RULES = {getattr(ReduceOp, kind.name).value: (kind, 1.0) for kind in Reduction}
 _NO_TIMEOUT = timedelta(0)
+_LETTERS = Verb.SEND, Verb.RECEIVE
 
 
 def rule_of(options: Any) -> Rule:
@@ -31,10 +41,13 @@ def rule_of(options: Any) -> Rule:
 class Task:
     """An operation that was started, and the memory that it uses."""
 
-    __slots__ = ("copies", "held", "operation")
+    __slots__ = ("copies", "held", "operation", "written")
 
-    def __init__(self, operation: Operation, held: list[object], copies: Copies) -> None:
+    def __init__(
+        self, operation: Operation, held: list[object], copies: Copies, written: Tensors
+    ) -> None:
         self.operation, self.held, self.copies = operation, held, copies
+        self.written = written  # by a collective
 
 
 class Engine:
@@ -44,6 +57,7 @@ class Engine:
         self.native = Group(rank, size, timeout.total_seconds())
         self._rank = rank
         self._running: dict[int, Task] = {}
+        self._has_stand_ins = False
         self._crowd = 0  # when more are running, they are looked over
         self._promises: dict[int, list[Future[None]]] = {}
         self._lock = threading.Lock()
@@ -94,14 +108,16 @@ class Engine:
         timeout: timedelta = _NO_TIMEOUT,
         tag: int = 0,
     ) -> Task:
-        """Never blocks."""
+        """Blocks only as `_follow_writers` says."""
         if len(self._running) > self._crowd:
             self._retire_the_unawaited()
         held: list[object] = []
         copies: Copies = []
         memory = self._memory(verb, inputs, outputs, root, held, copies)
+        written = () if verb in _LETTERS else tuple(outputs)
         operation = self.native.start(verb, *memory, root, *rule, tag, timeout.total_seconds())
-        task = self._running[operation.id] = Task(operation, held, copies)
+        task = self._running[operation.id] = Task(operation, held, copies, written)
+        self._has_stand_ins = self._has_stand_ins or bool(copies)
         return task
 
     def _memory(
@@ -113,10 +129,22 @@ class Engine:
         held: list[object],
         copies: Copies,
     ) -> tuple[DataType, Spans, Spans]:
+        if self._running and verb not in _LETTERS:
+            self._follow_writers([*inputs, *outputs])
         dtype = (outputs or inputs)[0].dtype if outputs or inputs else torch.uint8
         read = spans(inputs, dtype, held, None) if inputs else []
         only_read = root == self._rank and verb is Verb.BROADCAST
         return data_type(dtype), read, spans(outputs, dtype, held, None if only_read else copies)
+
+    def _follow_writers(self, tensors: Tensors) -> None:
+        """Collectives run in order, but a stand-in is filled at once and copied back late. So where
+        there is one, the collectives that write to the same storage must end first."""
+        tensors = [tensor for tensor in tensors if tensor.layout is torch.strided]
+        needs_stand_in = not all(map(is_direct, tensors))
+        for task in list(self._running.values()) if needs_stand_in or self._has_stand_ins else ():
+            if (needs_stand_in or task.copies) and share_memory(tensors, task.written):
+                self.native.wait(task.operation, None)
+                self.retire(task)
 
     def wait(self, task: Task, timeout_s: float | None = None) -> None:
         if not self.native.wait(task.operation, timeout_s):
@@ -131,6 +159,7 @@ class Engine:
             with self._lock:
                 copy_back(task.copies)
         task.held.clear()
+        task.written = ()
         self._running.pop(task.operation.id, None)
 
     def _retire_the_unawaited(self) -> None:

@@ -44,7 +44,7 @@ def spans(tensors: Tensors, dtype: torch.dtype, held: list[object], copies: Copi
         address = tensor.data_ptr() if room > 0 else 0
         if size and not address:
             raise ValueError(_NO_MEMORY)
-        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        if not is_direct(tensor):
             tensor = _stand_in(tensor.detach(), copies)
             storage, address = tensor.untyped_storage(), tensor.data_ptr()
         elif size and size > room:
@@ -52,6 +52,16 @@ def spans(tensors: Tensors, dtype: torch.dtype, held: list[object], copies: Copi
         held.append(storage)
         found.append((address, size))
     return found
+
+
+def is_direct(tensor: Tensor) -> bool:
+    """Whether the native group works on its own memory, and not on a stand-in."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def share_memory(some: Tensors, others: Tensors) -> bool:
+    storages = {tensor.untyped_storage()._cdata for tensor in some}
+    return any(tensor.untyped_storage()._cdata in storages for tensor in others)
 
 
 def copy_back(copies: Copies) -> None:

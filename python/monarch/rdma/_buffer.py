@@ -131,7 +131,7 @@ class RDMAAction:
             memories.append(memory := _memory.of(data, "the local memory", to_write=not writes))
             if memory.span.size < size:
                 raise ValueError("the local memory has shrunk since it was added to the action")
-            copies.append((handle, offset, memory.span.first(size), writes))
+            copies.append((handle, offset, memory.span.first(size), writes, memory.guards()))
         service, token = _service.current(), next(_service.tokens)
         _service.held[token] = memories
         try:

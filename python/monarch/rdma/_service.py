@@ -14,6 +14,7 @@ from monarch.actor import _network, _process
 from monarch.config import _store
 
 _log = logging.getLogger("monarch.rdma")
+_BULK_BYTES = 1 << 20
 
 
 class RDMATransferError(Exception):
@@ -49,6 +50,7 @@ class Service:
         self.process = process
         self.native = _native.RdmaService(process.runtime, _settings(process))
         self.bytes_by_route: Counter[str] = Counter()
+        self._ways_shown: set[tuple[str, str]] = set()
         self._lock = threading.RLock()
         self._thread = threading.Thread(target=self._run, name="monarch-rdma", daemon=True)
         self._thread.start()
@@ -66,7 +68,12 @@ class Service:
                 del held[token]
             for passage in passages:
                 self.bytes_by_route[passage.route.name] += passage.bytes
-                _log.info(
+                way = passage.route.name, passage.way
+                is_news = passage.bytes >= _BULK_BYTES and way not in self._ways_shown
+                if is_news:
+                    self._ways_shown.add(way)
+                _log.log(
+                    logging.INFO if is_news else logging.DEBUG,
                     "%s %d bytes by %s%s at %.2f GB/s",
                     "wrote" if passage.writes else "read",
                     passage.bytes,
