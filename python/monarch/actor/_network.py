@@ -12,7 +12,7 @@ __all__ = ["host_address", "job_key", "native_key"]
 
 
 def job_key(process: Process) -> _key.Key:
-    """The controller makes it, and it reaches procs only over links that the workers' key secures."""
+    """The controller makes it. It reaches procs only over links that the workers' key secures."""
     return _key.derive(process.setup.secret, "this job")
 
 

@@ -115,7 +115,7 @@ class Rendezvous:
         return cards
 
     def _part(self) -> None:
-        """Before a rank erases its cards or takes the store with it, the others get to read them."""
+        """The others get to read a rank's cards before it erases them or ends the store."""
         self._timeout = min(self._timeout, timedelta(seconds=5))
         with suppress(RuntimeError):
             self._swap("parting", "")

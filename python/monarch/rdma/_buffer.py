@@ -46,7 +46,7 @@ class RDMABuffer:
         return _service.get_rdma_backend()
 
     def read_into(self, dst: Any, *, offset: int | None = None, timeout: int = 60) -> Future[None]:
-        """Copies the whole buffer to the start of `dst`, or with `offset`, fills `dst` from there."""
+        """Copies the whole buffer to the start of `dst`. With `offset`, fills `dst` from there."""
         return RDMAAction().read_remote(dst, self, offset=offset)._submit(timeout, "read_into")
 
     def write_from(self, src: Any, *, offset: int = 0, timeout: int = 60) -> Future[None]:
