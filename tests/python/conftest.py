@@ -18,6 +18,9 @@ import monarch.actor
 
 POLL_INTERVAL_S = 0.005
 
+# A shell's background job ignores Ctrl-C, and what the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def key_file(tmp_path_factory):

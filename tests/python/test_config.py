@@ -56,6 +56,10 @@ def test_the_runtime_gets_bytes_and_seconds():
         "tail_log_lines": 5,
         "enable_file_capture": False,
         "log_dir": ".monarch/logs",
+        "data_address": "",
+        "rdma_allow_tcp_fallback": True,
+        "rdma_disable_ibverbs": False,
+        "rdma_force_ucx": False,
     }
 
 
