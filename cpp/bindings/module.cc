@@ -55,4 +55,5 @@ NB_MODULE(_native, module) {
   bind_process(module);
   bind_rdma(module);
   bind_collective(module);
+  bind_quorum(module);
 }

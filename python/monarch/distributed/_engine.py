@@ -5,7 +5,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import Store
 from torch.distributed import DistBackendError, ReduceOp
 from torch.futures import Future
 
@@ -53,7 +52,7 @@ class Task:
 class Engine:
     """One forming of a group. Any thread."""
 
-    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, rank: int, size: int, timeout: timedelta) -> None:
         self.native = Group(rank, size, timeout.total_seconds())
         self._rank = rank
         self._running: dict[int, Task] = {}
@@ -62,7 +61,8 @@ class Engine:
         self._promises: dict[int, list[Future[None]]] = {}
         self._lock = threading.Lock()
         self._keeper: threading.Thread | None = None
-        rendezvous = Rendezvous(store, rank, size, timeout)
+
+    def form(self, rendezvous: Rendezvous) -> None:
         try:
             try:
                 self.routes = rendezvous.join(self.native)
@@ -70,9 +70,8 @@ class Engine:
                 self.run(Verb.BARRIER, (), ())
             finally:
                 rendezvous.erase()
-            self.run(
-                Verb.BARRIER, (), ()
-            )  # so that none forms the next group, or ends the store, before that
+            # So that none forms the next group, or ends the store, before that.
+            self.run(Verb.BARRIER, (), ())
         except BaseException:
             self.native.abort("failed while the group formed")
             raise

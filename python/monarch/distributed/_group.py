@@ -12,19 +12,20 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from monarch.distributed import _gpu
 from monarch.distributed._collectives import Collectives
 from monarch.distributed._engine import Engine
+from monarch.distributed._rendezvous import Rendezvous
 
 
 class ProcessGroupMonarch(Collectives):
-    """Blocks until all `size` ranks have made theirs on the same store.
+    """Blocks until all `size` ranks have made theirs on the same store. Without one, it is alone.
 
     `nccl_options` are `ProcessGroupNCCL.Options`, for the tensors that are on a GPU.
     """
 
     def __init__(
         self,
-        store: Store,
-        rank: int,
-        size: int,
+        store: Store | None = None,
+        rank: int = 0,
+        size: int = 1,
         timeout: timedelta = timedelta(minutes=30),
         *,
         nccl_options: Any = None,
@@ -32,10 +33,11 @@ class ProcessGroupMonarch(Collectives):
         super().__init__(rank, size)  # type: ignore[call-arg]  # the stub lacks this form
         self._timeout, self._nccl_options = timeout, nccl_options
         self._name = self._description = ""
-        self._form(store, rank, size)
+        self._form(dist.HashStore() if store is None else store, rank, size)
 
     def _form(self, store: Store, rank: int, size: int) -> None:
-        self._engine = engine = Engine(store, rank, size, self._timeout)
+        self._engine = engine = Engine(rank, size, self._timeout)  # from here, `abort` reaches it
+        engine.form(Rendezvous(store, rank, size, self._timeout))
         self._store, self._rank, self._size = store, rank, size
         self._coalesced = None
         # NCCL never erases its keys, and would take those of an earlier group for its own.

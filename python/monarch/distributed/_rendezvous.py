@@ -39,7 +39,7 @@ class Rendezvous:
                 "host": f"{_native.machine_identity()} {os.geteuid()} {_node(process)}",
                 "name": f"{socket.gethostname()}, pid {os.getpid()}",
                 "local": group.local_address(),
-                "address": self._address(_store_address(self._store)),
+                "address": self._address(_store_address(self._store)) if self._size > 1 else "",
                 "job": job_key and job_key.fingerprint,
             },
         )

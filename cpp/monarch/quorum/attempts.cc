@@ -1,0 +1,203 @@
+#include "monarch/base/error.h"
+#include "monarch/quorum/coordinator.h"
+
+namespace monarch::quorum {
+namespace {
+
+// Digests take at most about 1 part in so many of the time.
+constexpr int kAuditRatio = 200;
+
+}  // namespace
+
+void Coordinator::go_on() {
+  if (finishing_) return wind_up();
+  admit();
+  if (save_wanted_) save();
+  for (const auto& [id, replica] : replicas_) {
+    if (replica.phase == Phase::member && replica.is_unwinding()) return;
+  }
+  if (stop_requested_ || loop_ended_ || step_ >= job_->total) return wind_up();
+  if (gathering_ && expects_more()) return;
+  for (const Replica* joiner : in_phase(Phase::healing)) {
+    if (joiner->awaited && joiner->feed != 0) return;
+  }
+  gathering_ = false;
+  begin(next(step_));
+}
+
+void Coordinator::begin(Step until) {
+  const auto members = in_phase(Phase::member);
+  const bool only_audit = until == step_;
+  const bool is_due = only_audit || audited_ == kAllSteps || now_ >= audit_due_;
+  attempt_ = {.until = until, .audits = is_due || is_save_due(until)};
+  if (roster_ == 0) roster_ = ++last_number_;
+  std::uint32_t position = 0;
+  for (Replica* member : members) {
+    ask(*member, {.act = only_audit ? Act::audit : Act::train,
+                  .scope = roster_,
+                  .step = step_,
+                  .until = until,
+                  .position = position++,
+                  .members = static_cast<std::uint32_t>(members.size()),
+                  .digest = attempt_->audits && members.size() > 1,
+                  .careful = careful_});
+  }
+}
+
+void Coordinator::abandon(const std::string& failure) {
+  if (attempt_ && !std::exchange(attempt_->abandoned, true)) attempt_->failure = failure;
+  if (roster_ == 0) return;
+  orders_.push_back({.act = Act::close, .scope = roster_});
+  for (const Replica* member : in_phase(Phase::member))
+    tell(*member, {.act = Act::abandon, .scope = roster_});
+  roster_ = 0;
+}
+
+void Coordinator::settle() {
+  for (const Replica* member : in_phase(Phase::member)) {
+    if (!member->has_answered()) return;
+  }
+  if (!attempt_->abandoned && attempt_->audits && passes_audit()) audited_ = step_;
+  const Attempt attempt = *std::exchange(attempt_, {});
+  const bool trained = attempt.until > step_;
+  const Act verdict = judge(attempt);
+  const auto members = in_phase(Phase::member);
+  double count = 0;
+  for (const Replica* member : members) {
+    for (const Rank& rank : member->ranks) count += rank.report->count;
+  }
+  for (Replica* member : members) {
+    member->ticket = 0;
+    member->seasoned = member->seasoned || !attempt.abandoned;
+    if (trained && !ended_) tell(*member, {.act = verdict, .count = count});
+  }
+  if (!trained || verdict == Act::retry || ended_) return;
+  save_wanted_ = attempt.audits && is_save_due(attempt.until);
+  if (verdict == Act::commit) commit(attempt.until);
+  step_ = attempt.until;
+  careful_ = false;
+  judge_gaps();
+}
+
+bool Coordinator::passes_audit() {
+  const auto members = in_phase(Phase::member);
+  std::map<std::string, std::vector<Replica*>> camps;
+  Duration longest{};
+  for (Replica* member : members) {
+    std::string digests;
+    for (const Rank& rank : member->ranks) {
+      digests += (digests.empty() ? "" : " | ") + rank.report->digest;
+      longest = std::max(longest, rank.report->digest_took);
+    }
+    camps[digests].push_back(member);
+  }
+  audit_due_ = now_ + kAuditRatio * longest;
+  if (camps.size() == 1) return true;
+
+  std::string listing;
+  const std::vector<Replica*>* majority = nullptr;
+  for (const auto& [digests, camp] : camps) {
+    listing += camp.size() == 1 ? "\n  replica" : "\n  replicas";
+    for (const Replica* member : camp) listing += text(" ", member->index);
+    listing += ": " + digests;
+    if (2 * camp.size() > members.size()) majority = &camp;
+  }
+  if (majority == nullptr || ++divergences_ > policy_.max_restarts) {
+    end(text("the replicas' states differ at step ", step_,
+             ". All must do the same to them, outside of the parts. Their digests:", listing));
+    return false;
+  }
+  for (Replica* member : members) {
+    if (std::ranges::find(*majority, member) != majority->end()) continue;
+    evict(*member, Cause::diverged, "had another state than most. The digests:" + listing);
+  }
+  return false;
+}
+
+Act Coordinator::judge(const Attempt& attempt) {
+  if (attempt.abandoned) {
+    if (!attempt.lost_a_member && !attempt.failure.empty()) {
+      note(Cause::link, attempt.failure);
+      set_back();
+    }
+    return Act::retry;
+  }
+  bool is_finite = true;
+  std::string culprits;
+  for (const Replica* member : in_phase(Phase::member)) {
+    is_finite = is_finite && member->find(Result::non_finite) == nullptr;
+    for (const Rank& rank : member->ranks) {
+      if (!rank.report->text.empty())
+        culprits += text("\n  replica ", member->index, ": ", rank.report->text);
+    }
+  }
+  if (is_finite) return Act::commit;
+  std::string finding = text("the gradients of step ", step_, " were not finite");
+  if (!std::exchange(careful_, true)) {
+    note(Cause::non_finite, finding + ", so it is tried again");
+    return Act::retry;
+  }
+  finding += " twice:" + (culprits.empty() ? " each replica's were, but not their sum" : culprits);
+  if (!policy_.skip_non_finite) {
+    end(finding);
+    return Act::retry;
+  }
+  note(Cause::non_finite, finding + "\nIt is skipped");
+  set_back();
+  return Act::skip;
+}
+
+void Coordinator::commit(Step until) {
+  for (const Replica* member : in_phase(Phase::member)) {
+    tell(*member, {.act = Act::committed, .step = step_, .until = until});
+    slots_[member->index].failures = 0;
+  }
+  if (until <= furthest_) return;
+  furthest_ = until;
+  setbacks_ = 0;
+}
+
+bool Coordinator::is_save_due(Step step) const {
+  if (!policy_.checkpoints || saver_ != 0) return false;
+  const Step every = policy_.checkpoint_every;
+  return every > 0 ? step / every > saving_ / every : now_ >= save_due_;
+}
+
+void Coordinator::save() {
+  const Replica& saver = *in_phase(Phase::member).back();
+  save_wanted_ = false;
+  saver_ = saver.id;
+  saving_ = step_;
+  save_due_ = now_ + policy_.checkpoint_interval;
+  tell(saver, {.act = Act::save, .step = step_});
+}
+
+void Coordinator::saved(ReplicaId id, const std::string& error) {
+  if (id != saver_) return;
+  saver_ = 0;
+  if (error.empty()) {
+    saved_ = saving_;
+  } else {
+    note(Cause::checkpoint, text("the checkpoint of step ", saving_, " was not saved: ", error));
+  }
+}
+
+void Coordinator::wind_up() {
+  if (finishing_) {
+    if (finished().size() < in_phase(Phase::finishing).size()) return;
+    const bool is_kept = !policy_.checkpoints || saved_ == step_;
+    return end(is_kept ? "" : text("the last step, ", step_, ", could not be saved"));
+  }
+  // The last step is saved before any wait for replacements, which may take long.
+  if (audited_ != step_) return begin(step_);
+  if (saver_ != 0) return;
+  if (policy_.checkpoints && saving_ != step_) return save();
+  if (expects_more()) return;
+  finishing_ = true;
+  for (Replica* member : in_phase(Phase::member)) {
+    member->phase = Phase::finishing;
+    tell(*member, {.act = Act::finish, .step = step_});
+  }
+}
+
+}  // namespace monarch::quorum

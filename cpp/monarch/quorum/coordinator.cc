@@ -1,0 +1,294 @@
+#include "monarch/quorum/coordinator.h"
+
+#include <cmath>
+
+#include "monarch/base/check.h"
+#include "monarch/base/error.h"
+
+namespace monarch::quorum {
+namespace {
+
+constexpr Duration kPulseIntervalMax = std::chrono::milliseconds(500);
+constexpr Duration kBackoffLeast = std::chrono::milliseconds(100);
+constexpr Duration kBackoffMax = std::chrono::minutes(1);
+// A replacement may take this many times as long to start as any replica before it.
+constexpr int kStartupMargin = 3;
+
+Duration backoff(std::uint32_t failures) {
+  if (failures < 2) return {};
+  return std::min(kBackoffLeast * (1 << std::min(failures - 2, 16U)), kBackoffMax);
+}
+
+}  // namespace
+
+bool Coordinator::Replica::any(bool Rank::* flag) const { return std::ranges::any_of(ranks, flag); }
+bool Coordinator::Replica::all(bool Rank::* flag) const { return std::ranges::all_of(ranks, flag); }
+
+bool Coordinator::Replica::has_answered() const {
+  return ticket != 0 && std::ranges::all_of(ranks, [](const Rank& r) { return bool(r.report); });
+}
+
+const Report* Coordinator::Replica::find(Result result) const {
+  for (const Rank& rank : ranks) {
+    if (rank.report && rank.report->result == result) return &*rank.report;
+  }
+  return nullptr;
+}
+
+bool Coordinator::Replica::is_unwinding() const {
+  return std::ranges::any_of(ranks, [](const Rank& rank) { return rank.left && !rank.broke; });
+}
+
+Coordinator::Coordinator(const Policy& policy) : policy_(policy) {
+  MONARCH_CHECK(policy.ranks > 0);
+  resize(policy.replicas);
+}
+
+Duration Coordinator::pulse_interval() const {
+  return std::min(policy_.progress_timeout / 8, kPulseIntervalMax);
+}
+
+std::vector<Order> Coordinator::advance(Instant now) {
+  // If this process was paused, then so were its ears.
+  const Duration elapsed = std::min(now - std::exchange(now_, now), 2 * pulse_interval());
+  if (!ended_) run_clocks(elapsed);
+  for (std::size_t given = ~std::size_t{}; !ended_ && given != orders_.size();) {
+    given = orders_.size();
+    if (attempt_) settle();
+    if (!ended_ && !has_state_) load();
+    for (Replica* joiner : in_phase(Phase::healing)) heal(*joiner);
+    release_sums();
+    if (!ended_) start_and_dismiss();
+    if (!ended_ && has_state_ && !attempt_) go_on();
+  }
+  // Nothing follows the end.
+  const auto last = std::ranges::find(orders_, Act::end, &Order::act);
+  orders_.erase(last == orders_.end() ? (ended_ ? orders_.begin() : last) : last + 1, orders_.end());
+  return std::exchange(orders_, {});
+}
+
+void Coordinator::resize(std::uint32_t replicas) {
+  MONARCH_CHECK(replicas > 0);
+  policy_.replicas = replicas;
+  slots_.resize(std::max<std::size_t>(slots_.size(), replicas));
+  for (Slot& slot : slots_) slot.vacant = false;
+}
+
+void Coordinator::fail(const std::string& reason) { end(reason); }
+
+void Coordinator::died(ReplicaId id) {
+  Replica* replica = find(id);
+  if (replica != nullptr && !replica->all(&Rank::returned)) remove(*replica, true);
+}
+
+void Coordinator::cannot_start(ReplicaId id) {
+  if (Replica* replica = find(id)) {
+    slots_[replica->index].vacant = true;
+    remove(*replica, false);
+  }
+}
+
+void Coordinator::ready(ReplicaId id, std::uint32_t rank, const Job& job) {
+  Replica* replica = find(id);
+  if (replica == nullptr || replica->phase != Phase::starting) return;
+  MONARCH_CHECK(job.stride > 0);
+  if (!job_) job_ = job;
+  if (job.description != job_->description) {
+    return end(text("the replicas train differently: replica ", replica->index, " has ",
+                    job.description, ", but another has ", job_->description));
+  }
+  replica->ranks.at(rank).ready = true;
+  if (!replica->all(&Rank::ready)) return;
+  replica->phase = Phase::ready;
+  replica->clock.reset();
+  longest_start_ = std::max(longest_start_, now_ - replica->started);
+}
+
+void Coordinator::report(ReplicaId id, std::uint32_t rank, const Report& report) {
+  Replica* replica = find(id);
+  if (replica == nullptr || replica->ticket == 0 || report.ticket != replica->ticket) return;
+  replica->ranks.at(rank).report = report;
+  replica->clock.reset();
+  if (replica->phase == Phase::member && report.result == Result::failed) abandon(report.text);
+}
+
+void Coordinator::pulse(ReplicaId id, std::uint32_t rank, const Pulse& pulse, Instant now) {
+  MONARCH_CHECK(rank < policy_.ranks);
+  if (Replica* replica = find(id)) replica->clock.hear(rank, pulse, now + 5 * pulse_interval() / 2);
+}
+
+void Coordinator::left(ReplicaId id, std::uint32_t rank, Step step) {
+  Replica* replica = find(id);
+  if (replica == nullptr || replica->phase == Phase::finishing) return;
+  replica->ranks.at(rank).left = true;
+  replica->step = step;
+  if (replica->phase != Phase::member) {
+    replica->ticket = 0;
+  } else if (step != step_) {  // it was admitted, but left before it had applied the last sum
+    tell(*replica, {.act = Act::dismiss});
+    remove(*replica, false);
+  } else if (attempt_ && attempt_->until > step_) {
+    report(id, rank, {.ticket = replica->ticket, .result = Result::failed});
+  }
+}
+
+void Coordinator::broke(ReplicaId id, std::uint32_t rank) {
+  if (Replica* replica = find(id)) replica->ranks.at(rank).broke = loop_ended_ = true;
+}
+
+void Coordinator::returned(ReplicaId id, std::uint32_t rank) {
+  if (Replica* replica = find(id)) replica->ranks.at(rank).returned = true;
+}
+
+std::vector<ReplicaId> Coordinator::finished() const {
+  std::vector<ReplicaId> ids;
+  for (const auto& [id, replica] : replicas_) {
+    if (replica.phase == Phase::finishing && replica.all(&Rank::returned)) ids.push_back(id);
+  }
+  return ids;
+}
+
+Coordinator::Replica* Coordinator::find(ReplicaId id) {
+  const auto found = replicas_.find(id);
+  return found == replicas_.end() ? nullptr : &found->second;
+}
+
+std::vector<Coordinator::Replica*> Coordinator::in_phase(Phase phase) {
+  std::vector<Replica*> found;
+  for (auto& [id, replica] : replicas_) {
+    if (replica.phase == phase) found.push_back(&replica);
+  }
+  std::ranges::sort(found, {}, [](const Replica* each) { return std::pair(each->index, each->id); });
+  return found;
+}
+
+void Coordinator::tell(const Replica& replica, Order order) {
+  order.replica = replica.id;
+  order.index = replica.index;
+  orders_.push_back(std::move(order));
+}
+
+void Coordinator::ask(Replica& replica, Order order) {
+  order.ticket = replica.ticket = ++last_number_;
+  for (Rank& rank : replica.ranks) rank.report.reset();
+  tell(replica, std::move(order));
+}
+
+void Coordinator::note(Cause cause, const std::string& text) {
+  orders_.push_back({.act = Act::note, .step = step_, .cause = cause, .text = text});
+}
+
+void Coordinator::remove(Replica& replica, bool failed) {
+  const bool held_state = replica.phase >= Phase::member;
+  const bool was_finishing = replica.phase == Phase::finishing;
+  const bool first_loss = held_state && attempt_ && !std::exchange(attempt_->lost_a_member, true);
+  Slot& slot = slots_[replica.index];
+  if (failed) slot.not_before = now_ + backoff(++slot.failures);
+  if (saver_ == replica.id) {
+    saver_ = 0;
+    saving_ = saved_;
+    save_due_ = now_;
+  }
+  close_feed(replica);
+  replicas_.erase(ReplicaId{replica.id});
+  if (!held_state) return;
+
+  abandon("");
+  const bool total_loss = in_phase(was_finishing ? Phase::finishing : Phase::member).empty();
+  if (total_loss) {
+    has_state_ = finishing_ = false;
+    if (step_ > 0 && (!policy_.checkpoints || stop_requested_)) {
+      return end(text("every replica was lost at step ", step_,
+                      policy_.checkpoints ? "" : ", and there is no checkpoint_dir"));
+    }
+  }
+  if (failed && (first_loss || (total_loss && !attempt_))) set_back();
+}
+
+void Coordinator::evict(Replica& replica, Cause cause, const std::string& text) {
+  tell(replica, {.act = Act::evict, .step = step_, .cause = cause, .text = text});
+  remove(replica, true);
+}
+
+void Coordinator::set_back() {
+  if (++setbacks_ > policy_.max_restarts)
+    end(text("the run failed ", setbacks_, " times without getting past step ", furthest_));
+}
+
+void Coordinator::run_clocks(Duration elapsed) {
+  const bool has_members = !in_phase(Phase::member).empty();
+  const bool any_waits = std::ranges::any_of(replicas_, [&](const auto& entry) {
+    const Replica& replica = entry.second;
+    return replica.phase == (has_members ? Phase::member : Phase::ready) &&
+           !replica.any(&Rank::left) && replica.clock.is_waiting(now_);
+  });
+  std::vector<Replica*> stalled;
+  for (auto& [id, replica] : replicas_) {
+    const bool has_left = replica.any(&Rank::left);
+    const bool is_missed = has_members && replica.phase < Phase::member && !has_left;
+    Duration allowance = policy_.progress_timeout;
+    if (!replica.seasoned || has_left) allowance = std::max(allowance, policy_.startup_timeout);
+    if (replica.phase == Phase::starting)
+      allowance = std::max(allowance, kStartupMargin * longest_start_);
+    if (replica.phase == Phase::finishing || replica.clock.is_waiting(now_)) {
+      replica.clock.reset();
+    } else if ((any_waits || is_missed) && replica.clock.run(elapsed, allowance)) {
+      stalled.push_back(&replica);
+    }
+  }
+  for (Replica* replica : stalled) {
+    const double seconds = std::floor(10 * in_seconds(replica->clock.stalled())) / 10;
+    evict(*replica, Cause::stalled, text("made no progress for ", seconds, " s"));
+  }
+}
+
+void Coordinator::start_and_dismiss() {
+  const auto members = in_phase(Phase::member);
+  const bool can_shrink = !attempt_ && !members.empty() && members[0]->index < policy_.replicas;
+  std::vector<bool> taken(slots_.size());
+  for (auto entry = replicas_.begin(); entry != replicas_.end();) {
+    Replica& replica = (entry++)->second;
+    const bool is_extra = replica.index >= policy_.replicas;
+    const bool is_stranded = replica.any(&Rank::broke) && !has_caught_up(replica);
+    if (replica.phase < Phase::member ? is_extra || is_stranded || stop_requested_ || finishing_
+                                      : is_extra && can_shrink) {
+      tell(replica, {.act = Act::dismiss});
+      remove(replica, false);
+    } else {
+      taken[replica.index] = true;
+    }
+  }
+  if (stop_requested_ && !has_state_)
+    return end(step_ > 0 ? text("every replica was lost at step ", step_) : "");
+  if (stop_requested_ || finishing_) return;
+
+  for (std::uint32_t index = 0; index < policy_.replicas; ++index) {
+    const Slot& slot = slots_[index];
+    if (gathering_ && slot.failures > policy_.max_restarts)
+      return end(text("replica ", index, " failed ", slot.failures, " times before the first step"));
+    if (taken[index] || slot.vacant || now_ < slot.not_before) continue;
+    const ReplicaId id = ++last_number_;
+    const Replica made{id, index, now_, std::vector<Rank>(policy_.ranks),
+                       ProgressClock(policy_.ranks)};
+    tell(replicas_.emplace(id, made).first->second, {.act = Act::start});
+  }
+  if (!has_state_ && !expects_more()) end("no replica can be started");
+}
+
+bool Coordinator::expects_more() const {
+  std::vector<bool> settled(slots_.size());
+  for (const auto& [id, replica] : replicas_) {
+    if (replica.phase >= Phase::member) settled[replica.index] = true;
+  }
+  for (std::uint32_t index = 0; index < policy_.replicas && !stop_requested_; ++index) {
+    const Slot& slot = slots_[index];
+    if (!settled[index] && !slot.vacant && slot.failures <= policy_.max_restarts) return true;
+  }
+  return false;
+}
+
+void Coordinator::end(const std::string& error) {
+  if (!std::exchange(ended_, true)) orders_.push_back({.act = Act::end, .step = step_, .text = error});
+}
+
+}  // namespace monarch::quorum

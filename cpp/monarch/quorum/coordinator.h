@@ -1,0 +1,188 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "monarch/quorum/messages.h"
+#include "monarch/quorum/progress_clock.h"
+
+namespace monarch::quorum {
+
+struct Policy {
+  std::uint32_t replicas = 1;
+  std::uint32_t ranks = 1;  // of each replica
+  Duration progress_timeout = std::chrono::seconds(60);
+  Duration startup_timeout = std::chrono::minutes(10);  // also for healing and the first step
+  std::uint32_t max_restarts = 5;                       // setbacks with no new step between them
+  bool skip_non_finite = false;
+  bool checkpoints = false;
+  Step checkpoint_every = 0;  // if 0, by `checkpoint_interval`
+  Duration checkpoint_interval = std::chrono::minutes(5);
+};
+
+/// Decides who trains, who heals from whom, and whether a step counts. It has no clock and does no
+/// I/O: tell it what has happened, and then carry out what `advance` returns. One thread.
+///
+/// The *members* are the replicas that hold the current state. They make one *attempt* at a time,
+/// which commits only if every rank of every one of them reports success while all are still
+/// members. Whatever a replica says after it has been removed is ignored.
+class Coordinator {
+ public:
+  explicit Coordinator(const Policy& policy);
+
+  /// Call it after any of the others, and at least once in each `pulse_interval`.
+  std::vector<Order> advance(Instant now);
+  Duration pulse_interval() const;
+
+  // From the user.
+  void resize(std::uint32_t replicas);
+  void stop() { stop_requested_ = true; }
+  void fail(const std::string& reason);
+
+  // From the program that runs the replicas.
+  void died(ReplicaId id);
+  /// There is no host to start it on. Its index stays empty until the next `resize`.
+  void cannot_start(ReplicaId id);
+
+  // From ranks.
+  void ready(ReplicaId id, std::uint32_t rank, const Job& job);
+  void report(ReplicaId id, std::uint32_t rank, const Report& report);
+  void pulse(ReplicaId id, std::uint32_t rank, const Pulse& pulse, Instant now);
+  /// `error` is empty if the checkpoint is whole.
+  void saved(ReplicaId id, const std::string& error);
+  /// It has left its loop early, with the state at `step`: by a `break`, if `broke` follows, or
+  /// else by an exception. Until that is known, the others wait.
+  void left(ReplicaId id, std::uint32_t rank, Step step);
+  void broke(ReplicaId id, std::uint32_t rank);
+  /// After `finish`.
+  void returned(ReplicaId id, std::uint32_t rank);
+
+  Step step() const { return step_; }
+  /// Those that have left the loop with the final state, and returned.
+  std::vector<ReplicaId> finished() const;
+
+ private:
+  enum class Phase : std::uint8_t { starting, ready, loading, healing, member, finishing };
+
+  struct Rank {
+    bool ready = false;
+    bool left = false;
+    bool broke = false;
+    bool returned = false;
+    std::optional<Report> report;
+  };
+
+  struct Replica {
+    ReplicaId id;
+    std::uint32_t index;
+    Instant started;
+    std::vector<Rank> ranks;
+    ProgressClock clock;
+    Phase phase = Phase::starting;
+    Step step = 0;             // of its state, until it is a member
+    std::uint64_t ticket = 0;  // of the order that it has yet to answer, or whose verdict is open
+    bool seasoned = false;     // it has been through an attempt
+    std::uint64_t serves = 0;  // the scope in which it publishes
+    Step released = kAllSteps;
+    // While it heals:
+    std::uint64_t feed = 0;  // the scope that it fetches from
+    bool has_state = false;
+    bool awaited = false;
+    Step gap_least = kAllSteps;
+    std::uint32_t commits_without_gain = 0;
+    std::uint32_t failed_fetches = 0;
+
+    bool any(bool Rank::* flag) const;
+    bool all(bool Rank::* flag) const;
+    bool has_answered() const;
+    /// The first report with that result.
+    const Report* find(Result result) const;
+    bool is_unwinding() const;
+  };
+
+  struct Slot {
+    std::uint32_t failures = 0;  // since it last took part in a commit
+    Instant not_before;
+    bool vacant = false;
+  };
+
+  struct Attempt {
+    Step until = 0;  // `step_`, if it is only an audit
+    bool audits = false;
+    bool abandoned = false;
+    bool lost_a_member = false;
+    std::string failure;
+  };
+
+  // coordinator.cc: the replicas' lives.
+  Replica* find(ReplicaId id);
+  std::vector<Replica*> in_phase(Phase phase);
+  void tell(const Replica& replica, Order order);
+  void ask(Replica& replica, Order order);
+  void note(Cause cause, const std::string& text);
+  void remove(Replica& replica, bool failed);
+  void evict(Replica& replica, Cause cause, const std::string& text);
+  void set_back();
+  void run_clocks(Duration elapsed);
+  void start_and_dismiss();
+  bool expects_more() const;
+  void end(const std::string& error);
+
+  // healing.cc: how a replica becomes a member.
+  void load();
+  void heal(Replica& joiner);
+  bool has_caught_up(const Replica& joiner) const;
+  void admit();
+  void close_feed(Replica& source);
+  void release_sums();
+  void judge_gaps();
+
+  // attempts.cc: what the members do.
+  void go_on();
+  void begin(Step until);
+  void abandon(const std::string& failure);
+  void settle();
+  bool passes_audit();
+  Act judge(const Attempt& attempt);
+  void commit(Step until);
+  bool is_save_due(Step step) const;
+  void save();
+  void wind_up();
+  Step next(Step step) const { return std::min(step + job_->stride, job_->total); }
+
+  Policy policy_;
+  std::optional<Job> job_;
+  std::map<ReplicaId, Replica> replicas_;
+  std::vector<Slot> slots_;
+  std::vector<Order> orders_;
+  std::uint64_t last_number_ = 0;  // of ids, tickets and scopes alike
+  Instant now_;
+  Duration longest_start_{};
+
+  Step step_ = 0;
+  Step furthest_ = 0;
+  std::uint32_t setbacks_ = 0;
+  std::uint32_t divergences_ = 0;
+  bool has_state_ = false;  // somebody holds that of `step_`
+  bool gathering_ = true;   // the first attempt waits for all replicas
+  bool stop_requested_ = false;
+  bool loop_ended_ = false;  // early, by a `break`
+  bool finishing_ = false;
+  bool ended_ = false;
+
+  std::optional<Attempt> attempt_;
+  std::uint64_t roster_ = 0;  // the scope in which the members meet; 0 if they must meet anew
+  bool careful_ = false;
+  Step audited_ = kAllSteps;  // the step at which the present members last agreed
+  Instant audit_due_;
+
+  ReplicaId saver_ = 0;
+  Step saving_ = 0;  // the last step that was tried
+  Step saved_ = 0;
+  Instant save_due_;
+  bool save_wanted_ = false;
+};
+
+}  // namespace monarch::quorum

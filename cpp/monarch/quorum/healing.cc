@@ -1,0 +1,134 @@
+#include "monarch/base/error.h"
+#include "monarch/quorum/coordinator.h"
+
+namespace monarch::quorum {
+namespace {
+
+// The others wait for a joiner that has come no closer in so many commits.
+constexpr std::uint32_t kCommitsWithoutGainMax = 4;
+
+}  // namespace
+
+void Coordinator::load() {
+  const auto loaders = in_phase(Phase::loading);
+  if (loaders.empty()) {
+    const auto ready = in_phase(Phase::ready);
+    const auto able = std::ranges::find_if(ready, [](Replica* r) { return !r->any(&Rank::left); });
+    if (able == ready.end() || attempt_) return;
+    (*able)->phase = Phase::loading;
+    return ask(**able, {.act = Act::load});
+  }
+  Replica& loader = *loaders[0];
+  if (!loader.has_answered()) return;
+  const Step found = loader.ranks[0].report->step;
+  if (found == 0 && step_ > 0)
+    return end(text("every replica was lost at step ", step_, ", before the first checkpoint"));
+  loader.phase = Phase::member;
+  loader.ticket = 0;
+  has_state_ = true;
+  step_ = saved_ = saving_ = found;
+  furthest_ = std::max(furthest_, found);
+  save_due_ = now_ + policy_.checkpoint_interval;
+  careful_ = save_wanted_ = false;
+  audited_ = kAllSteps;
+  orders_.push_back({.act = Act::rewound, .step = found});
+}
+
+void Coordinator::heal(Replica& joiner) {
+  if (joiner.has_answered()) {
+    joiner.ticket = 0;
+    const Report* failure = joiner.find(Result::failed);
+    if (joiner.has_state) tell(joiner, {.act = failure != nullptr ? Act::retry : Act::commit});
+    if (failure == nullptr) {
+      if (std::exchange(joiner.has_state, true)) joiner.step = next(joiner.step);
+    } else if (++joiner.failed_fetches > policy_.max_restarts) {
+      return evict(joiner, Cause::link, "could not fetch its state: " + failure->text);
+    } else {
+      joiner.feed = 0;
+    }
+  }
+  if (joiner.ticket != 0) return;
+  if (joiner.feed == 0) {
+    joiner.phase = Phase::ready;
+  } else if (joiner.step < step_ && !joiner.any(&Rank::left)) {
+    ask(joiner,
+        {.act = Act::replay, .scope = joiner.feed, .step = joiner.step, .until = next(joiner.step)});
+  }
+}
+
+bool Coordinator::has_caught_up(const Replica& joiner) const {
+  return joiner.feed != 0 && joiner.has_state && joiner.ticket == 0 && joiner.step == step_;
+}
+
+void Coordinator::admit() {
+  for (Replica* joiner : in_phase(Phase::healing)) {
+    if (!has_caught_up(*joiner)) continue;
+    joiner->phase = Phase::member;
+    joiner->feed = 0;
+    audited_ = kAllSteps;
+    abandon("");
+  }
+  release_sums();
+
+  auto sources = in_phase(Phase::member);
+  std::erase_if(sources, [](const Replica* source) { return source->serves != 0; });
+  std::size_t turn = 0;
+  for (Replica* joiner : in_phase(Phase::ready)) {
+    if (sources.empty() || joiner->any(&Rank::left)) continue;
+    // The last ones first, since the leader may have other duties.
+    Replica& source = *sources[sources.size() - 1 - turn++ % sources.size()];
+    if (source.serves == 0) {
+      source.serves = ++last_number_;
+      source.released = kAllSteps;
+      tell(source, {.act = Act::serve, .scope = source.serves, .step = step_});
+    }
+    joiner->phase = Phase::healing;
+    joiner->feed = source.serves;
+    joiner->step = step_;
+    joiner->has_state = joiner->awaited = false;
+    joiner->gap_least = kAllSteps;
+    joiner->commits_without_gain = 0;
+    ask(*joiner, {.act = Act::fetch, .scope = source.serves, .step = step_});
+  }
+}
+
+void Coordinator::close_feed(Replica& source) {
+  const std::uint64_t scope = std::exchange(source.serves, 0);
+  if (scope == 0) return;
+  orders_.push_back({.act = Act::close, .scope = scope});
+  for (auto& [id, joiner] : replicas_) {
+    if (joiner.feed == scope) joiner.feed = 0;
+  }
+}
+
+void Coordinator::release_sums() {
+  for (auto& [id, source] : replicas_) {
+    if (source.serves == 0) continue;
+    Step needed = kAllSteps;
+    bool needs_state = false;
+    for (const auto& [other, joiner] : replicas_) {
+      if (joiner.feed != source.serves) continue;
+      needed = std::min(needed, joiner.step);
+      needs_state = needs_state || !joiner.has_state;
+    }
+    if (needs_state || (needed == source.released && needed != kAllSteps)) continue;
+    source.released = needed;
+    tell(source, {.act = Act::release, .scope = source.serves, .step = needed});
+    if (needed == kAllSteps) close_feed(source);
+  }
+}
+
+void Coordinator::judge_gaps() {
+  for (Replica* joiner : in_phase(Phase::healing)) {
+    const Step gap = (step_ - joiner->step + job_->stride - 1) / job_->stride;
+    if (joiner->has_state) {
+      joiner->commits_without_gain = gap < joiner->gap_least ? 0 : joiner->commits_without_gain + 1;
+      joiner->gap_least = std::min(joiner->gap_least, gap);
+    }
+    // With one sum to go, waiting for it here costs no more than waiting in the next commit would.
+    joiner->awaited = gap >= job_->backlog_max || (joiner->has_state && gap <= 1) ||
+                      joiner->commits_without_gain >= kCommitsWithoutGainMax;
+  }
+}
+
+}  // namespace monarch::quorum

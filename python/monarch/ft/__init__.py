@@ -1,0 +1,36 @@
+"""Training that survives failures, and ends with the weights that it would have had without them."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from monarch.ft._options import DiLoCo, LocalSGD
+from monarch.ft._results import Failure, Record, Result, TrainingError
+from monarch.ft._run import Run, run, start
+
+if TYPE_CHECKING:
+    from monarch.ft._replica import Replica
+    from monarch.ft._step import Part, Step
+
+__all__ = [
+    "DiLoCo",
+    "Failure",
+    "LocalSGD",
+    "Part",
+    "Record",
+    "Replica",
+    "Result",
+    "Run",
+    "Step",
+    "TrainingError",
+    "run",
+    "start",
+]
+
+# These import torch, which the process that supervises the replicas does without.
+_LAZY = {"Replica": "_replica", "Step": "_step", "Part": "_step"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -1,0 +1,89 @@
+"""The controller's account of a run, made from the supervisor's news."""
+
+import pickle
+import sys
+import threading
+from typing import Any
+
+from monarch.ft._results import Failure, Kind, Record, Result, TrainingError
+
+
+class Journal:
+    """Whoever reads or writes it holds `changed`."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.step = 0
+        self.members: list[int] = []
+        self.procs: dict[int, list[Any]] = {}
+        self.records: list[Record] = []
+        self.failures: list[Failure] = []
+        self.values: dict[int, Any] = {}  # by the replica's id
+        self.outcome: Result | TrainingError | None = None
+        self._committed_at: float | None = None
+        self._last_loss: Failure | None = None
+        self._pauses: list[Failure] = []
+        self._absences: list[tuple[Failure, float]] = []
+        self._causes_shown: set[str] = set()
+
+    def started(self, index: int, procs: list[Any]) -> None:
+        self.procs[index] = procs
+
+    def gone(self, index: int) -> None:
+        self.procs.pop(index, None)
+
+    def homeless(self, index: int) -> None:
+        _say(f"no host is left for replica {index}, so the others take its samples")
+
+    def recorded(self, index: int, rank: int, records: list[tuple[int, bytes]]) -> None:
+        self.records += (Record(step, index, rank, pickle.loads(data)) for step, data in records)
+
+    def committed(self, until: int, members: list[int], now: float) -> None:
+        self.step, self.members = until, members
+        if self._committed_at is not None:
+            for failure in self._pauses:
+                failure.pause_seconds = now - self._committed_at
+        for failure, since in self._absences:
+            if failure.replica in members:
+                failure.recovery_seconds = now - since
+        self._absences = [each for each in self._absences if each[0].recovery_seconds is None]
+        self._pauses, self._committed_at, self._last_loss = [], now, None
+
+    def failed(self, kind: Kind, index: int | None, step: int, cause: str, when: float) -> None:
+        failure = Failure(kind, index, step, cause)
+        self.failures.append(failure)
+        self._pauses.append(failure)
+        if index is not None:
+            self._absences.append((failure, when))
+            self._last_loss = failure
+        if kind == "link":
+            self._last_loss = self._last_loss or failure
+        is_old = cause in self._causes_shown and kind == "raised"
+        self._causes_shown.add(cause)
+        _say(f"replica {index} failed at step {step} in the same way" if is_old else str(failure))
+
+    def rewound(self, step: int) -> None:
+        if self.failures:
+            self.failures[-1].lost_steps += max(self.step - step, 0)
+        if step:
+            _say(f"going on from the checkpoint of step {step}")
+        self.records = [record for record in self.records if record.step < step]
+        self.step = step
+
+    def ended(self, step: int, finished: list[tuple[int, int]], error: str) -> None:
+        """`finished` has the index and the id of each."""
+        if self.outcome is not None:
+            return
+        finished = sorted(finished)
+        values, indices = [self.values[id] for _, id in finished], [index for index, _ in finished]
+        self.records.sort(key=lambda record: (record.step, record.replica, record.rank))
+        self.outcome = Result(values, indices, step, self.failures, self.records)
+        self.values, self.procs = {}, {}
+        if error:
+            if self._last_loss:
+                error += f"\nThe last failure: {self._last_loss}"
+            self.outcome = TrainingError(error, self.outcome)
+
+
+def _say(text: str) -> None:
+    print(f"monarch.ft: {text}", file=sys.stderr, flush=True)

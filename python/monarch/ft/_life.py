@@ -1,0 +1,69 @@
+"""The procs of one replica, from their start until they are gone."""
+
+import asyncio
+import contextlib
+import random
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from monarch.actor import Actor, ActorError, Port, ProcMesh, SupervisionError, _process, endpoint
+from monarch.actor._pickling import Sealed
+from monarch.ft._options import Options
+from monarch.ft._placement import Seats
+from monarch.ft._protocol import Birth
+
+_PRELOAD = ["torch", "monarch.ft._rank"]
+
+
+class Trainer(Actor):
+    @endpoint
+    def train(self, birth: Birth, function: Sealed) -> None:
+        from monarch.ft import _rank
+
+        _rank.main(birth, function)
+
+
+class Life:
+    def __init__(self, index: int, ranks: int) -> None:
+        self.index = index
+        self.procs: list[ProcMesh] = []
+        self.ports: dict[int, tuple[Port[Any], Port[Any]]] = {}  # by rank: orders, and alarms
+        self.records: list[list[tuple[int, bytes]]] = [[] for _ in range(ranks)]  # not committed
+        self.death: asyncio.Future[str] = asyncio.Future()
+        self._seats: Seats = []
+        self._calls: list[asyncio.Future[Any]] = []
+
+    def start(
+        self, seats: Seats, options: Options, function: Sealed, birth: Callable[..., Birth]
+    ) -> None:
+        self._seats = seats
+        seed, count = random.getrandbits(63), options.procs_per_host
+        for number, (host, seat) in enumerate(seats):
+            name = f"replica{self.index}" + (f".{number}" if len(seats) > 1 else "")
+            per_host = {"ranks": count} if count > 1 else None
+            procs = host.mesh.spawn_procs(per_host, name=name, preload=[*_PRELOAD, *options.preload])
+            self.procs.append(procs)
+            own = birth(seed=seed, first_rank=number * count, first_gpu=seat * count)
+            self._calls.append(procs.spawn(name, Trainer).train.call(own, function).as_asyncio())
+            self._calls[-1].add_done_callback(self._notice_death)
+
+    def _notice_death(self, call: asyncio.Future[Any]) -> None:
+        if not call.cancelled() and (error := call.exception()) and not self.death.done():
+            self.death.set_result(str(error))
+
+    def kill(self) -> None:
+        for procs in self.procs:
+            _process.current().runtime.signal_procs(procs._members.procs(), signal.SIGKILL)
+
+    async def clear_away(self) -> None:
+        """Afterwards its GPUs are free, and it is known whether its hosts are lost."""
+        for stopping in [procs.stop() for procs in self.procs]:
+            with contextlib.suppress(ActorError, SupervisionError):
+                await stopping
+        for host, seat in self._seats:
+            try:
+                await host.mesh.initialized
+            except SupervisionError:
+                host.is_lost = True
+            host.taken.remove(seat)

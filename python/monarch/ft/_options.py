@@ -1,0 +1,119 @@
+"""What the user chooses, checked."""
+
+import math
+import operator
+import os
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+from monarch.actor import HostMesh
+
+REPLICAS_MAX = 4096
+
+
+class Refusal(ValueError):
+    """A mistake in the script. No restart would cure it, so it ends the run at once."""
+
+
+def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
+        raise Refusal(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+    return operator.index(value)
+
+
+def positive(name: str, value: Any, least: float = 0.0) -> float:
+    if not isinstance(value, int | float) or not (value > 0 and value >= least):
+        bound = f"from {least}" if least else "above 0"
+        raise Refusal(f"{name} must be a number {bound}, not {value!r}")
+    return value
+
+
+@dataclass(frozen=True)
+class DiLoCo:
+    """Replicas train alone for `every` steps. Nesterov SGD then applies their average change."""
+
+    every: int
+    lr: float = 0.7
+    momentum: float = 0.9
+
+    def __post_init__(self) -> None:
+        whole("every", self.every)
+        positive("lr", self.lr)
+        if not 0 <= self.momentum < 1:
+            raise Refusal(f"momentum must be from 0 to below 1, not {self.momentum!r}")
+
+
+class LocalSGD(DiLoCo):
+    """Replicas train alone for `every` steps, and then average their parameters."""
+
+    def __init__(self, every: int) -> None:
+        super().__init__(every, lr=1.0, momentum=0.0)
+
+
+@dataclass
+class Options:
+    """The arguments of `run` and `start`."""
+
+    replicas: int
+    _: KW_ONLY
+    hosts: HostMesh | None = None
+    hosts_per_replica: int = 1
+    per_host: Mapping[str, int] | None = None
+    spares: HostMesh | int = 0
+    preload: Sequence[str] = ()
+    progress_timeout: float = 60
+    startup_timeout: float | None = None
+    max_restarts: int = 5
+    non_finite: Literal["raise", "skip"] = "raise"
+    checkpoint_dir: str | os.PathLike[str] | None = None
+    checkpoint_every: int | None = None
+    keep: int = 3
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex, init=False)
+
+    def __post_init__(self) -> None:
+        whole("replicas", self.replicas, most=REPLICAS_MAX)
+        whole("max_restarts", self.max_restarts, 0, 2**31)
+        whole("keep", self.keep)
+        positive("progress_timeout", self.progress_timeout, 0.1)
+        if self.startup_timeout is None:
+            self.startup_timeout = 10 * self.progress_timeout
+        positive("startup_timeout", self.startup_timeout, self.progress_timeout)
+        if self.non_finite not in ("raise", "skip"):
+            raise Refusal(f'non_finite must be "raise" or "skip", not {self.non_finite!r}')
+        if isinstance(self.preload, str):
+            raise Refusal(f"preload takes a list of modules, such as [{self.preload!r}]")
+        if self.checkpoint_dir is not None:
+            if not os.fspath(self.checkpoint_dir):
+                raise Refusal("checkpoint_dir is empty: give a folder, or None")
+            self.checkpoint_dir = os.path.abspath(os.path.expanduser(self.checkpoint_dir))
+        if self.checkpoint_every is not None:
+            whole("checkpoint_every", self.checkpoint_every)
+            if self.checkpoint_dir is None:
+                raise Refusal("checkpoint_every needs a checkpoint_dir")
+        self._check_hosts()
+
+    def _check_hosts(self) -> None:
+        if not isinstance(self.hosts, HostMesh | None):
+            raise Refusal(f"hosts must be a HostMesh, not {self.hosts!r}")
+        if not isinstance(self.per_host, Mapping | None):
+            raise Refusal(f'per_host maps labels to sizes, like {{"gpus": 8}}: {self.per_host!r}')
+        for label, size in (self.per_host or {}).items():
+            whole(f"per_host[{label!r}]", size)
+        whole("the number of procs on a host", self.procs_per_host, most=1024)
+        count = 1 if self.hosts is None else len(self.hosts)
+        if not isinstance(self.spares, HostMesh):
+            count -= whole("spares, as a part of hosts,", self.spares, 0, count - 1)
+        if whole("hosts_per_replica", self.hosts_per_replica) > count:
+            raise Refusal(
+                f"hosts_per_replica is {self.hosts_per_replica}, but without spares there are {count}"
+            )
+
+    @property
+    def procs_per_host(self) -> int:
+        return math.prod((self.per_host or {}).values())
+
+    @property
+    def ranks(self) -> int:
+        return self.hosts_per_replica * self.procs_per_host

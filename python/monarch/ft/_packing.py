@@ -1,0 +1,109 @@
+"""Copies a nest of tensors and other values into one block of CPU memory, and back."""
+
+import io
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+_ALIGNMENT = 64
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def shaped_like(model: Tensor, shard: Tensor) -> Tensor:
+    """`shard`, as this rank's part of a tensor that is laid out as `model` is."""
+    return DTensor(shard, model._spec, requires_grad=False) if isinstance(model, DTensor) else shard
+
+
+def strides_like(tensor: Tensor) -> tuple[int, ...]:
+    """Without gaps, and in the same order: fused optimizers count on that."""
+    return torch.empty_like(tensor, device="meta").stride()
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is a tensor that has nothing but its elements, or a DTensor of one."""
+    if not isinstance(value, Tensor):
+        return False
+    shard = local(value)
+    is_dense = shard.layout is torch.strided and not shard.is_quantized
+    return is_dense and type(shard) in (Tensor, torch.nn.Parameter)
+
+
+def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(tree, Mapping | list | tuple):
+        for key, branch in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from leaves(branch, f"{path}.{key}" if path else str(key))
+    else:
+        yield path, tree
+
+
+def dumps(tree: Any, stand_in: Callable[[Any], Any]) -> bytes:
+    """A pickle, with `stand_in(value)` in the place of each value for which that is not None."""
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        persistent_id = staticmethod(stand_in)
+
+    Pickler(file := io.BytesIO()).dump(tree)
+    return file.getvalue()
+
+
+def loads(data: bytes, look_up: Callable[[Any], Any]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        persistent_load = staticmethod(look_up)
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
+@dataclass
+class Packed:
+    skeleton: bytes
+    block: Tensor
+
+    @classmethod
+    def of(cls, tree: Any) -> "Packed":
+        copies: list[tuple[tuple[Any, ...], Tensor]] = []
+        size = 0
+
+        def stand_in(value: Any) -> Any:
+            nonlocal size
+            if not is_plain(value):
+                return None
+            shard = local(value).detach()
+            place = size, shard.dtype, tuple(shard.shape), strides_like(shard)
+            size += -(-shard.nbytes // _ALIGNMENT) * _ALIGNMENT
+            copies.append((place, shard))
+            return place, shard.is_cpu, value._spec if isinstance(value, DTensor) else None
+
+        skeleton = dumps(tree, stand_in)
+        packed = cls(skeleton, new_block(max(size, _ALIGNMENT)))
+        for place, shard in copies:
+            packed._view(*place).copy_(shard)
+        return packed
+
+    def open(self, gpu: torch.device | None = None) -> Any:
+        """Its tensors are views of the block. With `gpu` they are copies, and those that came
+        from a GPU go there."""
+
+        def look_up(stand_in: Any) -> Tensor:
+            place, was_on_cpu, spec = stand_in
+            shard = self._view(*place)
+            if gpu is not None:
+                shard = shard.to("cpu" if was_on_cpu else gpu, copy=True)
+            return shard if spec is None else DTensor(shard, spec, requires_grad=False)
+
+        return loads(self.skeleton, look_up)
+
+    def _view(self, offset: int, dtype: torch.dtype, shape: Any, strides: Any) -> Tensor:
+        return self.block.view(dtype).as_strided(shape, strides, offset // dtype.itemsize)
+
+
+def new_block(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")

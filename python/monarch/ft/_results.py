@@ -1,0 +1,62 @@
+"""What a run tells its controller."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Kind = Literal["died", "raised", "stalled", "diverged", "link", "non_finite", "checkpoint"]
+
+
+@dataclass(frozen=True)
+class Record:
+    """One call of `step.record`, in a step that was committed."""
+
+    step: int
+    replica: int
+    rank: int
+    values: dict[str, Any]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name]
+
+
+@dataclass
+class Failure:
+    kind: Kind
+    replica: int | None
+    step: int
+    cause: str
+    #: From the commit before it to the commit after it, if both have been.
+    pause_seconds: float | None = None
+    #: Until the replica took part in a commit again, if it has.
+    recovery_seconds: float | None = None
+    #: Committed steps that had to be done again from a checkpoint.
+    lost_steps: int = 0
+
+    def __str__(self) -> str:
+        if self.replica is None:
+            return self.cause
+        return f"replica {self.replica} failed at step {self.step}: {self.cause}"
+
+
+@dataclass(repr=False)
+class Result:
+    #: What each replica that finished returned, in the order of `replicas`, their indices.
+    values: list[Any]
+    replicas: list[int]
+    steps: int
+    failures: list[Failure]
+    records: list[Record]
+
+    def __repr__(self) -> str:
+        return (
+            f"<Result of {self.steps} steps: replicas {self.replicas} finished, "
+            f"{len(self.failures)} failures>"
+        )
+
+
+class TrainingError(RuntimeError):
+    """The run could not go on. `result` has what it had done."""
+
+    def __init__(self, message: str, result: Result | None = None) -> None:
+        super().__init__(message)
+        self.result = result

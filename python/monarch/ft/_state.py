@@ -1,0 +1,168 @@
+"""All that a replica must have in common with the others: how to copy, compare and restore it."""
+
+import time
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from monarch.ft._buffers import Buffers
+from monarch.ft._options import Refusal
+from monarch.ft._packing import Packed, is_plain, leaves, local
+
+#: What belongs to the user's objects, but is in no `state_dict`.
+EXTRAS = "monarch_extras"
+#: The same, for what a checkpoint must not hold, and what may differ.
+TRANSIENT = "monarch_transient"
+
+Snapshot = dict[str, Packed]
+
+
+class State:
+    def __init__(self, objects: Mapping[str, Any], device: torch.device) -> None:
+        for name, each in objects.items():
+            if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
+                raise Refusal(
+                    f"steps() has no option {name!r}, and cannot keep a {type(each).__name__} as "
+                    "state: that needs state_dict() and load_state_dict()"
+                )
+        self.objects = {name: getattr(each, "_orig_mod", each) for name, each in objects.items()}
+        self.modules = {n: each for n, each in self.objects.items() if isinstance(each, nn.Module)}
+        self.buffers = Buffers(self.modules, device)
+        self._device = device
+        self._names: dict[Tensor, str] = {}
+        for root, module in self.modules.items():
+            for name, parameter in module.named_parameters(prefix="" if root == "model" else root):
+                self._names.setdefault(parameter, name)
+        self._loose: dict[str, Tensor] = {}
+        for name, each in self.objects.items():
+            for number, parameter in enumerate(_parameters_of(each)):
+                if parameter not in self._names:
+                    self._names[parameter] = f"{name}.{number}"
+                    self._loose[f"{name}.{number}"] = parameter
+        self.parameters = {name: parameter for parameter, name in self._names.items()}
+        self._trained_at_first = {name: p.requires_grad for name, p in self.parameters.items()}
+        self._frozen: Snapshot | None = None
+
+    def trees(self) -> dict[str, Any]:
+        """Each object's `state_dict`, with nothing copied."""
+        if self._frozen is not None:
+            return {name: packed.open() for name, packed in self._frozen.items()}
+        trees = {name: self._tree(each) for name, each in self.objects.items()}
+        now = {name: parameter.requires_grad for name, parameter in self.parameters.items()}
+        switched = {name: flag for name, flag in now.items() if flag != self._trained_at_first[name]}
+        trees[EXTRAS] = {"parameters": dict(self._loose), "requires_grad": switched}
+        trees[TRANSIENT] = self.buffers.unsaved()
+        return trees
+
+    def snapshot(self) -> Snapshot:
+        return self._frozen or {name: Packed.of(tree) for name, tree in self.trees().items()}
+
+    def freeze(self) -> None:
+        """From now on, what the user does to the objects no longer counts."""
+        self._frozen = self.snapshot()
+
+    def restore(self, snapshot: Snapshot) -> None:
+        trees = {}
+        for name, packed in snapshot.items():
+            if name in self.modules:
+                trees[name] = packed.open()
+            elif isinstance(self.objects.get(name), Optimizer):
+                trees[name] = packed.open(torch.device("cpu"))
+            else:
+                trees[name] = packed.open(self._device)
+        self.load(trees)
+
+    def load(self, trees: Mapping[str, Any]) -> None:
+        for name, each in self.objects.items():
+            if isinstance(each, Optimizer):
+                self._load_optimizer(each, trees[name])
+            else:
+                each.load_state_dict(trees[name])
+        with torch.no_grad():
+            for name, value in trees[EXTRAS]["parameters"].items():
+                local(self._loose[name]).copy_(local(value))
+        for name, flag in (self._trained_at_first | trees[EXTRAS]["requires_grad"]).items():
+            self.parameters[name].requires_grad_(flag)
+        self.buffers.set(trees.get(TRANSIENT, {}))
+
+    def digest(self, only_trained: bool) -> tuple[str, float]:
+        """A checksum of each object, and the seconds that it took."""
+        began, trees = time.monotonic(), self.trees()
+        del trees[TRANSIENT]
+        if only_trained:
+            trees = {name: trees[name] for name in trees if name in ("model", "outer", EXTRAS)}
+        text = " ".join(f"{name}={_checksum(tree):08x}" for name, tree in trees.items())
+        return text, time.monotonic() - began
+
+    def _tree(self, each: Any) -> Any:
+        """An optimizer's has names in the place of numbers, which depend on the layout."""
+        tree = each.state_dict()
+        if not isinstance(each, Optimizer) or not _is_usual(tree):
+            return tree
+        strangers = [p for p in _parameters_of(each) if p not in self._names]
+        if strangers:
+            raise Refusal("the optimizer has got a parameter that steps() was not given at first")
+        return _relabel(tree, dict(enumerate(self._names[p] for p in _parameters_of(each))))
+
+    def _load_optimizer(self, optimizer: Optimizer, tree: Any) -> None:
+        if not _is_usual(tree):
+            return optimizer.load_state_dict(tree)
+        names = [self._names[parameter] for parameter in _parameters_of(optimizer)]
+        stored = [name for group in tree["param_groups"] for name in group["params"]]
+        if sorted(stored) != sorted(names):
+            different = sorted({*stored} ^ {*names})[:5]
+            raise Refusal(f"the optimizer's state is for other parameters, such as {different}")
+        groups = list(zip(optimizer.param_groups, tree["param_groups"], strict=True))
+        for own, group in groups:  # torch pairs the parameters by position
+            group["params"] = [self._names[parameter] for parameter in own["params"]]
+            group |= {k: group[k].to(v.device) for k, v in own.items() if isinstance(v, Tensor)}
+        optimizer.load_state_dict(_relabel(tree, {name: n for n, name in enumerate(names)}))
+        # Torch has rounded the state to its parameter's type, such as fp32 moments to bf16.
+        for name, values in tree["state"].items():
+            loaded = optimizer.state[self.parameters[name]]
+            for key, value in values.items() if isinstance(values, dict) else ():
+                if isinstance(value, Tensor) and value.dtype != loaded[key].dtype:
+                    loaded[key] = value.to(loaded[key].device)
+        return None
+
+
+def _parameters_of(each: Any) -> list[Tensor]:
+    groups = getattr(each, "param_groups", ()) if isinstance(each, Optimizer) else ()
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def _is_usual(tree: Any) -> bool:
+    return "state" in tree and "param_groups" in tree
+
+
+def _relabel(tree: dict[str, Any], labels: Mapping[Any, Any]) -> dict[str, Any]:
+    return tree | {
+        "state": {labels.get(key, key): value for key, value in tree["state"].items()},
+        "param_groups": [
+            group | {"params": [labels[key] for key in group["params"]]}
+            for group in tree["param_groups"]
+        ],
+    }
+
+
+def _checksum(tree: Any) -> int:
+    """Of tensors, arrays and plain values. Other objects have no one form to compare."""
+    total = 0
+    for path, leaf in leaves(tree):
+        data: Any
+        if is_plain(leaf):
+            data = local(leaf).detach().cpu().resolve_conj().contiguous()
+            data = data.as_strided([data.numel()], [1]).view(torch.uint8).numpy()
+        elif isinstance(leaf, numpy.ndarray | numpy.generic) and not leaf.dtype.hasobject:
+            data = leaf.tobytes()
+        elif isinstance(leaf, int | float | complex | str | bytes | None):
+            data = ascii(leaf).encode()
+        else:
+            continue
+        total += zlib.crc32(data, zlib.crc32(ascii(path).encode()))
+    return total % 2**32
