@@ -12,13 +12,14 @@ using Pair = std::pair<std::uint64_t, std::uint64_t>;
 
 // Orders cross to other processes, for which plain values are the cheapest.
 nb::dict to_dict(const Order& order) {
-  static constexpr std::array kActs{"start", "evict", "dismiss", "close",   "committed", "rewound",
-                                    "note",  "end",   "load",    "serve",   "release",   "fetch",
-                                    "replay", "train", "audit",  "abandon", "commit",    "retry",
-                                    "skip",  "save",  "finish"};
-  static constexpr std::array kCauses{"", "stalled", "diverged", "link", "non_finite", "checkpoint"};
+  static constexpr std::array kActs{"start",  "evict", "dismiss", "close",   "committed", "rewound",
+                                    "note",   "end",   "load",    "serve",   "release",   "fetch",
+                                    "replay", "train", "audit",   "abandon", "commit",    "retry",
+                                    "skip",   "save",  "finish"};
+  static constexpr std::array kCauses{"",     "stalled",    "diverged",
+                                      "link", "non_finite", "checkpoint"};
   static_assert(kActs.size() == std::size_t(Act::finish) + 1);
-  static_assert(kCauses.size() == std::size_t(Cause::checkpoint) + 1);
+  static_assert(kCauses.size() == std::size_t(quorum::Cause::checkpoint) + 1);
   nb::dict fields;
   fields["act"] = kActs.at(std::size_t(order.act));
   fields["replica"] = order.replica;
@@ -69,19 +70,20 @@ void bind_quorum(nb::module_& module) {
   nb::class_<Coordinator>(module, "Coordinator")
       .def(
           "__init__",
-          [](Coordinator* self, std::uint32_t replicas, std::uint32_t ranks, double progress_timeout,
-             double startup_timeout, std::uint32_t max_restarts, bool skip_non_finite,
-             bool checkpoints, Step checkpoint_every) {
-            new (self) Coordinator({replicas, ranks, seconds(progress_timeout),
-                                    seconds(startup_timeout), max_restarts, skip_non_finite,
-                                    checkpoints, checkpoint_every});
+          [](Coordinator* self, std::uint32_t replicas, std::uint32_t ranks,
+             double progress_timeout, double startup_timeout, std::uint32_t max_restarts,
+             bool skip_non_finite, bool checkpoints, Step checkpoint_every) {
+            new (self)
+                Coordinator({replicas, ranks, seconds(progress_timeout), seconds(startup_timeout),
+                             max_restarts, skip_non_finite, checkpoints, checkpoint_every});
           },
           "replicas"_a, "ranks"_a, "progress_timeout"_a, "startup_timeout"_a, "max_restarts"_a,
           "skip_non_finite"_a, "checkpoints"_a, "checkpoint_every"_a)
       .def("advance",
            [](Coordinator& self) {
-             std::vector<nb::dict> orders;
-             for (const Order& order : self.advance(Clock::now())) orders.push_back(to_dict(order));
+             std::vector<nb::typed<nb::dict, nb::str, nb::any>> orders;
+             for (const Order& order : self.advance(Clock::now()))
+               orders.emplace_back(to_dict(order));
              return orders;
            })
       .def_prop_ro("pulse_interval",
@@ -99,13 +101,13 @@ void bind_quorum(nb::module_& module) {
              self.ready(id, rank, {total, stride, backlog_max, description});
            })
       .def("report",
-           [](Coordinator& self, ReplicaId id, std::uint32_t rank, std::uint64_t ticket, bool failed,
-              bool finite, const std::string& text, double count, Step step,
+           [](Coordinator& self, ReplicaId id, std::uint32_t rank, std::uint64_t ticket,
+              bool failed, bool finite, const std::string& text, double count, Step step,
               const std::string& digest, double digest_took) {
              const Result unless_failed = finite ? Result::done : Result::non_finite;
              self.report(id, rank,
-                         {ticket, failed ? Result::failed : unless_failed, text, count, step, digest,
-                          seconds(digest_took)});
+                         {ticket, failed ? Result::failed : unless_failed, text, count, step,
+                          digest, seconds(digest_took)});
            })
       .def("pulse",
            [](Coordinator& self, ReplicaId id, std::uint32_t rank, std::uint64_t progress,

@@ -63,7 +63,8 @@ std::vector<Order> Coordinator::advance(Instant now) {
   }
   // Nothing follows the end.
   const auto last = std::ranges::find(orders_, Act::end, &Order::act);
-  orders_.erase(last == orders_.end() ? (ended_ ? orders_.begin() : last) : last + 1, orders_.end());
+  orders_.erase(last == orders_.end() ? (ended_ ? orders_.begin() : last) : last + 1,
+                orders_.end());
   return std::exchange(orders_, {});
 }
 
@@ -158,7 +159,8 @@ std::vector<Coordinator::Replica*> Coordinator::in_phase(Phase phase) {
   for (auto& [id, replica] : replicas_) {
     if (replica.phase == phase) found.push_back(&replica);
   }
-  std::ranges::sort(found, {}, [](const Replica* each) { return std::pair(each->index, each->id); });
+  std::ranges::sort(found, {},
+                    [](const Replica* each) { return std::pair(each->index, each->id); });
   return found;
 }
 
@@ -265,7 +267,8 @@ void Coordinator::start_and_dismiss() {
   for (std::uint32_t index = 0; index < policy_.replicas; ++index) {
     const Slot& slot = slots_[index];
     if (gathering_ && slot.failures > policy_.max_restarts)
-      return end(text("replica ", index, " failed ", slot.failures, " times before the first step"));
+      return end(
+          text("replica ", index, " failed ", slot.failures, " times before the first step"));
     if (taken[index] || slot.vacant || now_ < slot.not_before) continue;
     const ReplicaId id = ++last_number_;
     const Replica made{id, index, now_, std::vector<Rank>(policy_.ranks),
@@ -288,7 +291,8 @@ bool Coordinator::expects_more() const {
 }
 
 void Coordinator::end(const std::string& error) {
-  if (!std::exchange(ended_, true)) orders_.push_back({.act = Act::end, .step = step_, .text = error});
+  if (!std::exchange(ended_, true))
+    orders_.push_back({.act = Act::end, .step = step_, .text = error});
 }
 
 }  // namespace monarch::quorum

@@ -51,8 +51,10 @@ void Coordinator::heal(Replica& joiner) {
   if (joiner.feed == 0) {
     joiner.phase = Phase::ready;
   } else if (joiner.step < step_ && !joiner.any(&Rank::left)) {
-    ask(joiner,
-        {.act = Act::replay, .scope = joiner.feed, .step = joiner.step, .until = next(joiner.step)});
+    ask(joiner, {.act = Act::replay,
+                 .scope = joiner.feed,
+                 .step = joiner.step,
+                 .until = next(joiner.step)});
   }
 }
 

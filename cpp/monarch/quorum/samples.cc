@@ -39,7 +39,8 @@ Batching::Batching(std::uint64_t global_batch, std::uint64_t micro_batch, std::u
 
 Span Batching::share(std::uint64_t step, std::uint64_t position, std::uint64_t members) const {
   MONARCH_CHECK(position < members);
-  // Replicas take whole rows, with a sample for each rank. One that is short of a row adds the rest.
+  // Replicas take whole rows, with a sample for each rank. One that is short of a row adds the
+  // rest.
   const std::uint64_t rows = global_batch_ / data_ranks_;
   const std::uint64_t rest = global_batch_ % data_ranks_;
   const std::uint64_t taker = rows < members ? 0 : rows % members;

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 
 from monarch.distributed import _gpu
 from monarch.distributed._collectives import Collectives
@@ -33,7 +33,7 @@ class ProcessGroupMonarch(Collectives):
         super().__init__(rank, size)  # type: ignore[call-arg]  # the stub lacks this form
         self._timeout, self._nccl_options = timeout, nccl_options
         self._name = self._description = ""
-        self._form(dist.HashStore() if store is None else store, rank, size)
+        self._form(HashStore() if store is None else store, rank, size)
 
     def _form(self, store: Store, rank: int, size: int) -> None:
         self._engine = engine = Engine(rank, size, self._timeout)  # from here, `abort` reaches it

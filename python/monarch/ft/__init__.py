@@ -1,4 +1,4 @@
-"""Training that survives failures, and ends with the weights that it would have had without them."""
+"""Training that survives failures, and ends with the same weights."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

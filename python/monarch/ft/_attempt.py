@@ -142,7 +142,11 @@ class Attempt:
         skeleton = torch.frombuffer(bytearray(packed.skeleton), dtype=torch.uint8)
         sizes = torch.tensor([len(skeleton), len(packed.block)], device="cpu")
         group.broadcast([sizes]).wait()
-        blocks = [skeleton, packed.block] if self._order.position == 0 else map(new_block, sizes.tolist())
+        blocks = (
+            [skeleton, packed.block]
+            if self._order.position == 0
+            else map(new_block, sizes.tolist())
+        )
         skeleton, block = blocks
         for work in [group.broadcast([each]) for each in (skeleton, block)]:
             work.wait()

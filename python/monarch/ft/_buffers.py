@@ -27,7 +27,9 @@ class Buffers:
     def unsaved(self) -> Values:
         """Those that no `state_dict` holds."""
         places = self._places.items()
-        return self.values([key for key, (m, name) in places if name in m._non_persistent_buffers_set])
+        return self.values(
+            [key for key, (m, name) in places if name in m._non_persistent_buffers_set]
+        )
 
     def values(self, keys: list[str] | None = None) -> Values:
         found = {key: self._get(key) for key in (self._places if keys is None else keys)}
@@ -55,13 +57,16 @@ class Buffers:
                     if not _same(local(own), value.to(own.device)):  # it may be an expanded one
                         local(own).copy_(value)
                 elif value is None or own is None:
-                    module._buffers[name] = None if value is None else value.to(self._device, copy=True)
+                    module._buffers[name] = (
+                        None if value is None else value.to(self._device, copy=True)
+                    )
                 else:
                     module._buffers[name] = shaped_like(own, value.to(own.device, copy=True))
 
     def _get(self, key: str) -> Tensor | None:
         module, name = self._places[key]
-        return module._buffers.get(name)
+        buffer: Tensor | None = module._buffers.get(name)
+        return buffer
 
 
 def _fits(one: Tensor, other: Tensor) -> bool:

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 
 from monarch.ft import _checkpoint_folder as files
 from monarch.ft._data import Sampling
@@ -52,7 +54,7 @@ class Checkpoints:
             try:
                 self._write(partial, step, snapshot)
                 problem = ""
-            except (Exception, dcp.CheckpointException) as error:
+            except (Exception, CheckpointException) as error:
                 problem = _first_cause(error)
                 shutil.rmtree(partial, ignore_errors=True)
             if self._rank == 0:
@@ -91,9 +93,9 @@ class Checkpoints:
                     while path in tensors[name]:
                         path += "'"
                     tensors[name][path], keys[id(leaf)] = leaf, f"{name}.{path}"
-        writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
+        writer = FileSystemWriter(partial, per_thread_copy_ahead=0)
         stored = {name: own for name, own in tensors.items() if own}
-        dcp.save(stored, storage_writer=writer, process_group=self._group)
+        state_dict_saver.save(stored, storage_writer=writer, process_group=self._group)
         own: dict[str, int] | OSError
         try:
             written = list(partial.glob(f"__{self._rank}_*"))
@@ -134,13 +136,13 @@ class Checkpoints:
                 )
         if manifest["step"] > self._total:
             raise Refusal(f"{checkpoint} is past total={self._total}")
-        reader = dcp.FileSystemReader(checkpoint)
+        reader = FileSystemReader(checkpoint)
         present = dict(leaves(self._state.trees()))
         tensors = {
             key: self._room_for(key, entry, present)
             for key, entry in reader.read_metadata().state_dict_metadata.items()
         }
-        dcp.load(tensors, storage_reader=reader, process_group=self._group)
+        state_dict_loader.load(tensors, storage_reader=reader, process_group=self._group)
         trees = loads((checkpoint / _SKELETON).read_bytes(), tensors.__getitem__)
         if (names := sorted(trees.keys() - {EXTRAS})) != (given := sorted(self._state.objects)):
             raise Refusal(f"{checkpoint} holds {names}, but steps() was given {given}")
@@ -171,6 +173,6 @@ class Checkpoints:
 
 
 def _first_cause(error: BaseException) -> str:
-    if isinstance(error, dcp.CheckpointException):
+    if isinstance(error, CheckpointException):
         error = next(iter(error.failures.values()))[0]
     return repr(error)

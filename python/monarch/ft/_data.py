@@ -50,7 +50,9 @@ class Sampling:
 def loader_of(source: Any) -> data.DataLoader[Any]:
     loader = source if isinstance(source, data.DataLoader) else data.DataLoader(source)
     if isinstance(loader.dataset, data.IterableDataset) or not hasattr(loader.dataset, "__len__"):
-        raise Refusal("data needs a length and random access, so that any replica can take a sample")
+        raise Refusal(
+            "data needs a length and random access, so that any replica can take a sample"
+        )
     sampler = loader.sampler
     is_shuffle = type(sampler) is data.RandomSampler and not sampler.replacement
     is_whole = is_shuffle or type(sampler) is data.SequentialSampler

@@ -42,7 +42,9 @@ class _Bucket:
 
     def is_stale(self) -> bool:
         now = map(_stamp, self.parameters.values())
-        return any(a[0] is not b[0] or a[1:] != b[1:] for a, b in zip(now, self.stamps, strict=True))
+        return any(
+            a[0] is not b[0] or a[1:] != b[1:] for a, b in zip(now, self.stamps, strict=True)
+        )
 
 
 class Gradients:
@@ -97,7 +99,9 @@ class Gradients:
             self._start(len(self._buckets))
             self._wait()
         self._used = {name for name, used in zip(trained, anyones, strict=False) if used}
-        self._sparse_sums = {n: self._add_sparse(p) for n, p in self._sparse.items() if n in self._used}
+        self._sparse_sums = {
+            n: self._add_sparse(p) for n, p in self._sparse.items() if n in self._used
+        }
         return anyones[len(trained) :]
 
     def is_sum_finite(self) -> bool:
@@ -110,8 +114,12 @@ class Gradients:
                 if factor != 1:
                     each.mul_(factor)
         for bucket in self._buckets:
-            for (name, parameter), view in zip(bucket.parameters.items(), bucket.views, strict=True):
-                parameter.grad = shaped_like(parameter, view.detach()) if name in self._used else None
+            for (name, parameter), view in zip(
+                bucket.parameters.items(), bucket.views, strict=True
+            ):
+                parameter.grad = (
+                    shaped_like(parameter, view.detach()) if name in self._used else None
+                )
         for name, parameter in self._sparse.items():
             parameter.grad = self._sparse_sums.get(name)
 
@@ -147,13 +155,16 @@ class Gradients:
                 bucket = filling.setdefault(kind, _Bucket())
                 bucket.parameters[name] = parameter
                 bucket.size += _room(local(parameter))
-                if bucket.size * kind[0].itemsize >= (_BUCKET_BYTES if full else _FIRST_BUCKET_BYTES):
+                if bucket.size * kind[0].itemsize >= (
+                    _BUCKET_BYTES if full else _FIRST_BUCKET_BYTES
+                ):
                     full.append((kind, filling.pop(kind)))
         for number, (kind, bucket) in enumerate([*full, *filling.items()]):
             bucket.allocate(*kind)
             self._buckets.append(bucket)
             hook = functools.partial(self._notice, number)
-            self._hooks += (p.register_post_accumulate_grad_hook(hook) for p in bucket.parameters.values())
+            members: Iterable[Any] = bucket.parameters.values()
+            self._hooks += (each.register_post_accumulate_grad_hook(hook) for each in members)
 
     def _notice(self, number: int, parameter: Tensor) -> None:
         if not self._awaited:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from monarch.distributed import ProcessGroupMonarch
 from monarch.ft._line import BoardStore, Line
@@ -58,7 +59,7 @@ class Lane:
     def _form(self, order: Order) -> None:
         store = BoardStore(self._line, order.scope)
         try:
-            own = dist.PrefixStore(str(self._line.rank), store)
+            own = PrefixStore(str(self._line.rank), store)
             self._group.reform(own, order.position, order.members)
             if self._device.type != "cpu":  # NCCL connects in its first call, which blocks
                 torch.cuda.set_device(self._device)

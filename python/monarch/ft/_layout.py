@@ -24,7 +24,9 @@ def layout_of(state: State) -> Layout:
     if (ranks := dist.get_world_size()) == 1:
         return Layout()
     parameters = state.parameters.items()
-    spanned = max((p.device_mesh.size() for _, p in parameters if isinstance(p, DTensor)), default=1)
+    spanned = max(
+        (p.device_mesh.size() for _, p in parameters if isinstance(p, DTensor)), default=1
+    )
     if spanned != ranks:
         raise Refusal(
             f"a replica has {ranks} ranks, but the model is split over {spanned}. Use fully_shard "

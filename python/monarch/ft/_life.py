@@ -42,7 +42,9 @@ class Life:
         for number, (host, seat) in enumerate(seats):
             name = f"replica{self.index}" + (f".{number}" if len(seats) > 1 else "")
             per_host = {"ranks": count} if count > 1 else None
-            procs = host.mesh.spawn_procs(per_host, name=name, preload=[*_PRELOAD, *options.preload])
+            procs = host.mesh.spawn_procs(
+                per_host, name=name, preload=[*_PRELOAD, *options.preload]
+            )
             self.procs.append(procs)
             own = birth(seed=seed, first_rank=number * count, first_gpu=seat * count)
             self._calls.append(procs.spawn(name, Trainer).train.call(own, function).as_asyncio())

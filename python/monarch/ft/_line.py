@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from monarch.actor import Channel
 from monarch.ft._board import Closed
@@ -117,14 +117,17 @@ class Line:
                 alarm = self._alarms.recv()
 
 
-class BoardStore(dist.Store):
+class BoardStore(Store):
     """One scope of the board, for torch. Its waits end when the scope is closed."""
 
     host = "127.0.0.1"  # it favours no network
 
     def __init__(self, line: Line, scope: int) -> None:
         super().__init__()
-        self._board = lambda method, *arguments: line.board(method, scope, *arguments)
+        self._line, self._scope = line, scope
+
+    def _board(self, method: str, *arguments: Any) -> Any:
+        return self._line.board(method, self._scope, *arguments)
 
     def set(self, key: str, value: str | bytes) -> None:
         self._board("set", key, value.encode() if isinstance(value, str) else value)

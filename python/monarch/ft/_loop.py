@@ -17,7 +17,9 @@ _VERDICTS = "commit", "retry", "skip"
 
 
 class Loop:
-    def __init__(self, tools: Tools, method: EveryStep | Rounds, checkpoints: Checkpoints | None) -> None:
+    def __init__(
+        self, tools: Tools, method: EveryStep | Rounds, checkpoints: Checkpoints | None
+    ) -> None:
         self._tools, self._method, self._checkpoints = tools, method, checkpoints
         self._has_left = self._is_finished = False
         self._leaving_error: Exception | None = None

@@ -107,7 +107,7 @@ class Options:
             count -= whole("spares, as a part of hosts,", self.spares, 0, count - 1)
         if whole("hosts_per_replica", self.hosts_per_replica) > count:
             raise Refusal(
-                f"hosts_per_replica is {self.hosts_per_replica}, but without spares there are {count}"
+                f"hosts_per_replica is {self.hosts_per_replica}, of {count} that are not spares"
             )
 
     @property

@@ -69,7 +69,7 @@ def _made_whole(value: Any, rank: int) -> Any:
     if any(others != everyones[0] for others in everyones):
         raise Refusal("rank 0 returned DTensors, so the other ranks must return their shards too")
 
-    def gather(tensor: DTensor) -> torch.Tensor | None:
+    def gather(tensor: Any) -> torch.Tensor | None:
         whole = tensor.detach().full_tensor()
         return whole.cpu().clone() if rank == 0 else None
 

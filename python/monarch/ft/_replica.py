@@ -65,8 +65,12 @@ class Replica:
         global_batch = whole("global_batch", global_batch, most=2**31)
         total = whole("total", total, 0, 2**62 // global_batch)
         micro_batch = whole("micro_batch", global_batch if micro_batch is None else micro_batch)
-        sampling, prefetcher = _sampling(data, dataset_size, shuffle, whole("seed", seed, 0, 2**64 - 1))
-        kept = State({"model": model} | {k: v for k, v in state.items() if v is not None}, self.device)
+        sampling, prefetcher = _sampling(
+            data, dataset_size, shuffle, whole("seed", seed, 0, 2**64 - 1)
+        )
+        kept = State(
+            {"model": model} | {k: v for k, v in state.items() if v is not None}, self.device
+        )
         if len(kept.objects) == 1:
             raise Refusal("steps() needs the optimizer too, or a replacement would lack its state")
         layout = layout_of(kept)
@@ -103,7 +107,9 @@ class Replica:
             f"total={total}, global_batch={global_batch}, {sampling}, sync={sync}, "
             f"{layout.data_ranks} data ranks, {elements} parameters and the state {[*kept.objects]}"
         )
-        self._line.tell("ready", self._line.ports, total, sync.every if sync else 1, backlog, description)
+        self._line.tell(
+            "ready", self._line.ports, total, sync.every if sync else 1, backlog, description
+        )
         return loop.begin()
 
     def busy(self, seconds: float = 3600) -> contextlib.AbstractContextManager[None]:

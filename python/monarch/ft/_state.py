@@ -40,10 +40,10 @@ class State:
                 self._names.setdefault(parameter, name)
         self._loose: dict[str, Tensor] = {}
         for name, each in self.objects.items():
-            for number, parameter in enumerate(_parameters_of(each)):
-                if parameter not in self._names:
-                    self._names[parameter] = f"{name}.{number}"
-                    self._loose[f"{name}.{number}"] = parameter
+            for number, loose in enumerate(_parameters_of(each)):
+                if loose not in self._names:
+                    self._names[loose] = f"{name}.{number}"
+                    self._loose[f"{name}.{number}"] = loose
         self.parameters = {name: parameter for parameter, name in self._names.items()}
         self._trained_at_first = {name: p.requires_grad for name, p in self.parameters.items()}
         self._frozen: Snapshot | None = None
@@ -54,7 +54,9 @@ class State:
             return {name: packed.open() for name, packed in self._frozen.items()}
         trees = {name: self._tree(each) for name, each in self.objects.items()}
         now = {name: parameter.requires_grad for name, parameter in self.parameters.items()}
-        switched = {name: flag for name, flag in now.items() if flag != self._trained_at_first[name]}
+        switched = {
+            name: flag for name, flag in now.items() if flag != self._trained_at_first[name]
+        }
         trees[EXTRAS] = {"parameters": dict(self._loose), "requires_grad": switched}
         trees[TRANSIENT] = self.buffers.unsaved()
         return trees

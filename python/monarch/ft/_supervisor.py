@@ -122,14 +122,18 @@ class Supervisor(Actor):
             if order.act == "committed" and life:
                 members.append(life.index)
                 until = order.until
-                self._news += (("recorded", life.index, *r) for r in enumerate(life.records) if r[1])
+                self._news += (
+                    ("recorded", life.index, *r) for r in enumerate(life.records) if r[1]
+                )
             elif order.act == "abandon" and life:
                 for _, alarms in life.ports.values():
                     alarms.send(order.scope)
             elif not self._carry_out(order):
                 mail.setdefault(order.replica, []).append(fields)
         for replica_id, batch in mail.items():
-            for orders, _ in self._lives[replica_id].ports.values() if replica_id in self._lives else ():
+            for orders, _ in (
+                self._lives[replica_id].ports.values() if replica_id in self._lives else ()
+            ):
                 orders.send(batch)
         if members:
             self._news.append(("committed", until, members, time.monotonic()))
@@ -168,7 +172,9 @@ class Supervisor(Actor):
             await asyncio.wait(burials)
         if replica_id not in self._lives:
             return
-        birth = functools.partial(self._birth, replica_id, life.index, self._coordinator.pulse_interval)
+        birth = functools.partial(
+            self._birth, replica_id, life.index, self._coordinator.pulse_interval
+        )
         life.start(seats, self._options, self._function, birth)
         self._news.append(("started", life.index, life.procs))
         cause = await life.death

@@ -1,0 +1,149 @@
+#include "monarch/sim/training.h"
+
+#include <numeric>
+
+#include "monarch/base/error.h"
+
+namespace monarch::sim {
+
+using namespace quorum;
+using namespace std::chrono_literals;
+
+Training::Training(std::uint64_t seed, const Policy& policy, Job job)
+    : coordinator(policy),
+      timeline(seed, {}),
+      policy_(policy),
+      job_(std::move(job)),
+      batching_(kGlobalBatch, 3, policy.ranks) {}
+
+void Training::run(const std::function<void(std::uint64_t)>& meddle) {
+  std::function<void()> tick = [&] {
+    advance();
+    timeline.after(coordinator.pulse_interval(), tick);
+  };
+  tick();
+  timeline.run_until(24h, [&] {
+    if (meddle) meddle(events);
+    ++events;
+    return end || !violations.empty();
+  });
+  if (violations.empty()) check_the_end();
+}
+
+void Training::advance() {
+  for (const Order& order : coordinator.advance(timeline.now())) {
+    ++orders_given[order.act];
+    last_ticket_ = std::max(last_ticket_, order.ticket);
+    carry_out(order);
+  }
+}
+
+void Training::carry_out(const Order& order) {
+  switch (order.act) {
+    case Act::start:
+      return start(order);
+    case Act::evict:
+    case Act::dismiss:
+      return end_life(order.replica, 200ms);  // until then it goes on, with stale work
+    case Act::close:
+      return void(closed_.insert(order.scope));
+    case Act::rewound:
+      rewound_after_ = last_ticket_;
+      total_losses += orders_given[Act::rewound] > 1 ? 1 : 0;
+      if (order.step < checkpointed_) violations.emplace_back("it went back past a checkpoint");
+      return void(ledger_.erase(ledger_.lower_bound({order.step, 0}), ledger_.end()));
+    case Act::end:
+      return void(end = order);
+    case Act::committed:
+    case Act::note:
+    case Act::abandon:  // ranks look at `closed_`
+      return;
+    default:
+      for (const Ref& rank : replicas_.at(order.replica)) {
+        rank->loads_seen = orders_given[Act::load];
+        rank->last_delivered =
+            std::max(rank->last_delivered, timeline.now() + timeline.jitter(3ms));
+        timeline.at(rank->last_delivered, [this, rank, order] {
+          rank->inbox.push_back(order);
+          later(rank, {}, [this, rank] { obey_next(rank); });
+        });
+      }
+  }
+}
+
+void Training::start(const Order& order) {
+  for (std::uint32_t number = 0; number < policy_.ranks; ++number) {
+    const auto rank = std::make_shared<Rank>(Rank{order.replica, order.index, number});
+    replicas_[order.replica].push_back(rank);
+    pulse(rank);
+    work(rank, 100ms, [this, rank] {
+      send(rank, [this, rank] { coordinator.ready(rank->replica, rank->rank, job_); });
+    });
+  }
+}
+
+void Training::end_life(ReplicaId replica, Duration within) {
+  for (const Ref& rank : replicas_.at(replica))
+    timeline.after(timeline.jitter(within), [rank] { rank->alive = false; });
+}
+
+std::vector<Training::Ref> Training::ranks_at(std::uint32_t index) {
+  for (auto life = replicas_.rbegin(); life != replicas_.rend(); ++life) {
+    if (life->second[0]->index == index) return life->second;
+  }
+  return {};
+}
+
+void Training::kill(std::uint32_t index) {
+  const std::vector<Ref> ranks = ranks_at(index);
+  if (ranks.empty()) return;
+  const Ref& victim = ranks[timeline.random(ranks.size())];
+  if (!std::exchange(victim->alive, false)) return;
+  timeline.after(timeline.jitter(50ms), [this, replica = victim->replica] {
+    coordinator.died(replica);
+    end_life(replica, 50ms);
+    advance();
+  });
+}
+
+void Training::freeze(std::uint32_t index, Duration how_long) {
+  const std::vector<Ref> ranks = ranks_at(index);
+  if (!ranks.empty())
+    ranks[timeline.random(ranks.size())]->frozen_until = timeline.now() + how_long;
+}
+
+void Training::corrupt(std::uint32_t index) {
+  for (const Ref& rank : ranks_at(index)) rank->state.digest += index + 1;
+}
+
+void Training::break_links() {
+  if (!collectives_.empty()) collectives_.rbegin()->second.broken = true;
+}
+
+void Training::check_the_end() {
+  if (!end) return void(violations.push_back(text("it hangs at step ", coordinator.step())));
+  if (!end->text.empty()) return;
+  const std::vector<ReplicaId> finished = coordinator.finished();
+  if (finished.empty() && end->step > 0) violations.emplace_back("none has finished");
+  for (const ReplicaId replica : finished) {
+    for (const Ref& rank : replicas_.at(replica)) {
+      const State& first = replicas_.at(finished[0])[rank->rank]->state;
+      if (rank->state.step != end->step || rank->state.digest != first.digest)
+        violations.push_back(text("replica ", rank->index, " has finished with another state"));
+    }
+  }
+  if (policy_.checkpoints && checkpointed_ != end->step)
+    violations.emplace_back("the last step was not saved");
+  for (Step step = 0; step < end->step; step += job_.stride) {
+    if (!ledger_.at({step, 0})) continue;
+    Samples counted;
+    for (std::uint32_t rank = 0; rank < policy_.ranks; ++rank)
+      std::ranges::copy(*ledger_.at({step, rank}), std::back_inserter(counted));
+    Samples expected(std::min(job_.stride, job_.total - step) * kGlobalBatch);
+    std::iota(expected.begin(), expected.end(), step * kGlobalBatch);
+    std::ranges::sort(counted);
+    if (counted != expected) violations.push_back(text("step ", step, " has the wrong samples"));
+  }
+}
+
+}  // namespace monarch::sim

@@ -1,0 +1,118 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <set>
+
+#include "monarch/quorum/coordinator.h"
+#include "monarch/quorum/samples.h"
+#include "monarch/sim/timeline.h"
+
+namespace monarch::sim {
+
+/// The real coordinator, with ranks that follow its orders in simulated time. A "gradient" is the
+/// list of its samples, and a "state" is the list of the sums that were applied.
+class Training {
+ public:
+  static constexpr std::uint64_t kGlobalBatch = 23;
+
+  Training(std::uint64_t seed, const quorum::Policy& policy, quorum::Job job);
+
+  /// Until the run ends, or for a simulated day. `meddle` is called after each event, and counts.
+  void run(const std::function<void(std::uint64_t)>& meddle = {});
+
+  // Each does nothing if no replica has that index now.
+  void kill(std::uint32_t index);
+  void freeze(std::uint32_t index, Duration how_long);
+  void corrupt(std::uint32_t index);
+  /// The members' collectives fail, though none has died.
+  void break_links();
+
+  quorum::Coordinator coordinator;
+  Timeline timeline;
+  Duration fetch_time = std::chrono::milliseconds(10);
+  /// All replicas leave their loops by a `break` when they have got so far.
+  quorum::Step break_at = quorum::kAllSteps;
+  /// A sample that makes a gradient not finite.
+  std::uint64_t poison = quorum::kAllSteps;
+
+  std::optional<quorum::Order> end;
+  std::vector<std::string> violations;
+  std::map<quorum::Act, std::uint64_t> orders_given;
+  std::uint64_t events = 0;
+  std::uint64_t total_losses = 0;
+  std::uint64_t backlog_most = 0;
+
+ private:
+  using Samples = std::vector<std::uint64_t>;
+  struct State {
+    quorum::Step step = 0;
+    std::uint64_t digest = 0;
+  };
+  struct Rank {
+    quorum::ReplicaId replica = 0;
+    std::uint32_t index = 0;
+    std::uint32_t rank = 0;
+    bool alive = true;
+    bool working = true;  // or else it waits
+    bool obeying = false;
+    bool left = false;
+    Instant frozen_until;
+    Instant last_sent;
+    Instant last_delivered;
+    std::uint64_t progress = 0;
+    std::deque<quorum::Order> inbox;
+    State state;
+    std::optional<quorum::Order> open;  // what awaits its verdict
+    std::optional<Samples> sum;
+    std::uint64_t loads_seen = 0;  // when it was last given an order
+    std::uint64_t feed = 0;
+    std::uint64_t scope = 0;
+    std::uint64_t collectives = 0;  // in that scope
+  };
+  using Ref = std::shared_ptr<Rank>;
+  struct Collective {
+    Samples samples;
+    std::uint32_t arrived = 0;
+    bool broken = false;
+  };
+
+  void advance();
+  void carry_out(const quorum::Order& order);
+  void start(const quorum::Order& order);
+  void end_life(quorum::ReplicaId replica, Duration within);
+  std::vector<Ref> ranks_at(std::uint32_t index);
+  void check_the_end();
+
+  void later(const Ref& rank, Duration delay, std::function<void()> action);
+  void work(const Ref& rank, Duration longest, std::function<void()> then);
+  void wait(const Ref& rank, std::function<bool()> has_ended);
+  void send(const Ref& rank, std::function<void()> delivery);
+  void report(const Ref& rank, const quorum::Order& order, quorum::Report report);
+  void pulse(const Ref& rank);
+  void obey_next(const Ref& rank);
+  void obey(const Ref& rank, const quorum::Order& order);
+  void fetch(const Ref& rank, const quorum::Order& order);
+  void train(const Ref& rank, const quorum::Order& order);
+  void apply(const Ref& rank, quorum::Act verdict);
+
+  quorum::Policy policy_;
+  quorum::Job job_;
+  quorum::Batching batching_;
+  std::map<quorum::ReplicaId, std::vector<Ref>> replicas_;
+  std::set<std::uint64_t> closed_;
+  using Key = std::tuple<std::uint64_t, std::uint32_t, std::uint64_t>;  // scope, rank, and a number
+  std::map<Key, Collective> collectives_;
+  std::map<Key, State> snapshots_;
+  std::map<Key, std::optional<Samples>> sums_;
+  using Shards = std::map<std::uint32_t, State>;
+  std::map<std::pair<quorum::ReplicaId, quorum::Step>, Shards> partial_;
+  Shards checkpoint_;
+  quorum::Step checkpointed_ = 0;
+  std::uint64_t last_ticket_ = 0;
+  std::uint64_t rewound_after_ = 0;  // a ticket
+  /// What was committed, by first step and rank. Nothing stands for a step that was skipped.
+  std::map<std::pair<quorum::Step, std::uint32_t>, std::optional<Samples>> ledger_;
+};
+
+}  // namespace monarch::sim
