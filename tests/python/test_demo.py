@@ -72,6 +72,8 @@ def test_the_model_clearly_beats_character_frequencies():
     assert len(steps) == 10 and steps[-1] == 150
     assert steps[0] < 150, "no weights crossed while training went on"
     assert "100%" in output
+    assert re.search(r"(?s)killing trainer 1.*trainer 1 healed.*\*.*\^ killed at step", output)
+    assert "weights are identical" in output
     assert len(output.partition("The model writes:")[2]) > 400
 
 
@@ -198,7 +200,7 @@ def test_the_frequency_loss_of_four_equally_common_characters_is_log_four():
 def test_generated_text_is_printed_as_text(monkeypatch, encoding, accent):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding=encoding))
     monkeypatch.setenv("TERM", "dumb")
-    Display(Corpus(PROSE), 1).finished("[/bold] :smile: é \x1b[2J\x9b\x07")
+    Display(Corpus(PROSE), 1).finished("[/bold] :smile: é \x1b[2J\x9b\x07", True)
     sys.stdout.seek(0)
     output = sys.stdout.read()
     assert f"[/bold] :smile: {accent} " in output

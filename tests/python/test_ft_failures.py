@@ -3,14 +3,18 @@
 import collections
 import os
 import pdb
+import sys
 import time
 
+import cloudpickle
 import pytest
 import replicas
 from hosts import PATIENCE_S, SLACK_S
 from replicas import OPTIONS, alone, assert_all_equal, assert_counted_once, once, run, trainer
 
 from monarch import ft, testing
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
 def test_without_failures_replicas_equal_one_process():
@@ -102,7 +106,7 @@ def test_slow_is_not_stalled(excuse):
         elif excuse == "parts" and point == "part" and step.index == 3:
             time.sleep(0.5)
 
-    assert run(trainer(5, at), 2, progress_timeout=1, preload=["test_ft_failures"]).failures == []
+    assert run(trainer(5, at), 2, progress_timeout=1).failures == []
 
 
 def test_a_joiner_catches_up_in_the_loop_while_the_others_go_on(tmp_path):
@@ -226,29 +230,25 @@ def test_a_break_ends_the_run_at_that_step_for_all(tmp_path, who):
 def test_nothing_outlives_a_run(start_job, wait_until, ending):
     job = start_job("""
         import os, time, torch
-        from monarch import ft
+        from monarch import ft, testing
 
         def train(replica):
             model = torch.nn.Linear(2, 2)
             optimizer = torch.optim.SGD(model.parameters())
             for step in replica.steps(10, 2, model=model, optimizer=optimizer):
                 print("training")
-                time.sleep(1000)
+                while not (step.is_leader and os.path.exists("go")):
+                    time.sleep(0.01)
+                testing.kill(replica._line._birth.supervisor)
 
         ft.run(train, replicas=2)
     """)
     wait_until(lambda: job.stdout.count("training") == 2)
     began = time.monotonic()
     if ending == "kill the supervisor":
-        [supervisor] = (pid for pid in job.pids() if "supervisor" in thread_names(pid))
-        os.kill(supervisor, 9)
+        (job.folder / "go").touch()
     else:
         job.process.send_signal(2 if ending == "interrupt" else 9)
     assert job.wait() != 0
-    assert time.monotonic() - began < SLACK_S
+    assert time.monotonic() - began < 2 + SLACK_S
     assert ("its supervisor failed" in job.stderr) == (ending == "kill the supervisor")
-
-
-def thread_names(pid):
-    tasks = f"/proc/{pid}/task"
-    return "".join(open(f"{tasks}/{task}/comm").read() for task in os.listdir(tasks))

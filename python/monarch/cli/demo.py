@@ -2,7 +2,6 @@
 
 import importlib.util
 import math
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -45,13 +44,12 @@ def demo(
     trainers: int | None,
     workers: tuple[str, ...],
 ) -> None:
-    """Train a small GPT on a mesh of actors.
+    """Train a small GPT on several trainers, and kill one to see it heal.
 
     It learns from TEXT_FILE (UTF-8), or else from Python's own documentation.
     """
     trainers = trainers or max(2, len(workers))
-    trainers_per_host, left_over = divmod(trainers, len(workers) or 1)
-    if left_over:
+    if trainers % (len(workers) or 1):
         raise click.UsageError(
             f"--trainers {trainers} cannot be split evenly over {len(workers)} workers: "
             f"give a multiple of {len(workers)}"
@@ -63,17 +61,12 @@ def demo(
     if importlib.util.find_spec("torch") is None:
         raise click.ClickException("the demo needs torch: run `pip install torch numpy`")
 
-    # Without DNS, torch's store warns that 127.0.0.1 has no name, across the progress bar.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-
     hosts = _connect(workers)
-
-    import asyncio
 
     from monarch.demo.controller import run
 
     time_limit = seconds or (math.inf if steps else 60)
-    asyncio.run(run(corpus, hosts, trainers_per_host, steps, time_limit))
+    run(corpus, hosts, trainers, steps, time_limit)
 
 
 def _connect(workers: tuple[str, ...]) -> "HostMesh":

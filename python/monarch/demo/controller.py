@@ -1,71 +1,43 @@
-"""Trains a small GPT on one mesh of actors while an actor on another mesh evaluates it."""
+"""Trains a small GPT on replicas, one of which is killed, while an actor evaluates it."""
 
-import asyncio
+import functools
 import math
 import time
+from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
-import monarch.distributed  # noqa: F401 - adds the backend
-from monarch.actor import Actor, HostMesh, current_rank, endpoint, this_host
+from monarch import ft, testing
+from monarch.actor import Actor, Channel, HostMesh, Port, endpoint, this_host
 from monarch.demo.display import Display
 from monarch.demo.model import BATCH, CONTEXT, GPT, learning_rate
 from monarch.demo.text import Corpus
-from monarch.spmd import setup_torch_elastic_env_async
 
-STEPS_PER_CALL = 5
 EVALUATIONS = 10
 PASSES_MAX = 20  # over the text; with more, the model only learns it by heart
+KILL_AT = 0.42  # of the run
+
+Scores = Port[tuple[int, float]]
 
 
-class Trainer(Actor):
-    def __init__(self, corpus: Corpus) -> None:
-        torch.set_num_threads(1)
-        torch.manual_seed(current_rank().rank)  # each rank draws its own batches
-        dist.init_process_group("monarch")
-        self.windows = torch.tensor(corpus.encode(corpus.training)).unfold(0, CONTEXT + 1, 1)
-        self.model = DistributedDataParallel(GPT(len(corpus.alphabet)))
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), weight_decay=0.1, fused=True)
-        self.step = 0
-
-    @endpoint
-    def train(self, steps: int, rate: float) -> float:
-        self.optimizer.param_groups[0]["lr"] = rate
-        total = 0.0
-        for _ in range(steps):
-            loss = self.model(self.windows[torch.randint(len(self.windows), (BATCH,))])
-            self.optimizer.zero_grad()
-            loss.backward()
-            self.optimizer.step()
-            total += loss.item()
-        self.step += steps
-        return total / steps
-
-    @endpoint
-    def weights(self) -> tuple[int, dict[str, torch.Tensor]]:
-        return self.step, self.model.module.state_dict()
-
-    def __cleanup__(self, error: Exception | None) -> None:
-        dist.destroy_process_group()
+@dataclass
+class Limits:
+    steps: int
+    seconds: float
 
 
 class Evaluator(Actor):
-    def __init__(self, corpus: Corpus, trainer: Trainer) -> None:
+    def __init__(self, corpus: Corpus, scores: Scores) -> None:
         torch.set_num_threads(1)
         torch.manual_seed(0)
-        self.corpus = corpus
-        self.trainer = trainer
+        self.corpus, self.scores = corpus, scores
         self.windows = torch.tensor(corpus.encode(corpus.held_out)).unfold(0, CONTEXT + 1, CONTEXT)
         self.model = GPT(len(corpus.alphabet)).requires_grad_(False)
 
     @endpoint
-    def evaluate(self) -> tuple[int, float]:
-        # The weights go straight from actor to actor: the controller never sees them.
-        step, weights = self.trainer.weights.call_one().get()
+    def evaluate(self, step: int, weights: dict[str, torch.Tensor]) -> None:
         self.model.load_state_dict(weights)
-        return step, self.model(self.windows).item()
+        self.scores.send((step, self.model(self.windows).item()))
 
     @endpoint
     def write(self, length: int) -> str:
@@ -73,42 +45,92 @@ class Evaluator(Actor):
         return self.corpus.decode(self.model.generate(prompt, length))
 
 
-async def run(
-    corpus: Corpus, hosts: HostMesh, trainers_per_host: int, steps: int | None, seconds: float
-) -> None:
+def train(
+    corpus: Corpus, batch: int, limits: Limits, evaluator: Evaluator, replica: ft.Replica
+) -> dict[str, torch.Tensor]:
+    torch.manual_seed(0)
+    windows = torch.tensor(corpus.encode(corpus.training)).unfold(0, CONTEXT + 1, 1)
+    model = GPT(len(corpus.alphabet))
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1, fused=True)
+    # The rate follows the clock. In a buffer, the leader's reading becomes everybody's.
+    clock = torch.nn.Module()
+    clock.register_buffer("seconds", seconds := torch.zeros(()))
+    last_tick = time.monotonic()
+
+    def progress_at(step: int) -> float:
+        return max(step / limits.steps, seconds.item() / limits.seconds)
+
+    for step in replica.steps(
+        limits.steps,
+        global_batch=batch,
+        micro_batch=BATCH,
+        dataset_size=len(windows),
+        shuffle=True,
+        model=model,
+        optimizer=optimizer,
+        clock=clock,
+    ):
+        before = progress_at(step.index)
+        for part in step.parts:
+            loss = model(windows[list(part.samples)]) * part.weight
+            loss.backward()
+            step.record(loss=loss, progress=before)
+        if step.is_leader and step.index:  # the trainers' start-up does not count
+            seconds += time.monotonic() - last_tick
+        last_tick = time.monotonic()
+        if step.commit():
+            optimizer.param_groups[0]["lr"] = learning_rate(before)
+            optimizer.step()
+            after = progress_at(step.index + 1)
+            if step.is_leader and int(after * EVALUATIONS) > int(before * EVALUATIONS):
+                # The weights go straight from actor to actor, and training goes on.
+                evaluation = evaluator.evaluate.call_one(step.index + 1, model.state_dict())
+                if after >= 1:
+                    evaluation.get()
+            if after >= 1:
+                break
+    return model.state_dict()
+
+
+def run(corpus: Corpus, hosts: HostMesh, trainers: int, steps: int | None, seconds: float) -> None:
     """Trains until `steps` are done or `seconds` have passed, whichever comes first.
 
     `hosts` is this machine or a mesh of workers. The evaluator runs on this machine.
     """
-    trainer_count = len(hosts) * trainers_per_host
-    steps = steps or math.ceil(PASSES_MAX * len(corpus.training) / BATCH / CONTEXT / trainer_count)
-    trainer_procs = hosts.spawn_procs({"trainers": trainers_per_host}, preload=["torch"])
-    evaluator_procs = this_host().spawn_procs(preload=["torch"])
-    await setup_torch_elastic_env_async(trainer_procs)
-    trainers = trainer_procs.spawn("trainers", Trainer, corpus)
-    first_trainer = trainers.flatten("rank").slice(rank=0)
-    evaluator = evaluator_procs.spawn("evaluator", Evaluator, corpus, first_trainer)
+    batch = BATCH * trainers
+    limits = Limits(
+        steps or math.ceil(PASSES_MAX * len(corpus.training) / batch / CONTEXT), seconds
+    )
+    port, scores = Channel[tuple[int, float]].open()
+    evaluator_procs = this_host().spawn_procs(name="evaluator", preload=["torch"])
+    evaluator = evaluator_procs.spawn("evaluator", Evaluator, corpus, port)
+    function = functools.partial(train, corpus, batch, limits, evaluator)
 
-    with Display(corpus, trainer_count) as display:
+    with (
+        Display(corpus, trainers) as display,
+        ft.start(function, trainers, hosts=hosts, device="cpu") as training,
+    ):
+        score, seen, victim = scores.recv(), 0, trainers - 1
+        while not training.done():
+            training.wait(limits.steps + 1, timeout=0.1)
+            records = training.records
+            display.trained(records[seen:])
+            seen = len(records)
+            if victim and display.progress >= KILL_AT and display.killed_at is None:
+                for procs in training.procs(victim):
+                    display.killed(victim, training.step)
+                    testing.kill(procs)
+            display.recovered(training.failures)
+            while score.done():
+                display.evaluated(*score.get())
+                score = scores.recv()
+        result = training.result()
+        display.trained(result.records[seen:])
+        while display.evaluated_step < result.steps:
+            display.evaluated(*score.get())
+            score = scores.recv()
 
-        async def evaluate(training_loss: float) -> None:
-            step, held_out_loss = await evaluator.evaluate.call_one()
-            display.evaluated(step, training_loss, held_out_loss)
-
-        evaluations: list[asyncio.Task[None]] = []
-        step, progress, start = 0, 0.0, 0.0
-        while progress < 1:
-            count = min(STEPS_PER_CALL, steps - step)
-            losses = await trainers.train.call(count, learning_rate(progress))
-            loss = sum(losses.values()) / trainer_count
-            step += count
-            start = start or time.monotonic()  # the trainers' start-up does not count
-            progress = max(step / steps, (time.monotonic() - start) / seconds)
-            display.trained(step, progress, loss)
-            if progress * EVALUATIONS >= len(evaluations) + 1:
-                evaluations.append(asyncio.create_task(evaluate(loss)))  # training goes on
-        await asyncio.gather(*evaluations)
-
-    display.finished(await evaluator.write.call_one(400))
-    await evaluator_procs.stop()
-    await trainer_procs.stop()
+    first, *others = result.values
+    are_equal = all(torch.equal(first[name], other[name]) for other in others for name in first)
+    display.finished(evaluator.write.call_one(400).get(), are_equal)
+    evaluator_procs.stop().get()

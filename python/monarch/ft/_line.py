@@ -31,15 +31,16 @@ class Line:
         self._birth = birth
         self._thread = threading.get_ident()
         orders, self._orders = Channel[list[dict[str, Any]]].open()
-        alarms, self._alarms = Channel[int].open()
+        alarms, self._alarms = Channel[int | None].open()
         self.ports = orders, alarms
         self._queue: collections.deque[Order] = collections.deque()
         self._progress, self._waiting, self._grace = 0, False, 0.0
-        self._closed = False
-        threading.Thread(target=self._listen, name="monarch-ft-pulse", daemon=True).start()
+        self._listener = threading.Thread(target=self._listen, name="monarch-ft", daemon=True)
+        self._listener.start()
 
     def close(self) -> None:
-        self._closed = True
+        self.ports[1].send(None)
+        self._listener.join()
 
     def tell(self, name: str, *arguments: Any) -> None:
         self._birth.supervisor.hear.broadcast(self._birth.replica_id, self.rank, name, *arguments)
@@ -106,15 +107,18 @@ class Line:
 
     def _listen(self) -> None:
         alarm, due = self._alarms.recv(), 0.0
-        while not self._closed:
+        while True:
             try:
-                self.abandoned = alarm.get(timeout=max(due - time.monotonic(), 0))
+                scope = alarm.get(timeout=max(due - time.monotonic(), 0))
             except TimeoutError:
                 self._pulse()
                 due = time.monotonic() + self._birth.pulse_interval
-            else:
-                self.on_abandon(self.abandoned)
-                alarm = self._alarms.recv()
+                continue
+            if scope is None:
+                return
+            self.abandoned = scope
+            self.on_abandon(scope)
+            alarm = self._alarms.recv()
 
 
 class BoardStore(Store):

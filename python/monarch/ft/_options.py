@@ -62,6 +62,7 @@ class Options:
     hosts_per_replica: int = 1
     per_host: Mapping[str, int] | None = None
     spares: HostMesh | int = 0
+    device: Literal["auto", "cpu"] = "auto"
     preload: Sequence[str] = ()
     progress_timeout: float = 60
     startup_timeout: float | None = None
@@ -82,6 +83,8 @@ class Options:
         positive("startup_timeout", self.startup_timeout, self.progress_timeout)
         if self.non_finite not in ("raise", "skip"):
             raise Refusal(f'non_finite must be "raise" or "skip", not {self.non_finite!r}')
+        if self.device not in ("auto", "cpu"):
+            raise Refusal(f'device must be "auto" or "cpu", not {self.device!r}')
         if isinstance(self.preload, str):
             raise Refusal(f"preload takes a list of modules, such as [{self.preload!r}]")
         if self.checkpoint_dir is not None:

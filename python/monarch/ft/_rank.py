@@ -42,11 +42,11 @@ def main(birth: Birth, function: Sealed) -> None:
 
 def _set_up(birth: Birth, line: Line) -> torch.device:
     device, gpu = torch.device("cpu"), birth.first_gpu + current_rank().rank
-    if count := torch.cuda.device_count():
+    if birth.options.device == "auto" and (count := torch.cuda.device_count()):
         if gpu >= count:
             raise Refusal(
                 f"each rank needs a GPU of its own, but this host has {count} for at least "
-                f"{gpu + 1}. Use fewer replicas or more hosts, or CUDA_VISIBLE_DEVICES= for the CPU"
+                f'{gpu + 1}. Use fewer replicas, more hosts, or device="cpu"'
             )
         torch.cuda.set_device(device := torch.device("cuda", gpu))
     if "OMP_NUM_THREADS" not in os.environ:
