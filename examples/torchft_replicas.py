@@ -34,7 +34,7 @@ from monarch.actor import (
     this_host,
     this_proc,
 )
-from monarch.config import configure
+from monarch.config import configure, configured
 from monarch.distributed.torchft import ProcessGroupTorchFT
 from monarch.spmd import setup_torch_elastic_env_async
 
@@ -153,12 +153,14 @@ class Supervisor(Actor):
 
 def supervise(job: Job) -> bool:
     """Runs the job, and says whether its replicas have ended with the same weights."""
-    configure(stop_actor_timeout="1s", process_exit_timeout="2s")  # a hung replica never obeys
+    configure(host_spawn_ready_timeout=f"{START_TIMEOUT_S}s")  # for the imports
     os.environ.setdefault("RUST_LOG", "WARN")  # or TorchFT's servers log every request
     procs = this_host().spawn_procs(name="lighthouse", preload=job.preload)
     lighthouse = procs.spawn("lighthouse", Lighthouse, job.replicas - 1)
     supervisor = this_proc().spawn("supervisor", Supervisor, job)
-    digests = supervisor.run.call_one(lighthouse.address.call_one().get(), supervisor.report).get()
+    address = lighthouse.address.call_one().get()
+    with configured(stop_actor_timeout="1s", process_exit_timeout="1s"):  # a hung proc never obeys
+        digests = supervisor.run.call_one(address, supervisor.report).get()
     for index, ranks in enumerate(digests):
         print(f"replica {index} has weights {' '.join(ranks)}")
     equal = all(ranks == digests[0] for ranks in digests)
