@@ -72,7 +72,9 @@ format: venv ## Format the C++ and Python files
 	ruff check --select I --fix
 	ruff format
 
-bench: build ## Measure against torchmonarch, Ray and the floors (BENCH_ARGS)
+bench: build ## Measure against torchmonarch, Ray, TorchFT and the floors (BENCH_ARGS)
 	@cmake --build build/dev --target monarch-scale
 	@scripts/make_venv.sh build/peers benchmarks/requirements-peers.txt
-	python benchmarks/run.py --peers-python build/peers/bin/python $(BENCH_ARGS)
+	@scripts/make_venv.sh build/torchft examples/requirements-torchft.txt
+	python benchmarks/run.py --peers-python build/peers/bin/python \
+		--torchft-python build/torchft/bin/python $(BENCH_ARGS)

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from results import Result, Run
-from table import SYSTEMS, WORKS, Work
+from table import SYSTEMS, Work
 
 _COLUMNS_MAX = 3
 _TITLE_CHARACTERS_MAX = 42
@@ -17,8 +17,8 @@ _INK = "#212529"
 _MUTED = "#6c757d"
 
 
-def draw(run: Run, path: Path) -> None:
-    works = [work for work in WORKS if work.name in run.results]
+def draw(run: Run, section: tuple[Work, ...], path: Path) -> None:
+    works = [work for work in section if work.name in run.results]
     columns = min(len(works), _COLUMNS_MAX)
     rows = math.ceil(len(works) / columns)
     figure = Figure(figsize=(max(3.9 * columns, 6.5), 1.75 * rows + 0.6), layout="constrained")
@@ -29,7 +29,7 @@ def draw(run: Run, path: Path) -> None:
         fontsize=9.5,
         color=_MUTED,
     )
-    bars_max = max(sum(map(work.applies_to, SYSTEMS)) for work in WORKS)
+    bars_max = max(sum(map(work.applies_to, SYSTEMS)) for work in works)
     for index, work in enumerate(works, start=1):
         _panel(figure.add_subplot(rows, columns, index), work, run.results[work.name], bars_max)
     with matplotlib.rc_context({"svg.hashsalt": "bench"}):  # the same run gives the same file

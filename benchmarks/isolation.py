@@ -1,16 +1,16 @@
 """Runs one work on one system, in fresh processes that reach nothing and leave nothing.
 
-The network namespace has only loopback, and /dev/shm is private. When the workload ends, times
-out or loses this process, the kernel ends everything left in its PID namespace, so no daemon of one
-system runs during the next one's turn.
+The network namespace has only loopback, the host is named for it, and /dev/shm is private. When the
+workload ends, times out or loses this process, the kernel ends everything left in its PID
+namespace, so no daemon of one system runs during the next one's turn.
 """
 
 import importlib.util
 import json
 import os
 import re
-import site
 import subprocess
+import sys
 import tempfile
 import venv
 from pathlib import Path
@@ -20,7 +20,6 @@ from results import Result
 from table import WORKS, System, Work
 
 WORKLOADS = Path(__file__).resolve().parent / "workloads"
-TIMEOUT_S = 90
 
 
 def plain_python(directory: Path) -> str:
@@ -31,7 +30,8 @@ def plain_python(directory: Path) -> str:
     venv.create(directory, clear=True, symlinks=True)
     package = importlib.util.find_spec("monarch")
     assert package is not None and package.origin is not None
-    paths = [str(Path(package.origin).parents[1]), *site.getsitepackages()]
+    installed = [path for path in sys.path if path.endswith("-packages")]
+    paths = [str(Path(package.origin).parents[1]), *installed]
     (site_packages,) = directory.glob("lib/python*/site-packages")
     (site_packages / "packages.pth").write_text("\n".join(paths))
     return str(directory / "bin" / "python")
@@ -39,11 +39,11 @@ def plain_python(directory: Path) -> str:
 
 def isolated(*command: str) -> list[str]:
     as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-    namespaces = ["--net", "--pid", "--mount-proc", "--kill-child"]
+    namespaces = ["--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
     # The shell stays as process 1, which has signal and reaping rules that a workload must not get.
     script = (
         'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && mount -t tmpfs tmpfs /dev/shm && '
-        '"$@"; exit $?'
+        'hostname localhost && "$@"; exit $?'
     )
     unshare = ["unshare", *as_root, *namespaces, "sh", "-c", script, "sh"]
     return ["setpriv", "--pdeathsig", "KILL", *unshare, *command]
@@ -101,10 +101,10 @@ def _run(work: Work, systems: list[System], python: str, directory: Path) -> Any
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                timeout=TIMEOUT_S,
+                timeout=work.timeout_s,
             ).returncode
         except subprocess.TimeoutExpired:
-            return _failure("still running", f"after {TIMEOUT_S} s", samples)
+            return _failure("still running", f"after {work.timeout_s} s", samples)
     if status != 0 or not samples.exists():
         return _failure(f"exit status {status}", _cause(log.read_text(errors="replace")), samples)
     return json.loads(samples.read_text())

@@ -17,7 +17,7 @@ print(*packages, f"Python {platform.python_version()}", sep=", ")
 """
 
 
-def describe(peers_python: str | None) -> dict[str, str]:
+def describe(pythons: dict[str, str]) -> dict[str, str]:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / (1 << 30)
     setup = {
@@ -26,8 +26,10 @@ def describe(peers_python: str | None) -> dict[str, str]:
         f"({platform.machine()}), {memory_gib:.0f} GiB, Linux {platform.release()}",
         "Ours and the floors": _versions(sys.executable, "monarch-cpp", "torch"),
     }
-    if peers_python:
-        setup["Peers"] = _versions(peers_python, "torchmonarch", "ray", "torch")
+    if "peers" in pythons:
+        setup["Peers"] = _versions(pythons["peers"], "torchmonarch", "ray", "torch")
+    if "torchft" in pythons:
+        setup["TorchFT"] = _versions(pythons["torchft"], "torchft", "torch")
     if shutil.which("mpichversion"):
         lines = subprocess.check_output(["mpichversion", "--version", "--device"], text=True)
         setup["MPICH"] = ", ".join(line.split()[-1] for line in lines.splitlines())

@@ -1,18 +1,9 @@
-"""A run as Markdown: the figures, the targets, and how they were taken."""
+"""A section of a run as Markdown: the figures, the targets, and how they were taken."""
 
 import itertools
 
 from results import Result, Run
-from table import SECTIONS, SYSTEMS, WORKS, System, Target, Work
-
-_LEGEND = (
-    "Each cell is the median, then the 99th percentile; smaller is better. With fewer than 100 "
-    "samples the second figure is the largest, marked max; a lone figure is a single measurement. "
-    "Calls cross between two processes unless stated. Ray runs without its dashboard, task events "
-    "and log forwarding, and with its workers at normal priority. "
-    "The others run with default settings. monarch-cpp and the floors share a virtual environment "
-    "in which no `.pth` file runs code at start-up."
-)
+from table import SYSTEMS, System, Target, Work
 
 
 def figures(work: Work, result: Result) -> str:
@@ -24,8 +15,8 @@ def figures(work: Work, result: Result) -> str:
     return f"{text} ({work.rate(result.median)})" if work.rate else text
 
 
-def markdown(run: Run, chart_name: str) -> str:
-    works = [work for work in WORKS if work.name in run.results]
+def markdown(run: Run, section: tuple[Work, ...], chart_name: str) -> str:
+    works = [work for work in section if work.name in run.results]
     targets = [
         [work.title, target.text, *_verdict(target, work, run)]
         for work in works
@@ -38,12 +29,10 @@ def markdown(run: Run, chart_name: str) -> str:
         if (result := run.results[work.name].get(system.name)) and result.error
     ]
     blocks = [
-        f"![Medians and 99th percentiles of the tables below]({chart_name})",
-        *(_measured(section, run) for section in SECTIONS),
+        f"![Medians and 99th percentiles of the table below]({chart_name})",
+        _measured(section, run),
         "\n".join(failures),
-        _LEGEND,
         "\n".join(f"- **{work.title}.** {work.note}" for work in works if work.note),
-        "The targets compare medians within one run.",
         _table(["Work", "Target", "Reached", "Holds"], targets),
         "\n".join(f"- {name}: {value}" for name, value in run.setup.items()),
     ]
@@ -57,7 +46,7 @@ def _measured(section: tuple[Work, ...], run: Run) -> str:
         for work in section
         if work.name in run.results
     ]
-    return _table(["Work", *(system.title for system in systems)], rows) if rows else ""
+    return _table(["Work", *(system.title for system in systems)], rows)
 
 
 def _cell(work: Work, system: System, row: dict[str, Result]) -> str:

@@ -6,7 +6,7 @@ workload file. A number after a hyphen in the name is that function's argument. 
 A row with `scripts` names its own files.
 """
 
-from table import actors, data_plane, hosts
+from table import actors, data_plane, hosts, training
 from table.model import System, Target, Work
 
 __all__ = ["SECTIONS", "SYSTEMS", "WORKS", "System", "Target", "Work"]
@@ -16,13 +16,21 @@ _MONARCH_SCRIPTS = "monarch_actors.py", "monarch_hosts.py"
 SYSTEMS = (
     System("ours", "monarch-cpp", "#d9480f", *_MONARCH_SCRIPTS),
     System("floor", "Floor", "#868e96", "floors.py", "floor_hosts.py"),
-    System("torchmonarch", "torchmonarch", "#7048a8", *_MONARCH_SCRIPTS, is_peer=True),
-    System("ray", "Ray", "#1864ab", "ray_actors.py", "ray_hosts.py", is_peer=True),
-    System("ray-graph", "Ray compiled", "#3aa6b9", "ray_graphs.py", is_peer=True),
+    System("torchmonarch", "torchmonarch", "#7048a8", *_MONARCH_SCRIPTS, venv="peers"),
+    System("ray", "Ray", "#1864ab", "ray_actors.py", "ray_hosts.py", venv="peers"),
+    System("ray-graph", "Ray compiled", "#3aa6b9", "ray_graphs.py", venv="peers"),
     System("gloo", "Gloo", "#2b8a3e"),
     System("mpich", "MPICH", "#b08900"),
+    System("torchrun", "DDP, torchrun", "#495057"),
+    System("torchft", "TorchFT", "#a61e4d", venv="torchft"),
+    System("torchft-tuned", "TorchFT tuned", "#e64980", venv="torchft"),
 )
 
-# Each is one table in the report, with columns for its own systems.
-SECTIONS = (actors.WORKS + hosts.WORKS, data_plane.WORKS)
-WORKS = tuple(work for section in SECTIONS for work in section)
+# Each is reported and published by itself, with columns for its own systems.
+SECTIONS = {
+    "actors": actors.WORKS,
+    "hosts": hosts.WORKS,
+    "data-plane": data_plane.WORKS,
+    "training": training.WORKS,
+}
+WORKS = tuple(work for section in SECTIONS.values() for work in section)

@@ -13,7 +13,7 @@ class System:
     colour: str
     script: str = ""  # in workloads/; empty for a system without actors
     hosts_script: str = ""  # likewise, for the rows between hosts
-    is_peer: bool = False  # runs in the peers' interpreter
+    venv: str = ""  # "peers" or "torchft", for a system that needs another interpreter
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,12 @@ class Work:
     note: str = ""
     environment: dict[str, str] = field(default_factory=dict)
     between_hosts: bool = False
+    timeout_s: int = 90
     shared_workload: str = ""  # one that runs once, and returns the samples of several rows
     # By system, in place of the systems' own files. Such a script returns samples by system and
     # then by row, and runs once for all the systems that share it and an interpreter.
     scripts: dict[str, str] = field(default_factory=dict)
+    takes_turns: bool = True  # if not, such a script runs once for each system
 
     @property
     def workload(self) -> str:
