@@ -22,6 +22,12 @@ POLL_INTERVAL_S = 0.005
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call():
+    """A template serves only one environment, and this would make a new one for each test."""
+    os.environ.pop("PYTEST_CURRENT_TEST", None)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def key_file(tmp_path_factory):
     """Takes the place of ~/.monarch/key, here and in every process that a test starts."""

@@ -96,7 +96,7 @@ def test_a_script_that_was_killed_goes_on_when_it_is_run_again(tmp_path, start_j
         sys.path.insert(0, {os.path.dirname(__file__)!r})
         from replicas import run, trainer
 
-        run(trainer(10**6, pause_s=0.005), 2, checkpoint_dir={str(tmp_path)!r}, checkpoint_every=1)
+        run(trainer(10**6, pause_s=0.05), 2, checkpoint_dir={str(tmp_path)!r}, checkpoint_every=1)
     """)
     wait_until(lambda: len(steps_in(tmp_path)) > 1)
     with pytest.raises(ft.TrainingError, match="another run is using"):
@@ -130,8 +130,9 @@ def test_with_only_torn_checkpoints_the_run_does_not_start_again(folder):
 
 def test_a_full_disk_loses_neither_a_checkpoint_nor_the_result(folder):
     def fill(point, replica, step):
-        if point == "start":
-            resource.setrlimit(resource.RLIMIT_FSIZE, (2000, resource.RLIM_INFINITY))
+        limit = resource.RLIM_INFINITY if point == "end" else 2000
+        if point in ("bottom", "end"):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
 
     with pytest.raises(ft.TrainingError, match="the last step, 12, could not be saved") as caught:
         run(trainer(12, fill), 1, checkpoint_dir=folder, checkpoint_every=2, keep=1)

@@ -1,6 +1,7 @@
 """One proc of a replica, from its start to the value that it returns."""
 
 import os
+import pickle
 import traceback
 from typing import Any
 
@@ -28,7 +29,7 @@ def main(birth: Birth, function: Sealed) -> None:
         replica._finish()
         value = _made_whole(value, line.rank)
         if line.rank == 0:
-            birth.scribe.deliver.call_one(birth.replica_id, value).get()
+            _deliver(birth, value)
         line.tell("returned")
     except Refusal as error:
         line.tell("refused", f"{error}\n{_users_frames(error)}".rstrip())
@@ -74,6 +75,14 @@ def _made_whole(value: Any, rank: int) -> Any:
         return whole.cpu().clone() if rank == 0 else None
 
     return pytree.tree_map_only(DTensor, gather, value)
+
+
+def _deliver(birth: Birth, value: Any) -> None:
+    try:
+        delivery = birth.scribe.deliver.call_one(birth.replica_id, value)
+    except (TypeError, ValueError, pickle.PicklingError) as error:
+        raise Refusal(f"its value cannot be sent to the controller: {error}") from None
+    delivery.get()
 
 
 def _describe(error: BaseException) -> str:
