@@ -43,12 +43,12 @@ def test_no_example_is_missed(page):
 
 
 @pytest.mark.parametrize(
-    "module", ["", ".actor", ".config", ".distributed", ".rdma", ".spmd", ".testing"]
+    "module", ["", ".actor", ".config", ".distributed", ".ft", ".rdma", ".spmd", ".testing"]
 )
 def test_the_reference_has_every_public_name(module):
     pages = [
         ROOT / "docs" / f"{name}.md"
-        for name in ("api", "configuration", "failures", "output", "tensors")
+        for name in ("api", "configuration", "failures", "output", "tensors", "training")
     ]
     words = {word for page in pages for word in re.findall(r"\w+", page.read_text("utf-8"))}
     assert set(importlib.import_module(f"monarch{module}").__all__) <= words
