@@ -109,6 +109,7 @@ class Replica(Actor):
         os.environ["TORCHFT_LIGHTHOUSE"] = lighthouse
         trainer = Trainer(self.config)
         trainer.go_on = lambda step, loss: report.call_one(self.index, step, loss).get()
+        print("gradients cross replicas by", trainer.ft_manager.replicate_pg.getBackendName())
         trainer.train()
         return digest(shard.to_local() for shard in trainer.model_parts[0].parameters())
 

@@ -104,6 +104,7 @@ def test_torchtitan_replicas_end_equal_after_a_kill() -> None:
     first, second = weights(output)
     assert first == second
     assert len(set(first.split())) == 2  # a shard in each rank
+    assert set(re.findall(r"gradients cross replicas by (\S+)", output)) == {"monarch"}
 
 
 def test_torchtitan_replicas_differ_without_the_repair_of_its_healing() -> None:
