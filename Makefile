@@ -32,7 +32,7 @@ demo: build ## Train a small GPT on a mesh of actors (DEMO_ARGS)
 test: build ## Run the Python tests (PYTEST_ARGS)
 	pytest $(PYTEST_ARGS)
 
-test-integration: build ## Run 32 hosts in network namespaces, and each way to install
+test-integration: build ## Run 32 hosts, long fault storms, TorchTitan, and each way to install
 	@cmake --build build/dev --target monarch-scale
 	pytest tests/integration $(PYTEST_ARGS)
 

@@ -201,7 +201,8 @@ TEST(Quorum, OnlyFailuresWithoutProgressUseUpTheRestarts) {
   std::uint64_t tries = 0;
   fails.run([&](std::uint64_t) {
     const std::uint64_t before = std::exchange(tries, fails.orders_given[Act::train]);
-    if (tries > before && fails.coordinator.step() == 9) fails.kill(fails.orders_given[Act::start] % 3);
+    if (tries > before && fails.coordinator.step() == 9)
+      fails.kill(fails.orders_given[Act::start] % 3);
   });
   EXPECT_EQ(fails.end->text, "the run failed 3 times without getting past step 9");
 }

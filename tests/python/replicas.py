@@ -93,8 +93,8 @@ def trainer(total, at=lambda *where: None, how="", pause_s=0.0, **options):
 
 
 def fingerprint(state):
-    moments = [list(each.values()) for each in state["optimizer"].state.values()]
-    tensors = [*state["model"].parameters(), *sum(sorted(moments, key=lambda m: m[1].shape), [])]
+    moments = [each for own in state["optimizer"].state.values() for each in own.values()]
+    tensors = [*state["model"].parameters(), *moments]
     shards = tree_map_only(DTensor, DTensor.to_local, tensors)
     return sorted(shard.detach().numpy().tobytes() for shard in shards)
 
@@ -133,9 +133,9 @@ def once(folder, point, index, step=None, fault="kill"):
 
     def at(here, replica, now):
         is_due = here == point and index in (None, replica.index)
-        if is_due and (now is None or now.index == step):
-            if first_time(folder / f"{point} {replica.index} {step}"):
-                FAULTS[fault]()
+        is_due = is_due and (now is None or now.index == step)
+        if is_due and first_time(folder / f"{point} {replica.index} {step}"):
+            FAULTS[fault]()
 
     return at
 

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import time
 
 import cloudpickle
 import numpy
@@ -207,6 +208,39 @@ def test_an_optimizer_keeps_its_wider_state_through_healing(tmp_path):
     assert_all_equal(result.values)
 
 
+@pytest.mark.parametrize("victim", [0, None], ids=["healing", "a checkpoint"])
+def test_what_no_state_dict_holds_comes_back_too(tmp_path, victim):
+    table = numpy.ones(100_000)
+
+    def trainer(at):
+        def train(replica):
+            table[0] = 2  # what a function captures is its own
+            model = nn.Sequential(*build(), nn.Dropout(1.0))
+            model.register_buffer("gain", torch.ones(()), persistent=False)
+            optimizer = torch.optim.Adam(model[2].parameters())
+            for step in replica.steps(8, BATCH, model=model, optimizer=optimizer):
+                at("top", replica, step)
+                weighted(lambda *both: loss_of(*both) * model.gain)(model, step)
+                if step.commit():
+                    optimizer.step()
+                    model.gain += 1
+                    if step.index == 1:
+                        model[3].eval()
+                        optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.1})
+            return model.state_dict()
+
+        return train
+
+    def at(point, replica, step):
+        while step.index == 5 and not list(tmp_path.glob("step-*")):
+            time.sleep(0.01)
+        once(tmp_path, "top", victim, 5)(point, replica, step)
+
+    result = run(trainer(at), 2, checkpoint_dir=tmp_path, checkpoint_every=4)
+    assert {failure.kind for failure in result.failures} == {"died"}
+    assert_all_equal(result.values, run(trainer(lambda *where: None), 1).values[0])
+
+
 class Noisy(Dataset):
     def __len__(self):
         return 30
@@ -258,6 +292,12 @@ def commit_early(replica, state):
         step.commit()
 
 
+def lose_the_last_part(replica, state):
+    for step in replica.steps(2, 4, **state):
+        next(iter(step.parts))
+        step.commit()
+
+
 def weigh_twice(replica, state):
     for step in replica.steps(2, 4, **state):
         step.commit(count=sum(part.weight for part in step.parts))
@@ -267,7 +307,9 @@ def weigh_twice(replica, state):
     ("mistake", "words"),
     [
         (skip_commit, "step 0 ended without commit()"),
-        (commit_early, "before the last part"),
+        (commit_early, "before the end of the parts"),
+        (lose_the_last_part, "before the end of the parts"),
+        (lambda r, state: r.steps(2, 4, **state | {"model": build()}), "none of the model's"),
         (weigh_twice, "part.weight and commit(count=...)"),
         (lambda replica, state: None, "without calling replica.steps()"),
         (lambda r, state: r.steps(2, 4, model=state["model"]), "needs the optimizer"),

@@ -41,6 +41,14 @@ def test_a_split_replica_heals_and_equals_one_process(tmp_path, how, per_host, p
     assert_counted_once(result, times=2 if "tp" in how else 1)
 
 
+def test_a_break_on_only_some_ranks_is_an_error():
+    def at(point, replica, step):
+        return "break" if (point, replica.rank) == ("bottom", 0) else None
+
+    with pytest.raises(ft.TrainingError, match="only some ranks of replica 0 left the loop"):
+        run(trainer(5, at, "fsdp"), 1, per_host={"gpus": 2}, progress_timeout=1)
+
+
 def test_a_model_that_is_not_split_over_its_replica_is_refused():
     with pytest.raises(ft.TrainingError, match="has 2 ranks, but the model is split over 1"):
         run(trainer(2), 1, per_host={"gpus": 2})
@@ -111,6 +119,17 @@ def test_a_failed_round_is_done_again_and_a_replacement_keeps_the_rate(tmp_path)
     assert_counted_once(result)
     for record in result.records:
         assert record.values.get("rate") in (None, pytest.approx(0.01 * 0.99 ** (record.step + 1)))
+
+
+@pytest.mark.parametrize("last", [5, 6])
+def test_a_break_keeps_the_rounds_that_are_whole(last):
+    def at(point, replica, step):
+        return "break" if point == "bottom" and step.index == last else None
+
+    result = run(trainer(100, at, sync=ft.LocalSGD(3)), 2)
+    expected = rounds_in_one_process(ft.LocalSGD(3), 6, (range(12), range(12, 23)))
+    assert result.steps == 6
+    assert_all_equal(result.values, expected)
 
 
 def test_rounds_resume_with_their_momentum(tmp_path):

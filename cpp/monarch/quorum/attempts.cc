@@ -104,6 +104,7 @@ bool Coordinator::passes_audit() {
   }
   if (majority == nullptr || ++divergences_ > policy_.max_restarts) {
     end(text("the replicas' states differ at step ", step_,
+             loop_ended_ ? ", where one left its loop" : "",
              ". All must do the same to them, outside of the parts. Their digests:", listing));
     return false;
   }

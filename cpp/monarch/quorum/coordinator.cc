@@ -232,6 +232,13 @@ void Coordinator::run_clocks(Duration elapsed) {
     if (!replica.seasoned || has_left) allowance = std::max(allowance, policy_.startup_timeout);
     if (replica.phase == Phase::starting)
       allowance = std::max(allowance, kStartupMargin * longest_start_);
+    // Ranks that have left wait for the rest, who may be stuck in a collective with them.
+    const bool is_torn = replica.any(&Rank::broke) && !replica.all(&Rank::left);
+    if (is_torn && replica.phase == Phase::member && !replica.has_answered() && attempt_) {
+      if (!replica.clock.run(elapsed, policy_.progress_timeout)) continue;
+      return end(text("only some ranks of replica ", replica.index, " left the loop at step ",
+                      step_, ": a break must happen on all of them"));
+    }
     if (replica.phase == Phase::finishing || replica.clock.is_waiting(now_)) {
       replica.clock.reset();
     } else if ((any_waits || is_missed) && replica.clock.run(elapsed, allowance)) {

@@ -87,5 +87,9 @@ class Sealed:
         data, buffers, self._data, self._buffers = self._data, self._buffers, None, []
         return pickle.loads(data, buffers=buffers)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # One that is passed on holds memoryviews, which would become read-only bytes.
+        return Sealed, (self._data, [pickle.PickleBuffer(each) for each in self._buffers])
+
 
 _native.set_pickler(dump)

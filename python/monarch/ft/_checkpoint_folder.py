@@ -50,8 +50,9 @@ class Folder:
         return self.path / f".partial-{uuid.uuid4().hex}"
 
     def complete(self, partial: Path, manifest: dict[str, Any], keep: int) -> None:
-        if not self.is_claimed():
+        if not self.is_claimed() and any(self.path.glob(".run-*")):
             raise OSError(f"another run has taken over {self.path}")
+        self._marker.touch()  # the folder may have been emptied
         write(partial / MANIFEST, json.dumps({"format": FORMAT} | manifest, indent=2).encode())
         _sync(partial)
         target = self.path / f"step-{manifest['step']:08}"

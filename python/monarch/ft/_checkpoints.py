@@ -19,7 +19,7 @@ from monarch.ft import _checkpoint_folder as files
 from monarch.ft._data import Sampling
 from monarch.ft._options import Options, Refusal
 from monarch.ft._packing import dumps, is_plain, leaves, loads
-from monarch.ft._state import EXTRAS, TRANSIENT, Snapshot, State
+from monarch.ft._state import EXTRAS, Snapshot, State
 
 #: All that is no tensor. It names each tensor by its key in torch's files.
 _SKELETON = "objects.pickle"
@@ -42,7 +42,7 @@ class Checkpoints:
         if not self._folder.is_claimed():
             raise Refusal(
                 f"this host sees another {self._folder.path} than the first replica does, or "
-                "another run has taken it over. checkpoint_dir must be on a shared file system"
+                "it was removed or taken over. checkpoint_dir must be on a shared file system"
             )
 
     def save(self, step: int, tell: Callable[[str], None]) -> None:
@@ -84,7 +84,8 @@ class Checkpoints:
         return 0
 
     def _write(self, partial: Path, step: int, snapshot: Snapshot) -> None:
-        trees = {name: packed.open() for name, packed in snapshot.items() if name != TRANSIENT}
+        trees = {name: packed.open() for name, packed in snapshot.items()}
+        self._state.drop_what_a_script_rebuilds(trees)
         tensors: dict[str, dict[str, Tensor]] = {name: {} for name in trees}
         keys = {}
         for name, tree in trees.items():
@@ -144,11 +145,13 @@ class Checkpoints:
         }
         state_dict_loader.load(tensors, storage_reader=reader, process_group=self._group)
         trees = loads((checkpoint / _SKELETON).read_bytes(), tensors.__getitem__)
-        if (names := sorted(trees.keys() - {EXTRAS})) != (given := sorted(self._state.objects)):
-            raise Refusal(f"{checkpoint} holds {names}, but steps() was given {given}")
+        if (kinds := trees[EXTRAS]["kinds"]) != self._state.kinds():
+            raise Refusal(
+                f"{checkpoint} holds {kinds}, but steps() was given {self._state.kinds()}"
+            )
         try:
             self._state.load(trees)
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError, KeyError) as error:
             raise Refusal(f"{checkpoint} does not fit: {error}") from None
         return int(manifest["step"])
 

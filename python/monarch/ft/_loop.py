@@ -1,5 +1,6 @@
 """Follows the coordinator's orders, and turns those that train into the user's steps."""
 
+import sys
 import weakref
 from collections.abc import Generator, Iterator
 
@@ -56,6 +57,10 @@ class Loop:
         if not (self._has_left or self._is_finished):
             raise Refusal("the function returned, but its steps had neither ended nor been left")
         if self._has_left:
+            if undone := self._method.undone:
+                print(
+                    f"monarch.ft: a break in mid-round undid the steps in {undone}", file=sys.stderr
+                )
             self._tools.line.tell("broke")
             while not self._is_finished:
                 self._obey(self._tools.line.next_order())

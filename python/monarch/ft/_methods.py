@@ -20,6 +20,7 @@ Sums = tuple[dict[str, Tensor], Values]
 
 class EveryStep:
     only_trained = False
+    undone = range(0)
 
     def __init__(self, tools: Tools) -> None:
         self._tools = tools
@@ -69,6 +70,7 @@ class Rounds:
     """The change over a round takes the place of a gradient. A failed round is undone whole."""
 
     only_trained = True  # each replica's optimizer has its own history
+    undone = range(0)  # the steps that a `break` has lost
 
     def __init__(self, tools: Tools, sync: DiLoCo) -> None:
         self._tools, self._sync = tools, sync
@@ -95,6 +97,16 @@ class Rounds:
             tools.sampling.reseed(STEP_END, step.index, tools.device)
             return not (not_finite or abandoned)
 
+        def conclude() -> None:
+            with torch.no_grad():
+                for name, parameter in tools.gradients.trained().items():
+                    change = (start[name] - local(parameter)) * (attempt.share / tools.global_batch)
+                    parameter.grad = shaped_like(parameter, change)
+            if attempt.conclude(is_finite=is_finite):
+                self._step_outer(start)
+            else:
+                tools.state.restore(before)
+
         try:
             for index in range(order.step, order.until):
                 parts = attempt.parts(index, attempt.share, overlap=False)
@@ -103,26 +115,27 @@ class Rounds:
                 if not step._require_commit():
                     break
         except GeneratorExit:
-            tools.state.restore(before)
+            if step._decision and step.index + 1 == order.until:
+                conclude()
+            else:
+                tools.state.restore(before)
+                self.undone = range(order.step, step.index + bool(step._decision))
             raise
-        with torch.no_grad():
-            for name, parameter in tools.gradients.trained().items():
-                change = (start[name] - local(parameter)) * (attempt.share / tools.global_batch)
-                parameter.grad = shaped_like(parameter, change)
-        if attempt.conclude(is_finite=is_finite):
-            self._step_outer(start)
-        else:
-            tools.state.restore(before)
+        conclude()
 
     def replay(self, order: Order, sums: Sums) -> Iterator[Step]:
         """The steps have no gradients, but a scheduler still counts them."""
         start = self._parameters()
-        for index in range(order.step, order.until):
-            yield from _missed_step(self._tools, index, lambda: None)
-        self._tools.gradients.adopt(sums[0])
-        self._tools.state.buffers.set(sums[1])
-        self._step_outer(start)
-        self._tools.step = order.until
+        committed: list[None] = []
+        try:
+            for index in range(order.step, order.until):
+                yield from _missed_step(self._tools, index, lambda: committed.append(None))
+        finally:
+            if len(committed) == order.until - order.step:
+                self._tools.gradients.adopt(sums[0])
+                self._tools.state.buffers.set(sums[1])
+                self._step_outer(start)
+                self._tools.step = order.until
 
     def _parameters(self) -> dict[str, Tensor]:
         trained = self._tools.gradients.trained().items()

@@ -1,6 +1,7 @@
 """Starting a run, and the controller's handle to it."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -78,8 +79,8 @@ class Run:
     """Training that goes on in the background. Any thread may use it."""
 
     def __init__(self, train: Callable[["Replica"], Any], options: Options) -> None:
-        if not callable(train):
-            raise TypeError(f"expected a function of a replica, not {train!r}")
+        if not callable(train) or inspect.iscoroutinefunction(train):
+            raise TypeError(f"expected a sync function of a replica, not {train!r}")
         sealed = Sealed.of(train)
         self._journal = _journals[options.run_id] = Journal()
         self._scribe = this_proc().spawn("monarch.ft", Scribe, options.run_id)

@@ -16,8 +16,8 @@ from monarch.ft._packing import Packed, is_plain, leaves, local
 
 #: What belongs to the user's objects, but is in no `state_dict`.
 EXTRAS = "monarch_extras"
-#: The same, for what a checkpoint must not hold, and what may differ.
-TRANSIENT = "monarch_transient"
+#: The same, for what may differ between steps, as when only the leader evaluates.
+UNCHECKED = "monarch_unchecked"
 
 Snapshot = dict[str, Packed]
 
@@ -47,6 +47,32 @@ class State:
         self.parameters = {name: parameter for parameter, name in self._names.items()}
         self._trained_at_first = {name: p.requires_grad for name, p in self.parameters.items()}
         self._frozen: Snapshot | None = None
+        self._submodules = {
+            name: module
+            for root, top in self.modules.items()
+            for name, module in top.named_modules(prefix=root)
+        }
+        self._modes_at_first = {name: each.training for name, each in self._submodules.items()}
+        self._buffers_at_first = {k: _checksum(v) for k, v in self.buffers.unsaved().items()}
+        optimizers = {n: each for n, each in self.objects.items() if isinstance(each, Optimizer)}
+        self._groups_at_first = {name: len(each.param_groups) for name, each in optimizers.items()}
+        optimized = {
+            parameter for each in optimizers.values() for parameter in _parameters_of(each)
+        }
+        trained = {each for each in self.objects["model"].parameters() if each.requires_grad}
+        if optimized and trained and not optimized & trained:
+            raise Refusal(
+                "the optimizer has none of the model's parameters. Make it after the model is "
+                "split or moved, or else freeze the model with requires_grad_(False)"
+            )
+
+    def kinds(self) -> list[str]:
+        """The objects' names, and the classes of those whose state would fit another class too."""
+        named = (
+            f"{name}={type(each).__name__}" if isinstance(each, Optimizer) else name
+            for name, each in self.objects.items()
+        )
+        return sorted("sync" if name == "outer" else name for name in named)
 
     def trees(self) -> dict[str, Any]:
         """Each object's `state_dict`, with nothing copied."""
@@ -57,9 +83,25 @@ class State:
         switched = {
             name: flag for name, flag in now.items() if flag != self._trained_at_first[name]
         }
-        trees[EXTRAS] = {"parameters": dict(self._loose), "requires_grad": switched}
-        trees[TRANSIENT] = self.buffers.unsaved()
+        trees[EXTRAS] = {
+            "parameters": dict(self._loose),
+            "requires_grad": switched,
+            "kinds": self.kinds(),
+            "groups_at_first": self._groups_at_first,
+        }
+        modes = {name: each.training for name, each in self._submodules.items()}
+        trees[UNCHECKED] = {
+            "buffers": self.buffers.unsaved(),
+            "training": dict(modes.items() - self._modes_at_first.items()),
+        }
         return trees
+
+    def drop_what_a_script_rebuilds(self, trees: dict[str, Any]) -> None:
+        """A constant that is in no `state_dict`, such as a mask, may be another in the next run."""
+        buffers = trees[UNCHECKED]["buffers"]
+        for key, checksum in self._buffers_at_first.items():
+            if _checksum(buffers[key]) == checksum:
+                del buffers[key]
 
     def snapshot(self) -> Snapshot:
         return self._frozen or {name: Packed.of(tree) for name, tree in self.trees().items()}
@@ -82,7 +124,7 @@ class State:
     def load(self, trees: Mapping[str, Any]) -> None:
         for name, each in self.objects.items():
             if isinstance(each, Optimizer):
-                self._load_optimizer(each, trees[name])
+                self._load_optimizer(each, trees[name], trees[EXTRAS]["groups_at_first"][name])
             else:
                 each.load_state_dict(trees[name])
         with torch.no_grad():
@@ -90,12 +132,14 @@ class State:
                 local(self._loose[name]).copy_(local(value))
         for name, flag in (self._trained_at_first | trees[EXTRAS]["requires_grad"]).items():
             self.parameters[name].requires_grad_(flag)
-        self.buffers.set(trees.get(TRANSIENT, {}))
+        for name, mode in (self._modes_at_first | trees[UNCHECKED]["training"]).items():
+            self._submodules[name].training = mode
+        self.buffers.set(trees[UNCHECKED]["buffers"])
 
     def digest(self, only_trained: bool) -> tuple[str, float]:
         """A checksum of each object, and the seconds that it took."""
         began, trees = time.monotonic(), self.trees()
-        del trees[TRANSIENT]
+        del trees[UNCHECKED]
         if only_trained:
             trees = {name: trees[name] for name in trees if name in ("model", "outer", EXTRAS)}
         text = " ".join(f"{name}={_checksum(tree):08x}" for name, tree in trees.items())
@@ -111,9 +155,12 @@ class State:
             raise Refusal("the optimizer has got a parameter that steps() was not given at first")
         return _relabel(tree, dict(enumerate(self._names[p] for p in _parameters_of(each))))
 
-    def _load_optimizer(self, optimizer: Optimizer, tree: Any) -> None:
+    def _load_optimizer(self, optimizer: Optimizer, tree: Any, groups_at_first: int) -> None:
         if not _is_usual(tree):
             return optimizer.load_state_dict(tree)
+        if len(optimizer.param_groups) >= groups_at_first:  # the others were added in the loop
+            for group in tree["param_groups"][len(optimizer.param_groups) :]:
+                optimizer.add_param_group({"params": [self.parameters[n] for n in group["params"]]})
         names = [self._names[parameter] for parameter in _parameters_of(optimizer)]
         stored = [name for group in tree["param_groups"] for name in group["params"]]
         if sorted(stored) != sorted(names):

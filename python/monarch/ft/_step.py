@@ -42,7 +42,6 @@ class Parts:
             raise Refusal("step.parts can be gone through only once")
         self._begun = True
         for self._last in self._parts:  # noqa: B020
-            self._ended = self._last.is_last
             yield self._last
         self._ended = True
 
@@ -68,7 +67,7 @@ class Step:
         if self._decision is not None:
             raise Refusal(f"commit() was called twice in step {self.index}")
         if self.parts and not self.parts._ended:
-            raise Refusal(f"commit() came before the last part of step {self.index}")
+            raise Refusal(f"commit() came before the end of the parts of step {self.index}")
         if count is not None:
             count = float(count)
             if not 0 <= count < math.inf:
