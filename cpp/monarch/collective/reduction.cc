@@ -71,9 +71,9 @@ template <Reduction How, class T>
 [[gnu::always_inline]] inline T combine(T one, T other) {
   // NOLINTBEGIN(misc-redundant-expression): only a NaN differs from itself
   if constexpr (How == Reduction::min) {
-    return (other < one) | (other != other) ? other : one;
+    return ((other < one) | (other != other)) ? other : one;
   } else if constexpr (How == Reduction::max) {
-    return (other > one) | (other != other) ? other : one;
+    return ((other > one) | (other != other)) ? other : one;
     // NOLINTEND(misc-redundant-expression)
   } else if constexpr (std::is_floating_point_v<T>) {
     return How == Reduction::sum ? one + other : one * other;
