@@ -21,7 +21,7 @@ namespace monarch::cluster {
 class Link {
  public:
   static constexpr std::uint32_t kStreams = 16;
-  static constexpr std::size_t kFrameBytes = 64U << 10U;
+  static constexpr std::size_t kFrameBytes = 62U << 10U;  // four fill a batch of TLS
   static constexpr std::size_t kHeadBytesMax = 1U << 30U;
 
   struct Item {

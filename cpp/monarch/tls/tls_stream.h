@@ -15,7 +15,8 @@ inline constexpr std::size_t kGreetingBytesMax = 4 << 10;
 /// A peer that has sent this much without finishing its handshake and greeting is dropped.
 inline constexpr std::size_t kOpeningBytesMax = 16 << 10;
 /// The most that a stream reads in one turn of the loop, and about the most that it has room for.
-inline constexpr std::size_t kStreamBatchBytes = 256 << 10;
+/// With its records, a batch just fits in four of the kernel's 64 KiB packets.
+inline constexpr std::size_t kStreamBatchBytes = 248 << 10;
 
 /// An authenticated, encrypted byte stream over a TCP or Unix socket, as `Dial` and `Doorman` hand
 /// it out. Never blocks. Use it under the loop's mutex.
