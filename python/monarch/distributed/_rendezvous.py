@@ -107,7 +107,8 @@ class Rendezvous:
             own = make()
         except (OSError, ValueError, RuntimeError) as error:
             own = {"error": f"rank {self._rank} ({socket.gethostname()}) cannot join: {error}"}
-        cards: list[Card] = [json.loads(text) for text in self._swap(topic, json.dumps(own))]
+        keys = self._meet(topic, json.dumps(own))
+        cards: list[Card] = [json.loads(text) for text in self._store.multi_get(keys)]
         for card in cards:
             if "error" in card:
                 self._part()
@@ -118,9 +119,10 @@ class Rendezvous:
         """The others get to read a rank's cards before it erases them or ends the store."""
         self._timeout = min(self._timeout, timedelta(seconds=5))
         with suppress(RuntimeError):
-            self._swap("parting", "")
+            self._meet("parting", "")  # to get a key that is erased by now would block
 
-    def _swap(self, topic: str, text: str) -> list[bytes]:
+    def _meet(self, topic: str, text: str) -> list[str]:
+        """Returns every rank's key, once all are set."""
         keys = [f"monarch/{topic}/{rank}" for rank in range(self._size)]
         self._written.append(keys[self._rank])
         self._store.set(keys[self._rank], text)
@@ -131,7 +133,7 @@ class Rendezvous:
             raise DistStoreError(
                 f"ranks {absent} did not join the group within {self._timeout.total_seconds()} s"
             ) from None
-        return self._store.multi_get(keys)
+        return keys
 
 
 def _node(process: _process.Process | None) -> str:
