@@ -88,7 +88,7 @@ TEST_P(Groups, AnAbortAtAnyMomentReachesEveryRank) {
   on_every_rank([&](Group& group, int rank) {
     Floats floats(kManyFrames);
     std::string error = add(group, floats);
-    const auto aborting = std::async(std::launch::async, [&] {
+    [[maybe_unused]] const auto aborting = std::async(std::launch::async, [&] {
       if (rank == 1) group.abort("gave up");
     });
     while (error.empty()) error = add(group, floats);

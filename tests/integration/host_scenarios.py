@@ -257,13 +257,15 @@ def silent_subtree(network):
 
 
 def silent_controller(network):
-    job = Job(network)
+    # A host has a twentieth of it to kill its procs, and here all share one machine's cores.
+    liveness_s = 24
+    job = Job(network, liveness_s=liveness_s)
     network.partition([network.controller])
     start = time.monotonic()
     wait_until(lambda: not any(map(is_running, job.pids)), "the procs to end")
-    assert time.monotonic() - start < LIVENESS_S
+    assert time.monotonic() - start < liveness_s
     job.expect(job.deaths, range(job.size))
-    assert (delay := job.deaths[-1].time - start) < LIVENESS_S, delay
+    assert (delay := job.deaths[-1].time - start) < liveness_s, delay
 
 
 def spares(network):

@@ -94,7 +94,8 @@ class EncryptedPipe final : public Pipe {
     const ssize_t size =
         send(socket_.get(), &output_[sent_], output_.size() - sent_, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (size < 0) return errno == EAGAIN || errno == EINTR ? 0 : errno;
-    if ((sent_ += size) == output_.size()) output_.resize(sent_ = 0);
+    sent_ += size;
+    if (sent_ == output_.size()) output_.resize(sent_ = 0);
     return 0;
   }
 

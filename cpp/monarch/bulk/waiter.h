@@ -18,7 +18,7 @@ class Waiter {
   /// briefly, then sleeps. `check` is called after each sleep, and so at least once in `nap`.
   /// Either may throw.
   template <class Step, class Check>
-  void until(const std::vector<Pipe*>& pipes, Step step, Check check,
+  void until(const std::vector<Pipe*>& pipes, Step step, const Check& check,
              Duration nap = std::chrono::milliseconds(50)) {
     if (step()) return;
     const Instant polling_end = Clock::now() + kPollWindow;

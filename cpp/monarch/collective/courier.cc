@@ -59,9 +59,9 @@ void Courier::blame(int peer, const Error& error) {
 
 bulk::Pipe* Courier::pipe(int peer) {
   Line& line = lines_[peer];
-  if (line.pipe == nullptr && (line.pipe = peers_.pipe(peer, Use::collectives)) != nullptr) {
-    pipes_.push_back(line.pipe);
-  }
+  if (line.pipe != nullptr) return line.pipe;
+  line.pipe = peers_.pipe(peer, Use::collectives);
+  if (line.pipe != nullptr) pipes_.push_back(line.pipe);
   return line.pipe;
 }
 

@@ -80,7 +80,7 @@ class Peers {
   };
 
   void connect(int peer);
-  void admit(const std::string& greeting, std::unique_ptr<bulk::Pipe> pipe);
+  void admit(const std::string& bytes, std::unique_ptr<bulk::Pipe> pipe);
   void install(int peer, Use use, std::unique_ptr<bulk::Pipe> pipe);
   void ring() const;
 

@@ -31,7 +31,7 @@ template <class T>
 T value_of(std::string_view bytes) {
   T value{};
   require(bytes.size() == sizeof value);
-  std::memcpy(&value, bytes.data(), sizeof value);
+  std::memcpy(&value, bytes.data(), bytes.size());
   return value;
 }
 

@@ -25,7 +25,7 @@ Parsed parse(const std::string& address, const char* port) {
   addrinfo hints{};
   hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
   addrinfo* found = nullptr;
-  getaddrinfo(address.c_str(), port, &hints, &found);
+  if (getaddrinfo(address.c_str(), port, &hints, &found) != 0) found = nullptr;
   return {found, freeaddrinfo};
 }
 

@@ -193,8 +193,7 @@ void serve_errands(Site& site) { Clerk(site).run(); }
 void serve_pipe(Site& site, std::unique_ptr<bulk::Pipe> pipe) {
   try {
     Server(site, std::move(pipe)).run();
-  } catch (
-      const Error&) {  // NOLINT(bugprone-empty-catch): the asker sees the pipe close, and asks why
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the asker sees the pipe close
   }
 }
 

@@ -88,10 +88,11 @@ void Training::end_life(ReplicaId replica, Duration within) {
 }
 
 std::vector<Training::Ref> Training::ranks_at(std::uint32_t index) {
-  for (auto life = replicas_.rbegin(); life != replicas_.rend(); ++life) {
-    if (life->second[0]->index == index) return life->second;
+  std::vector<Ref> newest;
+  for (const auto& [id, ranks] : replicas_) {
+    if (ranks[0]->index == index) newest = ranks;
   }
-  return {};
+  return newest;
 }
 
 void Training::kill(std::uint32_t index) {

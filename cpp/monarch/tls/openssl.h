@@ -12,6 +12,7 @@ namespace monarch {
 struct OpenSsl {
   Library library{text("libssl.so.", OPENSSL_SHLIB_VERSION)};
 
+// NOLINTBEGIN(readability-identifier-naming): the names are OpenSSL's
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares the name
 #define MONARCH_LOAD(name) decltype(&::name) name = library.find<decltype(::name)>(#name)
   MONARCH_LOAD(BIO_clear_flags);
@@ -62,6 +63,7 @@ struct OpenSsl {
   MONARCH_LOAD(SSL_write_ex);
   MONARCH_LOAD(TLS_method);
 #undef MONARCH_LOAD
+  // NOLINTEND(readability-identifier-naming)
 };
 
 /// Throws `Error` if the library is missing.
