@@ -1,5 +1,6 @@
 """One proc of a replica, from its start to the value that it returns."""
 
+import logging
 import os
 import pickle
 import traceback
@@ -52,6 +53,7 @@ def _set_up(birth: Birth, line: Line) -> torch.device:
         torch.cuda.set_device(device := torch.device("cuda", gpu))
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)  # the number decides how sums round, so all must have the same
+    logging.getLogger("monarch.rdma").setLevel(logging.WARNING)  # healing is no news
     ranks = birth.options.ranks
     os.environ.update(RANK=str(line.rank), WORLD_SIZE=str(ranks), LOCAL_RANK=str(gpu))
     _stores.append(BoardStore(line, birth.replica_id))
