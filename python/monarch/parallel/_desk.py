@@ -11,7 +11,7 @@ from monarch.parallel._answers import Failed
 from monarch.parallel._layout import Layout
 
 #: The commands that every replica must carry out, apart from steps.
-CHANGES = "load", "load_state_dict", "set_lr"
+CHANGES = "apply", "load", "load_state_dict", "set_lr"
 NOTHING = "", ()
 _PAST_MAX = 128  # twice as many as a replacement can be behind
 _NUDGE_INTERVAL_S, _NUDGING_S = 0.1, 600

@@ -63,6 +63,8 @@ class Engine:
         #: Whether its losses and results are the ones that count, of its data rank's.
         self.speaks = self.is_last and layout.index(self.rank, "tensor") == 0
         self.steps = 0
+        #: The number of the call that infers, from 1, or 0 in training. Each draws its own numbers.
+        self.inference = 0
         self.optimizers: Optimizers | None = None
         cut, uses = self.stage.blocks.stop, layout.anatomy.last_uses
         self._unneeded = {cut: {key for key, last_use in uses.items() if last_use < cut}}
@@ -95,6 +97,7 @@ class Engine:
     def backward(self, parts: list[Part], rows: int) -> tuple[Totals, dict[str, Tensor]]:
         """The gradient of the sum of the losses, divided by `rows`."""
         gradients, layout = self.gradients, self.layout
+        self.inference = 0
         gradients.begin(len(parts))
         if self.pipeline:
             self.pipeline.expect(len(parts))
@@ -207,6 +210,8 @@ class Engine:
     def reseed(self, number: int) -> None:
         """Equal within a tensor group. Python's and NumPy's generators are so on all stages too."""
         seed = mix_seed(mix_seed(self.recipe.seed, self.steps), number)
+        if self.inference:
+            seed = mix_seed(seed, self.inference)
         seed_all(seed)
         torch.default_generator.manual_seed(own := mix_seed(seed, self.stage.number))
         if self.device.type == "cuda":

@@ -7,6 +7,7 @@ from torch.utils.data import RandomSampler
 
 from monarch.ft._data import Prefetcher, Sampling
 from monarch.parallel._engine import Engine, Part
+from monarch.parallel._nest import Batch
 from monarch.parallel._recipe import batch_in
 
 
@@ -27,3 +28,20 @@ class Feeder:
             Part(batch.take(at - first, n) if n else batch.take(0, least), offset + at, n > 0)
             for at, n in spans
         ]
+
+
+def parts_of(
+    engine: Engine, feeder: Feeder | None, batches: list[Batch] | int, share: tuple[int, int, int]
+) -> tuple[list[Part], int]:
+    """This rank's micro-batches for one replica's share of a step, and the rows of all of it."""
+    parts, rows = [], 0
+    for batch in [batches] if isinstance(batches, int) else batches:
+        size = batch.rows if isinstance(batch, Batch) else engine.recipe.data.batch_size
+        units = max(size // engine.layout.anatomy.rows_min, 1)
+        first, end = (size * (units * each // share[2]) // units for each in share[:2])
+        if first < end and isinstance(batch, Batch):
+            parts += engine.parts(batch.take(first, end - first), rows + first)
+        elif first < end and isinstance(batch, int) and feeder:
+            parts += feeder.parts(engine, batch, first, end - first)
+        rows += size
+    return parts, rows

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from monarch.parallel import _checkpoints, _generation, _weights
 from monarch.parallel._anatomy import Anatomy, dissect
 from monarch.parallel._cluster import Cluster
 from monarch.parallel._engine import Engine
-from monarch.parallel._feeding import Feeder
+from monarch.parallel._feeding import Feeder, parts_of
 from monarch.parallel._heap import be_thrifty, give_back
 from monarch.parallel._layout import Layout
 from monarch.parallel._measuring import measure, take_device
@@ -148,16 +148,8 @@ class Session:
     ) -> tuple[Totals, dict[str, Tensor], int]:
         """Over the rows from `share[0]` to `share[1]`, out of `share[2]`. Also gives all rows.
         A number stands for the batch at that position of `data`."""
-        engine, parts, rows = self.engine, [], 0
-        for batch in [batches] if isinstance(batches, int) else batches:
-            size = batch.rows if isinstance(batch, Batch) else self._recipe.data.batch_size
-            units = max(size // engine.layout.anatomy.rows_min, 1)
-            first, end = (size * (units * each // share[2]) // units for each in share[:2])
-            if first < end and isinstance(batch, Batch):
-                parts += engine.parts(batch.take(first, end - first), rows + first)
-            elif first < end and isinstance(batch, int) and self._feeder:
-                parts += self._feeder.parts(engine, batch, first, end - first)
-            rows += size
+        engine = self.engine
+        parts, rows = parts_of(engine, self._feeder, batches, share)
         if not parts:
             return Totals.of([], [False] * len(engine.gradients.names)), {}, rows
         return *engine.backward(parts, rows), rows
@@ -180,6 +172,10 @@ class Session:
 
     def generate(self, args: Any, kwargs: dict[str, Any], seed: int) -> Any:
         return _generation.generate(self.engine, args, kwargs, seed)
+
+    def apply(self, function: Callable[[Engine], Any]) -> Any:
+        """Calls `function` with this rank's engine, which it may change."""
+        return function(self.engine)
 
     def set_lr(self, rates: list[float]) -> None:
         assert self.engine.optimizers
