@@ -21,6 +21,18 @@ class Damage(Exception):
     pass
 
 
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """The absolute form of a path that the user has given. A URL is refused."""
+    text = os.fsdecode(path)
+    # A `Path` has made one slash out of a URL's two.
+    if "://" in text or re.match(r"[A-Za-z][A-Za-z0-9+.:-]*:/", text):
+        raise Refusal(
+            f"{text} is a URL, but checkpoints need a folder of the file system. Mount that "
+            "storage on every host, or use a shared folder and copy from there"
+        )
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
 class Folder:
     def __init__(self, path: str | os.PathLike[str], run_id: str) -> None:
         self.path = Path(path)

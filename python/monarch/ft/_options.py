@@ -87,10 +87,8 @@ class Options:
             raise Refusal(f'device must be "auto" or "cpu", not {self.device!r}')
         if isinstance(self.preload, str):
             raise Refusal(f"preload takes a list of modules, such as [{self.preload!r}]")
-        if self.checkpoint_dir is not None:
-            if not os.fspath(self.checkpoint_dir):
-                raise Refusal("checkpoint_dir is empty: give a folder, or None")
-            self.checkpoint_dir = os.path.abspath(os.path.expanduser(self.checkpoint_dir))
+        if self.checkpoint_dir is not None and not os.fspath(self.checkpoint_dir):
+            raise Refusal("checkpoint_dir is empty: give a folder, or None")
         if self.checkpoint_every is not None:
             whole("checkpoint_every", self.checkpoint_every)
             if self.checkpoint_dir is None:

@@ -2,11 +2,13 @@
 
 import io
 import pickle
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
+import numpy
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -60,6 +62,38 @@ def loads(data: bytes, look_up: Callable[[Any], Any]) -> Any:
         persistent_load = staticmethod(look_up)
 
     return Unpickler(io.BytesIO(data)).load()
+
+
+def checksum(tree: Any) -> int:
+    """Of tensors, arrays and plain values. Other objects have no one form to compare."""
+    total = 0
+    for path, leaf in leaves(tree):
+        data: Any
+        if is_plain(leaf):
+            data = local(leaf).detach().cpu().resolve_conj().contiguous()
+            data = data.as_strided([data.numel()], [1]).view(torch.uint8).numpy()
+        elif isinstance(leaf, numpy.ndarray | numpy.generic) and not leaf.dtype.hasobject:
+            data = leaf.tobytes()
+        elif isinstance(leaf, int | float | complex | str | bytes | None):
+            data = ascii(leaf).encode()
+        else:
+            continue
+        total += zlib.crc32(data, zlib.crc32(ascii(path).encode()))
+    return total % 2**32
+
+
+def fingerprint(value: Any) -> int:
+    """A checksum of anything that can be pickled. Unlike a pickle, it depends on no address."""
+
+    def stand_in(each: Any) -> Any:
+        if is_plain(each):
+            return f"{each.dtype} {tuple(each.shape)} {checksum(each)}".encode()
+        if isinstance(each, set | frozenset):
+            return repr(sorted(map(fingerprint, each))).encode()
+        # A pickle tells whether two equal strings are one object.
+        return each.encode(errors="surrogatepass") if type(each) is str else None
+
+    return zlib.crc32(dumps(value, stand_in))
 
 
 @dataclass

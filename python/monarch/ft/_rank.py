@@ -14,10 +14,10 @@ from torch.utils import _pytree as pytree
 from monarch.actor import current_rank
 from monarch.actor._pickling import Sealed
 from monarch.ft._board_store import BoardStore
-from monarch.ft._data import seed_all
 from monarch.ft._line import Line
 from monarch.ft._options import Refusal
 from monarch.ft._protocol import Birth
+from monarch.ft._random import seed_all
 from monarch.ft._replica import Replica
 
 _stores: list[BoardStore] = []  # torch does not keep them alive

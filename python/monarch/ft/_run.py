@@ -24,6 +24,7 @@ from monarch.actor import (
     this_proc,
 )
 from monarch.actor._pickling import Sealed
+from monarch.ft._checkpoint_folder import local_path
 from monarch.ft._journal import Journal
 from monarch.ft._options import REPLICAS_MAX, Options, whole
 from monarch.ft._results import Failure, Record, Result, TrainingError
@@ -93,6 +94,8 @@ class Run:
     def __init__(self, train: Callable[["Replica"], Any], options: Options) -> None:
         if not callable(train) or inspect.iscoroutinefunction(train):
             raise TypeError(f"expected a sync function of a replica, not {train!r}")
+        if options.checkpoint_dir:
+            options.checkpoint_dir = local_path(options.checkpoint_dir)
         sealed = Sealed.of(train)
         self._journal = _journals[options.run_id] = Journal()
         self._scribe = this_proc().spawn("monarch.ft", Scribe, options.run_id)

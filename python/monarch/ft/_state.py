@@ -1,18 +1,16 @@
 """All that a replica must have in common with the others: how to copy, compare and restore it."""
 
 import time
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from monarch.ft._buffers import Buffers
 from monarch.ft._options import Refusal
-from monarch.ft._packing import Packed, is_plain, leaves, local
+from monarch.ft._packing import Packed, checksum, local
 
 #: What belongs to the user's objects, but is in no `state_dict`.
 EXTRAS = "monarch_extras"
@@ -53,7 +51,7 @@ class State:
             for name, module in top.named_modules(prefix=root)
         }
         self._modes_at_first = {name: each.training for name, each in self._submodules.items()}
-        self._buffers_at_first = {k: _checksum(v) for k, v in self.buffers.unsaved().items()}
+        self._buffers_at_first = {k: checksum(v) for k, v in self.buffers.unsaved().items()}
         optimizers = {n: each for n, each in self.objects.items() if isinstance(each, Optimizer)}
         self._groups_at_first = {name: len(each.param_groups) for name, each in optimizers.items()}
         optimized = {
@@ -99,8 +97,8 @@ class State:
     def drop_what_a_script_rebuilds(self, trees: dict[str, Any]) -> None:
         """A constant that is in no `state_dict`, such as a mask, may be another in the next run."""
         buffers = trees[UNCHECKED]["buffers"]
-        for key, checksum in self._buffers_at_first.items():
-            if _checksum(buffers[key]) == checksum:
+        for key, at_first in self._buffers_at_first.items():
+            if checksum(buffers[key]) == at_first:
                 del buffers[key]
 
     def snapshot(self) -> Snapshot:
@@ -142,7 +140,7 @@ class State:
         del trees[UNCHECKED]
         if only_trained:
             trees = {name: trees[name] for name in trees if name in ("model", "outer", EXTRAS)}
-        text = " ".join(f"{name}={_checksum(tree):08x}" for name, tree in trees.items())
+        text = " ".join(f"{name}={checksum(tree):08x}" for name, tree in trees.items())
         return text, time.monotonic() - began
 
     def _tree(self, each: Any) -> Any:
@@ -197,21 +195,3 @@ def _relabel(tree: dict[str, Any], labels: Mapping[Any, Any]) -> dict[str, Any]:
             for group in tree["param_groups"]
         ],
     }
-
-
-def _checksum(tree: Any) -> int:
-    """Of tensors, arrays and plain values. Other objects have no one form to compare."""
-    total = 0
-    for path, leaf in leaves(tree):
-        data: Any
-        if is_plain(leaf):
-            data = local(leaf).detach().cpu().resolve_conj().contiguous()
-            data = data.as_strided([data.numel()], [1]).view(torch.uint8).numpy()
-        elif isinstance(leaf, numpy.ndarray | numpy.generic) and not leaf.dtype.hasobject:
-            data = leaf.tobytes()
-        elif isinstance(leaf, int | float | complex | str | bytes | None):
-            data = ascii(leaf).encode()
-        else:
-            continue
-        total += zlib.crc32(data, zlib.crc32(ascii(path).encode()))
-    return total % 2**32
