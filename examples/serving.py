@@ -252,7 +252,8 @@ class Server:
                 raise ValueError("its configuration is not that of the model that is served")
         except Exception as error:
             raise web.HTTPBadRequest(text=f"that model cannot be loaded: {error!r}") from None
-        return web.json_response({"version": await self.store.publish(model.state_dict())})
+        version = await asyncio.to_thread(self.store.publish, model.state_dict())  # it copies
+        return web.json_response({"version": await version})
 
     def application(self) -> web.Application:
         application = web.Application()

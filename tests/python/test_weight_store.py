@@ -216,6 +216,56 @@ def test_one_ranks_mistake_fails_all_and_they_stay_in_step(store, ranks):
     assert_close(model.state_dict(), build(2, 12).state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_a_sharded_model_runs_what_was_pulled_into_it_or_its_state_dict(store, ranks, has_hook):
+    def pull(store, into_dict):
+        model, calls = split(build(2, 12)[:2], "shard"), []
+        if has_hook:
+            model[1].register_load_state_dict_post_hook(lambda *_: calls.append(None))
+        state = model.state_dict()
+        with torch.no_grad():
+            model(torch.ones(1, 7))  # which leaves the weights gathered
+            with pytest.raises(ValueError, match="Pull into the module"):
+                store.pull({"0.bias": state["0.bias"]}, strict=False)
+            model(torch.ones(1, 7))
+            store.pull(state if into_dict else model).get()
+            return model(torch.ones(1, 7)), len(calls)
+
+    store.publish((trained := build(1, 12)[:2]).state_dict()).get()
+    users = ranks.spawn("users", User, store)
+    for into_dict in False, True:
+        assert_close(on(users, pull, into_dict), [(trained(torch.ones(1, 7)), int(has_hook))] * 4)
+
+
+@pytest.mark.parametrize("mistake", ["shape", "hook"])
+def test_if_one_rank_cannot_load_a_version_none_does(store, ranks, mistake):
+    def pull(store):
+        model = split(build(2, 12), "shard")
+        if dist.get_rank() == 3 and mistake == "shape":
+            model[2].running_mean = torch.zeros(4)
+        elif dist.get_rank() >= 2 and mistake == "hook":
+            model.register_load_state_dict_post_hook(lambda *_: 1 / (3 - dist.get_rank()) and None)
+        error, weight = store.pull(model).exception(), model[0].weight.full_tensor()
+        return repr(error), weight, store.pull(split(build(3, 12), "shard")).get()
+
+    store.publish(build(1, 12).state_dict()).get()
+    for error, weight, later in on(ranks.spawn("users", User, store), pull):
+        assert {"shape": "has the shape (4,)", "hook": "ZeroDivisionError"}[mistake] in error
+        assert torch.equal(weight, build(2, 12)[0].weight) and later == 1
+
+
+def test_a_groups_ranks_cannot_publish_different_values_under_one_name(store, ranks):
+    def publish(store):
+        def stage(bias):
+            return {f"weight{dist.get_rank()}": torch.ones(3), "bias": torch.full([3], bias)}
+
+        with pytest.raises(ValueError, match=r"ranks 0 and 1 .* different values for bias"):
+            store.publish(stage(float(dist.get_rank())), group=dist.group.WORLD).get()
+        return store.publish(stage(5.0), group=dist.group.WORLD).get()
+
+    assert on(ranks.spawn("users", User, store), publish) == [1] * 4
+
+
 def test_a_strided_shard_and_two_values_for_tied_weights_are_refused(store, ranks):
     def publish(store):
         from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor

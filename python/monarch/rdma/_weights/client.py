@@ -16,10 +16,13 @@ import torch.distributed as dist
 
 from monarch.actor import ActorError, SupervisionError, context, this_host
 from monarch.rdma._weights import moves
+from monarch.rdma._weights.claims import Claim
 from monarch.rdma._weights.depot import Offer
 from monarch.rdma._weights.layout import Layout, Team
+from monarch.rdma._weights.loaders import Loader
+from monarch.rdma._weights.registrar import Manifest
 from monarch.rdma._weights.slabs import Address
-from monarch.rdma._weights.tensors import Weights
+from monarch.rdma._weights.tensors import Boxes, laid_out
 
 _CANCEL_POLL_S = 0.1
 _MAPPINGS_MAX = 256  # that are kept for the next time
@@ -30,7 +33,7 @@ class Client:
         self._registrar = registrar
         self._depot: tuple[int, Any] = 0, None
         self._name, self._turns = uuid.uuid4().hex, Counter[str]()
-        self._lock, self._loading = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()
         self._mappings: dict[Address, mmap.mmap] = {}
         self._layouts: dict[bytes, Layout] = {}  # that the registrar has
         self._newest = 0  # that it has heard of
@@ -62,44 +65,58 @@ class Client:
                     self._registrar.call_off.call_one(team, repr(error))
             raise
 
-    def publish(self, weights: Weights, streams: list[Any], team: Team, version: int | None) -> int:
-        layout, copies, size = weights.laid_out()
+    def publish(
+        self,
+        boxes: Boxes,
+        streams: list[Any],
+        team: Team,
+        version: int | None,
+        has_checksums: bool,
+        after_snapshot: Callable[[], None],
+    ) -> int:
+        layout, copies, size = laid_out(boxes)
         digest = hashlib.sha1(repr(layout).encode()).digest()
         with self._lease("begin_publish", size, team) as (depot, (number, address)):
             memory = self._mapped(address)
             moves.copy_all([(moves.view(memory, piece), local) for piece, local in copies], streams)
+            after_snapshot()
+            checksums = [moves.checksum(memory, piece) for piece in layout if has_checksums]
             unknown = None if digest in self._layouts else layout
-            version = depot.commit.call_one(number, digest, unknown, team, version).get()
+            manifest = Manifest(digest, unknown, version, checksums)
+            version = depot.commit.call_one(number, manifest, team).get()
         self._layouts[digest] = layout
         return int(version)
 
-    def pull(
-        self,
-        weights: Weights,
-        streams: list[Any],
-        team: Team,
-        least: int,
-        strict: bool,
-        is_wanted: Callable[[], bool],
-    ) -> int:
-        self._await_version(least, is_wanted)
+    def pull(self, loader: Loader, claim: Claim, team: Team) -> int:
+        self._await_version(claim.min_version, claim.is_wanted)
+        claim.await_earlier_pulls()
         with self._lease("begin_pull", team) as (depot, offer):
-            by_shard = defaultdict(list)
-            for move in moves.plan(weights, self._layouts_of(offer), strict):
-                by_shard[move.shard].append(move)
-            addresses: dict[int, Any] = dict(enumerate(offer.addresses))
-            if not all(offer.addresses):
-                far = (index for index in by_shard if not addresses[index])
-                masks = {i: self._mask(by_shard[i], offer.shards[i].size) for i in far}
-                addresses |= depot.fetch.call_one(offer.lease, masks).get()
-            memories = {index: self._mapped(addresses[index]) for index in by_shard}
-            pairs = moves.pairs(
-                weights, [each for own in by_shard.values() for each in own], memories
-            )
-            with self._loading:  # nothing can fail from here on
-                if is_wanted():
-                    moves.copy_all(pairs, streams)
+            pieces = moves.pieces_of(self._layouts_of(offer))
+            boxes = loader.boxes_for(pieces)
+            pairs = self._fetch(depot, offer, boxes, moves.plan(boxes, pieces))
+            self._agree(team)
+            claim.begin_loading()
+            with loader.loading(pairs):
+                self._agree(team)
             return int(offer.version)
+
+    def _fetch(self, depot: Any, offer: Offer, boxes: Boxes, plan: list[moves.Move]) -> moves.Pairs:
+        """Brings to this host what the plan reads."""
+        by_shard = defaultdict(list)
+        for move in plan:
+            by_shard[move.shard].append(move)
+        addresses: dict[int, Any] = dict(enumerate(offer.addresses))
+        if not all(offer.addresses):
+            far = (index for index in by_shard if not addresses[index])
+            masks = {i: self._mask(by_shard[i], offer.shards[i].size) for i in far}
+            addresses |= depot.fetch.call_one(offer.lease, masks).get()
+        memories = {index: self._mapped(addresses[index]) for index in by_shard}
+        return moves.pairs(boxes, plan, memories)
+
+    def _agree(self, team: Team) -> None:
+        """Raises unless every rank comes this far, so that all load a version or none does."""
+        if team.members > 1:
+            self._registrar.agree.call_one(team).get()
 
     def _await_version(self, least: int, is_wanted: Callable[[], bool]) -> None:
         waiting = self._newest < least and self._registrar.await_version.call_one(least)

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from monarch.actor import Actor, ActorError, SupervisionError, concurrent_endpoint
 from monarch.rdma._buffer import RDMAAction, RDMABuffer
 from monarch.rdma._service import RDMATcpFallbackWarning, RDMATransferError
-from monarch.rdma._weights.layout import Layout, Team, block_bytes
-from monarch.rdma._weights.registrar import Needed, Shard
+from monarch.rdma._weights.layout import Team, block_bytes
+from monarch.rdma._weights.registrar import Manifest, Needed, Shard
 from monarch.rdma._weights.slabs import Address, Slab
 
 _WATCH_S = 0.2  # how soon a dead user's memory is freed
@@ -84,17 +84,13 @@ class Depot(Actor):
         return number, slab.address
 
     @concurrent_endpoint
-    async def commit(
-        self, number: int, digest: bytes, layout: Layout | None, team: Team, version: int | None
-    ) -> int:
+    async def commit(self, number: int, manifest: Manifest, team: Team) -> int:
         lease = self._leases[number]
         assert lease.slab
-        shard = Shard(digest, lease.slab.address.size, self._number, number)
+        shard = Shard(manifest.digest, lease.slab.address.size, self._number, number)
         self._copies[self._number, number], lease.is_busy = _Copy(lease.slab, -1), True
         try:
-            newest, shards, needed = await self._registrar.commit.call_one(
-                shard, layout, team, version
-            )
+            newest, shards, needed = await self._registrar.commit.call_one(shard, manifest, team)
             if shard in shards:
                 self._versions[newest].update(shards)
                 lease.slab = None

@@ -4,16 +4,20 @@ import contextlib
 import math
 import mmap
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from monarch._native import copy_runs
-from monarch.rdma._weights.layout import Layout, Piece, block_bytes, block_count
-from monarch.rdma._weights.tensors import Box, Weights
+from monarch.rdma._weights.layout import METADATA, Layout, Piece, block_bytes, block_count
+from monarch.rdma._weights.tensors import Box, Boxes
 
+#: The pieces of each name, each with the number of its shard. The lowest rank's comes first.
+Pieces = dict[str, list[tuple[int, Piece]]]
+#: Each is a target and its source.
+Pairs = list[tuple[Tensor, Tensor]]
 Cut = tuple[slice, ...]
 
 
@@ -24,21 +28,32 @@ class Move(NamedTuple):
     target: Cut  # of the rank's own tensor
 
 
-def plan(weights: Weights, layouts: list[Layout], strict: bool) -> list[Move]:
-    """Raises `ValueError` if they do not fit."""
-    pieces: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
+def pieces_of(layouts: list[Layout]) -> Pieces:
+    pieces: Pieces = defaultdict(list)
     for shard, layout in enumerate(layouts):
         for piece in layout:
-            pieces[piece.name].append((shard, piece))
-    lacking, spare = weights.boxes.keys() - pieces.keys(), pieces.keys() - weights.boxes.keys()
-    if lacking or (spare and strict):
-        sides = [
-            (lacking, "the model has {}, which the version lacks"),
-            (spare, "the version has {}, which the model lacks"),
-        ]
-        raise ValueError("; ".join(text.format(_some(names)) for names, text in sides if names))
+            if not (piece.is_pickle and piece.name in pieces):
+                pieces[piece.name].append((shard, piece))
+    return dict(pieces)
+
+
+def require_names(lacking: Iterable[str], spare: Iterable[str]) -> None:
+    """Raises `ValueError` unless both are empty."""
+    sides = [
+        ({*lacking}, "the model has {}, which the version lacks"),
+        (
+            {n for n in spare if not n.startswith(METADATA)},
+            "the version has {}, which the model lacks",
+        ),
+    ]
+    if complaints := [text.format(_some(names)) for names, text in sides if names]:
+        raise ValueError("; ".join(complaints))
+
+
+def plan(boxes: Boxes, pieces: Pieces) -> list[Move]:
+    """Raises `ValueError` if they do not fit."""
     moves = []
-    for name, box in weights.boxes.items():
+    for name, box in boxes.items():
         _require_fit(box, pieces[name][0][1])
         distinct = {
             (piece.offset, piece.size): (shard, piece) for shard, piece in pieces[name][::-1]
@@ -50,20 +65,22 @@ def plan(weights: Weights, layouts: list[Layout], strict: bool) -> list[Move]:
     return moves
 
 
-def pairs(
-    weights: Weights, moves: list[Move], memories: dict[int, mmap.mmap]
-) -> list[tuple[Tensor, Tensor]]:
-    """Each target with its source. Raises `ValueError` if tied weights would get two values."""
+def pairs(boxes: Boxes, moves: list[Move], memories: dict[int, mmap.mmap]) -> Pairs:
+    """Raises `ValueError` if tied weights would get two values."""
     found: dict[object, tuple[str, Tensor, Tensor]] = {}
     for shard, piece, source, target in moves:
-        box, given = weights.boxes[piece.name], view(memories[shard], piece)[source]
+        box, given = boxes[piece.name], view(memories[shard], piece)[source]
         key = box.identity(), piece.offset, piece.size
         name, _, first = found.setdefault(key, (piece.name, box.local[target], given))
-        if first.data_ptr() != given.data_ptr() and not torch.equal(first, given):
-            raise ValueError(
-                f"the model ties {name} and {piece.name}, but the version has them different"
-            )
+        require_equal_ties(name, first, piece.name, given)
     return [(target, source) for _, target, source in found.values()]
+
+
+def require_equal_ties(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    if value.data_ptr() != other.data_ptr() and not torch.equal(value, other):
+        raise ValueError(
+            f"the model ties {name} and {other_name}, but the version has them different"
+        )
 
 
 def _some(names: set[str]) -> str:
@@ -72,6 +89,8 @@ def _some(names: set[str]) -> str:
 
 def _require_fit(box: Box, piece: Piece) -> None:
     own, given = box.local.dtype, getattr(torch, piece.dtype)
+    if piece.is_pickle and not box.is_pickle:
+        raise ValueError(f"{piece.name} is a tensor in the model, but not in the version")
     if box.shape != piece.shape:
         raise ValueError(
             f"{piece.name} has the shape {box.shape} in the model, but {piece.shape} in the version"
@@ -132,12 +151,26 @@ def view(memory: mmap.mmap, piece: Piece) -> Tensor:
     return torch.frombuffer(memory, dtype=dtype, count=count, offset=piece.start).view(piece.size)
 
 
-def copy_all(pairs: list[tuple[Tensor, Tensor]], streams: list[Any]) -> None:
-    """From each second to its first, after the work on `streams`."""
+def checksum(memory: mmap.mmap, piece: Piece) -> int:
+    """A sum of its words, which is much quicker than a hash."""
+    if not math.prod(piece.size):
+        return 0
+    data = view(memory, piece).flatten().view(torch.uint8)
+    whole = len(data) // 8 * 8
+    return hash((data[:whole].view(torch.int64).sum().item(), *data[whole:].tolist()))
+
+
+@contextlib.contextmanager
+def on_streams(streams: list[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode())
         for stream in streams:
             stack.enter_context(torch.cuda.stream(stream))
+        yield
+
+
+def copy_all(pairs: Pairs, streams: list[Any]) -> None:
+    """It comes after the work on `streams`."""
+    with on_streams(streams), torch.inference_mode():
         runs = []
         for target, source in pairs:
             if target.dtype == source.dtype and _is_one_run(target) and _is_one_run(source):

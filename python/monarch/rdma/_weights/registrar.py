@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 
 from monarch._native import Catalogue
 from monarch.actor import Actor, HostMesh, MeshFailure, SupervisionError, concurrent_endpoint
-from monarch.rdma._weights.layout import Layout, Team, require_whole
+from monarch.rdma._weights.layout import Layout, Team, require_same_copies, require_whole
 
 #: The ranks of a sharded model wait this long for each other.
 TEAM_TIMEOUT_S = 300
+# The ranks of a pull meet to choose a version, when all have it, and when all can take it.
+_PULL_MEETINGS = 3
+_CAUSES_MAX = 256  # of failed meetings, which are kept for the ranks that come late
 
 
 class Shard(NamedTuple):
@@ -20,6 +23,15 @@ class Shard(NamedTuple):
     size: int
     depot: int
     slab: int  # that depot's number for it
+
+
+class Manifest(NamedTuple):
+    """What one rank says of the shard that it publishes."""
+
+    digest: bytes  # of its layout
+    layout: Layout | None  # unless the registrar has it
+    version: int | None
+    checksums: list[int]  # of its pieces, or none
 
 
 class Needed(NamedTuple):
@@ -37,6 +49,7 @@ class _Meeting:
     depots: dict[int, int] = field(default_factory=dict)  # by member
     offers: dict[int, Any] = field(default_factory=dict)
     timer: asyncio.TimerHandle | None = None
+    number: int = 1  # among those of one pull
 
 
 class Registrar(Actor):
@@ -49,6 +62,7 @@ class Registrar(Actor):
         self._users: dict[int, set[int]] = {}  # the depots that may have each
         self._layouts: dict[bytes, Layout] = {}
         self._meetings: dict[tuple[str, int], _Meeting] = {}
+        self._causes: dict[tuple[str, int], str] = {}
         self._turns: dict[str, int] = {}  # the last of each team
         self._check = functools.lru_cache(16)(self._require_whole)
 
@@ -75,12 +89,13 @@ class Registrar(Actor):
 
     @concurrent_endpoint
     async def commit(
-        self, shard: Shard, layout: Layout | None, team: Team, version: int | None
+        self, shard: Shard, manifest: Manifest, team: Team
     ) -> tuple[int, list[Shard], Needed]:
         """The newest version when this one is whole, and its shards."""
-        if layout is not None:
-            self._layouts[shard.layout] = layout
-        meeting = self._join(team, "publish", shard.depot, (shard, version))
+        if manifest.layout is not None:
+            self._layouts[shard.layout] = manifest.layout
+        meeting = self._join(team, "publish", (shard, manifest))
+        meeting.depots[team.member] = shard.depot
         if len(meeting.offers) == team.members:
             try:
                 number = self._commit([offer for _, offer in sorted(meeting.offers.items())])
@@ -89,11 +104,13 @@ class Registrar(Actor):
                 self._end_meeting(team.name, team.turn, error)
         return *await asyncio.shield(meeting.outcome), self._needed()
 
-    def _commit(self, members: list[tuple[Shard, int | None]]) -> int:
-        shards, numbers = [shard for shard, _ in members], {number for _, number in members}
+    def _commit(self, members: list[tuple[Shard, Manifest]]) -> int:
+        shards, numbers = [shard for shard, _ in members], {each.version for _, each in members}
         if len(numbers) > 1:
             raise ValueError(f"the ranks publish different versions: {numbers}")
         self._check(tuple(shard.layout for shard in shards))
+        layouts = [self._layouts[shard.layout] for shard in shards]
+        require_same_copies(layouts, [each.checksums for _, each in members])
         version = numbers.pop() or self._catalogue.newest + 1
         if self._catalogue.commit(version, origins := [shard.depot for shard in shards]):
             self._shards[version] = shards
@@ -115,23 +132,40 @@ class Registrar(Actor):
     @concurrent_endpoint
     async def acquire(self, depot: int, team: Team) -> tuple[int, list[Shard]]:
         """Pins the version that is the newest when the whole team has come."""
-        meeting = self._join(team, "pull", depot, None)
-        if len(meeting.depots) == team.members:
+        meeting = self._join(team, "pull", None)
+        meeting.depots[team.member] = depot
+        if len(meeting.offers) == team.members:
             version = self._catalogue.newest
             for each in filter(self._depots.__contains__, meeting.depots.values()):
                 self._catalogue.pin(version, each)
                 self._users[version].add(each)
-            self._end_meeting(team.name, team.turn, (version, self._shards[version]))
+            self._adjourn(team, (version, self._shards[version]))
         return await asyncio.shield(meeting.outcome)
+
+    @concurrent_endpoint
+    async def agree(self, team: Team) -> None:
+        """Returns when every rank of a pull has come as far, and raises if one never will."""
+        meeting = self._join(team, "pull", None)
+        if len(meeting.offers) == team.members:
+            self._adjourn(team, (0, []))
+        await asyncio.shield(meeting.outcome)
+
+    def _adjourn(self, team: Team, outcome: tuple[int, list[Shard]]) -> None:
+        """The pull's next meeting opens at once, so that any rank's failure from now on ends it."""
+        last = self._meetings[team.name, team.turn]
+        self._end_meeting(team.name, team.turn, outcome)
+        if team.members > 1 and last.number < _PULL_MEETINGS:
+            following = _Meeting(depots=last.depots, number=last.number + 1)
+            self._meetings[team.name, team.turn] = following
 
     @concurrent_endpoint
     async def call_off(self, team: Team, cause: str) -> None:
         """One rank will not come."""
         self._turns[team.name] = max(self._turns.get(team.name, 0), team.turn)
-        if (team.name, team.turn) in self._meetings:
-            self._end_meeting(
-                team.name, team.turn, RuntimeError(f"rank {team.member} gave up: {cause}")
-            )
+        self._meetings.setdefault((team.name, team.turn), _Meeting())
+        self._end_meeting(
+            team.name, team.turn, RuntimeError(f"rank {team.member} gave up: {cause}")
+        )
 
     @concurrent_endpoint
     async def release(self, depot: int, version: int) -> None:
@@ -155,25 +189,24 @@ class Registrar(Actor):
         for name, turn in [key for key in self._meetings if key[0] in teams]:
             self._end_meeting(name, turn, RuntimeError("another rank has died"))
 
-    def _join(self, team: Team, what: str, depot: int, offer: object) -> _Meeting:
+    def _join(self, team: Team, what: str, offer: object) -> _Meeting:
         key = team.name, team.turn
         if key not in self._meetings:
             if team.turn <= self._turns.get(team.name, 0):
-                raise RuntimeError(f"this rank came to a {what} that another had given up")
-            meeting = self._meetings[key] = _Meeting()
-            if team.members > 1:
-                self._turns[team.name] = team.turn
-
-                def give_up() -> None:
-                    absent = sorted({*range(team.members)} - {*meeting.depots})
-                    self._end_meeting(
-                        *key,
-                        TimeoutError(f"ranks {absent} did not {what} within {TEAM_TIMEOUT_S} s"),
-                    )
-
-                meeting.timer = asyncio.get_running_loop().call_later(TEAM_TIMEOUT_S, give_up)
+                cause = self._causes.get(key, "another rank gave it up")
+                raise RuntimeError(f"this rank came to a {what} that had failed: {cause}")
+            self._meetings[key] = _Meeting()
         meeting = self._meetings[key]
-        meeting.depots[team.member], meeting.offers[team.member] = depot, offer
+
+        def give_up() -> None:
+            absent = sorted({*range(team.members)} - {*meeting.offers})
+            cause = f"ranks {absent} did not {what} within {TEAM_TIMEOUT_S} s"
+            self._end_meeting(*key, TimeoutError(cause))
+
+        if team.members > 1 and not meeting.timer:
+            self._turns[team.name] = max(self._turns.get(team.name, 0), team.turn)
+            meeting.timer = asyncio.get_running_loop().call_later(TEAM_TIMEOUT_S, give_up)
+        meeting.offers[team.member] = offer
         return meeting
 
     def _end_meeting(
@@ -184,6 +217,10 @@ class Registrar(Actor):
             meeting.timer.cancel()
         if isinstance(outcome, Exception):
             meeting.outcome.set_exception(outcome)
+            meeting.outcome.exception()  # or asyncio would complain if no rank waits for it
+            self._causes.setdefault((name, turn), str(outcome))
+            if len(self._causes) > _CAUSES_MAX:
+                del self._causes[next(iter(self._causes))]
         else:
             meeting.outcome.set_result(outcome)
 

@@ -1,16 +1,14 @@
 """Versions of a model's weights, from its trainers to those who use it."""
 
-import contextlib
 import functools
 import operator
 import threading
 import uuid
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from monarch._say import say
-from monarch.actor import ActorError, Channel, Future, ProcMesh, this_host
+from monarch.actor import Future, ProcMesh, this_host
+from monarch.rdma._weights.jobs import Job
 from monarch.rdma._weights.registrar import Registrar
 
 if TYPE_CHECKING:
@@ -31,34 +29,53 @@ class WeightStore:
     def publish(
         self, state_dict: Mapping[str, Any], *, version: int | None = None, group: Any = None
     ) -> Future[int]:
-        """The new version's number. From then on, the caller may change its tensors."""
-        from monarch.rdma._weights.tensors import Weights, ranks_of
+        """Takes a snapshot before it returns, and gives a future of the new version's number."""
+        from monarch.rdma._weights import tensors
 
-        client = self._client()
-        with _lock, client.taking_part(team := client.team("publish", ranks_of(state_dict, group))):
-            weights, earlier = Weights(state_dict), client.last_publish
-            streams, number = weights.streams(), None if version is None else _positive(version)
+        client, job, is_taken = self._client(), Job("publish"), threading.Event()
+        with (
+            _lock,
+            client.taking_part(team := client.team("publish", tensors.ranks_of(state_dict, group))),
+        ):
+            boxes, earlier = tensors.boxes_to_publish(state_dict), client.last_publish
+            streams = tensors.streams_of(box.local for box in boxes.values())
+            number = None if version is None else _positive(version)
+            has_checksums = team.members > 1 and tensors.is_first_of_its_mesh(state_dict)
+
+            def after_snapshot() -> None:
+                job.pass_point_of_no_return()
+                is_taken.set()
 
             @client.taking_part(team)
-            def work(is_wanted: Callable[[], bool]) -> int:
+            def work() -> int:
                 if earlier:
                     earlier.join()
-                return client.publish(weights, streams, team, number)
+                return client.publish(boxes, streams, team, number, has_checksums, after_snapshot)
 
-            future, client.last_publish = _in_background("publish", work)
+            future = job.start(work, at_end=is_taken.set)
+            client.last_publish = job.thread
+        try:
+            is_taken.wait()
+        except BaseException:  # after Ctrl-C, the tensors may change in the middle of the copy
+            future.cancel()
+            raise
         return future
 
     def pull(
         self, model: Any, min_version: int = 1, *, strict: bool = True, group: Any = None
     ) -> Future[int]:
         """Loads the newest version into a module or a dict of tensors, and gives its number."""
-        from monarch.rdma._weights.tensors import Weights, ranks_of
+        from monarch.rdma._weights import claims, loaders, owners, tensors
 
-        client = self._client()
-        with client.taking_part(team := client.team("pull", ranks_of(model, group))):
-            weights, least = Weights.of_model(model), max(operator.index(min_version), 1)
-            work = functools.partial(client.pull, weights, weights.streams(), team, least, strict)
-            return _in_background("pull", client.taking_part(team)(work))[0]
+        client, job = self._client(), Job("pull")
+        state = model.state_dict() if owners.is_module(model) else model
+        with client.taking_part(team := client.team("pull", tensors.ranks_of(state, group))):
+            least = max(operator.index(min_version), 1)
+            target = owners.target_of(model, state)
+            loader = loaders.loader_for(target, strict)
+            claim = claims.Claim(target, job, self._id, least)
+            work = client.taking_part(team)(functools.partial(client.pull, loader, claim, team))
+            return job.start(work, at_end=claim.release)
 
     def close(self) -> Future[None]:
         """Frees every version."""
@@ -77,31 +94,3 @@ def _positive(number: int) -> int:
     if not 0 < operator.index(number) < 2**63:
         raise ValueError(f"version must be a whole number from 1, not {number}")
     return operator.index(number)
-
-
-def _in_background(
-    what: str, work: Callable[[Callable[[], bool]], int]
-) -> tuple[Future[int], threading.Thread]:
-    """`work` is given a function that says whether the future has not been cancelled."""
-    port, receiver = Channel[int].open(once=True)
-    port.return_undeliverable = False
-    future = receiver.recv()
-    future._what = f"WeightStore.{what}()"
-    ticket, is_held = future._ticket, weakref.ref(future)
-    assert ticket
-
-    def run() -> None:
-        try:
-            port.send(work(lambda: not ticket.ready()))
-        except Exception as error:
-            cause: Any = error
-            while isinstance(cause, ActorError):
-                cause = cause.exception
-            if not (is_held() or ticket.ready()):
-                say(f"a {what} that nobody waits for has failed: {cause}")
-            with contextlib.suppress(RuntimeError):  # from a runtime that has shut down
-                port.exception(cause)
-
-    thread = threading.Thread(target=run, name=f"monarch-{what}", daemon=True)
-    thread.start()
-    return future, thread

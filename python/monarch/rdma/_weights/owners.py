@@ -1,0 +1,153 @@
+"""Finds the modules behind a dict of tensors, since a pull into the dict would bypass them.
+
+A tensor does not know its module, so the garbage collector's list of objects is searched.
+"""
+
+import gc
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from monarch.rdma._weights import hooks
+from monarch.rdma._weights.tensors import local_part, require_state, storage_of
+
+State = Mapping[str, Any]
+
+# By the storage of a state dict's first tensor. It saves a search in each later pull.
+_last_owners: Any = WeakIdKeyDictionary()
+
+
+class Target(NamedTuple):
+    """What a pull loads into."""
+
+    state: State
+    model: nn.Module | None  # whose state dict that is
+    modules: list[nn.Module]  # that compute with it
+
+    def addresses(self) -> list[int]:
+        """Of the tensors that it has now."""
+        if self.model is None:
+            return [*map(_address, self.state.values())]
+        return [_address(each) for module in self.model.modules() for each in own_tensors(module)]
+
+
+def is_module(value: object) -> bool:
+    return isinstance(value, nn.Module)
+
+
+def target_of(model: Any, state: State) -> Target:
+    """Raises `ValueError` for a dict whose model would not run what is put into it."""
+    require_state(state)
+    if isinstance(model, nn.Module):
+        return Target(state, model, list(model.modules()))
+    tensors = [each for each in state.values() if isinstance(each, Tensor)]
+    if not tensors or not (hasattr(state, "_metadata") or any(map(_may_be_shared, tensors))):
+        return Target(state, None, [])
+    key = _first_storage(tensors)
+    if (owner := _last_owners.get(key, lambda: None)()) is not None and _is_state_of(owner, state):
+        return Target(state, owner, list(owner.modules()))
+    modules, sharded = _live_objects()
+    users = _users_of(state, modules, sharded)
+    for module in reversed(users):
+        if _is_state_of(module, state):
+            _last_owners[key] = weakref.ref(module)
+            return Target(state, module, list(module.modules()))
+    _require_no_bypass(users)
+    _require_no_copies(state, modules)
+    return Target(state, None, users)
+
+
+def own_tensors(module: nn.Module) -> Iterator[Tensor]:
+    held = *module._parameters.values(), *module._buffers.values()
+    return (each for each in held if each is not None)
+
+
+def _address(value: Any) -> int:
+    return 0 if storage_of(value) is None else int(local_part(value).data_ptr())
+
+
+def _may_be_shared(tensor: Tensor) -> bool:
+    """The storage of a tensor that shares it with no other has two users: the tensor, and us."""
+    if type(tensor) is not Tensor or (storage := storage_of(tensor)) is None:
+        return True
+    return bool(torch._C._storage_Use_Count(storage) > 2)
+
+
+def _first_storage(tensors: list[Any]) -> object:
+    first = local_part(tensors[0])
+    return first if storage_of(first) is None else first.untyped_storage()
+
+
+def _live_objects() -> tuple[list[nn.Module], list[Any]]:
+    """All modules, and all of FSDP2's records of a parameter."""
+    fsdp = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param")
+    kinds = nn.Module, getattr(fsdp, "FSDPParam", nn.Module)
+    found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+    modules = [each for each in found if is_module(each) and "_modules" in vars(each)]
+    return modules, [
+        each for each in found if not is_module(each) and hasattr(each, "sharded_param")
+    ]
+
+
+def _users_of(state: State, modules: list[nn.Module], sharded: list[Any]) -> list[nn.Module]:
+    """The modules that hold one of its tensors, and then those that contain them."""
+    storages = {*map(storage_of, state.values())} - {None}
+    users = [m for m in modules if not storages.isdisjoint(map(storage_of, own_tensors(m)))]
+    # While FSDP2 has gathered a weight, its module does not hold the shard.
+    users += (p._module_info.module for p in sharded if storage_of(p.sharded_param) in storages)
+    parents = defaultdict(list)
+    for module in modules:
+        for child in module._modules.values():
+            parents[id(child)].append(module)
+    found: dict[int, nn.Module] = {}
+    for module in users:  # which grows
+        if id(module) not in found:
+            found[id(module)] = module
+            users += parents[id(module)]
+    return list(found.values())
+
+
+def _is_state_of(module: nn.Module, state: State) -> bool:
+    own = module.state_dict()
+    return own.keys() == state.keys() and all(
+        storage_of(value) == storage_of(own[name]) for name, value in state.items()
+    )
+
+
+def _require_no_bypass(users: list[nn.Module]) -> None:
+    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    for module in users:
+        if isinstance(module, sharded) or hooks.has_load_code(module):
+            raise ValueError(
+                f"these tensors are in use by a {type(module).__name__}, which would not hear of "
+                "the new weights, although it has load hooks or is sharded by FSDP2. Pull into "
+                "the module, or into clones that you then give to load_state_dict"
+            )
+
+
+def _require_no_copies(state: State, modules: list[nn.Module]) -> None:
+    """Of a model whose `state_dict` makes copies, or that has been cast or moved since."""
+    paths = getattr(state, "_metadata", {}).keys()
+    children = {path for path in paths if path and "." not in path}
+    for module in (each for each in modules if paths and each._modules.keys() == children):
+        if (own := module.state_dict()).keys() != state.keys():
+            continue
+        held = {storage_of(each) for each in (*module.parameters(), *module.buffers())}
+        if _kinds(own, own) != _kinds(state, own) or {*map(storage_of, own.values())} - held - {
+            None
+        }:
+            raise ValueError(
+                f"this state dict holds copies of the weights of a {type(module).__name__}, which "
+                "would go on with its old ones. Pull into the module. To fill only the copies, "
+                "pull into dict(state_dict)"
+            )
+
+
+def _kinds(state: State, names: Iterable[str]) -> list[object]:
+    return [isinstance(t := state[name], Tensor) and (t.dtype, t.device) for name in names]
