@@ -225,3 +225,48 @@ def test_a_death_ends_a_collective_that_waits_on_the_gpu(ranks, faults):
     testing.kill(ranks.slice(gpus=1))
     with pytest.raises(ActorError, match=r"rank 1 \("):
         waiting.get(timeout=PATIENCE_S)
+
+
+@pytest.mark.skipif(RANKS < 2, reason="needs two GPUs")
+def test_a_batchs_work_orders_the_stream_after_a_late_sender(ranks):
+    def exchange():
+        rank = dist.get_rank()
+        dist.all_reduce(torch.ones(1, device="cuda"))
+        torch.cuda._sleep(rank << 30)
+        sent, taken = torch.full([4], rank + 1, device="cuda"), torch.full([4], 0, device="cuda")
+        operations = [
+            dist.P2POp(dist.isend, sent, 1 - rank),
+            dist.P2POp(dist.irecv, taken, 1 - rank),
+        ]
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()
+        return taken.tolist()
+
+    assert run_on(ranks, exchange) == [[2] * 4, [1] * 4]
+
+
+@pytest.mark.skipif(RANKS < 2, reason="needs two GPUs")
+def test_a_death_ends_a_wait_for_nccl_to_connect(ranks, faults):
+    waiting = ranks.slice(gpus=0).add.call_one("cuda")
+    time.sleep(2)  # the error is the same if it has not begun
+    testing.kill(ranks.slice(gpus=1))
+    with pytest.raises(ActorError, match=r"rank 1 \("):
+        waiting.get(timeout=PATIENCE_S)
+
+
+@pytest.mark.skipif(RANKS < 2, reason="needs two GPUs")
+@pytest.mark.timeout(300)
+def test_a_collective_times_out_on_the_gpu_and_its_process_lives_on(ranks):
+    def go_on_alone():
+        dist.group.WORLD.reform(dist.HashStore(), 0, 1)
+        end = time.monotonic() + 75  # by default NCCL's watchdog kills after 60 s
+        while time.monotonic() < end:
+            dist.all_reduce(total := torch.ones(1, device="cuda"))
+            assert total.item() == 1
+
+    ranks.add.call("cuda").get(timeout=PATIENCE_S)
+    first = ranks.slice(gpus=0)
+    run_on(first, lambda: dist.group.WORLD.set_timeout(timedelta(seconds=2)))
+    with pytest.raises(ActorError, match="waited 2 s for an operation on its GPU"):
+        first.add.call_one("cuda").get(timeout=PATIENCE_S)
+    first.run.call_one(go_on_alone).get(timeout=75 + PATIENCE_S)

@@ -62,6 +62,17 @@ def test_any_collectives_on_any_layout_equal_a_local_computation(pool, layout, p
     assert pool.group(layout).run(wrong_results, program) == [[]] * len(layout)
 
 
+@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="needs torch 2.14")
+@layouts
+def test_a_gather_into_one_tensor_has_each_ranks_part_in_order(pool, layout):
+    def gather():
+        whole = torch.zeros(dist.get_world_size(), 2) if dist.get_rank() == 1 else None
+        dist.gather_single(torch.full([2], float(dist.get_rank())), whole, dst=1)
+        return whole is not None and whole.tolist()
+
+    assert pool.group(layout).run(gather)[1] == [[rank] * 2 for rank in range(len(layout))]
+
+
 @pytest.mark.parametrize("hosts", [1, HOSTS])
 @pytest.mark.parametrize("size", range(1, 9))
 def test_every_collective_is_right_for_empty_and_odd_sizes(pool, size, hosts):

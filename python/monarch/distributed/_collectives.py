@@ -128,6 +128,11 @@ class Collectives(dist.ProcessGroup):
         parts = self._one_list(outputs) if opts.rootRank == self.rank() else ()
         return self._run(Verb.GATHER, inputs, parts, opts, opts.rootRank)
 
+    @_collective(c10d.GatherOptions, "output", "input")
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+        parts = [output] if opts.rootRank == self.rank() else []
+        return self._run(Verb.GATHER, [input], parts, opts, opts.rootRank)
+
     @_collective(
         c10d.ScatterOptions,
         "*output_tensors output_tensor",
@@ -164,6 +169,7 @@ class Collectives(dist.ProcessGroup):
     reduce_scatter_single = _reduce_scatter_base
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
     all_to_all_single = alltoall_base
+    gather_into_tensor = gather_single
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> dist.Work:
         if tensors and not tensors[0].is_cpu:
@@ -177,35 +183,31 @@ class Collectives(dist.ProcessGroup):
         return self._work([task], tensors)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
-        if tensors and not tensors[0].is_cpu:
-            return self._forward_letter("recv_anysource", tensors, tag)
         return self.recv(tensors, ANY_RANK, tag)
 
     def _start_coalescing(self, device: torch.device) -> None:
         """On the CPU each operation still starts at once, but one `Work` stands for them all."""
-        if device.type == "cpu":
-            self._coalesced = []
-        else:
-            self._gpu.call("_start_coalescing", device)
+        self._coalesced = self._coalesced or []
+        if device.type != "cpu":
+            self._gpu.begin_batch()
 
     def _end_coalescing(self, device: torch.device) -> dist.Work:
-        tasks: list[Task] = []
-        if device.type == "cpu":
-            tasks, self._coalesced = self._coalesced or [], None
-        elif work := self._gpu.call("_end_coalescing", device):
-            return cast(dist.Work, work)
-        return Work(self._engine, tasks, ())
+        tasks, self._coalesced = self._coalesced or [], None
+        on_gpu = None if device.type == "cpu" else self._gpu.end_batch()
+        return on_gpu if on_gpu and not tasks else Work(self._engine, tasks, (), on_gpu)
 
     def _forward(self, method: str, tensor: Tensor, *arguments: Any) -> dist.Work:
         """NCCL has no `Work` for a synchronous call, but torch's C++ expects one from us."""
-        work = None if tensor.is_meta else self._gpu.forward(method, *arguments)
+        work = None if tensor.is_meta else self._gpu.forward(method, tensor, arguments)
         return work or Work(self._engine, [], ())
 
-    def _forward_letter(self, method: str, tensors: Tensors, *arguments: int) -> dist.Work:
+    def _forward_letter(self, method: str, tensors: Tensors, peer: int, tag: int) -> dist.Work:
         """In a batch there is no `Work` but the last, which torch allows for."""
         if tensors[0].is_meta:
             return Work(self._engine, [], ())
-        return cast(dist.Work, self._gpu.forward(method, tensors, *arguments))
+        if not 0 <= peer < self.size():
+            raise ValueError(f"on a GPU, {method} needs one of {self.size()} ranks, not {peer}")
+        return cast(dist.Work, self._gpu.forward(method, tensors[0], (tensors, peer, tag), peer))
 
     def _run(
         self,

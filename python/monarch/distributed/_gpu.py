@@ -1,14 +1,20 @@
 """Passes GPU tensors on to torch's NCCL or RCCL, whose fate is tied to the group's."""
 
 import atexit
+import os
 import sys
 import threading
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
 from torch._C._distributed_c10d import Store
 from torch.distributed import distributed_c10d
 
@@ -16,6 +22,19 @@ from monarch._native import Group
 from monarch.actor import _answers
 
 _WATCH_INTERVAL_S = 0.2
+_CUDA = torch.device("cuda")
+_ALL_RANKS = -1  # in the place of a peer
+
+# NCCL's backend reads these when it is made. With them its watchdog only reports a failure, which
+# we then answer with an abort. Otherwise it would kill the process a minute later, although the
+# group may have formed again by then, and so would the monitor that dumps its flight recorder.
+_WATCHDOG_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_DESYNC_DEBUG": "0",  # which would turn the handling on again
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # it holds up the group for 4 times as long
+}
+_environment_lock = threading.Lock()
 
 
 def is_available() -> bool:
@@ -33,11 +52,26 @@ def make_nccl_group(
         )
     options = options or dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    backend = dist.ProcessGroupNCCL(store, rank, size, options)
+    with _in_environment(_WATCHDOG_SETTINGS):
+        backend = dist.ProcessGroupNCCL(store, rank, size, options)
     group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.NCCL
     group._set_default_backend(kind)
-    group._register_backend(torch.device("cuda"), kind, backend)
+    group._register_backend(_CUDA, kind, backend)
     return group
+
+
+@contextmanager
+def _in_environment(variables: dict[str, str]) -> Iterator[None]:
+    """The program's own groups of NCCL keep its own settings."""
+    with _environment_lock:
+        before = {name: os.environ[name] for name in variables if name in os.environ}
+        os.environ.update(variables)
+        try:
+            yield
+        finally:
+            for name in variables:
+                del os.environ[name]
+            os.environ.update(before)
 
 
 class GpuGroup:
@@ -60,7 +94,11 @@ class GpuGroup:
         self._closed = threading.Event()
         self._nccl: dist.ProcessGroup | None = None
         self._watcher: threading.Thread | None = None
-        self._batch_left = 0
+        self._connections: dict[int, Future[None]] = {}  # by peer
+        self._is_connected_eagerly: bool | None = None
+        self._batches = 0  # that have begun, one inside the other. NCCL sees them as one
+        self._is_coalescing = False  # NCCL's batch, which begins with the first operation
+        self._announced = 0  # operations that are still to come
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Calls a method of NCCL's group, unless the group has ended."""
@@ -71,26 +109,89 @@ class GpuGroup:
             self._raise_if_ended()  # NCCL knows that it was aborted, but not why
             raise
 
-    def begin_batch(self, count: int) -> None:
+    def begin_batch(self) -> None:
         """NCCL must get crossing sends and receives together, or they wait for each other."""
-        self.call("_start_coalescing", torch.device("cuda"))
-        self._batch_left = count
+        self._batches += 1
 
-    def forward(self, method: str, *arguments: Any) -> dist.Work | None:
-        """In a batch, the last operation's `Work` stands for all."""
-        if not self._batch_left:
-            work: dist.Work | None = self.call(method, *arguments)
-            return work
+    def end_batch(self) -> dist.Work | None:
+        """The outermost batch's `Work` stands for all its operations."""
+        self._batches = max(self._batches - 1, 0)
+        if self._batches or not self._is_coalescing:
+            return None
         assert self._nccl is not None
-        self._batch_left -= 1
+        self._is_coalescing = False
         try:
-            self.call(method, *arguments)
+            return self._nccl._end_coalescing(_CUDA)
+        finally:
+            self._raise_if_ended()
+
+    def announce_batch(self, count: int) -> None:
+        """Begins a batch that ends by itself after so many operations."""
+        self.begin_batch()
+        self._announced = count
+
+    def forward(
+        self, method: str, tensor: Tensor, arguments: tuple[Any, ...], peer: int = _ALL_RANKS
+    ) -> dist.Work | None:
+        """Gives NCCL an operation on `tensor` and perhaps others. In a batch, it has no `Work`."""
+        try:
+            self._await_connection(tensor, _ALL_RANKS if self._batches else peer)
+            if self._batches and not self._is_coalescing:
+                self.call("_start_coalescing", _CUDA)
+                self._is_coalescing = True
+            work: dist.Work | None = self.call(method, *arguments)
         except BaseException:
-            self._batch_left = 0
+            self._batches = self._announced = 0
             with suppress(RuntimeError):  # left open, it would hold back this thread's every call
-                self._nccl._end_coalescing(torch.device("cuda"))
+                self.end_batch()
             raise
-        return None if self._batch_left else self._nccl._end_coalescing(torch.device("cuda"))
+        if not self._announced:
+            return None if self._batches else work
+        self._announced -= 1
+        return None if self._announced else self.end_batch()
+
+    def _await_connection(self, tensor: Tensor, peer: int) -> None:
+        """NCCL connects in the first collective, and in the first lone send to each peer.
+
+        No abort reaches it meanwhile, also in its non-blocking mode, where the wait holds the lock
+        that an abort needs. So it connects on a thread that we can leave behind.
+        """
+        if self._is_connected_eagerly is None:  # as by the `device_id` of `init_process_group`
+            self._is_connected_eagerly = self.call("_get_backend", _CUDA)._is_initialized()
+        if self._is_connected_eagerly or peer == self._place[1]:
+            return
+        with self._lock:
+            if (connection := self._connections.get(peer)) is None:
+                connection = self._connections[peer] = Future()
+                threading.Thread(
+                    target=self._connect,
+                    args=[connection, tensor, peer],
+                    name="monarch-gpu-connect",
+                    daemon=True,
+                ).start()
+        deadline = time.monotonic() + self._timeout.total_seconds()
+        while not connection.done():
+            self._raise_if_ended()
+            if time.monotonic() > deadline:
+                waited = f"waited {self._timeout.total_seconds():g} s for NCCL to connect"
+                self._native.abort(waited)
+            wait([connection], _WATCH_INTERVAL_S)
+
+    def _connect(self, connection: Future[None], like: Tensor, peer: int) -> None:
+        """It uses a tensor of its own, so that if it is left behind, it touches none of ours."""
+        nccl: Any = self._nccl
+        try:
+            own = [like.new_zeros(1, dtype=torch.uint8)]
+            if peer == _ALL_RANKS:
+                nccl.allreduce(own, c10d.AllreduceOptions())
+            else:
+                (nccl.send if peer > self._place[1] else nccl.recv)(own, peer, 0)
+            if self._native.failure():  # the watcher's abort may have missed this connection
+                nccl.abort()
+        except Exception as error:
+            self._native.abort(f"could not connect NCCL: {error}")
+        finally:
+            connection.set_result(None)
 
     def synchronize(self) -> None:
         """Programs count on NCCL's barrier to wait for the current stream."""
@@ -130,9 +231,15 @@ class GpuGroup:
             return self._nccl
 
     def _watch(self, nccl: dist.ProcessGroup) -> None:
-        """NCCL itself would wait for a dead rank until its time-out."""
+        """NCCL itself would wait for a dead rank until its time-out, and then for ever."""
+        backend = nccl._get_backend(_CUDA)
         while not self._native.fail_if_any_died():
-            if self._closed.wait(_WATCH_INTERVAL_S):
+            if (error := backend.get_error()) == c10d.ErrorType.TIMEOUT:
+                waited = f"waited {self._timeout.total_seconds():g} s for an operation on its GPU"
+                self._native.abort(waited)
+            elif error != c10d.ErrorType.SUCCESS:
+                self._native.abort(f"got the error {error.name} from NCCL")
+            if self._native.failure() or self._closed.wait(_WATCH_INTERVAL_S):
                 break
         _answers.other_groups.pop(self._name, None)
         if self._native.failure():
@@ -147,8 +254,8 @@ class GpuGroup:
 
 
 def notice_batches() -> None:
-    """`batch_isend_irecv` coalesces only for torch's own groups, and shows the whole batch only to
-    this check of its arguments."""
+    """Before torch 2.14, `batch_isend_irecv` coalesces only for torch's own groups, and shows the
+    whole batch only to this check of its arguments."""
     check = distributed_c10d._check_p2p_op_list
 
     def check_and_announce(operations: list[dist.P2POp]) -> None:
@@ -156,6 +263,6 @@ def notice_batches() -> None:
         gpu = getattr(operations[0].group, "_gpu", None)
         count = sum(not (each.tensor.is_cpu or each.tensor.is_meta) for each in operations)
         if count and isinstance(gpu, GpuGroup):
-            gpu.begin_batch(count)
+            gpu.announce_batch(count)
 
     vars(distributed_c10d)["_check_p2p_op_list"] = check_and_announce

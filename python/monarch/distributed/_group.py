@@ -113,6 +113,8 @@ class ProcessGroupMonarch(Collectives):
     def _get_backend(self, device: torch.device) -> Any:
         return self if device.type == "cpu" else self._gpu.call("_get_backend", device)
 
+    get_backend = _get_backend
+
     # What torch asks of the backend for the CPU.
 
     supports_coalescing = supports_shrinking = supports_splitting = supports_time_estimate = False

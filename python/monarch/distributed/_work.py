@@ -13,11 +13,16 @@ from monarch.distributed._tensors import Tensors
 class Work(dist.Work):
     """Done when all of its tasks are, and so at once if it has none."""
 
-    def __init__(self, engine: Engine, tasks: list[Task], outputs: Tensors) -> None:
+    def __init__(
+        self, engine: Engine, tasks: list[Task], outputs: Tensors, on_gpu: dist.Work | None = None
+    ) -> None:
         super().__init__()
         self._engine, self.tasks, self.outputs = engine, tasks, outputs
+        self._on_gpu = on_gpu  # of a batch that has tensors of both kinds
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        if self._on_gpu:
+            self._on_gpu.wait(timeout)
         for task in self.tasks:
             self._engine.wait(task, timeout.total_seconds() or None)
         return True
@@ -27,7 +32,7 @@ class Work(dist.Work):
             return False
         for task in self.tasks:
             self._engine.retire(task)
-        return True
+        return not self._on_gpu or self._on_gpu.is_completed()
 
     def is_success(self) -> bool:
         return self.exception() is None

@@ -198,6 +198,8 @@ def serve(function: Callable[..., Any], *arguments: Any) -> Any:
         tensors, cause = loan.offered.result()
         if cause:
             raise RemoteException(cause)
+        if on_gpu := [each for each in tensors if getattr(each, "is_cuda", False)]:
+            torch.cuda.set_device(on_gpu[0].device)  # each thread begins on GPU 0
         args, kwargs = unpack(order.data, tensors)
         result = function(*port, *args, **kwargs)
     except BaseException as error:

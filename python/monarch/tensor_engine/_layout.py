@@ -38,7 +38,10 @@ class Layout(NamedTuple):
         return Layout.of(like)._replace(device=self.device)
 
     def empty(self, device: torch.device | str | None = None) -> Tensor:
-        storage = torch.empty(self.storage_size, dtype=self.dtype, device=device or self.device)
+        """By default it is on the current GPU, since a layout calls each proc's own number 0."""
+        storage = torch.empty(
+            self.storage_size, dtype=self.dtype, device=device or self.device.type
+        )
         return self.with_bits(storage.as_strided(self.shape, self.strides, self.offset))
 
     def with_bits(self, tensor: Tensor) -> Tensor:
@@ -57,7 +60,7 @@ class Layout(NamedTuple):
             raise RuntimeError(f"{what} gave {real}, where {self} was expected")
         strides = zip(self.shape, self.strides, real.strides, strict=True)
         is_alike = real[4:7] == self[4:7] and all(n < 2 or a == b for n, a, b in strides)
-        return tensor if is_alike or 0 in self.shape else self.empty().copy_(tensor)
+        return tensor if is_alike or 0 in self.shape else self.empty(tensor.device).copy_(tensor)
 
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)} on {self.device.type}"

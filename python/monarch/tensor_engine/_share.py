@@ -112,7 +112,9 @@ def _set_variables(procs: Shape, rank: int, local_size: int) -> None:
 
 
 def own_gpu() -> int:
-    """It is 0 unless the proc had used CUDA before the engine began."""
+    """It is 0 unless `CUDA_VISIBLE_DEVICES` came too late for the driver, or does not bind it."""
+    # Before this, torch counts by reading the variables, and the driver may see other GPUs.
+    torch.cuda.init()  # type: ignore[no-untyped-call]
     return int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
 
 

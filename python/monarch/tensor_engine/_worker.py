@@ -65,17 +65,27 @@ class Worker(Actor):
         self, number: int, before: list[Task], words: bytes, tasks: list[Task], after: list[Task]
     ) -> Any:
         if number != self._batches:
-            cause = f"rank {self.rank} has lost its distributed tensors, as by a restart"
-            self._desks.abort.call(cause)
-            raise RuntimeError(cause)
+            self._give_up(f"rank {self.rank} has lost its distributed tensors, as by a restart")
         for function, *arguments in before:
             function(self, *arguments)
         self.machine.run(words, tasks, self._perform)
         for function, *arguments in after:
             function(self, *arguments)
+        if self.uses_gpu:
+            self._require_sound_results()
         self._batches += 1
         answer, self.answer = self.answer, None
         return answer
+
+    def _require_sound_results(self) -> None:
+        """On a GPU, a collective that is aborted leaves arbitrary values, and raises nothing."""
+        for group in self._groups.values():
+            if error := group.errored():
+                self._give_up(f"a collective on rank {self.rank}'s GPU has failed: {error}")
+
+    def _give_up(self, cause: str) -> None:
+        self._desks.abort.call(cause)
+        raise RuntimeError(cause)
 
     def __cleanup__(self, error: Exception | None) -> None:
         del self.machine
@@ -183,7 +193,7 @@ def define_operator(
 def _fitted(real: Any, place: int, layout: Layout | None, name: str) -> Any:
     """What an LSTM or an embedding bag keeps for its backward pass has a size of its own."""
     if real is None and layout and "backward" in name:  # a gradient that nobody asked for
-        return layout.empty(layout.device).zero_()
+        return layout.empty().zero_()
     is_scratch = layout and (0 in layout.shape or (place and "_embedding_bag" in name))
     if layout is None or (is_scratch and real is not None):
         return real
