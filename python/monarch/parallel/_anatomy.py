@@ -19,12 +19,21 @@ from monarch.parallel._blueprint import Blueprint
 from monarch.parallel._criterion import Criterion
 from monarch.parallel._crossings import find_crossings
 from monarch.parallel._cuttings import find_roles, rehearse
+from monarch.parallel._draws import Site
 from monarch.parallel._nest import Batch
 from monarch.parallel._optimizers import study
+from monarch.parallel._plan import Plan
 from monarch.parallel._profile import LOOKUPS, BlockCost, profile
 from monarch.parallel._recipe import Recipe
 from monarch.parallel._relay import Key
 from monarch.parallel._split import Cutting
+from monarch.parallel._statistics import (
+    BATCH_NORM,
+    ROUTER_LOSS,
+    batch_norms_of,
+    files_with_router_loss,
+)
+from monarch.parallel._tape import notes_of
 from monarch.parallel._timing import Timer
 from monarch.parallel._trace import Trace, Tracer
 
@@ -66,6 +75,30 @@ class Anatomy:
     #: Why no stage can begin at a block, and why a dimension of the strategy must be 1.
     barriers: dict[int, str] = field(default_factory=dict)
     obstacles: dict[str, str] = field(default_factory=dict)
+    sample_rows: int = 1
+    #: The quantities that it takes of a whole batch, each with whether evaluation takes it too.
+    statistics: dict[str, bool] = field(default_factory=dict)
+    #: Whether it has layers that could, also if they do not for the sample.
+    has_batch_norm: bool = False
+    may_take_statistics: bool = False
+    #: Random draws that are made once for a batch, as LayerDrop's are: torch's, and whole modules'.
+    shared_draws: set[Site] = field(default_factory=set)
+    shared_generators: set[str] = field(default_factory=set)
+
+    def statistics_in(self, is_training: bool) -> list[str]:
+        return [name for name, always in self.statistics.items() if always or is_training]
+
+    def notes(self, plan: Plan) -> list[str]:
+        """What the plan means for those quantities."""
+        if not self.statistics:
+            return []
+        subject = " and ".join(self.statistics)
+        if (count := plan.strategy.micro_batches) != 1:
+            return [
+                f"With micro_batches={count}, {subject} will be taken over each micro-batch, on "
+                "all data ranks, and not over the whole batch"
+            ]
+        return [f"One micro-batch, so that {subject} will be taken over the whole batch"]
 
 
 def dissect(
@@ -131,6 +164,7 @@ def _overlap(blueprint: Blueprint) -> str:
 
 def _opaque(anatomy: Anatomy, reason: str) -> Anatomy:
     anatomy.obstacles |= dict.fromkeys(("shard", "tensor", "pipeline"), reason)
+    anatomy.changing_buffers = set(anatomy.buffers)
     return anatomy
 
 
@@ -151,6 +185,8 @@ def _outline(recipe: Recipe, model: Any, device: torch.device, precision: str | 
         sizes[weight.dtype] += torch.Size(weight.shape).numel() * weight.dtype.is_floating_point
     buffers = {name: [0] for name in places_of(model, "_buffers")}
     anatomy = Anatomy(weights, buffers, precision, sizes.most_common(1)[0][0])
+    anatomy.sample_rows = recipe.sample.rows
+    _expect_statistics(anatomy, model, recipe.optimizer is not None)
     if recipe.optimizer is None:
         return anatomy
     if not Criterion(model, recipe.loss).has_loss(*recipe.sample.nest.open()):
@@ -166,6 +202,19 @@ def _outline(recipe: Recipe, model: Any, device: torch.device, precision: str | 
         reason = f"the optimizer's update of {habits.needs_others} depends on other parameters"
         anatomy.obstacles["pipeline"] = reason
     return anatomy
+
+
+def _expect_statistics(anatomy: Anatomy, model: Any, trains: bool) -> None:
+    """From the model's layers. A trace adds those that only its code shows."""
+    norms = batch_norms_of(model)
+    if any(each.running_mean is None for each in norms):
+        anatomy.statistics[BATCH_NORM] = True
+    elif trains and any(each.training for each in norms):
+        anatomy.statistics[BATCH_NORM] = False
+    has_routers = bool(files_with_router_loss(model))
+    if has_routers and getattr(getattr(model, "config", None), "output_router_logits", False):
+        anatomy.statistics[ROUTER_LOSS] = True
+    anatomy.has_batch_norm, anatomy.may_take_statistics = bool(norms), bool(norms) or has_routers
 
 
 def _look_inside(
@@ -189,7 +238,25 @@ def _look_inside(
     crossings = find_crossings(trace, names)
     anatomy.last_uses, anatomy.barriers = crossings.last_uses, crossings.barriers
     splittable = _place_weights(anatomy, tracer, trace, names | buffers, batch.rows)
-    stateful = _find_changes(anatomy, tracer, trace, names | buffers)
+    stateful = _find_changes(anatomy, tracer, trace, names | buffers) | trace.stateful_blocks
+    if (
+        tracer.side_effects and tracer.side_effects.names
+    ):  # now that it is known what changes, see who uses it
+        tracer.run(batch, backward=False)
+        stateful |= tracer.side_effects.stateful_blocks()
+        anatomy.barriers = tracer.side_effects.barriers(len(anatomy.blocks)) | anatomy.barriers
+    for block in trace.changers_of_arguments:
+        reason = f"{anatomy.blocks[block]} changes a Python value in its arguments"
+        anatomy.barriers = (
+            dict.fromkeys(range(block + 1, len(anatomy.blocks)), reason) | anatomy.barriers
+        )
+        stateful.add(block)
+    tracer.side_effects = None
+    for name in trace.statistics:
+        is_functional = name == BATCH_NORM and not anatomy.has_batch_norm
+        anatomy.statistics.setdefault(name, name == ROUTER_LOSS or is_functional)
+        anatomy.has_batch_norm |= is_functional
+        anatomy.may_take_statistics = True
 
     def add_costs(size: int, trace: Trace, parts: dict[str, Any], collectives: Any) -> None:
         held = dict(model.named_parameters()) | parts
@@ -202,7 +269,7 @@ def _look_inside(
         anatomy.costs[size] = profile(
             trace, batch.rows, crossings, cells, gradients, collectives, timer
         )
-        for block in stateful:  # it would update its buffers twice
+        for block in stateful:  # it would update its buffers or its attributes twice
             anatomy.costs[size][block].recomputable_bytes = 0
 
     add_costs(1, trace, {}, [])
@@ -231,26 +298,43 @@ def _find_changes(
     }
     for cell, name in names.items():
         if name in now and tracer.tape.view(now[name]).cell is not cell:
-            changes |= {(name, block) for block in anatomy.buffers.get(name, [0])}
+            born: Any = notes_of(now[name]).get("born")
+            blocks = anatomy.buffers.get(name, [0])
+            is_between = born and not born.is_inside
+            changes |= {(name, block) for block in ([born.block] if is_between else blocks)}
     anatomy.changing_buffers = {name for name, _ in changes}
     if weights := anatomy.changing_buffers & anatomy.weights.keys():
         raise Refusal(
             f"the model's forward changes {min(weights)}, so its copies would drift apart. Do that "
             "in the optimizer's step, or make it a buffer"
         )
+    for operation in trace.forward() if changes else ():
+        for name in (names[view.cell] for view in operation.inputs if view.cell in names):
+            last = max((block for each, block in changes if each == name), default=0)
+            for cut in range(operation.place.block + 1, last + 1):
+                anatomy.barriers.setdefault(cut, f"{name} is used before that, and changed after")
     return {block for _, block in changes}
 
 
 def _find_rows(anatomy: Anatomy, tracer: Tracer, sample: Batch, trace: Trace) -> None:
     """From a call with another number of them. `squeeze()` and batch norms need a second row."""
     traced = min(_TRACED_ROWS, sample.rows)
+    anatomy.shared_draws = {site for site, shapes in trace.draws.items() if shapes == {()}}
     for rows in sorted({1, min(traced + 1, sample.rows)} - {traced}):
         with contextlib.suppress(Exception):
-            shapes = tracer.run(sample.take(0, rows), backward=False).output_shapes
-            anatomy.row_axes = [
+            other = tracer.run(sample.take(0, rows), backward=False)
+            row_axes = [
                 [axis for axis, (a, b) in enumerate(zip(*pair, strict=True)) if a != b]
-                for pair in zip(shapes, trace.output_shapes, strict=True)
+                for pair in zip(other.output_shapes, trace.output_shapes, strict=True)
             ]
+            if sample.terms is None:  # a collator's other sizes may differ too
+                anatomy.row_axes = row_axes
+            anatomy.shared_draws |= {s for s in trace.draws if trace.draws[s] == other.draws.get(s)}
+            anatomy.shared_generators = {
+                name
+                for name, state in trace.generators.items()
+                if state == other.generators.get(name)
+            }
             return
         anatomy.rows_min = traced
 

@@ -3,21 +3,32 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from monarch.ft._options import Refusal
+from monarch.parallel._findings import Weighting
 from monarch.parallel._nest import Batch
+from monarch.parallel._stand_in import name_of
 
-DIVISORS_MAX = 4
+DIVISORS_MAX = 8
 THE_FIX = (
     "Return the mean over the samples, or else (sum, count), such as the sum over the tokens that "
-    "are not padding and their number. A loss that needs the whole batch can return (loss, 1) "
+    "are not padding and their number. A loss that needs the whole batch works "
     "where data, shard and micro_batches are 1"
+)
+#: The keyword by which Hugging Face's Trainer tells a model what to divide its loss by.
+ITEMS = "num_items_in_batch"
+_IGNORED = -100
+_NODES_MAX = 256
+_DIVISOR_PLACES = {"reciprocal": 0, "__rdiv__": 0, "__rtruediv__": 0} | dict.fromkeys(
+    ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"), 1
 )
 _MEAN = 1  # torch's number for that reduction
 
@@ -30,14 +41,31 @@ class Loss:
     factor: float
     count: float
     kind: Literal["plain", "pair", "model"]
+    #: Whether the step's loss is that sum itself, and is not divided by the count.
+    is_summed: bool = False
     #: What means within it were divided by, and whether each must be in proportion to `count`.
     divisors: list[tuple[Any, bool]] = field(default_factory=list)
+    #: A checksum of the last operations that made it, which another term changes.
+    form: int = 0
 
     def detach(self) -> None:
-        """Keeps only the divisors, of autograd's record."""
-        found = [] if self.kind == "pair" else _divisors(self.value)
-        self.divisors = [each for each in found if each[1] or self.kind == "plain"]
-        self.value = self.value.detach()
+        """Keeps only the divisors and the form, of autograd's record."""
+        nodes = _last_nodes(self.value)
+        self.form = zlib.crc32(" ".join(sorted(each.name() for each in nodes)).encode())
+        found = [] if self.kind == "pair" else [*_divisors(nodes), *self.divisors]
+        self.divisors, self.value = found[:DIVISORS_MAX], self.value.detach()
+
+    def weighed(self, count: float, weighting: Weighting) -> "Loss":
+        """As that of a part with `count` terms. A loss that gives its own count stays as it is."""
+        if self.kind == "pair":
+            return self
+        is_summed = weighting is Weighting.SUM
+        return replace(self, factor=1 if is_summed else count, count=count, is_summed=is_summed)
+
+    def require_growing(self, places: Collection[int]) -> None:
+        """A model divides by many things, so of its other divisors only the known means count."""
+        marked = [(d, must or place in places) for place, (d, must) in enumerate(self.divisors)]
+        self.divisors = [each for each in marked if each[1] or self.kind == "plain"]
 
 
 class Criterion:
@@ -68,33 +96,63 @@ class Criterion:
             kwargs["labels"] = y
         return functools.partial(self._model, *args, **kwargs)
 
-    def count(self, batch: Batch) -> float:
+    def weightings(self, known: Weighting | None) -> list[Weighting]:
+        """Those to try, in order. What an earlier check has found is the first."""
+        others = [Weighting.TERMS, Weighting.SAMPLES, *[Weighting.SUM] * self._is_hugging_face]
+        return sorted(others, key=lambda each: each is not known)
+
+    def count(self, batch: Batch, weighting: Weighting | None = None) -> float:
         """What Hugging Face's loss, or any other mean, is over."""
+        if weighting in (Weighting.SAMPLES, Weighting.SUM):
+            return batch.rows
         x, y = batch.nest.open() if self._is_hugging_face else (None, None)
         labels = _labels(x) if y is None and isinstance(x, Mapping) else y
-        if labels is None or labels.is_floating_point():
-            return batch.rows
+        if not isinstance(labels, Tensor) or labels.is_floating_point():
+            return batch.terms or batch.rows
         model: Any = self._model
         is_shifted = (
             labels.dim() > 1 and model.can_generate() and not model.config.is_encoder_decoder
         )
         if is_shifted and not (isinstance(x, Mapping) and "shift_labels" in x):
             labels = labels[..., 1:]
-        return int((labels != -100).sum())
+        return int((labels != _IGNORED).sum())
 
-    def loss(self, output: Any, y: Any, count: float) -> Loss:
+    def with_padding(self, batch: Batch) -> Batch | None:
+        """The same with fewer labels in its last row, if it has a Hugging Face model's tokens."""
+        x, y = batch.nest.open() if self._is_hugging_face else (None, None)
+        labels = _labels(x) if y is None and isinstance(x, Mapping) else y
+        if not (isinstance(labels, Tensor) and labels.dtype is torch.int64 and labels.dim() == 2):
+            return None
+        counted = (labels[-1] != _IGNORED).nonzero().flatten()
+        if len(counted) < 3:
+            return None
+        padded = labels.clone()
+        padded[-1, counted[max(len(counted) // 2, 2) :]] = _IGNORED
+        if y is not None:
+            return Batch.of(x, padded)
+        assert x is not None
+        return Batch.of(
+            {k: padded if v is labels and "labels" in k else v for k, v in x.items()}, y
+        )
+
+    def takes_items(self, x: Any) -> bool:
+        return self._is_hugging_face and isinstance(x, Mapping) and x.get(ITEMS) is not None
+
+    def loss(self, output: Any, y: Any) -> Loss:
+        """As if it were that of one term."""
         if self._loss is None:
             value = output["loss"] if isinstance(output, Mapping) else output[0]
-            return Loss(value, count, count, "model")
-        value = self._loss(output, y)
+            return Loss(value, 1, 1, "model")
+        with _Divisions() as divisions:
+            value = self._loss(output, y)
         is_pair = isinstance(value, tuple | list) and len(value) == 2
-        value, own_count = value if is_pair else (value, count)
+        value, own_count = value if is_pair else (value, 1)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"a tensor of {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
             raise Refusal(f"the loss must be a tensor with one element, not {found}. {THE_FIX}")
         if is_pair:
             return Loss(value.reshape(()), 1, own_count, "pair")
-        return Loss(value.reshape(()), count, count, "plain")
+        return Loss(value.reshape(()), 1, 1, "plain", divisors=divisions.found)
 
     @contextlib.contextmanager
     def without_caches(self) -> Iterator[None]:
@@ -125,28 +183,53 @@ def _labels(x: Mapping[str, Any]) -> Any:
     return next((x[key] for key in keys if x.get(key) is not None), None)
 
 
-def _divisors(loss: Tensor) -> list[tuple[Any, bool]]:
-    """From the last steps of autograd's record, whose results have one element."""
-    found: list[tuple[Any, bool]] = []
+class _Divisions(TorchFunctionMode):
+    """Notes the numbers in tensors that a loss divides many elements by, as in
+    `mask / mask.sum()`. Autograd has no record of those that need no gradient."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[tuple[Any, bool]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if (place := _DIVISOR_PLACES.get(name_of(func), len(args))) < len(args):
+            divisor = args[place]
+            is_recorded = result.dim() == 0 and result.requires_grad
+            if isinstance(divisor, Tensor) and divisor.dim() == 0 and not is_recorded:
+                self.found.append((divisor.detach(), False))
+        return result
+
+
+def _last_nodes(loss: Tensor) -> list[Any]:
+    """The last steps of autograd's record, whose results have one element."""
+    found: dict[Any, None] = {}
     pending: list[Any] = [loss.grad_fn]
-    seen = set()
-    while pending and len(found) < DIVISORS_MAX:
+    while pending and len(found) < _NODES_MAX:
         node = pending.pop()
-        if node is None or node in seen or any(size != 1 for size in node._input_metadata[0].shape):
+        if node is None or node in found or not node._input_metadata:
             continue
-        seen.add(node)
-        pending += (earlier for earlier, _ in node.next_functions)
+        if all(size == 1 for size in node._input_metadata[0].shape):
+            found[node] = None
+            # With one row, the input of a reduction may have one element too.
+            reduced = getattr(node, "_saved_self_sym_sizes", ())
+            is_reduction = node.name().startswith(("Mean", "Sum")) and reduced
+            if not (is_reduction or hasattr(node, "_saved_reduction")):
+                pending += (earlier for earlier, _ in node.next_functions)
+    return [*found]
+
+
+def _divisors(nodes: list[Any]) -> Iterator[tuple[Any, bool]]:
+    for node in nodes:
         name, is_mean = node.name(), getattr(node, "_saved_reduction", None) == _MEAN
         if name.startswith("NllLoss") and is_mean:
             target, weight = node._saved_target, node._saved_weight
             counts = target != (node._saved_ignore_index + 2**63) % 2**64 - 2**63
-            total = counts.sum() if weight is None else weight[target[counts]].double().sum()
-            found.append((total, True))
+            yield counts.sum() if weight is None else weight[target[counts]].double().sum(), True
         elif is_mean and hasattr(node, "_saved_self"):
-            found.append((node._saved_self.numel(), True))
+            yield node._saved_self.numel(), True
         elif name.startswith("MeanBackward"):
-            found.append((node._saved_self_sym_numel, False))
+            yield node._saved_self_sym_numel, False
         elif name.startswith("DivBackward"):
             divisor = node._saved_other
-            found.append((divisor.detach() if isinstance(divisor, Tensor) else divisor, False))
-    return found
+            yield divisor.detach() if isinstance(divisor, Tensor) else divisor, False

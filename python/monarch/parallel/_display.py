@@ -22,6 +22,7 @@ def show(plan: Plan) -> str:
         f"A step takes {_time(plan.seconds)}: {parts}\n"
         f"All procs together send {in_units(plan.sent_bytes)}, and one needs up to "
         f"{in_units(plan.memory)}",
+        "\n".join(plan.notes),
         _stages(plan),
         _procs(plan),
         _schedule(plan),

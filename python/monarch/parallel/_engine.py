@@ -3,38 +3,37 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from monarch._native import deal, mix_seed
+from monarch._native import mix_seed
 from monarch.distributed._groups import Groups
 from monarch.ft._data import seed_all
 from monarch.ft._options import Refusal
-from monarch.parallel._criterion import Criterion, Loss
+from monarch.parallel._buffers import Buffers
+from monarch.parallel._criterion import ITEMS, Criterion, Loss
+from monarch.parallel._draws import GENERATORS, NoNoise, SharedDraws
+from monarch.parallel._findings import Weighting
 from monarch.parallel._gradients import Gradients
 from monarch.parallel._layout import Layout
 from monarch.parallel._nest import Batch, Nest
 from monarch.parallel._optimizers import Optimizers
+from monarch.parallel._parts import EVERYTHING, Part, Span, cut, spans_of
 from monarch.parallel._pipeline import Pipeline, one_forward_one_backward
 from monarch.parallel._recipe import Recipe
 from monarch.parallel._relay import Parcel, Relay
 from monarch.parallel._stage import Stage
+from monarch.parallel._statistics import BATCH_NORM, BatchStatistics
 from monarch.parallel._totals import Totals
 from monarch.parallel._trace import autocast
 
-
-@dataclass
-class Part:
-    """A micro-batch. A rank with no rows left runs the first ones, which count for nothing."""
-
-    batch: Batch
-    first: int
-    counts: bool = True
+# What a seed is for, apart from the numbers of rows.
+_SHARED, _INFERENCE = 2**64 - 1, 2**64 - 2
 
 
 @dataclass
@@ -45,6 +44,9 @@ class _Flight:
     arrivals: list[Any]
     loss: Loss | None = None
     output: Any = None
+    #: Whether its rows count, and the roots that its backward pass needs besides the loss.
+    counts: bool = True
+    extra_roots: list[Tensor] = field(default_factory=list)
 
 
 class Engine:
@@ -65,10 +67,27 @@ class Engine:
         self.steps = 0
         #: The number of the call that infers, from 1, or 0 in training. Each draws its own numbers.
         self.inference = 0
+        self._is_training = False
         self.optimizers: Optimizers | None = None
-        cut, uses = self.stage.blocks.stop, layout.anatomy.last_uses
-        self._unneeded = {cut: {key for key, last_use in uses.items() if last_use < cut}}
-        self.are_buffers_shared = True
+        end, uses = self.stage.blocks.stop, layout.anatomy.last_uses
+        self._unneeded = {end: {key for key, last_use in uses.items() if last_use < end}}
+        anatomy, has_data_ranks = layout.anatomy, layout.size("data", "shard") > 1
+        if anatomy.shared_draws or anatomy.shared_generators:  # which may skip their last user
+            self._unneeded = {}
+        #: The weights that get no update for now, although the optimizer has them.
+        self.frozen: Collection[str] = ()
+        self.buffers = Buffers(
+            self.stage, layout, groups["data+shard"] if has_data_ranks else None, device
+        )
+        self.statistics = BatchStatistics(
+            self.stage.model,
+            groups["statistics"] if has_data_ranks and anatomy.may_take_statistics else None,
+            anatomy.has_batch_norm,
+        )
+        if (
+            BATCH_NORM in anatomy.statistics
+        ):  # or ranks on different paths would wait for each other
+            self.stage.before_gather = self.statistics.agree
 
     def make_optimizers(self) -> None:
         """Once the weights have their values, which an optimizer may copy."""
@@ -82,52 +101,43 @@ class Engine:
     def gradients(self) -> Gradients:
         return Gradients(self.stage, self.layout, self.groups)
 
-    def spans(self, rows: int) -> list[tuple[int, int]]:
-        plan, data_rank = self.layout.plan, self.layout.index(self.rank, "data", "shard")
-        count = self.layout.size("micro_batches")
-        return deal(rows, plan.rows, count, self.layout.anatomy.rows_min, data_rank)
-
-    def parts(self, batch: Batch, offset: int = 0) -> list[Part]:
-        filler = batch.take(0, min(self.layout.anatomy.rows_min, batch.rows))
-        return [
-            Part(batch.take(first, count) if count else filler, offset + first, count > 0)
-            for first, count in self.spans(batch.rows)
-        ]
-
     def backward(self, parts: list[Part], rows: int) -> tuple[Totals, dict[str, Tensor]]:
         """The gradient of the sum of the losses, divided by `rows`."""
         gradients, layout = self.gradients, self.layout
-        self.inference = 0
+        self.inference, self._is_training = 0, True
         gradients.begin(len(parts))
         if self.pipeline:
             self.pipeline.expect(len(parts))
-        self.are_buffers_shared = False
-        waiting, losses = collections.deque(parts), []
+        waiting, started, losses = self.buffers.around(parts), 0, []
         flights: collections.deque[_Flight] = collections.deque()
         passes = one_forward_one_backward(len(parts), self.stage.number, layout.size("pipeline"))
-        rewind = self.stage.mark_buffers() if len(parts) > 1 else lambda: None
         with self.criterion.without_caches(), torch.enable_grad():
             for is_forward in passes:
                 if self.pipeline:
                     self.pipeline.look()
                 if is_forward:
-                    is_first, part = len(waiting) == len(parts), waiting.popleft()
-                    rewind()  # so that they change once in a step
-                    with self.stage.stopwatch.timing() if is_first else contextlib.nullcontext():
+                    part, started = next(waiting), started + 1
+                    with (
+                        self.stage.stopwatch.timing() if started == 1 else contextlib.nullcontext()
+                    ):
                         flights.append(self._forward(part, with_loss=True))
                     continue
                 flight = flights.popleft()
                 roots, seeds = self._seeds(flight, layout.size("data", "shard") / rows)
                 losses += [flight.loss] if flight.loss and self.speaks else []
-                arrivals = flight.arrivals
+                arrivals, self.statistics.counts = flight.arrivals, flight.counts
                 del flight
-                gradients.backward(roots, seeds, is_last=not (flights or waiting))
+                gradients.backward(roots, seeds, is_last=not flights and started == len(parts))
                 if self.pipeline and self.stage.number:
                     self.pipeline.send_gradients(arrivals)
                 del roots, seeds, arrivals
+            next(waiting, None)  # which settles the buffers
         self._finish()
         sums = gradients.take()
-        return self._add_up(losses, gradients.used()), sums
+        forms, known = {each.form for each in losses if each.count}, layout.findings.loss_forms
+        totals = self._add_up(losses, gradients.used(), has_new_loss=not forms <= known)
+        known |= forms
+        return totals, sums
 
     def update(self, totals: Totals, sums: dict[str, Tensor], rows: int) -> float | None:
         """Returns the gradient's norm, if it is clipped. A batch with no terms changes nothing."""
@@ -135,7 +145,9 @@ class Engine:
         norm = None
         if totals.count:
             used = dict(zip(self.gradients.names, totals.used, strict=True))
-            sums = {name: each for name, each in sums.items() if used[name]}
+            sums = {
+                name: each for name, each in sums.items() if used[name] and name not in self.frozen
+            }
             factor = rows / totals.count
             if self.stage.hooks:
                 sums, factor = self.gradients.through_hooks(sums, factor), 1
@@ -149,39 +161,52 @@ class Engine:
         self.steps += 1
         return norm
 
-    def infer(self, parts: list[Part], with_loss: bool) -> Iterator[tuple[Part, Any, Loss | None]]:
+    def infer(self, batch: Batch, with_loss: bool) -> Iterator[tuple[Part, Any, Loss | None]]:
         """Each part with its result and its loss, which only the last stage has."""
+        parts = cut(batch, spans_of(self.layout, self.rank, batch.rows, EVERYTHING, False))
         with self.evaluating(), self.criterion.without_caches():
-            for part in parts:
+            for part in self.buffers.around(parts):
                 flight = self._forward(part, with_loss)
                 if self.pipeline:
                     self.pipeline.flush()
                 yield part, flight.output, flight.loss
 
+    def try_out(self, part: Part, with_loss: bool, may_fail: bool) -> tuple[Any, Loss | None]:
+        """The result and the loss of a forward pass with no noise, and no statistics of the batch.
+        With `may_fail`, an error on the last stage gives neither."""
+        self.statistics.is_suspended = True
+        try:
+            with self.criterion.without_caches():
+                flight = self._forward(part, with_loss, is_trial=True, may_fail=may_fail)
+        finally:
+            self.statistics.is_suspended = False
+        self._finish()
+        return flight.output, flight.loss
+
     def evaluate(self, batch: Batch) -> float:
-        losses = [
-            loss for _, _, loss in self.infer(self.parts(batch), True) if loss and self.speaks
-        ]
+        losses = [loss for _, _, loss in self.infer(batch, True) if loss and self.speaks]
         totals = self._add_up(losses, [])
         totals.require_even_means()
         return totals.mean
 
     def forward(self, batch: Batch) -> list[tuple[int, Nest, int, float]]:
         """This rank's results, each with its first row, its rows and its weight."""
-        return [
-            (
-                part.first,
+        results, weighting = [], self.layout.findings.weighting
+        for part, output, _ in self.infer(batch, False):
+            if not (part.span.share and self.speaks):
+                continue
+            if weighting is Weighting.SUM and "loss" in output:  # their weighted mean is their sum
+                output["loss"] = output["loss"] * batch.rows / part.batch.rows
+            nest, weight = (
                 Nest.of(output).map(Tensor.cpu),
-                part.batch.rows,
-                self.criterion.count(part.batch),
+                self.criterion.count(part.batch, weighting),
             )
-            for part, output, _ in self.infer(self.parts(batch), False)
-            if part.counts and self.speaks
-        ]
+            results.append((part.span.first, nest, part.batch.rows, weight))
+        return results
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        self.share_buffers()
+        self._is_training = False
         modes = {module: module.training for module in self.stage.model.modules()}
         self.stage.model.eval()
         was_fast = torch.backends.mha.get_fastpath_enabled()  # which reads whole weights by itself
@@ -197,25 +222,20 @@ class Engine:
                 module.training = mode
         self._finish()
 
-    def share_buffers(self) -> None:
-        """Batch statistics are those of the first data rank, as under DDP."""
-        if not self.are_buffers_shared and self.layout.size("data", "shard") > 1:
-            group = self.groups["data+shard"]
-            for name, buffer in self.stage.buffers().items():
-                if name in self.stage.keys and not buffer.is_sparse:
-                    group.broadcast([value := buffer.detach().contiguous()]).wait()
-                    self.stage.set_buffer(name, value)
-        self.are_buffers_shared = True
-
-    def reseed(self, number: int) -> None:
-        """Equal within a tensor group. Python's and NumPy's generators are so on all stages too."""
-        seed = mix_seed(mix_seed(self.recipe.seed, self.steps), number)
+    def reseed(self, span: Span) -> int:
+        """Equal within a tensor group. Python's and NumPy's generators are so on all stages too.
+        Gives the seed for what is drawn once for a batch."""
+        seed = mix_seed(self.recipe.seed, self.steps)
         if self.inference:
-            seed = mix_seed(seed, self.inference)
+            seed = mix_seed(mix_seed(seed, _INFERENCE), self.inference)
+        shared, seed = mix_seed(mix_seed(seed, _SHARED), span.unit), mix_seed(seed, span.first)
         seed_all(seed)
         torch.default_generator.manual_seed(own := mix_seed(seed, self.stage.number))
         if self.device.type == "cuda":
             torch.cuda.manual_seed(own)
+        for name in self.layout.anatomy.shared_generators:
+            GENERATORS[name].seed(shared % 2**32)
+        return shared
 
     def through_stages(self, call: Callable[[], Any]) -> tuple[Any, list[Any], Parcel | None]:
         """The result on the last stage, the gradients of what came, and what was sent on."""
@@ -227,7 +247,9 @@ class Engine:
             with self.stage.stopwatch.paused():
                 arrived, arrivals = self.pipeline.receive()
         unneeded = self._unneeded if torch.is_grad_enabled() else None
-        self.stage.relay = relay = Relay(self.stage.blocks, self.device, arrived, unneeded)
+        self.stage.relay = relay = Relay(
+            self.stage.blocks, self.device, arrived, unneeded, self.buffers.is_relayed
+        )
         try:
             result = relay.run(call, self.is_last)
         finally:
@@ -237,49 +259,95 @@ class Engine:
         self.pipeline.send(relay.parcel)
         return None, arrivals, relay.parcel
 
-    def _forward(self, part: Part, with_loss: bool) -> _Flight:
-        flight, criterion = _Flight([], []), self.criterion
+    def _forward(
+        self, part: Part, with_loss: bool, is_trial: bool = False, may_fail: bool = False
+    ) -> _Flight:
+        flight, criterion = _Flight([], [], counts=part.span.share > 0), self.criterion
         x, y = part.batch.on(self.device)
         if with_loss and not criterion.has_loss(x, y):
             raise Refusal("this needs a loss, or a Hugging Face model and a batch with labels")
-        self.reseed(part.first)
+        has_items = part.whole is not None and criterion.takes_items(x)
+        if has_items:  # the part's loss is then a mean like any other
+            x = dict(x) | {ITEMS: torch.tensor(float(x[ITEMS]) * (self._portion(part) or 1))}
+        modes = self._modes(part, is_trial)
 
         def work() -> list[Tensor]:
-            with (
-                self.stage.stopwatch.running(),
-                autocast(self.device, self.layout.anatomy.precision),
-            ):
+            with contextlib.ExitStack() as stack:
+                if may_fail and self.is_last:
+                    stack.enter_context(contextlib.suppress(Exception))
+                for mode in modes:
+                    stack.enter_context(mode)
                 output, flight.arrivals, sent = self.through_stages(criterion.call(x, y))
                 if sent:
                     return [each for each in sent.tensors.values() if each.requires_grad]
-                if not torch.is_grad_enabled():
+                if is_trial or not torch.is_grad_enabled():
                     flight.output = output
-                return self._weigh(flight, part, output, y) if with_loss else []
+                return self._weigh(flight, part, output, y, is_trial) if with_loss else []
+            return []
 
         flight.roots = self.stage.root(work)
+        flight.extra_roots, self.statistics.roots = self.statistics.roots, []
+        if has_items and flight.loss:  # its divisor differs from batch to batch, and rightly so
+            flight.loss.divisors = []
         return flight
 
-    def _weigh(self, flight: _Flight, part: Part, output: Any, y: Any) -> list[Tensor]:
-        count = self.criterion.count(part.batch)
+    def _modes(self, part: Part, is_trial: bool) -> list[Any]:
+        """What the model runs under, the outermost first."""
+        anatomy, seed = self.layout.anatomy, self.reseed(part.span)
+        modes = [self.stage.stopwatch.running(), autocast(self.device, anatomy.precision)]
+        if anatomy.may_take_statistics:
+            self.statistics.counts = part.span.share > 0
+            self.statistics.on_use = functools.partial(self._require_foreseen, part.span)
+            modes.append(self.statistics.taking(must_end_together=BATCH_NORM in anatomy.statistics))
+        if anatomy.shared_draws:
+            modes.append(SharedDraws(anatomy.shared_draws, seed, self.device))
+        return [*modes, NoNoise()] if is_trial else modes
+
+    def _require_foreseen(self, span: Span, statistic: str) -> None:
+        if span.is_fraction and not self.layout.anatomy.statistics_in(self._is_training):
+            raise Refusal(
+                f"the model now takes {statistic} over the batch, which it did not when it was "
+                "planned, so the plan's micro-batches would change it. Turn it on in build_model"
+            )
+
+    def _portion(self, part: Part) -> float:
+        """Of its batch's terms."""
+        assert part.whole
+        weighting = self.layout.findings.weighting
+        total = self.criterion.count(part.whole, weighting)
+        return self.criterion.count(part.batch, weighting) / total if total else 0
+
+    def _weigh(
+        self, flight: _Flight, part: Part, output: Any, y: Any, is_trial: bool
+    ) -> list[Tensor]:
+        findings = self.layout.findings
+        weighting = findings.weighting or Weighting.TERMS
         if not torch.is_grad_enabled():  # autograd's record shows what a mean is over
             output = Nest.of(output).map(lambda t: t.detach().requires_grad_(t.is_floating_point()))
             output = output.open()
         with torch.enable_grad():
-            loss = self.criterion.loss(output, y, count)
-        loss.count = float(loss.count) * part.counts
+            loss = self.criterion.loss(output, y)
+        loss = loss.weighed(self.criterion.count(part.batch, weighting), weighting)
+        if part.whole and part.whole.weight is not None and not is_trial:
+            portion = 1 if loss.is_summed else self._portion(part)
+            loss.factor, loss.is_summed = part.whole.weight * portion, True
+        loss.count, loss.factor = float(loss.count) * part.span.share, loss.factor * part.span.share
         roots = [loss.value]
         if not loss.count:
             loss.factor = 0
             if not loss.value.isfinite():  # 0 / 0, whose gradient may be so too
                 roots = [each for each in Nest.of(output).leaves if each.dim()] or roots
         loss.detach()
+        if not is_trial:
+            loss.require_growing(findings.growing_divisors.get(loss.form, ()))
         flight.loss = loss
         return [each for each in roots if each.requires_grad]
 
     def _seeds(self, flight: _Flight, scale: float) -> tuple[list[Tensor], list[Tensor]]:
         if flight.loss:
-            factor = flight.loss.factor * scale
-            return flight.roots, [torch.full_like(each, factor) for each in flight.roots]
+            factor, extra = flight.loss.factor * scale, flight.extra_roots
+            seeds = [torch.full_like(each, factor) for each in flight.roots]
+            return [*flight.roots, *extra], [*seeds, *map(torch.zeros_like, extra)]
         assert self.pipeline
         pairs = zip(flight.roots, self.pipeline.receive_gradients(), strict=True)
         kept = [(root, gradient) for root, gradient in pairs if gradient is not None]
@@ -290,7 +358,7 @@ class Engine:
         if self.pipeline:
             self.pipeline.flush()
 
-    def _add_up(self, losses: list[Loss], used: list[bool]) -> Totals:
-        totals = Totals.of(losses, used)
+    def _add_up(self, losses: list[Loss], used: list[bool], has_new_loss: bool = False) -> Totals:
+        totals = Totals.of(losses, used, has_new_loss=has_new_loss)
         dist.all_reduce(totals.vector, group=self.world)
         return totals

@@ -5,10 +5,11 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from monarch._native import Cut, Sharding
 from monarch.parallel._anatomy import Anatomy
+from monarch.parallel._findings import Findings
 from monarch.parallel._plan import Block, Plan
 from monarch.parallel._split import Cutting
 
@@ -19,6 +20,10 @@ _OUTSIDE_IN = "pipeline", "data", "shard", "tensor"
 class Layout:
     anatomy: Anatomy
     plan: Plan
+    findings: Findings = field(default_factory=Findings)
+
+    def __post_init__(self) -> None:
+        self.plan = replace(self.plan, notes=self.anatomy.notes(self.plan))
 
     def size(self, *dimensions: str) -> int:
         return math.prod(getattr(self.plan.strategy, name) for name in dimensions)
@@ -64,6 +69,8 @@ class Layout:
             "+".join(dimensions): self.members(rank, *dimensions)
             for dimensions in (["tensor"], ["shard"], ["data"], ["data", "shard"])
         }
+        if self.anatomy.may_take_statistics:  # apart from DDP's, whose sums begin at any moment
+            groups["statistics"] = groups["data+shard"]
         # NCCL runs a group's sends in order, so each direction needs its own.
         groups |= {"down": column, "up": column}
         for stages in sorted({*map(self.stages_of, self.anatomy.weights)}):

@@ -1,6 +1,10 @@
 """Any picklable value, with its tensors taken out so that others can take their places."""
 
-from collections.abc import Callable, Sequence
+import collections
+import dataclasses
+import types
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +13,9 @@ import torch
 from torch import Tensor
 
 from monarch.ft._options import Refusal
-from monarch.ft._packing import dumps, leaves, loads
+from monarch.ft._packing import dumps, loads
+
+_ATOMS = type(None), bool, int, float, str, bytes, type, types.ModuleType
 
 
 @dataclass
@@ -44,34 +50,75 @@ class Batch:
 
     nest: Nest
     rows: int
+    #: If a collator made it of `rows` samples: how many rows it made. Such a batch is never cut.
+    terms: int | None = None
+    #: If it is set, a step's loss is the sum of its batches' losses, each times its weight.
+    weight: float | None = None
+    #: The paths of the sequences that are as long as the batch.
+    lookalikes: frozenset[str] = frozenset()
+    #: A checksum of the paths of its tensors.
+    form: int = 0
 
     @classmethod
     def of(cls, x: Any, y: Any) -> "Batch":
-        nest = Nest.of((x, y), lambda each: isinstance(each, Tensor | numpy.ndarray))
+        nest, members = Nest.of((x, y), _is_array), [*_members({"x": x, "y": y})]
+        arrays = [(path, each) for path, each in members if _is_array(each)]
         sizes = {len(each) for each in nest.leaves if each.ndim}
         rows = max(sizes - {1}, default=1)
         if not sizes or 0 in sizes:
             raise Refusal("a batch needs a tensor with one or more samples in its first dimension")
         if len(sizes - {1}) > 1:
-            shaped = [each for each in leaves({"x": x, "y": y}) if getattr(each[1], "ndim", 0)]
-            listing = ", ".join(f"{path} has {len(each)}" for path, each in shaped)
+            listing = ", ".join(f"{path} has {len(each)}" for path, each in arrays if each.ndim)
             raise Refusal(
                 f"the first dimension of a batch's tensors must count its samples, but {listing}. "
-                "Give one that all samples share a first dimension of 1, and pad ragged ones"
+                "Give one that all samples share a first dimension of 1. Pad ragged ones, or give "
+                "parallelize a DataLoader as data"
             )
-        for path, each in _lists({"x": x, "y": y}):
-            if len(each) == rows > 1 and not any(hasattr(item, "ndim") for _, item in leaves(each)):
-                raise Refusal(
-                    f"{path} is a list as long as the batch, so it is not clear whether to split "
-                    "it. Make it a tensor or an array if so, and a tuple if not"
-                )
-        return cls(nest, rows)
+        lookalikes = frozenset(
+            path for path, each in members if path and rows > 1 and _has_item_for_each(each, rows)
+        )
+        form = zlib.crc32(repr([path for path, _ in arrays]).encode())
+        return cls(nest, rows, lookalikes=lookalikes, form=form)
+
+    @classmethod
+    def collated(cls, x: Any, y: Any, samples: int) -> "Batch":
+        """Of any shapes. Its rows are those of `y`, or else of `x`, where their tensors agree."""
+        terms = samples
+        for side in (x, y):
+            sizes = {len(each) for each in Nest.of(side, _is_array).leaves if each.ndim}
+            if len(sizes) == 1:
+                terms = sizes.pop()
+        return cls(Nest.of((x, y), _is_array), samples, terms)
+
+    def require_clear(self, sample: "Batch") -> None:
+        """A sequence is shared by all samples if the sample has it too, with another length than
+        its own. Any other that is as long as the batch may belong to the samples."""
+        unclear = set(self.lookalikes)
+        if unclear and sample.rows > 1:
+            x, y = sample.nest.open()
+            unclear -= {
+                path
+                for path, each in _members({"x": x, "y": y})
+                if path not in sample.lookalikes and _has_item_for_each(each, self.rows)
+            }
+        if unclear:
+            raise Refusal(
+                f"{min(unclear)} is a list as long as the batch, so it is not clear whether to "
+                "split it. If so, make it one tensor or array, or give parallelize a DataLoader as "
+                "data. If not, give a sample with another number of rows"
+            )
 
     def take(self, first: int, count: int) -> "Batch":
+        assert self.terms is None
+
         def cut(each: Any) -> Any:
             return each[first : first + count] if each.ndim and len(each) == self.rows else each
 
         return Batch(self.nest.map(cut), count)
+
+    def numbers(self) -> list[Any]:
+        """Its tensors, and its arrays of numbers."""
+        return [e for e in self.nest.leaves if isinstance(e, Tensor) or e.dtype.kind in "biuf"]
 
     def on(self, device: torch.device) -> tuple[Any, Any]:
         """Copies, which the model may change."""
@@ -82,11 +129,48 @@ class Batch:
         return self.nest.map(moved).open()  # type: ignore[no-any-return]
 
 
-def _lists(tree: Any, path: str = "") -> list[tuple[str, list[Any]]]:
-    if hasattr(tree, "items") or isinstance(tree, tuple):
-        items = enumerate(tree) if isinstance(tree, tuple) else tree.items()
-        return [found for key, each in items for found in _lists(each, f"{path}.{key}".strip("."))]
-    return [(path, tree)] if isinstance(tree, list) else []
+def unpacked(item: Any) -> tuple[Any, Any]:
+    """`x` and `y`, from `(x, y)`, `(x,)` or an `x` that is no tuple or list."""
+    if type(item) not in (tuple, list):
+        return item, None
+    if len(item) not in (1, 2):
+        raise Refusal(f"a batch is (x, y), or x alone, but this one has {len(item)} items")
+    return item[0], item[1] if len(item) == 2 else None
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Tensor | numpy.ndarray)
+
+
+def _members(value: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
+    """It, and all that its items and its attributes lead to, each with its path."""
+    seen = set() if seen is None else seen
+    if isinstance(value, _ATOMS) or (id(value) in seen and not _is_array(value)):
+        return
+    seen.add(id(value))
+    yield path, value
+    inner: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, Mapping):
+        inner = value.items()
+    elif isinstance(value, list | tuple | collections.deque):
+        inner = enumerate(value)
+    elif dataclasses.is_dataclass(value):
+        inner = ((each.name, getattr(value, each.name)) for each in dataclasses.fields(value))
+    elif not (_is_array(value) or callable(value)):
+        inner = getattr(value, "__dict__", {}).items()
+    for key, member in inner:
+        yield from _members(member, f"{path}.{key}".strip("."), seen)
+
+
+def _has_item_for_each(value: Any, rows: int) -> bool:
+    """Whether it has `rows` items. Several inputs that each have all the samples do not count."""
+    if _is_array(value) or isinstance(value, Mapping) or not isinstance(value, Collection):
+        return False
+    if len(value) != rows:
+        return False
+    return not any(
+        _is_array(each) and each.ndim and len(each) == rows for _, each in _members(value)
+    )
 
 
 def joined(parts: Sequence[tuple[Nest, int, float]], row_axes: list[list[int]]) -> Any:

@@ -5,9 +5,9 @@ import json
 import os
 import uuid
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from monarch.ft._checkpoint_folder import local_path
 from monarch.ft._options import Refusal, positive, whole
 from monarch.parallel._strategy import DIMENSIONS, Strategy
 
@@ -53,6 +53,8 @@ class Plan:
     capacity: float  # the bytes that its smallest device has
     search_seconds: float
     runners_up: list[RunnerUp]
+    #: What it means for the quantities of a whole batch. They come from the model, not from a file.
+    notes: list[str] = dataclasses.field(default_factory=list, compare=False)
 
     @property
     def seconds(self) -> float:
@@ -64,8 +66,10 @@ class Plan:
         return max(sum(stage.memory.values()) for stage in self.stages)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        text = json.dumps({"format": FORMAT} | dataclasses.asdict(self), indent=1)
-        partial = Path(path).with_name(f".partial-{uuid.uuid4().hex}")
+        fields = dataclasses.asdict(self)
+        del fields["notes"]
+        text, path = json.dumps({"format": FORMAT} | fields, indent=1), local_path(path)
+        partial = path.with_name(f".partial-{uuid.uuid4().hex}")
         try:
             partial.write_text(text + "\n", encoding="utf-8")
             partial.replace(path)
@@ -74,7 +78,7 @@ class Plan:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
-        with open(path, "rb") as file:
+        with open(local_path(path), "rb") as file:
             data = file.read(_FILE_BYTES_MAX + 1)
         try:
             if len(data) > _FILE_BYTES_MAX:

@@ -38,6 +38,8 @@ def tensor_sizes(wish: Strategy | Plan, procs: int) -> list[int]:
 def make_plan(anatomy: Anatomy, cluster: Cluster, rows: int, strategy: Strategy) -> Plan:
     _refuse_obstacles(anatomy, strategy)
     wished = dataclasses.replace(strategy, **dict.fromkeys(anatomy.obstacles, 1))  # type: ignore[arg-type]
+    if anatomy.statistics and (wished.micro_batches or 1) == 1:
+        wished, rows = dataclasses.replace(wished, micro_batches=1), anatomy.sample_rows
     sizes = (getattr(wished, name) for name in (*DIMENSIONS, "micro_batches"))
     problem = _native.Problem(
         _native_cluster(cluster, anatomy.precision is None and anatomy.dtype.itemsize >= 4),
@@ -58,6 +60,11 @@ def make_plan(anatomy: Anatomy, cluster: Cluster, rows: int, strategy: Strategy)
     best = candidates[0]
     if not best.fits():
         reasons = "".join(f". {name} must be 1: {why}" for name, why in anatomy.obstacles.items())
+        if anatomy.statistics and strategy.micro_batches is None:
+            reasons += (
+                f". Micro-batches would change {' and '.join(anatomy.statistics)}: to allow that, "
+                "give the strategy a number of micro_batches"
+            )
         raise Refusal(_native.what_is_missing(problem, best) + reasons)
 
     def strategy_of(candidate: _native.Candidate) -> Strategy:
@@ -66,7 +73,7 @@ def make_plan(anatomy: Anatomy, cluster: Cluster, rows: int, strategy: Strategy)
 
     _, shard, tensor, _ = best.grid
     owners = _native.place_tables(_weights(anatomy, tensor), shard)
-    return Plan(
+    plan = Plan(
         strategy_of(best),
         best.rows,
         [_stage(anatomy, each) for each in best.stages],
@@ -93,6 +100,7 @@ def make_plan(anatomy: Anatomy, cluster: Cluster, rows: int, strategy: Strategy)
             if place < _RUNNERS_UP_MAX or each.grid.count(1) == 3
         ],
     )
+    return dataclasses.replace(plan, notes=anatomy.notes(plan))
 
 
 def check_plan(anatomy: Anatomy, plan: Plan) -> None:

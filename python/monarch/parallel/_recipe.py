@@ -1,5 +1,6 @@
 """What the user gives `parallelize`, checked."""
 
+import contextlib
 import functools
 import pickle
 from collections.abc import Callable
@@ -12,7 +13,8 @@ from monarch.actor import _pickling
 from monarch.ft._data import loader_of
 from monarch.ft._options import Refusal, positive, whole
 from monarch.parallel._cluster import bytes_in
-from monarch.parallel._nest import Batch
+from monarch.parallel._loader_sample import sample_of
+from monarch.parallel._nest import Batch, unpacked
 
 
 @dataclass
@@ -26,6 +28,8 @@ class Recipe:
     seed: int
     memory: float | None
     data: Any
+    #: The first batch of `data`, or without that the sample.
+    first_loaded: Batch
 
     @classmethod
     def of(
@@ -57,21 +61,24 @@ class Recipe:
                 raise Refusal(f"{name} must be a function, such as {example}")
         if optimizer is None and (scheduler or clip):
             raise Refusal("a scheduler, or clip, needs an optimizer")
+        first_loaded = None
         if data is not None:
             if not hasattr(data, "batch_size"):
                 raise Refusal("data must be a DataLoader, whose batch_size is that of a whole step")
             data = loader_of(data)
             whole("the length of data", len(data.dataset))
-            if sample is None:
-                items = (data.dataset[row % len(data.dataset)] for row in range(data.batch_size))
-                sample = data.collate_fn(list(items))
-        if sample is None:
+            # With a sample, an error of the data set is left to the step that meets it.
+            with contextlib.suppress(*[Exception] if sample is not None else []):
+                first_loaded = sample_of(data)
+        if sample is None and data is None:
             raise Refusal(
                 "parallelize needs sample=(x, y), the largest batch that it will be given"
             )
+        sample = first_loaded if sample is None else batch_in(sample)
+        sample.require_clear(sample)
         return cls(
             functools.partial(_build_anew, _pickling.dumps(build_model)),
-            batch_in(sample),
+            sample,
             optimizer,
             scheduler,
             loss,
@@ -79,6 +86,7 @@ class Recipe:
             whole("seed", seed, 0, 2**64 - 1),
             None if memory_per_proc is None else bytes_in("memory_per_proc", memory_per_proc),
             data,
+            first_loaded or sample,
         )
 
 
@@ -88,9 +96,4 @@ def _build_anew(pickled: bytes) -> Any:
 
 
 def batch_in(item: Any) -> Batch:
-    """From `(x, y)`, `(x,)` or an `x` that is no tuple or list."""
-    if type(item) not in (tuple, list):
-        return Batch.of(item, None)
-    if len(item) not in (1, 2):
-        raise Refusal(f"a batch is (x, y), or x alone, but this one has {len(item)} items")
-    return Batch.of(item[0], item[1] if len(item) == 2 else None)
+    return Batch.of(*unpacked(item))

@@ -53,7 +53,8 @@ class _Cut(BaseException):
 
 
 class Relay(TorchFunctionMode):
-    """For one call of the model. `unneeded` has, by block, what nothing uses from there on."""
+    """For one call of the model. `unneeded` has, by block, what nothing uses from there on.
+    A buffer that code between blocks has changed goes on all the same, for later stages' copies."""
 
     def __init__(
         self,
@@ -61,6 +62,7 @@ class Relay(TorchFunctionMode):
         device: torch.device,
         arrived: Parcel | None = None,
         unneeded: Mapping[int, Collection[Key]] | None = None,
+        is_buffer: Callable[[Tensor], bool] = lambda tensor: False,
     ) -> None:
         super().__init__()
         self.block, self.is_inside = -1, False
@@ -70,6 +72,7 @@ class Relay(TorchFunctionMode):
         self._arrived = dict(arrived.tensors) if arrived else {}
         self._unread = self.parcel.log[::-1]
         self._count, self._token = 0, object()
+        self._is_buffer, self._changed_buffers = is_buffer, list[Tensor]()
 
     def run(self, call: Callable[[], Any], is_last: bool) -> Any:
         """The model's result on the last stage. On another, `parcel` has its tensors afterwards."""
@@ -129,7 +132,10 @@ class Relay(TorchFunctionMode):
             if isinstance(each, Tensor) and not self._is_derived(each)
         ]
         result = function(*args, **kwargs)
-        changed = [(p, self._slot(t, name)) for p, t, version in own if t._version != version]
+        is_norm = name == "batch_norm"  # which leaves its running values' versions as they are
+        written = [(p, t) for p, t, old in own if t._version != old or (is_norm and t.dim() == 1)]
+        changed = [(place, self._slot(tensor, name)) for place, tensor in written]
+        self._changed_buffers += [each for _, each in written if self._is_buffer(each)]
         places = {id(each): p for p, each in enumerate(operands) if not isinstance(each, _PLAIN)}
 
         def stand_in(value: Any) -> int | None:
@@ -162,7 +168,10 @@ class Relay(TorchFunctionMode):
         if logged != name:
             raise _diverged(name, logged)
         for place, number in changed:
-            if number in self._arrived:
+            if number in self._arrived and self._is_buffer(operands[place]):
+                operands[place].data.copy_(self._arrived.pop(number))
+                self._changed_buffers.append(operands[place])
+            elif number in self._arrived:
                 operands[place].copy_(self._arrived.pop(number))
             self._bind(number, operands[place])
 
@@ -183,7 +192,8 @@ class Relay(TorchFunctionMode):
 
     def _pack(self, unneeded: Collection[Key]) -> None:
         for number, tensor in sorted(self.living.items()):
-            if self.parcel.slots[number].key not in unneeded and not hasattr(tensor, "what"):
+            is_needed = self.parcel.slots[number].key not in unneeded or self._is_buffer(tensor)
+            if is_needed and not hasattr(tensor, "what"):
                 self.parcel.tensors[number] = tensor
 
 

@@ -14,11 +14,11 @@ from torch._C._distributed_c10d import Store
 
 from monarch._native import machine_identity
 from monarch.distributed._groups import Groups, gather
-from monarch.parallel import _checkpoints, _generation, _weights
+from monarch.parallel import _checkpoints, _generation, _stepping, _weights
 from monarch.parallel._anatomy import Anatomy, dissect
 from monarch.parallel._cluster import Cluster
 from monarch.parallel._engine import Engine
-from monarch.parallel._feeding import Feeder, parts_of
+from monarch.parallel._feeding import Feeder
 from monarch.parallel._heap import be_thrifty, give_back
 from monarch.parallel._layout import Layout
 from monarch.parallel._measuring import measure, take_device
@@ -148,11 +148,7 @@ class Session:
     ) -> tuple[Totals, dict[str, Tensor], int]:
         """Over the rows from `share[0]` to `share[1]`, out of `share[2]`. Also gives all rows.
         A number stands for the batch at that position of `data`."""
-        engine = self.engine
-        parts, rows = parts_of(engine, self._feeder, batches, share)
-        if not parts:
-            return Totals.of([], [False] * len(engine.gradients.names)), {}, rows
-        return *engine.backward(parts, rows), rows
+        return _stepping.backward(self.engine, self._feeder, batches, share)
 
     def update(self, totals: Totals, sums: dict[str, Tensor], rows: int) -> Report:
         engine = self.engine
@@ -251,7 +247,6 @@ class Session:
             for key, _, (_, room) in rooms(engine, state.own):
                 if room is not None:
                     state.tensors[key] = room.copy_(state.tensors[key])
-        engine.are_buffers_shared = False
         self._engine, self._kept = engine, None
 
     def close(self) -> None:

@@ -59,8 +59,10 @@ class Stage:
         self.stopwatch = Stopwatch(device)
         self.relay: Relay | None = None
         self.calls: list[int] = []  # of blocks
+        #: Is told the name of each sharded block, before its weights are gathered.
+        self.before_gather: Callable[[str], None] = lambda name: None
         self.places = places_of(self.model, "_parameters")
-        self._buffer_places = places_of(self.model, "_buffers")
+        self.buffer_places = places_of(self.model, "_buffers")
         self.keys = self._state_keys()
         self._wholes = dict(self.model.named_parameters())
         #: The user's, on parameters: those for a new gradient, and those for an accumulated one.
@@ -105,23 +107,12 @@ class Stage:
         }
         return {
             name: found[name]
-            for name in self._buffer_places
+            for name in self.buffer_places
             if found.get(name) is not None and self.number in self._layout.stages_of(name)
         }
 
-    def mark_buffers(self) -> Callable[[], None]:
-        """Gives a function that returns those that `forward` changes to their present values."""
-        names = self._layout.anatomy.changing_buffers
-        marked = {n: b.clone() for n, b in self.buffers().items() if n in names} if names else {}
-
-        def rewind() -> None:
-            for name, value in marked.items():
-                self.set_buffer(name, value.clone())
-
-        return rewind
-
     def set_buffer(self, name: str, value: Tensor) -> None:
-        _put(self._buffer_places[name], "_buffers", value)
+        _put(self.buffer_places[name], "_buffers", value)
 
     def own_modules(self) -> dict[str, nn.Module]:
         """All but those in other stages' blocks."""
@@ -159,7 +150,7 @@ class Stage:
             blueprint.tape.view(whole).cell.replaced = name
             absent = as_parameter(ghost(name, whole.shape, whole.dtype, self._device))
             _put(self.places[name], "_parameters", absent)
-        for name, places in self._buffer_places.items():
+        for name, places in self.buffer_places.items():
             whole = getattr(*places[0])
             is_own = self.number in layout.stages_of(name)
             make = blueprint.whole if is_own else lambda t, to: ghost(name, t.shape, t.dtype, to)  # noqa: B023
@@ -266,6 +257,7 @@ class Stage:
             if block not in self.sharded:
                 return call(*args, **kwargs)
             with self.stopwatch.paused():
+                self.before_gather(self._layout.anatomy.blocks[index])
                 return call(*args, **kwargs)
 
         if self.relay is None:

@@ -8,20 +8,33 @@ from torch import Tensor
 from monarch.ft._options import Refusal
 from monarch.parallel._criterion import DIVISORS_MAX, THE_FIX, Loss
 
-_SUM, _COUNT, _PARTS, _FAILURES, _MOMENTS = range(5)
+_SUM, _COUNT, _PARTS, _FAILURES, _SUMMED, _NEW_LOSSES, _MOMENTS = range(7)
 _USED = _MOMENTS + 4 * DIVISORS_MAX
 _VARIANCE_MAX = 1e-10  # relative
 
 
 class Totals:
+    UNEVEN_MEANS = (
+        "the loss changes when the batch is split: it is a mean over more terms in some samples "
+        f"than in others, as with padding or class weights. {THE_FIX}"
+    )
+
     def __init__(self, vector: Tensor) -> None:
         self.vector = vector
 
     @classmethod
-    def of(cls, losses: list[Loss], used: list[bool], has_failed: bool = False) -> "Totals":
+    def of(
+        cls,
+        losses: list[Loss],
+        used: list[bool],
+        has_failed: bool = False,
+        has_new_loss: bool = False,
+    ) -> "Totals":
         values = [0.0] * _USED
         values[_FAILURES] = has_failed
+        values[_NEW_LOSSES] = has_new_loss
         for loss in losses:
+            values[_SUMMED] += loss.is_summed
             if not loss.count:
                 continue
             values[_SUM] += float(loss.value) * loss.factor
@@ -36,11 +49,17 @@ class Totals:
 
     @property
     def count(self) -> float:
-        return float(self.vector[_COUNT])
+        """What the sum of the losses is divided by. With 0, the step changes nothing."""
+        return 1 if self.vector[_SUMMED] else float(self.vector[_COUNT])
 
     @property
     def mean(self) -> float:
         return float(self.vector[_SUM]) / self.count if self.count else math.nan
+
+    @property
+    def has_new_loss(self) -> bool:
+        """Whether any rank's loss had a form that has not been checked."""
+        return bool(self.vector[_NEW_LOSSES])
 
     @property
     def has_failed(self) -> bool:
@@ -51,16 +70,17 @@ class Totals:
         """For each trained weight, whether any rank has a gradient for it."""
         return self.vector[_USED:].bool().tolist()
 
-    def require_even_means(self) -> None:
+    @property
+    def has_even_means(self) -> bool:
         """Means of parts add up if each divisor is the same in all, or in proportion to each."""
         parts = float(self.vector[_PARTS])
 
         def varies(total: float, squares: float) -> bool:
             return parts * squares - total**2 > _VARIANCE_MAX * total**2
 
-        for moments in self.vector[_MOMENTS:_USED].view(-1, 4).tolist():
-            if varies(*moments[:2]) and varies(*moments[2:]):
-                raise Refusal(
-                    "the loss changes when the batch is split: it is a mean over more terms in "
-                    f"some samples than in others, as with padding or class weights. {THE_FIX}"
-                )
+        moments = self.vector[_MOMENTS:_USED].view(-1, 4).tolist()
+        return not any(varies(*each[:2]) and varies(*each[2:]) for each in moments)
+
+    def require_even_means(self) -> None:
+        if not self.has_even_means:
+            raise Refusal(self.UNEVEN_MEANS)

@@ -5,7 +5,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -15,9 +15,12 @@ from torch import Tensor, nn
 from monarch.parallel._blocks import choose_blocks
 from monarch.parallel._blueprint import Blueprint
 from monarch.parallel._criterion import Criterion
+from monarch.parallel._draws import GENERATORS, HIGH, LOW, NotedDraws, Site
 from monarch.parallel._history import Cell, Operation
 from monarch.parallel._nest import Batch, Nest
 from monarch.parallel._relay import Relay
+from monarch.parallel._side_effects import SideEffects, watching_arguments
+from monarch.parallel._statistics import BatchStatistics
 from monarch.parallel._tape import notes_of
 
 
@@ -41,6 +44,13 @@ class Trace:
     #: The relay's slots that need gradients, and those whose gradients it could not return.
     differentiable: set[int]
     opaque: set[int]
+    #: The quantities that it took of the whole batch, and the blocks that must not run twice.
+    statistics: set[str] = field(default_factory=set)
+    stateful_blocks: set[int] = field(default_factory=set)
+    changers_of_arguments: set[int] = field(default_factory=set)
+    #: The shapes that torch drew between blocks, and the next number of each other generator used.
+    draws: dict[Site, set[tuple[int, ...]]] = field(default_factory=dict)
+    generators: dict[str, float] = field(default_factory=dict)
 
     def forward(self) -> Iterator[Operation]:
         return (each for each in self.operations if not each.place.is_backward)
@@ -71,6 +81,10 @@ class Tracer:
                 if cells[self.tape.view(parameter).cell] > 1:  # or their uses would be confused
                     parameter.data = parameter.data.clone()
         self.blocks: list[str] = []
+        #: It watches each run, until it is taken away.
+        self.side_effects: SideEffects | None = SideEffects(self.model)
+        self._uniform = HIGH
+        self._statistics = BatchStatistics(self.model, None, has_batch_norm=True)
 
     def _without_cudnn_for_rnns(self) -> Any:
         """It would ask for the addresses of their weights."""
@@ -83,12 +97,22 @@ class Tracer:
         while True:
             self.blocks = choose_blocks(self.model, unfit)
             trace = self.run(batch)
+            if trace.draws and not unfit and len({*trace.calls}) < len(self.blocks):
+                trace = self._with_most_blocks(batch, trace)
             counts = collections.Counter(trace.calls)
             odd = {self.model.get_submodule(name) for name in self.blocks if counts[name] != 1}
             if not odd - unfit:
                 self.blocks = trace.calls
                 return trace
             unfit |= odd
+
+    def _with_most_blocks(self, batch: Batch, trace: Trace) -> Trace:
+        """A random draw may have skipped some, whichever way the model compares it."""
+        self._uniform = LOW
+        if len((other := self.run(batch)).calls) > len(trace.calls):
+            return other
+        self._uniform = HIGH
+        return self.run(batch)
 
     def run(self, batch: Batch, backward: bool = True) -> Trace:
         tape, first = self.tape, len(self.tape.operations)
@@ -116,7 +140,10 @@ class Tracer:
                         trace.differentiable.add(number)
                         if not notes_of(tensor)["had_autograd"]:  # inside an autograd.Function
                             trace.opaque.add(number)
-            return relay.call_block(len(trace.calls) - 1, call, args, kwargs)
+            index = len(trace.calls) - 1
+            note = functools.partial(trace.changers_of_arguments.add, index)
+            with watching_arguments([*args, *kwargs.values()], note):
+                return relay.call_block(index, call, args, kwargs)
 
         with contextlib.ExitStack() as stack:
             for name in self.blocks:
@@ -139,14 +166,40 @@ class Tracer:
         trace.operations = tape.operations[first:]
         return trace
 
+    def _watching(self, relay: Relay) -> contextlib.AbstractContextManager[None]:
+        if self.side_effects is None:
+            return contextlib.nullcontext()
+        return self.side_effects.watching(lambda: (max(relay.block, 0), relay.is_inside))
+
     def _forward(self, batch: Batch, trace: Trace) -> Tensor | None:
         first = len(self.tape.operations)
         x, y = batch.on(self.device)
         trace.inputs = {v.cell for op in self.tape.operations[first:] for v in op.outputs.values()}
-        with autocast(self.device, self._precision):
-            output = trace.relay.run(self._criterion.call(x, y), is_last=True)
+
+        def note(statistic: str) -> None:
+            trace.statistics.add(statistic)
+            if trace.relay.is_inside:
+                trace.stateful_blocks.add(trace.relay.block)
+
+        self._statistics.on_use = note
+        draws = NotedDraws(self._uniform, lambda: trace.relay.is_inside)
+        _next_numbers()
+        untouched = _next_numbers()
+        with autocast(self.device, self._precision), self._statistics.taking():
+            with draws, self._watching(trace.relay):
+                output = trace.relay.run(self._criterion.call(x, y), is_last=True)
+            trace.draws = draws.shapes
+            trace.generators = dict(_next_numbers().items() - untouched.items())
             for tensor in Nest.of(output).leaves:
                 trace.output_shapes.append(tuple(tensor.shape))
                 tensor.detach()  # so that it counts as used
             has_loss = self._criterion.has_loss(x, y)
-            return self._criterion.loss(output, y, 1).value if has_loss else None
+            return self._criterion.loss(output, y).value if has_loss else None
+
+
+def _next_numbers() -> dict[str, float]:
+    """Of Python's and NumPy's generators, which then start again, so that all traces are alike."""
+    numbers = {name: generator.random() for name, generator in GENERATORS.items()}
+    for generator in GENERATORS.values():
+        generator.seed(0)
+    return numbers

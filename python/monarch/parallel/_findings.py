@@ -1,0 +1,29 @@
+"""What the checks of a running model have found out about its samples and its loss."""
+
+import enum
+from dataclasses import dataclass, field
+
+
+class Weighting(enum.Enum):
+    """How the losses of a batch's parts make up the loss of the batch."""
+
+    #: A mean over the labels that count, or else over the rows that the collator gave.
+    TERMS = enum.auto()
+    SAMPLES = enum.auto()
+    #: A Hugging Face model's own loss that is no mean, as CTC's is by default.
+    SUM = enum.auto()
+
+
+@dataclass
+class Findings:
+    """They are the same on all ranks, and last as long as a plan does."""
+
+    #: Why a batch cannot be split at all, or "".
+    coupling: str = ""
+    weighting: Weighting | None = None
+    #: The forms of the batches and of the losses that have been checked.
+    batch_forms: set[int] = field(default_factory=set)
+    loss_forms: set[int] = field(default_factory=set)
+    #: For a form of loss, the places of the divisors that grow with the batch.
+    growing_divisors: dict[int, set[int]] = field(default_factory=dict)
+    checks: int = 0
