@@ -145,6 +145,43 @@ def test_irregular_gradients_and_late_changes_equal_one_process(tmp_path, late):
     assert_all_equal(result.values, model.state_dict())
 
 
+@pytest.mark.parametrize("how", ["", "fsdp"])
+def test_edits_that_torch_does_not_track_count(how):
+    def shard(parameter):
+        return parameter.grad._local_tensor if how else parameter.grad
+
+    edits = [
+        lambda parameter, view: shard(parameter).data.neg_(),
+        lambda parameter, view: setattr(shard(parameter), "data", -shard(parameter)),
+        lambda parameter, view: setattr(parameter, "grad", -parameter.grad),
+        lambda parameter, view: numpy.negative(*[shard(parameter).numpy()] * 2),
+        lambda parameter, view: numpy.negative(view, view),
+    ]
+
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(6, 600), nn.Linear(600, 600), nn.Linear(600, 6)).double()
+
+    def train(replica):
+        model, gradients = replicas.split(make(), replica, how), []
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in replica.steps(1 + len(edits), 8, 1, model=model, optimizer=optimizer):
+            replica._loop._tools.gradients._steps_without_overlap, view = 0, None
+            for part in step.parts:
+                (loss_of(model, [0]) * part.weight).backward()
+                if view is None and step.index == len(edits):  # from before the last part
+                    view = shard(model[2].bias).numpy()
+            if step.index:
+                edits[step.index - 1](model[2].bias, view)
+            step.commit()
+            gradients.append(model[2].bias.grad.clone())
+        return gradients
+
+    loss_of(model := make(), [0]).backward()
+    expected = [model[2].bias.grad] + [-model[2].bias.grad] * len(edits)
+    assert_all_equal(run(train, 2, per_host={"gpus": 2} if how else None).values, expected)
+
+
 def test_the_sum_starts_during_the_backward_pass():
     def train(replica):
         model = nn.Sequential(nn.Linear(6, 600), nn.Linear(600, 600), nn.Linear(600, 6)).double()
@@ -153,6 +190,7 @@ def test_the_sum_starts_during_the_backward_pass():
             for part in step.parts:
                 loss_of(model, part.samples).backward()
                 step.record(is_last=part.is_last, sums=len(replica._loop._tools.gradients._works))
+            model[1].weight.grad.data.mul_(1)  # which changes nothing
             step.commit()
 
     records = [record for record in run(train, 2).records if record.step]

@@ -1,7 +1,6 @@
 """Sums the members' gradients, in buckets that start while the backward pass goes on."""
 
 import contextlib
-import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,12 +10,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from monarch.ft._gradient_copy import GradientCopy, memory_of
 from monarch.ft._lane import Lane
 from monarch.ft._packing import local, shaped_like, strides_like
 
 _FIRST_BUCKET_BYTES = 1 << 20
 _BUCKET_BYTES = 25 << 20
 _ALIGNMENT = 16  # in elements
+# After gradients had to be summed twice, the sum waits for `commit` in so many steps.
+_STEPS_WITHOUT_OVERLAP = 100
 
 
 @dataclass
@@ -33,18 +35,11 @@ class _Bucket:
 
     def fill(self) -> None:
         """The gradients themselves stay as they are, in case that they change again."""
-        self.stamps = list(map(_stamp, self.parameters.values()))
         for view, parameter in zip(self.views, self.parameters.values(), strict=True):
             if (gradient := parameter.grad) is None:
                 view.zero_()
             else:
                 view.copy_(local(gradient).to_dense())
-
-    def is_stale(self) -> bool:
-        now = map(_stamp, self.parameters.values())
-        return any(
-            a[0] is not b[0] or a[1:] != b[1:] for a, b in zip(now, self.stamps, strict=True)
-        )
 
 
 class Gradients:
@@ -56,14 +51,17 @@ class Gradients:
         self._buckets: list[_Bucket] = []
         self._sparse: dict[str, Tensor] = {}
         self._hooks: list[Any] = []
-        self._may_overlap = True
+        self._steps_without_overlap = 0
         self.clear()
 
     def clear(self) -> None:
         """Before each step, so that the backward pass never adds to a bucket that is in use."""
         for parameter in self._all.values():
             parameter.grad = None
-        self._awaited: list[set[int]] = []
+        #: For each bucket, groups of the parameters whose gradients are still to come.
+        self._awaited: list[list[set[int]]] = []
+        self._group_of: dict[int, set[int]] = {}
+        self._sent: list[tuple[Tensor, GradientCopy]] = []
         self._streams: set[Any] = set()
         self._works: list[Any] = []
 
@@ -75,9 +73,20 @@ class Gradients:
         return self._trained
 
     def expect_last_backward(self) -> None:
-        self.trained()
-        if self._may_overlap:
-            self._awaited = [set(map(id, bucket.parameters.values())) for bucket in self._buckets]
+        trained = self.trained()
+        if self._steps_without_overlap:
+            self._steps_without_overlap -= 1
+            return
+        # Gradients that share their memory go together, or adding to one would copy all of it.
+        groups: dict[int, set[int]] = {}
+        for parameter in trained.values():
+            group = groups.setdefault(memory_of(parameter.grad) or -id(parameter), set())
+            group.add(id(parameter))
+            self._group_of[id(parameter)] = group
+        self._awaited = [
+            [self._group_of[id(each)] for each in bucket.parameters.values()]
+            for bucket in self._buckets
+        ]
 
     def add_up(self, flags: list[bool]) -> list[bool]:
         """Returns which of `flags` any member has set. Raises `DistBackendError`."""
@@ -87,7 +96,8 @@ class Gradients:
         moved: list[Any] = list(filter(_is_partial, trained.values()))
         for parameter in moved:
             parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
-        is_stale = any(bucket.is_stale() for bucket in self._buckets[: len(self._works)])
+        is_stale = any(copy.differs_from(parameter.grad) for parameter, copy in self._sent)
+        self._sent = []
         self._start(len(self._buckets))
         own = [is_stale, *(each.grad is not None for each in trained.values()), *flags]
         votes = torch.tensor(own, device="cpu")
@@ -95,7 +105,7 @@ class Gradients:
         self._wait()
         any_stale, *anyones = votes.tolist()
         if any_stale:  # there was another backward pass, or a change by hand
-            self._may_overlap = False
+            self._steps_without_overlap = _STEPS_WITHOUT_OVERLAP
             self._start(len(self._buckets))
             self._wait()
         self._used = {name for name, used in zip(trained, anyones, strict=False) if used}
@@ -146,6 +156,7 @@ class Gradients:
     def _lay_out(self, trained: dict[str, Tensor]) -> None:
         self.close()
         self._trained, self._awaited, self._works = trained, [], []
+        self._sent = []
         self._sparse = {name: each for name, each in trained.items() if each in self._may_be_sparse}
         filling: dict[tuple[torch.dtype, torch.device], _Bucket] = {}
         full: list[tuple[Any, _Bucket]] = []
@@ -159,28 +170,32 @@ class Gradients:
                     _BUCKET_BYTES if full else _FIRST_BUCKET_BYTES
                 ):
                     full.append((kind, filling.pop(kind)))
-        for number, (kind, bucket) in enumerate([*full, *filling.items()]):
+        for kind, bucket in [*full, *filling.items()]:
             bucket.allocate(*kind)
             self._buckets.append(bucket)
-            hook = functools.partial(self._notice, number)
             members: Iterable[Any] = bucket.parameters.values()
-            self._hooks += (each.register_post_accumulate_grad_hook(hook) for each in members)
+            self._hooks += (
+                each.register_post_accumulate_grad_hook(self._notice) for each in members
+            )
 
-    def _notice(self, number: int, parameter: Tensor) -> None:
+    def _notice(self, parameter: Tensor) -> None:
         if not self._awaited:
             return
         if not _is_partial(parameter):
-            self._awaited[number].discard(id(parameter))
+            self._group_of[id(parameter)].discard(id(parameter))
         if parameter.is_cuda:
             self._streams.add(torch.cuda.current_stream())
         whole = len(self._works)
-        while whole < len(self._awaited) and not self._awaited[whole]:
+        while whole < len(self._awaited) and not any(self._awaited[whole]):
             whole += 1
         if whole > len(self._works) and self._lane.is_ready():
             for stream in self._streams:
                 torch.cuda.current_stream().wait_stream(stream)
+            begun = len(self._works)
             with contextlib.suppress(dist.DistBackendError):  # `add_up` will meet it again
                 self._start(whole)
+            for bucket in self._buckets[begun : len(self._works)]:
+                self._sent += ((p, GradientCopy(p.grad)) for p in bucket.parameters.values())
 
     def _start(self, count: int) -> None:
         with torch.no_grad():
@@ -216,8 +231,3 @@ def _is_partial(parameter: Any) -> bool:
 
 def _room(shard: Tensor) -> int:
     return -(-shard.numel() // _ALIGNMENT) * _ALIGNMENT
-
-
-def _stamp(parameter: Tensor) -> tuple[Any, ...]:
-    gradient = parameter.grad
-    return (None,) if gradient is None else (gradient, gradient._version, local(gradient)._version)
