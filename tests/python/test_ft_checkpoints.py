@@ -85,6 +85,16 @@ def test_the_loss_of_every_replica_goes_back_to_the_last_checkpoint(tmp_path):
     replicas.assert_counted_once(result)
 
 
+def test_a_killed_save_s_leftovers_go_at_the_next_save(tmp_path):
+    def at(point, replica, step):
+        if point == "top" and step.index == 1:
+            (partial := tmp_path / f".partial-{'0' * 32}").mkdir()
+            (partial / "__0_0.distcp").touch()
+
+    run(trainer(2, at), 1, checkpoint_dir=tmp_path)
+    assert steps_in(tmp_path) == [2] and not list(tmp_path.glob(".partial*"))
+
+
 def test_their_loss_before_the_first_checkpoint_is_an_error(tmp_path):
     with pytest.raises(ft.TrainingError, match="lost at step 3, before the first checkpoint"):
         run(trainer(10, once(tmp_path, "top", None, 3)), 2, checkpoint_dir=tmp_path)
@@ -155,8 +165,17 @@ def test_a_script_that_does_not_match_its_checkpoint_is_refused(folder, train, w
     assert steps_in(folder) == [4, 6, 7]
 
 
+def test_a_scheduler_that_a_checkpoint_would_lack_is_refused(tmp_path):
+    def train(replica):
+        state = replicas.with_optimizer(replicas.build())
+        next(replica.steps(2, 4, **state | {"scheduler": None}))
+
+    with pytest.raises(ft.TrainingError, match="has a scheduler that steps"):
+        run(train, 1, checkpoint_dir=tmp_path)
+
+
 def test_a_newer_format_is_refused_and_left_alone(folder):
-    (folder / "step-00000007/monarch.json").write_text('{"format": 2}')
-    with pytest.raises(ft.TrainingError, match="has the format 2"):
+    (folder / "step-00000007/monarch.json").write_text('{"format": 3}')
+    with pytest.raises(ft.TrainingError, match="has the format 3"):
         run(trainer(9), 1, checkpoint_dir=folder)
     assert steps_in(folder) == [4, 6, 7]

@@ -133,6 +133,14 @@ def test_a_break_keeps_the_rounds_that_are_whole(last):
     assert_all_equal(result.values, expected)
 
 
+def test_an_exception_before_a_round_s_last_update_undoes_the_round(tmp_path):
+    train = trainer(6, once(tmp_path, "after commit", 1, 2, "raise"), sync=ft.LocalSGD(3))
+    result = run(train, 2)
+    assert [failure.kind for failure in result.failures] == ["raised"]
+    assert {record.replica for record in result.records if record.step < 3} == {0}
+    assert_counted_once(result)
+
+
 def test_rounds_resume_with_their_momentum(tmp_path):
     sync = ft.DiLoCo(2)
     for total in 4, 8:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from monarch._native import Batching
 from monarch.ft._buffers import Values
-from monarch.ft._data import PART, STEP_START, Prefetcher, Sampling, Span, spans_from
+from monarch.ft._data import PART, STEP_START, Span, spans_from
 from monarch.ft._feed import Feed
 from monarch.ft._gradients import Gradients, are_finite
 from monarch.ft._lane import Lane
@@ -16,6 +16,7 @@ from monarch.ft._layout import Layout
 from monarch.ft._line import Line, Records
 from monarch.ft._packing import Packed, new_block
 from monarch.ft._protocol import Order
+from monarch.ft._shared_sampling import SharedSampling
 from monarch.ft._state import Snapshot, State
 from monarch.ft._step import Part, Parts
 
@@ -33,13 +34,15 @@ class Tools:
     gradients: Gradients
     layout: Layout
     batching: Batching
-    sampling: Sampling
-    prefetcher: Prefetcher | None
+    sampling: SharedSampling
     device: torch.device
     total: int
     global_batch: int
     next_verdict: Callable[[], Order]
     step: int = 0  # that the state belongs to
+
+    def reseed(self, use: int, number: int) -> None:
+        self.sampling.agreed.reseed(use, number, self.device)
 
 
 class Attempt:
@@ -56,7 +59,7 @@ class Attempt:
     def parts(self, step: int, out_of: int, overlap: bool) -> Parts:
         """Begins that step. The weights are shares of `out_of` samples."""
         self._tools.gradients.clear()
-        self._tools.sampling.reseed(STEP_START, step, self._tools.device)
+        self._tools.reseed(STEP_START, step)
         spans = self._spans(step)[1]
         return Parts(len(spans), self._deal(step, spans, out_of, overlap))
 
@@ -76,7 +79,8 @@ class Attempt:
             try:
                 changed = tools.gradients.add_up(tools.state.buffers.changes())
                 buffers = self._leaders(tools.state.buffers.chosen(changed))
-                is_finite = is_finite and tools.gradients.is_sum_finite()
+                if not tools.state.has_loss_scaling:  # which skips such a step by itself
+                    is_finite = is_finite and tools.gradients.is_sum_finite()
                 tools.lane.group()  # NCCL's results are void if it was aborted
             except dist.DistBackendError as error:
                 failure = str(error)
@@ -112,6 +116,8 @@ class Attempt:
 
     def _deal(self, step: int, spans: list[Span], out_of: int, overlap: bool) -> Iterator[Part]:
         tools, order = self._tools, self._order
+        if prefetcher := tools.sampling.prefetcher:
+            prefetcher.follow_dataset(step * tools.global_batch)
         for number, span in enumerate(spans):
             # Ranks of one replica hear of it at different times, and must run the same parts.
             if tools.layout == Layout() and number and self.is_abandoned():
@@ -119,15 +125,15 @@ class Attempt:
                 return
             tools.line.progress()
             data = None
-            if tools.prefetcher:
+            if prefetcher:
                 place = order.position, order.members, tools.layout.data_rank
                 future = spans_from(tools.batching, range(step, tools.total), number, *place)
-                data = tools.prefetcher.take(span, future)
+                data = prefetcher.take(span, future)
             is_last = number == len(spans) - 1
             if is_last and overlap:
                 tools.gradients.expect_last_backward()
-            tools.sampling.reseed(PART, span[0], tools.device)
-            samples = tools.sampling.samples(*span)
+            tools.reseed(PART, span[0])
+            samples = tools.sampling.agreed.samples(*span)
             yield Part(samples, span[1] * tools.layout.data_ranks / out_of, is_last, data)
             if order.careful and not self.culprit and not self.are_own_finite():
                 named = ", ".join(map(str, samples[:_SAMPLES_NAMED_MAX]))

@@ -1,40 +1,36 @@
 """One replica's saving and loading of the state, in torch's distributed format."""
 
-import dataclasses
-import shutil
+import pickle
 import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.device_mesh import DeviceMesh
 
 from monarch.ft import _checkpoint_folder as files
-from monarch.ft._data import Sampling
+from monarch.ft._attempt import Tools
 from monarch.ft._options import Options, Refusal
-from monarch.ft._packing import dumps, is_plain, leaves, loads
-from monarch.ft._state import EXTRAS, Snapshot, State
+from monarch.ft._state import EXTRAS, UNCHECKED, Snapshot
+from monarch.ft._stored_state import Flattened, Rooms, replica_layout
 
-#: All that is no tensor. It names each tensor by its key in torch's files.
-_SKELETON = "objects.pickle"
+_KEYS_NAMED_MAX = 5
 
 
 class Checkpoints:
     """Its methods are collective over the replica's ranks."""
 
-    def __init__(
-        self, options: Options, state: State, sampling: Sampling, total: int, global_batch: int
-    ) -> None:
+    def __init__(self, options: Options, tools: Tools, mesh: DeviceMesh) -> None:
         assert options.checkpoint_dir
         self._folder = files.Folder(options.checkpoint_dir, options.run_id)
-        self._keep, self._state, self._total = options.keep, state, total
-        self._sampling = {"global_batch": global_batch} | dataclasses.asdict(sampling)
+        self._keep, self._tools, self._state, self._mesh = options.keep, tools, tools.state, mesh
+        self._start_seed = options.seed
+        self._layout = replica_layout(tools.state, mesh)
         self._group: Any = dist.new_group()  # training goes on in the default one
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
 
@@ -50,20 +46,22 @@ class Checkpoints:
         snapshot = self._state.snapshot()
 
         def write() -> None:
+            if self._rank == 0 and self._folder.is_claimed():
+                self._folder.clear_partials()
             partial = self._gather(self._folder.new_partial())[0]
             try:
                 self._write(partial, step, snapshot)
                 problem = ""
             except (Exception, CheckpointException) as error:
                 problem = _first_cause(error)
-                shutil.rmtree(partial, ignore_errors=True)
+                files.remove(partial)
             if self._rank == 0:
                 tell(problem)
 
         threading.Thread(target=write, name="monarch-ft-checkpoint", daemon=True).start()
 
-    def load_newest(self) -> int:
-        """Returns its step, or 0 if there has never been one."""
+    def load_newest(self) -> int | None:
+        """Returns its step, or None if there has never been one."""
         if self._rank == 0:
             self._folder.claim()
         candidates = self._gather(self._folder.newest_first() if self._rank == 0 else None)[0]
@@ -75,34 +73,31 @@ class Checkpoints:
                 continue
             step = self._load(checkpoint)
             for path, damage in damaged.items() if self._rank == 0 else ():
-                print(f"monarch.ft: {path} is set aside as damaged: {damage}", file=sys.stderr)
+                print(f"monarch.ft: {path} is passed over as damaged: {damage}", file=sys.stderr)
                 self._folder.set_aside(path)
             return step
         if damaged:
             listing = "".join(f"\n  {path}: {damage}" for path, damage in damaged.items())
             raise Refusal(f"every checkpoint is damaged. To start again, remove them:{listing}")
-        return 0
+        self._state.require_schedulers()
+        return None
 
     def _write(self, partial: Path, step: int, snapshot: Snapshot) -> None:
         trees = {name: packed.open() for name, packed in snapshot.items()}
         self._state.drop_what_a_script_rebuilds(trees)
-        tensors: dict[str, dict[str, Tensor]] = {name: {} for name in trees}
-        keys = {}
-        for name, tree in trees.items():
-            for path, leaf in leaves(tree):
-                if is_plain(leaf):
-                    while path in tensors[name]:
-                        path += "'"
-                    tensors[name][path], keys[id(leaf)] = leaf, f"{name}.{path}"
+        flat = Flattened(trees, self._gather)
+        layouts = {key: each for own in self._gather(flat.layouts) for key, each in own.items()}
         writer = FileSystemWriter(partial, per_thread_copy_ahead=0)
-        stored = {name: own for name, own in tensors.items() if own}
-        state_dict_saver.save(stored, storage_writer=writer, process_group=self._group)
+        state_dict_saver.save(flat.by_object(), storage_writer=writer, process_group=self._group)
         own: dict[str, int] | OSError
         try:
             written = list(partial.glob(f"__{self._rank}_*"))
+            if self._rank == 0 or flat.rank_local:
+                written.append(partial / _skeleton_of(self._rank))
+                files.write(written[-1], flat.skeleton)
             if self._rank == 0:
-                files.write(partial / _SKELETON, dumps(trees, lambda value: keys.get(id(value))))
-                written += partial / _SKELETON, partial / ".metadata"
+                files.write(partial / files.LAYOUTS, pickle.dumps(layouts))
+                written += partial / files.LAYOUTS, partial / ".metadata"
             own = {file.name: files.checksum(file) for file in written}
         except OSError as error:
             own = error
@@ -112,9 +107,22 @@ class Checkpoints:
                 raise each
             checksums |= each
         if self._rank == 0:
-            samples = step * self._sampling["global_batch"]
-            manifest = {"step": step, "samples": samples, "sampling": self._sampling}
-            self._folder.complete(partial, manifest | {"files": checksums}, self._keep)
+            manifest = self._manifest(step, flat.rank_local) | {"files": checksums}
+            self._folder.complete(partial, manifest, self._keep)
+
+    def _manifest(self, step: int, rank_local: set[str]) -> dict[str, Any]:
+        record, batch = self._tools.sampling.record(), self._tools.global_batch
+        # Modules note all kinds of things in their attributes, which tie no run to its layout.
+        binding = (key for key in rank_local if not key.startswith(f"{UNCHECKED}.attributes."))
+        return {
+            "step": step,
+            "samples": step * batch,
+            "sampling": {"global_batch": batch} | record["sampling"],
+            "origin": record["origin"],
+            "start_seed": self._start_seed,
+            "layout": self._layout,
+            "rank_local": sorted(binding)[:_KEYS_NAMED_MAX],
+        }
 
     def _damage_of(self, checkpoint: Path) -> str:
         """In this rank's share of the files."""
@@ -129,22 +137,10 @@ class Checkpoints:
 
     def _load(self, checkpoint: Path) -> int:
         manifest = files.read_manifest(checkpoint)
-        for name, value in self._sampling.items():
-            if (stored := manifest["sampling"].get(name)) != value:
-                raise Refusal(
-                    f"{checkpoint} was trained with {name}={stored}, not {value}, so going on "
-                    "would skip or repeat samples. Use that, or another checkpoint_dir"
-                )
-        if manifest["step"] > self._total:
-            raise Refusal(f"{checkpoint} is past total={self._total}")
-        reader = FileSystemReader(checkpoint)
-        present = dict(leaves(self._state.trees()))
-        tensors = {
-            key: self._room_for(key, entry, present)
-            for key, entry in reader.read_metadata().state_dict_metadata.items()
-        }
-        state_dict_loader.load(tensors, storage_reader=reader, process_group=self._group)
-        trees = loads((checkpoint / _SKELETON).read_bytes(), tensors.__getitem__)
+        self._tools.sampling.resume(manifest, checkpoint)
+        if manifest["step"] > self._tools.total:
+            raise Refusal(f"{checkpoint} is past total={self._tools.total}")
+        trees = self._read(checkpoint, manifest)
         if (kinds := trees[EXTRAS]["kinds"]) != self._state.kinds():
             raise Refusal(
                 f"{checkpoint} holds {kinds}, but steps() was given {self._state.kinds()}"
@@ -155,24 +151,33 @@ class Checkpoints:
             raise Refusal(f"{checkpoint} does not fit: {error}") from None
         return int(manifest["step"])
 
-    def _room_for(self, key: str, entry: Any, present: dict[str, Any]) -> Tensor:
-        """Laid out as the tensor that it replaces is, or an optimizer's as its parameter."""
-        name, _, path = key.partition(".")
-        like = present.get(key)
-        if like is None:
-            parameter = path.removeprefix("state.").rpartition(".")[0]
-            like = self._state.parameters.get(parameter)
-        dtype = entry.properties.dtype
-        if not isinstance(like, Tensor) or like.shape != entry.size:
-            return torch.empty(entry.size, dtype=dtype, device="cpu")
-        room = torch.empty_like(like, dtype=dtype)
-        is_bulky = name in self._state.modules or path.startswith("state.")
-        return room.cpu() if is_bulky else room
+    def _read(self, checkpoint: Path, manifest: dict[str, Any]) -> Any:
+        layouts, skeleton = None, files.SKELETON
+        if manifest.get("layout") == self._layout:
+            layouts = pickle.loads((checkpoint / files.LAYOUTS).read_bytes())
+            if _skeleton_of(self._rank) in manifest["files"]:
+                skeleton = _skeleton_of(self._rank)
+        elif manifest.get("rank_local"):
+            raise Refusal(
+                f"{checkpoint} has state that differs by rank, such as {manifest['rank_local']}, "
+                "so it fits only the layout that saved it: replicas whose device_mesh has the "
+                f"shape {manifest['layout']['mesh']}, with the model split in the same way. Use "
+                "that layout, or read the weights with dcp.load and use another checkpoint_dir"
+            )
+        reader = FileSystemReader(checkpoint)
+        entries = reader.read_metadata().state_dict_metadata
+        rooms = Rooms(self._state, self._mesh, entries, layouts)
+        state_dict_loader.load(rooms.tensors, storage_reader=reader, process_group=self._group)
+        return rooms.open((checkpoint / skeleton).read_bytes())
 
     def _gather(self, own: Any) -> list[Any]:
         everyones = [None] * self._ranks
         dist.all_gather_object(everyones, own, group=self._group)
         return everyones
+
+
+def _skeleton_of(rank: int) -> str:
+    return f"objects.{rank}.pickle" if rank else files.SKELETON
 
 
 def _first_cause(error: BaseException) -> str:

@@ -22,6 +22,8 @@ PART, LOADING, STEP_START, STEP_END = range(4)
 
 # How many different batches a subclass's `__iter__` is tried on.
 _PROBED_BATCHES = 3
+# How many attributes or items of one object are watched for a change.
+_ATTRIBUTES_MAX = 32
 
 
 @dataclass(frozen=True)
@@ -140,10 +142,20 @@ class Prefetcher:
         self._plan = _Plan()
         self._subclass = LoaderSubclass(like) if LoaderSubclass.has_own_iteration(like) else None
         self._is_checked = False
-        self.restart()
+        self._dataset_seen: object = None
+        self._restart()
 
-    def restart(self) -> None:
-        """The next part comes from new workers, which copy the data set as it is then."""
+    def follow_dataset(self, position: int) -> None:
+        """Before the step at `position`. Workers have copies of the data set, so a loader that is
+        not persistent starts new ones for each epoch, and `set_epoch` reaches them. The user's
+        epochs may begin at other steps than ours, so a changed attribute starts new ones too."""
+        if self._like.num_workers and not self._like.persistent_workers:
+            epoch = position // (self._sampling.epoch_size or self._sampling.dataset_size or 1)
+            if (seen := (epoch, _attributes(self._like.dataset))) != self._dataset_seen:
+                self._dataset_seen = seen
+                self._restart()
+
+    def _restart(self) -> None:
         like = self._like
         self._generator = torch.Generator()  # for the workers' own seeds
         self._loader = data.DataLoader(
@@ -187,6 +199,15 @@ class Prefetcher:
         except BaseException:
             self._expected = iter(())  # the loader may or may not have moved on
             raise
+
+
+def _attributes(value: Any, depth: int = 4) -> object:
+    """What is cheap to see of an object: its plain values, and which other objects it holds."""
+    if isinstance(value, int | float | str | None):
+        return repr(value)
+    members = value if type(value) in (list, tuple) else getattr(value, "__dict__", {}).values()
+    shown = itertools.islice(members, _ATTRIBUTES_MAX if depth else 0)
+    return id(value), len(members), [_attributes(each, depth - 1) for each in shown]
 
 
 def spans_from(

@@ -11,12 +11,14 @@ from monarch.ft._board import Closed
 from monarch.ft._checkpoints import Checkpoints
 from monarch.ft._methods import EveryStep, Rounds
 from monarch.ft._options import Refusal
+from monarch.ft._packing import Packed
 from monarch.ft._protocol import Order
 from monarch.ft._state import Snapshot
 from monarch.ft._step import Step
 from monarch.rdma import RDMATransferError
 
 _VERDICTS = "commit", "retry", "skip"
+_SAMPLING = "monarch_sampling"  # beside the objects, in what a replica heals from
 
 
 class Loop:
@@ -49,7 +51,7 @@ class Loop:
             raise
         finally:
             self._tools.gradients.close()
-            self._tools.prefetcher = None
+            self._tools.sampling.prefetcher = None
 
     def finish(self) -> None:
         """After the user's function has returned."""
@@ -88,18 +90,22 @@ class Loop:
         """Orders that were overtaken by a `break` are passed over."""
         tools = self._tools
         if order.act == "load" and not self._has_left:
-            if self._checkpoints:
-                tools.step = self._checkpoints.load_newest()
+            if self._checkpoints and (step := self._checkpoints.load_newest()) is not None:
+                tools.step = step
+            else:
+                tools.sampling.choose()
             tools.line.report(order, step=tools.step)
         elif order.act == "fetch" and not self._has_left:
             if (snapshot := self._fetch(order)) is not None:
                 if self._checkpoints:
                     self._checkpoints.require_shared()
+                tools.sampling.adopt(snapshot.pop(_SAMPLING).open())
                 tools.state.restore(snapshot)
                 tools.step = order.step
                 tools.line.report(order)
         elif order.act == "serve":
-            tools.feed.open(order.scope, tools.state.snapshot())
+            sampling = {_SAMPLING: Packed.of(tools.sampling.record())}
+            tools.feed.open(order.scope, tools.state.snapshot() | sampling)
         elif order.act == "release":
             tools.feed.release(order.step)
         elif order.act == "audit":

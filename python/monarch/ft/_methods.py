@@ -1,14 +1,17 @@
 """The two ways to train: a commit in every step, or one after a round of steps alone."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from monarch.ft._attempt import Attempt, Tools, factor_for
 from monarch.ft._buffers import Values
 from monarch.ft._data import STEP_END, STEP_START
+from monarch.ft._layout import Shards
 from monarch.ft._line import Records
 from monarch.ft._options import DiLoCo
 from monarch.ft._packing import local, shaped_like
@@ -30,7 +33,10 @@ class EveryStep:
 
         def decide(count: float | None) -> bool:
             committed = attempt.conclude(count)
-            tools.sampling.reseed(STEP_END, order.step, tools.device)
+            # The commands of `monarch.parallel`, whose model is `Shards`, change nothing then.
+            if tools.step == order.step and not isinstance(tools.state.objects["model"], Shards):
+                rest_of_step.enter_context(tools.state.undoing_changes())
+            tools.reseed(STEP_END, order.step)
             return committed
 
         def keep(records: Records) -> None:
@@ -40,7 +46,8 @@ class EveryStep:
                 attempt.records += records
 
         parts = attempt.parts(order.step, tools.global_batch, overlap=True)
-        yield (step := Step(order.step, order.position == 0, parts, decide, keep))
+        with contextlib.ExitStack() as rest_of_step:
+            yield (step := Step(order.step, order.position == 0, parts, decide, keep))
         step._require_commit()
 
     def replay(self, order: Order, sums: Sums) -> Iterator[Step]:
@@ -70,6 +77,8 @@ class Rounds:
     def __init__(self, tools: Tools, sync: DiLoCo) -> None:
         self._tools, self._sync = tools, sync
         self._outer = tools.state.objects["outer"] = OuterState(sync, tools.state.parameters)
+        # The optimizers that have stepped after every commit so far.
+        self._regular = {id(e) for e in tools.state.objects.values() if isinstance(e, Optimizer)}
 
     def train(self, order: Order) -> Iterator[Step]:
         tools, attempt = self._tools, Attempt(self._tools, order, only_trained=True)
@@ -89,7 +98,7 @@ class Rounds:
             for parameter in tools.state.parameters.values():
                 if total_count and parameter.grad is not None:
                     parameter.grad.mul_(factor_for(total_count, tools.layout))
-            tools.sampling.reseed(STEP_END, step.index, tools.device)
+            tools.reseed(STEP_END, step.index)
             return not (not_finite or abandoned)
 
         def conclude() -> None:
@@ -102,20 +111,27 @@ class Rounds:
             else:
                 tools.state.restore(before)
 
+        stepped: set[int] = set()
+        hook = register_optimizer_step_post_hook(lambda optimizer, *_: stepped.add(id(optimizer)))
         try:
             for index in range(order.step, order.until):
+                stepped.clear()
                 parts = attempt.parts(index, attempt.share, overlap=False)
                 step = Step(index, order.position == 0, parts, decide, attempt.records.extend)
                 yield step
                 if not step._require_commit():
                     break
+                self._regular &= stepped
         except GeneratorExit:
-            if step._decision and step.index + 1 == order.until:
+            # An exception leaves the loop as a `break` does, and may come before the update.
+            if step._decision and step.index + 1 == order.until and stepped >= self._regular:
                 conclude()
             else:
                 tools.state.restore(before)
                 self.undone = range(order.step, step.index + bool(step._decision))
             raise
+        finally:
+            hook.remove()
         conclude()
 
     def replay(self, order: Order, sums: Sums) -> Iterator[Step]:
@@ -162,10 +178,10 @@ def _missed_step(tools: Tools, index: int, apply: Callable[[], None]) -> Iterato
     def decide(count: float | None) -> bool:
         apply()
         tools.line.progress()
-        tools.sampling.reseed(STEP_END, index, tools.device)
+        tools.reseed(STEP_END, index)
         return True
 
     tools.gradients.clear()
-    tools.sampling.reseed(STEP_START, index, tools.device)
+    tools.reseed(STEP_START, index)
     yield (step := Step(index, False, Parts(), decide, lambda records: None))
     step._require_commit()

@@ -72,6 +72,8 @@ class Options:
     checkpoint_every: int | None = None
     keep: int = 3
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex, init=False)
+    #: For the global generators of every rank, until `train` seeds them.
+    seed: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
         whole("replicas", self.replicas, most=REPLICAS_MAX)

@@ -104,17 +104,22 @@ class Packed:
     @classmethod
     def of(cls, tree: Any) -> "Packed":
         copies: list[tuple[tuple[Any, ...], Tensor]] = []
+        known: dict[int, tuple[Tensor, Any]] = {}  # a tensor that occurs twice stays one
         size = 0
 
         def stand_in(value: Any) -> Any:
             nonlocal size
             if not is_plain(value):
                 return None
+            if id(value) in known:
+                return known[id(value)][1]
             shard = local(value).detach()
             place = size, shard.dtype, tuple(shard.shape), strides_like(shard)
             size += -(-shard.nbytes // _ALIGNMENT) * _ALIGNMENT
             copies.append((place, shard))
-            return place, shard.is_cpu, value._spec if isinstance(value, DTensor) else None
+            spec = value._spec if isinstance(value, DTensor) else None
+            known[id(value)] = value, (len(copies), place, shard.is_cpu, spec)
+            return known[id(value)][1]
 
         skeleton = dumps(tree, stand_in)
         packed = cls(skeleton, new_block(max(size, _ALIGNMENT)))
@@ -126,17 +131,22 @@ class Packed:
         """Its tensors are views of the block. With `gpu` they are copies, and those that came
         from a GPU go there."""
 
+        opened: dict[int, Tensor] = {}
+
         def look_up(stand_in: Any) -> Tensor:
-            place, was_on_cpu, spec = stand_in
-            shard = self._view(*place)
-            if gpu is not None:
-                shard = shard.to("cpu" if was_on_cpu else gpu, copy=True)
-            return shard if spec is None else DTensor(shard, spec, requires_grad=False)
+            number, place, was_on_cpu, spec = stand_in
+            if number not in opened:
+                shard = self._view(*place)
+                if gpu is not None:
+                    shard = shard.to("cpu" if was_on_cpu else gpu, copy=True)
+                opened[number] = DTensor(shard, spec, requires_grad=False) if spec else shard
+            return opened[number]
 
         return loads(self.skeleton, look_up)
 
     def _view(self, offset: int, dtype: torch.dtype, shape: Any, strides: Any) -> Tensor:
-        return self.block.view(dtype).as_strided(shape, strides, offset // dtype.itemsize)
+        start = (self.block.storage_offset() + offset) // dtype.itemsize  # it may be in another
+        return self.block.view(dtype).as_strided(shape, strides, int(start))
 
 
 def new_block(size: int) -> Tensor:

@@ -59,7 +59,7 @@ def _set_up(birth: Birth, line: Line) -> torch.device:
     os.environ.update(RANK=str(line.rank), WORLD_SIZE=str(ranks), LOCAL_RANK=str(gpu))
     _stores.append(BoardStore(line.board, birth.replica_id))
     dist.init_process_group("monarch", store=_stores[-1], rank=line.rank, world_size=ranks)
-    seed_all(birth.seed, device)  # so that the ranks build one model, even without a seed
+    seed_all(birth.options.seed, device)  # so that all ranks build one model and one data set
     return device
 
 

@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.utils.data import RandomSampler
 
 from monarch._native import Batching
 from monarch.ft._attempt import Tools
 from monarch.ft._checkpoints import Checkpoints
-from monarch.ft._data import Prefetcher, Sampling, loader_of
 from monarch.ft._feed import Feed
 from monarch.ft._gradients import Gradients
 from monarch.ft._lane import Lane
@@ -23,6 +21,7 @@ from monarch.ft._methods import EveryStep, Rounds
 from monarch.ft._options import DiLoCo, Options, Refusal, positive, whole
 from monarch.ft._packing import local
 from monarch.ft._protocol import Birth
+from monarch.ft._shared_sampling import SharedSampling
 from monarch.ft._state import State
 from monarch.ft._step import Step
 
@@ -37,7 +36,7 @@ class Replica:
     def __init__(self, birth: Birth, line: Line, device: torch.device) -> None:
         self.index, self.rank, self.device = birth.index, line.rank, device
         self.device_mesh = _device_mesh(birth.options, device)
-        self._options, self._line = birth.options, line
+        self._birth, self._line = birth, line
         self._loop: Loop | None = None
 
     def steps(
@@ -50,7 +49,7 @@ class Replica:
         data: Any = None,
         dataset_size: int | None = None,
         shuffle: bool | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         sync: DiLoCo | None = None,
         **state: Any,
     ) -> Iterator[Step]:
@@ -65,14 +64,17 @@ class Replica:
         global_batch = whole("global_batch", global_batch, most=2**31)
         total = whole("total", total, 0, 2**62 // global_batch)
         micro_batch = whole("micro_batch", global_batch if micro_batch is None else micro_batch)
-        sampling, prefetcher = _sampling(
-            data, dataset_size, shuffle, whole("seed", seed, 0, 2**64 - 1)
-        )
+        sampling = SharedSampling(self._birth, global_batch, data, dataset_size, shuffle, seed)
         kept = State(
             {"model": model} | {k: v for k, v in state.items() if v is not None}, self.device
         )
         if len(kept.objects) == 1:
             raise Refusal("steps() needs the optimizer too, or a replacement would lack its state")
+        if sync and kept.has_loss_scaling:
+            raise Refusal(
+                "replicas that train alone would each need their own scale, so sync cannot have a "
+                "GradScaler. Use bfloat16, which needs none"
+            )
         layout = layout_of(kept)
         try:
             batching = Batching(global_batch, micro_batch, layout.data_ranks)
@@ -88,7 +90,6 @@ class Replica:
             layout,
             batching,
             sampling,
-            prefetcher,
             self.device,
             total,
             global_batch,
@@ -96,8 +97,8 @@ class Replica:
         )
         method = Rounds(tools, sync) if sync else EveryStep(tools)
         checkpoints = None
-        if self._options.checkpoint_dir:
-            checkpoints = Checkpoints(self._options, kept, sampling, total, global_batch)
+        if self._birth.options.checkpoint_dir:
+            checkpoints = Checkpoints(self._birth.options, tools, self.device_mesh)
         self._loop = loop = Loop(tools, method, checkpoints)
 
         size = sum(local(each).nbytes for each in kept.parameters.values() if each.requires_grad)
@@ -105,7 +106,7 @@ class Replica:
         elements = sum(each.numel() for each in kept.parameters.values())
         elements = model.elements if isinstance(model, Shards) else elements
         description = (
-            f"total={total}, global_batch={global_batch}, {sampling}, sync={sync}, "
+            f"total={total}, {sampling}, sync={sync}, "
             f"{layout.data_ranks} data ranks, {elements} parameters and the state {[*kept.objects]}"
         )
         self._line.tell(
@@ -128,22 +129,6 @@ def _device_mesh(options: Options, device: torch.device) -> DeviceMesh:
     labels, sizes = zip(*(options.per_host or {"ranks": 1}).items(), strict=True)
     shape = sizes[0] * options.hosts_per_replica, *sizes[1:]
     return init_device_mesh(device.type, shape, mesh_dim_names=labels)
-
-
-def _sampling(
-    data: Any, size: int | None, shuffle: bool | None, seed: int
-) -> tuple[Sampling, Prefetcher | None]:
-    if data is None:
-        if shuffle and size is None:
-            raise Refusal("shuffle needs a dataset_size, or data")
-        size = None if size is None else whole("dataset_size", size)
-        return Sampling(seed, size, bool(shuffle)), None
-    loader = loader_of(data)
-    length = whole("the length of data", len(loader.dataset))  # type: ignore[arg-type]
-    if size not in (None, length):
-        raise Refusal(f"dataset_size is {size}, but data has {length} samples")
-    shuffle = isinstance(loader.sampler, RandomSampler) if shuffle is None else bool(shuffle)
-    return (sampling := Sampling(seed, length, shuffle)), Prefetcher(loader, sampling)
 
 
 def _sparse_weights(state: State) -> set[torch.Tensor]:

@@ -2,6 +2,8 @@
 
 import contextlib
 import inspect
+import random
+import sys
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -24,7 +26,7 @@ from monarch.actor import (
     this_proc,
 )
 from monarch.actor._pickling import Sealed
-from monarch.ft._checkpoint_folder import local_path
+from monarch.ft._checkpoint_folder import Folder, local_path
 from monarch.ft._journal import Journal
 from monarch.ft._options import REPLICAS_MAX, Options, whole
 from monarch.ft._results import Failure, Record, Result, TrainingError
@@ -94,8 +96,12 @@ class Run:
     def __init__(self, train: Callable[["Replica"], Any], options: Options) -> None:
         if not callable(train) or inspect.iscoroutinefunction(train):
             raise TypeError(f"expected a sync function of a replica, not {train!r}")
+        options.seed = _draw_seed()
         if options.checkpoint_dir:
             options.checkpoint_dir = local_path(options.checkpoint_dir)
+            # What `train` draws without a seed, such as a split of its data, stays the same.
+            stored = Folder(options.checkpoint_dir, options.run_id).start_seed()
+            options.seed = options.seed if stored is None else stored
         sealed = Sealed.of(train)
         self._journal = _journals[options.run_id] = Journal()
         self._scribe = this_proc().spawn("monarch.ft", Scribe, options.run_id)
@@ -194,6 +200,13 @@ class Run:
         if not self.done():
             with contextlib.suppress(SupervisionError):  # it has just ended
                 self._scribe.command.call_one(*command)
+
+
+def _draw_seed() -> int:
+    """From torch's generator, so that `torch.manual_seed` in the script counts."""
+    if (torch := sys.modules.get("torch")) is None:
+        return random.SystemRandom().getrandbits(63)
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
 
 
 def start(train: Callable[["Replica"], Any], replicas: int, **options: Any) -> Run:

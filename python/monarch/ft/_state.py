@@ -1,16 +1,20 @@
 """All that a replica must have in common with the others: how to copy, compare and restore it."""
 
+import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from monarch.ft._attributes import Attributes
 from monarch.ft._buffers import Buffers
+from monarch.ft._optimizer_state import load_named_state, named_state, parameters_of
 from monarch.ft._options import Refusal
-from monarch.ft._packing import Packed, checksum, local
+from monarch.ft._packing import Packed, checksum, fingerprint, local
 
 #: What belongs to the user's objects, but is in no `state_dict`.
 EXTRAS = "monarch_extras"
@@ -29,6 +33,12 @@ class State:
                     "state: that needs state_dict() and load_state_dict()"
                 )
         self.objects = {name: getattr(each, "_orig_mod", each) for name, each in objects.items()}
+        # The wrapper from `torch.compile` changes the keys, so it is used only for its own hooks.
+        self._owners = {
+            name: each
+            for name, each in objects.items()
+            if each is not self.objects[name] and _has_state_hooks(each)
+        }
         self.modules = {n: each for n, each in self.objects.items() if isinstance(each, nn.Module)}
         self.buffers = Buffers(self.modules, device)
         self._device = device
@@ -38,25 +48,28 @@ class State:
                 self._names.setdefault(parameter, name)
         self._loose: dict[str, Tensor] = {}
         for name, each in self.objects.items():
-            for number, loose in enumerate(_parameters_of(each)):
+            for number, loose in enumerate(parameters_of(each)):
                 if loose not in self._names:
                     self._names[loose] = f"{name}.{number}"
                     self._loose[f"{name}.{number}"] = loose
         self.parameters = {name: parameter for parameter, name in self._names.items()}
         self._trained_at_first = {name: p.requires_grad for name, p in self.parameters.items()}
         self._frozen: Snapshot | None = None
-        self._submodules = {
-            name: module
-            for root, top in self.modules.items()
-            for name, module in top.named_modules(prefix=root)
-        }
-        self._modes_at_first = {name: each.training for name, each in self._submodules.items()}
+        self._attributes = Attributes(
+            {
+                name: module
+                for root, top in self.modules.items()
+                for name, module in top.named_modules(prefix=root)
+            }
+        )
+        scalers = [e for e in objects.values() if isinstance(e, GradScaler) and e.is_enabled()]
+        self.has_loss_scaling = bool(scalers)
+        for scaler in scalers:  # it starts in its first `scale`, which a step without parts lacks
+            scaler.scale(torch.ones((), device=device))
         self._buffers_at_first = {k: checksum(v) for k, v in self.buffers.unsaved().items()}
         optimizers = {n: each for n, each in self.objects.items() if isinstance(each, Optimizer)}
         self._groups_at_first = {name: len(each.param_groups) for name, each in optimizers.items()}
-        optimized = {
-            parameter for each in optimizers.values() for parameter in _parameters_of(each)
-        }
+        optimized = {parameter for each in optimizers.values() for parameter in parameters_of(each)}
         trained = {each for each in self.objects["model"].parameters() if each.requires_grad}
         if optimized and trained and not optimized & trained:
             raise Refusal(
@@ -72,11 +85,22 @@ class State:
         )
         return sorted("sync" if name == "outer" else name for name in named)
 
+    def require_schedulers(self) -> None:
+        """Healing shows that one is missing, as the replicas come to differ. Resuming would not."""
+        kept = self.objects.items()
+        if all(isinstance(e, nn.Module | Optimizer | GradScaler) or n == "outer" for n, e in kept):
+            for name, each in kept:
+                if isinstance(each, Optimizer) and hasattr(each.step, "_wrapped_by_lr_sched"):
+                    raise Refusal(
+                        f"`{name}` has a scheduler that steps() was not given, so it would start "
+                        "anew after a checkpoint. Add scheduler=... to steps()"
+                    )
+
     def trees(self) -> dict[str, Any]:
         """Each object's `state_dict`, with nothing copied."""
         if self._frozen is not None:
             return {name: packed.open() for name, packed in self._frozen.items()}
-        trees = {name: self._tree(each) for name, each in self.objects.items()}
+        trees = {name: self._tree(name) for name in self.objects}
         now = {name: parameter.requires_grad for name, parameter in self.parameters.items()}
         switched = {
             name: flag for name, flag in now.items() if flag != self._trained_at_first[name]
@@ -87,10 +111,9 @@ class State:
             "kinds": self.kinds(),
             "groups_at_first": self._groups_at_first,
         }
-        modes = {name: each.training for name, each in self._submodules.items()}
         trees[UNCHECKED] = {
-            "buffers": self.buffers.unsaved(),
-            "training": dict(modes.items() - self._modes_at_first.items()),
+            "buffers": self.buffers.unsaved() | self.buffers.reshaped(),
+            "attributes": self._attributes.changes(),
         }
         return trees
 
@@ -120,9 +143,14 @@ class State:
         self.load(trees)
 
     def load(self, trees: Mapping[str, Any]) -> None:
+        unchecked = trees[UNCHECKED]
+        self.buffers.set(unchecked["buffers"])  # some have another shape by now
         for name, each in self.objects.items():
             if isinstance(each, Optimizer):
-                self._load_optimizer(each, trees[name], trees[EXTRAS]["groups_at_first"][name])
+                groups_at_first = trees[EXTRAS]["groups_at_first"][name]
+                load_named_state(each, trees[name], self._names, groups_at_first)
+            elif name in self.modules:
+                self._load_module(name, trees[name])
             else:
                 each.load_state_dict(trees[name])
         with torch.no_grad():
@@ -130,9 +158,33 @@ class State:
                 local(self._loose[name]).copy_(local(value))
         for name, flag in (self._trained_at_first | trees[EXTRAS]["requires_grad"]).items():
             self.parameters[name].requires_grad_(flag)
-        for name, mode in (self._modes_at_first | trees[UNCHECKED]["training"]).items():
-            self._submodules[name].training = mode
-        self.buffers.set(trees[UNCHECKED]["buffers"])
+        modes = unchecked.get("training", {}).items()  # all that format 1 has of the attributes
+        self._attributes.set(unchecked.get("attributes") or {n: {"training": m} for n, m in modes})
+        self.buffers.set(unchecked["buffers"])  # load hooks may have reset them
+
+    @contextlib.contextmanager
+    def undoing_changes(self) -> Iterator[None]:
+        """For the rest of a step that will be tried again. It has no gradients, so the optimizers
+        leave the model alone, but a scheduler or an average would count the step twice."""
+        optimizers = [each for each in self.objects.values() if isinstance(each, Optimizer)]
+        groups = [group for each in optimizers for group in each.param_groups]
+        settings = [
+            {k: v.clone() if isinstance(v, Tensor) else v for k, v in group.items()}
+            for group in groups
+        ]
+        others = {
+            name: Packed.of(each.state_dict())
+            for name, each in self.objects.items()
+            if name != "model" and not isinstance(each, Optimizer)
+        }
+        try:
+            yield
+        finally:
+            for name, before in others.items():
+                if fingerprint(self.objects[name].state_dict()) != fingerprint(before.open()):
+                    self.objects[name].load_state_dict(before.open(self._device))
+            for group, old in zip(groups, settings, strict=True):
+                group |= {k: v for k, v in old.items() if _has_changed(v, group.get(k))}
 
     def digest(self, only_trained: bool) -> tuple[str, float]:
         """A checksum of each object, and the seconds that it took."""
@@ -143,55 +195,21 @@ class State:
         text = " ".join(f"{name}={checksum(tree):08x}" for name, tree in trees.items())
         return text, time.monotonic() - began
 
-    def _tree(self, each: Any) -> Any:
-        """An optimizer's has names in the place of numbers, which depend on the layout."""
-        tree = each.state_dict()
-        if not isinstance(each, Optimizer) or not _is_usual(tree):
-            return tree
-        strangers = [p for p in _parameters_of(each) if p not in self._names]
-        if strangers:
-            raise Refusal("the optimizer has got a parameter that steps() was not given at first")
-        return _relabel(tree, dict(enumerate(self._names[p] for p in _parameters_of(each))))
+    def _tree(self, name: str) -> Any:
+        each = self._owners.get(name, self.objects[name])
+        return named_state(each, self._names) if isinstance(each, Optimizer) else each.state_dict()
 
-    def _load_optimizer(self, optimizer: Optimizer, tree: Any, groups_at_first: int) -> None:
-        if not _is_usual(tree):
-            return optimizer.load_state_dict(tree)
-        if len(optimizer.param_groups) >= groups_at_first:  # the others were added in the loop
-            for group in tree["param_groups"][len(optimizer.param_groups) :]:
-                optimizer.add_param_group({"params": [self.parameters[n] for n in group["params"]]})
-        names = [self._names[parameter] for parameter in _parameters_of(optimizer)]
-        stored = [name for group in tree["param_groups"] for name in group["params"]]
-        if sorted(stored) != sorted(names):
-            different = sorted({*stored} ^ {*names})[:5]
-            raise Refusal(f"the optimizer's state is for other parameters, such as {different}")
-        groups = list(zip(optimizer.param_groups, tree["param_groups"], strict=True))
-        for own, group in groups:  # torch pairs the parameters by position
-            group["params"] = [self._names[parameter] for parameter in own["params"]]
-            group |= {k: group[k].to(v.device) for k, v in own.items() if isinstance(v, Tensor)}
-        optimizer.load_state_dict(_relabel(tree, {name: n for n, name in enumerate(names)}))
-        # Torch has rounded the state to its parameter's type, such as fp32 moments to bf16.
-        for name, values in tree["state"].items():
-            loaded = optimizer.state[self.parameters[name]]
-            for key, value in values.items() if isinstance(values, dict) else ():
-                if isinstance(value, Tensor) and value.dtype != loaded[key].dtype:
-                    loaded[key] = value.to(loaded[key].device)
-        return None
+    def _load_module(self, name: str, tree: Any) -> None:
+        is_wrapped = any(key.startswith("_orig_mod.") for key in tree)
+        if name in self._owners and not is_wrapped:  # it was saved without the hooks
+            tree = {f"_orig_mod.{key}": value for key, value in tree.items()}
+        self._owners.get(name, self.objects[name]).load_state_dict(tree)
 
 
-def _parameters_of(each: Any) -> list[Tensor]:
-    groups = getattr(each, "param_groups", ()) if isinstance(each, Optimizer) else ()
-    return [parameter for group in groups for parameter in group["params"]]
+def _has_changed(before: Any, now: Any) -> bool:
+    return before is not now and fingerprint(before) != fingerprint(now)
 
 
-def _is_usual(tree: Any) -> bool:
-    return "state" in tree and "param_groups" in tree
-
-
-def _relabel(tree: dict[str, Any], labels: Mapping[Any, Any]) -> dict[str, Any]:
-    return tree | {
-        "state": {labels.get(key, key): value for key, value in tree["state"].items()},
-        "param_groups": [
-            group | {"params": [labels[key] for key in group["params"]]}
-            for group in tree["param_groups"]
-        ],
-    }
+def _has_state_hooks(module: nn.Module) -> bool:
+    kinds = "state_dict_pre", "state_dict", "load_state_dict_pre", "load_state_dict_post"
+    return any(vars(module).get(f"_{kind}_hooks") for kind in kinds)
