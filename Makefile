@@ -29,8 +29,8 @@ build: venv ## Build the runtime and the Python extension
 demo: build ## Train a small GPT on a mesh of actors (DEMO_ARGS)
 	monarch demo $(DEMO_ARGS)
 
-test: build ## Run the Python tests (PYTEST_ARGS)
-	pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+test: build ## Run the Python tests, under an ordinary user's limits (PYTEST_ARGS)
+	python scripts/without_root_exemptions.py pytest -n 2 --dist loadfile $(PYTEST_ARGS)
 
 test-integration: build ## Run 32 hosts, long fault storms, TorchTitan, and each way to install
 	@cmake --build build/dev --target monarch-scale

@@ -46,8 +46,9 @@ Gateway::Gateway(EventLoop& loop, const Place& place, const control::GatewaySetu
       setup_(setup),
       ticker_(loop, [this] { exchange_.tick(); }),
       trimmer_(loop, [this] { trim_pool(); }),
-      agents_(loop, std::bind_front(&Gateway::hear, this),
-              std::bind_front(&Gateway::lose_agent, this), [](Signal) {}),
+      agents_(
+          loop, std::bind_front(&Gateway::hear, this),
+          [this](HostId host, const std::string& /*failure*/) { lose_agent(host); }, [](Signal) {}),
       network_(loop, self_, *this),
       keys_{{0, setup.key}},
       exchange_(*this, place.job, place.seat, place.liveness_timeout) {

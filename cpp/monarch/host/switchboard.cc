@@ -58,8 +58,11 @@ void Switchboard::read(PeerId id) {
     }
   }
   if (!peer.connection->closed()) return;
-  if (peer.connection->failed())
-    std::fputs("monarch: the host agent has run out of descriptors (see ulimit -n)\n", stderr);
+  if (const std::string& failure = peer.connection->failure(); !failure.empty()) {
+    const std::string cause = "the host agent " + failure;
+    std::fprintf(stderr, "monarch: %s\n", cause.c_str());
+    if (peer.proc) listener_.request(*peer.proc, control::EndProc{*peer.proc, cause}, {});
+  }
   if (peer.proc) {
     listener_.hung_up(ProcId(*peer.proc));
   } else {

@@ -5,15 +5,20 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <span>
+#include <system_error>
 
 #include "monarch/base/check.h"
 #include "monarch/base/error.h"
 
 namespace monarch {
 namespace {
+
+constexpr Duration kRetryMin = std::chrono::milliseconds(1);
+constexpr Duration kRetryMax = std::chrono::milliseconds(100);
 
 struct Prefix {
   std::uint32_t bytes = 0;
@@ -95,7 +100,7 @@ Prefix prefix_of(const std::string& bytes) {
 }  // namespace
 
 Connection::Connection(EventLoop& loop, Fd socket, std::function<void()> on_readable)
-    : watch_(loop, std::move(socket)), on_readable_(std::move(on_readable)) {
+    : loop_(loop), watch_(loop, std::move(socket)), on_readable_(std::move(on_readable)) {
   watch_input();
 }
 
@@ -110,7 +115,24 @@ void Connection::send(Packet packet) {
   MONARCH_CHECK(packet.fds.size() <= kPacketFdsMax);
   packet.bytes = framed(packet.bytes, packet.fds.size());
   outgoing_.push_back(std::move(packet));
-  if (outgoing_.size() == 1) flush();
+  // The agent passes on descriptors that it has just received, and so has just made room for.
+  if (outgoing_.size() == 1 || refused_since_) flush();
+}
+
+void Connection::resume() {
+  flush();
+  if (flushed() && on_flushed_) on_flushed_();
+}
+
+// Nothing tells when other sockets' descriptors have been received, so this polls.
+bool Connection::await_descriptor_room() {
+  const Instant now = Clock::now();
+  if (!refused_since_) refused_since_ = now;
+  const Duration waited = now - *refused_since_;
+  if (waited > kDescriptorRoomTimeout) return false;
+  if (!retry_) retry_.emplace(loop_, [this] { resume(); });
+  retry_->fire_by(now + std::clamp(waited / 2, kRetryMin, kRetryMax));
+  return true;
 }
 
 void Connection::flush() {
@@ -118,14 +140,17 @@ void Connection::flush() {
     Packet& packet = outgoing_.front();
     const ssize_t size =
         send_with(watch_.fd(), std::span(packet.bytes).subspan(sent_), packet.fds, MSG_DONTWAIT);
-    if (size < 0 && errno == EAGAIN) {
-      watch_.when_writable([this] {
-        flush();
-        if (flushed() && on_flushed_) on_flushed_();
-      });
-      return;
+    const int error = size < 0 ? errno : 0;
+    if (error == ETOOMANYREFS && await_descriptor_room()) return;
+    refused_since_.reset();
+    if (error == EAGAIN) return watch_.when_writable([this] { resume(); });
+    if (error == ETOOMANYREFS) {
+      failure_ = text("could not pass descriptors for ", in_seconds(kDescriptorRoomTimeout),
+                      " s, because this user has too many in transit (see ulimit -n)");
+    } else if (error != 0 && error != EPIPE && error != ECONNRESET) {
+      failure_ = "could not write to a socket: " + std::generic_category().message(error);
     }
-    if (size < 0) {
+    if (error != 0) {
       // Nothing may follow a lost packet. What the peer has already written can still be read.
       shutdown(watch_.fd(), SHUT_RDWR);
       outgoing_.clear();
@@ -156,7 +181,8 @@ std::optional<Packet> Connection::receive() {
   const Prefix prefix = prefix_of(input_);
   // Descriptors come with a packet's first byte, unless this process has run out of them.
   if (prefix.bytes > kPacketBytesMax || prefix.fds > input_fds_.size()) {
-    failed_ = true;
+    failure_ = prefix.bytes > kPacketBytesMax ? "was sent a packet that is too long"
+                                              : "has run out of descriptors (see ulimit -n)";
     close();
     return {};
   }

@@ -18,6 +18,9 @@ struct Packet {
 /// A longer packet closes the connection.
 inline constexpr std::size_t kPacketBytesMax = 1U << 30U;
 inline constexpr std::size_t kPacketFdsMax = 4;
+/// The kernel lets a user other than root have only `ulimit -n` descriptors that are sent and not
+/// yet received. A packet waits for room there, and closes the connection after this long.
+inline constexpr Duration kDescriptorRoomTimeout = std::chrono::seconds(120);
 
 /// Whole packets over a Unix socket. Never blocks. Use it under the loop's mutex.
 class Connection {
@@ -33,8 +36,8 @@ class Connection {
   std::optional<Packet> receive();
   int fd() const { return watch_.fd(); }
   bool closed() const { return closed_; }
-  /// It closed because a packet was too long, or this process had no room for its descriptors.
-  bool failed() const { return failed_; }
+  /// Why it closed by itself, as a sentence about this process without its subject, or empty.
+  const std::string& failure() const { return failure_; }
   bool flushed() const { return outgoing_.empty(); }
   /// Calls back whenever a queue that had built up is empty again.
   void on_flushed(std::function<void()> callback) { on_flushed_ = std::move(callback); }
@@ -44,9 +47,14 @@ class Connection {
  private:
   void watch_input();
   void flush();
+  void resume();
+  bool await_descriptor_room();
   bool read_some();
 
+  EventLoop& loop_;
   Watch watch_;
+  std::optional<Timer> retry_;
+  std::optional<Instant> refused_since_;  // the first outgoing packet's descriptors
   std::function<void()> on_readable_;
   std::function<void()> on_flushed_;
   std::deque<Packet> outgoing_;
@@ -54,7 +62,7 @@ class Connection {
   std::string input_;
   std::deque<Fd> input_fds_;
   bool closed_ = false;
-  bool failed_ = false;
+  std::string failure_;
 };
 
 /// Blocking forms, for a thread without an event loop. They throw if the peer has closed.

@@ -84,11 +84,12 @@ void Agents::read(HostId host) {
     }
   }
   if (!connection.closed()) return;
+  const std::string failure = connection.failure();
   connections_.erase(host);
   for (const auto& [call, asked] : std::map(asked_)) {
     if (asked.first == host) answered(call);
   }
-  on_closed_(host);
+  on_closed_(host, failure);
 }
 
 bool Agents::flushed() const {

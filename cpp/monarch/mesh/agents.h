@@ -20,7 +20,8 @@ std::pair<control::Welcome, Fd> read_welcome(const Fd& control);
 class Agents {
  public:
   using OnPacket = std::function<void(control::FromAgent, std::vector<Fd>)>;
-  using OnClosed = std::function<void(HostId)>;
+  /// Gets the `Connection::failure`, which is empty if the agent closed the connection.
+  using OnClosed = std::function<void(HostId, const std::string&)>;
 
   using Notify = std::function<void(Signal)>;
 

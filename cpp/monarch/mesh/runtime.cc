@@ -290,15 +290,20 @@ void Runtime::hear(control::FromAgent news, std::vector<Fd> fds) {
   settle();
 }
 
-void Runtime::lose_host(HostId host) {
+void Runtime::lose_host(HostId host, const std::string& failure) {
   if (host == self_.host && agent_pid_ == 0) {
     end_descendants();
-    remove_scratch_directory(scratch_);
+    if (failure.empty()) {
+      remove_scratch_directory(scratch_);
+    } else {  // the agent lives, and shows this as the last output
+      std::fprintf(stderr, "monarch: this proc %s\n", failure.c_str());
+    }
     _exit(1);
   }
   const Failure why{
       .cause = Cause::died,
-      .report = text("the host agent on ", host_name(), " ended, and its procs with it"),
+      .report = text("the host agent on ", host_name(), " ended, and its procs with it",
+                     failure.empty() ? "" : ", because this process " + failure),
       .summary = "the host agent ended",
       .host = host_name()};
   for (const ProcId& peer : network_.drop_all(host)) node_.proc_lost(peer, why);

@@ -154,7 +154,7 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
 
   void hear(control::FromAgent news, std::vector<Fd> fds);
   void allow_for_preemption(Duration grace);
-  void lose_host(HostId host);
+  void lose_host(HostId host, const std::string& failure);
   void trim_pool();
   void settle();
   bool sleep(Signal signal, std::uint32_t epoch, const Patience& patience);

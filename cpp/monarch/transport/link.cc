@@ -19,15 +19,41 @@ std::optional<Signal> awaited_as(const Header& header) {
 }  // namespace
 
 LinkWriter::LinkWriter(EventLoop& loop, Fd socket, const Fd& ring, SegmentPool& pool,
-                       unsigned group, std::function<void()> on_closed)
+                       unsigned group, std::size_t& early_descriptors,
+                       std::function<void()> on_closed)
     : connection_(loop, std::move(socket),
                   [this, on_closed = std::move(on_closed)] {
-                    connection_.receive();
+                    while (connection_.receive()) greeted_by_reader();
                     if (connection_.closed()) on_closed();
                   }),
       ring_(std::make_shared<Ring>(ring)),
       pool_(pool),
-      group_(group) {}
+      group_(group),
+      early_descriptors_(early_descriptors) {}
+
+void LinkWriter::greeted_by_reader() {
+  has_reader_ = true;
+  early_descriptors_ -= std::exchange(sent_early_, 0);
+  try {
+    for (const std::uint32_t slot : std::exchange(held_slots_, {})) send_segment(slot);
+  } catch (const Error&) {
+    failure_ = "has run out of descriptors (see ulimit -n)";
+    connection_.close();
+  }
+}
+
+// Throws if this process is out of descriptors. The loan keeps a held segment in its slot.
+void LinkWriter::send_segment(std::uint32_t slot) {
+  if (!has_reader_ && (early_descriptors_ >= kEarlyDescriptorsMax || !held_slots_.empty())) {
+    return held_slots_.push_back(slot);
+  }
+  Packet packet;
+  packet.fds.push_back(pool_.at(slot).memory.duplicate());
+  connection_.send(std::move(packet));
+  if (has_reader_) return;
+  ++sent_early_;
+  ++early_descriptors_;
+}
 
 void LinkWriter::send(Message message) {
   Outgoing outgoing{{.header = message.header,
@@ -49,13 +75,11 @@ void LinkWriter::lend_body(Outgoing& outgoing) {
   if (!shared && known_serials_[*slot] == segment.serial) {
     preamble.body = Preamble::Body::known_segment;
   } else {
-    Packet packet;
     try {
-      packet.fds.push_back(segment.memory.duplicate());
+      send_segment(*slot);
     } catch (const Error&) {
       return;  // out of descriptors: the body goes through the ring
     }
-    connection_.send(std::move(packet));
     preamble.body = shared ? Preamble::Body::shared_segment : Preamble::Body::new_segment;
     if (!shared) {
       known_serials_[*slot] = segment.serial;
@@ -108,13 +132,17 @@ void LinkWriter::poke() {
 
 LinkReader::LinkReader(EventLoop& loop, Fd socket, const Fd& ring, std::function<void()> on_poke)
     : connection_(loop, std::move(socket), std::move(on_poke)),
-      ring_(std::make_shared<Ring>(ring)) {}
+      ring_(std::make_shared<Ring>(ring)) {
+  connection_.send({});  // tells the writer that descriptors can now be received
+}
 
 void LinkReader::read_socket() {
   while (auto packet = connection_.receive()) {
     for (Fd& fd : packet->fds) descriptors_.push_back(std::move(fd));
   }
-  if (connection_.failed()) throw Error(Code::system, "out of descriptors (see ulimit -n)");
+  if (!connection_.failure().empty()) {
+    throw Error(Code::system, "the receiver ", connection_.failure());
+  }
   ring_->accept_poke();
   std::erase_if(segments_, [this](const auto& kept) { return ring_->retired(kept.first).load(); });
 }

@@ -34,13 +34,23 @@ struct Preamble {
 
 class LinkWriter {
  public:
+  /// A descriptor that is sent before the reader has its end of the link cannot be received, and
+  /// takes up room that passing that end needs (see `kDescriptorRoomTimeout`). So the writers that
+  /// share `early_descriptors` send only this many so early, and the others wait for their readers.
+  static constexpr std::size_t kEarlyDescriptorsMax = 4;
+
   LinkWriter(EventLoop& loop, Fd socket, const Fd& ring, SegmentPool& pool, unsigned group,
-             std::function<void()> on_closed);
+             std::size_t& early_descriptors, std::function<void()> on_closed);
+  LinkWriter(const LinkWriter&) = delete;
+  LinkWriter& operator=(const LinkWriter&) = delete;
+  ~LinkWriter() { early_descriptors_ -= sent_early_; }
 
   /// Never blocks: what the ring does not take waits here for `flush`.
   void send(Message message);
   void flush();
-  bool flushed() const { return backlog_.empty() && connection_.flushed(); }
+  bool flushed() const { return backlog_.empty() && held_slots_.empty() && connection_.flushed(); }
+  /// As `Connection::failure`.
+  const std::string& failure() const { return failure_.empty() ? connection_.failure() : failure_; }
   void poke();
   /// Has the reader unmap the segments that the pool has dropped, which would keep their pages.
   void retire_segments();
@@ -55,12 +65,19 @@ class LinkWriter {
   };
 
   void lend_body(Outgoing& outgoing);
+  void send_segment(std::uint32_t slot);
+  void greeted_by_reader();
   bool write(Outgoing& outgoing);
 
   Connection connection_;
   std::shared_ptr<Ring> ring_;
   SegmentPool& pool_;
   unsigned group_;
+  std::size_t& early_descriptors_;
+  std::size_t sent_early_ = 0;
+  bool has_reader_ = false;
+  std::vector<std::uint32_t> held_slots_;  // whose descriptors wait for the reader
+  std::string failure_;
   std::optional<Board> board_;
   std::deque<Outgoing> backlog_;
   std::map<std::uint32_t, std::uint64_t> known_serials_;  // what the reader maps, by slot

@@ -47,7 +47,11 @@ LocalNetwork::Peer& LocalNetwork::peer(const ProcId& id) {
     link[kBoard] = board_memory_.duplicate();
     found.hung_up.emplace(loop_, [this, id] { listener_.broken(id, "it closed the link"); });
     found.writer.emplace(loop_, std::move(ours), link[kRing], pool_, Board::group_of(self_),
-                         [this, &found] {
+                         early_descriptors_, [this, &found] {
+                           if (const std::string& why = found.writer->failure(); !why.empty()) {
+                             return guarded(found,
+                                            [&] { throw Error(Code::system, "the sender ", why); });
+                           }
                            listener_.hung_up(found.id);
                            found.hung_up->fire_by(Clock::now() + kDeathNoticeTimeout);
                          });

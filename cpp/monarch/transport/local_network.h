@@ -63,6 +63,7 @@ class LocalNetwork {
   Fd board_memory_ = Board::make_memory();
   Board board_{board_memory_};
   SegmentPool pool_;
+  std::size_t early_descriptors_ = 0;  // see `LinkWriter`
   std::map<ProcId, Peer> peers_;
   std::array<std::vector<Peer*>, Board::kGroups> readers_;
 };
