@@ -3,6 +3,7 @@
 #include <cstring>
 #include <deque>
 
+#include "monarch/shape/overlap.h"
 #include "monarch/wire/payload.h"
 
 namespace monarch::python {
@@ -103,6 +104,24 @@ Buffer pack_plain(Runtime& runtime, nb::handle value) {
   return body;
 }
 
+using Numbers = std::vector<std::int64_t>;
+
+// Each view is an address, an element's bytes, sizes, strides, and the bytes in a unit of those.
+std::vector<std::tuple<std::vector<std::size_t>, std::int64_t, std::int64_t>> overlaps_among(
+    std::vector<std::tuple<std::int64_t, std::int64_t, Numbers, Numbers, std::int64_t>> given) {
+  std::vector<Strided> views;
+  views.reserve(given.size());
+  for (auto& [address, element_bytes, sizes, strides, unit_bytes] : given) {
+    for (std::int64_t& stride : strides) stride *= unit_bytes;
+    views.push_back({address, element_bytes, std::move(sizes), std::move(strides)});
+  }
+  decltype(overlaps_among({})) groups;
+  for (Overlap& group : find_overlaps(views)) {
+    groups.emplace_back(std::move(group.members), group.begin, group.end);
+  }
+  return groups;
+}
+
 }  // namespace
 
 Buffer pack(Runtime& runtime, nb::handle value) {
@@ -174,6 +193,7 @@ void bind_payload(nb::module_& module) {
         return view_of({pointer_to<char>(address), size, {}, std::move(owner)});
       },
       nb::sig("def memory_at(address: int, size: int, owner: object, /) -> memoryview"));
+  module.def("find_overlaps", overlaps_among);
   module.def(
       "set_pickler", [](nb::object dump) { dump_anything = dump.release(); },
       "`dump(value)` returns the pickle's chunks and the out-of-band buffers.");

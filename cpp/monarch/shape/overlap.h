@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace monarch {
+
+/// Where the elements of a tensor or an array lie. It has at least one.
+struct Strided {
+  std::int64_t address = 0;  // of the element whose indices are all 0
+  std::int64_t element_bytes = 0;
+  std::vector<std::int64_t> sizes;
+  std::vector<std::int64_t> stride_bytes;  // may be 0 or negative
+};
+
+struct Overlap {
+  std::vector<std::size_t> members;  // positions in the input
+  std::int64_t begin = 0;            // the addresses between which they all lie
+  std::int64_t end = 0;
+};
+
+/// Groups the views that have bytes in common, directly or through others, without comparing every
+/// pair. Views that only interleave, as the columns of a matrix do, are told apart by their
+/// strides. Where that cannot be done, they count as overlapping. Views that are alone are left
+/// out.
+std::vector<Overlap> find_overlaps(const std::vector<Strided>& views);
+
+}  // namespace monarch
