@@ -19,7 +19,7 @@ from monarch.actor._endpoint import WITH_TENSORS
 from monarch.actor._future import future_of, reads_as
 from monarch.distributed._groups import gather
 from monarch.tensor_engine import _fetch
-from monarch.tensor_engine._engine import numbers
+from monarch.tensor_engine._engine import numbers, turns
 from monarch.tensor_engine._errors import Fault, RemoteException
 from monarch.tensor_engine._issuing import Output, add_task, place_of
 from monarch.tensor_engine._mesh import DeviceMesh
@@ -62,9 +62,11 @@ class Lending:
         self._uses = self._parcel.uses(self._expected.written)
         if self._uses:
             place_of(what, self._uses)
-        self._mesh._engine.lane(self._stream).admit(self._mesh)
+        with turns.shared():
+            self._mesh._engine.lane(self._stream).admit(self._mesh)
         self.order = Order(self._mesh._engine.id, next(numbers), self._parcel.data)
 
+    @turns.sharing
     def begin(self, actors: Members, method: str, is_rref: bool = False) -> Any:
         engine, loan, outputs = self._mesh._engine, self.order.loan, self._expected.outputs
         task = _lend, self._what, loan, outputs, is_rref

@@ -10,27 +10,30 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from monarch._native import issue, issue_on
 from monarch.tensor_engine import _engine, _fetch, _inference, _random
-from monarch.tensor_engine._engine import Holds
+from monarch.tensor_engine._engine import Holds, follow_settings, turns
 from monarch.tensor_engine._inference import mapped, tensors_of
 from monarch.tensor_engine._issuing import Use, in_backward, known_value, lift, place_of, remember
 from monarch.tensor_engine._mesh import active_mesh
 from monarch.tensor_engine._streams import get_active_stream
 from monarch.tensor_engine._tensor import Tensor, relayout
-from monarch.tensor_engine._worker import leaves_of, set_default_dtype
+from monarch.tensor_engine._worker import leaves_of
 
 aten = torch.ops.aten
 _get_default_dtype, _is_inferring = torch.get_default_dtype, torch.is_inference_mode_enabled
-_default_dtype = torch.float32  # as the workers have it
+_depending_on_settings: set[int] = set()  # the ids of such operators, which are quicker to hash
 
 
 def dispatch(_: object, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-    if _get_default_dtype() is not _default_dtype:
-        _follow_default_dtype()
     if _is_inferring():  # its tensors could not be views of others
         with torch.inference_mode(False), torch._C._AutoDispatchBelowADInplaceOrView():
             return dispatch(_, op, types, args, kwargs)
-    result = issue(op, args, kwargs)
-    return _look_closer(op, args, kwargs or {}) if result is NotImplemented else result
+    if id(op) in _depending_on_settings or _get_default_dtype() is not _engine.procs_dtype:
+        follow_settings()
+    if turns.holder is None or turns.is_held_here():
+        result = issue(op, args, kwargs)
+        if result is not NotImplemented:
+            return result
+    return _look_closer(op, args, kwargs or {})
 
 
 def _look_closer(op: Any, args: Any, kwargs: Any) -> Any:
@@ -47,6 +50,13 @@ def _look_closer(op: Any, args: Any, kwargs: Any) -> Any:
     if _is_composite(op):
         with Mode():  # type: ignore[no-untyped-call]
             return op.decompose(*args, **kwargs)
+    if torch.Tag.pointwise not in op.tags and not op.is_view:
+        _depending_on_settings.add(id(op))
+    with turns.shared():
+        return _issue(op, uses, args, kwargs)
+
+
+def _issue(op: Any, uses: list[Use], args: Any, kwargs: Any) -> Any:
     values = [known_value(each) if isinstance(each, Tensor) else each for _, each, _ in uses]
     is_known = all(each is not None for each in values) and not _is_random(op)
     if torch.Tag.data_dependent_output in op.tags:
@@ -115,16 +125,6 @@ def _with_strays_moved(uses: list[Use], args: Any, kwargs: Any) -> Any:
         if value is not None and is_torchs and not is_written:
             moved[id(tensor)] = lift(value, home.mesh, stream)
     return mapped(lambda each: moved.get(id(each), each), (args, kwargs))
-
-
-def _follow_default_dtype() -> None:
-    global _default_dtype
-    _fetch.require_answerable("a change of the default dtype")
-    _default_dtype = _get_default_dtype()
-    for lane in _engine.lanes():
-        _inference.forget(lane)
-        lane.after.append((set_default_dtype, _default_dtype))
-        lane.flush()
 
 
 class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]

@@ -15,9 +15,11 @@ import torch
 
 from monarch._native import PREPARER, Members, TensorLane, Ticket
 from monarch.actor import ProcMesh, SupervisionError, _proc_mesh, _process, context
+from monarch.tensor_engine import _settings
 from monarch.tensor_engine._errors import TOKEN
 from monarch.tensor_engine._share import Desk
-from monarch.tensor_engine._worker import Task, Worker, define_mesh, set_default_dtype
+from monarch.tensor_engine._turns import Turns
+from monarch.tensor_engine._worker import Task, Worker, define_mesh, tell_machine
 
 if TYPE_CHECKING:
     from monarch.tensor_engine._mesh import DeviceMesh
@@ -36,12 +38,18 @@ _lock = threading.RLock()
 
 
 class Holds:
-    """Why instructions are not simply sent."""
+    """Why instructions are not simply sent. They belong to the thread that holds `turns`."""
 
     coalescing = 0  # blocks that are open
     discards = 0  # so far
     undoings: ClassVar[list[Callable[[], None]]] = []  # of what the open blocks did in the script
     recording: Any = None
+
+
+turns = Turns(lambda: _progress())
+_procs_settings = _settings.DEFAULTS  # the script's, when they were last sent
+_changes_so_far = _settings.Changes({}, {})  # for the workers that start later
+procs_dtype = torch.float32  # the default among those settings, which any operator may depend on
 
 
 class Lane:
@@ -56,10 +64,10 @@ class Lane:
         self.lock = threading.RLock()
         self._meshes: set[int] = set()
         self._unanswered: deque[tuple[Ticket, int]] = deque()
-        self._batches, self._ahead, self._linger_s = 0, 0, _LINGER_S
+        self.batches, self._ahead, self._linger_s = 0, 0, _LINGER_S
         members = engine.procs._members
         local_size = min(members.procs_per_host or len(engine.procs), len(engine.procs))
-        self.before.append((set_default_dtype, torch.get_default_dtype()))
+        self.before.append((_settings.apply, _changes_so_far))
         self.workers: Any = engine.procs.spawn(
             "tensors", Worker, engine.id, str(stream._id), members.view, local_size, engine.desks
         )
@@ -79,6 +87,11 @@ class Lane:
         if self.native.length >= BATCH_MAX and not Holds.coalescing:
             self.flush()
 
+    def forget_inferences(self) -> None:
+        self.native.forget()
+        self.inferences, self.forms = 0, {}
+        self.after.append((tell_machine, "forget_before", next(numbers)))
+
     def flush(self, waits: bool = True) -> Ticket:
         """Its answers are those to the last task that has one."""
         with self.lock:
@@ -86,8 +99,8 @@ class Lane:
             began = time.thread_time()
             after = _drain(self.after)
             words, tasks, length = self.native.take()
-            message = self._batches, _drain(self.before), words, tasks, after
-            self._batches += 1
+            message = self.batches, _drain(self.before), words, tasks, after
+            self.batches += 1
             ticket = self.engine.mailbox.call(self._target, (message, {}), False)
             self._unanswered.append((ticket, length))
             self._ahead += length
@@ -193,6 +206,30 @@ def lanes() -> list[Lane]:
     return [lane for engine in list(_engines) for lane in list(engine.lanes.values())]
 
 
+def _progress() -> object:
+    return [(lane.native.length, lane.batches) for lane in lanes()]
+
+
+def follow_settings() -> None:
+    """Passes on what the script has changed of torch's global settings."""
+    global _procs_settings, _changes_so_far, procs_dtype
+    if (now := _settings.current()) == _procs_settings:
+        return
+    with turns.shared():
+        if Holds.coalescing:
+            raise NotImplementedError("torch's global settings cannot change inside coalescing()")
+        if Holds.recording:
+            Holds.recording.obstacle = "it changes torch's global settings"
+        changes = _settings.changes(_procs_settings, now)
+        _procs_settings, _changes_so_far = now, _changes_so_far.followed_by(changes)
+        for lane in lanes():
+            if torch.get_default_dtype() is not procs_dtype:
+                lane.forget_inferences()
+            lane.after.append((_settings.apply, changes))
+            lane.flush()
+        procs_dtype = torch.get_default_dtype()
+
+
 def _length_max() -> int:
     """From this length on, each operation gets a closer look."""
     return 0 if Holds.recording else 2**62 if Holds.coalescing else BATCH_MAX
@@ -206,9 +243,15 @@ def apply_holds() -> None:
 @contextlib.contextmanager
 def coalescing() -> Iterator[None]:
     """Sends the block's operations as one message at its end, or not at all if it raises."""
-    if Holds.recording:  # a replay is one message anyway
-        yield
-        return
+    with turns.exclusive():
+        follow_settings()
+        # A replay is one message anyway.
+        with contextlib.nullcontext() if Holds.recording else _holding_back():
+            yield
+
+
+@contextlib.contextmanager
+def _holding_back() -> Iterator[None]:
     Holds.coalescing += 1
     marks, undoings = {}, len(Holds.undoings)
     try:

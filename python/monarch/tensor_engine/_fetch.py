@@ -6,7 +6,8 @@ from typing import Any
 from monarch._native import Ticket
 from monarch.actor import Future, SupervisionError
 from monarch.actor._future import Outcome, future_of
-from monarch.tensor_engine._engine import Holds
+from monarch.tensor_engine._aliases import copy_together
+from monarch.tensor_engine._engine import Holds, turns
 from monarch.tensor_engine._errors import RemoteException
 from monarch.tensor_engine._issuing import Use, add_task, place_of
 from monarch.tensor_engine._mesh import DeviceMesh
@@ -17,6 +18,8 @@ from monarch.tensor_engine._worker import Job, Task, always, operator_named
 
 
 def require_answerable(what: str) -> None:
+    if not turns.is_held_here():
+        return
     if Holds.recording:
         raise NotImplementedError(
             f"{what} needs a value from the procs, which a replay could not use. Return the tensor "
@@ -28,6 +31,7 @@ def require_answerable(what: str) -> None:
         )
 
 
+@turns.sharing
 def ask(
     what: str,
     task: Task,
@@ -105,7 +109,7 @@ def inspect(obj: Any, shard: dict[str, int] | None = None, **coordinates: int) -
 
 
 def _copy(job: Job) -> None:
-    keep(job, [tensor.to("cpu", copy=True) for tensor in job.inputs])
+    keep(job, copy_together(job.inputs, lambda tensor: tensor.to("cpu", copy=True)))
 
 
 def agreed(what: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from monarch.tensor_engine._engine import Holds, Lane, numbers
 from monarch.tensor_engine._layout import Layout
 from monarch.tensor_engine._tensor import Tensor, native_layout, relayout
-from monarch.tensor_engine._worker import define_operator, leaves_of, tell_machine
+from monarch.tensor_engine._worker import define_operator, leaves_of
 
 # That a stream remembers. Then it begins again.
 _INFERENCES_MAX = 16384
@@ -141,7 +141,7 @@ def learn(lane: Lane, op: Any, args: Any, kwargs: Any) -> None:
                 outputs.append((place, Layout.of(leaf), base_of(leaf, fakes)))
     shape = mapped(lambda x: _Place(places[id(x)]) if isinstance(x, torch.Tensor) else x, result)
     if lane.inferences >= _INFERENCES_MAX and not Holds.recording:
-        forget(lane)
+        lane.forget_inferences()
     lane.inferences += 1
     expected = [(place, None if base >= 0 else layout) for place, layout, base in outputs]
     definition = str(op), _module_of(op), patterns, tuple(kwargs), expected
@@ -175,12 +175,6 @@ def _module_of(op: Any) -> str:
 def uses_offsets(op: Any) -> bool:
     """Whether its result depends on where a view lies in its storage."""
     return any(part in op._schema.name for part in _SEE_STORAGE if part != "unsafe_")
-
-
-def forget(lane: Lane) -> None:
-    lane.native.forget()
-    lane.inferences, lane.forms = 0, {}
-    lane.after.append((tell_machine, "forget_before", next(numbers)))
 
 
 class _Place(int):

@@ -1,5 +1,6 @@
 """Checks the tensors of an operation, and issues a task on them."""
 
+import itertools
 from collections.abc import Sequence
 from pickle import loads
 from typing import Any
@@ -10,7 +11,8 @@ from torch.utils import _pytree as pytree
 from monarch._native import TensorRef
 from monarch.actor import SupervisionError
 from monarch.actor._pickling import dumps
-from monarch.tensor_engine._engine import Holds
+from monarch.tensor_engine._aliases import copy_together
+from monarch.tensor_engine._engine import Holds, follow_settings, turns
 from monarch.tensor_engine._errors import refusal
 from monarch.tensor_engine._layout import Layout
 from monarch.tensor_engine._mesh import DeviceMesh, get_active_mesh
@@ -39,6 +41,7 @@ def place_of(
     what: object, uses: Sequence[Use], any_stream: bool = False
 ) -> tuple[DeviceMesh, Stream]:
     """Raises `TypeError` with a code for each tensor that cannot be used."""
+    follow_settings()
     refs = [each._ref for _, each, _ in uses if hasattr(each, "_ref")]
     mesh = refs[0].mesh if refs else None
     stream = refs[0].stream if refs and (any_stream or in_backward()) else get_active_stream()
@@ -63,6 +66,7 @@ def place_of(
     return get_active_mesh() if mesh is None else mesh, stream
 
 
+@turns.sharing
 def add_task(
     task: Task,
     mesh: DeviceMesh,
@@ -121,10 +125,12 @@ def known_value(tensor: Any) -> torch.Tensor | None:
 def replicate(value: Any) -> Any:
     """With a copy on each proc of the active mesh in the place of each local tensor."""
     mesh, stream = get_active_mesh(), get_active_stream()
-
-    def send(tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, Tensor):
-            return tensor
-        return lift(tensor, mesh, stream).requires_grad_(tensor.requires_grad)
-
-    return pytree.tree_map_only(torch.Tensor, send, value)
+    leaves, structure = pytree.tree_flatten(value)
+    is_local = (isinstance(each, torch.Tensor) and not isinstance(each, Tensor) for each in leaves)
+    local = {id(each): each for each in itertools.compress(leaves, is_local)}
+    copies = copy_together([*local.values()], lambda tensor: lift(tensor, mesh, stream))
+    sent = {
+        key: copy.requires_grad_(local[key].requires_grad)
+        for key, copy in zip(local, copies, strict=True)
+    }
+    return pytree.tree_unflatten([sent.get(id(each), each) for each in leaves], structure)

@@ -7,7 +7,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from monarch.tensor_engine import _engine
-from monarch.tensor_engine._engine import Holds, Lane
+from monarch.tensor_engine._engine import Holds, Lane, turns
 from monarch.tensor_engine._issuing import add_task, in_backward
 from monarch.tensor_engine._mesh import Activation, DeviceMesh, active_mesh
 from monarch.tensor_engine._parcel import OpaqueRef
@@ -53,7 +53,7 @@ def _seed(seed: int) -> None:
 
 def get_rng_state() -> torch.Tensor:
     stream, states = get_active_stream(), []
-    recorded: Any = Holds.recording and Holds.recording.lane
+    recorded: Any = turns.is_held_here() and Holds.recording and Holds.recording.lane
     lanes: list[Lane] = [recorded] if recorded else _engine.lanes()
     for lane in lanes:
         if lane.engine.lanes.get(stream) is lane:

@@ -15,6 +15,7 @@ from monarch.actor import Future, ValueMesh
 from monarch.actor._future import future_of
 from monarch.actor._pickling import Sealed, dumps
 from monarch.tensor_engine import _fetch
+from monarch.tensor_engine._engine import turns
 from monarch.tensor_engine._errors import describe
 from monarch.tensor_engine._groups import groups_among, guarding
 from monarch.tensor_engine._issuing import Output, add_task, place_of
@@ -23,10 +24,12 @@ from monarch.tensor_engine._parcel import Parcel, unpack
 from monarch.tensor_engine._results import (
     NOTHING,
     Expectation,
+    are_equal,
     conformed,
     lent,
     noting_changes,
     propagated,
+    require_plain_values,
     versions_of,
 )
 from monarch.tensor_engine._streams import Stream
@@ -62,16 +65,26 @@ class Remote:
             expected = NOTHING
         else:
             key = call[1:3], *(part._ref.layout for part in parcel.parts)
-            if key not in self._known:
+            # Values that are no tensors may have changed, so the call waits for them if it can.
+            if key not in self._known or (
+                self._known[key].plain_values() and not turns.is_held_here()
+            ):
                 return self._learn(key, parcel, mesh, stream)
             self._known.move_to_end(key)
             expected = self._known[key]
         place_of(self._name, uses := parcel.uses(expected.written))
-        refs = add_task((_run, call, expected.outputs), mesh, stream, uses, expected.outputs)
+        task = _run, call, expected.outputs, self._promised_values(expected)
+        refs = add_task(task, mesh, stream, uses, expected.outputs)
         _note_changes(parcel, expected)
         return expected.filled(self._name, refs, parcel)
 
     rref = __call__
+
+    def _promised_values(self, expected: Expectation) -> bytes | None:
+        """None if the result is not wanted."""
+        values = expected.plain_values()
+        is_wanted = values or expected.outputs or self._propagate in (None, "cached")
+        return dumps(values) if is_wanted else None
 
     def _call_of(self, parcel: Parcel) -> "Call":
         return self._name, dumps(self._function), parcel.data, groups_among(parcel.parts)
@@ -79,15 +92,20 @@ class Remote:
     def _learn(self, key: object, parcel: Parcel, mesh: DeviceMesh, stream: Stream) -> Any:
         """The call itself shows what it gives, so it waits for that."""
         _fetch.require_answerable(f"the first call of {self._name}, without a propagate,")
-        with mesh._engine.lane(stream).lock:
+        with turns.shared(), mesh._engine.lane(stream).lock:
             task = _run_and_describe, self._call_of(parcel)
-            asked = _fetch.ask(self._name, task, mesh, stream, parcel.uses(), lambda all: all[0])
-            expected: Expectation = loads(asked.get())
+            asked = _fetch.ask(self._name, task, mesh, stream, parcel.uses(), list)
+            expected, *others = map(loads, dict.fromkeys(asked.get()))
             uses = parcel.uses(expected.written)
             task2 = _adopt, self._name, expected.outputs
             refs = add_task(task2, mesh, stream, uses, expected.outputs)
         _note_changes(parcel, expected)
         place_of(self._name, uses)
+        if not all(are_equal(each.plain_values(), expected.plain_values()) for each in others):
+            raise RuntimeError(
+                f"{self._name} gave the procs different values that are no tensors. Return them "
+                "as tensors, or ask for them with .call()"
+            )
         self._known[key] = expected
         if len(self._known) > _SIGNATURES_MAX:
             self._known.popitem(last=False)
@@ -123,7 +141,7 @@ class Remote:
 
     def broadcast(self, /, *args: Any, **kwargs: Any) -> None:
         parcel, stream = self._checked(mesh := get_active_mesh(), args, kwargs)
-        add_task((_run, self._call_of(parcel), []), mesh, stream, parcel.uses())
+        add_task((_run, self._call_of(parcel), [], None), mesh, stream, parcel.uses())
 
     def _ask(self, mesh: DeviceMesh, args: Any, kwargs: Any, finish: Any) -> Future[Any]:
         parcel, stream = self._checked(mesh, args, kwargs)
@@ -197,11 +215,13 @@ def _invoke(job: Job, call: Call) -> Any:
 
 
 @always
-def _run(job: Job, call: Call, outputs: list[Output]) -> list[Any] | None:
+def _run(job: Job, call: Call, outputs: list[Output], values: bytes | None) -> list[Any] | None:
     if not job.is_own:
         return None
     try:
         result = _invoke(job, call)
+        if values is not None and not job.cause:
+            require_plain_values(call[0], result, loads(values))
     except Exception as error:
         if not outputs:  # so nobody could fetch the error
             say(f"{call[0]} failed:\n{describe(error)}")

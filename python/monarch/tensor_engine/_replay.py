@@ -13,13 +13,14 @@ import torch
 from torch.utils import _pytree as pytree
 
 from monarch._native import TensorRef
-from monarch.tensor_engine import _engine
-from monarch.tensor_engine._engine import Holds, Lane, numbers
+from monarch.tensor_engine import _engine, _settings
+from monarch.tensor_engine._engine import Holds, Lane, numbers, turns
 from monarch.tensor_engine._issuing import place_of
 from monarch.tensor_engine._mesh import active_mesh
 from monarch.tensor_engine._streams import get_active_stream
 from monarch.tensor_engine._surroundings import Surroundings, are_alike, generator_states, signature
 from monarch.tensor_engine._tensor import Tensor, native_layout, wrap
+from monarch.tensor_engine._trace import Trace
 from monarch.tensor_engine._worker import tell_machine
 
 _SIGNATURES_MAX = 32  # that a step remembers; the least recently used goes
@@ -58,7 +59,8 @@ class Recording:
         try:
             _engine.apply_holds()
             with self.surroundings.watching():
-                result = pytree.tree_map_only(Tensor, Tensor.detach, call(aliases))
+                result = call(aliases)
+            result = pytree.tree_map_only(Tensor, Tensor.detach, result)
         except BaseException:
             if self.lane:
                 self.lane.native.end_tape([], [])
@@ -66,6 +68,7 @@ class Recording:
         finally:
             Holds.recording = None
             _engine.apply_holds()
+        self.obstacle = self.obstacle or self.surroundings.trace.obstacle
         if self.lane is None:
             self.obstacle = "it issues no operation"
         else:
@@ -131,6 +134,7 @@ class Recording:
         )
         weakref.finalize(self, self.lane.after.append, (tell_machine, "forget_tape", self._id))
 
+    @turns.sharing
     def replay(self, arguments: list[Any]) -> Any:
         assert self.lane
         inputs: list[Any] = [*arguments, *(weak() for weak in self.captured)]
@@ -174,27 +178,30 @@ class Replayed:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if Holds.recording:
+        if turns.is_held_here() and Holds.recording:
             return self._function(*args, **kwargs)
+        _engine.follow_settings()
         leaves, structure = pytree.tree_flatten((args, kwargs))
         arguments = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         settings = (
             active_mesh(),
             get_active_stream(),
             torch.is_grad_enabled(),
-            torch.get_default_dtype(),
+            *_settings.current(),
+            *_settings.of_the_controller(),
         )
         casts = (
             torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
         )
         key = structure, *settings, *casts, *map(signature, leaves)
-        form = self._forms[key] = self._forms.pop(key) if key in self._forms else _Form()
+        form = self._forms[key] = self._forms.pop(key, _Form())
         if len(self._forms) > _SIGNATURES_MAX:
             self._forms.popitem(last=False)
-        state = form.last.surroundings.state(leaves) if form.last else None
-        if form.last and form.state and state and are_alike(state, form.state):
+        last, known = form.last, form.state  # which another thread may replace
+        state = last.surroundings.state(leaves) if last and (known or not form.pause) else None
+        if last and known and state and are_alike(state, known):
             self.replays, form.misses = self.replays + 1, 0
-            return form.last.replay(arguments)
+            return last.replay(arguments)
 
         def call(tensors: list[Any]) -> Any:
             given = iter(tensors)
@@ -202,24 +209,26 @@ class Replayed:
             args, kwargs = pytree.tree_unflatten(own, structure)
             return self._function(*args, **kwargs)
 
-        if form.pause or Holds.coalescing:
+        if form.pause or turns.is_held_here() or not Trace.is_possible():
             form.pause = max(form.pause - 1, 0)
             return pytree.tree_map_only(Tensor, Tensor.detach, call(arguments))
         recording = Recording(self._function)
-        result = recording.run(call, arguments)
-        repeats = form.last and recording.repeats(form.last)
+        with turns.exclusive():
+            result = recording.run(call, arguments)
+        repeats = last and recording.repeats(last)
         is_steady = repeats and state and recording.surroundings.is_unchanged(state, leaves)
-        form.last, form.state = recording, state if is_steady else None
+        obstacle = last.surroundings.obstacle() if last else ""
         if is_steady:
             recording.define()
-        self._count_miss(form, recording)
+        form.last, form.state = recording, state if is_steady else None
+        self._count_miss(form, recording.obstacle or obstacle)
         return result
 
-    def _count_miss(self, form: _Form, recording: Recording) -> None:
+    def _count_miss(self, form: _Form, obstacle: str) -> None:
         form.misses += 1
         if form.misses == _TRIES:
             cause = (
-                recording.obstacle
+                obstacle
                 or "each call differs, as by an iterator or a learning rate that is no tensor"
             )
             warnings.warn(f"this step is not replayed, since {cause}", stacklevel=3)

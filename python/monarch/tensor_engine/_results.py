@@ -8,6 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from monarch._native import TensorRef
+from monarch.actor._pickling import dumps
 from monarch.tensor_engine._groups import groups_among
 from monarch.tensor_engine._inference import base_of, without_elements
 from monarch.tensor_engine._issuing import Output
@@ -56,6 +57,11 @@ class Expectation(NamedTuple):
             pytree.tree_map_only(_HELD, lambda _: _Gap, result), outputs, frozenset(changed)
         )
 
+    def plain_values(self) -> list[Any]:
+        """The parts of the result that are neither outputs nor None."""
+        leaves = pytree.tree_leaves(self.value)
+        return [leaf for leaf in leaves if leaf is not None and leaf is not _Gap]
+
     def filled(self, what: str, refs: list[TensorRef], arguments: Parcel) -> Any:
         made, groups = iter(refs), groups_among(arguments.parts)
         trained = [each for each in arguments.parts if getattr(each, "requires_grad", False)]
@@ -78,6 +84,24 @@ NOTHING = Expectation(None, [], frozenset())
 
 def _held_in(result: Any) -> list[Any]:
     return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, _HELD)]
+
+
+def require_plain_values(what: str, result: Any, expected: list[Any]) -> None:
+    """The script has gone on with the expected ones."""
+    leaves = pytree.tree_leaves(result)
+    given = [leaf for leaf in leaves if leaf is not None and not isinstance(leaf, _HELD)]
+    if not are_equal(given, expected):
+        raise RuntimeError(
+            f"{what} gave the values {given!r:.80}, where {expected!r:.80} were expected. Return "
+            "them as tensors, or ask for them with .call()"
+        )
+
+
+def are_equal(ones: list[Any], others: list[Any]) -> bool:
+    with contextlib.suppress(ValueError):  # from arrays
+        if ones == others:
+            return True
+    return [*map(dumps, ones)] == [*map(dumps, others)]
 
 
 def versions_of(inputs: list[Any]) -> list[int]:

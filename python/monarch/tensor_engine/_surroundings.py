@@ -1,6 +1,9 @@
 """The Python state that a recorded step depends on. While it is the same, a replay is right."""
 
 import contextlib
+import functools
+import itertools
+import operator
 import random
 import sys
 import weakref
@@ -11,12 +14,26 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_pre_hook,
+)
 
-from monarch.tensor_engine._reach import Reach
+from monarch.tensor_engine._engine import turns
+from monarch.tensor_engine._reach import BYTES_MAX, OBJECTS_MAX, PlainValues, Reach
 from monarch.tensor_engine._tensor import Tensor
+from monarch.tensor_engine._trace import Trace
 
-_VALUES = bool, int, float, complex, str, bytes, tuple, torch.dtype, torch.device
+_VALUES = bool, int, float, complex, str, bytes, tuple, torch.dtype, torch.device, PlainValues
+_GLOBAL_HOOKS = [
+    nn.modules.module._global_forward_pre_hooks,
+    nn.modules.module._global_forward_hooks,
+    nn.modules.module._global_backward_pre_hooks,
+    nn.modules.module._global_backward_hooks,
+    _global_optimizer_pre_hooks,
+    _global_optimizer_post_hooks,
+]
 
 
 def signature(leaf: Any) -> object:
@@ -35,10 +52,12 @@ def signature(leaf: Any) -> object:
 
 
 def are_alike(ones: Sequence[Any], others: Sequence[Any]) -> bool:
-    return len(ones) == len(others) and all(
-        a is b or (type(a) is type(b) and type(a) in _VALUES and _equal(a, b))
-        for a, b in zip(ones, others, strict=True)
+    if len(ones) != len(others):
+        return False
+    distinct = itertools.compress(
+        zip(ones, others, strict=True), map(operator.is_not, ones, others)
     )
+    return all(type(a) is type(b) and type(a) in _VALUES and _equal(a, b) for a, b in distinct)
 
 
 def _equal(a: Any, b: Any) -> bool:
@@ -61,7 +80,8 @@ class Surroundings:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._reach = Reach()
+        self.trace = Trace()
+        self._reach = Reach(self.trace)
         self._objects: dict[int, nn.Module | Optimizer] = {}
         self.has_offsets = False  # it matters where the arguments lie in their storages
         self.tensors: list[weakref.ref[Any]] = []
@@ -69,7 +89,8 @@ class Surroundings:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         def note(caller: Any, *arguments: object) -> None:
-            self._objects[id(caller)] = caller
+            if turns.is_held_here():
+                self._objects[id(caller)] = caller
 
         with contextlib.ExitStack() as stack:
             stack.callback(nn.modules.module.register_module_forward_pre_hook(note).remove)
@@ -77,8 +98,14 @@ class Surroundings:
             for kind in _subclasses(LRScheduler):
                 if "step" in vars(kind):
                     stack.callback(setattr, kind, "step", vars(kind)["step"])
-                    kind.step = _refuse_scheduler
-            yield
+                    kind.step = functools.partialmethod(_step_unless_recorded, vars(kind)["step"])
+            with self.trace.watching():
+                yield
+
+    def obstacle(self) -> str:
+        """Why its state cannot be listed, if so."""
+        limits = f"{OBJECTS_MAX:,} objects or {BYTES_MAX >> 20} MiB of data"
+        return f"it can reach over {limits}, which could change" * self._reach.is_too_large
 
     def state(self, arguments: list[Any]) -> list[Any]:
         return [*self._variables(arguments), *self._gradients()]
@@ -89,7 +116,8 @@ class Surroundings:
 
     def _variables(self, arguments: list[Any]) -> list[Any]:
         roots = self._function, *(each for each in arguments if not isinstance(each, Tensor))
-        found = self._reach.state(roots, self._objects.values(), (weak() for weak in self.tensors))
+        captured = (weak() for weak in self.tensors)
+        found = self._reach.state([*roots, *captured, *self._objects.values(), *_GLOBAL_HOOKS])
         if self.has_offsets:
             found += (each._ref.layout[6:] for each in arguments if isinstance(each, Tensor))
         return found
@@ -105,5 +133,7 @@ def _subclasses(kind: Any) -> list[Any]:
     return [kind, *(each for child in kind.__subclasses__() for each in _subclasses(child))]
 
 
-def _refuse_scheduler(*arguments: object, **options: object) -> None:
-    raise NotImplementedError("a replay would not advance a scheduler: call its step() outside")
+def _step_unless_recorded(scheduler: Any, step: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if turns.is_held_here():
+        raise NotImplementedError("a replay would not advance a scheduler: call its step() outside")
+    return step(scheduler, *args, **kwargs)

@@ -217,7 +217,3 @@ def leaves_of(value: Any) -> list[Any]:
 
 def tell_machine(worker: Worker, method: str, *arguments: Any) -> None:
     getattr(worker.machine, method)(*arguments)
-
-
-def set_default_dtype(worker: Worker, dtype: torch.dtype) -> None:
-    torch.set_default_dtype(dtype)
