@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <csignal>
+#include <future>
 
 #include "actor_types.h"
 #include "monarch/mesh/meshes.h"
@@ -89,6 +90,21 @@ TEST_F(Transfers, ClosingEndsWhatIsUnderWayAndReleasesItsMemory) {
   service.close();
   EXPECT_NE(refusal_of(ticket), "it hangs");
   EXPECT_EQ(service.site().journal.take().released.size(), 1);
+}
+
+TEST(Registry, NoTransferOvertakesAWriteThatIsPastItsDeadline) {
+  Journal journal;
+  Registry registry(journal);
+  std::string bytes(8, 'x');
+  const Range range{registry.add({span_of(bytes)}), 0, bytes.size()};
+  const auto in_time = registry.announce_write(clock_reading() + kTestTimeout);
+  registry.pin(range, true);
+
+  auto late = registry.announce_write(clock_reading());
+  auto next = std::async(std::launch::async, [&] { registry.pin(range, true); });
+  EXPECT_EQ(next.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+  late.reset();
+  EXPECT_EQ(next.wait_for(kTestTimeout), std::future_status::ready);
 }
 
 }  // namespace

@@ -62,6 +62,25 @@ def test_any_collectives_on_any_layout_equal_a_local_computation(pool, layout, p
     assert pool.group(layout).run(wrong_results, program) == [[]] * len(layout)
 
 
+def test_a_storage_that_is_freed_during_an_operation_gives_its_data_or_an_error(pool):
+    def exchange(size=1 << 24):
+        sent, total = torch.full([size], 3.0), torch.ones(size)
+        if dist.get_rank() == 1:
+            dist.recv(torch.zeros(1), 0, tag=1)  # until both have been freed
+            dist.recv(sent.zero_(), 0)
+            dist.all_reduce(total)
+            return sent.unique().tolist(), total.unique().tolist()
+        sending, adding = dist.isend(sent, 1), dist.all_reduce(total, async_op=True)
+        sent.untyped_storage().resize_(0)
+        total.untyped_storage().resize_(0)
+        dist.send(torch.zeros(1), 1, tag=1)
+        sending.wait()
+        with pytest.raises(dist.DistBackendError, match="resized or moved"):
+            adding.wait()
+
+    assert pool.group([0, 0]).run(exchange)[1] == ([3], [2])
+
+
 @pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="needs torch 2.14")
 @layouts
 def test_a_gather_into_one_tensor_has_each_ranks_part_in_order(pool, layout):

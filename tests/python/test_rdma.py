@@ -147,6 +147,24 @@ def test_a_tensor_whose_storage_has_moved_gives_an_error_and_not_freed_memory(mo
     assert isinstance(error, RDMATransferError) and "resized or moved" in str(error)
 
 
+def test_a_storage_may_be_freed_in_the_middle_of_a_transfer(other):
+    def keep_writing(own, buffer):
+        data = bytes(buffer.size())
+        while not (error := buffer.write_from(data).exception()):
+            pass
+        return str(error)
+
+    for _ in range(3):
+        buffer = RDMABuffer(tensor := torch.ones(64 << 20, dtype=torch.uint8))
+        writing = other.start(keep_writing, buffer)
+        while tensor[0] and not writing.done():
+            pass
+        tensor.untyped_storage().resize_(0)
+        successor = torch.ones(64 << 20, dtype=torch.uint8)  # which would get the same address
+        assert "resized or moved" in writing.get(timeout=PATIENCE_S) and successor.all()
+        buffer.drop().get(timeout=PATIENCE_S)
+
+
 def test_a_transfer_within_a_proc_may_overlap_its_buffer(expose):
     data = noise(40 << 20)
     expose(data).write_from(memoryview(data)[:-1], offset=1).get(timeout=PATIENCE_S)

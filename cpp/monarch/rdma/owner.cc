@@ -101,6 +101,7 @@ class Clerk {
     const device::Span here{bytes.data(), bytes.size(), {}};
     const Check check = [&] { site_.require_open(), pin.check(), require_before(relay.deadline); };
     await_stream(pin.memory(), check);
+    const auto announced = relay.writes ? site_.registry.announce_write(relay.deadline) : nullptr;
     check();
     relay.writes ? device::copy(pin.memory(), here) : device::copy(here, pin.memory());
     pin.check();
@@ -169,6 +170,7 @@ class Server {
         for (const Registry::Pin& pin : pins_) pin.check();
         require_before(move.deadline);
       };
+      const auto announced = writes_ ? site_.registry.announce_write(move.deadline) : nullptr;
       for (const Registry::Pin& pin : pins_) {
         writes_ ? link_.receive(pin.memory(), by_ucx, check)
                 : link_.send(pin.memory(), by_ucx, check);

@@ -27,6 +27,9 @@ std::uint64_t Registry::add(Region region) {
 
 Registry::Pin Registry::pin(const Range& range, bool writes) {
   std::unique_lock lock(mutex_);
+  write_ended_.wait(lock, [this] {
+    return write_deadlines_.empty() || *write_deadlines_.begin() > clock_reading();
+  });
   const auto found = entries_.find(range.id);
   if (found == entries_.end()) {
     throw Error(Code::invalid_argument, "the buffer has been dropped, or its proc was restarted");
@@ -49,6 +52,17 @@ Registry::Pin Registry::pin(const Range& range, bool writes) {
   });
   pin.check();
   return pin;
+}
+
+std::shared_ptr<void> Registry::announce_write(Duration deadline) {
+  std::unique_lock lock(mutex_);
+  const auto announced = write_deadlines_.insert(deadline);
+  lock.unlock();
+  return {this, [this, announced](void*) {
+            const std::scoped_lock held(mutex_);
+            write_deadlines_.erase(announced);
+            write_ended_.notify_all();
+          }};
 }
 
 void Registry::drop(std::uint64_t id) {

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <map>
 #include <memory>
+#include <set>
 
 #include "monarch/device/memory.h"
 #include "monarch/rdma/journal.h"
@@ -50,8 +52,12 @@ class Registry {
   explicit Registry(Journal& journal) : journal_(journal) {}
 
   std::uint64_t add(Region region);
-  /// Throws `Error` unless all of the range may be used so.
+  /// Throws `Error` unless all of the range may be used so. It first waits for the announced writes
+  /// that are past their deadlines.
   Pin pin(const Range& range, bool writes);
+  /// Hold the result while writing for an asker who gives up at `deadline`, on `clock_reading`. If
+  /// this process is frozen in the middle of a piece, no later transfer then overtakes that piece.
+  [[nodiscard]] std::shared_ptr<void> announce_write(Duration deadline);
   /// Refuses new pins. The memory is released with the last one.
   void drop(std::uint64_t id);
   bool is_released(std::uint64_t id);
@@ -72,6 +78,8 @@ class Registry {
   std::mutex mutex_;
   std::map<std::uint64_t, std::unique_ptr<Entry>> entries_;
   std::uint64_t bytes_ = 0;
+  std::multiset<Duration> write_deadlines_;
+  std::condition_variable write_ended_;
 };
 
 }  // namespace monarch::rdma

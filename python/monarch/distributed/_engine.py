@@ -9,6 +9,7 @@ import torch
 from torch.distributed import DistBackendError, ReduceOp
 from torch.futures import Future
 
+from monarch._allocations import owner_of_memory
 from monarch._native import DataType, Group, Operation, Reduction, Verb
 from monarch.distributed._rendezvous import Rendezvous
 from monarch.distributed._tensors import (
@@ -24,10 +25,16 @@ from monarch.distributed._tensors import (
 
 #: What to do with the ranks' elements, and a factor for the result.
 Rule = tuple[Reduction, float]
+#: Storages, each with the address of its memory.
+Places = list[tuple[Any, int]]
 SUM: Rule = Reduction.SUM, 1.0
 
 _RULES = {getattr(ReduceOp, kind.name).value: (kind, 1.0) for kind in Reduction}
 _NO_TIMEOUT = timedelta(0)
+_MOVED = (
+    "a tensor's storage was resized or moved while an operation was writing to it, so it lacks the "
+    "result: wait for the operation first"
+)
 _LETTERS = Verb.SEND, Verb.RECEIVE
 
 
@@ -41,13 +48,24 @@ def rule_of(options: Any) -> Rule:
 class Task:
     """An operation that was started, and the memory that it uses."""
 
-    __slots__ = ("copies", "held", "operation", "written")
+    __slots__ = ("copies", "has_moved", "held", "operation", "places", "written")
 
     def __init__(
-        self, operation: Operation, held: list[object], copies: Copies, written: Tensors
+        self,
+        operation: Operation,
+        held: list[Any],
+        copies: Copies,
+        written: Tensors,
+        places: Places,
     ) -> None:
         self.operation, self.held, self.copies = operation, held, copies
         self.written = written  # by a collective
+        self.places = places
+        self.has_moved = False  # an output's storage, before the result was in it
+
+    @property
+    def error(self) -> str:
+        return self.operation.error or (_MOVED if self.has_moved else "")
 
 
 class Engine:
@@ -113,13 +131,16 @@ class Engine:
         """Blocks only as `_follow_writers` says."""
         if len(self._running) > self._crowd:
             self._retire_the_unawaited()
-        held: list[object] = []
+        held: list[Any] = []
         copies: Copies = []
         memory = self._memory(verb, inputs, outputs, root, held, copies)
+        storages = *held[len(inputs) :], *(output.untyped_storage() for output, _ in copies)
+        places = [(storage, storage.data_ptr()) for storage in storages]
+        held += [*map(owner_of_memory, held)]  # since the caller goes on, and may resize them
         written = () if verb in _LETTERS else tuple(outputs)
         operation = self.native.start(verb, *memory, root, *rule, tag, timeout.total_seconds())
         self._has_stand_ins = bool(copies or (self._has_stand_ins and self._running))
-        task = self._running[operation.id] = Task(operation, held, copies, written)
+        task = self._running[operation.id] = Task(operation, held, copies, written, places)
         return task
 
     def _memory(
@@ -152,12 +173,15 @@ class Engine:
         if not self.native.wait(task.operation, timeout_s):
             raise DistBackendError(f"the operation did not end within {timeout_s} s, and goes on")
         self.retire(task)
-        if error := task.operation.error:
+        if error := task.error:
             raise DistBackendError(error)
 
     def retire(self, task: Task) -> None:
         """For one that is done."""
-        if task.copies and not task.operation.error:
+        places, task.places = task.places, []
+        if any(storage.data_ptr() != address for storage, address in places):
+            task.has_moved = True
+        if task.copies and not task.error:
             with self._lock:
                 copy_back(task.copies)
         task.held.clear()

@@ -38,7 +38,7 @@ class Work(dist.Work):
         return self.exception() is None
 
     def exception(self) -> Exception | None:
-        errors = (task.operation.error for task in self.tasks)
+        errors = (task.error for task in self.tasks)
         return next((dist.DistBackendError(error) for error in errors if error), None)
 
     def result(self) -> list[Tensor]:

@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+from monarch._allocations import owner_of_memory
 from monarch._native import Span, address_of
 
 # A storage's address and size lie within this many words from the start of torch's object for it.
@@ -15,10 +16,11 @@ _STORAGE_WORDS = 8
 class Memory:
     span: Span
     writable: bool
-    holder: Any  # keeps the bytes alive
+    holder: Any  # a storage or a view, which keeps the bytes alive
+    owner: Any = None  # keeps them alive also if the storage lets go of them
 
     def guards(self) -> list[int]:
-        """The addresses of words that change if the bytes are freed in spite of the holder.
+        """The addresses of words that change if the bytes are no longer the holder's.
 
         `resize_` and `share_memory_` do that to a tensor's storage, and FSDP2 does so at each step.
         """
@@ -57,10 +59,11 @@ def _of_tensor(torch: Any, tensor: Any, name: str) -> Memory:
             f"{name} has no memory of its own: its storage was freed, or it wraps another tensor "
             "(for a DTensor, use to_local())"
         )
-    gpu = None
-    if tensor.is_cuda:
-        stream = torch.cuda.current_stream(tensor.device).cuda_stream
-        gpu = torch.version.hip is not None, tensor.device.index, stream
+    if tensor.is_cpu:
+        span = Span(tensor.data_ptr(), tensor.nbytes, None)
+        return Memory(span, True, storage, owner_of_memory(storage))
+    stream = torch.cuda.current_stream(tensor.device).cuda_stream
+    gpu = torch.version.hip is not None, tensor.device.index, stream
     return Memory(Span(tensor.data_ptr(), tensor.nbytes, gpu), True, storage)
 
 

@@ -71,7 +71,7 @@ def require_same_copies(layouts: list[Layout], checksums: list[list[int]]) -> No
     for rank, (layout, own) in enumerate(zip(layouts, checksums, strict=True)):
         for piece, checksum in zip(layout, own, strict=False):
             other, expected = first.setdefault((piece.name, piece.offset), (rank, checksum))
-            if checksum != expected and math.prod(piece.size):
+            if checksum != expected and 0 not in piece.size:
                 raise ValueError(
                     f"ranks {other} and {rank} of the group publish different values for "
                     f"{piece.name}. Give each tensor its name in the whole model, make shards "
