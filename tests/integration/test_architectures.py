@@ -1,0 +1,77 @@
+"""Transformers' architectures train under each dimension as in one process, or are refused."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from architectures import ARCHITECTURES
+from models import PRELOAD, even
+
+from monarch.actor import this_host
+from monarch.parallel import Strategy, parallelize
+
+DIMENSIONS = "data", "shard", "tensor", "pipeline"
+#: By dimension. The docs list them too.
+REFUSED = {}
+
+
+@pytest.fixture(scope="module")
+def procs():
+    procs = this_host().spawn_procs({"ranks": 2}, preload=PRELOAD)
+    yield procs
+    procs.stop().get()
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.01)
+
+
+def in_one_process(architecture, batches):
+    torch.manual_seed(0)
+    model = architecture.build()
+    optimizer, losses = sgd(model.parameters()), []
+    start = {name: each.clone() for name, each in model.state_dict().items()}
+    for batch in batches:
+        optimizer.zero_grad()
+        (loss := model(**batch).loss).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses, start, model.state_dict()
+
+
+def differing_updates(start, expected, found):
+    """An update that is nothing but rounding, as of a key's bias, is measured by the largest."""
+    updates = {name: (expected[name].double() - start[name].double()).norm() for name in start}
+    floor = 1e-5 * max(updates.values())
+    errors = {name: (found[name].double() - expected[name].double()).norm() for name in start}
+    return {
+        name: float(error / updates[name])
+        for name, error in errors.items()
+        if not error <= 2e-3 * updates[name] + floor + 2e-7 * start[name].double().norm()
+    }
+
+
+@pytest.mark.parametrize("dimension", DIMENSIONS)
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_each_weight_s_update_is_that_of_one_process(procs, name, dimension):
+    architecture, generator = ARCHITECTURES[name], torch.Generator().manual_seed(1)
+    batches = [architecture.batch(rows, generator) for rows in (6, 5)]
+    options = {"sample": batches[0], "optimizer": sgd, "cluster": even(2), "seed": 0}
+    options["strategy"] = Strategy(**{dimension: 2})
+    if name in REFUSED.get(dimension, ()):
+        with pytest.raises(ValueError, match=f"{dimension}=2 cannot work"):
+            parallelize(architecture.build, procs, **options)
+        return
+    losses, start, expected = in_one_process(architecture, batches)
+    with parallelize(architecture.build, procs, **options) as trainer:
+        assert [trainer.step(each).get() for each in batches] == pytest.approx(losses, rel=1e-4)
+        assert differing_updates(start, expected, trainer.state_dict().get()) == {}
+
+
+def test_the_docs_name_just_the_architectures_that_are_refused():
+    page = (Path(__file__).parents[2] / "docs" / "parallel.md").read_text()
+    section = page.partition("## Transformers' architectures")[2].partition("\n## ")[0]
+    assert f"{len(ARCHITECTURES)} architectures" in section
+    named = set(re.findall(r"`([\w-]+)`", section)) & ARCHITECTURES.keys()
+    assert named == {name for names in REFUSED.values() for name in names}
