@@ -25,9 +25,17 @@ SMALL = {
     **dict.fromkeys(["num_key_value_heads", "num_experts_per_tok"], 2),
     **dict.fromkeys(["head_dim", "d_kv"], 8),
     **dict.fromkeys(["max_position_embeddings", "n_positions"], 64),
-    **{"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
-    **{"decoder_start_token_id": 1, "sliding_window": 6, "image_size": 16, "patch_size": 4},
-    **{"output_router_logits": True, "router_aux_loss_coef": 0.5, "initializer_range": 0.1},
+    "vocab_size": VOCABULARY,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "decoder_start_token_id": 1,
+    "sliding_window": 6,
+    "image_size": 16,
+    "patch_size": 4,
+    "output_router_logits": True,
+    "router_aux_loss_coef": 0.5,
+    "initializer_range": 0.1,
 }
 _NOISE = "dropout", "pdrop", "layerdrop", "drop_path", "jitter", "mask_time_prob", "drop_rate"
 
@@ -53,8 +61,8 @@ def sentences(rows, generator):
     return text(rows, generator) | {"labels": torch.randint(2, (rows,), generator=generator)}
 
 
-def images(rows, generator, size=16):
-    pixels = torch.randn(rows, 3, size, size, generator=generator)
+def images(rows, generator, size=16, dtype=torch.float32):
+    pixels = torch.randn(rows, 3, size, size, generator=generator, dtype=dtype)
     return {"pixel_values": pixels, "labels": torch.randint(2, (rows,), generator=generator)}
 
 
@@ -96,19 +104,28 @@ class Architecture:
 
 
 def _each(task, batch, names, **special):
-    found = dict.fromkeys(names.split(), {}) | special
+    found = {name: {} for name in names.split()} | special
     return [Architecture(name, task, batch, settings) for name, settings in found.items()]
 
 
 _LATENT = {
-    **{"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8},
-    **{"v_head_dim": 8, "num_key_value_heads": 4, "first_k_dense_replace": 1},
-    **{"n_group": 1, "topk_group": 1},
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 8,
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
 }
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 4}
 _WAVES = {
-    **{"conv_dim": (8, 8), "conv_stride": (4, 2), "conv_kernel": (8, 3)},
-    **{"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2},
+    "conv_dim": (8, 8),
+    "conv_stride": (4, 2),
+    "conv_kernel": (8, 3),
+    "num_conv_pos_embeddings": 8,
+    "num_conv_pos_embedding_groups": 2,
 }
 _STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
 _LARGER = functools.partial(images, size=32)
@@ -136,15 +153,20 @@ GROUPS = {
         "mamba falcon_mamba minimax",
         mamba2={"num_heads": 8, "n_groups": 1, "state_size": 8, "chunk_size": 4},
         jamba={
-            **{"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4},
-            **{"use_mamba_kernels": False},
+            "attn_layer_period": 2,
+            "attn_layer_offset": 1,
+            "mamba_d_state": 4,
+            "use_mamba_kernels": False,
         },
         bamba=_MAMBA | {"attn_layer_indices": [1]},
         granitemoehybrid=_MAMBA | {"layer_types": ["mamba", "attention"]},
         lfm2={"layer_types": ["conv", "full_attention"]},
         qwen3_next={
-            **{"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8},
-            **{"linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_key_head_dim": 8,
+            "linear_value_head_dim": 8,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
         },
     ),
     "encoders": [
@@ -164,11 +186,20 @@ GROUPS = {
             resnet=_STAGES | {"embedding_size": 8},
             regnet=_STAGES | {"embedding_size": 8, "groups_width": 4},
             convnext=_STAGES | {"num_stages": 2},
-            mobilenet_v1={"depth_multiplier": 0.125, "image_size": 32},
             swin={
-                **{"embed_dim": 16, "depths": [1, 1], "num_heads": [2, 4]},
-                **{"window_size": 4, "image_size": 32},
+                "embed_dim": 16,
+                "depths": [1, 1],
+                "num_heads": [2, 4],
+                "window_size": 4,
+                "image_size": 32,
             },
+        ),
+        # Its 27 batch norms magnify the rounding of float32 past any useful tolerance.
+        Architecture(
+            "mobilenet_v1",
+            "ImageClassification",
+            functools.partial(images, size=32, dtype=torch.float64),
+            {"depth_multiplier": 0.125, "image_size": 32, "dtype": torch.float64},
         ),
     ],
     "speech": [

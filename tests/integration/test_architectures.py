@@ -1,7 +1,4 @@
-"""Transformers' architectures train under each dimension as in one process, or are refused."""
-
-import re
-from pathlib import Path
+"""Transformers' architectures train under each dimension as in one process."""
 
 import pytest
 import torch
@@ -12,8 +9,6 @@ from monarch.actor import this_host
 from monarch.parallel import Strategy, parallelize
 
 DIMENSIONS = "data", "shard", "tensor", "pipeline"
-#: By dimension. The docs list them too.
-REFUSED = {}
 
 
 @pytest.fixture(scope="module")
@@ -59,19 +54,7 @@ def test_each_weight_s_update_is_that_of_one_process(procs, name, dimension):
     batches = [architecture.batch(rows, generator) for rows in (6, 5)]
     options = {"sample": batches[0], "optimizer": sgd, "cluster": even(2), "seed": 0}
     options["strategy"] = Strategy(**{dimension: 2})
-    if name in REFUSED.get(dimension, ()):
-        with pytest.raises(ValueError, match=f"{dimension}=2 cannot work"):
-            parallelize(architecture.build, procs, **options)
-        return
     losses, start, expected = in_one_process(architecture, batches)
     with parallelize(architecture.build, procs, **options) as trainer:
         assert [trainer.step(each).get() for each in batches] == pytest.approx(losses, rel=1e-4)
         assert differing_updates(start, expected, trainer.state_dict().get()) == {}
-
-
-def test_the_docs_name_just_the_architectures_that_are_refused():
-    page = (Path(__file__).parents[2] / "docs" / "parallel.md").read_text()
-    section = page.partition("## Transformers' architectures")[2].partition("\n## ")[0]
-    assert f"{len(ARCHITECTURES)} architectures" in section
-    named = set(re.findall(r"`([\w-]+)`", section)) & ARCHITECTURES.keys()
-    assert named == {name for names in REFUSED.values() for name in names}

@@ -153,3 +153,24 @@ def test_a_mask_that_is_normalised_inside_the_loss_is_refused_when_it_is_uneven(
         with pytest.raises(ValueError, match="more terms in some samples than in others"):
             trainer.step(x, mask & (torch.arange(16).view(8, 2) > 2)).get()
         assert_same_steps(trainer, alone, case.batches(1))
+
+
+class Decoding(nn.Linear):
+    def __init__(self, how):
+        super().__init__(4, 2)
+        self.how = how
+
+    def forward(self, x):
+        scores = super().forward(x)
+        return {
+            "list": scores.argmax(1).tolist(),
+            "tensors": list(scores),
+            "total": scores.sum(),
+        }[self.how]
+
+
+@pytest.mark.parametrize("how", ["list", "tensors", "total"])
+def test_a_result_that_cannot_be_joined_comes_from_the_whole_batch(four_procs, how):
+    case, x = Case(lambda: Decoding(how), lambda *_: ROWS[:8, 0], {}), ROWS[:8, 1]
+    with case.start(four_procs, Strategy(data=4)) as trainer:
+        torch.testing.assert_close(trainer.forward(x).get(), case.alone().infer(x))

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from monarch.ft._options import Refusal
-from monarch.parallel._findings import Weighting
-from monarch.parallel._nest import Batch
+from monarch.parallel._findings import Findings, Weighting
+from monarch.parallel._nest import Batch, Nest
 from monarch.parallel._stand_in import name_of
 
 DIVISORS_MAX = 8
@@ -98,7 +98,7 @@ class Criterion:
 
     def weightings(self, known: Weighting | None) -> list[Weighting]:
         """Those to try, in order. What an earlier check has found is the first."""
-        others = [Weighting.TERMS, Weighting.SAMPLES, *[Weighting.SUM] * self._is_hugging_face]
+        others = [*Weighting] if self._is_hugging_face else [Weighting.TERMS, Weighting.SAMPLES]
         return sorted(others, key=lambda each: each is not known)
 
     def count(self, batch: Batch, weighting: Weighting | None = None) -> float:
@@ -113,7 +113,8 @@ class Criterion:
         is_shifted = (
             labels.dim() > 1 and model.can_generate() and not model.config.is_encoder_decoder
         )
-        if is_shifted and not (isinstance(x, Mapping) and "shift_labels" in x):
+        has_shifted = isinstance(x, Mapping) and "shift_labels" in x
+        if is_shifted and not has_shifted and weighting is not Weighting.UNSHIFTED:
             labels = labels[..., 1:]
         return int((labels != _IGNORED).sum())
 
@@ -134,6 +135,15 @@ class Criterion:
         return Batch.of(
             {k: padded if v is labels and "labels" in k else v for k, v in x.items()}, y
         )
+
+    def for_joining(
+        self, output: Nest, part: Batch, whole: Batch, findings: Findings
+    ) -> tuple[Nest, int, float]:
+        """A part's result, its rows, and its weight in the mean of each single number."""
+        if findings.weighting is Weighting.SUM and "loss" in (opened := output.open()):
+            loss, factor = opened["loss"], whole.rows / part.rows
+            output = output.map(lambda each: each * factor if each is loss else each)
+        return output, part.rows, self.count(part, findings.weighting)
 
     def takes_items(self, x: Any) -> bool:
         return self._is_hugging_face and isinstance(x, Mapping) and x.get(ITEMS) is not None

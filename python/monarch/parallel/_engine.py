@@ -16,7 +16,7 @@ from monarch.distributed._groups import Groups
 from monarch.ft._data import seed_all
 from monarch.ft._options import Refusal
 from monarch.parallel._buffers import Buffers
-from monarch.parallel._criterion import ITEMS, Criterion, Loss
+from monarch.parallel._criterion import DIVISORS_MAX, ITEMS, Criterion, Loss
 from monarch.parallel._draws import GENERATORS, NoNoise, SharedDraws
 from monarch.parallel._findings import Weighting
 from monarch.parallel._gradients import Gradients
@@ -163,7 +163,11 @@ class Engine:
 
     def infer(self, batch: Batch, with_loss: bool) -> Iterator[tuple[Part, Any, Loss | None]]:
         """Each part with its result and its loss, which only the last stage has."""
-        parts = cut(batch, spans_of(self.layout, self.rank, batch.rows, EVERYTHING, False))
+        if with_loss or self.layout.findings.can_join_results:
+            parts = cut(batch, spans_of(self.layout, self.rank, batch.rows, EVERYTHING, False))
+        else:
+            is_first = self.layout.index(self.rank, "data", "shard") == 0
+            parts = cut(batch, [Span(0, batch.rows, 0, float(is_first))])
         with self.evaluating(), self.criterion.without_caches():
             for part in self.buffers.around(parts):
                 flight = self._forward(part, with_loss)
@@ -191,17 +195,12 @@ class Engine:
 
     def forward(self, batch: Batch) -> list[tuple[int, Nest, int, float]]:
         """This rank's results, each with its first row, its rows and its weight."""
-        results, weighting = [], self.layout.findings.weighting
+        results, findings = [], self.layout.findings
         for part, output, _ in self.infer(batch, False):
-            if not (part.span.share and self.speaks):
-                continue
-            if weighting is Weighting.SUM and "loss" in output:  # their weighted mean is their sum
-                output["loss"] = output["loss"] * batch.rows / part.batch.rows
-            nest, weight = (
-                Nest.of(output).map(Tensor.cpu),
-                self.criterion.count(part.batch, weighting),
-            )
-            results.append((part.span.first, nest, part.batch.rows, weight))
+            if part.span.share and self.speaks:
+                nest = Nest.of(output).map(Tensor.cpu)
+                joinable = self.criterion.for_joining(nest, part.batch, batch, findings)
+                results.append((part.span.first, *joinable))
         return results
 
     @contextlib.contextmanager
@@ -266,8 +265,7 @@ class Engine:
         x, y = part.batch.on(self.device)
         if with_loss and not criterion.has_loss(x, y):
             raise Refusal("this needs a loss, or a Hugging Face model and a batch with labels")
-        has_items = part.whole is not None and criterion.takes_items(x)
-        if has_items:  # the part's loss is then a mean like any other
+        if part.whole and criterion.takes_items(x):  # the part's loss is then a mean like any other
             x = dict(x) | {ITEMS: torch.tensor(float(x[ITEMS]) * (self._portion(part) or 1))}
         modes = self._modes(part, is_trial)
 
@@ -282,13 +280,11 @@ class Engine:
                     return [each for each in sent.tensors.values() if each.requires_grad]
                 if is_trial or not torch.is_grad_enabled():
                     flight.output = output
-                return self._weigh(flight, part, output, y, is_trial) if with_loss else []
+                return self._weigh(flight, part, output, x, y, is_trial) if with_loss else []
             return []
 
         flight.roots = self.stage.root(work)
         flight.extra_roots, self.statistics.roots = self.statistics.roots, []
-        if has_items and flight.loss:  # its divisor differs from batch to batch, and rightly so
-            flight.loss.divisors = []
         return flight
 
     def _modes(self, part: Part, is_trial: bool) -> list[Any]:
@@ -318,7 +314,7 @@ class Engine:
         return self.criterion.count(part.batch, weighting) / total if total else 0
 
     def _weigh(
-        self, flight: _Flight, part: Part, output: Any, y: Any, is_trial: bool
+        self, flight: _Flight, part: Part, output: Any, x: Any, y: Any, is_trial: bool
     ) -> list[Tensor]:
         findings = self.layout.findings
         weighting = findings.weighting or Weighting.TERMS
@@ -338,8 +334,13 @@ class Engine:
             if not loss.value.isfinite():  # 0 / 0, whose gradient may be so too
                 roots = [each for each in Nest.of(output).leaves if each.dim()] or roots
         loss.detach()
+        if part.whole and self.criterion.takes_items(x):
+            loss.divisors = []  # that one differs from batch to batch, and rightly so
         if not is_trial:
             loss.require_growing(findings.growing_divisors.get(loss.form, ()))
+            if findings.needs_even_labels:
+                labels_per_row = self.criterion.count(part.batch) / part.batch.rows
+                loss.divisors = [(labels_per_row * loss.count, True), *loss.divisors][:DIVISORS_MAX]
         flight.loss = loss
         return [each for each in roots if each.requires_grad]
 

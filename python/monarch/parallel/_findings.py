@@ -9,6 +9,8 @@ class Weighting(enum.Enum):
 
     #: A mean over the labels that count, or else over the rows that the collator gave.
     TERMS = enum.auto()
+    #: A mean over all labels, of a model that can generate but does not shift them.
+    UNSHIFTED = enum.auto()
     SAMPLES = enum.auto()
     #: A Hugging Face model's own loss that is no mean, as CTC's is by default.
     SUM = enum.auto()
@@ -27,3 +29,9 @@ class Findings:
     #: For a form of loss, the places of the divisors that grow with the batch.
     growing_divisors: dict[int, set[int]] = field(default_factory=dict)
     checks: int = 0
+    #: Whether evaluation has been checked, on rows that differ.
+    has_inferred: bool = False
+    #: Whether a model's own loss can be split only if all rows have equally many labels.
+    needs_even_labels: bool = False
+    #: Whether `forward` may split a batch. A list with an item for each sample cannot be joined.
+    can_join_results: bool = True

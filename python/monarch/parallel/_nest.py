@@ -14,6 +14,7 @@ from torch import Tensor
 
 from monarch.ft._options import Refusal
 from monarch.ft._packing import dumps, loads
+from monarch.parallel._attributes import are_equal
 
 _ATOMS = type(None), bool, int, float, str, bytes, type, types.ModuleType
 
@@ -39,6 +40,14 @@ class Nest:
 
     def open(self) -> Any:
         return loads(self.skeleton, self.leaves.__getitem__)
+
+    def is_like(self, other: "Nest") -> bool:
+        """Whether all but the tensors is equal. Equal values may have different pickles."""
+        if len(self.leaves) != len(other.leaves):
+            return False
+        if self.skeleton == other.skeleton:
+            return True
+        return are_equal(Nest(other.skeleton, self.leaves).open(), self.open())
 
     def map(self, function: Callable[[Any], Any]) -> "Nest":
         return Nest(self.skeleton, [*map(function, self.leaves)])
@@ -177,8 +186,11 @@ def joined(parts: Sequence[tuple[Nest, int, float]], row_axes: list[list[int]]) 
     """The results for consecutive rows, each with its rows and its weight, as that for all. A
     tensor of no dimensions becomes their weighted mean. `row_axes` are the sample's."""
     nests, rows, weights = zip(*parts, strict=True)
-    if len({len(nest.leaves) for nest in nests}) > 1:
-        raise Refusal("the model's results differ in form between parts of the batch")
+    if not all(nest.is_like(nests[0]) for nest in nests):
+        raise Refusal(
+            "the model's results differ between parts of the batch in more than their tensors, "
+            "which they did not for the sample. Return tensors, or give forward one row at a time"
+        )
     if len(row_axes) != len(nests[0].leaves):
         row_axes = [[0]] * len(nests[0].leaves)
 
