@@ -57,7 +57,7 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
         return self._hash.digest()
 
     def reducer_override(self, value: Any) -> Any:
-        reduced = _tensors.reduce(value) or super().reducer_override(value)
+        reduced = _tensors.reduce(value, []) or super().reducer_override(value)
         if isinstance(value, type) and _is_by_value(reduced):
             reduced[2][0].pop("__slotnames__", None)  # a cache that pickling an instance adds
         return reduced

@@ -10,7 +10,7 @@ from typing import Any
 import cloudpickle
 
 from monarch import _native
-from monarch.actor import _class_cache, _class_versions, _culprit, _tensors
+from monarch.actor import _arrays, _class_cache, _class_versions, _culprit, _overlaps, _tensors
 
 
 class HasDistributedTensors(TypeError):
@@ -24,6 +24,13 @@ class _Chunks(list[Any]):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    sent: list[_overlaps.Sent]
+
+    def dump_and_find_overlaps(self, value: object) -> dict[int, object]:
+        self.sent = []
+        self.dump(value)
+        return _overlaps.places(self.sent)
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type):
             return self._reduce_class(value)
@@ -32,7 +39,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             source = linecache.cache.get(value.co_filename, ())
             in_memory = len(source) == 4 and source[1] is None  # as for a notebook's cell
             return _load_code, (marshal.dumps(value), source if in_memory else None)
-        return _tensors.reduce(value) or super().reducer_override(value)
+        return (
+            _tensors.reduce(value, self.sent)
+            or _arrays.reduce(value, self.sent)
+            or super().reducer_override(value)
+        )
 
     def _reduce_class(self, cls: type) -> Any:
         return _class_versions.with_version(cls, super().reducer_override(cls))
@@ -58,7 +69,7 @@ def dump(
     chunks = _Chunks()
     buffers: list[pickle.PickleBuffer] = []
     try:
-        pickler(chunks, 5, buffers.append).dump(value)
+        places = pickler(chunks, 5, buffers.append).dump_and_find_overlaps(value)
     except HasDistributedTensors:
         raise
     except (TypeError, pickle.PicklingError) as error:
@@ -66,13 +77,19 @@ def dump(
             hint = "create it where it is used, or move the code to a module that procs can import"
             raise type(error)(f"{error}, in {place}: {hint}") from None
         raise
+    if places:
+        wrapped = _overlaps.wrapped(chunks, buffers, places)
+        chunks, buffers = _Chunks(), []
+        pickle.Pickler(chunks, 5, buffer_callback=buffers.append).dump(wrapped)
     return chunks, buffers
 
 
 def dumps(value: object) -> bytes:
     """One ordinary pickle."""
     file = io.BytesIO()
-    _Pickler(file, 5).dump(value)
+    if _Pickler(file, 5).dump_and_find_overlaps(value):
+        # The places of overlapping tensors can only be given to a pickle with buffers beside it.
+        return pickle.dumps(_overlaps.wrapped(*dump(value, _Pickler), {}), 5)
     return file.getvalue()
 
 
