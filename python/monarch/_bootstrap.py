@@ -7,6 +7,8 @@ import sys
 # Set by `monarch.actor._command`. Each holds one item on a line.
 PATH_VARIABLE = "MONARCH_PROC_PATH"  # the owner's interpreter, then its sys.path
 PRELOAD_VARIABLE = "MONARCH_PROC_PRELOAD"  # present if this is a template
+CODE_VARIABLE = "MONARCH_PROC_CODE"  # the only versions of the user's modules that it may preload
+SHARING_VARIABLE = "MONARCH_PROC_SHARING"  # how many procs share the cores that it may use
 WORKER_VARIABLE = "MONARCH_PROC_WORKER_DIR"  # present on a worker, whose folder is importable
 WORKSPACE_VARIABLE = "MONARCH_PROC_WORKSPACE"  # the project, then its synced folders to import from
 
@@ -23,16 +25,18 @@ def main() -> None:
         sys.path.append(folder)
     preload = os.environ.pop(PRELOAD_VARIABLE, None)
 
-    from monarch import _native, _template
+    from monarch import _native, _template, _threads
     from monarch.actor import _proc_main, _workspace
 
     if os.environ.pop(_native.CONTROL_VARIABLE, None) is None:
         sys.exit("this program is started by spawn_procs, not by hand")
     if WORKSPACE_VARIABLE in os.environ:  # after our own imports, which it must not displace
         _workspace.adopt()
+    _threads.share_cores(int(os.environ.pop(SHARING_VARIABLE, 1)))
+    code = os.environ.pop(CODE_VARIABLE, None)
     control = _native.CONTROL_FD
     if preload is not None:
-        control = _template.serve(preload.split(), environment)
+        control = _template.serve(preload.split(), code, environment)
     gc.enable()
     _proc_main.run(control)
 

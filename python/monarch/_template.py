@@ -3,12 +3,16 @@
 import contextlib
 import gc
 import importlib
+import importlib.util
 import os
 import sys
 import threading
 import traceback
+from importlib.machinery import ModuleSpec
 
-from monarch import _native
+from monarch import _bootstrap, _native, _sources
+from monarch._seeds import Seeds
+from monarch._snapshot import Snapshot
 from monarch.actor import _workspace
 
 # What a library loads only when it is first used, and every proc would otherwise load again.
@@ -17,14 +21,19 @@ _LAZY_PARTS = {"torch": ["torch._dynamo", "torch.distributed.fsdp"]}
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
-def serve(preload: list[str], environment: dict[str, str]) -> int:
-    """Returns only in a new proc, with the descriptor that leads to its agent."""
+def serve(preload: list[str], code: str | None, environment: dict[str, str]) -> int:
+    """Returns only in a new proc, with the descriptor that leads to its agent.
+
+    With `code`, which is from `fingerprints`, it preloads no other version of the user's modules.
+    """
     os.environ.setdefault(_ASK_NVML, "1")
-    error = _import_all(preload)
+    seeds = Seeds()
+    with seeds.watching():
+        error = _import_all(preload) if code is None else _import_known(preload, code, environment)
     if _ASK_NVML not in environment:
         os.environ.pop(_ASK_NVML, None)
     sys.stdout.flush()
-    files = _imported_files()
+    files = list(imported_files().values())
     stamps: list[object] | None = _stamps(files)
     gc.freeze()  # the collector would otherwise copy every page that the forks share
     while requests := _native.await_fork_requests():
@@ -37,19 +46,73 @@ def serve(preload: list[str], environment: dict[str, str]) -> int:
                 stamps = None  # by the next request, the cause may have been put right
             elif _fork():
                 _become_fresh(out, err)
+                seeds.set_after_fork()
                 return control
             for fd in (control, out, err):
                 os.close(fd)
     os._exit(0)
 
 
-def _import_all(modules: list[str]) -> str | None:
+class _UnknownCode(BaseException):
+    pass
+
+
+def fingerprints(snapshot: Snapshot) -> str:
+    return " ".join(_fingerprint(name, snapshot.sources[at]) for name, at in snapshot.paths.items())
+
+
+def _fingerprint(name: str, source: bytes | None) -> str:
+    """Without a `source`, the start of every fingerprint of that module."""
+    start = _sources.digest(os.fsencode(name))[:8] + ":"
+    return start if source is None else start + _sources.digest(source)[:12]
+
+
+def _import_known(modules: list[str], code: str, environment: dict[str, str]) -> str | None:
+    """Stops at the first module that needs unknown code. The procs then import the rest."""
+    known, has_run_own_code = set(code.split()), False
+
+    def check(name: str, path: str, source: bytes | None) -> bytes | None:
+        nonlocal has_run_own_code
+        if _fingerprint(name, source) not in known:
+            raise _UnknownCode
+        has_run_own_code = True
+        return source
+
+    _sources.intercept(check, {})
+    try:
+        return _import_all(modules, code)
+    except _UnknownCode:
+        if has_run_own_code:  # a module is half run, and that cannot be undone
+            os.execve(sys.executable, sys.orig_argv, environment | {_bootstrap.CODE_VARIABLE: ""})
+        return None
+    finally:
+        _sources.stop_intercepting()
+
+
+def top_level_spec(module: str) -> ModuleSpec | None:
+    """Imports nothing."""
+    try:
+        return importlib.util.find_spec(module.partition(".")[0])
+    except (ImportError, ValueError):
+        return None
+
+
+def is_installed(module: str) -> bool:
+    spec = top_level_spec(module)
+    return bool(spec and spec.origin and not (spec.has_location and _sources.is_users(spec.origin)))
+
+
+def _import_all(modules: list[str], code: str | None = None) -> str | None:
     """Returns what makes this template unfit, if anything does."""
     for module in modules:
         try:
             for name in [module, *_LAZY_PARTS.get(module, [])]:
                 importlib.import_module(name)
+        except _UnknownCode:
+            raise
         except BaseException as error:
+            if isinstance(error, ModuleNotFoundError) and _was_removed(error.name, code):
+                raise _UnknownCode from None
             return (
                 f"preloading {module} raised {traceback.format_exception_only(error)[-1].strip()}"
             )
@@ -59,6 +122,10 @@ def _import_all(modules: list[str]) -> str | None:
                 "survive: leave it out of preload"
             )
     return None
+
+
+def _was_removed(module: str | None, code: str | None) -> bool:
+    return code is not None and (not code or _fingerprint(module or "", None) in code)
 
 
 def _has_initialised_a_gpu() -> bool:
@@ -74,12 +141,14 @@ def _has_initialised_a_gpu() -> bool:
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
-def _imported_files() -> list[str]:
+def imported_files() -> dict[str, str]:
+    """By the name of the module."""
     # Not getattr: some modules answer any name, or warn.
-    names = (
-        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
-    )
-    return [name for name in names if isinstance(name, str)]
+    files = {
+        name: getattr(module, "__dict__", {}).get("__file__")
+        for name, module in list(sys.modules.items())
+    }
+    return {name: file for name, file in files.items() if isinstance(file, str)}
 
 
 def _stamps(files: list[str]) -> list[object]:
@@ -125,8 +194,3 @@ def _become_fresh(out: int, err: int) -> None:
     os.close(_native.CONTROL_FD)
     os.setsid()
     importlib.invalidate_caches()
-    # Python's own `random` reseeds itself after a fork.
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()

@@ -94,6 +94,8 @@ def test_what_cannot_be_done_is_refused_by_name(parse, flags, error):
         ("script.py", "import os\nos.environ['A'] = ''\nimport torch", ""),
         ("script.py", "import own\nimport torch", ""),
         ("script.py", "import torchvision", ""),
+        ("script.py", "import installed\nimport torch", ""),
+        ("script.py", "import numpy\nimport torch\nimport installed", "torch"),
         ("script.py", "import torch\n(", ""),
         ("-m busy.module", "import torch", ""),
         ("--no-fork script.py", "import torch", ""),

@@ -138,3 +138,20 @@ def test_a_ranks_variable_is_set_before_its_actors_class_imports_anything(
 def test_a_string_in_place_of_the_list_is_refused(spawn_procs):
     with pytest.raises(ValueError, match="list of module names"):
         spawn_procs(preload="torch")
+
+
+def test_a_preloaded_modules_seeds_hold(spawn_procs, module):
+    def draw():
+        return random.random(), sys.modules["numpy"].random.random()
+
+    import numpy  # not at the top, where every proc that loads this file would get it
+
+    module.write_text("import numpy, random; random.seed(1); numpy.random.seed(2)")
+    expected = random.Random(1).random(), numpy.random.RandomState(2).random()
+    assert ask(spawn_procs({"gpus": 2}, preload=["warm"]), draw) == [expected] * 2
+
+
+def test_a_proc_that_starts_afresh_imports_its_preloads_itself(spawn_procs, module):
+    module.write_text("")
+    procs = spawn_procs(preload=["warm"], bootstrap_command=default_bootstrap_cmd())
+    assert ask(procs, lambda: "warm" in sys.modules) == [True]

@@ -2,18 +2,20 @@
 
 import asyncio
 import contextvars
+import inspect
 import selectors
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from monarch._native import Failure, Kind, Mail
 from monarch.actor import _context, _preemption, _wakeups
+from monarch.actor._callbacks import NOT_STARTED, awaited
 from monarch.actor._channel import Port
 from monarch.actor._context import Instance
 from monarch.actor._errors import MeshFailure
 from monarch.actor._faults import Hook
 from monarch.actor._future import future_of, reads_as
-from monarch.actor._runner import Handler, Runner
+from monarch.actor._runner import Handler, Runner, Undeliverable
 from monarch.config import _store
 
 #: With this many concurrent calls running, further messages wait in the mailbox.
@@ -80,10 +82,10 @@ class AsyncRunner(Runner):
     async def _clean_up(self, ending: Failure) -> None:
         try:
             cleanup = self.begin_cleanup(ending)
-            if cleanup and asyncio.iscoroutine(result := cleanup()):
+            if cleanup and isinstance(result := cleanup(), NOT_STARTED):
                 timeout = _store.effective()["cleanup_timeout"] * _EARLY
                 # After a pre-emption notice, the host's agent keeps the time.
-                await asyncio.wait_for(result, None if _preemption.notice else timeout)
+                await asyncio.wait_for(awaited(result), None if _preemption.notice else timeout)
         except BaseException as error:
             self.fail_in("__cleanup__", error)
 
@@ -145,13 +147,27 @@ class AsyncRunner(Runner):
             args, kwargs = mail.load()
             if handler.takes_port:
                 port_given = True
-                await handler.function(Port(mail.port()), *args, **kwargs)
-            else:
-                mail.reply(await handler.function(*args, **kwargs))
+                args = Port(mail.port()), *args
+            result = await handler.function(*args, **kwargs)
+            if isinstance(result, NOT_STARTED):
+                result = await awaited(result)
+            if not port_given:
+                mail.reply(result)
         except BaseException as error:
             ours = asyncio.current_task(self._loop) in self._cancelled
             if not (ours and isinstance(error, asyncio.CancelledError)):
                 self.raised(mail, handler, error, port_given)
+
+    def bind(self, method: Any) -> Any:
+        bound = super().bind(method)
+        if inspect.iscoroutinefunction(bound):
+            return bound
+
+        async def call_decorated(*args: Any, **kwargs: Any) -> Any:
+            result = bound(*args, **kwargs)
+            return await result if inspect.isawaitable(result) else result
+
+        return call_decorated
 
     async def _call_with_tensors(self, function: Callable[..., Any], *arguments: Any) -> Any:
         from monarch.tensor_engine._calls import await_offer
@@ -160,7 +176,7 @@ class AsyncRunner(Runner):
         return await super()._call_with_tensors(function, *arguments)
 
     async def complete(self, result: Any) -> Any:
-        return await result if asyncio.iscoroutine(result) else result
+        return await awaited(result)
 
     def supervise(self, failure: MeshFailure, on_restart: Hook | None = None) -> None:
         async def judge() -> None:
@@ -169,7 +185,19 @@ class AsyncRunner(Runner):
             except BaseException as error:
                 self.judged(failure, False, error)
 
-        task = self._start(judge())
+        self._start_hook(judge())
+
+    def take_back(self, message: Undeliverable) -> None:
+        async def offer() -> None:
+            try:
+                self.taken_back(message, await awaited(self.offer_back(message)))
+            except BaseException as error:
+                self.fail_in("_handle_undeliverable_message", error)
+
+        self._start_hook(offer())
+
+    def _start_hook(self, hook: Coroutine[Any, Any, None]) -> None:
+        task = self._start(hook)
         self._supervising.add(task)
         task.add_done_callback(self._supervising.discard)
 

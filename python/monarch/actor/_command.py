@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from monarch import _bootstrap, _native
+from monarch import _bootstrap, _native, _threads
 from monarch._native import Extent, Point
 
 if TYPE_CHECKING:
@@ -40,6 +40,11 @@ def default_bootstrap_cmd() -> BootstrapCommand:
     return BootstrapCommand(sys.executable, None, [_bootstrap.__file__], {})
 
 
+def check_preload(preload: Sequence[str]) -> None:
+    if isinstance(preload, str) or not all(_is_module_name(name) for name in preload):
+        raise ValueError(f'preload takes a list of module names such as ["torch"], not {preload!r}')
+
+
 def plan(
     extent: Extent,
     per_host: int,
@@ -49,14 +54,13 @@ def plan(
     proc_bind: Sequence[Mapping[str, str]] | None,
     preload: Sequence[str],
     extra: Mapping[str, str],
+    shares_cores: bool,
 ) -> list[_native.Command]:
     """The commands that the procs of `extent` take in turn.
 
     They are forked from a template, unless something has to be in place before Python starts.
     Without an `environment` they are for workers, which have their own, and their own interpreter.
     """
-    if isinstance(preload, str) or not all(_is_module_name(name) for name in preload):
-        raise ValueError(f'preload takes a list of module names such as ["torch"], not {preload!r}')
     if proc_bind is not None and len(proc_bind) != per_host:
         raise ValueError(f"proc_bind has {len(proc_bind)} entries for {per_host} procs on a host")
     folder = os.environ.get(_bootstrap.WORKER_VARIABLE)  # each worker adds its own
@@ -81,8 +85,26 @@ def plan(
             own = _left_to_the_worker(own)
         directory = b"" if environment is None else _directory()
         binding = proc_bind[rank % per_host] if proc_bind else {}
-        commands.append(_encode(own, variables | own.env, directory, binding, is_template))
+        sharing = {}
+        # A template that imports nothing serves meshes of any size, and leaves this to its procs.
+        if shares_cores and (preload or not is_template):
+            count = _procs_on_the_same_cores(binding, proc_bind) if proc_bind else per_host
+            if environment is not None and is_template:
+                count = min(count, max(_threads.cores(), 2))  # all larger meshes use one template
+            sharing = {_bootstrap.SHARING_VARIABLE: str(count)} if count > 1 else {}
+        commands.append(
+            _encode(own, variables | sharing | own.env, directory, binding, is_template)
+        )
     return commands
+
+
+def _procs_on_the_same_cores(
+    binding: Mapping[str, str], proc_bind: Sequence[Mapping[str, str]]
+) -> int:
+    def cores_of(each: Mapping[str, str]) -> dict[str, str]:
+        return {key: value for key, value in each.items() if key != "membind"}
+
+    return sum(cores_of(each) == cores_of(binding) for each in proc_bind)
 
 
 def _left_to_the_worker(command: BootstrapCommand) -> BootstrapCommand:
@@ -98,7 +120,7 @@ def gateway_setup(
 ) -> _native.GatewaySetup:
     """How this machine starts a proc for another."""
     directory = _directory()
-    environment = {**os.environ, **(variables or {})}
+    environment = {**_threads.users_environment(), **(variables or {})}
     if worker_key:
         environment[_bootstrap.WORKER_VARIABLE] = os.fsdecode(directory)
     return _native.GatewaySetup(

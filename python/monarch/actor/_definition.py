@@ -18,6 +18,7 @@ from typing import (
     overload,
 )
 
+from monarch.actor._callbacks import is_async, layers, refuse_generator
 from monarch.actor._pickling import dumps
 
 if TYPE_CHECKING:
@@ -30,10 +31,16 @@ else:
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
+_HOOKS = "__cleanup__", "__supervise__", "_handle_undeliverable_message"
+
 
 # To a type checker, `spawn` returns the class itself, so the class also has a mesh's methods.
 class Actor(_Handle):
     """The base of actor classes. Subclasses need not call `super().__init__()`."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _check_attributes(cls, _attributes_of(cls))
 
     @cached_property
     def logger(self) -> logging.Logger:
@@ -53,6 +60,22 @@ class EndpointProperty(Generic[_P, _R]):
 
     def __get__(self, instance: object, owner: type | None = None) -> "Endpoint[_P, _R]":
         return self  # type: ignore[return-value]
+
+
+def _attributes_of(cls: type) -> dict[str, Any]:
+    return {name: value for base in cls.__mro__[-2::-1] for name, value in vars(base).items()}
+
+
+def _check_attributes(cls: type, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        if name in _HOOKS:
+            refuse_generator(value, f"{cls.__name__}.{name}")
+        _, *wrapped = layers(value)
+        if any(isinstance(layer, EndpointProperty) for layer in wrapped):
+            raise ValueError(
+                f"{cls.__name__}.{name} has a decorator above @endpoint, which hides the endpoint: "
+                "put @endpoint first"
+            )
 
 
 class _Decorator(Protocol):
@@ -117,10 +140,15 @@ class _EndpointDecorator:
         instrument: bool = True,
     ) -> Any:
         def decorate(method: Any) -> EndpointProperty[Any, Any]:
-            if not callable(method):
-                raise ValueError("an endpoint is one plain method, with one endpoint decorator")
-            if self._concurrent and not inspect.iscoroutinefunction(method):
-                raise ValueError(f"concurrent_endpoint needs an async def, not {method.__name__}")
+            if not callable(method) or isinstance(method, staticmethod):
+                raise ValueError(
+                    "an endpoint is one plain method, with one endpoint decorator, "
+                    "and not a static method, a class method or a property"
+                )
+            name = getattr(method, "__name__", repr(method))
+            refuse_generator(method, f"the endpoint {name}")
+            if self._concurrent and not is_async(method):
+                raise ValueError(f"concurrent_endpoint needs an async def, not {name}")
             return EndpointProperty(method, explicit_response_port, self._concurrent, propagate)
 
         return decorate if method is None else decorate(method)
@@ -136,6 +164,11 @@ Parameters = tuple[tuple[str, int, bool], ...]
 def parameters_of(method: Callable[..., Any]) -> Parameters:
     found = inspect.signature(method).parameters.values()
     return tuple((p.name, int(p.kind), p.default is not p.empty) for p in found)
+
+
+def _has_one_kind(method: object) -> bool:
+    """An `async def` under a sync decorator suits both kinds of actor: that may run it, or not."""
+    return inspect.iscoroutinefunction(method) or not is_async(method)
 
 
 def pickled(propagate: object) -> bytes:
@@ -171,16 +204,16 @@ class Interface:
     @staticmethod
     def of(cls: type) -> "Interface":
         """Raises ValueError for a class that mixes sync and async."""
-        attributes = {
-            name: value for base in cls.__mro__[-2::-1] for name, value in vars(base).items()
-        }
+        attributes = _attributes_of(cls)
+        _check_attributes(cls, attributes)  # some may have been set since its definition
         endpoints, others = {}, {}
         kinds = {}
         for name, value in attributes.items():
             if isinstance(value, EndpointProperty):
                 port, propagate = value._explicit_response_port, pickled(value._propagate)
                 endpoints[name] = parameters_of(value._method), port, propagate
-                kinds[inspect.iscoroutinefunction(value._method)] = name
+                if value._concurrent or _has_one_kind(value._method):
+                    kinds[is_async(value._method)] = name
             elif not name.startswith("__"):
                 others[name] = parameters_of(value) if type(value) is FunctionType else None
         if len(kinds) == 2:
@@ -189,7 +222,7 @@ class Interface:
                 f"{kinds[False]}): make them all one kind"
             )
         cleanup = attributes.get("__cleanup__")
-        if cleanup and kinds and inspect.iscoroutinefunction(cleanup) not in kinds:
+        if cleanup and kinds and _has_one_kind(cleanup) and is_async(cleanup) not in kinds:
             kind = "an async def" if True in kinds else "a plain def"
             raise ValueError(f"{cls.__name__}.__cleanup__ must be {kind}, like its endpoints")
         class_name = f"{cls.__module__}.{cls.__qualname__}"

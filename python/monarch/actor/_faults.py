@@ -13,8 +13,8 @@ from types import FrameType, TracebackType
 
 from monarch import _native
 from monarch.actor import _reports
+from monarch.actor._callbacks import completed
 from monarch.actor._errors import ActorError, MeshFailure, SupervisionError, describe, is_ours
-from monarch.actor._future import completed
 
 # Nothing else uses it, and only a signal can end whatever the main thread is blocked in.
 _FATAL_SIGNAL = signal.SIGRTMIN + 7

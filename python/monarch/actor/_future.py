@@ -5,7 +5,6 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Generator
-from types import CoroutineType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from monarch._native import Ticket
@@ -27,15 +26,6 @@ def running_loop() -> "asyncio.AbstractEventLoop | None":
     """Does not import asyncio, which many programs never need."""
     find = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)
     return find() if find else None
-
-
-def completed(result: Any) -> Any:
-    """For the result of a function of the user's, which may have been an async def."""
-    if not isinstance(result, CoroutineType):
-        return result
-    import asyncio
-
-    return asyncio.run(result)
 
 
 def reads_as(value: object) -> Reader:

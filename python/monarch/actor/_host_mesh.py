@@ -1,6 +1,5 @@
 """The handle to the machines on which procs start."""
 
-import functools
 import operator
 import os
 import pickle
@@ -8,10 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from monarch import _native, config
+from monarch import _native, _threads, config
 from monarch._native import Extent, Members, Point, Region, Runtime, Shape
-from monarch.actor import _command, _process
+from monarch.actor import _command, _mesh_code, _process
 from monarch.actor._actor_mesh import read_stop
+from monarch.actor._callbacks import refuse_generator
 from monarch.actor._command import BootstrapCommand
 from monarch.actor._context import context
 from monarch.actor._future import Future, future_of, reads_as
@@ -19,7 +19,7 @@ from monarch.actor._pickling import Sealed
 from monarch.actor._proc_mesh import ProcMesh
 from monarch.actor._restart import Restart
 from monarch.actor._view import MeshView
-from monarch.actor._workspace import Synced, bootstrap_after_catching_up
+from monarch.actor._workspace import Synced
 
 if TYPE_CHECKING:
     from monarch.tools.config import Workspace
@@ -38,6 +38,7 @@ class Attachment:
 class HostMesh(MeshView):
     stream_logs = False
     is_fake_in_process = False
+    _replicas_code: _mesh_code.Code | None = None
 
     def __init__(
         self,
@@ -63,6 +64,12 @@ class HostMesh(MeshView):
         python = os.fspath(path)
         return HostMesh(self._members, python, self._attachment, self._is_owner, self._synced)
 
+    def _for_replicas(self, code: _mesh_code.Code) -> "HostMesh":
+        """The same hosts, whose procs all run `code`, and choose their own number of threads."""
+        hosts = HostMesh(self._members, self._python, self._attachment, False, self._synced)
+        hosts._replicas_code = code
+        return hosts
+
     def spawn_procs(
         self,
         per_host: Mapping[str, int] | None = None,
@@ -78,20 +85,29 @@ class HostMesh(MeshView):
 
         `bootstrap` runs in each before any actor. `preload` names modules to import once, in a
         template that the procs are forked from; with `proc_bind` or `bootstrap_command` each
-        proc starts afresh instead.
+        proc starts afresh instead, and imports them itself.
         """
         self._require_attached()
         extent = self._extent_with(per_host or {})
         if bootstrap is not None and not callable(bootstrap):
             raise TypeError(f"bootstrap must be a function without arguments, not {bootstrap!r}")
+        refuse_generator(bootstrap, "bootstrap")
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a string, not {name!r}")
         restart = restart or Restart(max_restarts=0)
         if not isinstance(restart, Restart):
             raise TypeError(f"restart must be a monarch.actor.Restart, not {restart!r}")
+        _command.check_preload(preload)
         process = _process.current()
+        code, own_code = self._replicas_code or process.setup.code, None
+        if not (code and code.is_for_replicas):  # what a replica starts is part of its run
+            code = own_code = _mesh_code.keep(preload) if restart.max_restarts else None
+        is_template = bootstrap_command is None and proc_bind is None
+        shares_cores = self._replicas_code is None
         is_here = len(self) == 1 and self._members.first_host() == this_host()._members
-        environment = (process.setup.environment or dict(os.environ)) if is_here else None
+        environment = (
+            (process.setup.environment or _threads.users_environment()) if is_here else None
+        )
         commands = _command.plan(
             extent,
             extent.nelements // len(self),
@@ -100,11 +116,9 @@ class HostMesh(MeshView):
             bootstrap_command,
             proc_bind,
             preload,
-            self._synced.variables(),
+            self._synced.variables() | (code.variables if code and preload else {}),
+            shares_cores,
         )
-        sealed = Sealed.of(bootstrap) if bootstrap else None
-        if copies := self._synced.copies:
-            sealed = Sealed.of(functools.partial(bootstrap_after_catching_up, copies, sealed))
         setup = _process.Setup(
             name or "anon",
             extent,
@@ -112,7 +126,11 @@ class HostMesh(MeshView):
             process.controller,
             config.get_runtime_config(),
             environment,
-            sealed,
+            Sealed.of(bootstrap) if bootstrap else None,
+            extent.nelements // len(self) if shares_cores and is_template else 1,
+            self._synced.copies,
+            code,
+            list(preload),
         )
         owner = context().actor_instance
         procs = owner._mailbox.spawn_procs(
@@ -124,6 +142,8 @@ class HostMesh(MeshView):
             restart._policy(),
             _output_options(is_here),
         )
+        if own_code:
+            _mesh_code.records[own_code.key].mesh = procs.mesh
         if restart.on_restart:
             for ended in [mesh for mesh in owner._on_restart if not process.runtime.owns(mesh)]:
                 del owner._on_restart[ended]

@@ -2,16 +2,19 @@
 
 import atexit
 import faulthandler
+import importlib
 import os
 import pickle
 import sys
 import time
 from typing import Any
 
+from monarch import _threads
 from monarch._native import Runtime
-from monarch.actor import _children, _main_thread, _output, _preemption, _process
+from monarch.actor import _children, _main_thread, _output, _preemption, _process, _workspace
+from monarch.actor._callbacks import completed
 from monarch.actor._errors import ActorError
-from monarch.actor._future import completed
+from monarch.actor._proc_code import ProcCode
 from monarch.config import _store
 
 # An actor's thread ends moments after its last message, unless the actor was abandoned.
@@ -23,7 +26,8 @@ def run(control: int) -> None:
     runtime, encoded = Runtime.join(control)
     faulthandler.enable(runtime.crash_descriptor())
     setup: _process.Setup = pickle.loads(encoded)
-    setup.environment = setup.environment or dict(os.environ)  # a worker's, on another host
+    setup.environment = setup.environment or _threads.users_environment()  # on a worker
+    _threads.share_cores(setup.sharing_cores)
     _store.adopt(setup.config)
     _output.prepare_proc_streams()
     _children.prepare(os.fsdecode(runtime.scratch_directory()))
@@ -35,7 +39,7 @@ def run(control: int) -> None:
     process = _process.Process(runtime, setup)
     process.start()
     root = process.root
-    root.bootstrapped(_bootstrap(setup))
+    root.bootstrapped(_bootstrap(process))
     _main_thread.serve(runtime.closed(), _exit_around_running_code)
 
     deadline = time.monotonic() + (0 if runtime.any_abandoned() else _THREAD_TIMEOUT_S)
@@ -53,8 +57,15 @@ def _break(*args: Any, **kwargs: Any) -> Any:
     return pause(sys._getframe(1))
 
 
-def _bootstrap(setup: _process.Setup) -> ActorError | None:
+def _bootstrap(process: _process.Process) -> ActorError | None:
+    setup = process.setup
     try:
+        code = ProcCode(setup.code, process) if setup.code else None
+        _workspace.catch_up(setup.copies)
+        for name in setup.preload:  # unless a template has
+            importlib.import_module(name)
+        if code:
+            code.finish_starting()
         if setup.bootstrap:
             completed(setup.bootstrap.open()())
     except Exception as error:

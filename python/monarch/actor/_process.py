@@ -8,21 +8,24 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from monarch._native import Cause, Extent, Limits, Members, Point, Runtime, Ticket, keep_history
 from monarch.actor import _command, _faults, _output
-from monarch.actor._errors import MeshFailure
-from monarch.actor._future import Future, Outcome, completed, future_of
+from monarch.actor._callbacks import completed
+from monarch.actor._errors import MeshFailure, describe
+from monarch.actor._future import Future, Outcome, future_of
 from monarch.actor._vacancies import Vacancies
 from monarch.config import _store
 
 if TYPE_CHECKING:
     from monarch.actor._key import Key
+    from monarch.actor._mesh_code import Code
     from monarch.actor._pickling import Sealed
+    from monarch.actor._workspace import Copy
 
 # After Ctrl-C or a fatal failure, a busy actor gets this long in place of `stop_actor_timeout`.
 _QUICK_STOP_S = 1.0
@@ -43,6 +46,10 @@ class Setup:
     config: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] | None = None  # for the procs that it starts in turn
     bootstrap: "Sealed | None" = None
+    sharing_cores: int = 1  # how many procs do, unless its command has said that
+    copies: "Sequence[Copy]" = ()  # that its host must have been synced
+    code: "Code | None" = None  # what it has to run, if procs can be replaced
+    preload: Sequence[str] = ()
 
 
 class Process:
@@ -54,6 +61,7 @@ class Process:
         self.runtime = runtime
         self.setup = setup
         self.pid = os.getpid()
+        self._hook_lock = threading.Lock()
         self.before_closing: list[Callable[[], None]] = []
         self.vacancies = Vacancies(runtime)
         self.relay: Members | None = None  # the host that dials workers, if this one does not
@@ -81,17 +89,29 @@ class Process:
     def unhandled(self, failure: MeshFailure, hook: _faults.Hook | None = None) -> None:
         """Takes a failure for the root actor, or a restart for its `hook`."""
         if hook:
-            completed(hook(failure))
-            return
-        # No fault hook runs in a proc. Its death is what tells its owner.
-        print(f"A mesh owned by this proc failed: {failure.report()}", file=sys.stderr, flush=True)
-        os._exit(1)
+            # Not on the root's thread: the hook may wait for a replacement, which needs the root.
+            threading.Thread(None, self._run_hook, None, (hook, failure), daemon=True).start()
+        else:
+            _exit_for(failure.report())
+
+    def _run_hook(self, hook: _faults.Hook, failure: MeshFailure) -> None:
+        try:
+            with self._hook_lock:
+                completed(hook(failure))
+        except BaseException as error:
+            _exit_for(f"{failure.report()}\n  Then on_restart raised:\n{describe(error)}")
 
     def stopped(self, reason: str) -> None:
         """Called on the root's thread, when nothing is left to stop."""
         while self.before_closing:
             self.before_closing.pop()()
         self.runtime.close(reason)
+
+
+def _exit_for(report: str) -> None:
+    """No fault hook runs in a proc. Its death is what tells its owner."""
+    print(f"A mesh owned by this proc failed: {report}", file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 class Controller(Process):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 from monarch._native import RestartPolicy
+from monarch.actor._callbacks import refuse_generator
 from monarch.actor._errors import MeshFailure
 
 
@@ -35,6 +36,7 @@ class Restart:
             raise ValueError(f"backoff must be a number of seconds from 0, not {self.backoff!r}")
         if self.on_restart is not None and not callable(self.on_restart):
             raise TypeError(f"on_restart must be a function of a MeshFailure: {self.on_restart!r}")
+        refuse_generator(self.on_restart, "on_restart")
 
     def _policy(self) -> RestartPolicy:
         return RestartPolicy(self.max_restarts, self.within, self.backoff, bool(self.together))

@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from monarch import _native
 from monarch._native import Cause, Failure, Kind, Mail, Members, Point, Target, Ticket
-from monarch.actor import _context, _main_thread, _output, _preemption, _process, _workspace
+from monarch.actor import (
+    _context,
+    _imports,
+    _main_thread,
+    _mesh_code,
+    _output,
+    _preemption,
+    _process,
+    _workspace,
+)
 from monarch.actor._channel import Port
 from monarch.actor._context import Context, Instance
 from monarch.actor._definition import Actor, endpoint
@@ -97,6 +106,10 @@ class Root(Runner):
         return _debug_server.hear(self._process, news, wanted_file)
 
     @endpoint
+    def ask_about_code(self, key: bytes, method: str, *arguments: Any) -> Any:
+        return getattr(_mesh_code.records[key], method)(*arguments)
+
+    @endpoint
     def reload_workspace(self, variables: dict[str, str], changed: set[str]) -> None:
         os.environ.update(variables)
         _workspace.reload(changed)
@@ -154,6 +167,7 @@ class Root(Runner):
         """The thread of one actor."""
         mailbox = mail.new_mailbox()
         try:
+            _imports.take_turns()
             birth = mail.birth()
             self._process.runtime.name_thread(birth.name)
             creator, procs, is_async, recipe = mail.load()

@@ -6,17 +6,18 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from monarch._native import Cause, Failure, Kind, Mail, Members, Point
 from monarch.actor import _context, _ids, _preemption, _reports
+from monarch.actor._callbacks import completed
 from monarch.actor._channel import Port
 from monarch.actor._context import Context, Instance
 from monarch.actor._definition import EndpointProperty
 from monarch.actor._endpoint import WITH_PORT, WITH_TENSORS
 from monarch.actor._errors import ActorError, MeshFailure, describe, summarize
 from monarch.actor._faults import Hook
-from monarch.actor._future import completed
 
 _HANDLERS_MAX = 4096  # past it, the cache starts again
 _NOTICE_POLL_S = 0.005
@@ -73,7 +74,7 @@ class Runner:
         self.read_last_notices()
         try:
             if cleanup := self.begin_cleanup(ending):
-                cleanup()
+                completed(cleanup())
         except BaseException as error:
             self.fail_in("__cleanup__", error)
 
@@ -104,9 +105,9 @@ class Runner:
             args, kwargs = mail.load()
             if handler.takes_port:
                 port_given = True
-                handler.function(Port(mail.port()), *args, **kwargs)
+                completed(handler.function(Port(mail.port()), *args, **kwargs))
             else:
-                mail.reply(handler.function(*args, **kwargs))
+                mail.reply(completed(handler.function(*args, **kwargs)))
         except BaseException as error:
             self.raised(mail, handler, error, port_given)
 
@@ -119,7 +120,7 @@ class Runner:
         context = Context(self.instance, point)
         found = inspect.getattr_static(type(self.actor), name, None)
         if isinstance(found, EndpointProperty):
-            function = found._method.__get__(self.actor)
+            function = self.bind(found._method)
             handler = Handler(
                 name, function, context, found._explicit_response_port, found._concurrent
             )
@@ -131,6 +132,11 @@ class Runner:
             self._handlers.clear()
         self._handlers[key] = handler
         return handler
+
+    def bind(self, method: Any) -> Any:
+        """A decorator may have made it an object that does not bind itself as a function does."""
+        binds_itself = hasattr(type(method), "__get__") and not isinstance(method, partial)
+        return method.__get__(self.actor) if binds_itself else MethodType(method, self.actor)
 
     def _call_plain(self, name: str, /, *args: object, **kwargs: object) -> Any:
         return self.complete(getattr(self.actor, name)(*args, **kwargs))
@@ -225,11 +231,17 @@ class Runner:
 
     def take_back(self, message: Undeliverable) -> None:
         try:
-            hook = getattr(self.actor, "_handle_undeliverable_message", None)
-            if not (hook and hook(message)):
-                self.instance._fail(f"sent an {message}", cause=Cause.UNDELIVERABLE)
+            self.taken_back(message, completed(self.offer_back(message)))
         except BaseException as error:
             self.fail_in("_handle_undeliverable_message", error)
+
+    def offer_back(self, message: Undeliverable) -> Any:
+        hook = getattr(self.actor, "_handle_undeliverable_message", None)
+        return hook and hook(message)
+
+    def taken_back(self, message: Undeliverable, handled: object) -> None:
+        if not handled:
+            self.instance._fail(f"sent an {message}", cause=Cause.UNDELIVERABLE)
 
     def begin_cleanup(self, ending: Failure) -> Callable[[], Any] | None:
         """Starts the clock for `__cleanup__`, and returns the call to make, if there is one."""

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from monarch._bootstrap import WORKSPACE_VARIABLE
 from monarch._native import Members, Target, Ticket
 from monarch.actor._context import context
-from monarch.actor._future import completed, future_of
-from monarch.actor._pickling import Sealed
+from monarch.actor._future import future_of
 
 ROOT_VARIABLE = "WORKSPACE_DIR"
 #: In a host's root: what we have put there, and when.
@@ -81,7 +80,7 @@ def _find(path: str, among: Sequence[str]) -> str | None:
     return next(filter(os.path.isfile, (os.path.join(folder, path) for folder in among)), None)
 
 
-def bootstrap_after_catching_up(copies: Sequence[Copy], bootstrap: Sealed | None) -> None:
+def catch_up(copies: Sequence[Copy]) -> None:
     """A host that has taken a lost one's place has missed the syncs, and asks for them."""
     for copy in filter(_was_missed, reversed(copies)):
         mailbox = context()._mailbox
@@ -89,8 +88,6 @@ def bootstrap_after_catching_up(copies: Sequence[Copy], bootstrap: Sealed | None
         ticket = mailbox.call(Target(copy.sender, "sync_host"), (arguments, {}), False)
         # Another proc of this host may have asked first, so any preloaded module may be old.
         reload(future_of(ticket, Ticket.outcome, "Fetching the workspace").get())
-    if bootstrap:
-        completed(bootstrap.open()())
 
 
 def _was_missed(copy: Copy) -> bool:

@@ -1,10 +1,12 @@
 """Writes a workspace's files on one host."""
 
 import contextlib
+import fcntl
 import glob
 import hashlib
 import json
 import os
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,6 +16,8 @@ from monarch.actor._workspace_files import LINK, signature, stamp
 
 #: A file's path, some of its bytes, and whether they are the last.
 Piece = tuple[str, bytes, bool]
+
+_LOCK_WAIT_S, _LOCK_POLL_S = 300, 0.02
 
 
 class Receiver(Actor):
@@ -40,7 +44,24 @@ class Receiver(Actor):
             cause = f"{os.uname().nodename} cannot write to {self._root} ({error.strerror})"
             raise OSError(error.errno, f"{cause}: set {ROOT_VARIABLE} for its worker") from None
         self._claim = claim
+        self._await_other_syncs()
         return True
+
+    def _await_other_syncs(self) -> None:
+        """The lock is held until this proc ends."""
+        lock = os.open(os.path.join(self._root, RECORDS, "lock"), os.O_RDWR | os.O_CREAT, 0o600)
+        deadline = time.monotonic() + _LOCK_WAIT_S
+        while time.monotonic() < deadline:
+            try:
+                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(_LOCK_POLL_S)
+            except OSError:  # the file system has no locks
+                return None
+        raise TimeoutError(
+            f"another sync has been writing to {self._root} for {_LOCK_WAIT_S} s: "
+            f"wait for it, or give this job its own {ROOT_VARIABLE}"
+        )
 
     @endpoint
     def begin(self, place: str, listing: dict[str, str]) -> list[str]:

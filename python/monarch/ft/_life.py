@@ -2,12 +2,22 @@
 
 import asyncio
 import contextlib
+import functools
 import random
 import signal
 from collections.abc import Callable
 from typing import Any
 
-from monarch.actor import Actor, ActorError, Port, ProcMesh, SupervisionError, _process, endpoint
+from monarch.actor import (
+    Actor,
+    ActorError,
+    Port,
+    ProcMesh,
+    SupervisionError,
+    _mesh_code,
+    _process,
+    endpoint,
+)
 from monarch.actor._pickling import Sealed
 from monarch.ft._options import Options
 from monarch.ft._placement import Seats
@@ -24,6 +34,12 @@ class Trainer(Actor):
         from monarch.ft import _rank
 
         _rank.main(birth, function)
+
+
+@functools.cache
+def _code_of_the_run(preload: tuple[str, ...]) -> _mesh_code.Code:
+    """The supervisor's process serves one run, which begins with its first replica."""
+    return _mesh_code.keep(preload, is_for_replicas=True)
 
 
 class Life:
@@ -44,7 +60,7 @@ class Life:
         for number, (host, seat) in enumerate(seats):
             name = f"replica{self.index}" + (f".{number}" if len(seats) > 1 else "")
             per_host = {"ranks": count} if count > 1 else None
-            procs = host.mesh.spawn_procs(
+            procs = host.mesh._for_replicas(_code_of_the_run(tuple(options.preload))).spawn_procs(
                 per_host, name=name, preload=[*_PRELOAD, *options.preload]
             )
             self.procs.append(procs)

@@ -7,6 +7,7 @@ import signal
 from collections.abc import Sequence
 from typing import NoReturn
 
+from monarch import _threads
 from monarch.actor import Actor, MeshFailure, _process, endpoint, this_host, this_proc
 from monarch.job._local import LocalJob
 from monarch.spmd import SPMDActor, _loopback
@@ -64,8 +65,8 @@ class _Owner(Actor):
 
 
 def _resemble_torchrun(count: int) -> None:
-    if count > 1:
-        os.environ.setdefault("OMP_NUM_THREADS", "1")
+    if count > 1 and _threads.VARIABLE not in _threads.users_environment():
+        os.environ[_threads.VARIABLE] = "1"
     os.environ["TORCHELASTIC_RUN_ID"] = "none"
     os.environ["TORCHELASTIC_RESTART_COUNT"] = os.environ["TORCHELASTIC_MAX_RESTARTS"] = "0"
 

@@ -52,7 +52,7 @@ class Venue(Protocol):
         """Its address and port, and whether node 0 will serve it in place of rank 0."""
 
 
-def card_of(options: Options, name: str, ranks: int) -> Message:
+def card_of(options: Options, name: str, ranks: int, code: dict[str, str]) -> Message:
     meeting = options.rendezvous
     terms = {
         "monarch-cpp's launch protocol": _VERSION,
@@ -61,7 +61,7 @@ def card_of(options: Options, name: str, ranks: int) -> Message:
         "--rdzv-backend": "c10d" if meeting.node_rank is None else "static",
     }
     own = {"name": name, "ranks": ranks, "role": options.role, "node_rank": meeting.node_rank}
-    return {"kind": "join", "terms": terms, **own}
+    return {"kind": "join", "terms": terms, "code": code, **own}
 
 
 class Conductor:
@@ -126,6 +126,10 @@ class Conductor:
         for term, value in host["terms"].items():
             if (theirs := card["terms"].get(term)) != value:
                 return f"{term} is {theirs} on {card['name']}, but {value} on {host['name']}"
+        for path, digest in card.get("code", {}).items() if self._rounds else ():
+            if host["code"].get(path, digest) != digest:
+                way_out = "put it back, or start a new run"
+                return f"{path} on {card['name']} is not what the run began with: {way_out}"
         for other in self._cards.values():
             if card["node_rank"] is not None and card["node_rank"] == other["node_rank"]:
                 return f"{other['name']} has --node-rank {card['node_rank']} already"

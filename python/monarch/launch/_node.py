@@ -13,6 +13,7 @@ from monarch.launch._guardian import Guardian, guarded, signal_name
 from monarch.launch._logs import Logs, RankFiles
 from monarch.launch._meeting import meet
 from monarch.launch._options import LaunchError, Options, say
+from monarch.launch._original_code import OriginalCode
 from monarch.launch._starter import Starter
 
 
@@ -64,12 +65,13 @@ class _Node:
         guardian.watch(lambda number: self._loop.call_soon_threadsafe(self._on_signal, number))
         self._children = Children(self._look)
         self._loop.add_signal_handler(signal.SIGCHLD, self._children.reap)
-        self._starter = Starter(options, count, self._children, self._start)
+        self._code = OriginalCode(options, guardian.scratch)
+        self._starter = Starter(options, count, self._children, self._code, self._start)
         self._logs = Logs(options, guardian.scratch)
         self._link = meet(options, self._hear)
 
     async def run(self) -> int:
-        self._link.tell(card_of(self._options, self._name, self._count))
+        self._link.tell(card_of(self._options, self._name, self._count, self._code.digests()))
         status = await self._outcome
         await self._link.part()
         return status
@@ -103,6 +105,7 @@ class _Node:
             return
         place, self._waiting = self._waiting, None
         try:
+            self._starter.begin_round()
             if listener := self._link.take_store_listener():
                 with listener:
                     self._store = self._starter.start_store(listener)

@@ -10,17 +10,23 @@ from importlib.machinery import PathFinder
 from monarch.launch._options import Options
 
 LOCAL_RANK_MACRO = "${local_rank}"
-_SOURCE_BYTES_MAX = 4 << 20  # a larger script starts fresh
+SOURCE_BYTES_MAX = 4 << 20  # a larger script starts fresh
 # These load `torch._dynamo` at first use, which takes as long as `import torch`. It reads its
 # settings then, so it is left to the ranks of a script that may set some.
 _NEEDS_DYNAMO = re.compile(rb"\boptim\b|torch\.compile|DistributedDataParallel|\bfsdp\b")
 _SETS_TORCH_VARIABLES = re.compile(rb"TORCH|TRITON|dotenv")
+_MAY_FOLLOW_TORCH = {"torch", "numpy", "monarch", *sys.stdlib_module_names}
 
 
 @dataclass(frozen=True)
 class Preload:
     folder: str  # what Python puts first in sys.path
     modules: list[str]
+
+
+def first_folder(is_module: bool, program: str) -> str:
+    """What Python puts first in `sys.path`."""
+    return os.getcwd() if is_module else os.path.dirname(os.path.realpath(program))
 
 
 def preload_for(options: Options) -> Preload | None:
@@ -31,19 +37,20 @@ def preload_for(options: Options) -> Preload | None:
     if differ or is_unusual or not (options.may_fork and options.is_python):
         return None
     try:
+        folder = first_folder(options.is_module, options.program)
         if options.is_module:
-            folder = os.getcwd()
             files = _files_run_for(options.program, [folder, *sys.path[1:]])
         else:
-            folder, files = os.path.dirname(os.path.realpath(options.program)), [options.program]
+            files = [options.program]
         sources = [_read(file) for file in files]
         bodies = [_statements(source) for source in sources]
         imported = _leading_imports(next(filter(None, bodies), []))
         own = {name: _files_run_for(name, [folder]) for name in imported}
         tops = [name.partition(".")[0] for name in imported]
-        # The user's own modules may prepare for torch, as by setting OMP_NUM_THREADS.
+        # Any other module may prepare for torch, as by setting OMP_NUM_THREADS.
         if "torch" not in tops or any(
-            own[name] or not name for name in imported[: tops.index("torch") + 1]
+            own[name] or top not in _MAY_FOLLOW_TORCH
+            for name, top in zip(imported[: tops.index("torch") + 1], tops, strict=False)
         ):
             return None
         text = b"".join(sources + [_read(file) for each in own.values() for file in each])
@@ -54,7 +61,7 @@ def preload_for(options: Options) -> Preload | None:
 
 
 def _read(path: str) -> bytes:
-    if not os.path.isfile(path) or os.path.getsize(path) > _SOURCE_BYTES_MAX:
+    if not os.path.isfile(path) or os.path.getsize(path) > SOURCE_BYTES_MAX:
         raise ValueError(path)
     with open(path, "rb") as file:
         return file.read()

@@ -10,17 +10,25 @@ from collections.abc import Callable
 from monarch.launch import _variables
 from monarch.launch._children import Child, Children
 from monarch.launch._options import LaunchError, Options
+from monarch.launch._original_code import OriginalCode
 from monarch.launch._script import LOCAL_RANK_MACRO, preload_for
 from monarch.launch._template import PROGRAMS, Template
 
 
 class Starter:
     def __init__(
-        self, options: Options, count: int, children: Children, on_ready: Callable[[], None]
+        self,
+        options: Options,
+        count: int,
+        children: Children,
+        code: OriginalCode,
+        on_ready: Callable[[], None],
     ) -> None:
         self._options, self._children = options, children
         self._environment = _variables.of_node(options, count)
         self._template = None
+        self._code = code
+        self._restoring: list[str] = []  # for the interpreter, if files have been edited
         if preload := preload_for(options):
             self._template = Template(
                 children, self._command(0), self._environment, preload, on_ready
@@ -34,10 +42,14 @@ class Starter:
     def template(self) -> Child | None:
         return self._template.child if self._template else None
 
+    def begin_round(self) -> None:
+        self._restoring = self._code.interpreter_arguments()
+
     def start_rank(
         self, local_rank: int, variables: dict[str, str], outputs: list[str | None]
     ) -> Child:
-        if self._template and (child := self._template.fork_rank(variables, outputs)):
+        template = None if self._restoring else self._template
+        if template and (child := template.fork_rank(variables, outputs)):
             return child
         command = self._command(local_rank)
         with contextlib.ExitStack() as files:
@@ -63,4 +75,4 @@ class Starter:
         options = self._options
         python = [os.environ.get("PYTHON_EXEC", sys.executable), "-u"] if options.is_python else []
         arguments = [each.replace(LOCAL_RANK_MACRO, str(local_rank)) for each in options.arguments]
-        return [*python, *["-m"] * options.is_module, options.program, *arguments]
+        return [*python, *self._restoring, *["-m"] * options.is_module, options.program, *arguments]

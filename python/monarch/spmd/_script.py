@@ -12,7 +12,10 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
+from monarch import _sources
 from monarch.actor import _preemption, _workspace
+
+_OUR_MODULES = __name__, _sources.__name__, "runpy"
 
 
 def check(arguments: list[str]) -> None:
@@ -57,12 +60,12 @@ def _execute(first: str, *rest: str) -> None:
     if first == "-m":
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
     else:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        _sources.run_script(sys.argv[0])
 
 
 def _from_script(error: BaseException) -> TracebackType | None:
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+    while frames and frames.tb_frame.f_globals.get("__name__") in _OUR_MODULES:
         frames = frames.tb_next
     return frames
 

@@ -1,0 +1,125 @@
+"""Makes a proc run the code that is on its mesh's record, which `_mesh_code` keeps."""
+
+import contextlib
+import importlib
+import math
+import os
+import time
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
+from typing import Any
+
+from monarch import _sources, _template
+from monarch._native import Target
+from monarch.actor import _process
+from monarch.actor._errors import SupervisionError
+from monarch.actor._mesh_code import Code, Load, this_hosts_name
+
+
+class CodeChanged(RuntimeError):
+    """Not an ImportError, which a program may take to mean that a module is optional."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} has changed since this proc's mesh or run began, and the proc cannot "
+            "run it as it was: start a new mesh or run, and change it only between them"
+        )
+
+
+class ProcCode:
+    def __init__(self, code: Code, process: _process.Process) -> None:
+        """Raises `CodeChanged` if the template has loaded other code than the mesh runs."""
+        self._code, self._mailbox = code, process.context._mailbox
+        self._host = this_hosts_name()
+        self._position = process.setup.name, process.context.actor_instance.rank.rank
+        self._started = time.time()
+        age_s, self._is_replacement, self._paths = self._ask("greet", self._host, self._position)
+        self._began = time.time() - age_s
+        # A new host may have installed its packages just before its agent started.
+        self._installed_by = max(self._began, _agents_start()) if self._is_replacement else math.inf
+        self._is_starting = True
+        self._loaded: dict[str, tuple[bytes | None, bytes | None]] = {}  # on disk, and chosen
+
+        _sources.intercept(self._choose, self._paths, self._require_unchanged)
+        _sources.pass_on_to_children()
+        if self._is_replacement:
+            self._watch_extensions()
+        for name, path in _template.imported_files().items():
+            if not (path.endswith(".py") and _sources.is_users(path) and os.path.isabs(path)):
+                self._require_unchanged(path)
+            elif _sources.source_to_run(name, path) is not None:
+                raise CodeChanged(path)
+
+    def finish_starting(self) -> None:
+        """From now on, a module that is loaded again comes from its file."""
+        self._is_starting = False
+
+    def _choose(self, name: str, path: str, on_disk: bytes | None) -> bytes | None:
+        is_reload = name in importlib._RELOADING  # type: ignore[attr-defined]
+        if path in self._loaded:
+            was_on_disk, chosen = self._loaded[path]
+            is_reload |= on_disk != was_on_disk
+            if self._is_starting or not is_reload or on_disk is None:
+                return chosen
+        chosen = self._ask_for(name, path, on_disk, is_reload and not self._is_starting)
+        self._loaded[path] = on_disk, chosen
+        return chosen
+
+    def _ask_for(self, name: str, path: str, on_disk: bytes | None, is_reload: bool) -> Any:
+        is_edited = on_disk is None or os.stat(path).st_ctime > self._began
+        if not _follows_from(name, path):
+            name = ""
+        elif not os.path.exists(self._paths.get(name, path)):  # it has moved
+            path = self._paths.get(name, path)
+        digest = None if on_disk is None else _sources.digest(on_disk)
+        who = self._host, self._position, self._is_replacement
+        load = tuple(Load(*who, name, path, digest, is_edited, is_reload))
+        if _process.own() is None:  # a forked child cannot ask
+            return on_disk
+        try:
+            answer = self._ask("choose", load, None)
+            if answer is False:
+                answer = self._ask("choose", load, on_disk)
+        except SupervisionError:  # the owner has ended, and this proc is cleaning up
+            if is_edited:
+                raise CodeChanged(path) from None
+            return on_disk
+        return on_disk if answer is True else answer
+
+    def _ask(self, method: str, *arguments: object) -> Any:
+        request = (self._code.key, method, *arguments), {}
+        ticket = self._mailbox.call(Target(self._code.keeper, "ask_about_code"), request, False)
+        ticket.wait(None)
+        succeeded, answer = ticket.outcome()
+        if not succeeded:
+            raise answer
+        return answer
+
+    def _require_unchanged(self, path: str) -> None:
+        """For installed packages and extension modules, of which there is no copy."""
+        if self._is_replacement and not path.startswith(_sources.OWN_FOLDER):
+            with contextlib.suppress(OSError):
+                if self._installed_by < os.stat(path).st_mtime < self._started:
+                    raise CodeChanged(path)
+
+    def _watch_extensions(self) -> None:
+        create = ExtensionFileLoader.create_module
+
+        def create_module(loader: ExtensionFileLoader, spec: ModuleSpec) -> Any:
+            self._require_unchanged(loader.path)
+            return create(loader, spec)
+
+        ExtensionFileLoader.create_module = create_module  # type: ignore[assignment, method-assign]
+
+
+def _follows_from(name: str, path: str) -> bool:
+    """A program that loads a file by its path may give it any name. A script's is its file's."""
+    stem = os.sep + name.replace(".", os.sep)
+    return path.endswith((f"{stem}.py", f"{stem}/__init__.py", os.sep + name))
+
+
+def _agents_start() -> float:
+    """As `time.time()` would have given it."""
+    with open(f"/proc/{os.getppid()}/stat") as file:
+        ticks = int(file.read().rpartition(")")[2].split()[19])
+    age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return time.time() - age_s

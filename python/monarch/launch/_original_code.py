@@ -1,0 +1,75 @@
+"""Makes restarted ranks run the code that the run began with, although files have been edited.
+
+It is also the program that such a rank runs: `-m` this module, the file with the original sources,
+and then what would have followed `python`.
+"""
+
+import os
+import pickle
+import runpy
+import sys
+
+from monarch import _sources
+from monarch._snapshot import Snapshot
+from monarch.launch._options import LaunchError, Options, say
+from monarch.launch._script import SOURCE_BYTES_MAX, first_folder
+
+_DIGESTS_MAX = 2000  # so that they fit in a message
+
+
+class OriginalCode:
+    def __init__(self, options: Options, scratch: str) -> None:
+        self._file = os.path.join(scratch, "original-code")
+        self._can_be_restored = options.is_python and "PYTHON_EXEC" not in os.environ
+        self._snapshot = Snapshot()
+        if options.max_restarts or options.rendezvous.nodes_max > 1:  # node 0 counts the restarts
+            self._read_files(options)
+
+    def _read_files(self, options: Options) -> None:
+        named = [] if options.is_module else [options.program]
+        if self._can_be_restored:
+            folder = first_folder(options.is_module, options.program)
+            self._snapshot = Snapshot.of([folder, *sys.path[1:]])
+        else:  # only its command says what it runs
+            named += [word for word in options.arguments if word.endswith(".py")]
+        for path in filter(os.path.isfile, map(os.path.abspath, named)):
+            if os.path.getsize(path) <= SOURCE_BYTES_MAX and (source := _sources.read(path)):
+                self._snapshot.sources[path] = source
+
+    def digests(self) -> dict[str, str]:
+        """By path, to compare with those of a node that comes later."""
+        sources = self._snapshot.sources
+        return {path: _sources.digest(sources[path])[:12] for path in list(sources)[:_DIGESTS_MAX]}
+
+    def interpreter_arguments(self) -> list[str]:
+        """What goes ahead of the ranks' script in the next round. Nothing if no file is edited."""
+        edited = self._snapshot.edited()
+        if not edited.sources:
+            return []
+        first, *others = edited.sources
+        files = f"{first} and {len(others)} more have" if others else f"{first} has"
+        if not self._can_be_restored:
+            raise LaunchError(
+                f"{files} changed since the run began, and with --no-python or PYTHON_EXEC the "
+                "ranks cannot run it as it was: start a new run"
+            )
+        say(f"{files} changed, but the ranks run the code that the run began with")
+        with open(self._file, "wb") as file:
+            pickle.dump((edited.sources, edited.paths), file)
+        return ["-m", __name__, self._file]
+
+
+def _run_rank(sources_file: str, first: str, *rest: str) -> None:
+    with open(sources_file, "rb") as file:
+        _sources.pin(*pickle.load(file))
+    is_module = first == "-m"
+    sys.argv = [*rest] if is_module else [first, *rest]
+    sys.path[0] = first_folder(is_module, first)
+    if is_module:
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    else:
+        _sources.run_script(first)
+
+
+if __name__ == "__main__":
+    _run_rank(*sys.argv[1:])
