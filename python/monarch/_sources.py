@@ -102,8 +102,7 @@ def source_to_run(name: str, path: str) -> bytes | None:
     if (source := _choose(name, path, on_disk)) is not None:
         _chosen[path] = source
     if source is None or source == on_disk:
-        if len(entry := linecache.cache.get(path, ())) == 4 and entry[1] is None:
-            del linecache.cache[path]
+        linecache.cache.pop(path, None)
         return None
     # For tracebacks, and for compilers such as Triton, which read a function's source.
     lines = importlib.util.decode_source(source).splitlines(keepends=True)

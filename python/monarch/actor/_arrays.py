@@ -17,12 +17,12 @@ def reduce(value: Any, sent: list[Sent]) -> tuple[Any, ...] | None:
     if value.flags.forc and value.dtype.kind in "biufc":
         reduced: tuple[Any, ...] = value.__reduce_ex__(5)
         if isinstance(buffer := reduced[1][0], pickle.PickleBuffer):
-            sent.append(Sent(buffer, value, is_tensor=False, is_numpys=True))
+            sent.append((buffer, value, False, True))
             return reduced
     order = "F" if value.flags.f_contiguous else "C"
     packed = value if value.flags.forc and value.flags.writeable else value.copy(order)
     buffer = pickle.PickleBuffer(packed.reshape(-1, order=order).view("u1"))
-    sent.append(Sent(buffer, value, is_tensor=False))
+    sent.append((buffer, value, False, False))
     return _rebuild, (buffer, value.dtype, value.shape, packed.strides)
 
 

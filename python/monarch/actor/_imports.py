@@ -17,7 +17,7 @@ from typing import Any
 # next actor goes ahead, and waits only if it needs the same package.
 _STALL_S = 2.0
 
-_machinery: Any = importlib._bootstrap  # type: ignore[attr-defined]
+_machinery: Any = importlib._bootstrap
 
 
 class _Thread(threading.local):

@@ -18,7 +18,28 @@ BORROW_BYTES_MIN = 64 * 1024
 _ALIGNMENT_MAX = 16
 
 
-class View(NamedTuple):
+#: A tensor or an array in a pickle, with the fields of `_Member`. Messages without overlaps may
+#: have thousands, so it is a plain tuple.
+Sent = tuple[pickle.PickleBuffer, Any, bool, bool]
+
+
+class _Member(NamedTuple):
+    buffer: pickle.PickleBuffer  # its elements, without gaps
+    value: Any
+    is_tensor: bool
+    is_numpys: bool  # NumPy rebuilds it, from nothing but a buffer
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether torch conjugates or negates its elements as it reads them."""
+        return self.is_tensor and (self.value.is_conj() or self.value.is_neg())
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return not self.is_tensor or self.value.is_cpu
+
+
+class _View(NamedTuple):
     """Where a tensor or an array lies in the sender."""
 
     address: int
@@ -28,23 +49,11 @@ class View(NamedTuple):
     unit_bytes: int  # of the strides
 
 
-class Sent(NamedTuple):
-    """A tensor or an array in a pickle."""
-
-    buffer: pickle.PickleBuffer  # its elements, without gaps
-    value: Any
-    is_tensor: bool
-    is_lazy: bool = False  # torch conjugates or negates its elements as it reads them
-    is_on_cpu: bool = True
-    is_numpys: bool = False  # NumPy rebuilds it, from nothing but a buffer
-
-    def view(self) -> View:
-        value = self.value
-        if self.is_tensor:
-            size = value.element_size()
-            return View(value.data_ptr(), size, value.shape, value.stride(), size)
-        address = value.__array_interface__["data"][0]
-        return View(address, value.itemsize, value.shape, value.strides, 1)
+def _view_fields(value: Any, is_tensor: bool) -> tuple[int, int, Any, Any, int]:
+    if is_tensor:
+        size = value.itemsize
+        return value.data_ptr(), size, value.shape, value.stride(), size
+    return value.__array_interface__["data"][0], value.itemsize, value.shape, value.strides, 1
 
 
 class Block:
@@ -91,16 +100,19 @@ class _Call:
 
 def places(sent: Sequence[Sent]) -> dict[int, object]:
     """What takes the place of the buffer of each that overlaps another, by that buffer's id."""
-    if len(sent) < 2:
+    if len(sent) < 2 or not any(
+        is_tensor or value.base is not None for _, value, is_tensor, _ in sent
+    ):
         return {}
-    views = [each.view() for each in sent]
+    views = [_view_fields(value, is_tensor) for _, value, is_tensor, _ in sent]
     found: dict[int, object] = {}
     for members, begin, end in _native.find_overlaps(views):
-        found |= _share([sent[i] for i in members], [views[i] for i in members], begin, end)
+        group = [_Member(*sent[i]) for i in members]
+        found |= _share(group, [_View(*views[i]) for i in members], begin, end)
     return found
 
 
-def _share(sent: list[Sent], views: list[View], begin: int, end: int) -> dict[int, object]:
+def _share(sent: list[_Member], views: list[_View], begin: int, end: int) -> dict[int, object]:
     is_for_torch_alone = all(each.is_tensor for each in sent)
     pairs = list(zip(sent, views, strict=True))
     kinds = {each.is_tensor for each in sent}
@@ -126,7 +138,7 @@ def _share(sent: list[Sent], views: list[View], begin: int, end: int) -> dict[in
 
 
 def _place(
-    sent: Sent, block: Any, offset_bytes: int, strides: Sequence[int] | None, elements: Any
+    sent: _Member, block: Any, offset_bytes: int, strides: Sequence[int] | None, elements: Any
 ) -> object:
     if sent.is_numpys:
         return _Call(_window, block, offset_bytes, sent.value.nbytes, elements)

@@ -60,11 +60,13 @@ class ProcCode:
             is_reload |= on_disk != was_on_disk
             if self._is_starting or not is_reload or on_disk is None:
                 return chosen
-        chosen = self._ask_for(name, path, on_disk, is_reload and not self._is_starting)
-        self._loaded[path] = on_disk, chosen
-        return chosen
+        source = self._ask_for(name, path, on_disk, is_reload and not self._is_starting)
+        self._loaded[path] = on_disk, source
+        return source
 
-    def _ask_for(self, name: str, path: str, on_disk: bytes | None, is_reload: bool) -> Any:
+    def _ask_for(
+        self, name: str, path: str, on_disk: bytes | None, is_reload: bool
+    ) -> bytes | None:
         is_edited = on_disk is None or os.stat(path).st_ctime > self._began
         if not _follows_from(name, path):
             name = ""
@@ -76,17 +78,17 @@ class ProcCode:
         if _process.own() is None:  # a forked child cannot ask
             return on_disk
         try:
-            answer = self._ask("choose", load, None)
+            answer: bytes | bool = self._ask("choose", load, None)
             if answer is False:
                 answer = self._ask("choose", load, on_disk)
         except SupervisionError:  # the owner has ended, and this proc is cleaning up
             if is_edited:
                 raise CodeChanged(path) from None
             return on_disk
-        return on_disk if answer is True else answer
+        return answer if isinstance(answer, bytes) else on_disk
 
     def _ask(self, method: str, *arguments: object) -> Any:
-        request = (self._code.key, method, *arguments), {}
+        request: Any = (self._code.key, method, *arguments), {}
         ticket = self._mailbox.call(Target(self._code.keeper, "ask_about_code"), request, False)
         ticket.wait(None)
         succeeded, answer = ticket.outcome()

@@ -24,7 +24,7 @@ def reduce(value: Any, sent: list[Sent]) -> tuple[Any, ...] | None:
     if value.layout != torch.strided or value.is_meta or value.is_quantized or value.is_nested:
         return None
     data = value.detach().cpu().resolve_conj().resolve_neg()
-    if data._is_zerotensor():  # autograd's zeros, which have no memory
+    if is_zeros := data._is_zerotensor():  # autograd's zeros, which have no memory
         data = data.clone()
     if data.numel() and not data.untyped_storage().nbytes():
         raise ValueError(
@@ -38,8 +38,8 @@ def reduce(value: Any, sent: list[Sent]) -> tuple[Any, ...] | None:
     memory: Any = (
         pickle.PickleBuffer(_native.memory_at(data.data_ptr(), size, data)) if size else b""
     )
-    if size and (value.is_cpu or value.is_cuda or value.is_xpu) and value.data_ptr():
-        sent.append(Sent(memory, value, True, value.is_conj() or value.is_neg(), value.is_cpu))
+    if size and (value.is_cpu or value.is_cuda or value.is_xpu) and not is_zeros:
+        sent.append((memory, value, True, False))
     dtype = str(data.dtype).removeprefix("torch.")
     layout = dtype, tuple(data.shape), data.stride(), value.requires_grad
     return _rebuild, (memory, *layout), vars(value) or None, None, None, _set_attributes
