@@ -55,8 +55,13 @@ class Buffers:
     def is_relayed(self, tensor: Tensor) -> bool:
         """Whether it is, or is a view of, a changing buffer that other stages have too."""
         buffers = (module._buffers[key] for module, key in self._on_several_stages)
-        return type(tensor) is Tensor and any(
-            type(each) is Tensor and torch._C._is_alias_of(each, tensor) for each in buffers
+        return (
+            type(tensor) is Tensor
+            and not tensor.is_sparse
+            and any(
+                type(each) is Tensor and each.untyped_storage() is tensor.untyped_storage()
+                for each in buffers
+            )
         )
 
     def mark(self) -> Mark:
@@ -69,7 +74,7 @@ class Buffers:
     def rewind(self, mark: Mark) -> None:
         """A backward pass that is still to come may need the present tensors, so they are replaced
         and not overwritten."""
-        present, copies = self._present(), {}
+        present, copies = self._present(), dict[int, Tensor]()
         for module, key in present.keys() - mark.buffers.keys():
             module._buffers[key] = None
         for place, (buffer, version, value) in mark.buffers.items():
@@ -147,7 +152,7 @@ class Buffers:
         dist.broadcast(first := own.clone(), group=self._group, group_src=source)
         if torch.equal(first, own):
             return
-        received = first.split([len(each) for each in pieces])
+        received = first.split_with_sizes([len(each) for each in pieces])
         values = {
             key: torch.empty_like(like).copy_(data.clone().view(like.dtype).view(like.shape))
             for (key, like), data in zip(distinct.items(), received, strict=True)

@@ -54,14 +54,14 @@ class SharedDraws(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if name_of(func) not in _DRAWS:
             return func(*args, **kwargs or {})
-        return torch.compiler.disable(self._draw)(func, args, kwargs or {})
+        return torch.compiler.disable(self._draw)(func, args, kwargs or {})  # type: ignore[no-untyped-call]
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if _site() not in self._sites:
             return func(*args, **kwargs)
         self._seed = mix_seed(self._seed, 0)
         gpus = [self._device] if self._device.type == "cuda" else []
-        with torch.random.fork_rng(gpus):  # type: ignore[no-untyped-call]
+        with torch.random.fork_rng(gpus):
             torch.default_generator.manual_seed(self._seed)
             if gpus:
                 torch.cuda.manual_seed(self._seed)

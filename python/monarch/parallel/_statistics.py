@@ -102,7 +102,7 @@ class BatchStatistics(TorchFunctionMode):
         self.on_use(BATCH_NORM)
         if self._group is None:
             return func(*args, **kwargs or {})
-        return torch.compiler.disable(self._batch_norm)(**given)
+        return torch.compiler.disable(self._batch_norm)(**given)  # type: ignore[no-untyped-call]
 
     def _batch_norm(
         self,
