@@ -18,6 +18,7 @@ from monarch.ft._options import Refusal
 from monarch.parallel._anatomy import Anatomy, dissect, has_hooks
 from monarch.parallel._blocks import (
     Place,
+    for_recomputation,
     places_of,
     recomputed,
     standing_in,
@@ -25,6 +26,7 @@ from monarch.parallel._blocks import (
     with_splits,
 )
 from monarch.parallel._blueprint import keeping_generators
+from monarch.parallel._in_place_calls import Calls, is_recomputing
 from monarch.parallel._nest import Nest
 from monarch.parallel._recipe import Recipe
 from monarch.parallel._split import Cutting, Split, Team, part_of
@@ -71,6 +73,7 @@ def split(model: _Model, device_mesh: DeviceMesh, *, sample: Any) -> _Model:
         vars(parameter).update(vars(whole))
         for module, key in homes:
             module._parameters[key] = parameter
+        whole.__class__ = _outdated(whole.__class__)
     for homes in places_of(model, "_buffers").values():
         buffer = _from_first(getattr(*homes[0]), device, shard_mesh, tensor_mesh)
         for module, key in homes:
@@ -79,8 +82,26 @@ def split(model: _Model, device_mesh: DeviceMesh, *, sample: Any) -> _Model:
     generators: Any = torch if device.type == "cpu" else torch.get_device_module(device)
     generators.set_rng_state(_from_first(generators.get_rng_state(), device, tensor_mesh).cpu())
     _dress(model, anatomy, places, cuttings, team, shard_mesh)
+    Calls(model, anatomy, shard_mesh, tensor_mesh, device).watch()
     vars(model)["_split_over"] = device_mesh.mesh.tolist()
     return model
+
+
+@functools.cache
+def _outdated(kind: type) -> Any:
+    """The class of a parameter that `split` has replaced, and that would never be trained."""
+
+    def refuse(*arguments: Any) -> None:
+        raise Refusal(
+            "this parameter is from before split, which has replaced it. Make the optimizer "
+            "afterwards, and split one module that has all users of a tied weight"
+        )
+
+    def as_before(parameter: Any, protocol: Any) -> Any:
+        return nn.Parameter, (parameter.data, parameter.requires_grad)
+
+    members = {"grad": property(refuse, refuse), "__reduce_ex__": as_before}
+    return type(kind.__name__, (kind,), members)
 
 
 def _dissect(model: nn.Module, sample: Any, device: torch.device, tensor_size: int) -> Anatomy:
@@ -98,15 +119,18 @@ def _dissect(model: nn.Module, sample: Any, device: torch.device, tensor_size: i
         sums = (each.sum() for each in Nest.of(output).leaves if each.is_floating_point())
         return sum(sums, torch.zeros((), device=device)), 1
 
-    # Some splits are unsafe only for gradients, so the rehearsal needs something to train.
-    trains = any(each.requires_grad for each in model.parameters())
-    recipe = dataclasses.replace(
-        Recipe.of(nn.Module, (sample, None), torch.optim.SGD if trains else None, loss=total),
-        build=functools.partial(_twin, model),  # which is not pickled, as that would copy it all
-    )
-    with keeping_generators(), torch.inference_mode(False):
-        anatomy = dissect(recipe, device, None, [tensor_size])
-    if reason := anatomy.obstacles.get("shard"):
+    # Some splits are unsafe only for gradients, and what is frozen now may be trained later.
+    for trains_all in (True, False):
+        trains = trains_all or any(each.requires_grad for each in model.parameters())
+        recipe = dataclasses.replace(
+            Recipe.of(nn.Module, (sample, None), torch.optim.SGD if trains else None, loss=total),
+            build=functools.partial(_twin, model, trains_all),  # a pickle would copy it all
+        )
+        with keeping_generators(), torch.inference_mode(False):
+            anatomy = dissect(recipe, device, None, [tensor_size])
+        if not (reason := anatomy.obstacles.get("shard") or anatomy.obstacles.get("tensor")):
+            break
+    else:
         raise Refusal(f"the model cannot be split: {reason}")
     for name, weight in anatomy.weights.items():
         if weight.storage == "table":
@@ -123,9 +147,12 @@ class _Cloning(TorchFunctionMode):
         )
 
 
-def _twin(model: nn.Module) -> nn.Module:
+def _twin(model: nn.Module, trains_all: bool) -> nn.Module:
     with _Cloning():
         twin = copy.deepcopy(model)
+    if trains_all:
+        for parameter in twin.train().parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
     _take_over_checkpointing(twin)
     return twin
 
@@ -172,6 +199,10 @@ def _dress(
     for block in map(model.get_submodule, anatomy.blocks):
         inside = {*block.modules()}
         own = [place for place in storages if place[0] in inside]
+        for layer, forward in for_recomputation(block, makers).items():
+            layer.forward = forward
+        for layer in {module for module, _ in own} - {block}:
+            layer.forward = _within_block(layer, own)
         block.forward = _with_locals(with_splits(block, block.forward, makers, team), own)
         if inside & checkpointed:
             block.forward = recomputed(block.forward, only_while_training=block)
@@ -184,6 +215,28 @@ def _dress(
                     del outer[place]
     model.forward = _with_locals(model.forward, [*outer])
     shard(model)
+    model._get_fsdp_state()._lazy_init()  # type: ignore[operator]  # or a block called first is root
+
+
+def _within_block(layer: nn.Module, places: list[Place]) -> Callable[..., Any]:
+    """A `forward` that a `checkpoint` inside the layer's block can call again."""
+    inside, forward = {*layer.modules()}, layer.forward
+    own = [place for place in places if place[0] in inside]
+    module, key = own[0]
+    with_locals = _with_locals(forward, own)
+
+    @functools.wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not isinstance(module._parameters[key], DTensor):
+            return forward(*args, **kwargs)
+        if not is_recomputing():
+            raise Refusal(
+                f"a {type(layer).__name__} has been called outside of its block, which gathers its "
+                "weights. Call it in the forward of the module that was split"
+            )
+        return with_locals(*args, **kwargs)
+
+    return run
 
 
 def _with_locals(forward: Callable[..., Any], places: list[Place]) -> Callable[..., Any]:
