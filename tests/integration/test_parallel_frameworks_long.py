@@ -77,7 +77,6 @@ def test_a_classifier_trains_with_a_tokenizer_and_a_plateau_schedule(our_trainer
     settings |= {"lr_scheduler_type": "reduce_lr_on_plateau"}
     settings |= {"lr_scheduler_kwargs": {"patience": 0, "threshold": 0.9}}
     stock = stock_trainer(arguments(tmp_path, **settings), **given)
-    stock.loss_is_scaled_for_ga = False  # or it would sum the means of BERT's batches
     ours = our_trainer(arguments(tmp_path, **settings), **given)
     stock.train()
     ours.train()

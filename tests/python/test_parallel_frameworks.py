@@ -1,11 +1,13 @@
 """Hugging Face's and Lightning's trainers give on a mesh what they give in one process."""
 
 import functools
+import random
 import sys
 
 import cloudpickle
 import lightning
 import models
+import numpy
 import peft
 import pytest
 import torch
@@ -16,6 +18,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from monarch.actor import Actor, endpoint, this_host
 from monarch.parallel import Strategy, split
@@ -210,13 +213,137 @@ def test_code_that_the_procs_would_not_run_is_refused_by_name(our_trainer, tmp_p
         our_trainer(args, model_init=lambda: models.GPT())
 
 
-def test_a_change_to_the_optimizer_is_not_ignored(our_trainer, tmp_path):
-    class Decay(transformers.TrainerCallback):
-        def on_step_begin(self, args, state, control, optimizer, **others):
-            optimizer.param_groups[0]["weight_decay"] = 0.5
+class At(transformers.TrainerCallback):
+    """Calls `action(step, model, optimizer)` at one event, and keeps what it gives."""
 
-    with pytest.raises(ValueError, match="only learning rates reach the procs"):
-        our_trainer(arguments(tmp_path), Strategy(data=4), callbacks=[Decay()]).train()
+    def __init__(self, event, action):
+        self.results = []
+
+        def call(args, state, control, model, optimizer, **others):
+            self.results.append(action(state.global_step, model, optimizer))
+
+        setattr(self, event, call)
+
+
+def pretrained(model, folder):
+    model.save_pretrained(folder)
+    kind = type(model)
+    return lambda: kind.from_pretrained(folder)
+
+
+def losses(trainer):
+    return [line["loss"] for line in history(trainer) if "loss" in line]
+
+
+def test_a_pretrained_model_trains_with_dropout_and_evaluates_without(our_trainer, tmp_path):
+    given = {"model_init": pretrained(llama(attention_dropout=0.5), tmp_path / "start")}
+    given |= {"train_dataset": texts(1, 0) * 15}
+    args = arguments(tmp_path, learning_rate=0, eval_strategy="steps")
+    stock, ours = stock_trainer(args, **given), our_trainer(args, Strategy(data=4), **given)
+    ours.train()
+    assert len({*losses(ours)}) == 3
+    evaluations = [line["eval_loss"] for line in history(ours) if "eval_loss" in line]
+    assert evaluations == pytest.approx([stock.evaluate()["eval_loss"]] * 3, rel=1e-5)
+
+
+class Scaled(torch.optim.Optimizer):
+    """It keeps an argument as an attribute, and changes one of its own settings."""
+
+    def __init__(self, params, lr, scale=1):
+        super().__init__(params, {"lr": lr, "weight_decay": 0, "steps": 0})
+        self.scale = scale
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["steps"] += 1
+            for each in (each for each in group["params"] if each.grad is not None):
+                change = self.scale * each.grad + group["weight_decay"] * each
+                each.sub_(change, alpha=group["lr"] / group["steps"])
+
+
+def test_what_callbacks_read_and_change_is_as_in_the_stock_trainer(our_trainer, tmp_path):
+    def edit(step, model, optimizer):
+        layer = model.model.layers[1]
+        layer.mlp.requires_grad_(step != 0)
+        layer.self_attn.scaling *= 1.5
+        layer.mlp.up_proj.weight.data[3] = 0.25
+        model.model.rotary_emb.inv_freq.mul_(0.5)
+        optimizer.param_groups[0]["weight_decay"] = step
+        model.config.note = step
+
+    def before_update(step, model, optimizer):
+        optimizer.param_groups[1]["lr"] *= 2
+        return model.lm_head.weight.norm().item(), optimizer.param_groups[0]["steps"]
+
+    outcomes = []
+    for name, make in (("stock", stock_trainer), ("ours", our_trainer)):
+        reader = At("on_pre_optimizer_step", before_update)
+        trainer = make(
+            arguments(tmp_path / name, gradient_accumulation_steps=2),
+            callbacks=[At("on_step_begin", edit), reader],
+            optimizer_cls_and_kwargs=(Scaled, {"lr": 0.1, "scale": 3}),
+        )
+        trainer.train()
+        trainer.model.config.pad_token_id = 7
+        trainer.model.generation_config = transformers.GenerationConfig(eos_token_id=[2, 9])
+        nn.init.constant_(trainer.model.model.norm.weight, 2)
+        trainer.save_model()
+        saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        outcomes.append((history(trainer), reader.results, dict(saved.state_dict())))
+    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=2e-5)
+
+
+def test_an_own_create_optimizer_trains_a_model_that_sums_its_batches(our_trainer, tmp_path):
+    class OnlyMatrices:
+        def create_optimizer(self):
+            matrices = [each for each in self.model.parameters() if each.dim() == 2]
+            self.optimizer = Scaled(matrices, self.args.learning_rate)
+            self.optimizer.scale = self.scale
+
+    def classifier():
+        config = llama(num_labels=3, pad_token_id=0).config
+        return transformers.LlamaForSequenceClassification(config)
+
+    def collate(items):
+        return pad(items) | {"labels": torch.tensor([len(e["input_ids"]) % 3 for e in items])}
+
+    trainers = []
+    for make, base in ((stock_trainer, transformers.Trainer), (our_trainer, Trainer)):
+        trainer = make(
+            arguments(tmp_path, gradient_accumulation_steps=2),
+            kind=type("Custom", (OnlyMatrices, base), {}),
+            model_init=classifier,
+            data_collator=collate,
+        )
+        trainer.scale = 20
+        trainer.train()
+        trainers.append(trainer)
+    assert_same_history(*trainers)
+    assert_same(*(each.model.state_dict() for each in trainers))
+
+
+@pytest.mark.parametrize(
+    ("cause", "edit"),
+    [
+        ("lm_head._forward_hooks", lambda model: model.lm_head.register_forward_hook(print)),
+        ("hook on lm_head.weight", lambda model: model.lm_head.weight.register_hook(print)),
+        ("model.lm_head has changed", lambda model: setattr(model, "lm_head", nn.Linear(2, 2))),
+        ("lm_head.forward has changed", lambda model: setattr(model.lm_head, "forward", print)),
+        ("proj has changed", lambda model: model.add_adapter(peft.LoraConfig(r=2))),
+    ],
+)
+def test_an_edit_that_the_procs_cannot_follow_is_refused(our_trainer, tmp_path, cause, edit):
+    callback = At("on_train_begin", lambda step, model, optimizer: edit(model))
+    with pytest.raises(ValueError, match=cause):
+        our_trainer(arguments(tmp_path), callbacks=[callback]).train()
+
+
+def test_an_edit_that_train_would_drop_is_refused(our_trainer, tmp_path):
+    trainer = our_trainer(arguments(tmp_path))
+    trainer.model.generation_config.eos_token_id = [2, 9]
+    with pytest.raises(ValueError, match=r"generation_config\.eos_token_id has been changed"):
+        trainer.train()
 
 
 # Lightning, and loops that run on every rank
@@ -387,6 +514,125 @@ def test_tensor_ranks_drop_out_the_same(on_ranks):
     first, second, third, fourth = on_ranks(run)
     assert torch.equal(first, second) and torch.equal(third, fourth)
     assert not torch.equal(first, third)
+
+
+class Checkpointed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(8), nn.Linear(8, 16), nn.Linear(16, 8)
+
+    def forward(self, x):
+        def branch(x):
+            return self.down(self.up(self.norm(x)).relu())
+
+        return x + checkpoint(branch, x, use_reentrant=False)
+
+
+def stack():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 8), Checkpointed(), Checkpointed(), Checkpointed())
+
+
+def test_a_loop_may_call_blocks_that_checkpoint_inside_themselves(on_ranks):
+    def run(is_split):
+        model, x = stack(), torch.arange(16.0).view(2, 8).sin()
+        if is_split:
+            split(model, grid(), sample=x)
+        model(model[0](x)).square().mean().backward()
+        return {name: whole(each.grad) for name, each in model.named_parameters()}
+
+    for gradients in on_ranks(run, True):
+        assert_same(gradients, run(False))
+
+
+def test_shards_share_batch_statistics_buffers_and_layerdrop(on_ranks):
+    class Remembering(nn.Linear):
+        def __init__(self):
+            super().__init__(8, 8)
+            self.register_buffer("first", torch.zeros(8))
+
+        def forward(self, x):
+            self.first.copy_(x[0].detach())
+            return super().forward(x)
+
+    class Dropping(nn.Sequential):
+        def forward(self, x):
+            for layer in self:
+                x = x if torch.rand([]) < 0.5 else layer(x)
+            return x
+
+    def train(is_split):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), Remembering())
+        x = torch.randn(6, 8)
+        if is_split:
+            split(model, mesh := grid(), sample=x)
+            x = x.chunk(2)[mesh.get_local_rank("shard")]
+        model(x).sin().mean().backward()
+        gradients = {name: whole(each.grad) for name, each in model.named_parameters()}
+        return gradients | dict(model.named_buffers())
+
+    def drop():
+        model, x = Dropping(*stack()), torch.ones(2, 8)
+        torch.manual_seed(grid().get_rank())
+        split(model, grid(), sample=x)
+        return torch.stack([model(x).detach() for _ in range(6)])
+
+    for each in on_ranks(train, True):
+        assert_same(each, train(False))
+    first, *others = on_ranks(drop)
+    assert len(first.unique(dim=0)) > 1
+    assert all(torch.equal(each, first) for each in others)
+
+
+def test_tensor_ranks_draw_the_same_after_their_generators_have_parted(on_ranks):
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            return F.dropout(super().forward(x)) + random.random() + numpy.random.rand()
+
+    def run():
+        mesh, x = grid(), torch.ones(2, 8)
+        model = split(Noisy(8, 8), mesh, sample=x)
+        transformers.set_seed(mesh.get_rank())
+        return model(x).detach()
+
+    first, second, third, fourth = on_ranks(run)
+    assert torch.equal(first, second) and torch.equal(third, fourth)
+    assert not torch.equal(first, third)
+
+
+def test_a_loop_that_would_train_wrongly_is_refused_on_all_ranks(on_ranks):
+    class Skipping(nn.Sequential):
+        skipped = None
+
+        def forward(self, x):
+            for number, layer in enumerate(self):
+                x = x if number == self.skipped else layer(x)
+            return x
+
+    def run():
+        mesh, x, reasons = grid(), torch.ones(2, 8), []
+        model, is_odd = Skipping(*stack()), mesh.get_rank() == 3
+        early = torch.optim.SGD(model.parameters())
+        split(model, mesh, sample=x)
+
+        def skip():
+            model.skipped = 1 + mesh.get_local_rank("shard")
+            model(x)
+
+        mistakes = [early.step, lambda: model(x + is_odd), lambda: model[1].up(x)]
+        mistakes += [lambda: F.mse_loss(model(x), x + is_odd).backward(), skip]
+        for mistake in mistakes:
+            with pytest.raises(ValueError) as refusal:
+                mistake()
+            reasons.append(str(refusal.value))
+        return reasons
+
+    causes = ["from before split", "different inputs", "outside of its block"]
+    causes += ["different losses", "different blocks"]
+    for reasons in on_ranks(run):
+        for cause, reason in zip(causes, reasons, strict=True):
+            assert cause in reason
 
 
 def test_split_refuses_what_it_cannot_split(on_ranks):

@@ -1,47 +1,43 @@
 """Hugging Face's `Trainer`, with its loop in this process and its model on a mesh.
 
-The stock loop runs over a model on the meta device. That model's optimizer has no gradients, so it
-only carries the groups and the schedule's rates, which the procs' optimizers follow.
+The stock loop runs over a `RemoteModel` and a `RemoteOptimizer`. `training_step` only collects an
+update's batches, and the optimizer's `step` has the procs compute their gradients and the update.
+So callbacks come in their stock order, and what they change reaches the procs before it counts.
 """
 
-import dataclasses
-import inspect
+import contextlib
+import copy
+import functools
+import math
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.trainer_utils import align_special_tokens, number_of_arguments
+from transformers.trainer_optimizer import is_optimizer_factory
+from transformers.trainer_utils import number_of_arguments
 
-from monarch.actor import HostMesh, ProcMesh
+from monarch.actor import HostMesh, ProcMesh, _pickling
 from monarch.ft._options import Refusal
-from monarch.parallel._blocks import places_of
+from monarch.parallel import _remote_optimizer as optimizers
 from monarch.parallel._blueprint import Blueprint, keeping_generators
-from monarch.parallel._nest import Nest
-from monarch.parallel._plan import Plan
-from monarch.parallel._strategy import Strategy
+from monarch.parallel._engine import Engine
+from monarch.parallel._nest import Batch, Nest
+from monarch.parallel._remote_model import RETIRED, RemoteModel
+from monarch.parallel._remote_step import Step
 from monarch.parallel._trainer import Trainer as Parallel
-from monarch.parallel._trainer import Wish, _wish, parallelize
+from monarch.parallel._trainer import Wish, parallelize
+from monarch.parallel._training_arguments import refuse_arguments, refuse_overrides, strategy_for
 
 __all__ = ["Trainer"]
 
 #: In a checkpoint's folder, in the place of optimizer.pt and scheduler.pt.
 _STATE, _SCHEDULE = "monarch", "monarch_schedule.pt"
-
-_OPTIMIZERS = "adamw_torch", "adamw_torch_fused", "adafactor", "adagrad", "rmsprop", "sgd"
-_OWN_LOSS = "the procs compute the model's own loss"
-_REFUSED_ARGUMENTS = {
-    "deepspeed fsdp parallelism_config": "strategy says how the model is split",
-    "fp16 fp16_full_eval bf16_full_eval": "the only mixed precision is bf16",
-    "label_smoothing_factor": _OWN_LOSS,
-    "auto_find_batch_size": "the plan chooses micro-batches that fit",
-    "debug full_determinism neftune_noise_alpha tf32 torch_compile_mode use_liger_kernel": (
-        "it would not reach the procs. Set it up in model_init"
-    ),
-}
+_OWN_OPTIONS = {"optimizer", "scheduler", "loss", "clip", "seed", "data"}
 
 
 class Trainer(transformers.Trainer):
@@ -61,43 +57,58 @@ class Trainer(transformers.Trainer):
         args = args or transformers.TrainingArguments("tmp_trainer")
         if stock.get("model") is not None or model_init is None:
             raise Refusal("give model_init in the place of model, so that no process holds it all")
-        if stock.get("compute_loss_func"):
-            raise Refusal(f"compute_loss_func cannot be used: {_OWN_LOSS}")
-        _refuse_overrides(type(self))
-        _refuse_arguments(args)
-        self._procs, self._strategy = procs, _strategy_for(args, strategy)
-        self._options = dict(options or {})
-        if taken := self._options.keys() & {
-            "optimizer",
-            "scheduler",
-            "loss",
-            "clip",
-            "seed",
-            "data",
-        }:
+        self.args, self.compute_loss_func = args, stock.get("compute_loss_func")
+        self._procs, self._wish, self._options = procs, strategy, dict(options or {})
+        self._refuse_settings()
+        if taken := self._options.keys() & _OWN_OPTIONS:
             raise Refusal(f"options cannot have {min(taken)}, which is up to the Trainer")
-        self._parallel: Parallel | None = None
-        self._batches: list[dict[str, Any]] = []
+        self._running: Parallel | None = None
+        self._remote: RemoteModel = None  # type: ignore[assignment]
+        #: From `train` on: the optimizer, what makes the procs', and a checkpoint for them to load.
+        self._optimizer: optimizers.RemoteOptimizer | None = None
+        self._make_optimizer: optimizers.Maker | None = None
+        self._idle: list[str] = []
+        self._checkpoint: str | None = None
+        self._batches: list[Batch] = []
+        self._was_interrupted = False
         args._n_gpu = min(args.n_gpu, 1)  # or this host's GPUs would multiply the batch
         super().__init__(model_init=model_init, args=args, **stock)  # type: ignore[arg-type]
         self.accelerator.device_placement = False
+        self._own_edits = self._remote.edits()
 
     @property
     def parallel(self) -> Parallel:
         """What has the weights: for `plan`, `generate`, `state_dict` and `switch`."""
-        if self._parallel is None:
-            has_data = self.train_dataset is not None
-            return self._start(self.get_train_dataloader if has_data else self.get_eval_dataloader)
-        return self._parallel
+        return _Handle(self._started(), self._send_edits, self._remote.tensors.outdate)
 
     def close(self) -> None:
         """Frees the procs' memory. The procs live on."""
-        if self._parallel is not None:
-            self._parallel.close()
+        if self._running is not None:
+            self._running.close()
+
+    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
+        raise Refusal("hyperparameter_search cannot be used: make a Trainer for each trial")
+
+    def _refuse_settings(self) -> None:
+        refuse_overrides(self, Trainer)
+        refuse_arguments(self.args)
+        strategy_for(self.args, self._wish)
+
+    # The model
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
+        """At the start, and at each `train`, as in the stock one."""
+        self._refuse_settings()
+        init: Any = self.model_init
+        build = functools.partial(init, *[trial] * number_of_arguments(init))  # type: ignore[no-untyped-call]
+        pickled = _pickling.dumps(build)
         with keeping_generators():
-            model: Any = Blueprint(self._builder(), self.args.seed).model
+            model: Any = Blueprint(build, self.args.seed).model
+            other = self._remote.model if self._remote else Blueprint(build, self.args.seed).model
+        if {*model.modules()} & {*other.modules()} and {*model.parameters()} & {
+            *other.parameters()
+        }:
+            raise Refusal("model_init must make a new model each time, with its own parameters")
         if not hasattr(model, "save_pretrained"):
             raise Refusal(
                 f"model_init must give a Hugging Face or PEFT model, not a {type(model).__name__}. "
@@ -105,127 +116,245 @@ class Trainer(transformers.Trainer):
             )
         if any(getattr(each, "gradient_checkpointing", False) for each in model.modules()):
             raise Refusal("turn on activation_checkpointing in args, and not in model_init")
-        # A blueprint's tensors would give their first values to whoever asked, even after training.
-        for kind in ("_parameters", "_buffers"):
-            for places in places_of(model, kind).values():
-                old = getattr(*places[0])
-                new = torch.empty(old.shape, dtype=old.dtype, device="meta")
-                new = nn.Parameter(new, old.requires_grad) if kind == "_parameters" else new
-                for module, key in places:
-                    getattr(module, kind)[key] = new
-        model.save_pretrained = self._save_pretrained
+        if self.args.activation_checkpointing:  # the plan does that
+            model.activation_checkpointing_enable = _do_nothing
+        model.save_pretrained = _Saving(model, self._save_pretrained)
+        remote = RemoteModel(model, pickled, self._on_ranks)
+        if self._remote:
+            if not self._was_interrupted:
+                self._refuse_lost_edits(remote)
+            self._remote.retire()
+            self.close()
+        self._remote, self._running, self._optimizer = remote, None, None
         return model  # type: ignore[no-any-return]
 
-    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
-        raise Refusal("hyperparameter_search cannot be used: make a Trainer for each trial")
-
-    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        """The batches of one update go together, with the last."""
-        self._batches.append(dict(inputs))
-        loss = 0.0
-        if self.accelerator.sync_gradients:
-            if self._settings() != self._first_settings:
+    def _refuse_lost_edits(self, new: RemoteModel) -> None:
+        """The edits to a model that has been trained have had their effect, once they were sent."""
+        self._require_own_model()
+        edits = self._remote.edits() | ({} if self._optimizer else self._remote.history)
+        for name, subject in edits.items():
+            if not (name in self._own_edits or _is_mode(name) or new.has(subject)):
                 raise Refusal(
-                    "the optimizer's settings or the frozen parameters have changed in training, "
-                    "but only learning rates reach the procs"
+                    f"{name} has been changed, but train() makes a new model with model_init, as "
+                    "the stock one does. Change it there, or in a callback's on_train_begin"
                 )
-            batches, self._batches = self._batches, []
-            rates = self.parallel.set_lr([group["lr"] for group in self._groups()])
-            step = self.parallel.step_many(batches)
-            _, loss = rates.get(), step.get()
-        return torch.tensor(loss, device=self.args.device)
 
-    def prediction_step(
-        self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
-    ) -> Any:
-        if self._parallel is None:
-            self._start(lambda: [inputs])
-        labels = [inputs.get(name) for name in self.label_names]
-        if prediction_loss_only and labels and all(each is not None for each in labels):
-            return torch.tensor(self.parallel.evaluate(dict(inputs)).get()), None, None  # no logits
-        return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+    def _require_own_model(self) -> None:
+        if self.model is not self._remote.model:
+            raise Refusal(
+                "trainer.model has been replaced, but the procs run what model_init gives"
+            )
 
-    def _builder(self, tokenizer: Any = None) -> Callable[[], nn.Module]:
-        """It is pickled, so it must not refer to the trainer."""
-        init: Any = self.model_init
-        trial = [None] * number_of_arguments(init)  # type: ignore[no-untyped-call]
-        aligns = isinstance(
-            tokenizer, transformers.PreTrainedTokenizerBase | transformers.ProcessorMixin
-        )
-        tokenizer = tokenizer if aligns else None
-
-        def build() -> Any:
-            model = init(*trial)
-            if aligns:
-                align_special_tokens(model, tokenizer)  # type: ignore[no-untyped-call]
-            return model
-
-        return build
-
-    def _start(self, loader: Callable[[], Any], tokenizer: Any = None, **training: Any) -> Parallel:
-        self.close()
-        device = "cpu" if self.args.use_cpu else "auto"
-        options: dict[str, Any] = {"device": device, **self._options, **training}
-        if "sample" not in options:
-            with keeping_generators():
-                options["sample"] = next(iter(loader()))
-        options["sample"] = dict(options["sample"])
-        self._parallel = parallelize(
-            self._builder(tokenizer),
-            self._procs,
-            strategy=self._strategy,
-            seed=self.args.seed,
-            **options,
-        )
-        return self._parallel
-
-    def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: Any) -> Any:
-        prepared = super()._prepare_for_training(max_steps, loader, checkpoint)  # type: ignore[no-untyped-call]
-        self._batches, self._first_settings = [], self._settings()
-        self._start(
-            self.get_train_dataloader,
-            self.processing_class,
-            optimizer=_optimizer_like(self.optimizer.optimizer, self.model),  # type: ignore[union-attr]
-            # The norm is logged even if it is not limited.
-            clip=self.args.max_grad_norm if self.args.max_grad_norm > 0 else sys.float_info.max,
-        )
-        if checkpoint is not None:
-            self.parallel.load(Path(checkpoint, _STATE)).get()
-        return prepared
-
-    def _groups(self) -> list[dict[str, Any]]:
-        assert self.optimizer
-        return self.optimizer.param_groups
-
-    def _settings(self) -> list[dict[str, Any]]:
-        return [
-            group | {"lr": None, "params": [each.requires_grad for each in group["params"]]}
-            for group in self._groups()
-        ]
+    def _send_edits(self) -> None:
+        self._require_own_model()
+        if not self._batches:
+            self._remote.send()
+        elif edits := [name for name in self._remote.edits() if not _is_mode(name)]:
+            raise Refusal(
+                f"{min(edits)} has changed in the middle of an update, whose batches the procs "
+                "take together. Change it in on_step_begin or on_step_end"
+            )
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         pass
 
+    def _prepare_input(self, data: Any) -> Any:
+        return data
+
     def _wrap_model(self, model: Any, training: bool = True, dataloader: Any = None) -> nn.Module:
-        return _Remote(lambda inputs: self.parallel.forward(inputs).get())
+        return _Wrapped(self._remote, self._forward)
+
+    # The procs
+
+    def _started(self, sample: Mapping[str, Any] | None = None) -> Parallel:
+        """They start when they are first needed, which is usually with a batch at hand."""
+        if self._running is None:
+            self._running = self._start(sample)
+        return self._running
+
+    def _start(self, sample: Mapping[str, Any] | None) -> Parallel:
+        self._refuse_settings()
+        options = {"device": "cpu" if self.args.use_cpu else "auto", **self._options}
+        options["sample"] = dict(options.get("sample") or sample or self._first_batch())
+        options |= {"strategy": strategy_for(self.args, self._wish), "seed": self.args.seed}
+        start = functools.partial(parallelize, self._remote.builder(), self._procs, **options)
+        if not (self._optimizer and self._make_optimizer):
+            return start()
+
+        def for_training(idle: list[str]) -> Parallel:
+            assert self._make_optimizer
+            running = start(optimizer=optimizers.for_procs(self._make_optimizer, idle), clip=clip)
+            try:
+                if self._checkpoint is not None:
+                    running.load(Path(self._checkpoint, _STATE)).get()
+            except BaseException:
+                running.close()
+                raise
+            return running
+
+        self._first_clip = clip = self._clip()
+        try:
+            return for_training(self._idle)
+        except Refusal:
+            if not (self._idle and self._checkpoint):
+                raise
+            return for_training([])  # the checkpoint is of a run that had no gradients for those
+
+    def _first_batch(self) -> Mapping[str, Any]:
+        """From a copy of a stream, which may give each sample only once."""
+        trains = self.train_dataset is not None
+        data: Any = self.train_dataset if trains else self.eval_dataset
+        data = next(iter(data.values())) if isinstance(data, dict) else data
+        if isinstance(data, torch.utils.data.IterableDataset):
+            try:
+                data = copy.deepcopy(data)
+            except TypeError as error:
+                raise Refusal(
+                    f"the procs start with a batch, but the data cannot be copied ({error}). "
+                    'Give options={"sample": batch}'
+                ) from None
+        with keeping_generators(), mock.patch.object(self, "train_dataset", data):
+            loader = self.get_train_dataloader() if trains else self.get_test_dataloader(data)
+            batch = next(iter(loader))
+        if self.accelerator.gradient_state.active_dataloader is loader:
+            loader.end()  # or an evaluation would take it for its own
+        return self._prepare_inputs(batch)
+
+    def _on_ranks(self, function: Callable[[Engine], Any]) -> list[Any]:
+        return self._started()._command("apply", function, finish=list).get()  # type: ignore[no-any-return]
+
+    # Training
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self._drop_batches()
+
+    def _drop_batches(self) -> None:
+        self._batches, self._remote.tensors.have_gradients = [], False
+
+    def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: Any) -> Any:
+        create = functools.partial(self._create_optimizers, self.create_optimizer)
+        self._checkpoint, self._own_edits, self._was_interrupted = checkpoint, {}, True
+        with mock.patch.object(self, "create_optimizer", create):
+            return super()._prepare_for_training(max_steps, loader, checkpoint)  # type: ignore[no-untyped-call]
+
+    def _create_optimizers(self, create: Any) -> None:
+        """Makes the one here, and what makes the procs' in the same way."""
+        model: Any = self.model
+        with self._remote.tensors.without_values():
+            kind = None
+            if getattr(create, "__func__", None) is transformers.Trainer.create_optimizer:
+                given = self.optimizer_cls_and_kwargs
+                kind, _ = given or self.get_optimizer_cls_and_kwargs(self.args, model)
+            if kind and not is_optimizer_factory(kind):
+                self._make_optimizer = optimizers.record_construction(kind, create)
+            else:
+                self._make_optimizer = optimizers.record_method(self, create)
+        assert self.optimizer
+        self._remote.keep_frozen()
+        groups = self.optimizer.param_groups
+        members = {each for group in groups for each in group["params"]}
+        parameters = model.named_parameters()
+        self._idle = [n for n, each in parameters if each.requires_grad and each not in members]
+        self._optimizer = optimizers.RemoteOptimizer(self.optimizer, self._update)
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        """The loss is added in `_update`."""
+        model.train()
+        inputs = self._prepare_inputs(inputs)
+        self._started(inputs)
+        self._send_edits()
+        is_scaled = self.loss_is_scaled_for_ga
+        if is_scaled is None:
+            is_scaled = self.model_accepts_loss_kwargs and num_items_in_batch is not None
+        batch = Batch.of(self._with_count(inputs, num_items_in_batch), None)
+        batch.weight = 1 if is_scaled else 1 / self.current_gradient_accumulation_steps
+        self._batches.append(batch)
+        self._remote.tensors.have_gradients = True
+        return torch.zeros((), device=self.args.device)
+
+    def _with_count(self, inputs: Mapping[str, Any], count: Any) -> dict[str, Any]:
+        takes_count = self.model_accepts_loss_kwargs and count is not None
+        return {**inputs, "num_items_in_batch": float(count)} if takes_count else {**inputs}
+
+    def _clip(self) -> float:
+        """The norm is logged even if it is not limited."""
+        return self.args.max_grad_norm if self.args.max_grad_norm > 0 else sys.float_info.max
 
     def _clip_grad_norm(self, model: Any) -> None:
         pass
 
-    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> float | None:
-        return self.parallel.stats().get().gradient_norm
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Tensor:
+        """`_update` gives it its value, before it is logged."""
+        self._norm = torch.tensor(math.nan, dtype=torch.float64, device="cpu")
+        return self._norm
 
-    def _save_pretrained(
-        self, save_directory: Any, state_dict: None = None, **options: Any
-    ) -> None:
-        if state_dict is not None:
-            raise Refusal("save_pretrained takes no state_dict here: it saves what the procs have")
-        self.parallel.save_pretrained(save_directory, **options).get()
+    def _update(self) -> None:
+        assert self._optimizer and self._running
+        if not self._batches:
+            return  # without gradients, a step changes nothing
+        self._refuse_settings()
+        self._send_edits()
+        step = Step(self._batches, self._clip(), self._remote.frozen(), self._optimizer.edits())
+        if self._options.get("replicas") and (step.frozen or step.clip != self._first_clip):
+            raise Refusal(
+                "with replicas, frozen weights and max_grad_norm cannot change in training"
+            )
+        self._batches = []
+        result = step.run(self._running)
+        self._optimizer.adopt(result.groups)
+        self._remote.receive(result.changes)
+        self._norm.fill_(result.gradient_norm)
+        if math.isfinite(result.loss) or not self.args.logging_nan_inf_filter:
+            self._tr_loss += result.loss
+            return
+        for _ in step.batches:
+            unlogged = self.state.global_step - self._globalstep_last_logged
+            self._tr_loss += self._tr_loss / (1 + unlogged)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._started()  # even if no step was left
+        self._drop_batches()
+        result = super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._send_edits()
+        self._was_interrupted = False
+        return result
+
+    # Evaluation
+
+    def prediction_step(
+        self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> Any:
+        labels = [inputs.get(name) for name in self.label_names]
+        if not (prediction_loss_only and labels and all(each is not None for each in labels)):
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        inputs = self._prepare_inputs(inputs)
+        count = self._get_num_items_in_batch([inputs], self.args.device)
+        loss = self._for_inference(inputs).evaluate(self._with_count(inputs, count))
+        return torch.tensor(loss.get()), None, None  # and no logits come here
+
+    def _forward(self, num_items_in_batch: Any = None, **inputs: Any) -> Any:
+        call = self._for_inference(inputs).forward(self._with_count(inputs, num_items_in_batch))
+        result = Nest.of(call.get())  # whose tensors go on to NumPy, which has no bfloat16
+        return result.map(lambda t: t.float() if t.dtype is torch.bfloat16 else t).open()
+
+    def _for_inference(self, inputs: Mapping[str, Any]) -> Parallel:
+        self._started(None if self._optimizer else inputs)
+        return self.parallel
+
+    # Files
+
+    def _save_pretrained(self, model: Any, folder: Any, options: dict[str, Any]) -> None:
+        if model is not self._remote.model:
+            raise Refusal(RETIRED)
+        self.parallel.save_pretrained(folder, **options).get()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        assert self.optimizer and self.lr_scheduler
+        assert self._optimizer and self.lr_scheduler
         self.parallel.save(Path(output_dir, _STATE)).get()
-        states = self.optimizer.state_dict(), self.lr_scheduler.state_dict()
+        states = self._optimizer.state_dict(), self.lr_scheduler.state_dict()
         torch.save(states, Path(output_dir, _SCHEDULE))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -237,9 +366,10 @@ class Trainer(transformers.Trainer):
             )
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        assert self.optimizer and self.lr_scheduler and checkpoint
-        groups, schedule = torch.load(Path(checkpoint, _SCHEDULE), weights_only=True)
-        self.optimizer.load_state_dict(groups)
+        assert self._optimizer and self.lr_scheduler and checkpoint
+        optimizer, schedule = torch.load(Path(checkpoint, _SCHEDULE), weights_only=True)
+        self._optimizer.adopt(optimizer["param_groups"])
+        self._optimizer.forget()
         self.lr_scheduler.load_state_dict(schedule)
 
     def _load_best_model(self) -> None:
@@ -247,76 +377,64 @@ class Trainer(transformers.Trainer):
         self.parallel.load(Path(self.state.best_model_checkpoint, _STATE)).get()
 
 
-class _Remote(nn.Module):
-    """What the stock evaluation calls."""
+class _Handle(Parallel):
+    """The same trainer, which keeps `trainer.model` and the procs' model alike around each call."""
 
-    def __init__(self, call: Callable[[dict[str, Any]], Any]) -> None:
+    __slots__ = "_after", "_before", "_plain"
+
+    def __init__(self, plain: Parallel, before: Callable[[], None], after: Callable[[], None]):
+        self.__dict__ = plain.__dict__
+        self._plain, self._before, self._after = plain, before, after
+
+    def _ask(self, *call: Any, **options: Any) -> Any:
+        # What has been trained can still be rescued after an edit that is refused.
+        method = call[1] if call[0] == "command" else call[0]
+        with contextlib.suppress(*[Refusal] * (method in ("plan", "stats", "save", "state_dict"))):
+            self._before()
+        future = super()._ask(*call, **options)
+        self._after()
+        return future
+
+    def __reduce__(self) -> Any:
+        return copy.copy, (self._plain,)
+
+
+class _Wrapped(nn.Module):
+    """What the stock loops call."""
+
+    def __init__(self, remote: RemoteModel, forward: Callable[..., Any]) -> None:
         super().__init__()
-        self._call = call
+        self.module, self._tensors, self.forward = remote.model, remote.tensors, forward
 
-    def forward(self, num_items_in_batch: Any = None, **inputs: Any) -> Any:
-        """The procs count the tokens themselves, for each part of the batch."""
-        result = Nest.of(self._call(inputs))  # whose tensors go on to NumPy, which has no bfloat16
-        return result.map(lambda t: t.float() if t.dtype is torch.bfloat16 else t).open()
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._tensors.have_gradients = False
 
-
-def _optimizer_like(pattern: Any, model: Any) -> Callable[[Any], Any]:
-    kind, names = type(pattern), {each: name for name, each in model.named_parameters()}
-    if hasattr(pattern, "eval"):
-        raise Refusal(f"{kind.__name__} cannot be used: it has other weights for evaluation")
-    accepted = inspect.signature(kind).parameters
-    defaults = {key: value for key, value in pattern.defaults.items() if key in accepted}
-    groups = [
-        each | {"params": [names[p] for p in each["params"]]} for each in pattern.param_groups
-    ]
-
-    def make(parameters: Any) -> Any:
-        named = dict(parameters.items())
-        return kind(
-            [g | {"params": [named[name] for name in g["params"]]} for g in groups], **defaults
-        )
-
-    return make
+    def __getattr__(self, name: str) -> Any:
+        module = self._modules["module"]
+        return module if name == "module" else getattr(module, name)
 
 
-def _strategy_for(args: transformers.TrainingArguments, given: Wish) -> Wish:
-    wish = _wish(given)
-    wanted: dict[str, tuple[Any, str, Any]] = {
-        "bf16": (args.mixed_precision == "bf16", "precision", "bfloat16"),
-        "activation_checkpointing": (args.activation_checkpointing, "recompute", True),
-        "torch_compile": (args.torch_compile, "compile", True),
-    }
-    for name, (is_on, field, value) in wanted.items():
-        if is_on and isinstance(wish, Strategy):
-            if field == "recompute" and wish.recompute is False:
-                raise Refusal(f"{name} is on, but the strategy has recompute=False")
-            wish = dataclasses.replace(wish, **{field: value})
-        elif is_on and isinstance(wish, Plan) and getattr(wish.strategy, field) != value:
-            raise Refusal(f"{name} is on, but the plan was not made with {field}={value!r}")
-    return wish
+class _Saving:
+    """The model's `save_pretrained`. A copy of the model has weights, and its class's method."""
+
+    def __init__(self, model: Any, save: Callable[[Any, Any, dict[str, Any]], None]) -> None:
+        self._model, self._save = model, save
+
+    def __call__(self, save_directory: Any, state_dict: Any = None, **options: Any) -> None:
+        model = self._model
+        if state_dict is None:
+            self._save(model, save_directory, options)
+        else:
+            type(model).save_pretrained(model, save_directory, state_dict=state_dict, **options)
+
+    def __reduce__(self) -> Any:
+        return functools.partial, (type(self._model).save_pretrained, self._model)
 
 
-def _refuse_overrides(kind: type) -> None:
-    for each in {*kind.__mro__} - {Trainer, transformers.Trainer}:
-        for name in vars(each).keys() & {"compute_loss", "training_step"}:
-            raise Refusal(f"{each.__name__}.{name} would never train the model: {_OWN_LOSS}")
+def _is_mode(name: str) -> bool:
+    """The loops set it before each batch."""
+    return name.endswith(".training")
 
 
-def _refuse_arguments(args: transformers.TrainingArguments) -> None:
-    for names, reason in _REFUSED_ARGUMENTS.items():
-        for name in names.split():
-            if getattr(args, name):
-                raise Refusal(f"{name} cannot be used: {reason}")
-    if args.optim not in _OPTIMIZERS:
-        raise Refusal(
-            f"optim must be one of {', '.join(_OPTIMIZERS)}. Give any other of torch's kind as "
-            "optimizer_cls_and_kwargs"
-        )
-    if args.torch_compile_backend not in (None, "inductor"):
-        raise Refusal("torch_compile_backend must be inductor: compile for any other in model_init")
-    if {*(args.activation_checkpointing_kwargs or ())} - {"use_reentrant"}:
-        raise Refusal("activation_checkpointing_kwargs cannot be used: whole blocks are recomputed")
-    if args.save_only_model and args.load_best_model_at_end:
-        raise Refusal("load_best_model_at_end needs whole checkpoints, and so no save_only_model")
-    if args.world_size > 1:
-        raise Refusal("this Trainer runs in one process, not under torchrun: procs are its ranks")
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
