@@ -39,7 +39,7 @@ def subclass(iterate, **options):
         def __iter__(self):
             return iterate(self, (rows for (rows,) in super().__iter__()))
 
-    return Own(ROWS, 4, **options)
+    return Own(TensorDataset(ROWS.tensors[0].clone()), 4, **options)
 
 
 def scales(loader, source):
@@ -83,6 +83,11 @@ def test_a_subclass_draws_numbers_that_depend_only_on_the_seed_and_the_position(
     assert batches(loader, 5, first=7) == drawn[7:]
 
 
+def shuffles(loader, source):
+    loader.dataset.tensors[0].copy_(torch.randperm(40))
+    return source
+
+
 def counts_epochs(loader, source):
     loader.epoch += 1
     return (rows * (loader.epoch > 50) for rows in source)
@@ -100,6 +105,7 @@ def counts_epochs(loader, source):
         lambda _, source: itertools.cycle(source),
         lambda loader, _: iter(loader.dataset[:4]),
         counts_epochs,
+        shuffles,
     ],
     ids=[
         "drops",
@@ -111,11 +117,22 @@ def counts_epochs(loader, source):
         "repeats",
         "bypasses",
         "counts",
+        "shuffles",
     ],
 )
 def test_a_subclass_that_does_more_than_prepare_each_batch_is_refused_at_once(iterate):
     with pytest.raises(ValueError, match="the __iter__ of Own"):
         batches(subclass(iterate), 1, first=1)
+
+
+def test_a_subclass_that_swaps_its_collate_fn_is_refused():
+    class Swapping(DataLoader):
+        def __iter__(self):
+            self.collate_fn = list
+            return super().__iter__()
+
+    with pytest.raises(ValueError, match="replaces its collate_fn"):
+        batches(Swapping(ROWS), 1)
 
 
 def test_wrappers_and_samplers_are_refused():

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import cloudpickle
@@ -60,6 +61,19 @@ def test_a_seed_in_the_script_counts_as_it_would_in_one_process():
     first, second = drawn(drawing(3)), drawn(drawing(3))
     torch.manual_seed(1)
     assert drawn(drawing(3)) == first != second
+
+
+def test_replica_0_s_seed_counts_although_it_is_the_last_to_start(tmp_path):
+    def seed_of(replica):
+        if replica.index == 1:
+            (tmp_path / "started").touch()
+            return 6
+        while not (tmp_path / "started").exists():
+            time.sleep(0.01)
+        time.sleep(0.2)  # for the other to be ready. Too short a time cannot fail the test
+        return 5
+
+    assert order(drawn(drawing(3, seed_of), 2)) == shuffled(0, 12, SIZE, 5)
 
 
 def test_an_unseeded_split_is_the_same_in_all_replicas_and_after_a_checkpoint(tmp_path):

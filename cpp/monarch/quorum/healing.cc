@@ -12,6 +12,11 @@ constexpr std::uint32_t kCommitsWithoutGainMax = 4;
 void Coordinator::load() {
   const auto loaders = in_phase(Phase::loading);
   if (loaders.empty()) {
+    // The first step waits for replica 0 anyway. With its weights and its seed, a script that seeds
+    // each replica in another way gives the same run every time.
+    const auto starting = in_phase(Phase::starting);
+    if (gathering_ && slots_[0].failures == 0 && !starting.empty() && starting[0]->index == 0)
+      return;
     const auto ready = in_phase(Phase::ready);
     const auto able = std::ranges::find_if(ready, [](Replica* r) { return !r->any(&Rank::left); });
     if (able == ready.end() || attempt_) return;

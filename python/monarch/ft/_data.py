@@ -12,6 +12,7 @@ from torch.utils import data
 from monarch._native import Batching, mix_seed, shuffled
 from monarch.ft._loader_subclass import LoaderSubclass
 from monarch.ft._options import Refusal
+from monarch.ft._outline import outline
 from monarch.ft._random import seed_all as seed_all
 
 #: The first position of a part, and its number of samples.
@@ -22,8 +23,6 @@ PART, LOADING, STEP_START, STEP_END = range(4)
 
 # How many different batches a subclass's `__iter__` is tried on.
 _PROBED_BATCHES = 3
-# How many attributes or items of one object are watched for a change.
-_ATTRIBUTES_MAX = 32
 
 
 @dataclass(frozen=True)
@@ -151,7 +150,7 @@ class Prefetcher:
         epochs may begin at other steps than ours, so a changed attribute starts new ones too."""
         if self._like.num_workers and not self._like.persistent_workers:
             epoch = position // (self._sampling.epoch_size or self._sampling.dataset_size or 1)
-            if (seen := (epoch, _attributes(self._like.dataset))) != self._dataset_seen:
+            if (seen := (epoch, outline(self._like.dataset))) != self._dataset_seen:
                 self._dataset_seen = seen
                 self._restart()
 
@@ -199,15 +198,6 @@ class Prefetcher:
         except BaseException:
             self._expected = iter(())  # the loader may or may not have moved on
             raise
-
-
-def _attributes(value: Any, depth: int = 4) -> object:
-    """What is cheap to see of an object: its plain values, and which other objects it holds."""
-    if isinstance(value, int | float | str | None):
-        return repr(value)
-    members = value if type(value) in (list, tuple) else getattr(value, "__dict__", {}).values()
-    shown = itertools.islice(members, _ATTRIBUTES_MAX if depth else 0)
-    return id(value), len(members), [_attributes(each, depth - 1) for each in shown]
 
 
 def spans_from(

@@ -8,6 +8,7 @@ each, whatever came before it. Any other is refused.
 import copy
 import itertools
 import time
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from monarch.ft._options import Refusal
+from monarch.ft._outline import outline
 from monarch.ft._packing import fingerprint
 from monarch.ft._random import seed_all
 
@@ -39,7 +41,7 @@ class LoaderSubclass:
         """What the subclass makes of that batch, with random numbers from `seed`."""
         source = _Source([loaded], [seed], copies=False)
         epoch = self._epoch_of(source)
-        before = _numbers_of(epoch)
+        before, inputs = _numbers_of(epoch), self._outline_of_inputs()
         batches = list(itertools.islice(epoch, 2))
         if not source.taken:
             raise self._refusal("does not take its batches from super().__iter__()")
@@ -49,6 +51,8 @@ class LoaderSubclass:
         for name, value in vars(epoch).items():
             if type(value) in (int, float) and before.get(name, value) != value:
                 raise self._refusal(f"keeps count in `{name}`")
+        if self._outline_of_inputs() != inputs:
+            raise self._refusal("changes its data set or its collate_fn")
         return batches[0]
 
     def check(self, examples: Sequence[Loaded]) -> None:
@@ -83,9 +87,20 @@ class LoaderSubclass:
         }
         vars(base).update(own, dataset=source, collate_fn=lambda batch: batch, generator=None)
         vars(base).update(num_workers=0, timeout=0, pin_memory=False)
-        vars(epoch).update(own, _get_iterator=base._get_iterator)
+        seen = weakref.proxy(epoch)  # a cycle would keep the batches alive
+
+        def get_iterator() -> Any:
+            if seen.collate_fn is not own["collate_fn"]:
+                raise self._refusal("replaces its collate_fn")
+            return base._get_iterator()
+
+        vars(epoch).update(own, _get_iterator=get_iterator)
         source.reseed()
         return epoch
+
+    def _outline_of_inputs(self) -> object:
+        """A change to these would come too late, as the batches have been loaded."""
+        return outline(self._loader.dataset), outline(self._loader.collate_fn)
 
     def _refusal(self, problem: str) -> Refusal:
         return Refusal(
