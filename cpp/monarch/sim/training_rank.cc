@@ -99,8 +99,9 @@ void Training::obey(const Ref& rank, const Order& order) {
                      shards[rank->rank] = state;
                      // A replica that loads first clears away what others have left half done.
                      if (shards.size() < policy_.ranks || loads != orders_given[Act::load]) return;
-                     checkpoint_ = shards;
-                     checkpointed_ = state.step;
+                     // One that was removed may finish late, and the folder keeps the newest.
+                     if (state.step >= checkpointed_) checkpoint_ = shards;
+                     checkpointed_ = std::max(checkpointed_, state.step);
                      send(rank, [this, rank] { coordinator.saved(rank->replica, ""); });
                    });
     case Act::finish:

@@ -88,7 +88,8 @@ class Folder:
         for partial in self._named(r"\.partial-[0-9a-f]{32}"):
             with contextlib.suppress(OSError):
                 if all(_OUR_FILE.fullmatch(each.name) for each in partial.iterdir()):
-                    remove(partial)
+                    # Under another name, a writer that is being killed cannot complete it.
+                    remove(partial.rename(self.new_partial()))
 
     def complete(self, partial: Path, manifest: dict[str, Any], keep: int) -> None:
         if not self.is_claimed() and self._markers():
