@@ -326,3 +326,21 @@ def test_a_block_s_counter_advances_once_in_a_step_however_often_it_runs(four_pr
     with case.start(four_procs, strategy) as trainer:
         assert_same_steps(trainer, alone, case.batches(3))
         assert_same_weights(trainer, alone)
+
+
+class WithLoss(torch.autograd.Function):
+    forward = staticmethod(lambda context, x, loss: x.clone())
+    backward = staticmethod(lambda context, gradient: (gradient, gradient.new_ones(())))
+
+
+class Injecting(nn.Linear):
+    def forward(self, x):
+        scores = super().forward(x)
+        return WithLoss.apply(scores, scores.softmax(1).mean(0).square().sum())
+
+
+def test_a_loss_that_only_the_backward_pass_knows_of_is_refused(four_procs):
+    with pytest.raises(
+        ValueError, match=r"gives WithLoss, an autograd\.Function.*add it to the loss"
+    ):
+        Case(lambda: Injecting(4, 4), vectors, REGRESSION).start(four_procs, "auto")

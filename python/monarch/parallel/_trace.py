@@ -17,6 +17,7 @@ from monarch.parallel._blueprint import Blueprint
 from monarch.parallel._criterion import Criterion
 from monarch.parallel._draws import GENERATORS, HIGH, LOW, NotedDraws, Site
 from monarch.parallel._history import Cell, Operation
+from monarch.parallel._injected_losses import refuse_injected_loss
 from monarch.parallel._nest import Batch, Nest
 from monarch.parallel._relay import Relay
 from monarch.parallel._side_effects import SideEffects, watching_arguments
@@ -161,6 +162,7 @@ class Tracer:
             trace.turn, tape.place = len(tape.operations), in_backward
             place = Where(len(trace.calls) - 1, False, True)
             if backward and loss is not None and loss.requires_grad:
+                refuse_injected_loss(loss)
                 self.model.zero_grad()
                 loss.backward()  # type: ignore[no-untyped-call]
         trace.operations = tape.operations[first:]
