@@ -1,11 +1,13 @@
 """Lets a process run the user's modules as they once were, whatever their files now hold."""
 
+import contextlib
 import importlib.util
 import linecache
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -14,14 +16,24 @@ from monarch._on_import import when_imported
 #: Takes a module's name, its path, and what the file holds if it exists. Gives the source to run.
 Choose = Callable[[str, str, bytes | None], bytes | None]
 
-OWN_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep
-_NOT_THE_USERS = OWN_FOLDER, os.path.dirname(os.__file__) + os.sep
+_OWN_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep
+_NOT_THE_USERS = _OWN_FOLDER, os.path.dirname(os.__file__) + os.sep
 
 _pythons_get_code = SourceFileLoader.get_code
 _choose: Choose | None = None
-_on_installed: Callable[[str], None] | None = None
+_changes_refused: tuple[float, float] | None = None  # between these times
 _chosen: dict[str, bytes] = {}  # by path
 _paths: Mapping[str, str] = {}
+
+
+class CodeChanged(RuntimeError):
+    """Not an ImportError, which a program may take to mean that a module is optional."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} has changed since this process's mesh or run began, and cannot be "
+            "run as it was: start a new mesh or run, and change it only between them"
+        )
 
 
 def is_users(path: str) -> bool:
@@ -44,16 +56,13 @@ def digest(source: bytes) -> str:
     return hashlib.sha256(source).hexdigest()
 
 
-def intercept(
-    choose: Choose, paths: Mapping[str, str], on_installed: Callable[[str], None] | None = None
-) -> None:
+def intercept(choose: Choose, paths: Mapping[str, str]) -> None:
     """From now on, `choose` decides what each of the user's modules runs.
 
-    `paths` finds modules, by name, whose files have been removed. `on_installed` is given the path
-    of any other module that is about to be loaded from source.
+    `paths` finds modules, by name, whose files have been removed.
     """
-    global _choose, _paths, _on_installed
-    _choose, _paths, _on_installed = choose, paths, on_installed
+    global _choose, _paths
+    _choose, _paths = choose, paths
     # Not a finder: editable installs have their own, and some programs load modules by path.
     SourceFileLoader.get_code = _get_code  # type: ignore[assignment, method-assign]
     if paths:
@@ -61,10 +70,30 @@ def intercept(
 
 
 def stop_intercepting() -> None:
-    SourceFileLoader.get_code = _pythons_get_code  # type: ignore[method-assign]
     global _choose
+    SourceFileLoader.get_code = _pythons_get_code  # type: ignore[method-assign]
     _choose = None
     _chosen.clear()
+
+
+def refuse_installed_since(began: float) -> None:
+    """There is no copy of installed packages or of extension modules. It needs `intercept`."""
+    global _changes_refused
+    _changes_refused = began, time.time()
+    create = ExtensionFileLoader.create_module
+
+    def create_module(loader: ExtensionFileLoader, spec: ModuleSpec) -> ModuleType:
+        require_unchanged(loader.path)
+        return create(loader, spec)
+
+    ExtensionFileLoader.create_module = create_module  # type: ignore[assignment, method-assign]
+
+
+def require_unchanged(path: str) -> None:
+    if _changes_refused and not path.startswith(_OWN_FOLDER):
+        with contextlib.suppress(OSError):
+            if _changes_refused[0] < os.stat(path).st_mtime < _changes_refused[1]:
+                raise CodeChanged(path)
 
 
 def pin(sources: Mapping[str, bytes], paths: Mapping[str, str]) -> None:
@@ -124,8 +153,7 @@ def run_script(path: str) -> None:
 def _get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
     path = os.path.abspath(loader.path)
     if not is_users(path):
-        if _on_installed:
-            _on_installed(path)
+        require_unchanged(path)
         return _pythons_get_code(loader, name)
     source = source_to_run(loader.name, path)
     if source is None and _has_doubtful_bytecode(path):

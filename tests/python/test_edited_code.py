@@ -238,6 +238,19 @@ def test_a_restart_without_python_is_refused_if_its_script_has_changed(site):
     assert "script.py has changed since the run began" in launch.stderr
 
 
+def test_a_restarted_rank_is_refused_a_package_that_was_installed_anew(site):
+    site.write("import installed\n" + WAITER)
+    site.write("", "site-packages/installed.py")
+    path = os.pathsep.join([str(site.folder / "site-packages"), os.getenv("PYTHONPATH", "")])
+    launch = site.start("--max-restarts 1 script.py", PYTHONPATH=path.rstrip(os.pathsep))
+    (pid,) = site.await_ranks(1)
+    site.write("VERSION = 2", "new.py")
+    (site.folder / "new.py").replace(site.folder / "site-packages/installed.py")
+    os.kill(pid, signal.SIGKILL)
+    assert launch.wait() == 1
+    assert "installed.py has changed since" in launch.stderr
+
+
 def test_a_node_that_comes_after_an_edit_is_refused(site):
     flags = f"--nnodes 1:2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()}"
     first = site.start(f"{flags} --rdzv-conf last_call_timeout=0.1 script.py")

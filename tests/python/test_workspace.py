@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import fcntl
 import importlib
 import os
 import pickle
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from hosts import PATIENCE_S, Probe, run_on
@@ -251,3 +253,16 @@ def test_what_cannot_work_is_refused(cluster, start, source, tmp_path):
     for dirs in {source: "../up"}, {source: "/etc"}, {source: "x", tmp_path: "x/"}:
         with pytest.raises(ValueError, match=r"relative path|two folders"):
             Workspace(dirs)
+
+
+def test_a_sync_waits_for_another_into_the_same_root(cluster, start, source, tmp_path):
+    hosts = cluster.attach(start("a"))
+    sync(hosts, source)
+    (source / "model.py").write_text("VALUE = 2")
+    with ThreadPoolExecutor() as pool, open(tmp_path / "a/.monarch-sync/lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        second = pool.submit(sync, hosts, source)
+        assert not wait([second], timeout=1).done
+        assert (tmp_path / "a/project/model.py").read_text() == "VALUE = 1"
+    second.result()
+    assert values(probes_on(hosts)) == [2]

@@ -1,28 +1,16 @@
 """Makes a proc run the code that is on its mesh's record, which `_mesh_code` keeps."""
 
-import contextlib
 import importlib
-import math
 import os
 import time
-from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from typing import Any
 
 from monarch import _sources, _template
 from monarch._native import Target
+from monarch._sources import CodeChanged
 from monarch.actor import _process
 from monarch.actor._errors import SupervisionError
 from monarch.actor._mesh_code import Code, Load, this_hosts_name
-
-
-class CodeChanged(RuntimeError):
-    """Not an ImportError, which a program may take to mean that a module is optional."""
-
-    def __str__(self) -> str:
-        return (
-            f"{self.args[0]} has changed since this proc's mesh or run began, and the proc cannot "
-            "run it as it was: start a new mesh or run, and change it only between them"
-        )
 
 
 class ProcCode:
@@ -31,21 +19,19 @@ class ProcCode:
         self._code, self._mailbox = code, process.context._mailbox
         self._host = this_hosts_name()
         self._position = process.setup.name, process.context.actor_instance.rank.rank
-        self._started = time.time()
         age_s, self._is_replacement, self._paths = self._ask("greet", self._host, self._position)
         self._began = time.time() - age_s
-        # A new host may have installed its packages just before its agent started.
-        self._installed_by = max(self._began, _agents_start()) if self._is_replacement else math.inf
         self._is_starting = True
         self._loaded: dict[str, tuple[bytes | None, bytes | None]] = {}  # on disk, and chosen
 
-        _sources.intercept(self._choose, self._paths, self._require_unchanged)
+        _sources.intercept(self._choose, self._paths)
         _sources.pass_on_to_children()
         if self._is_replacement:
-            self._watch_extensions()
+            # A new host may have installed its packages just before its agent started.
+            _sources.refuse_installed_since(max(self._began, _agents_start()))
         for name, path in _template.imported_files().items():
             if not (path.endswith(".py") and _sources.is_users(path) and os.path.isabs(path)):
-                self._require_unchanged(path)
+                _sources.require_unchanged(path)
             elif _sources.source_to_run(name, path) is not None:
                 raise CodeChanged(path)
 
@@ -95,22 +81,6 @@ class ProcCode:
         if not succeeded:
             raise answer
         return answer
-
-    def _require_unchanged(self, path: str) -> None:
-        """For installed packages and extension modules, of which there is no copy."""
-        if self._is_replacement and not path.startswith(_sources.OWN_FOLDER):
-            with contextlib.suppress(OSError):
-                if self._installed_by < os.stat(path).st_mtime < self._started:
-                    raise CodeChanged(path)
-
-    def _watch_extensions(self) -> None:
-        create = ExtensionFileLoader.create_module
-
-        def create_module(loader: ExtensionFileLoader, spec: ModuleSpec) -> Any:
-            self._require_unchanged(loader.path)
-            return create(loader, spec)
-
-        ExtensionFileLoader.create_module = create_module  # type: ignore[assignment, method-assign]
 
 
 def _follows_from(name: str, path: str) -> bool:

@@ -8,6 +8,7 @@ import os
 import pickle
 import runpy
 import sys
+import time
 
 from monarch import _sources
 from monarch._snapshot import Snapshot
@@ -21,7 +22,7 @@ class OriginalCode:
     def __init__(self, options: Options, scratch: str) -> None:
         self._file = os.path.join(scratch, "original-code")
         self._can_be_restored = options.is_python and "PYTHON_EXEC" not in os.environ
-        self._snapshot = Snapshot()
+        self._snapshot, self._began = Snapshot(), time.time()
         if options.max_restarts or options.rendezvous.nodes_max > 1:  # node 0 counts the restarts
             self._read_files(options)
 
@@ -42,11 +43,22 @@ class OriginalCode:
         return {path: _sources.digest(sources[path])[:12] for path in list(sources)[:_DIGESTS_MAX]}
 
     def interpreter_arguments(self) -> list[str]:
-        """What goes ahead of the ranks' script in the next round. Nothing if no file is edited."""
+        """What goes ahead of the script in the next round. Nothing if no file has changed."""
         edited = self._snapshot.edited()
-        if not edited.sources:
+        if edited.sources:
+            self._announce(*edited.sources)
+        elif not (self._snapshot.sources and self._can_be_restored and self._has_installed()):
             return []
-        first, *others = edited.sources
+        with open(self._file, "wb") as file:
+            pickle.dump((edited.sources, edited.paths, self._began), file)
+        return ["-m", __name__, self._file]
+
+    def _has_installed(self) -> bool:
+        """Whether a package has been. Only the ranks can tell whether they use it."""
+        folders = (each for each in sys.path if not _sources.is_users(each + os.sep))
+        return any(os.stat(each).st_mtime > self._began for each in filter(os.path.isdir, folders))
+
+    def _announce(self, first: str, *others: str) -> None:
         files = f"{first} and {len(others)} more have" if others else f"{first} has"
         if not self._can_be_restored:
             raise LaunchError(
@@ -54,14 +66,13 @@ class OriginalCode:
                 "ranks cannot run it as it was: start a new run"
             )
         say(f"{files} changed, but the ranks run the code that the run began with")
-        with open(self._file, "wb") as file:
-            pickle.dump((edited.sources, edited.paths), file)
-        return ["-m", __name__, self._file]
 
 
 def _run_rank(sources_file: str, first: str, *rest: str) -> None:
     with open(sources_file, "rb") as file:
-        _sources.pin(*pickle.load(file))
+        sources, paths, began = pickle.load(file)
+    _sources.pin(sources, paths)
+    _sources.refuse_installed_since(began)
     is_module = first == "-m"
     sys.argv = [*rest] if is_module else [first, *rest]
     sys.path[0] = first_folder(is_module, first)
