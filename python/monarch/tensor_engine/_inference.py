@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import operator
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -37,6 +38,7 @@ _HINTS = {
 }
 _NORMS = "aten::native_layer_norm", "aten::native_batch_norm", "aten::native_group_norm"
 _FILLS = "aten::fill_", "aten::masked_fill_", "aten::full_like", "aten::scalar_tensor"
+_lock = threading.RLock()  # for torch's fake mode, and for what the streams know
 
 
 class Traits(NamedTuple):
@@ -104,7 +106,7 @@ def without_elements() -> Iterator[Callable[[Layout], torch.Tensor]]:
         with _disable_current_modes():
             return fake_tensor.FakeTensor(_mode(), layout.empty("meta"), layout.device)
 
-    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), _mode():
+    with _lock, _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), _mode():
         yield fake
 
 
@@ -117,6 +119,11 @@ def base_of(output: torch.Tensor, inputs: list[Any]) -> int:
 
 def learn(lane: Lane, op: Any, args: Any, kwargs: Any) -> None:
     """Tells the lane and its workers."""
+    with _lock:
+        _learn(lane, op, args, kwargs)
+
+
+def _learn(lane: Lane, op: Any, args: Any, kwargs: Any) -> None:
     inputs = tensors_of(op, args, kwargs)
     patterns = [_pattern(op, value) for value in (*args, *kwargs.values())]
     fakes: list[Any] = []
