@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from monarch.rdma._weights.owners import own_tensors
-from monarch.rdma._weights.tensors import local_part
+from monarch.rdma._weights.tensors import local_part, storage_of
 
 
 @contextlib.contextmanager
@@ -49,8 +49,10 @@ def _has_extra_state(module: nn.Module) -> bool:
 def _tensors_of(module: nn.Module) -> Iterator[Tensor]:
     attributes = (each for each in vars(module).values() if isinstance(each, Tensor))
     for each in (*own_tensors(module), *attributes):
-        if not each.is_meta:
-            yield local_part(each)
+        local = local_part(each)
+        is_freed = storage_of(local) is not None and not local.untyped_storage().nbytes()
+        if not (local.is_meta or is_freed):
+            yield local
 
 
 def _is_expanded(tensor: Tensor) -> bool:
