@@ -34,7 +34,7 @@ def test_a_checkpoint_loads_under_another_strategy_on_fewer_procs(four_procs, tm
     plain = {"model": {n: torch.empty_like(p) for n, p in alone.model.named_parameters()}}
     dcp.load(plain, checkpoint_id=path, no_dist=True)
     torch.testing.assert_close(plain["model"], dict(alone.model.named_parameters()))
-    with case.start(four_procs.slice(ranks=slice(1, 4)), Strategy(pipeline=3), seed=5) as trainer:
+    with case.start(four_procs.slice(ranks=slice(1, 4)), Strategy(pipeline=3)) as trainer:
         assert trainer.load(path).get() == 2
         assert_same_steps(trainer, alone, batches[2:])
         assert_same_weights(trainer, alone)
@@ -85,8 +85,8 @@ def test_a_wrong_checkpoint_or_folder_is_refused_and_nothing_is_lost(four_procs,
         piece.write_bytes(piece.read_bytes()[:-1])
         with pytest.raises(ValueError, match=r"damaged: __3_0\.distcp"):
             trainer.load(saved).get()
-        (saved / "trainer.json").write_text(json.dumps({"format": 2}))
-        with pytest.raises(ValueError, match="has the format 2"):
+        (saved / "trainer.json").write_text(json.dumps({"format": 3}))
+        with pytest.raises(ValueError, match="has the format 3"):
             trainer.load(saved).get()
         with pytest.raises(ValueError, match=r"0\.bias is \(4,\) in the model, but \(3,\)"):
             trainer.load_state_dict(alone.model.state_dict() | {"0.bias": torch.ones(3)}).get()

@@ -21,7 +21,7 @@ from monarch.parallel._crossings import find_crossings
 from monarch.parallel._cuttings import find_roles, rehearse
 from monarch.parallel._draws import Site
 from monarch.parallel._nest import Batch
-from monarch.parallel._optimizers import study
+from monarch.parallel._optimizer_habits import study
 from monarch.parallel._plan import Plan
 from monarch.parallel._profile import LOOKUPS, BlockCost, profile
 from monarch.parallel._recipe import Recipe

@@ -33,4 +33,5 @@ def values_of(answers: list[Any]) -> list[Any]:
     if not failures:
         return answers
     error = failures[0].error
-    raise Refusal(*error.exception.args) if isinstance(error.exception, Refusal) else error
+    cause = error.exception
+    raise type(cause)(*cause.args) if isinstance(cause, Refusal) else error

@@ -305,8 +305,21 @@ class Changes:
     #: The names of those that cannot be pickled, and are left out.
     unportable: list[str] = field(default_factory=list)
 
+    #: Their edits, which only this process has.
+    local: list["_Edit"] = field(default_factory=list)
+
     def __bool__(self) -> bool:
         return bool(self.skeleton or self.unportable)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"local": []}
+
+    def require_portable(self, setter: str) -> None:
+        if self.unportable:
+            raise Refusal(
+                f"{setter} has set {self.unportable[0]} to something that cannot be pickled, so it "
+                "cannot move to other ranks. Set it in build_model, or keep it outside the model"
+            )
 
 
 class _OfThePlan(Exception):
@@ -332,7 +345,7 @@ class Origin:
         edits, unportable = list(self._edits(modules)), []
         with contextlib.suppress(Exception):
             return self._pickled(edits)
-        portable = []
+        portable, local = [], []
         for edit in edits:
             try:
                 self._pickled([edit])
@@ -340,9 +353,10 @@ class Origin:
             except _OfThePlan:
                 pass
             except Exception:
+                local.append(edit)
                 unportable.append(".".join(map(str, (*edit[0], edit[2] or ""))).strip("."))
         changes = self._pickled(portable)
-        changes.unportable = unportable
+        changes.unportable, changes.local = unportable, local
         return changes
 
     def adopt(self, changes: Changes, device: torch.device) -> None:
@@ -356,23 +370,17 @@ class Origin:
             return tensors[key] if isinstance(key, int) else self._subjects[key]
 
         self._apply(loads(changes.skeleton, look_up) if changes.skeleton else [])
+        self._apply(changes.local)
 
-    def follow(self, other: "Origin", device: torch.device) -> None:
-        """Takes over from another model in this process, also what cannot be pickled."""
-        changes = other.changes()
-        self.adopt(changes, device)
-        for edit in other._edits(None) if changes.unportable else ():
-            try:
-                other._pickled([edit])
-            except _OfThePlan:
-                pass
-            except Exception:
-                self._apply([edit])
-
-    def reset(self) -> None:
+    def replace(self, changes: Changes, device: torch.device) -> None:
+        """Makes them the only changes, apart from those that cannot be pickled."""
+        local = self.changes().local
         for records in self._records.values():
-            for record in filter(operator.methodcaller("has_changed"), records):
-                record.put(record.held)
+            for record in records:
+                if record.has_changed():
+                    record.put(record.held)
+        self.adopt(changes, device)
+        self._apply(local)
 
     def _edits(self, modules: Collection[str] | None) -> Iterator[_Edit]:
         for path, records in self._records.items():

@@ -1,15 +1,16 @@
 """Saves and loads a trainer's state in torch's distributed format, in which no plan shows."""
 
-import json
+import contextlib
+import functools
+import inspect
+import os
 import pickle
-import shutil
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint import (
     planner,
@@ -17,46 +18,45 @@ from torch.distributed.checkpoint import (
     state_dict_loader,
     state_dict_saver,
 )
+from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from monarch.actor._pickling import dumps
 from monarch.distributed._groups import gather
 from monarch.ft import _checkpoint_folder as files
 from monarch.ft._options import Refusal
+from monarch.parallel import _whole_model
+from monarch.parallel._attributes import Origin
+from monarch.parallel._checkpoint_files import CATALOG, commit, locate, read_manifest, staging
 from monarch.parallel._engine import Engine
-from monarch.parallel._state import Catalog, Entry, State, model_rooms, optimizer_rooms
+from monarch.parallel._state import (
+    Catalog,
+    Entry,
+    NewOptimizers,
+    State,
+    adopt_own_objects,
+    model_rooms,
+)
 from monarch.parallel._transfer import Held, box
 
-FORMAT = 1
-_MANIFEST, _CATALOG = "trainer.json", "objects.pickle"
+FORMAT = 2
+_FORMATS_READ = 1, FORMAT
 
 #: By a tensor's key and the offset of a piece.
 _Pieces = dict[tuple[str, torch.Size], Tensor]
 
 
-def save(engine: Engine, path: Path, samples: int) -> None:
-    """The folder has its name only while it is whole."""
-    world, rank, state = engine.world, engine.rank, State.of(engine)
-    catalog = state.catalog(world)
-    catalog.samples, catalog.dataset_size = samples, _dataset_size(engine)
-    catalog.tensors = {
-        key: entry
-        for key, entry in catalog.tensors.items()
-        if entry[0] in engine.layout.anatomy.weights or entry[0] in engine.stage.keys
-    }
-    partial = path.with_name(f".partial-{gather(world, uuid.uuid4().hex)[0]}")
-    try:
-        if rank == 0:
-            if (
-                path.exists()
-                and not (path / _MANIFEST).exists()
-                and (path.is_file() or any(path.iterdir()))
-            ):
-                raise Refusal(f"{path} exists and is no checkpoint, so it is left as it is")
-            partial.mkdir(parents=True)
-        world.barrier().wait()
+def save(engine: Engine, state: State, catalog: Catalog, path: Path) -> None:
+    world, rank = engine.world, engine.rank
+    with contextlib.nullcontext(None) if rank else staging(path) as own_folder:
+        partial: Path = gather(world, own_folder)[0]
         if not partial.is_dir():
-            raise Refusal(f"this host does not see rank 0's {path.parent}: it must be shared")
+            raise Refusal(f"this host does not see rank 0's {partial.parent}: it must be shared")
+        catalog.state_dict = _own_state_dict(engine, state, catalog, partial)
+        saved = _saved_names(engine)
+        catalog.tensors = {key: each for key, each in catalog.tensors.items() if each[0] in saved}
+        catalog.late_buffers = {key: each for key, each in catalog.late_buffers.items() if each[1]}
+        catalog.attributes = []
         held = ((key, state.held(key, entry)) for key, entry in catalog.tensors.items())
         pieces = _pieces(((key, h) for key, h in held if h[0].is_first_holder(rank)), rank)
         writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)  # type: ignore[attr-defined]
@@ -68,54 +68,66 @@ def save(engine: Engine, path: Path, samples: int) -> None:
         )
         written = [*partial.glob(f"__{rank}_*")]
         if rank == 0:
-            files.write(partial / _CATALOG, dumps(vars(catalog)))
-            written += partial / _CATALOG, partial / ".metadata"
+            files.write(partial / CATALOG, dumps(vars(catalog)))
+            written += partial / CATALOG, partial / ".metadata"
         sums = gather(world, {file.name: files.checksum(file) for file in written})
         if rank == 0:
             listed = {name: value for each in sums for name, value in each.items()}
-            manifest = {"format": FORMAT, "steps": catalog.steps, "files": listed}
-            files.write(partial / _MANIFEST, json.dumps(manifest, indent=2).encode())
-            _rename(partial, path)
-    finally:
-        if rank == 0:
-            shutil.rmtree(partial, ignore_errors=True)
+            commit(partial, path, {"format": FORMAT, "steps": catalog.steps, "files": listed})
 
 
-def _dataset_size(engine: Engine) -> int | None:
-    return None if engine.recipe.data is None else len(engine.recipe.data.dataset)
+def _saved_names(engine: Engine) -> set[str]:
+    """The weights, and the buffers that are persistent."""
+    return {*engine.layout.anatomy.weights} | {
+        name
+        for name, places in engine.stage.buffer_places.items()
+        if any(key not in module._non_persistent_buffers_set for module, key in places)
+    }
 
 
-def _rename(partial: Path, path: Path) -> None:
-    files.sync(partial)
-    earlier = path.with_name(f"{path.name}.replaced-{uuid.uuid4().hex[:8]}")
-    if path.exists():
-        path.rename(earlier)
-    partial.rename(path)
-    files.sync(path.parent)
-    for each in earlier.iterdir() if earlier.exists() else ():  # what the user has put there stays
-        if not (each.suffix == ".distcp" or (path / each.name).exists()):
-            each.rename(path / each.name)
-    shutil.rmtree(earlier, ignore_errors=True)
+def _own_state_dict(
+    engine: Engine, state: State, catalog: Catalog, folder: Path
+) -> dict[str, tuple[str | None, Any]] | None:
+    """Only a model with its own code for both directions can use more than its tensors."""
+    own = engine.stage.model
+    if not (_whole_model.saves_in_its_own_way(own) and _whole_model.loads_in_its_own_way(own)):
+        return None
+    if (model := _whole_model.gathered(engine, state, catalog, folder=folder)) is None:
+        return None
+
+    def identity(value: Any) -> Any:
+        is_dense = type(value) in (Tensor, nn.Parameter) and not value.is_sparse
+        return is_dense and (value.data_ptr(), value.shape, value.stride(), value.dtype)
+
+    saved = _saved_names(engine)
+    names = {identity(each): name for name, each in _tensors_of(model).items() if name in saved}
+    names.pop(False, None)
+    return {
+        key: (name, None) if (name := names.get(identity(value))) else (None, value)
+        for key, value in model.state_dict().items()
+    }
+
+
+def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
 def read_catalog(engine: Engine, path: Path) -> Catalog:
     """It refuses a checkpoint that is damaged or does not fit, before anything has changed."""
-    try:
-        manifest = json.loads((path / _MANIFEST).read_bytes())
-        version, listed = manifest["format"], sorted(manifest.get("files", {}).items())
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise Refusal(f"{path} is not a checkpoint from save(): {error}") from None
-    if version != FORMAT:
-        raise Refusal(f"{path} has the format {version!r}, and this release reads only {FORMAT}")
-    for name, expected in listed[engine.rank :: engine.world.size()]:
-        if not (path / name).is_file() or files.checksum(path / name) != expected:
+    manifest = read_manifest(path)
+    if (version := manifest["format"]) not in _FORMATS_READ:
+        raise Refusal(
+            f"{path} has the format {version!r}, and this release reads only those up to {FORMAT}"
+        )
+    for name, expected in sorted(manifest["files"].items())[engine.rank :: engine.world.size()]:
+        if not (file := locate(path, manifest, name)).is_file() or files.checksum(file) != expected:
             raise Refusal(f"{path} is damaged: {name} is not as it was written")
     engine.world.barrier().wait()
-    catalog = Catalog(**pickle.loads((path / _CATALOG).read_bytes()))
+    catalog = Catalog(**pickle.loads(locate(path, manifest, CATALOG).read_bytes()))
+    catalog.has_first_order |= version == 1
     stored = {entry[0]: entry[2] for _, entry in catalog.entries(of_optimizers=False)}
     require_fit(engine, stored, str(path))
-    if catalog.dataset_size and _dataset_size(engine) not in (None, catalog.dataset_size):
-        catalog.samples = 0  # other data, as for fine-tuning, is read from its start
+    catalog.require_data_ranks(engine.layout)
     if engine.optimizers and catalog.optimizers:
         own = engine.optimizers.settings()
         if own["kinds"] != catalog.optimizers["kinds"]:
@@ -129,7 +141,8 @@ def read_catalog(engine: Engine, path: Path) -> Catalog:
 def require_fit(engine: Engine, shapes: dict[str, tuple[int, ...]], source: str) -> None:
     anatomy = engine.layout.anatomy
     wanted = {*anatomy.weights, *(name for name in anatomy.buffers if name in engine.stage.keys)}
-    for names, verb in ((wanted - {*shapes}, "lacks"), ({*shapes} - wanted, "has the unknown")):
+    unknown = {*shapes} - wanted - _saved_names(engine)
+    for names, verb in ((wanted - {*shapes}, "lacks"), (unknown, "has the unknown")):
         if names:
             raise Refusal(
                 f"{source} {verb} {', '.join(sorted(names)[:3])}{', ...' * (len(names) > 3)}"
@@ -139,15 +152,47 @@ def require_fit(engine: Engine, shapes: dict[str, tuple[int, ...]], source: str)
             raise Refusal(f"{name} is {weight.shape} in the model, but {shapes[name]} in {source}")
 
 
-def load(engine: Engine, path: Path, catalog: Catalog) -> None:
+def load(engine: Engine, origin: Origin, path: Path, catalog: Catalog) -> None:
     def fill(rooms: Iterable[tuple[str, Entry, Held]]) -> None:
         loader = _Loader(_pieces(((key, held) for key, _, held in rooms), engine.rank))
+        reader = dcp.FileSystemReader(path)  # type: ignore[attr-defined]
+        reader.fs = _Files(read_manifest(path))
         _plainly(
-            state_dict_loader.load, checkpoint_id=path, planner=loader, process_group=engine.world
+            state_dict_loader.load,
+            storage_reader=reader,
+            planner=loader,
+            process_group=engine.world,
         )
 
     fill(model_rooms(engine, catalog))
-    fill(optimizer_rooms(engine, catalog))
+    adopt_own_objects(engine, origin, catalog)
+    if _whole_model.loads_in_its_own_way(engine.stage.model):
+        state = State.of(engine, origin)
+        _whole_model.load_whole(engine, state, functools.partial(_load_state_dict, catalog))
+        if catalog.other_extra_states:  # all ranks have got the first's
+            adopt_own_objects(engine, origin, catalog)
+    optimizers = NewOptimizers(engine, catalog)
+    fill(optimizers.rooms())
+    optimizers.load()
+
+
+def _load_state_dict(catalog: Catalog, model: nn.Module) -> None:
+    """The model has the checkpoint's tensors already, also those that its hooks leave out."""
+    given, tensors = model.state_dict(), _tensors_of(model)
+    if catalog.state_dict is not None:
+        given.clear()  # which keeps its metadata
+        for key, (name, value) in catalog.state_dict.items():
+            given[key] = value if name is None else tensors[name].detach()
+    is_strict = "strict" not in inspect.signature(model.load_state_dict).parameters
+    model.load_state_dict(given, **{} if is_strict else {"strict": False})
+
+
+class _Files(FileSystem):
+    def __init__(self, manifest: dict[str, Any]) -> None:
+        self._manifest = manifest
+
+    def concat_path(self, path: str | os.PathLike[str], suffix: str) -> Path:
+        return locate(Path(path), self._manifest, suffix)
 
 
 def _plainly(action: Any, **options: Any) -> None:

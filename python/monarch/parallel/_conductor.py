@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,6 +29,7 @@ from monarch.parallel._crew import Crew, Noticeboard, turn_on
 from monarch.parallel._layout import Layout
 from monarch.parallel._plan import Plan
 from monarch.parallel._session import Report
+from monarch.parallel._soundness import CoupledSamples
 from monarch.parallel._strategy import Strategy
 
 _log = logging.getLogger("monarch.parallel")
@@ -75,6 +77,7 @@ class Driver:
     def __init__(self) -> None:
         self._stats = Stats()
         self._samples = 0  # of `data`, so far
+        self._inferences = 0
 
     def command(self, method: str, *arguments: Any) -> list[Any]:
         """Each rank's value from that method of its `Session`."""
@@ -95,8 +98,16 @@ class Driver:
     def stats(self) -> Stats:
         return self._stats
 
-    def load(self, path: Any) -> int:
-        steps, self._samples = self.command("load", path)[0]
+    def infer(self, method: str, *arguments: Any) -> list[Any]:
+        self._inferences += 1
+        return self.command("infer", self._inferences, method, *arguments)
+
+    def take_seed(self, seed: int) -> None:
+        """After a checkpoint's may have become the ranks'."""
+
+    def load(self, path: Any, resume: bool) -> int:
+        steps, self._samples, seed = self.command("load", path, resume)[0]
+        self.take_seed(seed)
         self._stats = Stats(steps)
         return self._stats.steps
 
@@ -132,8 +143,15 @@ class MeshDriver(Driver):
         self._cluster: Cluster | None = None
 
     def start(self, procs: ProcMesh, wish: Strategy | Plan, cluster: Cluster | None) -> None:
+        _unsplit_if_need_be(lambda each: self._start(procs, each, cluster), wish)
+
+    def _start(self, procs: ProcMesh, wish: Strategy | Plan, cluster: Cluster | None) -> None:
         crew, layout = self._recruit(procs, wish, cluster)
-        self._run((crew, "start", layout))
+        try:
+            self._run((crew, "start", layout))
+        except Refusal:
+            crew.stop()
+            raise
         self._crew = crew
         self._adopt(layout, wish)
 
@@ -147,6 +165,10 @@ class MeshDriver(Driver):
         """None stands for "auto", with the same precision."""
         present = self.layout.plan.strategy
         wish = wish or Strategy.auto(precision=present.precision, compile=present.compile)
+        _unsplit_if_need_be(lambda each: self._switch(each, procs), wish)
+        return self.layout.plan
+
+    def _switch(self, wish: Strategy | Plan, procs: ProcMesh | None) -> None:
         layout: Layout
         if procs is None:
             layout, cluster = self.command("plan", wish, self._cluster)[0]
@@ -155,7 +177,6 @@ class MeshDriver(Driver):
         else:
             layout = self._move(wish, procs)
         self._adopt(layout, wish)
-        return layout.plan
 
     def observe(self, reports: list[Report], seconds: float) -> None:
         factors = self._watch.observe([each.busy_seconds for each in reports], seconds)
@@ -246,6 +267,19 @@ class MeshDriver(Driver):
             except SupervisionError:
                 self._board.close.broadcast(scope)
                 raise
+
+
+def _unsplit_if_need_be(attempt: Callable[[Strategy | Plan], None], wish: Strategy | Plan) -> None:
+    """A model that needs the whole batch gets a plan that keeps it whole, if the wish allows."""
+    try:
+        attempt(wish)
+    except CoupledSamples as refusal:
+        if isinstance(wish, Plan) or {wish.data, wish.shard, wish.micro_batches} - {None, 1}:
+            raise
+        try:
+            attempt(replace(wish, data=1, shard=1, micro_batches=1))
+        except Refusal:
+            raise refusal from None
 
 
 def _choices(plan: Plan) -> object:

@@ -30,6 +30,7 @@ class Desk(Actor):
         self._result: list[Any] | None = None
         self._joiners: dict[int, str] = {}  # the life of each replica that has not caught up
         self._is_closed = False
+        self._seed: int | None = None
 
     @concurrent_endpoint
     async def submit(self, *command: Any) -> list[Any]:
@@ -88,6 +89,12 @@ class Desk(Actor):
             self._changed.notify_all()
             await self._changed.wait_for(lambda: self._layout or not must_wait)
         return self._layout
+
+    @concurrent_endpoint
+    async def seed(self, new: int | None) -> int | None:
+        """The one from a checkpoint, if any, with which a replacement builds its model."""
+        self._seed = self._seed if new is None else new
+        return self._seed
 
     async def _carry_out(self, command: Any) -> list[Any]:
         async with self._turn, self._changed:

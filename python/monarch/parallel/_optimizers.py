@@ -1,8 +1,6 @@
 """The user's optimizers and schedulers, over the shards that one rank has."""
 
-import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from monarch.ft._options import Refusal
+from monarch.parallel._optimizer_state import OptimizerState, family, put_together, take_apart
 
 
 class Parameters(list[nn.Parameter]):
@@ -75,8 +74,9 @@ class Optimizers:
                 | {"params": [own[name] for name in members if name in own]}
                 for group, members in zip(pattern.param_groups, self.groups[-1], strict=True)
             ]
-            for parameter in absent.values():
-                optimizer.state.pop(parameter, None)
+            for member in family(optimizer):
+                for parameter in absent.values():
+                    getattr(member, "state", {}).pop(parameter, None)
         self._owners = {
             name: optimizer
             for optimizer, groups in zip(self._optimizers, self.groups, strict=True)
@@ -84,7 +84,7 @@ class Optimizers:
             for name in members
         }
         self.parameters = {name: each for name, each in own.items() if name in self._owners}
-        self._shards = shards
+        self._shards, self._device = shards, device
         self._schedulers = [schedule(each) for each in self._optimizers] if schedule else []
         if not all(hasattr(each, "state_dict") for each in self._schedulers):
             raise Refusal(f"scheduler must return one of torch's, not {self._schedulers[0]!r}")
@@ -127,6 +127,22 @@ class Optimizers:
         """It can be changed."""
         return self._owners[name].state[self.parameters[name]]  # type: ignore[no-any-return]
 
+    def all(self) -> list[Optimizer]:
+        """With those that they wrap."""
+        return [member for each in self._optimizers for member in family(each)]
+
+    def move_to(self, shards: Mapping[str, Tensor]) -> None:
+        """To a new model's, under the same plan."""
+        self._shards = shards
+        for name, parameter in self.parameters.items():
+            parameter.data, parameter.grad = shards[name].detach(), None
+
+    def state(self, with_attributes: bool) -> OptimizerState:
+        return take_apart(self._optimizers, self.parameters, with_attributes)
+
+    def load(self, state: OptimizerState) -> None:
+        put_together(self._optimizers, self.parameters, state, self._device)
+
     def settings(self) -> dict[str, Any]:
         """All but the state of parameters. It is the same on every rank."""
         return {
@@ -144,72 +160,3 @@ class Optimizers:
 
     def _all_groups(self) -> list[dict[str, Any]]:
         return [group for each in self._optimizers for group in each.param_groups]
-
-
-@dataclass
-class Habits:
-    #: For each parameter that it trains, the state's bytes for each of its own.
-    state_ratios: dict[str, float]
-    #: A weight whose update depends on its other elements, and one whose update on other weights.
-    needs_whole: str
-    needs_others: str
-
-
-def study(
-    make: Callable[..., Any],
-    wholes: Mapping[str, Any],
-    sparse: Collection[str],
-    device: torch.device,
-) -> Habits:
-    """Takes two steps on small tensors: whole, in part, and with half of them left out."""
-    generator = torch.Generator().manual_seed(0)
-    starts, gradients = {}, {}
-    for name, whole in wholes.items():
-        shape = [3, *(min(size, 4 if axis < 2 else 1) for axis, size in enumerate(whole.shape))]
-        values = torch.randn(shape, generator=generator, device="cpu").to(device, whole.dtype)
-        starts[name], gradients[name] = values[0], values[1:]
-
-    def corner(tensor: Tensor) -> Tensor:
-        return tensor[(slice(2),) * tensor.dim()]
-
-    def run(names: Collection[str], cut: Callable[[Tensor], Tensor]) -> Optimizers:
-        shards = {name: cut(starts[name]).clone() for name in names}
-        optimizers = Optimizers(make, None, wholes, shards, device)
-        trained = [name for name in optimizers.parameters if wholes[name].requires_grad]
-        for step in range(2):
-            own = {name: cut(gradients[name][step]).clone() for name in trained}
-            optimizers.step(
-                {n: each.to_sparse(1) if n in sparse else each for n, each in own.items()}
-            )
-        return optimizers
-
-    def first_changed(other: Optimizers, cut: Callable[[Tensor], Tensor]) -> str:
-        for name, parameter in other.parameters.items():
-            changes = [
-                each - cut(starts[name]) for each in (cut(whole.parameters[name]), parameter)
-            ]
-            rounding = 4 * torch.finfo(parameter.dtype).eps if parameter.is_floating_point() else 0
-            if not torch.allclose(changes[0], changes[1], rtol=1e-3, atol=rounding):
-                return name
-        return ""
-
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")  # the real one will give them
-        try:
-            whole = run(wholes, torch.clone)
-        except (TypeError, RuntimeError) as error:
-            hint = f". {min(sparse)} has sparse gradients" if sparse else ""
-            raise Refusal(f"the optimizer cannot take a step: {error}{hint}") from error
-        habits = Habits(
-            {},
-            first_changed(run(wholes, corner), corner),
-            first_changed(run([*wholes][::2], torch.clone), torch.clone),
-        )
-    for name, parameter in whole.parameters.items():
-        if parameter.requires_grad:
-            states = [each for each in whole.state_of(name).values() if isinstance(each, Tensor)]
-            sizes = (each.element_size() for each in states if each.shape == parameter.shape)
-            habits.state_ratios[name] = sum(sizes) / parameter.element_size()
-    if not habits.state_ratios:
-        raise Refusal("the optimizer has no parameter that requires a gradient")
-    return habits

@@ -30,6 +30,8 @@ class Recipe:
     data: Any
     #: The first batch of `data`, or without that the sample.
     first_loaded: Batch
+    #: Whether the user has given the seed. If not, a checkpoint's takes its place.
+    is_seeded: bool
 
     @classmethod
     def of(
@@ -40,7 +42,7 @@ class Recipe:
         scheduler: Any = None,
         loss: Any = None,
         clip: float | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         memory_per_proc: int | str | None = None,
         data: Any = None,
     ) -> "Recipe":
@@ -83,10 +85,11 @@ class Recipe:
             scheduler,
             loss,
             None if clip is None else positive("clip", clip),
-            whole("seed", seed, 0, 2**64 - 1),
+            0 if seed is None else whole("seed", seed, 0, 2**64 - 1),
             None if memory_per_proc is None else bytes_in("memory_per_proc", memory_per_proc),
             data,
             first_loaded or sample,
+            seed is not None,
         )
 
 

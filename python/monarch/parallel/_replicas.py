@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import pickle
 import uuid
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch._C._distributed_c10d import PrefixStore
 
 from monarch import ft
 from monarch.actor import ProcMesh, SupervisionError, this_proc
-from monarch.actor._pickling import Sealed
+from monarch.actor._pickling import Sealed, dumps
 from monarch.distributed._groups import gather
 from monarch.ft._layout import Shards
 from monarch.ft._options import Options, Refusal, whole
@@ -24,7 +25,7 @@ from monarch.parallel._answers import Failed, values_of
 from monarch.parallel._conductor import Driver, Stats
 from monarch.parallel._desk import CHANGES, Desk
 from monarch.parallel._session import Session
-from monarch.parallel._state import Catalog, State, optimizer_rooms
+from monarch.parallel._state import NewOptimizers, adopt_own_objects
 from monarch.parallel._totals import Totals
 
 _SHARES = 1 << 20  # of a batch, whatever its rows
@@ -54,6 +55,9 @@ class ReplicaDriver(Driver):
 
     def command(self, method: str, *arguments: Any) -> list[Any]:
         return self._wait(self._desk.submit.call_one(method, arguments))
+
+    def take_seed(self, seed: int) -> None:
+        self._desk.seed.call_one(seed).get()
 
     def switch(self, *arguments: Any) -> None:
         raise Refusal("replicas keep their plan: save, and load into another trainer")
@@ -90,6 +94,8 @@ def _serve(desk: Desk, recipe: Sealed, device: str, planning: Any, replica: ft.R
     for step in replica.steps(1 << 40, _SHARES, model=shards, optimizer=_Rest(member.session)):
         with replica._line.waiting():
             method, arguments = desk.fetch.call_one(step.index).get()
+        shards.write_back()  # what healing, or the leader's last command, has brought
+        before = shards.copies() if method == "step" else {}
         if is_new and len(step.parts):
             desk.joined.broadcast(replica.index)
             is_new = False
@@ -99,7 +105,7 @@ def _serve(desk: Desk, recipe: Sealed, device: str, planning: Any, replica: ft.R
             if method == "step":
                 member.backward(step.index, shards, arguments, part.samples)
         if method == "step":
-            member.update(step, shards)
+            member.update(step, shards, before)
             continue
         if is_asked:
             with replica.busy():
@@ -115,6 +121,8 @@ class _Member:
         self._world: Any = dist.group.WORLD
         self._life = gather(self._world, uuid.uuid4().hex)[0]
         self._recipe, self._attempts = recipe.open(), 0
+        if (seed := desk.seed.call_one(None).get()) is not None:
+            self._recipe.seed = seed
         self.session = Session(self._recipe, self._rank, dist.get_world_size())
 
     def start(self, device: str, wish: Any, cluster: Any, replicas: int, copies: int) -> None:
@@ -156,15 +164,19 @@ class _Member:
             self._desk.blame.call_one(number, done).get()
         shards.offer(done)
 
-    def update(self, step: ft.Step, shards: "_Shards") -> None:
-        """An error in any replica's backward pass leaves all of them as they were."""
+    def update(self, step: ft.Step, shards: "_Shards", before: dict[str, Tensor]) -> None:
+        """An error in any replica's backward pass leaves all of them as they were `before`."""
         if not step.commit():
             return shards.write_back()
         totals, sums, rows = shards.take()
+        steps = self.session.present.steps
         value = (
             _echo(self._rank) if totals.has_failed else self.attempt("update", totals, sums, rows)
         )
         shards.refresh()
+        if self.session.present.steps == steps:
+            shards._buffers.update(before)
+            shards.write_back()
         return self.answer(step.index, value)
 
     def answer(self, number: int, value: Any) -> None:
@@ -210,6 +222,14 @@ class _Shards(Shards):
         buffers = stage.buffers()
         for number, name in enumerate(self._buffer_names):
             self.register_buffer(str(number), buffers.get(name))
+        # As a buffer, the leader's attributes reach all replicas, and an attempt's are undone.
+        changes = self._session.origin.changes(stage.own_modules())
+        self._own_attributes = bytearray(dumps(changes))
+        pickled = torch.frombuffer(self._own_attributes, dtype=torch.uint8).clone()
+        self.register_buffer("attributes", pickled, persistent=False)
+
+    def copies(self) -> dict[str, Tensor]:
+        return {name: each.clone() for name, each in self._buffers.items() if each is not None}
 
     def offer(self, done: Any) -> None:
         self.refresh()
@@ -229,6 +249,10 @@ class _Shards(Shards):
     def write_back(self) -> None:
         for number, name in enumerate(self._buffer_names):
             self._session.present.stage.set_buffer(name, self.get_buffer(str(number)))
+        pickled = bytearray(self.get_buffer("attributes").cpu().numpy().data)
+        if pickled != self._own_attributes:
+            self._session.origin.replace(pickle.loads(pickled), self._session.present.device)
+            self._own_attributes = pickled
 
 
 class _Rest:
@@ -238,12 +262,19 @@ class _Rest:
         self._session = session
 
     def state_dict(self) -> dict[str, Any]:
-        state = State.of(self._session.present)
+        state = self._session.state().with_optimizers()
+        state.own.attributes = []
         tensors = {key: state.tensors[key] for key, _ in state.own.entries(of_optimizers=True)}
-        return {"catalog": vars(state.own), "tensors": tensors}
+        return {"catalog": state.own, "steps": state.own.steps, "tensors": tensors}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        engine, catalog = self._session.present, Catalog(**state["catalog"])
-        for key, _, (_, room) in optimizer_rooms(engine, catalog):
+        session, engine, catalog = self._session, self._session.present, state["catalog"]
+        if catalog.seed != engine.recipe.seed:
+            raise RuntimeError("a checkpoint with another seed was loaded while this replica began")
+        session.take_position(catalog)
+        adopt_own_objects(engine, session.origin, catalog)
+        optimizers = NewOptimizers(engine, catalog)
+        for key, _, (_, room) in optimizers.rooms():
             assert room is not None
             room.copy_(state["tensors"][key])
+        optimizers.load()

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
-from monarch._native import machine_identity
+from monarch._native import machine_identity, mix_seed
 from monarch.distributed._groups import Groups, gather
-from monarch.parallel import _checkpoints, _generation, _stepping, _weights
+from monarch.ft._options import Refusal
+from monarch.parallel import _attributes, _checkpoints, _generation, _stepping, _weights
 from monarch.parallel._anatomy import Anatomy, dissect
+from monarch.parallel._buffers import Mark
 from monarch.parallel._cluster import Cluster
 from monarch.parallel._engine import Engine
 from monarch.parallel._feeding import Feeder
@@ -25,13 +27,15 @@ from monarch.parallel._measuring import measure, take_device
 from monarch.parallel._nest import Batch
 from monarch.parallel._plan import Plan
 from monarch.parallel._planning import check_plan, make_plan, tensor_sizes
+from monarch.parallel._position import OrderedFeeder, go_on_from, note_position, sampling_of
 from monarch.parallel._recipe import Recipe
 from monarch.parallel._soundness import require_sound
 from monarch.parallel._state import (
     Catalog,
+    NewOptimizers,
     State,
+    adopt_own_objects,
     model_rooms,
-    optimizer_rooms,
     source_of,
     target_of,
 )
@@ -63,11 +67,17 @@ class Session:
         self._damage = ""
         self._anatomies: dict[str | None, Anatomy] = {}
         self._measured: dict[torch.dtype, Cluster] = {}
+        self._origin: _attributes.Origin | None = None
+        #: The buffers and attributes before the last command, to go back to if it has failed.
+        self._mark: Mark | None = None
         self._feeder = None if recipe.data is None else Feeder(recipe.data, recipe.seed)
+        self._has_first_order = False
 
     def run(self, store: Store, method: str, *arguments: Any) -> Any:
         """`store` is new to each command."""
         self._store = store
+        if method not in ("update", "recover"):
+            self._mark = None
         try:
             return getattr(self, method)(*arguments)
         except BaseException:
@@ -90,6 +100,17 @@ class Session:
         plan = self.present.layout.plan
         be_thrifty(self._device.type == "cpu" and 3 * plan.memory > plan.capacity)
         return self.present
+
+    @property
+    def origin(self) -> _attributes.Origin:
+        assert self._origin
+        return self._origin
+
+    def state(self) -> State:
+        """The model's, even if it is not whole."""
+        state = State.of(self.present, self.origin)
+        state.own.has_first_order = self._has_first_order
+        return state
 
     def join(self, device: str) -> tuple[str, int]:
         self._regroup()
@@ -148,17 +169,23 @@ class Session:
     ) -> tuple[Totals, dict[str, Tensor], int]:
         """Over the rows from `share[0]` to `share[1]`, out of `share[2]`. Also gives all rows.
         A number stands for the batch at that position of `data`."""
-        return _stepping.backward(self.engine, self._feeder, batches, share)
+        return _stepping.backward(self._marked(), self._feeder, batches, share)
 
     def update(self, totals: Totals, sums: dict[str, Tensor], rows: int) -> Report:
         engine = self.engine
         assert engine.optimizers
         totals.require_even_means()
         rates = engine.optimizers.learning_rates()
+        self._mark = None
         with self._changing("an update of the weights failed"):
             norm = engine.update(totals, sums, rows)
         engine.optimizers.schedule(has_stepped=bool(totals.count))
         return Report(engine.steps, totals.mean, norm, rates, engine.stage.stopwatch.seconds())
+
+    def infer(self, number: int, method: str, *arguments: Any) -> Any:
+        """A call that has its own `number`, and so its own random numbers."""
+        self._marked().inference = number
+        return getattr(self, method)(*arguments)
 
     def evaluate(self, batch: Batch) -> float:
         return self.engine.evaluate(batch)
@@ -166,62 +193,90 @@ class Session:
     def forward(self, batch: Batch) -> Any:
         return self.engine.forward(batch), self.engine.layout.anatomy.row_axes
 
-    def generate(self, args: Any, kwargs: dict[str, Any], seed: int) -> Any:
-        return _generation.generate(self.engine, args, kwargs, seed)
+    def generate(self, args: Any, kwargs: dict[str, Any], seed: int | None) -> Any:
+        engine = self.engine
+        if seed is None:
+            seed = mix_seed(mix_seed(self._recipe.seed, engine.steps), engine.inference) >> 1
+        return _generation.generate(engine, args, kwargs, seed)
 
     def apply(self, function: Callable[[Engine], Any]) -> Any:
         """Calls `function` with this rank's engine, which it may change."""
-        return function(self.engine)
+        return function(self._marked())
 
     def set_lr(self, rates: list[float]) -> None:
         assert self.engine.optimizers
         self.engine.optimizers.set_learning_rates(rates)
 
     def state_dict(self) -> _weights.Contribution:
-        return _weights.contribute(self.engine)
+        return _weights.contribute(self.engine, self.state())
 
     def load_state_dict(self, weights: Mapping[str, Any]) -> None:
-        _weights.adopt(self.engine, weights)
+        _weights.adopt(self.engine, self.state(), weights)
 
     def save_pretrained(self, path: Path, options: dict[str, Any]) -> None:
-        _weights.save_pretrained(self.engine, path, options)
+        _weights.save_pretrained(self.engine, self.state(), path, options)
 
     def save(self, path: Path, samples: int) -> None:
-        _checkpoints.save(self.engine, path, samples)
+        engine, state = self.engine, self.state().with_optimizers(with_attributes=False)
+        catalog = state.catalog(self._world)
+        note_position(catalog, self._recipe, samples)
+        _checkpoints.save(engine, state, catalog, path)
 
-    def load(self, path: Path) -> tuple[int, int]:
-        engine = self.present
-        catalog = _checkpoints.read_catalog(engine, path)
+    def load(self, path: Path, resume: bool) -> tuple[int, int, int]:
+        """Gives the steps, the position in `data`, and the seed."""
+        catalog = _checkpoints.read_catalog(self.present, path)
+        go_on_from(catalog, self._recipe, path, resume)
         with self._changing(f"{path} was loaded in part"):
-            _checkpoints.load(engine, path, catalog)
-        return catalog.steps, catalog.samples
+            is_other_model = catalog.seed != self._recipe.seed
+            self.take_position(catalog)
+            if is_other_model:  # what it draws when it is built need not be in its state_dict
+                layout = self._retire().layout
+                self._regroup()
+                self._engine, self._kept = self._build(layout), None
+            _checkpoints.load(self.present, self.origin, path, catalog)
+        return catalog.steps, catalog.samples, self._recipe.seed
+
+    def take_position(self, catalog: Catalog) -> None:
+        recipe = self._recipe
+        assert catalog.seed is not None
+        if (recipe.seed, self._has_first_order) == (catalog.seed, catalog.has_first_order):
+            return
+        recipe.seed, self._has_first_order = catalog.seed, catalog.has_first_order
+        if recipe.data is not None:
+            sampling = sampling_of(recipe.data, recipe.seed, self._has_first_order)
+            self._feeder = OrderedFeeder(recipe.data, sampling)
 
     def catalog(self) -> Catalog | None:
-        catalog = State.of(self.engine).catalog(self._world)
+        catalog = self._moving_state().catalog(self._world)
         return catalog if self._rank == 0 else None
 
     def switch(self, layout: Layout) -> None:
         """The old weights stay until the new plan has run, so a refusal loses nothing. After that,
         each old tensor is freed once it has moved."""
-        catalog = State.of(self.engine).catalog(self._world)
-        state = self._retire()
+        state = self._moving_state()
+        catalog = state.catalog(self._world)
+        catalog.require_data_ranks(layout)
+        self._kept, self._engine, self._origin = state, None, None
         self._regroup()
         engine = self._build(layout)
         for key, entry, room in model_rooms(engine, catalog):
             transfer(self._world, state.held(key, entry), room)
+        adopt_own_objects(engine, self.origin, catalog)
         require_sound(engine)
         self._world.barrier().wait()
-        self._engine, self._kept = engine, None
+        self._engine, self._kept, state.optimizers = engine, None, None
         with self._changing("a switch failed halfway"):
             for key, _ in catalog.entries(of_optimizers=False):
                 state.tensors.pop(key, None)
-            for key, entry, room in optimizer_rooms(engine, catalog):
+            optimizers = NewOptimizers(engine, catalog)
+            for key, entry, room in optimizers.rooms():
                 transfer(self._world, state.held(key, entry), room)
                 state.tensors.pop(key, None)
+            optimizers.load()
 
     def hand_over(self, catalog: Catalog, layout: Layout, receivers: int) -> None:
         """To another mesh, which calls `take_over`."""
-        state = State.of(self.engine)
+        state = self._moving_state()
         with self._bridge(self._rank, self._size + receivers) as bridge:
             for key, entry in (*catalog.entries(False), *catalog.entries(True)):
                 transfer(
@@ -229,33 +284,63 @@ class Session:
                 )
 
     def take_over(self, catalog: Catalog, old: Layout, layout: Layout, senders: int) -> None:
+        catalog.require_data_ranks(layout)
+        self.take_position(catalog)
         self._engine = engine = self._build(layout)
         with self._bridge(senders + self._rank, senders + self._size) as bridge:
-            for rooms in (model_rooms, optimizer_rooms):
-                for _, entry, room in rooms(engine, catalog):
-                    transfer(bridge, (source_of(old, entry), None), room, senders)
+            for _, entry, room in model_rooms(engine, catalog):
+                transfer(bridge, (source_of(old, entry), None), room, senders)
+            adopt_own_objects(engine, self.origin, catalog)
+            optimizers = NewOptimizers(engine, catalog)
+            for _, entry, room in optimizers.rooms():
+                transfer(bridge, (source_of(old, entry), None), room, senders)
+        optimizers.load()
         require_sound(engine)
 
     def recover(self) -> None:
-        """New groups and a new model, around the same values."""
+        """New groups and a new model, around the same values and with the same optimizers."""
+        self._rewind()
         state = self._kept or (self._engine and self._retire())
+        self._origin = None
         self._regroup()
         if not state:
             return
         engine = self._build(state.layout)
-        for rooms in (model_rooms, optimizer_rooms):
-            for key, _, (_, room) in rooms(engine, state.own):
-                if room is not None:
-                    state.tensors[key] = room.copy_(state.tensors[key])
+        for key, _, (_, room) in model_rooms(engine, state.own):
+            if room is not None:
+                state.tensors[key] = room.copy_(state.tensors[key])
+        adopt_own_objects(engine, self.origin, state.own)
+        engine.stage.forget_blueprint()
+        engine.steps, engine.optimizers = state.own.steps, state.optimizers
+        if engine.optimizers:
+            engine.optimizers.move_to(engine.stage.shards)
         self._engine, self._kept = engine, None
 
     def close(self) -> None:
-        self._engine = self._kept = self._feeder = None
+        self._engine = self._kept = self._feeder = self._origin = self._mark = None
         self._leave()
         give_back()
 
+    def _marked(self) -> Engine:
+        self._mark = self.engine.buffers.mark()
+        return self.present
+
+    def _rewind(self) -> None:
+        mark, self._mark = self._mark, None
+        if mark and self._engine:
+            try:
+                self._engine.buffers.rewind(mark)
+            except Refusal as error:
+                self._damage = f"a failed call could not be undone ({error})"
+
+    def _moving_state(self) -> State:
+        assert self.engine
+        state = self.state().with_optimizers()
+        state.own.attributes[0][0].require_portable("the model")
+        return state
+
     def _retire(self) -> State:
-        self._kept, self._engine = State.of(self.present), None
+        self._kept, self._engine, self._origin = self.state(), None, None
         return self._kept
 
     def _leave(self) -> None:
@@ -275,7 +360,9 @@ class Session:
 
     def _build(self, layout: Layout) -> Engine:
         be_thrifty(True)
-        return Engine(self._recipe, layout, self._groups[0], self._world, self._device)
+        engine = Engine(self._recipe, layout, self._groups[0], self._world, self._device)
+        self._origin = _attributes.Origin(engine.stage.model)
+        return engine
 
     @contextlib.contextmanager
     def _bridge(self, rank: int, size: int) -> Iterator[Any]:

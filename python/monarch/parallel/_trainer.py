@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 
-from monarch._native import Ticket, mix_seed
+from monarch._native import Ticket
 from monarch.actor import Future, HostMesh, ProcMesh, SupervisionError, this_proc
 from monarch.actor._future import Outcome
 from monarch.actor._pickling import Sealed
+from monarch.ft._checkpoint_folder import local_path
 from monarch.ft._options import Options, Refusal, whole
 from monarch.parallel._anatomy import dissect
 from monarch.parallel._blueprint import keeping_generators
@@ -44,7 +45,6 @@ class Trainer:
         self._conductor: Any = conductor
         self._trains = recipe.optimizer is not None
         self._data_rows = None if recipe.data is None else recipe.data.batch_size
-        self._seed, self._generations = recipe.seed, 0
         self._closer: Any = weakref.finalize(self, _stop_later, conductor)
         self._closer.atexit = False
 
@@ -71,7 +71,7 @@ class Trainer:
 
     def evaluate(self, x: Any, y: Any = None) -> Future[float]:
         """The mean loss, in evaluation mode."""
-        return self._command("evaluate", Batch.of(x, y))
+        return self._ask("infer", "evaluate", Batch.of(x, y), finish=lambda ranks: ranks[0])
 
     def forward(self, x: Any) -> Future[Any]:
         """The model's result, in evaluation mode, on the CPU."""
@@ -80,19 +80,16 @@ class Trainer:
             parts = sorted((part for own, _ in ranks for part in own), key=lambda part: part[0])
             return joined([part[1:] for part in parts], ranks[0][1])
 
-        return self._command("forward", Batch.of(x, None), finish=join)
+        return self._ask("infer", "forward", Batch.of(x, None), finish=join)
 
     def generate(self, *args: Any, seed: int | None = None, **kwargs: Any) -> Future[Any]:
         """The model's own `generate`. Without `seed`, each call samples with another."""
-        self._generations += 1
-        seed = (
-            mix_seed(self._seed, self._generations) >> 1 if seed is None else whole("seed", seed, 0)
-        )
+        seed = None if seed is None else whole("seed", seed, 0)
 
         def join(ranks: list[Any]) -> Any:
             return joined_tokens([each for each in ranks if each is not None])
 
-        return self._command("generate", args, kwargs, seed, finish=join)
+        return self._ask("infer", "generate", args, kwargs, seed, finish=join)
 
     def set_lr(self, lr: float | Sequence[float]) -> Future[None]:
         """One rate for all parameter groups, or one for each."""
@@ -119,9 +116,10 @@ class Trainer:
         """Weights, optimizer, scheduler and step, in a folder that all hosts see."""
         return self._ask("save", _absolute(path))
 
-    def load(self, path: PathLike) -> Future[int]:
-        """What `save` wrote, under any strategy. Gives the number of steps so far."""
-        return self._ask("load", _absolute(path))
+    def load(self, path: PathLike, *, resume: bool = True) -> Future[int]:
+        """What `save` wrote, under any strategy. Gives the number of steps so far. Without
+        `resume`, the trainer keeps its own seed, and reads `data` from the start."""
+        return self._ask("load", _absolute(path), resume)
 
     def save_pretrained(self, path: PathLike, **options: Any) -> Future[None]:
         """The Hugging Face model's own method, on rank 0's host."""
@@ -216,7 +214,7 @@ def parallelize(
     scheduler: Callable[..., Any] | None = None,
     clip: float | None = None,
     data: Any = None,
-    seed: int = 0,
+    seed: int | None = None,
     memory_per_proc: int | str | None = None,
     cluster: Cluster | None = None,
     device: str = "auto",
@@ -321,4 +319,4 @@ def _replica_options(
 def _absolute(path: PathLike) -> Path:
     if not os.fspath(path):
         raise Refusal("the path is empty")
-    return Path(path).expanduser().resolve()
+    return local_path(path).resolve()

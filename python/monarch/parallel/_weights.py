@@ -1,22 +1,20 @@
 """The model's whole weights, under its own names: to and from the caller, and for Hugging Face."""
 
-import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from monarch._native import Sharding
+from monarch.distributed._groups import gather
 from monarch.ft._options import Refusal
-from monarch.parallel._blueprint import Blueprint
+from monarch.parallel import _whole_model
 from monarch.parallel._checkpoints import require_fit
 from monarch.parallel._engine import Engine
 from monarch.parallel._state import State
-from monarch.parallel._transfer import box, transfer
+from monarch.parallel._tape import Deferred
+from monarch.parallel._transfer import box
 
 _EXTRA = "_extra_state"
 
@@ -27,15 +25,21 @@ class Contribution:
     #: By name: the whole's shape, and pieces with their offsets.
     pieces: dict[str, tuple[tuple[int, ...], list[tuple[list[int], Tensor]]]]
     extra_states: dict[str, Any]
+    #: In the place of all that, what the whole model's own `state_dict` gave.
+    whole: dict[str, Any] | None = None
 
 
-def contribute(engine: Engine) -> Contribution:
+def contribute(engine: Engine, state: State) -> Contribution:
     """What this rank is the first to hold."""
-    state, rank, keys = State.of(engine, with_optimizers=False), engine.rank, engine.stage.keys
+    rank, keys = engine.rank, engine.stage.keys
+    if _whole_model.saves_in_its_own_way(engine.stage.model) or _has_late_buffers(engine, state):
+        model = _whole_model.gathered(engine, state, state.catalog(engine.world))
+        return Contribution({}, {}, {}, None if model is None else dict(model.state_dict()))
+    names = {*keys.values()}
     own = Contribution(keys if rank == 0 else {}, {}, {})
     for key, entry in state.own.tensors.items():
         sharding, tensor = state.held(key, entry)
-        if entry[0] in keys and sharding.is_first_holder(rank):
+        if entry[0] in names and sharding.is_first_holder(rank):
             assert tensor is not None
             pieces = [
                 (p.offset, box(tensor, p.local_offset, p.size)) for p in sharding.pieces(rank)
@@ -47,7 +51,14 @@ def contribute(engine: Engine) -> Contribution:
     return own
 
 
+def _has_late_buffers(engine: Engine, state: State) -> bool:
+    own = any(is_persistent for _, is_persistent in state.own.late_buffers.values())
+    return any(gather(engine.world, own))
+
+
 def assemble(contributions: list[Contribution]) -> dict[str, Any]:
+    if contributions[0].whole is not None:
+        return contributions[0].whole
     wholes: dict[str, Any] = {}
     for each in contributions:
         wholes |= each.extra_states
@@ -62,8 +73,22 @@ def assemble(contributions: list[Contribution]) -> dict[str, Any]:
     return {key: wholes[name] for key, name in keys.items()}
 
 
-def adopt(engine: Engine, given: Mapping[str, Any]) -> None:
+def adopt(engine: Engine, state: State, given: Mapping[str, Any]) -> None:
     stage, keys = engine.stage, engine.stage.keys
+
+    def load(model: nn.Module) -> None:
+        try:
+            model.load_state_dict(given)
+        except RuntimeError as error:
+            raise Refusal(f"the model does not take the state_dict: {error}") from error
+
+    if (
+        _whole_model.loads_in_its_own_way(stage.model)
+        or _whole_model.saves_in_its_own_way(stage.model)
+        or _has_late_buffers(engine, state)
+    ):
+        _whole_model.load_whole(engine, state, load)
+        return
     extras = {key: value for key, value in given.items() if key.endswith(_EXTRA)}
     wholes = {keys.get(key, key): value for key, value in given.items() if key not in extras}
     if strangers := [name for name, value in wholes.items() if not isinstance(value, Tensor)]:
@@ -83,12 +108,12 @@ def adopt(engine: Engine, given: Mapping[str, Any]) -> None:
             module.set_extra_state(extras[key])
 
 
-def save_pretrained(engine: Engine, path: Path, options: dict[str, Any]) -> None:
+def save_pretrained(engine: Engine, state: State, path: Path, options: dict[str, Any]) -> None:
     """Rank 0 gathers the weights into files that it maps, and calls the model's own method."""
     if not hasattr(engine.stage.model, "save_pretrained"):
         raise Refusal(f"{type(engine.stage.model).__name__} has no save_pretrained: use save")
-    state, keys = State.of(engine, with_optimizers=False), engine.stage.keys
-    wanted = {*keys.values()}
+    catalog = state.catalog(engine.world)
+    wanted = {entry[0] for entry in catalog.tensors.values()}
     if hasattr(engine.stage.model, "peft_config"):  # whose files have only the adapters
         trained = {
             name for name, each in engine.layout.anatomy.weights.items() if each.requires_grad
@@ -102,29 +127,13 @@ def save_pretrained(engine: Engine, path: Path, options: dict[str, Any]) -> None
             *engine.stage.model.peft_config,
         }  # type: ignore[misc]
         wanted = {name for name in wanted if name in trained or any(m in name for m in marks)}
-    entries = [each for each in state.catalog(engine.world).entries(False) if each[1][0] in wanted]
-    if engine.rank:
-        for key, entry in entries:
-            transfer(engine.world, state.held(key, entry), (Sharding(entry[2], [], [0]), None))
-        return
-    path.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path) as folder:
-        wholes = {}
-        for number, (key, entry) in enumerate(entries):
-            name, _, shape, dtype = entry
-            wholes[name] = _mapped(Path(folder, str(number)), shape, dtype)
-            transfer(engine.world, state.held(key, entry), (Sharding(shape, [], [0]), wholes[name]))
-        model: Any = Blueprint(
-            engine.recipe.build, engine.recipe.seed
-        ).model  # with its own classes
-        weights = {key: wholes[name] for key, name in keys.items() if name in wholes}
+    if engine.rank == 0:
+        path.mkdir(parents=True, exist_ok=True)
+    model: Any = _whole_model.gathered(engine, state, catalog, wanted, path)
+    if model is not None:
+        weights = {
+            key: each.detach() if isinstance(each, Tensor) else each
+            for key, each in model.state_dict(keep_vars=True).items()
+            if not isinstance(each, Deferred)
+        }
         model.save_pretrained(path, state_dict=weights, **options)
-
-
-def _mapped(file: Path, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    count = torch.Size(shape).numel()
-    if not count:
-        return torch.empty(shape, dtype=dtype)
-    with file.open("wb") as stream:  # a full disk is an error here, and a SIGBUS later
-        os.posix_fallocate(stream.fileno(), 0, count * dtype.itemsize)
-    return torch.from_file(str(file), shared=True, size=count, dtype=dtype).view(shape)
