@@ -3,6 +3,7 @@
 import pytest
 import torch
 from models import CASES, assert_same_steps, assert_same_weights, even
+from stateful import Warming, case_of, spoilt
 
 from monarch import testing
 from monarch.actor import ActorError, this_host
@@ -31,6 +32,27 @@ def test_each_replica_can_be_killed_in_turn_and_no_result_changes(name, strategy
         )
         testing.kill(trainer.procs(replica=1)[0].slice(ranks=0))
         assert_same_steps(trainer, alone, batches[4:])
+        assert_same_weights(trainer, alone)
+
+
+def test_attributes_and_a_wrapping_optimizer_survive_a_bad_batch_and_healing(tmp_path, wait_until):
+    case = case_of(Warming)
+    alone, batches = case.alone(seed=3), case.batches(5)
+    options = {"cluster": even(1), "per_host": {"ranks": 1}}
+    with start(case, Strategy(), seed=3, **options) as trainer:
+        trainer.save(tmp_path / "saved").get()
+    with start(case, Strategy(), **options) as trainer:
+        trainer.load(tmp_path / "saved").get()
+        assert_same_steps(trainer, alone, batches[:1])
+        with pytest.raises(ActorError, match="a bad target"):
+            trainer.step(*spoilt(batches[0])).get()
+        testing.kill(trainer.procs(replica=0)[0])
+        assert_same_steps(trainer, alone, batches[1:3])
+        wait_until(
+            lambda: trainer.evaluate(*batches[0]).get() and trainer.stats().get().replicas == [0, 1]
+        )
+        testing.kill(trainer.procs(replica=1)[0])
+        assert_same_steps(trainer, alone, batches[3:])
         assert_same_weights(trainer, alone)
 
 

@@ -290,8 +290,27 @@ def snapshot(model: nn.Module) -> Snapshot:
 def restore(model: nn.Module, earlier: Snapshot) -> None:
     """Undoes what has happened to the attributes since. A snapshot can be restored many times."""
     assert earlier.model is model
-    for record in earlier.records:
-        if not isinstance(record, _Generator) and record.has_changed():
+    changed = [r for r in earlier.records if not isinstance(r, _Generator) and r.has_changed()]
+    # A tensor that a backward pass still needs keeps its values, and a copy takes its place.
+    copies = {
+        id(each.subject): each.held.clone()
+        for each in changed
+        if type(each) is _Tensor and each.subject._use_count() > 1
+    }
+    for record in changed:
+        if id(record.subject) not in copies:
+            record.put(record.held)
+    placed = set()
+    for record in earlier.records if copies else ():
+        if isinstance(record, _Dict) or type(record) is _Record:
+            held = record.held.copy()
+            for key in held if isinstance(held, dict) else range(len(held)):
+                if id(held[key]) in copies:
+                    placed.add(id(held[key]))
+                    held[key] = copies[id(held[key])]
+                    record.put(held)
+    for record in changed:
+        if id(record.subject) in copies.keys() - placed:  # it is in a tuple
             record.put(record.held)
 
 

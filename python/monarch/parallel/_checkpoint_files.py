@@ -46,20 +46,23 @@ def staging(path: Path) -> Iterator[Path]:
     """A new folder for the files of the checkpoint at `path`. Killed saves' folders go first."""
     if path.exists() and not _may_be_replaced(path):
         raise Refusal(f"{path} exists and is no checkpoint, so it is left as it is")
-    for folder in path.parent, path:
+    home = path if path.exists() else path.parent
+    home.mkdir(parents=True, exist_ok=True)
+    for folder in {home, path.parent}:
         with contextlib.suppress(OSError):
             _tidy(folder)
-    partial = (path if path.exists() else path.parent) / f".partial-{uuid.uuid4().hex}"
-    partial.mkdir(parents=True)
-    with (partial / f"{_LOCK}.tmp").open("wb") as lock:
-        with contextlib.suppress(OSError):  # with no locks, nobody takes it for a killed save's
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        os.rename(lock.name, partial / _LOCK)
-        try:
+    partial = home / f".partial-{uuid.uuid4().hex}"
+    try:
+        with contextlib.ExitStack() as stack:
+            with _alone_in(home):
+                partial.mkdir()
+                lock = stack.enter_context((partial / _LOCK).open("wb"))
+                with contextlib.suppress(OSError):  # with no locks, nobody can take it either
+                    fcntl.flock(lock, fcntl.LOCK_EX)
             yield partial
-        finally:
-            if _manifest_in(path).get("waiting_in") != partial.name:
-                _remove(partial)
+    finally:
+        if _manifest_in(path).get("waiting_in") != partial.name:
+            _remove(partial)
 
 
 def commit(partial: Path, path: Path, manifest: dict[str, Any]) -> None:
@@ -74,6 +77,7 @@ def commit(partial: Path, path: Path, manifest: dict[str, Any]) -> None:
     files.sync(partial)
     with _alone_in(path):
         _finish(path)
+        (path / _LOCK).unlink(missing_ok=True)  # the first save's, if that was killed at its end
         obsolete = sorted(_manifest_in(path).get("files", {}).keys() - manifest["files"].keys())
         _write_manifest(
             manifest | {"waiting_in": partial.name, "obsolete": obsolete}, partial, path
@@ -123,8 +127,11 @@ def _tidy(folder: Path) -> None:
         _finish(folder)
         for partial in folder.glob(".partial-*"):
             if _PARTIAL.fullmatch(partial.name) and not partial.is_symlink():
-                with contextlib.suppress(OSError), (partial / _LOCK).open("r+b") as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                with contextlib.suppress(OSError):
+                    if not (partial / _LOCK).exists() and (folder / MANIFEST).exists():
+                        partial.rmdir()  # only if it is empty
+                    with (partial / _LOCK).open("r+b") as lock:
+                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     _remove(partial)
 
 
