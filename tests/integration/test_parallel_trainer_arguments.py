@@ -22,7 +22,7 @@ from hosts import PATIENCE_S
 from safetensors.torch import load_file
 from test_parallel_frameworks import At, Scaled, arguments, history, pad, pretrained, texts
 
-from monarch.actor import this_host
+from monarch.actor import ActorError, this_host
 from monarch.parallel import Strategy
 from monarch.parallel.transformers import Trainer
 
@@ -322,6 +322,35 @@ def test_attributes_go_both_ways(compare, strategy):
         return {"model_init": lambda: Counting(config), "callbacks": callbacks}
 
     compare({}, given, Strategy(**{strategy: 2}))
+
+
+def test_a_change_to_a_class_is_refused(procs, tmp_path):
+    kind = type("Own", (transformers.LlamaForCausalLM,), {"temperature": 1.0})
+    config = models.llama().config
+    callback = At("on_train_begin", lambda *_: setattr(kind, "temperature", 2.0))
+    given = {"model_init": lambda: kind(config), "callbacks": [callback], "procs": procs}
+    with pytest.raises(ValueError, match=r"Own\.temperature has changed"):
+        short.stock_trainer(arguments(tmp_path), Trainer, **given).train()
+
+
+def test_edits_survive_a_switch_and_a_failed_call(compare):
+    def use(trainer):
+        def edit(step, model, optimizer):
+            if step == 0:
+                model.transformer.h[0].attn.scaling = 3.0
+                model.transformer.h[1].requires_grad_(False)
+                model.generation_config.eos_token_id = [2, 9]
+                optimizer.param_groups[0]["weight_decay"] = 2
+            elif isinstance(trainer, Trainer) and step == 1:
+                trainer.parallel.switch(Strategy(pipeline=2)).get()
+            elif isinstance(trainer, Trainer):
+                with pytest.raises(ActorError):
+                    trainer.parallel.forward({"input_ids": torch.full((2, 3), 99)}).get()
+
+        trainer.add_callback(At("on_step_begin", edit))
+        trainer.train()
+
+    compare({}, use=use)
 
 
 def test_views_and_copies_of_weights_behave_as_in_the_stock_one(compare):

@@ -290,6 +290,8 @@ def test_what_callbacks_read_and_change_is_as_in_the_stock_trainer(our_trainer, 
         nn.init.constant_(trainer.model.model.norm.weight, 2)
         trainer.save_model()
         saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        assert (saved.config.note, saved.config.pad_token_id) == (2, 7)
+        assert saved.generation_config.eos_token_id == [2, 9]
         outcomes.append((history(trainer), reader.results, dict(saved.state_dict())))
     torch.testing.assert_close(*outcomes, rtol=1e-4, atol=2e-5)
 

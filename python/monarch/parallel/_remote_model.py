@@ -60,7 +60,7 @@ class RemoteModel:
             )
             raise Refusal(
                 f"{(added or removed)[0]} has changed, but the procs cannot take other modules, "
-                "parameters, buffers, hooks or methods. Do that in model_init"
+                "parameters, buffers, hooks, methods or classes. Do that in model_init"
             )
         found = dict.fromkeys(self.tensors.edited(), self.model)
         found |= {f"{name}.requires_grad": self.model for name in self.frozen() ^ self._frozen}
@@ -120,9 +120,11 @@ class RemoteModel:
 
 
 def _structure(model: nn.Module) -> dict[tuple[str, int], Any]:
-    """All that is code or holds weights, by its name and its identity."""
+    """All that is code, holds weights or is a setting of a class, by its name and its identity."""
     found: dict[tuple[str, int], Any] = {}
+    kinds = set()
     for name, module in model.named_modules():
+        kinds.add(type(module))
         prefix = f"model.{name}." if name else "model."
         found[f"the class of {prefix[:-1]}", id(type(module))] = None
         for key, value in vars(module).items():
@@ -133,6 +135,10 @@ def _structure(model: nn.Module) -> dict[tuple[str, int], Any]:
                 for member, each in value.items():
                     label = member if isinstance(member, str) else f"{key}[{member}]"
                     found[prefix + label, id(each)] = each
+    for kind in {base for kind in kinds for base in kind.__mro__}:
+        for key, value in vars(kind).items():
+            if type(value) in (bool, int, float, str) and not key.startswith("_"):
+                found[f"{kind.__name__}.{key}", hash(repr(value))] = None
     return found
 
 

@@ -25,6 +25,7 @@ from monarch.parallel._transfer import box
 #: Calls a function with each rank's engine, and gives the results.
 OnRanks = Callable[[Callable[[Engine], Any]], list[Any]]
 
+_WITHOUT_VALUES = METADATA | {"requires_grad_", "__set__"}
 _NO_GRADIENTS = (
     "the gradient of {} is on the procs, where a callback cannot use it. Its norm is in the logs. "
     "For more, register a hook on the parameter in model_init"
@@ -38,9 +39,9 @@ class RemoteTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = name_of(func)
-        own = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, cls)]
-        if name in METADATA or name in ("requires_grad_", "__set__") or own[0]._remote[0].is_meta:
+        leaves = [] if name_of(func) in _WITHOUT_VALUES else pytree.tree_leaves((args, kwargs))
+        own = [each for each in leaves if isinstance(each, cls)]
+        if not own or own[0]._remote[0].is_meta:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
         args, kwargs = pytree.tree_map_only(cls, cls._value, (args, kwargs or {}))

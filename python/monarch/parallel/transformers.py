@@ -101,10 +101,10 @@ class Trainer(transformers.Trainer):
         self._refuse_settings()
         init: Any = self.model_init
         build = functools.partial(init, *[trial] * number_of_arguments(init))  # type: ignore[no-untyped-call]
-        pickled = _pickling.dumps(build)
+        pickled, self._seed = _pickling.dumps(build), self.args.seed
         with keeping_generators():
-            model: Any = Blueprint(build, self.args.seed).model
-            other = self._remote.model if self._remote else Blueprint(build, self.args.seed).model
+            model: Any = Blueprint(build, self._seed).model
+            other = self._remote.model if self._remote else Blueprint(build, self._seed).model
         if {*model.modules()} & {*other.modules()} and {*model.parameters()} & {
             *other.parameters()
         }:
@@ -176,7 +176,7 @@ class Trainer(transformers.Trainer):
         self._refuse_settings()
         options = {"device": "cpu" if self.args.use_cpu else "auto", **self._options}
         options["sample"] = dict(options.get("sample") or sample or self._first_batch())
-        options |= {"strategy": strategy_for(self.args, self._wish), "seed": self.args.seed}
+        options |= {"strategy": strategy_for(self.args, self._wish), "seed": self._seed}
         start = functools.partial(parallelize, self._remote.builder(), self._procs, **options)
         if not (self._optimizer and self._make_optimizer):
             return start()
