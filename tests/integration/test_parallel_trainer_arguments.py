@@ -52,7 +52,6 @@ COMPARED = [
     {"bf16": True},
     {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": False}},
     {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
-    {"torch_compile": True, "torch_compile_backend": "inductor"},
     {"use_cache": True, "include_num_input_tokens_seen": "non_padding"},
     {"logging_nan_inf_filter": False, "torch_empty_cache_steps": 1},
     EVALUATING | {"eval_delay": 2, "eval_on_start": True, "prediction_loss_only": True},
@@ -71,6 +70,7 @@ COMPARED = [
     {"train_sampling_strategy": "group_by_length", "length_column_name": "size"},
     {"train_sampling_strategy": "batch_rebalance", "gradient_accumulation_steps": 2},
 ]
+COMPILED = {"torch_compile": True, "torch_compile_backend": "inductor"}
 RESUMED = [{}, {"ignore_data_skip": True}, {"restore_callback_states_from_checkpoint": True}]
 REFUSED = {
     **dict.fromkeys(["fp16", "fp16_full_eval", "bf16_full_eval", "tf32", "fsdp"], True),
@@ -220,7 +220,7 @@ def compare(procs, start, tmp_path):
 def test_no_argument_is_left_out():
     fields = {each.name for each in dataclasses.fields(transformers.TrainingArguments)}
     irrelevant = " ".join(IRRELEVANT.values()).split()
-    assert fields - {*irrelevant, *REFUSED}.union(*COMPARED, *RESUMED) == set()
+    assert fields - {*irrelevant, *REFUSED}.union(*COMPARED, COMPILED, *RESUMED) == set()
     names = inspect.signature(transformers.Trainer.__init__).parameters.keys()
     assert names == {"self", "args", *GIVEN, *NOT_GIVEN}
 
@@ -233,6 +233,17 @@ def test_a_field_has_its_stock_effect(compare, settings):
 @pytest.mark.parametrize("name", GIVEN)
 def test_an_argument_has_its_stock_effect(compare, name):
     compare({}, GIVEN[name])
+
+
+@pytest.mark.timeout(900)
+def test_compiling_has_its_stock_effect(compare):
+    def use(trainer):
+        trainer.train()
+        assert not isinstance(trainer, Trainer) or trainer.parallel.plan.strategy.compile
+
+    data = [{"input_ids": torch.arange(1, 9).roll(number)} for number in range(6)]  # of one shape
+    settings = COMPILED | {"per_device_train_batch_size": 6, "per_device_eval_batch_size": 6}
+    compare(settings, lambda: {"train_dataset": data, "eval_dataset": data}, use=use)
 
 
 def test_adafactor_has_its_stock_effect(compare):
