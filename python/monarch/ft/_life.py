@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import random
 import signal
 from collections.abc import Callable
 from typing import Any
@@ -56,7 +55,7 @@ class Life:
         self, seats: Seats, options: Options, function: Sealed, birth: Callable[..., Birth]
     ) -> None:
         self._seats = seats
-        seed, count = random.getrandbits(63), options.procs_per_host
+        count = options.procs_per_host
         for number, (host, seat) in enumerate(seats):
             name = f"replica{self.index}" + (f".{number}" if len(seats) > 1 else "")
             per_host = {"ranks": count} if count > 1 else None
@@ -64,7 +63,7 @@ class Life:
                 per_host, name=name, preload=[*_PRELOAD, *options.preload]
             )
             self.procs.append(procs)
-            own = birth(seed=seed, first_rank=number * count, first_gpu=seat * count)
+            own = birth(first_rank=number * count, first_gpu=seat * count)
             self._calls.append(procs.spawn(name, Trainer).train.call(own, function).as_asyncio())
             self._calls[-1].add_done_callback(self._notice_death)
 

@@ -16,7 +16,6 @@ class Birth:
     replica_id: int
     index: int
     pulse_interval: float
-    seed: int
     first_rank: int
     first_gpu: int
 

@@ -1,7 +1,6 @@
 """Starting a run, and the controller's handle to it."""
 
 import contextlib
-import inspect
 import random
 import sys
 import threading
@@ -25,6 +24,7 @@ from monarch.actor import (
     this_host,
     this_proc,
 )
+from monarch.actor._callbacks import is_async, refuse_generator
 from monarch.actor._pickling import Sealed
 from monarch.ft._checkpoint_folder import Folder, local_path
 from monarch.ft._journal import Journal
@@ -94,8 +94,9 @@ class Run:
     """Training that goes on in the background. Any thread may use it."""
 
     def __init__(self, train: Callable[["Replica"], Any], options: Options) -> None:
-        if not callable(train) or inspect.iscoroutinefunction(train):
+        if not callable(train) or is_async(train):
             raise TypeError(f"expected a sync function of a replica, not {train!r}")
+        refuse_generator(train, "train")
         options.seed = _draw_seed()
         if options.checkpoint_dir:
             options.checkpoint_dir = local_path(options.checkpoint_dir)

@@ -118,10 +118,14 @@ class BatchStatistics(TorchFunctionMode):
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
         channels, others = input.shape[1], [0, *range(2, input.dim())]
         own = input.numel() // channels
+        # Around this rank's own mean, so that a channel that hardly varies keeps its precision.
+        centre = wide.detach().sum(others) / max(own, 1)
+        centred = wide - _by_channel(centre, input)
         if own:
-            variance, mean = (each.double() for each in torch.var_mean(wide, others, correction=0))
+            variance, mean = torch.var_mean(centred, others, correction=0)
         else:
-            variance = mean = wide.sum(others).double()
+            variance = mean = centred.sum(others)
+        mean = mean.double() + centre
         moments = torch.cat([mean, variance + mean.square()])
         moments, count = self._mean(moments, own, f"{BATCH_NORM} of {channels} channels")
         if not input.is_cuda and count == 1:  # on a GPU, looking would make the rank wait
@@ -133,9 +137,9 @@ class BatchStatistics(TorchFunctionMode):
             if running is not None:
                 running.data.lerp_(value.detach().to(running.dtype), momentum)
         scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
-        shift = (0 if bias is None else bias) - mean * scale
+        shift = (0 if bias is None else bias) - (mean - centre) * scale
         shift, scale = (_by_channel(each.to(wide.dtype), input) for each in (shift, scale))
-        return torch.addcmul(shift, wide, scale).to(input.dtype)
+        return torch.addcmul(shift, centred, scale).to(input.dtype)
 
     def _mean(self, own: Tensor, terms: Any, point: str) -> tuple[Tensor, Tensor]:
         """The mean over all data ranks of what is a mean of `terms` here, and all their terms."""
