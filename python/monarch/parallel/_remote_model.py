@@ -135,7 +135,7 @@ def _structure(model: nn.Module) -> dict[tuple[str, int], Any]:
                 for member, each in value.items():
                     label = member if isinstance(member, str) else f"{key}[{member}]"
                     found[prefix + label, id(each)] = each
-    for kind in {base for kind in kinds for base in kind.__mro__}:
+    for kind in {base for each in kinds for base in each.__mro__}:
         for key, value in vars(kind).items():
             if type(value) in (bool, int, float, str) and not key.startswith("_"):
                 found[f"{kind.__name__}.{key}", hash(repr(value))] = None
