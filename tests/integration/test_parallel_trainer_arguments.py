@@ -344,6 +344,20 @@ def test_a_change_to_a_class_is_refused(procs, tmp_path):
         short.stock_trainer(arguments(tmp_path), Trainer, **given).train()
 
 
+def test_a_change_to_a_variable_that_forward_reads_is_refused(procs, tmp_path):
+    settings, config = {"gain": 1.0}, models.llama().config
+
+    class Own(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels, attention_mask=None):
+            output = super().forward(input_ids, attention_mask, labels=labels)
+            return {"loss": output.loss * settings["gain"]}
+
+    callback = At("on_train_begin", lambda *_: settings.update(gain=2.0))
+    given = {"model_init": lambda: Own(config), "callbacks": [callback], "procs": procs}
+    with pytest.raises(ValueError, match="the variable settings has changed"):
+        short.stock_trainer(arguments(tmp_path), Trainer, **given).train()
+
+
 def test_edits_survive_a_switch_and_a_failed_call(compare):
     def use(trainer):
         def edit(step, model, optimizer):

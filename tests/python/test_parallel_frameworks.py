@@ -622,7 +622,12 @@ def test_a_loop_that_would_train_wrongly_is_refused_on_all_ranks(on_ranks):
             model.skipped = 1 + mesh.get_local_rank("shard")
             model(x)
 
-        mistakes = [early.step, lambda: model(x + is_odd), lambda: model[1].up(x)]
+        def train_beside():
+            head = nn.Linear(8, 8)
+            head(model(x + mesh.get_local_rank("shard"))).sum().backward()
+            torch.optim.SGD([*model.parameters(), *head.parameters()]).step()
+
+        mistakes = [train_beside, early.step, lambda: model(x + is_odd), lambda: model[1].up(x)]
         mistakes += [lambda: F.mse_loss(model(x), x + is_odd).backward(), skip]
         for mistake in mistakes:
             with pytest.raises(ValueError) as refusal:
@@ -630,7 +635,12 @@ def test_a_loop_that_would_train_wrongly_is_refused_on_all_ranks(on_ranks):
             reasons.append(str(refusal.value))
         return reasons
 
-    causes = ["from before split", "different inputs", "outside of its block"]
+    causes = [
+        "outside the split module",
+        "from before split",
+        "different inputs",
+        "outside of its block",
+    ]
     causes += ["different losses", "different blocks"]
     for reasons in on_ranks(run):
         for cause, reason in zip(causes, reasons, strict=True):

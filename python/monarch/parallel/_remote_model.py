@@ -19,6 +19,7 @@ from monarch.ft._options import Refusal
 from monarch.parallel._attributes import Changes, Origin, are_equal
 from monarch.parallel._engine import Engine
 from monarch.parallel._remote_tensors import OnRanks, RemoteTensors
+from monarch.parallel._side_effects import outer_variables, plain_values
 
 RETIRED = (
     "train() has made a new model with model_init, and this one has no weights: use trainer.model"
@@ -60,7 +61,8 @@ class RemoteModel:
             )
             raise Refusal(
                 f"{(added or removed)[0]} has changed, but the procs cannot take other modules, "
-                "parameters, buffers, hooks, methods or classes. Do that in model_init"
+                "parameters, buffers, hooks, methods, classes or globals. Do that in model_init, "
+                "and keep what changes in an attribute of the model"
             )
         found = dict.fromkeys(self.tensors.edited(), self.model)
         found |= {f"{name}.requires_grad": self.model for name in self.frozen() ^ self._frozen}
@@ -120,7 +122,7 @@ class RemoteModel:
 
 
 def _structure(model: nn.Module) -> dict[tuple[str, int], Any]:
-    """All that is code, holds weights or is a setting of a class, by its name and its identity."""
+    """All that is code, holds weights or is a setting outside the modules, by name and identity."""
     found: dict[tuple[str, int], Any] = {}
     kinds = set()
     for name, module in model.named_modules():
@@ -139,6 +141,9 @@ def _structure(model: nn.Module) -> dict[tuple[str, int], Any]:
         for key, value in vars(kind).items():
             if type(value) in (bool, int, float, str) and not key.startswith("_"):
                 found[f"{kind.__name__}.{key}", hash(repr(value))] = None
+    for kind in kinds:
+        for (_, name), get in outer_variables(kind).items():
+            found[f"the variable {name}", hash(repr(plain_values(get())))] = None
     return found
 
 

@@ -6,7 +6,9 @@ a global or an argument would not reach another pipeline stage, so no cut may co
 
 import collections
 import contextlib
+import functools
 import inspect
+import itertools
 import operator
 import types
 from collections.abc import Callable, Iterator
@@ -21,6 +23,7 @@ _CODE = type, types.ModuleType, types.FunctionType, types.MethodType, nn.Module
 _TORCH_S_OWN = frozenset(vars(nn.Module()))
 _LIBRARIES = "logging", "monarch", "torch."
 _DEPTH_MAX = 4
+_PLAIN_VALUES_MAX = 1024
 
 
 class Access(NamedTuple):
@@ -48,7 +51,7 @@ class SideEffects:
             for key, value in vars(module).items()
             if key not in _TORCH_S_OWN and not isinstance(value, _ATOMS + _CODE)
         }
-        outer = {kind: _outer_variables(kind) for kind in {*map(type, modules)}}
+        outer = {kind: outer_variables(kind) for kind in {*map(type, modules)}}
         getters = {name: get for each in outer.values() for name, get in each.items()}
         before = {key: _contents(value) for key, (_, value) in attributes.items()}
         before_outer = {name: _contents(get()) for name, get in getters.items()}
@@ -130,7 +133,7 @@ def watching_arguments(arguments: Any, on_change: Callable[[], None]) -> Iterato
         on_change()
 
 
-def _outer_variables(kind: Any) -> dict[tuple[int, str], Callable[[], Any]]:
+def outer_variables(kind: Any) -> dict[tuple[int, str], Callable[[], Any]]:
     """The globals and the closure that a class's `forward` names."""
     function = inspect.unwrap(
         vars(next(e for e in kind.__mro__ if "forward" in vars(e)))["forward"]
@@ -139,16 +142,33 @@ def _outer_variables(kind: Any) -> dict[tuple[int, str], Callable[[], Any]]:
         return {}
     scope, code = function.__globals__, function.__code__
     found: dict[tuple[int, str], Callable[[], Any]] = {
-        (id(scope), name): lambda name=name: scope.get(name)  # type: ignore[misc]
+        (id(scope), name): functools.partial(scope.get, name)
         for name in code.co_names
         if name in scope
     }
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        found[id(cell), name] = lambda cell=cell: cell.cell_contents  # type: ignore[misc]
+        found[id(cell), name] = functools.partial(_value_in, cell)
     return found
 
 
-def _contents(value: Any, depth: int = _DEPTH_MAX) -> list[Any]:
+def _value_in(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # its variable is not bound yet
+        return None
+
+
+def plain_values(value: Any) -> list[Any]:
+    """The first numbers and strings that it is or holds."""
+    first = itertools.islice(_walk(value), _PLAIN_VALUES_MAX)
+    return [each for each in first if isinstance(each, _ATOMS)]
+
+
+def _contents(value: Any) -> list[Any]:
+    return [*_walk(value)]
+
+
+def _walk(value: Any, depth: int = _DEPTH_MAX) -> Iterator[Any]:
     """It, and what it holds. A library's own objects, such as loggers, are not looked into."""
     members: Any = ()
     if isinstance(value, dict):
@@ -160,7 +180,9 @@ def _contents(value: Any, depth: int = _DEPTH_MAX) -> list[Any]:
         or type(value).__module__.startswith(_LIBRARIES)
     ):
         members = getattr(value, "__dict__", {}).values()
-    return [value, *(each for member in members if depth for each in _contents(member, depth - 1))]
+    yield value
+    for member in members if depth else ():
+        yield from _walk(member, depth - 1)
 
 
 def _differ(one: list[Any], other: list[Any]) -> bool:
