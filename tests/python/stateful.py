@@ -41,10 +41,11 @@ class Derived(nn.Linear):
         destination[prefix + "kernel"] = destination.pop(prefix + "weight").t()
         destination[prefix + "loads"] = torch.tensor(self.loads)
 
-    def _load_from_state_dict(self, state, prefix, *arguments):
+    def _load_from_state_dict(self, state, prefix, metadata, *arguments):
+        assert metadata["version"] == 1
         state[prefix + "weight"] = state.pop(prefix + "kernel").t()
         self.loads = int(state.pop(prefix + "loads")) + 1
-        super()._load_from_state_dict(state, prefix, *arguments)
+        super()._load_from_state_dict(state, prefix, metadata, *arguments)
 
     def forward(self, x):
         return super().forward(x) * self.scale + self.loads

@@ -1,4 +1,4 @@
-"""The plain attributes of a model's modules: all that is no parameter, buffer, hook or submodule.
+"""The plain attributes of a model's modules: all that is no parameter, buffer or submodule.
 
 A snapshot holds a shallow copy of each mutable object that the attributes lead to, and restoring
 puts the contents back in place, so objects that are shared, such as a config, stay so. An `Origin`
@@ -6,10 +6,12 @@ is the snapshot of a newly built model. What has changed since then can be pickl
 same model in another process.
 """
 
+import ast
 import collections
 import contextlib
 import enum
 import functools
+import itertools
 import operator
 import random
 import types
@@ -39,6 +41,8 @@ _FOREIGN_PACKAGES = (
     *("monarch.", "torch.distributed.", "torch._dynamo.", "torch.fx.", "torch.jit."),
     *("logging.", "threading.", "queue.", "multiprocessing.", "concurrent.", "asyncio."),
 )
+_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+_FOREIGN_HOOKS = "monarch.", "torch.distributed.", "transformers.utils.output_capturing."
 _CODE = type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum
 
 #: A module's name, and the keys that lead from there to an object.
@@ -120,9 +124,46 @@ class _Object(_Dict):
         return now.keys() != held.keys() or not _are_same(now.values(), held.values())
 
 
+class _Count(str):
+    """The text of an `itertools.count`, which cannot be set back, and so is made anew."""
+
+    __slots__ = ()
+
+    def anew(self) -> Iterator[Any]:
+        return itertools.count(*ast.literal_eval(f"[{self.removeprefix('count(')[:-1]}]"))
+
+
+_count_of = functools.lru_cache(1024)(_Count)  # so that equal ones are the same object
+
+
 class _Module(_Object):
+    """A model may add a hook in its first call and note that in a flag, so such hooks count too.
+    Their keys are pairs of a registry's name and a handle's number."""
+
     def contents(self) -> Any:
-        return {key: each for key, each in vars(self.subject).items() if key not in _NOT_PLAIN}
+        own = vars(self.subject)
+        found: dict[Any, Any] = {key: each for key, each in own.items() if key not in _NOT_PLAIN}
+        if itertools.count in map(type, found.values()):
+            found |= {k: _count_of(repr(v)) for k, v in found.items() if type(v) is itertools.count}
+        for name in _HOOKS:
+            for number, hook in own[name].items() if own.get(name) else ():
+                home = getattr(getattr(hook, "func", hook), "__module__", None)
+                if not f"{home}.".startswith(_FOREIGN_HOOKS):
+                    found[name, number] = hook
+                    if number in own[f"{name}_with_kwargs"]:
+                        found[f"{name}_with_kwargs", number] = True
+        return found
+
+    def edit(self, values: dict[Any, Any], deleted: Iterable[Any]) -> None:
+        def place(key: Any) -> tuple[dict[Any, Any], Any]:
+            own = vars(self.subject)
+            return (own[key[0]], key[1]) if isinstance(key, tuple) else (own, key)
+
+        for key, value in values.items():
+            holder, key = place(key)
+            holder[key] = value.anew() if isinstance(value, _Count) else value
+        for holder, key in map(place, deleted):
+            holder.pop(key, None)
 
 
 class _Slots(_Object):
@@ -347,7 +388,7 @@ class _OfThePlan(Exception):
 
 
 #: A record's path and its place there; an attribute's name, or None for all; no value or one.
-_Edit = tuple[Path, int, str | None, tuple[Any, ...]]
+_Edit = tuple[Path, int, Any, tuple[Any, ...]]
 
 
 class Origin:
@@ -424,6 +465,8 @@ class Origin:
                 record.put(*value)
             else:
                 assert isinstance(record, _Object)
+                if isinstance(key, tuple) and value:  # its number may be another hook's here
+                    key = key[0], min(key[1], -1 - key[1])
                 record.edit({key: value[0]} if value else {}, [] if value else [key])
 
     def _pickled(self, edits: list[_Edit]) -> Changes:
@@ -433,7 +476,7 @@ class Origin:
         def stand_in(value: Any) -> Path | int | None:
             if isinstance(value, nn.Parameter | StandIn | DTensor | weakref.ref):
                 raise _OfThePlan
-            if id(value) in self._paths and not isinstance(value, tuple | frozenset | type):
+            if id(value) in self._paths and not isinstance(value, tuple | frozenset | type | str):
                 return self._paths[id(value)]
             if type(value) is not Tensor:
                 return None

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from monarch.ft._options import Refusal
+from monarch.parallel._optimizer_state import OptimizerState
 from monarch.parallel._optimizers import Optimizers
 
 _PROBED_ELEMENTS_MAX = 1 << 19  # for all shapes together
@@ -92,7 +93,7 @@ class _Probe:
             raise Refusal(f"the optimizer cannot take a step: {error}{hint}") from error
 
     def state_ratios(self) -> dict[str, float]:
-        found = self.whole.state(with_attributes=True).tensors
+        found = _state_of(self.whole).tensors
         return {
             name: sum(t.element_size() for t in found.get(name, {}).values()) / each.element_size()
             for name, each in self.whole.parameters.items()
@@ -108,7 +109,7 @@ class _Probe:
     def _first_changed(self, names: list[str], cut: Callable[[Tensor], Tensor]) -> str:
         """Also by state whose form depends on the shards, and which no other plan could take."""
         other = self._run(names, cut)
-        states = self.whole.state(with_attributes=True), other.state(with_attributes=True)
+        states = _state_of(self.whole), _state_of(other)
         for name, parameter in other.parameters.items():
             whole, start = cut(self.whole.parameters[name]), cut(self._starts[name])
             rounding = 4 * torch.finfo(parameter.dtype).eps if parameter.is_floating_point() else 0
@@ -141,6 +142,13 @@ class _Probe:
             with contextlib.suppress(Exception):  # it may not be meant to get so far
                 _go_far(optimizers, take)
         return optimizers
+
+
+def _state_of(optimizers: Optimizers) -> OptimizerState:
+    """One whose `state_dict` fails can still train. A save or a switch will give that error."""
+    with contextlib.suppress(Exception):
+        return optimizers.state(with_attributes=True)
+    return OptimizerState((b"", []))
 
 
 def _go_far(optimizers: Optimizers, take: Callable[[int], None]) -> None:

@@ -107,6 +107,9 @@ class _Keys:
             for place, each in enumerate(group["params"]):
                 keys = each, id(each), names[each], len(self._keys), (number, place)
                 self._keys[names[each]] = keys
+        self._is_wrapper = len(family(optimizer)) > 1
+        #: The paths of its state in torch's form. It may also save some helper optimizer's.
+        self._own_forms: set[tuple[Any, ...]] = set()
         self._owners = {
             keys[way]: (name, way)
             for name, keys in self._keys.items()
@@ -123,7 +126,9 @@ class _Keys:
         if not isinstance(tree, dict):
             return tree
         rest = copy.copy(tree)
-        is_group = len(path) > 2 and path[-2] == "param_groups"
+        is_group = len(path) > 2 and path[-2] == "param_groups" and path[:-2] in self._own_forms
+        if self._has_own_groups(tree):
+            self._own_forms.add(path)
         for key, value in tree.items():
             owner = self._owner(key, value, path)
             if owner:
@@ -136,9 +141,10 @@ class _Keys:
 
     def fill_groups(self, tree: Any) -> Iterator[dict[nn.Parameter, Any]]:
         """Gives the groups this rank's members, and yields each state in torch's form."""
-        if isinstance(tree, dict) and isinstance(tree.get("param_groups"), list):
+        groups = tree.get("param_groups") if isinstance(tree, dict) else None
+        if isinstance(groups, list) and not any("params" in each for each in groups):
             first = 0
-            for group, own in zip(tree["param_groups"], self._groups, strict=False):
+            for group, own in zip(groups, self._groups, strict=False):
                 group["params"] = [*range(first, first := first + len(own["params"]))]
             states = tree.get("state", {})
             yield {
@@ -147,6 +153,13 @@ class _Keys:
         if isinstance(tree, dict | list | tuple):
             for branch in tree.values() if isinstance(tree, dict) else tree:
                 yield from self.fill_groups(branch)
+
+    def _has_own_groups(self, tree: dict[Any, Any]) -> bool:
+        groups = tree.get("param_groups")
+        if not isinstance(groups, list) or (self._own_forms and not self._is_wrapper):
+            return False
+        sizes = [len(each.get("params", ())) for each in groups if isinstance(each, dict)]
+        return sizes == [len(each["params"]) for each in self._groups]
 
     def _owner(self, key: Any, value: Any, path: tuple[Any, ...]) -> tuple[str, int] | None:
         if isinstance(key, Tensor):

@@ -29,7 +29,7 @@ from monarch.parallel._plan import Plan
 from monarch.parallel._planning import check_plan, make_plan, tensor_sizes
 from monarch.parallel._position import OrderedFeeder, go_on_from, note_position, sampling_of
 from monarch.parallel._recipe import Recipe
-from monarch.parallel._soundness import require_sound
+from monarch.parallel._soundness import check_before_inferring, require_sound
 from monarch.parallel._state import (
     Catalog,
     NewOptimizers,
@@ -188,9 +188,11 @@ class Session:
         return getattr(self, method)(*arguments)
 
     def evaluate(self, batch: Batch) -> float:
+        check_before_inferring(self.engine, batch, with_loss=True)
         return self.engine.evaluate(batch)
 
     def forward(self, batch: Batch) -> Any:
+        check_before_inferring(self.engine, batch, with_loss=False)
         return self.engine.forward(batch), self.engine.layout.anatomy.row_axes
 
     def generate(self, args: Any, kwargs: dict[str, Any], seed: int | None) -> Any:

@@ -253,7 +253,7 @@ class NewOptimizers:
             common = commons[engine.rank if len(commons) == engine.world.size() else 0]
             names = optimizers.parameters.keys() & catalog.parameter_states.keys()
             entries = {name: catalog.parameter_states[name] for name in names}
-            optimizers.load(OptimizerState(*copy.deepcopy((common, entries)), self._tensors))
+            optimizers.load(OptimizerState(common, entries, self._tensors))
         else:
             self._load_format_1(optimizers)
         optimizers.adopt(copy.deepcopy(catalog.optimizers))

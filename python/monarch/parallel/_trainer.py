@@ -31,7 +31,7 @@ from monarch.parallel._planning import make_plan, tensor_sizes
 from monarch.parallel._recipe import Recipe, batch_in
 from monarch.parallel._replicas import ReplicaDriver
 from monarch.parallel._strategy import Strategy
-from monarch.parallel._weights import assemble
+from monarch.parallel._weights import assemble, with_metadata
 
 Wish = Strategy | Plan | str
 _EXIT_PATIENCE_S = 10
@@ -110,7 +110,9 @@ class Trainer:
 
     def load_state_dict(self, weights: Mapping[str, Any]) -> Future[None]:
         """The optimizer's state stays as it is."""
-        return self._command("load_state_dict", dict(weights))
+        return self._command(
+            "load_state_dict", with_metadata(weights, getattr(weights, "_metadata", None))
+        )
 
     def save(self, path: PathLike) -> Future[None]:
         """Weights, optimizer, scheduler and step, in a folder that all hosts see."""

@@ -1,5 +1,6 @@
 """The model's whole weights, under its own names: to and from the caller, and for Hugging Face."""
 
+import collections
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,8 @@ class Contribution:
     #: By name: the whole's shape, and pieces with their offsets.
     pieces: dict[str, tuple[tuple[int, ...], list[tuple[list[int], Tensor]]]]
     extra_states: dict[str, Any]
+    #: Each module's version, which its loading may look at.
+    metadata: dict[str, Any] | None = None
     #: In the place of all that, what the whole model's own `state_dict` gave.
     whole: dict[str, Any] | None = None
 
@@ -34,9 +37,12 @@ def contribute(engine: Engine, state: State) -> Contribution:
     rank, keys = engine.rank, engine.stage.keys
     if _whole_model.saves_in_its_own_way(engine.stage.model) or _has_late_buffers(engine, state):
         model = _whole_model.gathered(engine, state, state.catalog(engine.world))
-        return Contribution({}, {}, {}, None if model is None else dict(model.state_dict()))
+        return Contribution({}, {}, {}, whole=None if model is None else model.state_dict())
     names = {*keys.values()}
     own = Contribution(keys if rank == 0 else {}, {}, {})
+    if rank == 0:
+        modules = engine.stage.model.named_modules(remove_duplicate=False)
+        own.metadata = {name: {"version": each._version} for name, each in modules}
     for key, entry in state.own.tensors.items():
         sharding, tensor = state.held(key, entry)
         if entry[0] in names and sharding.is_first_holder(rank):
@@ -70,7 +76,15 @@ def assemble(contributions: list[Contribution]) -> dict[str, Any]:
     keys = contributions[0].keys
     if strangers := [key for key, name in keys.items() if name not in wholes]:
         raise Refusal(f"{strangers[0]} in the model's state_dict is no dense parameter or buffer")
-    return {key: wholes[name] for key, name in keys.items()}
+    weights = {key: wholes[name] for key, name in keys.items()}
+    return with_metadata(weights, contributions[0].metadata)
+
+
+def with_metadata(weights: Mapping[str, Any], metadata: Any) -> dict[str, Any]:
+    """In the form of torch's `state_dict`."""
+    own = collections.OrderedDict(weights)
+    vars(own)["_metadata"] = metadata
+    return own
 
 
 def adopt(engine: Engine, state: State, given: Mapping[str, Any]) -> None:
