@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import os
 import pickle
 import threading
@@ -71,8 +72,9 @@ def test_saving_and_loading_call_what_the_model_and_the_optimizer_define(two_pro
 
     with case.start(two_procs, Strategy(shard=2)) as trainer:
         assert_same_steps(trainer, alone, batches[:1])
+        (unfit := case.build().state_dict())["2.bias"] = torch.ones(1)
         with pytest.raises(ValueError, match="size mismatch"):
-            trainer.load_state_dict(case.build().state_dict() | {"2.bias": torch.ones(1)}).get()
+            trainer.load_state_dict(unfit).get()
         trainer.load_state_dict(trainer.state_dict().get()).get()
         reload()
         assert_same_steps(trainer, alone, batches[1:2])
@@ -96,32 +98,48 @@ def test_a_stored_checkpoint_of_format_2_opens(two_procs):
         assert_same_steps(trainer, alone, batches[2:])
 
 
-def test_extra_state_comes_back_to_its_own_data_rank(two_procs, tmp_path):
-    class Noting(nn.Linear):
-        ranks = ()
+class Noting(nn.Linear):
+    ranks = ()
 
-        def forward(self, x):
-            self.ranks += (current_rank().rank,) if self.training and x.max() > 50 else ()
-            return super().forward(x)
+    def forward(self, x):
+        self.ranks += (current_rank().rank,) if self.training and x.max() > 50 else ()
+        return super().forward(x)
 
-        def get_extra_state(self):
-            return self.ranks
 
-        def set_extra_state(self, state):
-            self.ranks = state
+class WithExtraState(Noting):
+    def get_extra_state(self):
+        return self.ranks
 
+    def set_extra_state(self, state):
+        self.ranks = state
+
+
+class WithOwnKey(Noting):
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "ranks"] = self.ranks
+
+    def _load_from_state_dict(self, state, prefix, *arguments):
+        self.ranks = state.pop(prefix + "ranks")
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+
+@pytest.mark.parametrize("layer", [WithExtraState, WithOwnKey])
+def test_a_modules_state_comes_back_to_its_own_data_rank(two_procs, tmp_path, layer):
     def noted(trainer):
         return trainer._command("apply", lambda e: e.stage.model[0].ranks, finish=list).get()
 
-    case = case_of(lambda: Noting(4, 4), Averaging)
+    case = case_of(lambda: layer(4, 4), Averaging)
     with case.start(two_procs, Strategy(data=2)) as trainer:
         trainer.step(torch.full((4, 4), 60.0), torch.zeros(4, 4))
         trainer.save(tmp_path / "saved").get()
     with case.start(two_procs, Strategy(shard=2)) as trainer:
         trainer.load(tmp_path / "saved").get()
-        with pytest.raises(ValueError, match="extra state of 0 differs between 2 data ranks"):
-            trainer.switch(Strategy(tensor=2)).get()
+        trainer.switch(Strategy(data=2)).get()
         assert noted(trainer) == [(0,), (1,)]
+    other = case.start(two_procs, Strategy(tensor=2))
+    with other, pytest.raises(ValueError, match=r" 0(\.ranks)? differs between 2 data ranks"):
+        other.load(tmp_path / "saved").get()
 
 
 def test_save_pretrained_has_the_edited_config_and_what_hooks_give(two_procs, tmp_path):
@@ -217,6 +235,23 @@ def test_a_run_goes_on_with_its_own_seed_and_order_or_is_refused(two_procs, tmp_
                 trainer.load(tmp_path / "saved").get()
             assert not trainer.state_dict().get()["weight"].any()
             assert trainer.load(tmp_path / "saved", resume=False).get() == 2
+
+
+def test_a_checkpoint_of_format_1_keeps_its_order_whatever_the_generator(two_procs, tmp_path):
+    with counting(two_procs) as trainer:
+        trainer.step(), trainer.step()
+        trainer.save(path := tmp_path / "saved").get()
+    fields = pickle.loads((path / "objects.pickle").read_bytes())
+    kept = "steps", "samples", "dataset_size", "tensors", "values", "optimizers", "extra_states"
+    (path / "objects.pickle").write_bytes(pickle.dumps({key: fields[key] for key in kept}))
+    (path / "trainer.json").write_text(json.dumps({"format": 1, "steps": 2}))
+    for _ in range(2):  # and so does a checkpoint of the run that went on from it
+        with counting(two_procs, generator=torch.Generator().manual_seed(1)) as trainer:
+            trainer.load(path).get()
+            trainer.step()
+            trainer.save(path).get()
+            weights = trainer.state_dict().get()["weight"]
+    assert weights.tolist() == [[-1] * 16]
 
 
 def test_each_call_that_infers_draws_new_numbers_and_changes_no_step(two_procs):

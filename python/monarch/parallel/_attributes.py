@@ -16,9 +16,9 @@ import operator
 import random
 import types
 import weakref
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy
 import torch
@@ -29,6 +29,8 @@ from monarch.ft._options import Refusal
 from monarch.ft._packing import dumps, loads
 from monarch.parallel._stand_in import StandIn
 from monarch.parallel._tape import Deferred
+
+_T = TypeVar("_T")
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 #: Torch's own, what a plan wraps, and Transformers' note of hooks, which stay where they are.
@@ -243,7 +245,7 @@ def are_equal(one: Any, other: Any) -> bool:
     if type(one) is not type(other):
         return False
     if isinstance(one, numpy.ndarray):
-        return one.shape == other.shape and one.tobytes() == other.tobytes()
+        return bool(one.shape == other.shape and one.tobytes() == other.tobytes())
     if isinstance(one, dict):
         return one.keys() == other.keys() and all(are_equal(one[key], other[key]) for key in one)
     if isinstance(one, list | tuple | collections.deque):
@@ -255,8 +257,12 @@ def are_equal(one: Any, other: Any) -> bool:
     return dumps(one, lambda _: None) == dumps(other, lambda _: None)
 
 
-@functools.cache
-def _slots_of(kind: type) -> list[str]:
+def _by_class(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
+    return functools.lru_cache(1024)(function)
+
+
+@_by_class
+def _slots_of(kind: Any) -> list[str]:
     return [
         name
         for base in kind.__mro__
@@ -265,8 +271,8 @@ def _slots_of(kind: type) -> list[str]:
     ]
 
 
-@functools.cache
-def _kinds_of(kind: type) -> tuple[type[_Record], ...]:
+@_by_class
+def _kinds_of(kind: Any) -> tuple[type[_Record], ...]:
     """The records that an object of this class needs."""
     generators = torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState
     if issubclass(kind, generators):

@@ -1,6 +1,7 @@
 """Saves and loads a trainer's state in torch's distributed format, in which no plan shows."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import os
@@ -26,7 +27,7 @@ from monarch.distributed._groups import gather
 from monarch.ft import _checkpoint_folder as files
 from monarch.ft._options import Refusal
 from monarch.parallel import _whole_model
-from monarch.parallel._attributes import Origin
+from monarch.parallel._attributes import Origin, are_equal
 from monarch.parallel._checkpoint_files import CATALOG, commit, locate, read_manifest, staging
 from monarch.parallel._engine import Engine
 from monarch.parallel._state import (
@@ -35,6 +36,7 @@ from monarch.parallel._state import (
     NewOptimizers,
     State,
     adopt_own_objects,
+    first_unless_any_differs,
     model_rooms,
 )
 from monarch.parallel._transfer import Held, box
@@ -52,7 +54,7 @@ def save(engine: Engine, state: State, catalog: Catalog, path: Path) -> None:
         partial: Path = gather(world, own_folder)[0]
         if not partial.is_dir():
             raise Refusal(f"this host does not see rank 0's {partial.parent}: it must be shared")
-        catalog.state_dict = _own_state_dict(engine, state, catalog, partial)
+        catalog.state_dicts = _own_state_dicts(engine, state, catalog, partial)
         saved = _saved_names(engine)
         catalog.tensors = {key: each for key, each in catalog.tensors.items() if each[0] in saved}
         catalog.late_buffers = {key: each for key, each in catalog.late_buffers.items() if each[1]}
@@ -85,27 +87,35 @@ def _saved_names(engine: Engine) -> set[str]:
     }
 
 
-def _own_state_dict(
+def _own_state_dicts(
     engine: Engine, state: State, catalog: Catalog, folder: Path
-) -> dict[str, tuple[str | None, Any]] | None:
+) -> list[dict[str, tuple[str | None, Any]]]:
     """Only a model with its own code for both directions can use more than its tensors."""
     own = engine.stage.model
     if not (_whole_model.saves_in_its_own_way(own) and _whole_model.loads_in_its_own_way(own)):
-        return None
-    if (model := _whole_model.gathered(engine, state, catalog, folder=folder)) is None:
-        return None
+        return []
+    if (whole := _whole_model.gathered(engine, state, catalog, folder=folder)) is None:
+        return []
 
     def identity(value: Any) -> Any:
         is_dense = type(value) in (Tensor, nn.Parameter) and not value.is_sparse
         return is_dense and (value.data_ptr(), value.shape, value.stride(), value.dtype)
 
-    saved = _saved_names(engine)
-    names = {identity(each): name for name, each in _tensors_of(model).items() if name in saved}
-    names.pop(False, None)
-    return {
-        key: (name, None) if (name := names.get(identity(value))) else (None, value)
-        for key, value in model.state_dict().items()
-    }
+    saved, found = _saved_names(engine), []
+    for model in whole.as_each_data_rank():
+        names = {identity(each): name for name, each in _tensors_of(model).items() if name in saved}
+        names.pop(False, None)
+        found.append(
+            {
+                key: (name, None)
+                if (name := names.get(identity(value)))
+                else (None, copy.deepcopy(value))
+                for key, value in model.state_dict().items()
+            }
+        )
+        if len(found) > 1 and are_equal(found[0], found[-1]):
+            found[-1] = found[0]  # which frees its copies
+    return first_unless_any_differs(found)
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
@@ -167,21 +177,22 @@ def load(engine: Engine, origin: Origin, path: Path, catalog: Catalog) -> None:
     fill(model_rooms(engine, catalog))
     adopt_own_objects(engine, origin, catalog)
     if _whole_model.loads_in_its_own_way(engine.stage.model):
-        state = State.of(engine, origin)
-        _whole_model.load_whole(engine, state, functools.partial(_load_state_dict, catalog))
-        if catalog.other_extra_states:  # all ranks have got the first's
-            adopt_own_objects(engine, origin, catalog)
+        unstored = [None] * (1 + len(catalog.other_extra_states))
+        loads = [
+            functools.partial(_load_state_dict, each) for each in catalog.state_dicts or unstored
+        ]
+        _whole_model.load_whole(engine, State.of(engine, origin), loads)
     optimizers = NewOptimizers(engine, catalog)
     fill(optimizers.rooms())
     optimizers.load()
 
 
-def _load_state_dict(catalog: Catalog, model: nn.Module) -> None:
+def _load_state_dict(stored: dict[str, tuple[str | None, Any]] | None, model: nn.Module) -> None:
     """The model has the checkpoint's tensors already, also those that its hooks leave out."""
     given, tensors = model.state_dict(), _tensors_of(model)
-    if catalog.state_dict is not None:
+    if stored is not None:
         given.clear()  # which keeps its metadata
-        for key, (name, value) in catalog.state_dict.items():
+        for key, (name, value) in stored.items():
             given[key] = value if name is None else tensors[name].detach()
     is_strict = "strict" not in inspect.signature(model.load_state_dict).parameters
     model.load_state_dict(given, **{} if is_strict else {"strict": False})

@@ -228,7 +228,8 @@ def _other_operators(
     def operators(shape: tuple[int, ...]) -> set[Any]:
         shard = torch.empty(shape, dtype=wholes[name].dtype, device="meta")
         optimizers = Optimizers(make, None, wholes, {name: shard}, shard.device)
-        with contextlib.suppress(Exception), _Operators() as mode:
+        mode = _Operators()
+        with contextlib.suppress(Exception), mode:
             for _ in range(2):
                 optimizers.step({name: torch.empty_like(shard)})
         return mode.seen

@@ -59,7 +59,7 @@ def take_apart(
     entries: dict[str, dict[_Slot, Any]] = {}
     trees = []
     for number, optimizer in enumerate(optimizers):
-        tree = {"state_dict": optimizer.state_dict()}
+        tree: dict[str, Any] = {"state_dict": optimizer.state_dict()}
         if with_attributes:
             tree["attributes"] = dict(enumerate(_attributes(family(optimizer))))
         trees.append(_Keys(optimizer, parameters).remove(tree, (number,), entries))

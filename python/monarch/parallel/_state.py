@@ -51,24 +51,30 @@ class Catalog:
     #: Those that the model has got since it was built, and whether each is persistent.
     late_buffers: dict[tuple[str, str], tuple[Tensor, bool]] = field(default_factory=dict)
     #: In a checkpoint of a model that saves and loads in its own way, its `state_dict`: for each
-    #: key the name of a weight or a buffer, or else None and the value.
-    state_dict: dict[str, tuple[str | None, Any]] | None = None
+    #: key the name of a weight or a buffer, or else None and the value. Each data rank's is there
+    #: if they differ.
+    state_dicts: list[dict[str, tuple[str | None, Any]]] = field(default_factory=list)
 
     def entries(self, of_optimizers: bool) -> list[tuple[str, Entry]]:
         return [item for item in self.tensors.items() if bool(item[1][1]) == of_optimizers]
 
     def require_data_ranks(self, layout: Layout) -> None:
-        count = 1 + len(self.other_extra_states)
-        if count > 1 and layout.size("data", "shard") != count:
-            differing = (
-                name or "the model"
-                for name, first in self.extra_states.items()
-                if not all(are_equal(first, each.get(name)) for each in self.other_extra_states)
-            )
-            raise Refusal(
-                f"the extra state of {next(differing)} differs between {count} data ranks, so data "
-                f"times shard must stay {count}. state_dict and load_state_dict carry the first's"
-            )
+        for what, (first, *others) in (
+            ("the extra state of", [self.extra_states, *self.other_extra_states]),
+            ("the state_dict's", self.state_dicts or [{}]),
+        ):
+            if others and layout.size("data", "shard") != (count := 1 + len(others)):
+                keys = (
+                    k
+                    for each in others
+                    for k in first | each
+                    if not are_equal(first.get(k), each.get(k))
+                )
+                raise Refusal(
+                    f"{what} {next(keys) or 'the model'} differs between {count} data ranks, so "
+                    f"data times shard must stay {count}. To keep only the first's, use "
+                    "state_dict and load_state_dict"
+                )
 
 
 @dataclass
@@ -140,15 +146,15 @@ class State:
             whole.late_buffers |= each.late_buffers
             whole.attributes[layout.index(rank, "data", "shard")] += each.attributes[0]
             extra_states[layout.index(rank, "data", "shard")] |= each.extra_states
-        whole.common_states = _first_unless_any_differs(whole.common_states)
-        whole.extra_states, *whole.other_extra_states = _first_unless_any_differs(extra_states)
+        whole.common_states = first_unless_any_differs(whole.common_states)
+        whole.extra_states, *whole.other_extra_states = first_unless_any_differs(extra_states)
         return whole
 
     def held(self, key: str, entry: Entry) -> Held:
         return source_of(self.layout, entry), self.tensors.get(key)
 
 
-def _first_unless_any_differs(values: list[Any]) -> list[Any]:
+def first_unless_any_differs(values: list[Any]) -> list[Any]:
     return values[:1] if all(are_equal(values[0], each) for each in values) else values
 
 

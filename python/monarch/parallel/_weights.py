@@ -36,8 +36,8 @@ def contribute(engine: Engine, state: State) -> Contribution:
     """What this rank is the first to hold."""
     rank, keys = engine.rank, engine.stage.keys
     if _whole_model.saves_in_its_own_way(engine.stage.model) or _has_late_buffers(engine, state):
-        model = _whole_model.gathered(engine, state, state.catalog(engine.world))
-        return Contribution({}, {}, {}, whole=None if model is None else model.state_dict())
+        found = _whole_model.gathered(engine, state, state.catalog(engine.world))
+        return Contribution({}, {}, {}, whole=None if found is None else found.model.state_dict())
     names = {*keys.values()}
     own = Contribution(keys if rank == 0 else {}, {}, {})
     if rank == 0:
@@ -101,7 +101,7 @@ def adopt(engine: Engine, state: State, given: Mapping[str, Any]) -> None:
         or _whole_model.saves_in_its_own_way(stage.model)
         or _has_late_buffers(engine, state)
     ):
-        _whole_model.load_whole(engine, state, load)
+        _whole_model.load_whole(engine, state, [load])
         return
     extras = {key: value for key, value in given.items() if key.endswith(_EXTRA)}
     wholes = {keys.get(key, key): value for key, value in given.items() if key not in extras}
@@ -143,8 +143,8 @@ def save_pretrained(engine: Engine, state: State, path: Path, options: dict[str,
         wanted = {name for name in wanted if name in trained or any(m in name for m in marks)}
     if engine.rank == 0:
         path.mkdir(parents=True, exist_ok=True)
-    model: Any = _whole_model.gathered(engine, state, catalog, wanted, path)
-    if model is not None:
+    if found := _whole_model.gathered(engine, state, catalog, wanted, path):
+        model: Any = found.model
         weights = {
             key: each.detach() if isinstance(each, Tensor) else each
             for key, each in model.state_dict(keep_vars=True).items()

@@ -4,10 +4,11 @@ Such code expects whole tensors. So it runs on a new model, which has the traine
 mapped file, and its attributes. What loading has changed there goes back to the ranks.
 """
 
+import copy
 import mmap
 import os
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 from monarch._native import Sharding
 from monarch.distributed._groups import gather
-from monarch.parallel._attributes import Origin
+from monarch.parallel._attributes import Changes, Origin
 from monarch.parallel._blocks import places_of
 from monarch.parallel._blueprint import Blueprint
 from monarch.parallel._engine import Engine
@@ -25,6 +26,7 @@ from monarch.parallel._state import (
     Entry,
     State,
     adopt_objects,
+    adopt_own_objects,
     extra_states_of,
     late_buffers_of,
     model_rooms,
@@ -37,6 +39,7 @@ _LOADING = (
     *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
 )
 _ALIGNMENT = 64
+_CPU = torch.device("cpu")
 
 
 def saves_in_its_own_way(model: nn.Module) -> bool:
@@ -58,13 +61,31 @@ def _has_own_code(model: nn.Module, names: tuple[str, ...]) -> bool:
     return False
 
 
+class WholeModel:
+    """It begins with the first data rank's attributes and extra state."""
+
+    def __init__(self, model: nn.Module, catalog: Catalog) -> None:
+        self.model, self._catalog, self._origin = model, catalog, Origin(model)
+        self.become(0)
+
+    def become(self, data_rank: int) -> None:
+        modules = dict(self.model.named_modules())
+        self._origin.replace(Changes(), _CPU)
+        adopt_objects(modules, self._origin, self._catalog, data_rank, _CPU)
+
+    def as_each_data_rank(self) -> Iterator[nn.Module]:
+        for data_rank in range(len(self._catalog.attributes)):
+            self.become(data_rank)
+            yield self.model
+
+
 def gathered(
     engine: Engine,
     state: State,
     catalog: Catalog,
     wanted: Collection[str] | None = None,
     folder: Path | None = None,
-) -> nn.Module | None:
+) -> WholeModel | None:
     """On rank 0. Tensors that are not `wanted` keep their first values, and take no memory."""
     entries = [each for each in catalog.entries(False) if wanted is None or each[1][0] in wanted]
     wholes = {} if engine.rank else _mapped([entry for _, entry in entries], folder)
@@ -83,21 +104,27 @@ def gathered(
                     vars(whole).update(engine.layout.anatomy.weights[name].attributes)
                 for module, key in places:
                     getattr(module, kind)[key] = whole
-    adopt_objects(dict(model.named_modules()), Origin(model), catalog, 0, torch.device("cpu"))
-    return model
+    return WholeModel(model, catalog)
 
 
-def load_whole(engine: Engine, state: State, load: Callable[[nn.Module], Any]) -> None:
-    """No rank changes anything until `load` has returned."""
-    model = gathered(engine, state, state.catalog(engine.world))
+def load_whole(engine: Engine, state: State, loads: Sequence[Callable[[nn.Module], Any]]) -> None:
+    """`loads` has a function for all data ranks, or one for each. No rank changes anything until
+    they have returned. The tensors are what the first has left."""
+    whole = gathered(engine, state, state.catalog(engine.world))
     loaded, tensors = None, {}
-    if model is not None:
-        origin = Origin(model)
-        load(model)
-        modules, changes = dict(model.named_modules()), origin.changes()
-        changes.require_portable("a load hook")
-        changes.tensors = [(each, engine.device.type != "cpu") for each, _ in changes.tensors]
-        loaded = Catalog(0, attributes=[[changes]], extra_states=extra_states_of(modules))
+    if whole is not None:
+        loaded, extra_states = Catalog(0), list[dict[str, Any]]()
+        modules = dict(whole.model.named_modules())
+        for data_rank, load in reversed([*enumerate(loads)]):
+            whole.become(data_rank)
+            origin = Origin(whole.model)
+            load(whole.model)
+            changes = origin.changes()
+            changes.require_portable("a load hook")
+            changes.tensors = [(each, engine.device.type != "cpu") for each, _ in changes.tensors]
+            loaded.attributes.insert(0, [changes])
+            extra_states.insert(0, copy.deepcopy(extra_states_of(modules)))
+        loaded.extra_states, *loaded.other_extra_states = extra_states
         places = engine.stage.places | engine.stage.buffer_places
         names = {module: name for name, module in engine.stage.model.named_modules()}
         for name, ((module, key), *_) in places.items():
@@ -110,8 +137,7 @@ def load_whole(engine: Engine, state: State, load: Callable[[nn.Module], Any]) -
     loaded = gather(engine.world, loaded)[0]
     for name, entry, room in model_rooms(engine, loaded):
         transfer(engine.world, (_on_rank_0(entry), tensors.get(name)), room)
-    origin = Origin(engine.stage.model)
-    adopt_objects(engine.stage.own_modules(), origin, loaded, 0, engine.device)
+    adopt_own_objects(engine, Origin(engine.stage.model), loaded)
 
 
 def _on_rank_0(entry: Entry) -> Sharding:
