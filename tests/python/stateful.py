@@ -8,12 +8,23 @@ from torch import nn
 from torch.nn import functional as F
 
 
+class Shift:
+    """A hook with state."""
+
+    calls = 0
+
+    def __call__(self, module, inputs, output):
+        self.calls += module.training
+        return output + self.calls / 50
+
+
 class Warming(nn.Linear):
     """Its result depends on how often it has trained."""
 
     def __init__(self):
         super().__init__(4, 4)
         self.calls, self.history, self.decay = 0, [], torch.ones(())
+        self.register_forward_hook(Shift())
         self.register_buffer("seen", torch.zeros(()))
 
     def forward(self, x):

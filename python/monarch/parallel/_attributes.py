@@ -156,6 +156,17 @@ class _Module(_Object):
                         found[f"{name}_with_kwargs", number] = True
         return found
 
+    def members(self) -> Iterable[tuple[Any, Any]]:
+        """A hook is known by its place in its registry, since its number differs between models."""
+        places: dict[str, int] = {}
+        for key, value in self.held.items():
+            if type(value) in _ATOMS:
+                continue
+            if isinstance(key, tuple):
+                places[key[0]] = places.get(key[0], -1) + 1
+                key = key[0], places[key[0]]
+            yield key, value
+
     def edit(self, values: dict[Any, Any], deleted: Iterable[Any]) -> None:
         def place(key: Any) -> tuple[dict[Any, Any], Any]:
             own = vars(self.subject)
@@ -466,6 +477,8 @@ class Origin:
 
     def _apply(self, edits: list[_Edit]) -> None:
         for path, place, key, value in edits:
+            if path not in self._records and isinstance(path[1], tuple):
+                continue  # a stage has no hooks on another stage's blocks
             record = self._records[path][place]
             if key is None:
                 record.put(*value)
