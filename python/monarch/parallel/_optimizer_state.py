@@ -5,6 +5,7 @@ that are shaped like the parameter are split as the parameter is. All else is co
 """
 
 import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +17,6 @@ from torch.optim import Optimizer
 from monarch.ft._packing import dumps, leaves, loads
 
 _MEMBERS = "params", "param_names"
-_TORCH_ATTRIBUTES = frozenset(vars(Optimizer([torch.zeros(1, device="cpu")], {}))) | {"_opt_called"}
 #: The ways in which a key can stand for a parameter.
 _OBJECT, _ADDRESS, _NAME, _NUMBER, _GROUP_AND_NUMBER = range(5)
 
@@ -173,6 +173,12 @@ class _Keys:
         return found if is_certain or any(is_like) else None
 
 
+@functools.cache
+def _torch_attributes() -> set[str]:
+    """Not on import, since making an optimizer imports the compiler."""
+    return {*vars(Optimizer([torch.zeros(1, device="cpu")], {})), "_opt_called"}
+
+
 def _attributes(members: list[Optimizer]) -> Iterator[dict[str, Any]]:
     """Each one's, apart from those that making it anew gives: code, handles and parameters."""
     shared = {
@@ -198,7 +204,7 @@ def _attributes(members: list[Optimizer]) -> Iterator[dict[str, Any]]:
         yield {
             key: value
             for key, value in vars(member).items()
-            if key not in _TORCH_ATTRIBUTES and id(value) not in shared and is_plain(value)
+            if key not in _torch_attributes() and id(value) not in shared and is_plain(value)
         }
 
 
