@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 import torch
-from models import Case, adamw, assert_same_steps, assert_same_weights, even
+from models import CASES, Case, adamw, assert_same_steps, assert_same_weights, even
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -142,17 +142,66 @@ def test_a_sample_that_shows_nothing_leaves_the_check_to_the_first_batch(four_pr
         torch.testing.assert_close(trainer.state_dict().get(), before, rtol=0, atol=0)
 
 
-def test_a_mask_that_is_normalised_inside_the_loss_is_refused_when_it_is_uneven(four_procs):
-    def loss(out, mask):
-        return (out.square() * (mask / mask.sum())).sum()
+def plain_cross_entropy(logits, targets):
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
-    x, mask = ROWS[:8, 0], torch.ones(8, 2, dtype=torch.bool)
-    case = Case(two_layers, lambda *_: (x, mask), {"optimizer": adamw, "loss": loss})
+
+def weighted_classes(logits, targets):
+    weight = torch.linspace(0.1, 2, logits.shape[-1])
+    return 2 * F.cross_entropy(logits.transpose(1, 2), targets, weight)
+
+
+def masked_mean(logits, targets):
+    return (logits.square().mean(-1) * (targets >= 0)).sum() / (targets >= 0).sum()
+
+
+def normalised_mask(logits, targets):
+    return (logits.square().mean(-1) * ((targets >= 0) / (targets >= 0).sum())).sum()
+
+
+@pytest.mark.parametrize(
+    "loss", [plain_cross_entropy, weighted_classes, masked_mean, normalised_mask]
+)
+def test_a_mean_is_weighted_by_what_it_divides_by(four_procs, loss):
+    """The sample has no padding, and later one micro-batch has nothing else."""
+    case = CASES["gpt"]
+    alone, batches = case.alone(loss=loss), case.batches(3)
+    sample = batches[0][0], batches[0][1].clamp(0)
+    with case.start(four_procs, Strategy(data=4), loss=loss, sample=sample) as trainer:
+        expected = alone.loss(*batches[0]).item()
+        assert trainer.evaluate(*batches[0]).get() == pytest.approx(expected, rel=1e-5)
+        assert_same_steps(trainer, alone, batches)
+        assert_same_weights(trainer, alone)
+
+
+class AgainstReference(nn.Module):
+    """Its result is 0 for every row, until it has been trained."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.policy, self.reference = two_layers(), two_layers().requires_grad_(False)
+        self.reference.load_state_dict(self.policy.state_dict())
+        if how == "zeros":
+            for each in (*self.policy[2].parameters(), *self.reference[2].parameters()):
+                nn.init.zeros_(each)
+
+    def forward(self, x):
+        return self.policy(x) - self.reference(x)
+
+
+@pytest.mark.parametrize("how", ["zeros", "copy"])
+def test_first_weights_do_not_hide_that_a_loss_pairs_its_rows(four_procs, how):
+    def loss(scores, y):
+        return -F.logsigmoid(scores[:, 0] - scores[:, 0].flip(0)).mean()
+
+    options = {"optimizer": lambda p: torch.optim.SGD(p, lr=0.1), "loss": loss}
+    case = Case(lambda: AgainstReference(how), lambda *_: (ROWS[:8, 0], ROWS[:8, 1]), options)
+    with pytest.raises(ValueError, match="the loss changes when the batch is split"):
+        case.start(four_procs, Strategy(data=4))
     alone = case.alone()
-    with case.start(four_procs, Strategy(data=4)) as trainer:
-        with pytest.raises(ValueError, match="more terms in some samples than in others"):
-            trainer.step(x, mask & (torch.arange(16).view(8, 2) > 2)).get()
-        assert_same_steps(trainer, alone, case.batches(1))
+    with case.start(four_procs, "auto") as trainer:
+        assert_same_weights(trainer, alone, tolerance=0)
+        assert_same_steps(trainer, alone, case.batches(2))
 
 
 class Decoding(nn.Linear):
@@ -174,3 +223,21 @@ def test_a_result_that_cannot_be_joined_comes_from_the_whole_batch(four_procs, h
     case, x = Case(lambda: Decoding(how), lambda *_: ROWS[:8, 0], {}), ROWS[:8, 1]
     with case.start(four_procs, Strategy(data=4)) as trainer:
         torch.testing.assert_close(trainer.forward(x).get(), case.alone().infer(x))
+
+
+def test_a_seed_wins_over_a_loader_s_generator_also_in_a_script_that_resumes(four_procs, tmp_path):
+    def start(generator, **seed):
+        generator = torch.Generator().manual_seed(generator)
+        data = DataLoader(TensorDataset(*ROWS.unbind(1)[:2]), 4, True, generator=generator)
+        case = Case(
+            lambda: nn.Linear(4, 4), lambda *_: None, {"optimizer": adamw, "loss": F.mse_loss}
+        )
+        return case.start(four_procs, Strategy(data=4), data=data, **seed)
+
+    with start(1) as one, start(2) as other:
+        assert one.step().get() != other.step().get()
+    with start(1, seed=5) as one, start(2, seed=5) as other, start(3) as resumed:
+        assert one.step().get() == other.step().get()
+        one.save(tmp_path / "saved").get()
+        resumed.load(tmp_path / "saved").get()
+        assert resumed.step().get() == one.step().get()

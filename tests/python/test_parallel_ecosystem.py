@@ -58,6 +58,14 @@ def test_generation_with_a_cache_and_left_padding_is_that_of_one_process(four_pr
         assert torch.equal(one, again) and not torch.equal(one, other)
 
 
+def test_a_function_that_tells_the_prompts_apart_sees_all_of_them(four_procs):
+    options = GREEDY | {"prefix_allowed_tokens_fn": lambda prompt, tokens: [20 + prompt]}
+    with parallelize(
+        llama, four_procs, sample=PROMPTS, strategy=Strategy(4), cluster=even(4)
+    ) as model:
+        assert model.generate(PROMPTS, **options).get()[:, -1].tolist() == [20, 21, 22, 23]
+
+
 def test_distilgpt2_fine_tunes_generates_and_loads_with_from_pretrained(four_procs, tmp_path):
     name = "distilbert/distilgpt2"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")

@@ -40,14 +40,6 @@ class Clamping(nn.Linear):
         return super().forward(x)
 
 
-def plain_cross_entropy(logits, targets):
-    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
-
-
-def masked_mean(logits, targets):
-    return (logits.square().mean(-1) * (targets >= 0)).sum() / (targets >= 0).sum()
-
-
 @pytest.mark.parametrize(
     "loss",
     [
@@ -55,17 +47,19 @@ def masked_mean(logits, targets):
         lambda out, y: F.mse_loss(out, y * torch.arange(1, 5)).sqrt(),
         lambda out, y: F.cross_entropy(out @ y.T, torch.arange(len(y))),
         lambda out, y: (F.mse_loss(out, y), len(y)),
-        lambda out, y: (out.square() * (y.abs() / y.abs().sum())).sum(),
+        lambda out, y: 1 - (out.sigmoid() * y.abs()).sum() / (out.sigmoid() + y.abs()).sum(),
     ],
-    ids=["sum", "root", "contrastive", "mean and count", "weights"],
+    ids=["sum", "root", "contrastive", "mean and count", "dice"],
 )
 def test_a_loss_that_changes_when_the_batch_is_split_is_refused(four_procs, loss):
     with pytest.raises(ValueError, match=r"changes when the batch is split.*\(sum, count\)"):
         simple(two_layers, loss=loss).start(four_procs, Strategy(data=4))
 
 
-@pytest.mark.parametrize("loss", [plain_cross_entropy, masked_mean])
-def test_a_mean_over_tokens_is_refused_when_padding_first_appears(four_procs, loss):
+def test_means_over_both_tokens_and_samples_are_refused_when_padding_first_appears(four_procs):
+    def loss(logits, targets):
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten()) + logits.square().mean()
+
     x, y = GPT.batches(1)[0]
     with pytest.raises(ValueError, match=r"padding.*\(sum, count\)"):
         GPT.start(four_procs, Strategy(data=4), loss=loss)

@@ -193,12 +193,39 @@ class Remembering(nn.Module):
     def forward(self, x):
         result = self.layer(x - self.centre) + self.large[0] + len(self.seen) / 100
         if self.training:
-            self.centre.data.lerp_(x.mean(0), 0.5)
+            self.centre.data.copy_(x[0] * x[-1])
             if x[0, 1] > 0:
                 self.large += x[0, 0]
             if x[0, 2] > 0:
                 self.seen = torch.cat([self.seen, x[:, 0]])
         return result
+
+
+class Tallying(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.register_buffer("centre", torch.zeros(4))
+        self.register_buffer("load", torch.zeros(4, dtype=torch.int64))
+        self.register_buffer("highest", torch.full((4,), -torch.inf))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        result = self.last(self.first(x) - self.centre)
+        if self.training:
+            self.centre = self.centre.lerp(result.detach().mean(0), 0.5)
+            self.load += F.one_hot(x.argmax(1), 4).sum(0)
+            self.highest.copy_(self.highest.maximum(x.amax(0)))
+            self.calls += 1
+        return result
+
+
+def test_running_averages_counts_and_extremes_are_those_of_the_whole_batch(four_procs):
+    case = Case(Tallying, vectors, REGRESSION)
+    alone = case.alone()
+    with case.start(four_procs, Strategy(data=2, shard=2, micro_batches=2)) as trainer:
+        assert_same_steps(trainer, alone, case.batches(4))
+        assert_same_weights(trainer, alone)
 
 
 def buffers_held():
@@ -210,7 +237,7 @@ def buffers_held():
     return dict(stage.model.named_buffers())
 
 
-def test_other_buffers_are_those_that_the_first_micro_batch_left(four_procs):
+def test_any_other_buffers_are_those_that_the_first_micro_batch_left(four_procs):
     case = Case(Remembering, vectors, REGRESSION)
     probes, first = four_procs.spawn("probes", Probe), Remembering()
     generator = torch.Generator().manual_seed(0)

@@ -55,6 +55,8 @@ class Record:
         self._snapshot = {path: _sources.digest(text) for path, text in snapshot.sources.items()}
         self._snapshot_paths = snapshot.paths
         self._sources = {self._snapshot[path]: text for path, text in snapshot.sources.items()}
+        for other in list(records.values()):  # so that many meshes cost one copy
+            self._sources |= {k: v for k, v in list(other._sources.items()) if k in self._sources}
         self._positions: set[Position] = set()
         self._loads: dict[tuple[object, ...], Load] = {}
         self._paths: dict[str, str] = {}

@@ -90,8 +90,17 @@ def _follows_from(name: str, path: str) -> bool:
 
 
 def _agents_start() -> float:
-    """As `time.time()` would have given it."""
-    with open(f"/proc/{os.getppid()}/stat") as file:
-        ticks = int(file.read().rpartition(")")[2].split()[19])
-    age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-    return time.time() - age_s
+    """As `time.time()` would have given it, or 0 if the agent cannot be seen from here."""
+    pid = parent = os.getppid()
+    while pid:
+        try:
+            with open(f"/proc/{pid}/stat") as file:
+                name, _, rest = file.read().rpartition(") ")
+        except (FileNotFoundError, ProcessLookupError):  # as the middle one of a template's forks
+            return _agents_start() if os.getppid() != parent else 0
+        fields = rest.split()
+        if name.endswith("(monarch-host"):
+            started_s = int(fields[19]) / os.sysconf("SC_CLK_TCK")
+            return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + started_s
+        pid = int(fields[1])
+    return 0

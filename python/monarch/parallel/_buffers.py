@@ -1,7 +1,8 @@
 """Keeps a model's buffers as one process would have them, however a batch is split.
 
-The rule: a batch leaves, on every data rank, the buffers that its first micro-batch left. Each
-other micro-batch starts from the same values as the first, and its changes are dropped.
+Each micro-batch starts from the same values. Where the check of the model has seen that a batch's
+change is the mean, the sum, the largest or the smallest of its parts', they are merged so. Any
+other buffer gets, on every data rank, what the batch's first micro-batch left.
 """
 
 import itertools
@@ -18,6 +19,7 @@ from monarch.distributed._groups import gather
 from monarch.ft._options import Refusal
 from monarch.parallel import _attributes
 from monarch.parallel._blocks import Place
+from monarch.parallel._buffer_rules import Merger
 from monarch.parallel._layout import Layout
 from monarch.parallel._parts import Part
 from monarch.parallel._stage import Stage
@@ -41,6 +43,7 @@ class Mark:
 class Buffers:
     def __init__(self, stage: Stage, layout: Layout, group: Any, device: torch.device) -> None:
         self._model, self._group, self._device = stage.model, group, device
+        self._layout, self._stage = layout, stage
         self._modules = [*stage.own_modules().values()]
         changing = layout.anatomy.changing_buffers
         self._changing = {p for name in changing for p in stage.buffer_places.get(name, ())}
@@ -63,6 +66,12 @@ class Buffers:
                 for each in buffers
             )
         )
+
+    def changing(self) -> dict[str, Tensor]:
+        """This stage's buffers that the model is known to change, by name."""
+        present, places = self._present(), self._stage.buffer_places
+        names = sorted(self._layout.anatomy.changing_buffers & places.keys())
+        return {name: present[places[name][0]] for name in names if places[name][0] in present}
 
     def mark(self) -> Mark:
         buffers = {
@@ -96,10 +105,18 @@ class Buffers:
             first, *others = grouped
             if self._group is not None:
                 self._versions = {p: (id(b), b._version) for p, b in self._present().items()}
-            if others:
-                yield from self._from_one_state(first, others)
-            else:
-                yield first
+            rules = self._layout.findings.merges if others or self._group is not None else {}
+            own = self.changing() if rules else {}
+            mergers = {
+                name: Merger(rules[name], each) for name, each in own.items() if name in rules
+            }
+            for part in self._from_one_state(first, others) if others else [first]:
+                yield part
+                after = self.changing() if mergers and part.span.share else {}
+                for name in mergers.keys() & after.keys():
+                    mergers[name].add(after[name], part.batch.terms or part.batch.rows)
+            for name, merger in mergers.items():
+                self._stage.set_buffer(name, merger.result(self._group))
             self._share(has_first_row=first.span.first == unit and first.span.share > 0)
 
     def _from_one_state(self, first: Part, others: list[Part]) -> Iterator[Part]:

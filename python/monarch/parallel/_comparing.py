@@ -1,11 +1,13 @@
 """Compares what a few rows gave together with what they gave apart."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from monarch.ft._options import Refusal
 from monarch.parallel._criterion import THE_FIX, Criterion, Loss
@@ -23,6 +25,8 @@ class Result:
     batch: Batch
     output: Nest
     loss: Loss | None
+    #: What it left in those that training changes.
+    buffers: dict[str, Tensor]
 
 
 class Comparison:
@@ -87,6 +91,8 @@ class Comparison:
         that a divisor of the loss grows with wins."""
         complaints, fitting = [], []
         for weighting in self._criterion.weightings(findings.weighting):
+            if weighting is Weighting.DIVISOR and self._growing_place() is None:
+                continue
             weighed = [[self._weighed(each, weighting) for each in trial] for trial in trials]
             complaints.append(next(filter(None, map(self._complaint, weighed)), ""))
             if not complaints[-1]:
@@ -95,12 +101,32 @@ class Comparison:
             return complaints[0]
         findings.weighting, growing = next((each for each in fitting if each[1]), fitting[0])
         assert self._whole.loss
-        findings.growing_divisors[self._whole.loss.form] = growing
+        loss, batch = self._whole.loss, self._whole.batch
+        findings.growing_divisors[loss.form] = growing
+        if findings.weighting is Weighting.DIVISOR and (place := self._growing_place()) is not None:
+            per_row = float(loss.divisors[place][0]) / (batch.terms or batch.rows)
+            findings.weighing_divisors[loss.form] = place, per_row
         return ""
 
     def _weighed(self, result: Result, weighting: Weighting) -> Loss:
         assert result.loss
-        return result.loss.weighed(self._criterion.count(result.batch, weighting), weighting)
+        count = self._criterion.count(result.batch, weighting)
+        if weighting is Weighting.DIVISOR and (place := self._growing_place()) is not None:
+            count = float(result.loss.divisors[place][0])
+        return result.loss.weighed(count, weighting)
+
+    def _growing_place(self) -> int | None:
+        """Of the first divisor that is, for all rows, the sum of what it is for their parts."""
+        losses = [each.loss for each in (self._whole, *self._pieces) if each.loss]
+        if len({(each.form, len(each.divisors)) for each in losses}) > 1:
+            return None
+        if not losses[0].is_made_of_means:
+            return None
+        for place in range(len(losses[0].divisors)):
+            whole, *parts = (float(each.divisors[place][0]) for each in losses)
+            if whole > 0 and math.isclose(whole, sum(parts), rel_tol=1e-5):
+                return place
+        return None
 
     def _complaint(self, losses: list[Loss]) -> str:
         whole, *pieces = losses

@@ -47,12 +47,19 @@ class Loss:
     divisors: list[tuple[Any, bool]] = field(default_factory=list)
     #: A checksum of the last operations that made it, which another term changes.
     form: int = 0
+    #: Whether it is made of sums, each divided by something that needs no gradient.
+    is_made_of_means: bool = True
 
     def detach(self) -> None:
         """Keeps only the divisors and the form, of autograd's record."""
         nodes = _last_nodes(self.value)
-        self.form = zlib.crc32(" ".join(sorted(each.name() for each in nodes)).encode())
+        names = [each.name() for each in nodes]
+        self.form = zlib.crc32(" ".join(sorted(names)).encode())
         found = [] if self.kind == "pair" else [*_divisors(nodes), *self.divisors]
+        quotients = [each for each in nodes if each.name().startswith("DivBackward")]
+        divisions = len(quotients) + len(self.divisors)
+        self.is_made_of_means &= sum(name.startswith("Sum") for name in names) <= divisions
+        self.is_made_of_means &= not any(e for q in quotients for e, _ in q.next_functions[1:])
         self.divisors, self.value = found[:DIVISORS_MAX], self.value.detach()
 
     def weighed(self, count: float, weighting: Weighting) -> "Loss":
@@ -98,7 +105,9 @@ class Criterion:
 
     def weightings(self, known: Weighting | None) -> list[Weighting]:
         """Those to try, in order. What an earlier check has found is the first."""
-        others = [*Weighting] if self._is_hugging_face else [Weighting.TERMS, Weighting.SAMPLES]
+        others = [Weighting.DIVISOR, Weighting.TERMS, Weighting.SAMPLES]
+        if self._is_hugging_face:
+            others = [Weighting.TERMS, Weighting.UNSHIFTED, Weighting.SAMPLES, Weighting.SUM]
         return sorted(others, key=lambda each: each is not known)
 
     def count(self, batch: Batch, weighting: Weighting | None = None) -> float:
@@ -117,6 +126,21 @@ class Criterion:
         if is_shifted and not has_shifted and weighting is not Weighting.UNSHIFTED:
             labels = labels[..., 1:]
         return int((labels != _IGNORED).sum())
+
+    def weigh(self, loss: Loss, batch: Batch, findings: Findings) -> Loss:
+        """A detached loss as that of this part, with the divisors that all parts must agree on."""
+        weighting = findings.weighting or Weighting.TERMS
+        count = self.count(batch, weighting)
+        place, per_row = findings.weighing_divisors.get(loss.form, (DIVISORS_MAX, 1))
+        is_divided = weighting is Weighting.DIVISOR and place < len(loss.divisors)
+        if is_divided:
+            count = float(loss.divisors[place][0]) / per_row
+        loss = loss.weighed(count, weighting)
+        loss.require_growing(findings.growing_divisors.get(loss.form, ()))
+        # One more, which is in proportion to the count only if that means the same in all parts.
+        unit = count / batch.rows if findings.needs_even_labels else 1 + is_divided
+        loss.divisors = [(unit * float(loss.count), True), *loss.divisors][:DIVISORS_MAX]
+        return loss
 
     def with_padding(self, batch: Batch) -> Batch | None:
         """The same with fewer labels in its last row, if it has a Hugging Face model's tokens."""
@@ -162,7 +186,14 @@ class Criterion:
             raise Refusal(f"the loss must be a tensor with one element, not {found}. {THE_FIX}")
         if is_pair:
             return Loss(value.reshape(()), 1, own_count, "pair")
-        return Loss(value.reshape(()), 1, 1, "plain", divisors=divisions.found)
+        return Loss(
+            value.reshape(()),
+            1,
+            1,
+            "plain",
+            divisors=divisions.found,
+            is_made_of_means=divisions.are_constant,
+        )
 
     @contextlib.contextmanager
     def without_caches(self) -> Iterator[None]:
@@ -200,6 +231,7 @@ class _Divisions(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.found: list[tuple[Any, bool]] = []
+        self.are_constant = True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -208,6 +240,7 @@ class _Divisions(TorchFunctionMode):
             is_recorded = result.dim() == 0 and result.requires_grad
             if isinstance(divisor, Tensor) and divisor.dim() == 0 and not is_recorded:
                 self.found.append((divisor.detach(), False))
+                self.are_constant &= not divisor.requires_grad
         return result
 
 

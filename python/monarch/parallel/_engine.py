@@ -16,9 +16,8 @@ from monarch.distributed._groups import Groups
 from monarch.ft._data import seed_all
 from monarch.ft._options import Refusal
 from monarch.parallel._buffers import Buffers
-from monarch.parallel._criterion import DIVISORS_MAX, ITEMS, Criterion, Loss
+from monarch.parallel._criterion import ITEMS, Criterion, Loss
 from monarch.parallel._draws import GENERATORS, NoNoise, SharedDraws
-from monarch.parallel._findings import Weighting
 from monarch.parallel._gradients import Gradients
 from monarch.parallel._layout import Layout
 from monarch.parallel._nest import Batch, Nest
@@ -316,31 +315,28 @@ class Engine:
     def _weigh(
         self, flight: _Flight, part: Part, output: Any, x: Any, y: Any, is_trial: bool
     ) -> list[Tensor]:
-        findings = self.layout.findings
-        weighting = findings.weighting or Weighting.TERMS
         if not torch.is_grad_enabled():  # autograd's record shows what a mean is over
             output = Nest.of(output).map(lambda t: t.detach().requires_grad_(t.is_floating_point()))
             output = output.open()
         with torch.enable_grad():
             loss = self.criterion.loss(output, y)
-        loss = loss.weighed(self.criterion.count(part.batch, weighting), weighting)
+        roots = [loss.value]
+        loss.detach()
+        if part.whole and self.criterion.takes_items(x):
+            loss.divisors = []  # that one differs from batch to batch, and rightly so
+        loss.count = float(loss.count)
+        if not is_trial:
+            loss = self.criterion.weigh(loss, part.batch, self.layout.findings)
         if part.whole and part.whole.weight is not None and not is_trial:
             portion = 1 if loss.is_summed else self._portion(part)
             loss.factor, loss.is_summed = part.whole.weight * portion, True
-        loss.count, loss.factor = float(loss.count) * part.span.share, loss.factor * part.span.share
-        roots = [loss.value]
+        if 0 < (share := part.span.share) < 1:  # this replica has the whole batch
+            loss.divisors = [(each * share, must) for each, must in loss.divisors if must]
+        loss.count, loss.factor = loss.count * share, loss.factor * share
         if not loss.count:
             loss.factor = 0
             if not loss.value.isfinite():  # 0 / 0, whose gradient may be so too
                 roots = [each for each in Nest.of(output).leaves if each.dim()] or roots
-        loss.detach()
-        if part.whole and self.criterion.takes_items(x):
-            loss.divisors = []  # that one differs from batch to batch, and rightly so
-        if not is_trial:
-            loss.require_growing(findings.growing_divisors.get(loss.form, ()))
-            if findings.needs_even_labels:
-                labels_per_row = self.criterion.count(part.batch) / part.batch.rows
-                loss.divisors = [(labels_per_row * loss.count, True), *loss.divisors][:DIVISORS_MAX]
         flight.loss = loss
         return [each for each in roots if each.requires_grad]
 

@@ -13,8 +13,8 @@ from monarch.parallel._parts import Part, Span
 
 
 class Feeder:
-    def __init__(self, loader: Any, seed: int) -> None:
-        self._prefetcher = Prefetcher(loader, Sampling.of_loader(loader, seed))
+    def __init__(self, loader: Any, sampling: Sampling) -> None:
+        self._prefetcher = Prefetcher(loader, sampling)
         self.rows: int = loader.batch_size
 
     def parts(self, position: int, spans: list[Span]) -> list[Part]:

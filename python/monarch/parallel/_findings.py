@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 class Weighting(enum.Enum):
     """How the losses of a batch's parts make up the loss of the batch."""
 
+    #: A mean over whatever the loss itself was seen to divide by, such as the weights of classes.
+    DIVISOR = enum.auto()
     #: A mean over the labels that count, or else over the rows that the collator gave.
     TERMS = enum.auto()
     #: A mean over all labels, of a model that can generate but does not shift them.
@@ -14,6 +16,16 @@ class Weighting(enum.Enum):
     SAMPLES = enum.auto()
     #: A Hugging Face model's own loss that is no mean, as CTC's is by default.
     SUM = enum.auto()
+
+
+class Merge(enum.Enum):
+    """How the parts' values of a buffer make up that of the batch. A mean or a sum is of their
+    changes."""
+
+    MEAN = enum.auto()
+    SUM = enum.auto()
+    MAX = enum.auto()
+    MIN = enum.auto()
 
 
 @dataclass
@@ -28,6 +40,10 @@ class Findings:
     loss_forms: set[int] = field(default_factory=set)
     #: For a form of loss, the places of the divisors that grow with the batch.
     growing_divisors: dict[int, set[int]] = field(default_factory=dict)
+    #: For a form of loss, the place of the divisor that it is weighted by, and that of one row.
+    weighing_divisors: dict[int, tuple[int, float]] = field(default_factory=dict)
+    #: By a buffer's name. Any other takes the value that a batch's first part has left.
+    merges: dict[str, Merge] = field(default_factory=dict)
     checks: int = 0
     #: Whether evaluation has been checked, on rows that differ.
     has_inferred: bool = False

@@ -26,7 +26,9 @@ def generate(engine: Engine, args: Any, kwargs: dict[str, Any], seed: int) -> An
     rows = {len(each) if each.dim() else 0 for each in inputs.leaves}
     copy, copies = engine.layout.index(engine.rank, "data"), engine.layout.size("data")
     first = 0
-    if padding is not None and len(rows) == 1 and (count := rows.pop()) >= copies:
+    count = rows.pop() if len(rows) == 1 else 0
+    is_plain = all(_suits_any_rows(each, count) for each in (*args, *kwargs.values()))
+    if padding is not None and count >= copies and is_plain:
         first, end = count * copy // copies, count * (copy + 1) // copies
         inputs = inputs.map(lambda each: each[first:end])
     elif copy:
@@ -48,6 +50,14 @@ def generate(engine: Engine, args: Any, kwargs: dict[str, Any], seed: int) -> An
         return None
     result = Nest.of(results[0], lambda each: isinstance(each, Tensor) or _is_cache(each))
     return first, result.map(lambda each: None if _is_cache(each) else each.cpu()), padding
+
+
+def _suits_any_rows(argument: Any, rows: int) -> bool:
+    """A list may have an item for each prompt, and a function may tell them by their numbers."""
+    if isinstance(argument, list | tuple):
+        return len(argument) != rows and all(_suits_any_rows(each, -1) for each in argument)
+    is_config = hasattr(argument, "max_new_tokens")
+    return is_config or isinstance(argument, Tensor | bool | int | float | str | None)
 
 
 def _padding(model: Any, kwargs: dict[str, Any]) -> int | None:

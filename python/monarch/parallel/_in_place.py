@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,7 +15,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from monarch.ft._options import Refusal
 from monarch.parallel._anatomy import Anatomy, dissect, has_hooks
@@ -35,8 +35,8 @@ from monarch.parallel._split import Cutting, Split, Team, part_of
 from monarch.parallel._stopwatch import Stopwatch
 
 _Model = TypeVar("_Model", bound=nn.Module)
-#: For each parameter that `split` has made, the ranks whose gradients are averaged.
-_shard_groups: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+#: For each model that has been split, the ranks whose gradients are averaged.
+_shard_groups: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
 def split(model: _Model, device_mesh: DeviceMesh, *, sample: Any) -> _Model:
@@ -87,7 +87,7 @@ def split(model: _Model, device_mesh: DeviceMesh, *, sample: Any) -> _Model:
     generators.set_rng_state(_from_first(generators.get_rng_state(), device, tensor_mesh).cpu())
     _dress(model, anatomy, places, cuttings, team, shard_mesh)
     Calls(model, anatomy, shard_mesh, tensor_mesh, device).watch()
-    _shard_groups.update((each, shard_mesh.get_group()) for each in model.parameters())
+    _shard_groups[model] = shard_mesh.get_group()
     _watch_optimizers()
     vars(model)["_split_over"] = device_mesh.mesh.tolist()
     return model
@@ -103,13 +103,16 @@ def _require_averaged_gradients(optimizer: Optimizer, args: Any, kwargs: Any) ->
     drift apart unless the loop does."""
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
     outside = [each for each in parameters if each.requires_grad and not isinstance(each, DTensor)]
-    inside = next((each for each in parameters if each in _shard_groups), None) if outside else None
-    if inside is None:
+    if not outside:
+        return
+    held = {*parameters}
+    model = next((each for each in _shard_groups if held.intersection(each.parameters())), None)
+    if model is None:
         return
     gradients = (each.grad for each in outside if each.grad is not None)
     norms = (float(each.norm().nan_to_num(0, 0, 0)) for each in gradients)
-    own = inside.to_local().new_tensor([1, -1], dtype=torch.float64) * sum(norms)
-    dist.all_reduce(own, dist.ReduceOp.MAX, _shard_groups[inside])
+    own = outside[0].new_tensor([1, -1], dtype=torch.float64) * sum(norms)
+    dist.all_reduce(own, dist.ReduceOp.MAX, _shard_groups[model])
     if float(own.sum()):
         raise Refusal(
             "the optimizer has weights outside the split module, whose gradients differ from rank "

@@ -17,7 +17,7 @@ _PRODUCTS = "Mm", "Addmm", "Bmm", "Convolution"
 
 def refuse_injected_loss(loss: Tensor) -> None:
     for node in _nodes_before(loss.grad_fn):
-        if not isinstance(node, BackwardCFunction) or _is_scalar(node):
+        if not issubclass(type(node), BackwardCFunction) or _is_scalar(node):
             continue
         scalars = (each for each, _ in node.next_functions if each is not None and _is_scalar(each))
         # One that comes from weights alone, such as a learnt scale, is the same for every part.

@@ -47,7 +47,8 @@ def spans_of(
         raise Refusal(coupling)
     stays_whole = bool(coupling or anatomy.statistics_in(is_training))
     first, end, fraction = 0, rows, (share[1] - share[0]) / share[2]
-    if not (stays_whole and count == 1):
+    # Replicas exchange nothing but gradients, so they cannot merge buffers.
+    if not ((stays_whole and count == 1) or layout.findings.merges):
         units = max(rows // least, 1)
         first, end = (rows * (units * each // share[2]) // units for each in share[:2])
         fraction = 1

@@ -4,30 +4,25 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from monarch.ft._data import Prefetcher, Sampling
+from monarch.ft._data import Sampling
 from monarch.ft._options import Refusal
-from monarch.parallel._feeding import Feeder
 from monarch.parallel._recipe import Recipe
 from monarch.parallel._state import Catalog
 
 _ANOTHER_RUN = "To begin another run from the checkpoint's state, give load resume=False"
 
 
-def sampling_of(loader: Any, seed: int, has_first_order: bool) -> Sampling:
+def sampling_of(loader: Any, catalog: Catalog) -> Sampling:
     """The order of format 1 knows neither of a loader's generators nor of `drop_last`."""
-    own = Sampling.of_loader(loader, seed)
-    return Sampling(seed, own.dataset_size, own.shuffle) if has_first_order else own
-
-
-class OrderedFeeder(Feeder):
-    def __init__(self, loader: Any, sampling: Sampling) -> None:
-        self._prefetcher, self.rows = Prefetcher(loader, sampling), loader.batch_size
+    assert catalog.seed is not None
+    own = Sampling.of_loader(loader, catalog.seed, seed_wins=catalog.is_seeded)
+    return Sampling(own.seed, own.dataset_size, own.shuffle) if catalog.has_first_order else own
 
 
 def note_position(catalog: Catalog, recipe: Recipe, samples: int) -> None:
     catalog.samples = samples
     if recipe.data is not None:
-        sampling = sampling_of(recipe.data, recipe.seed, catalog.has_first_order)
+        sampling = sampling_of(recipe.data, catalog)
         catalog.dataset_size, catalog.sampling = sampling.dataset_size, dataclasses.asdict(sampling)
 
 
@@ -41,9 +36,9 @@ def go_on_from(catalog: Catalog, recipe: Recipe, path: Path, resume: bool) -> No
             f"none. {_ANOTHER_RUN}"
         )
     if not (resume and catalog.samples and recipe.data is not None):
-        catalog.samples, catalog.has_first_order = 0, False
+        catalog.samples, catalog.has_first_order, catalog.is_seeded = 0, False, recipe.is_seeded
         return
-    now = sampling_of(recipe.data, catalog.seed, catalog.has_first_order)
+    now = sampling_of(recipe.data, catalog)
     then = dataclasses.replace(now, dataset_size=catalog.dataset_size)  # all that format 1 has
     then = Sampling(**catalog.sampling) if catalog.sampling else then
     for what, old, new in (

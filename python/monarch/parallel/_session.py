@@ -27,7 +27,7 @@ from monarch.parallel._measuring import measure, take_device
 from monarch.parallel._nest import Batch
 from monarch.parallel._plan import Plan
 from monarch.parallel._planning import check_plan, make_plan, tensor_sizes
-from monarch.parallel._position import OrderedFeeder, go_on_from, note_position, sampling_of
+from monarch.parallel._position import go_on_from, note_position, sampling_of
 from monarch.parallel._recipe import Recipe
 from monarch.parallel._soundness import check_before_inferring, require_sound
 from monarch.parallel._state import (
@@ -70,8 +70,9 @@ class Session:
         self._origin: _attributes.Origin | None = None
         #: The buffers and attributes before the last command, to go back to if it has failed.
         self._mark: Mark | None = None
-        self._feeder = None if recipe.data is None else Feeder(recipe.data, recipe.seed)
-        self._has_first_order = False
+        #: The seed, and what else fixes the order of `data`.
+        self._position = Catalog(0, seed=recipe.seed, is_seeded=recipe.is_seeded)
+        self._feeder = self._new_feeder()
 
     def run(self, store: Store, method: str, *arguments: Any) -> Any:
         """`store` is new to each command."""
@@ -109,7 +110,8 @@ class Session:
     def state(self) -> State:
         """The model's, even if it is not whole."""
         state = State.of(self.present, self.origin)
-        state.own.has_first_order = self._has_first_order
+        state.own.has_first_order = self._position.has_first_order
+        state.own.is_seeded = self._position.is_seeded
         return state
 
     def join(self, device: str) -> tuple[str, int]:
@@ -239,14 +241,20 @@ class Session:
         return catalog.steps, catalog.samples, self._recipe.seed
 
     def take_position(self, catalog: Catalog) -> None:
-        recipe = self._recipe
         assert catalog.seed is not None
-        if (recipe.seed, self._has_first_order) == (catalog.seed, catalog.has_first_order):
-            return
-        recipe.seed, self._has_first_order = catalog.seed, catalog.has_first_order
-        if recipe.data is not None:
-            sampling = sampling_of(recipe.data, recipe.seed, self._has_first_order)
-            self._feeder = OrderedFeeder(recipe.data, sampling)
+        position = Catalog(
+            0,
+            seed=catalog.seed,
+            is_seeded=catalog.is_seeded,
+            has_first_order=catalog.has_first_order,
+        )
+        if position != self._position:
+            self._recipe.seed, self._position = catalog.seed, position
+            self._feeder = self._new_feeder()
+
+    def _new_feeder(self) -> Feeder | None:
+        data = self._recipe.data
+        return None if data is None else Feeder(data, sampling_of(data, self._position))
 
     def catalog(self) -> Catalog | None:
         catalog = self._moving_state().catalog(self._world)

@@ -14,7 +14,9 @@ from torch import Tensor
 
 from monarch.distributed._groups import gather
 from monarch.ft._options import Refusal
+from monarch.parallel._buffer_rules import rule_for
 from monarch.parallel._comparing import CPU_MIXING, GPU_MIXING, HALF_MIXING, Comparison, Result
+from monarch.parallel._disturbing import disturbed
 from monarch.parallel._engine import Engine
 from monarch.parallel._findings import Findings
 from monarch.parallel._loader_sample import LoadedBatch
@@ -30,13 +32,13 @@ class CoupledSamples(Refusal):
 
 
 def require_sound(engine: Engine) -> None:
-    """Runs the sample, and checks a few of its rows."""
+    """Checks a few rows of the sample, and then runs all of it."""
     sample = engine.recipe.sample
     engine.layout.findings = Findings()
+    _check(engine, sample)
     with _without_a_trace(engine):
         if engine.criterion.has_loss(*sample.nest.open()):
             engine.evaluate(sample)
-    _check(engine, sample)
 
 
 def check_if_unlike_the_sample(engine: Engine, batch: Batch) -> None:
@@ -67,15 +69,18 @@ def _check(engine: Engine, batch: Batch, may_train: bool = True, with_loss: bool
     with _without_a_trace(engine), engine.evaluating():
         _compare(engine, batch, with_loss, with_padding=not trains)
     if trains:
-        with _without_a_trace(engine):
+        weights = engine.layout.anatomy.weights
+        trained = {name: t for name, t in engine.stage.shards.items() if weights[name].is_trained}
+        with _without_a_trace(engine), disturbed(trained):
             _compare(engine, batch, with_loss, with_padding=True)
     if _rows_differ(batch, engine):
         findings.batch_forms |= {batch.form} if trains else set()
         findings.has_inferred |= not isinstance(batch, LoadedBatch)
-    # Only the last stage has seen the results.
-    found = [each for each in gather(engine.world, findings if engine.is_last else None) if each]
-    engine.layout.findings = findings = next((each for each in found if each.coupling), found[-1])
-    findings.loss_forms = {form for each in found for form in each.loss_forms}
+    found = gather(engine.world, findings)
+    last = found[-engine.layout.stride("pipeline") :]  # only that stage has seen the results
+    engine.layout.findings = findings = next((each for each in last if each.coupling), last[-1])
+    findings.loss_forms = {form for each in last for form in each.loss_forms}
+    findings.merges = {name: rule for each in found for name, rule in each.merges.items()}
     if findings.coupling and engine.layout.size("data", "shard", "micro_batches") > 1:
         raise CoupledSamples(findings.coupling)
 
@@ -116,6 +121,8 @@ def _compare(engine: Engine, batch: Batch, with_loss: bool, with_padding: bool) 
     findings.loss_forms |= {each.loss.form for each in results if each.loss}
     if rows <= least:
         return
+    if torch.is_grad_enabled():
+        _find_merges(engine, results)
     padded = []
     if is_cut and with_loss and with_padding and (other := engine.criterion.with_padding(batch)):
         padded = _run(engine, other, spans[1:], with_loss, may_fail=True)
@@ -129,6 +136,15 @@ def _compare(engine: Engine, batch: Batch, with_loss: bool, with_padding: bool) 
     findings.coupling = findings.coupling or comparison.coupling(findings, padded)
     if is_cut and not torch.is_grad_enabled():
         findings.can_join_results &= comparison.can_join(findings, anatomy.row_axes)
+
+
+def _find_merges(engine: Engine, results: list[Result]) -> None:
+    whole, _, *pieces = results
+    for name, before in engine.buffers.changing().items():
+        if all(name in each.buffers for each in results):
+            parts = [(each.buffers[name], each.batch.terms or each.batch.rows) for each in pieces]
+            if rule := rule_for(before, whole.buffers[name], parts):
+                engine.layout.findings.merges[name] = rule
 
 
 def _run(
@@ -145,8 +161,9 @@ def _run(
         part = Part(batch.take(first, rows), Span(number, rows, 0), whole)
         with torch.autograd.graph.saved_tensors_hooks(_without_values, lambda saved: saved):
             output, loss = engine.try_out(part, with_loss, may_fail)
+        output = Nest.of(output).map(lambda each: each.detach().cpu())
+        results.append(Result(part.batch, output, loss, engine.buffers.changing()))
         engine.buffers.rewind(mark)
-        results.append(Result(part.batch, Nest.of(output).map(lambda t: t.detach().cpu()), loss))
     return results
 
 

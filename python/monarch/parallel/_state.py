@@ -35,6 +35,8 @@ class Catalog:
     sampling: dict[str, Any] | None = None
     #: Whether `data` has the order that it has in format 1.
     has_first_order: bool = False
+    #: Whether the run began with a `seed=`, which wins over the generator of its loader.
+    is_seeded: bool = False
     tensors: dict[str, Entry] = field(default_factory=dict)
     #: The optimizers' settings, the rest of each parameter's state, and all else of theirs. That
     #: is there for each rank if they differ.
@@ -136,7 +138,7 @@ class State:
             own.optimizers, own.late_buffers = None, {}
         ranks: list[Catalog] = gather(world, own)
         whole = Catalog(own.steps, own.seed, optimizers=ranks[0].optimizers)
-        whole.has_first_order = own.has_first_order
+        whole.has_first_order, whole.is_seeded = own.has_first_order, own.is_seeded
         whole.attributes = [[] for _ in range(layout.size("data", "shard"))]
         extra_states: list[dict[str, Any]] = [{} for _ in whole.attributes]
         for rank, each in enumerate(ranks):

@@ -186,7 +186,7 @@ class Trainer(transformers.Trainer):
             running = start(optimizer=optimizers.for_procs(self._make_optimizer, idle), clip=clip)
             try:
                 if self._checkpoint is not None:
-                    running.load(Path(self._checkpoint, _STATE)).get()
+                    running.load(Path(self._checkpoint, _STATE), resume=False).get()
             except BaseException:
                 running.close()
                 raise
@@ -374,7 +374,7 @@ class Trainer(transformers.Trainer):
 
     def _load_best_model(self) -> None:
         assert self.state.best_model_checkpoint
-        self.parallel.load(Path(self.state.best_model_checkpoint, _STATE)).get()
+        self.parallel.load(Path(self.state.best_model_checkpoint, _STATE), resume=False).get()
 
 
 class _Handle(Parallel):
