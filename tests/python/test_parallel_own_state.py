@@ -227,7 +227,6 @@ def test_a_run_goes_on_with_its_own_seed_and_order_or_is_refused(two_procs, tmp_
         "seed=7, not 0": {"seed": 0},
         "shuffle was True": {"shuffle": False},
         "length was 16": {"size": 12},
-        "generator's seed": {"generator": torch.Generator().manual_seed(1)},
     }
     for message, changes in others.items():
         with counting(two_procs, **changes) as trainer:
@@ -235,6 +234,15 @@ def test_a_run_goes_on_with_its_own_seed_and_order_or_is_refused(two_procs, tmp_
                 trainer.load(tmp_path / "saved").get()
             assert not trainer.state_dict().get()["weight"].any()
             assert trainer.load(tmp_path / "saved", resume=False).get() == 2
+
+
+def test_a_run_whose_generator_gave_the_order_is_refused_another(two_procs, tmp_path):
+    with counting(two_procs, generator=torch.Generator().manual_seed(1)) as trainer:
+        trainer.step()
+        trainer.save(tmp_path / "saved").get()
+    other = counting(two_procs, generator=torch.Generator().manual_seed(2))
+    with other, pytest.raises(ValueError, match="generator's seed was 1"):
+        other.load(tmp_path / "saved").get()
 
 
 def test_a_checkpoint_of_format_1_keeps_its_order_whatever_the_generator(two_procs, tmp_path):

@@ -371,3 +371,56 @@ def test_a_loss_that_only_the_backward_pass_knows_of_is_refused(four_procs):
         ValueError, match=r"gives WithLoss, an autograd\.Function.*add it to the loss"
     ):
         Case(lambda: Injecting(4, 4), vectors, REGRESSION).start(four_procs, "auto")
+
+
+def test_auto_splits_no_batch_that_a_buffer_needs_whole(four_procs):
+    case = Case(Remembering, vectors, REGRESSION)
+    alone = case.alone()
+    with case.start(four_procs, "auto") as trainer:
+        assert_same_steps(trainer, alone, case.batches(3))
+        assert_same_weights(trainer, alone)
+
+
+class WarmingUp(Contrasting):
+    def forward(self, x):
+        weight, (hidden, term) = self.calls / 10, super().forward(x)
+        return hidden, weight * term
+
+
+def test_a_term_whose_weight_starts_at_zero_is_refused_when_it_counts(four_procs):
+    case = Case(WarmingUp, vectors, {"optimizer": adamw, "loss": with_term})
+    alone, batches = case.alone(), case.batches(1)
+    with case.start(four_procs, Strategy(data=4)) as trainer:
+        assert_same_steps(trainer, alone, batches)
+        with pytest.raises(ValueError, match="the loss changes when the batch is split"):
+            trainer.step(*batches[0]).get()
+        assert_same_weights(trainer, alone)
+
+
+def test_a_term_for_samples_of_one_class_is_refused_although_the_sample_has_none(four_procs):
+    def loss(scores, classes):
+        distances = (scores[:, None] - scores).square().sum(-1)
+        return (distances * (classes[:, None] == classes)).sum(1).mean()
+
+    def batch(rows, length, generator):
+        return torch.randn(rows, 4, generator=generator), torch.arange(rows)
+
+    case = Case(lambda: nn.Linear(4, 4), batch, {"optimizer": adamw, "loss": loss})
+    with pytest.raises(ValueError, match="the loss changes when the batch is split"):
+        case.start(four_procs, Strategy(data=4))
+
+
+def test_answers_beyond_the_window_count_for_nothing(four_procs):
+    def build():
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+        config = transformers.BertConfig(vocab_size=VOCABULARY, num_attention_heads=2, **sizes)
+        return transformers.BertForQuestionAnswering(config).eval()
+
+    def batch(rows, length, generator):
+        ids, starts = llama_batch(rows, length, generator)[0]["input_ids"], torch.arange(rows) % 9
+        starts[1] = 8 * (length < 9)
+        return {"input_ids": ids, "start_positions": starts, "end_positions": starts.clone()}, None
+
+    case = Case(build, batch, {"optimizer": adamw})
+    with case.start(four_procs, Strategy(data=4)) as trainer:
+        assert_same_steps(trainer, case.alone(), case.batches(3))

@@ -258,3 +258,14 @@ def test_a_tensor_whose_storage_was_freed_is_refused(store):
     for method in store.publish, store.pull:
         with pytest.raises(ValueError, match="storage of a has been freed"):
             method({"a": freed})
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+def test_a_pull_loads_a_torchscript_module(store):
+    trained, scripted = (
+        nn.Sequential(nn.Linear(4, 4)),
+        torch.jit.script(nn.Sequential(nn.Linear(4, 4))),
+    )
+    version = publish(store, trained.state_dict())
+    assert store.pull(scripted, version).get(timeout=PATIENCE_S) == version
+    assert_close(scripted(INPUT), trained(INPUT))

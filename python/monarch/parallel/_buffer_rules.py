@@ -66,3 +66,9 @@ def rule_for(before: Tensor, whole: Tensor, parts: Sequence[tuple[Tensor, int]])
             )
     best = min(errors, key=errors.__getitem__)
     return best if errors[best] <= allowed else None
+
+
+def is_close(one: Tensor, other: Tensor) -> bool:
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    return torch.allclose(one, other, rtol=_ROUNDING, atol=1e-6, equal_nan=True)

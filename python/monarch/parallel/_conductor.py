@@ -274,7 +274,7 @@ def _unsplit_if_need_be(attempt: Callable[[Strategy | Plan], None], wish: Strate
     try:
         attempt(wish)
     except CoupledSamples as refusal:
-        if isinstance(wish, Plan) or {wish.data, wish.shard, wish.micro_batches} - {None, 1}:
+        if isinstance(wish, Plan) or wish._splits_batches():
             raise
         try:
             attempt(replace(wish, data=1, shard=1, micro_batches=1))

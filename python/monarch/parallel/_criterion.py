@@ -54,7 +54,7 @@ class Loss:
         """Keeps only the divisors and the form, of autograd's record."""
         nodes = _last_nodes(self.value)
         names = [each.name() for each in nodes]
-        self.form = zlib.crc32(" ".join(sorted(names)).encode())
+        self.form = zlib.crc32(repr((sorted(names), sum(map(_is_times_zero, nodes)))).encode())
         found = [] if self.kind == "pair" else [*_divisors(nodes), *self.divisors]
         quotients = [each for each in nodes if each.name().startswith("DivBackward")]
         divisions = len(quotients) + len(self.divisors)
@@ -118,6 +118,8 @@ class Criterion:
         labels = _labels(x) if y is None and isinstance(x, Mapping) else y
         if not isinstance(labels, Tensor) or labels.is_floating_point():
             return batch.terms or batch.rows
+        if isinstance(x, Mapping) and labels is x.get("start_positions") and "input_ids" in x:
+            return int((labels < x["input_ids"].shape[-1]).sum())  # answers beyond it are ignored
         model: Any = self._model
         is_shifted = (
             labels.dim() > 1 and model.can_generate() and not model.config.is_encoder_decoder
@@ -260,6 +262,17 @@ def _last_nodes(loss: Tensor) -> list[Any]:
             if not (is_reduction or hasattr(node, "_saved_reduction")):
                 pending += (earlier for earlier, _ in node.next_functions)
     return [*found]
+
+
+def _is_times_zero(node: Any) -> bool:
+    """As a term whose weight warms up is at first. A check then shows nothing about it."""
+    if not node.name().startswith("MulBackward"):
+        return False
+    factors = (getattr(node, name, None) for name in ("_saved_self", "_saved_other"))
+    constants = (each for each in factors if not getattr(each, "requires_grad", False))
+    return any(
+        each is not None and getattr(each, "is_cpu", True) and each == 0 for each in constants
+    )
 
 
 def _divisors(nodes: list[Any]) -> Iterator[tuple[Any, bool]]:

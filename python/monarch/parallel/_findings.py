@@ -44,6 +44,8 @@ class Findings:
     weighing_divisors: dict[int, tuple[int, float]] = field(default_factory=dict)
     #: By a buffer's name. Any other takes the value that a batch's first part has left.
     merges: dict[str, Merge] = field(default_factory=dict)
+    #: Those others, if that is not the whole batch's value.
+    unmerged: set[str] = field(default_factory=set)
     checks: int = 0
     #: Whether evaluation has been checked, on rows that differ.
     has_inferred: bool = False

@@ -20,6 +20,8 @@ _OUTSIDE_IN = "pipeline", "data", "shard", "tensor"
 class Layout:
     anatomy: Anatomy
     plan: Plan
+    #: Whether the user has not asked for the batch to be split, so that the planner was free to.
+    was_left_open: bool = False
     findings: Findings = field(default_factory=Findings)
 
     def __post_init__(self) -> None:

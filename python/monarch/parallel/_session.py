@@ -154,8 +154,9 @@ class Session:
             check_plan(anatomy, wish)
             return Layout(anatomy, wish), cluster
         assert cluster
+        is_open = rows is None and not wish._splits_batches()  # replicas always split it
         capped, rows = cluster.capped(self._recipe.memory), rows or self._recipe.sample.rows
-        return Layout(anatomy, make_plan(anatomy, capped, rows, wish)), cluster
+        return Layout(anatomy, make_plan(anatomy, capped, rows, wish), is_open), cluster
 
     def start(self, layout: Layout) -> None:
         self._engine = engine = self._build(layout)

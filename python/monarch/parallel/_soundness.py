@@ -14,7 +14,7 @@ from torch import Tensor
 
 from monarch.distributed._groups import gather
 from monarch.ft._options import Refusal
-from monarch.parallel._buffer_rules import rule_for
+from monarch.parallel._buffer_rules import is_close, rule_for
 from monarch.parallel._comparing import CPU_MIXING, GPU_MIXING, HALF_MIXING, Comparison, Result
 from monarch.parallel._disturbing import disturbed
 from monarch.parallel._engine import Engine
@@ -81,6 +81,13 @@ def _check(engine: Engine, batch: Batch, may_train: bool = True, with_loss: bool
     engine.layout.findings = findings = next((each for each in last if each.coupling), last[-1])
     findings.loss_forms = {form for each in last for form in each.loss_forms}
     findings.merges = {name: rule for each in found for name, rule in each.merges.items()}
+    findings.unmerged = {name for each in found for name in each.unmerged}
+    if findings.unmerged and engine.layout.was_left_open and not findings.coupling:
+        findings.coupling = (
+            f"the model fills its buffer {min(findings.unmerged)} from the whole batch, so the "
+            "planner splits no batch by itself. To take it from the first micro-batch, give the "
+            "strategy a data, shard or micro_batches above 1"
+        )
     if findings.coupling and engine.layout.size("data", "shard", "micro_batches") > 1:
         raise CoupledSamples(findings.coupling)
 
@@ -116,7 +123,7 @@ def _compare(engine: Engine, batch: Batch, with_loss: bool, with_padding: bool) 
     spans = [(0, rows), (0, rows), *((first, least) for first in range(0, rows, least))]
     is_cut = not isinstance(batch, LoadedBatch)
     if is_cut:
-        batch = _with_uneven_targets(batch.take(0, rows))
+        batch = _with_telling_targets(batch.take(0, rows))
     results = _run(engine, batch, spans if rows > least else spans[:1], with_loss)
     findings.loss_forms |= {each.loss.form for each in results if each.loss}
     if rows <= least:
@@ -140,11 +147,15 @@ def _compare(engine: Engine, batch: Batch, with_loss: bool, with_padding: bool) 
 
 def _find_merges(engine: Engine, results: list[Result]) -> None:
     whole, _, *pieces = results
+    findings = engine.layout.findings
     for name, before in engine.buffers.changing().items():
-        if all(name in each.buffers for each in results):
-            parts = [(each.buffers[name], each.batch.terms or each.batch.rows) for each in pieces]
-            if rule := rule_for(before, whole.buffers[name], parts):
-                engine.layout.findings.merges[name] = rule
+        if not all(name in each.buffers for each in results):
+            continue
+        parts = [(each.buffers[name], each.batch.terms or each.batch.rows) for each in pieces]
+        if rule := rule_for(before, whole.buffers[name], parts):
+            findings.merges[name] = rule
+        elif whole.batch.terms is None and not is_close(parts[0][0], whole.buffers[name]):
+            findings.unmerged.add(name)
 
 
 def _run(
@@ -173,13 +184,18 @@ def _without_values(saved: Tensor) -> Tensor:
     return torch.zeros((), dtype=saved.dtype, device=saved.device).expand(saved.shape)
 
 
-def _with_uneven_targets(batch: Batch) -> Batch:
-    """`y` may hold weights, which are all equal in the sample but not later."""
+def _with_telling_targets(batch: Batch) -> Batch:
+    """`y` may hold weights, which are all equal in the sample but not later. And a loss that pairs
+    the samples of a class needs two of one."""
 
-    def scaled(each: Any) -> Any:
-        if not (each.is_floating_point() and each.dim() and len(each) == batch.rows):
+    def changed(each: Any) -> Any:
+        if not (each.dim() and len(each) == batch.rows):
             return each
-        return (each.movedim(0, -1) * torch.linspace(1, 0.5, len(each)).to(each)).movedim(-1, 0)
+        if each.is_floating_point():
+            return (each.movedim(0, -1) * torch.linspace(1, 0.5, len(each)).to(each)).movedim(-1, 0)
+        if each.dim() == 1 and len(each.unique()) == len(each) > 2:
+            return each[[0, 0, *range(2, len(each))]]
+        return each
 
     x, y = batch.nest.open()
-    return dataclasses.replace(batch, nest=Batch.of(x, Nest.of(y).map(scaled).open()).nest)
+    return dataclasses.replace(batch, nest=Batch.of(x, Nest.of(y).map(changed).open()).nest)

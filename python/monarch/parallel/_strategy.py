@@ -39,6 +39,9 @@ class Strategy:
         sizes: dict[str, Any] = dict.fromkeys(DIMENSIONS)
         return cls(**sizes | fixed)
 
+    def _splits_batches(self) -> bool:
+        return bool({self.data, self.shard, self.micro_batches} - {None, 1})
+
     def __repr__(self) -> str:
         values = ((each.name, getattr(self, each.name), each.default) for each in fields(self))
         return f"Strategy({', '.join(f'{n}={v!r}' for n, v, default in values if v != default)})"

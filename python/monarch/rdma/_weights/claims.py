@@ -3,6 +3,8 @@
 import threading
 from typing import Any
 
+from torch import nn
+
 from monarch.rdma._weights.jobs import Job
 from monarch.rdma._weights.owners import Target
 
@@ -34,7 +36,9 @@ class Claim:
         def refuse_forward(*arguments: Any) -> None:  # a function, which `deepcopy` leaves alone
             self._refuse_use()
 
-        self._hooks = [m.register_forward_pre_hook(refuse_forward, prepend=True) for m in users]
+        # Not a module's own method, which TorchScript's refuse, although their calls run hooks.
+        register = nn.Module.register_forward_pre_hook
+        self._hooks = [register(m, refuse_forward, prepend=True) for m in users]
 
     def await_earlier_pulls(self) -> None:
         while self._earlier and self.is_wanted():
