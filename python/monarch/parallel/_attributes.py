@@ -331,13 +331,29 @@ def _walk(roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[Path, Any, list[_R
                     waiting.append(((*path, key), member))
 
 
-@dataclass
 class Snapshot:
-    model: nn.Module
-    records: list[_Record]
+    def __init__(self, model: nn.Module, records: list[_Record]) -> None:
+        self.model, self.records = model, records
+        modules = [each.subject for each in records if type(each) is _Module]
+        self._others = [each for each in records if type(each) is not _Module]
+        self._dicts = [*map(vars, modules), *(each._modules for each in modules)]
+        self._values = [*self._present_values()]
 
     def has_changed(self) -> bool:
-        return any(record.has_changed() for record in self.records)
+        records = self._others if self._has_same_modules() else self.records
+        return any(record.has_changed() for record in records)
+
+    def is_current(self) -> bool:
+        """Whether a new one would be the same."""
+        return self._has_same_modules() and not any(each.has_changed() for each in self._others)
+
+    def _has_same_modules(self) -> bool:
+        """It is asked for each micro-batch, so it compares all modules in one pass."""
+        is_as_long = sum(map(len, self._dicts)) == len(self._values)
+        return is_as_long and all(map(operator.is_, self._present_values(), self._values))
+
+    def _present_values(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(map(dict.values, self._dicts))
 
 
 def snapshot(model: nn.Module) -> Snapshot:

@@ -6,6 +6,7 @@ other buffer gets, on every data rank, what the batch's first micro-batch left.
 """
 
 import itertools
+import operator
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ from monarch.parallel._stand_in import StandIn
 #: Larger buffers are sent, and copied, only if the model is seen to change them. A change through
 #: `.data` is seen only for the sample, so smaller ones always are.
 _ALWAYS_BYTES_MAX, _COPIED_BYTES_MAX = 1 << 16, 1 << 20
+_buffers_of = operator.attrgetter("_buffers")
 _SCALARS = bool, int, float
 
 
@@ -53,6 +55,7 @@ class Buffers:
             if len(layout.stages_of(name)) > 1
             for place in stage.buffer_places.get(name, ())
         ]
+        self._snapshot: _attributes.Snapshot | None = None
         self._versions: dict[Place, tuple[int, int]] = {}
 
     def is_relayed(self, tensor: Tensor) -> bool:
@@ -78,7 +81,9 @@ class Buffers:
             place: (each, each._version, each.clone() if self._is_copied(place, each) else None)
             for place, each in self._present().items()
         }
-        return Mark(buffers, _attributes.snapshot(self._model))
+        if not (self._snapshot and self._snapshot.is_current()):
+            self._snapshot = _attributes.snapshot(self._model)
+        return Mark(buffers, self._snapshot)
 
     def rewind(self, mark: Mark) -> None:
         """A backward pass that is still to come may need the present tensors, so they are replaced
@@ -204,8 +209,7 @@ class Buffers:
     def _present(self) -> dict[Place, Tensor]:
         return {
             (module, key): buffer
-            for module in self._modules
-            if module._buffers
+            for module in filter(_buffers_of, self._modules)
             for key, buffer in _own(module).items()
             if buffer is not None
         }
