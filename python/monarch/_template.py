@@ -9,11 +9,13 @@ import sys
 import threading
 import traceback
 from importlib.machinery import ModuleSpec
+from typing import TYPE_CHECKING
 
 from monarch import _bootstrap, _native, _sources
-from monarch._seeds import Seeds
-from monarch._snapshot import Snapshot
 from monarch.actor import _workspace
+
+if TYPE_CHECKING:
+    from monarch._snapshot import Snapshot
 
 # What a library loads only when it is first used, and every proc would otherwise load again.
 _LAZY_PARTS = {"torch": ["torch._dynamo", "torch.distributed.fsdp"]}
@@ -27,8 +29,13 @@ def serve(preload: list[str], code: str | None, environment: dict[str, str]) -> 
     With `code`, which is from `fingerprints`, it preloads no other version of the user's modules.
     """
     os.environ.setdefault(_ASK_NVML, "1")
-    seeds = Seeds()
-    with seeds.watching():
+    seeds = None
+    if preload or "numpy" in sys.modules:  # without these, the first procs start sooner
+        from monarch._seeds import Seeds
+
+        seeds = Seeds()
+        importlib.import_module("monarch.actor._proc_code")
+    with seeds.watching() if seeds else contextlib.nullcontext():
         error = _import_all(preload) if code is None else _import_known(preload, code, environment)
     if _ASK_NVML not in environment:
         os.environ.pop(_ASK_NVML, None)
@@ -46,7 +53,8 @@ def serve(preload: list[str], code: str | None, environment: dict[str, str]) -> 
                 stamps = None  # by the next request, the cause may have been put right
             elif _fork():
                 _become_fresh(out, err)
-                seeds.set_after_fork()
+                if seeds:
+                    seeds.set_after_fork()
                 return control
             for fd in (control, out, err):
                 os.close(fd)
@@ -57,7 +65,7 @@ class _UnknownCode(BaseException):
     pass
 
 
-def fingerprints(snapshot: Snapshot) -> str:
+def fingerprints(snapshot: "Snapshot") -> str:
     return " ".join(_fingerprint(name, snapshot.sources[at]) for name, at in snapshot.paths.items())
 
 

@@ -1,7 +1,6 @@
 """Workers' addresses: the forms that users write, and the sockets behind them."""
 
 import errno
-import ipaddress
 import os
 import re
 import socket
@@ -109,6 +108,8 @@ def _parse_tcp(text: str) -> _Tcp:
 
 
 def _parse_host(host: str) -> str:
+    import ipaddress  # which only a program with workers needs
+
     with suppress(ValueError):
         return str(ipaddress.ip_address(re.sub(r"^\[(.*)\]$", r"\1", host)))
     # The resolver would take "10.1" or "010.0.0.1" for some other machine's address.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from monarch import _native, _threads, config
 from monarch._native import Extent, Members, Point, Region, Runtime, Shape
-from monarch.actor import _command, _mesh_code, _process
+from monarch.actor import _command, _process
 from monarch.actor._actor_mesh import read_stop
 from monarch.actor._callbacks import refuse_generator
 from monarch.actor._command import BootstrapCommand
@@ -22,6 +22,7 @@ from monarch.actor._view import MeshView
 from monarch.actor._workspace import Synced
 
 if TYPE_CHECKING:
+    from monarch.actor._mesh_code import Code
     from monarch.tools.config import Workspace
 
 
@@ -38,7 +39,7 @@ class Attachment:
 class HostMesh(MeshView):
     stream_logs = False
     is_fake_in_process = False
-    _replicas_code: _mesh_code.Code | None = None
+    _replicas_code: "Code | None" = None
 
     def __init__(
         self,
@@ -64,7 +65,7 @@ class HostMesh(MeshView):
         python = os.fspath(path)
         return HostMesh(self._members, python, self._attachment, self._is_owner, self._synced)
 
-    def _for_replicas(self, code: _mesh_code.Code) -> "HostMesh":
+    def _for_replicas(self, code: "Code") -> "HostMesh":
         """The same hosts, whose procs all run `code`, and choose their own number of threads."""
         hosts = HostMesh(self._members, self._python, self._attachment, False, self._synced)
         hosts._replicas_code = code
@@ -101,7 +102,11 @@ class HostMesh(MeshView):
         process = _process.current()
         code, own_code = self._replicas_code or process.setup.code, None
         if not (code and code.is_for_replicas):  # what a replica starts is part of its run
-            code = own_code = _mesh_code.keep(preload) if restart.max_restarts else None
+            code = None
+            if restart.max_restarts:
+                from monarch.actor import _mesh_code  # which most programs start sooner without
+
+                code = own_code = _mesh_code.keep(preload)
         is_template = bootstrap_command is None and proc_bind is None
         shares_cores = self._replicas_code is None
         is_here = len(self) == 1 and self._members.first_host() == this_host()._members

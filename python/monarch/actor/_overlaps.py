@@ -6,7 +6,6 @@ is that pickle wrapped in another, which says where in a common block of memory 
 
 import contextlib
 import math
-import mmap
 import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -82,6 +81,8 @@ def _untouched_memory(size: int) -> Any:
     """Its pages cost nothing until they are written."""
     if size < BORROW_BYTES_MIN:
         return bytearray(size)
+    import mmap  # which most processes never need
+
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # from a kernel without huge pages
         memory.madvise(mmap.MADV_NOHUGEPAGE)

@@ -14,7 +14,6 @@ from monarch._native import Runtime
 from monarch.actor import _children, _main_thread, _output, _preemption, _process, _workspace
 from monarch.actor._callbacks import completed
 from monarch.actor._errors import ActorError
-from monarch.actor._proc_code import ProcCode
 from monarch.config import _store
 
 # An actor's thread ends moments after its last message, unless the actor was abandoned.
@@ -60,7 +59,11 @@ def _break(*args: Any, **kwargs: Any) -> Any:
 def _bootstrap(process: _process.Process) -> ActorError | None:
     setup = process.setup
     try:
-        code = ProcCode(setup.code, process) if setup.code else None
+        code = None
+        if setup.code:  # most procs start sooner without these imports
+            from monarch.actor._proc_code import ProcCode
+
+            code = ProcCode(setup.code, process)
         _workspace.catch_up(setup.copies)
         for name in setup.preload:  # unless a template has
             importlib.import_module(name)

@@ -11,7 +11,6 @@ from monarch.actor import (
     _context,
     _imports,
     _main_thread,
-    _mesh_code,
     _output,
     _preemption,
     _process,
@@ -107,6 +106,8 @@ class Root(Runner):
 
     @endpoint
     def ask_about_code(self, key: bytes, method: str, *arguments: Any) -> Any:
+        from monarch.actor import _mesh_code
+
         return getattr(_mesh_code.records[key], method)(*arguments)
 
     @endpoint
