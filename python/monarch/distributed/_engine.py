@@ -75,6 +75,8 @@ class Engine:
         self.native = Group(rank, size, timeout.total_seconds())
         self._rank = rank
         self._running: dict[int, Task] = {}
+        #: Whether a caller may resize a storage that an operation is using. Guarding costs time.
+        self.may_be_resized = True
         self._has_stand_ins = False
         self._crowd = 0  # when more are running, they are looked over
         self._promises: dict[int, list[Future[None]]] = {}
@@ -134,9 +136,11 @@ class Engine:
         held: list[Any] = []
         copies: Copies = []
         memory = self._memory(verb, inputs, outputs, root, held, copies)
-        storages = *held[len(inputs) :], *(output.untyped_storage() for output, _ in copies)
-        places = [(storage, storage.data_ptr()) for storage in storages]
-        held += [*map(owner_of_memory, held)]  # since the caller goes on, and may resize them
+        places: Places = []
+        if self.may_be_resized:
+            storages = *held[len(inputs) :], *(output.untyped_storage() for output, _ in copies)
+            places = [(storage, storage.data_ptr()) for storage in storages]
+            held += [*map(owner_of_memory, held)]
         written = () if verb in _LETTERS else tuple(outputs)
         operation = self.native.start(verb, *memory, root, *rule, tag, timeout.total_seconds())
         self._has_stand_ins = bool(copies or (self._has_stand_ins and self._running))

@@ -47,21 +47,32 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, tree
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, stand_in: Callable[[Any], Any]) -> None:
+        self._stand_in = stand_in
+        super().__init__(file)
+
+    def persistent_id(self, value: Any) -> Any:
+        return self._stand_in(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    look_up: Callable[[Any], Any]
+
+    def persistent_load(self, stand_in: Any) -> Any:
+        return self.look_up(stand_in)
+
+
 def dumps(tree: Any, stand_in: Callable[[Any], Any]) -> bytes:
     """A pickle, with `stand_in(value)` in the place of each value for which that is not None."""
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        persistent_id = staticmethod(stand_in)
-
-    Pickler(file := io.BytesIO()).dump(tree)
+    _Pickler(file := io.BytesIO(), stand_in).dump(tree)
     return file.getvalue()
 
 
 def loads(data: bytes, look_up: Callable[[Any], Any]) -> Any:
-    class Unpickler(pickle.Unpickler):
-        persistent_load = staticmethod(look_up)
-
-    return Unpickler(io.BytesIO(data)).load()
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.look_up = look_up
+    return unpickler.load()
 
 
 def checksum(tree: Any) -> int:

@@ -56,6 +56,7 @@ class Buffers:
             for place in stage.buffer_places.get(name, ())
         ]
         self._snapshot: _attributes.Snapshot | None = None
+        self._has_ever_changed = False
         self._versions: dict[Place, tuple[int, int]] = {}
 
     def is_relayed(self, tensor: Tensor) -> bool:
@@ -127,12 +128,15 @@ class Buffers:
     def _from_one_state(self, first: Part, others: list[Part]) -> Iterator[Part]:
         before = self.mark()
         yield first
-        after = self.mark() if self._has_changed(before) else before
+        # Looking costs time, so a model that has never changed is looked at only twice.
+        after = self.mark() if (has_changed := self._has_changed(before)) else before
+        self._has_ever_changed |= has_changed
         for part in others:
-            if self._has_changed(before):
+            if self._has_ever_changed and self._has_changed(before):
                 self.rewind(before)
             yield part
         if self._has_changed(after):
+            self._has_ever_changed = True
             self.rewind(after)
 
     def _has_changed(self, mark: Mark) -> bool:

@@ -186,10 +186,11 @@ class Criterion:
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"a tensor of {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
             raise Refusal(f"the loss must be a tensor with one element, not {found}. {THE_FIX}")
+        value = value.reshape(()) if value.dim() else value
         if is_pair:
-            return Loss(value.reshape(()), 1, own_count, "pair")
+            return Loss(value, 1, own_count, "pair")
         return Loss(
-            value.reshape(()),
+            value,
             1,
             1,
             "plain",
@@ -279,7 +280,11 @@ def _divisors(nodes: list[Any]) -> Iterator[tuple[Any, bool]]:
     for node in nodes:
         name, is_mean = node.name(), getattr(node, "_saved_reduction", None) == _MEAN
         if name.startswith("NllLoss") and is_mean:
-            target, weight = node._saved_target, node._saved_weight
+            total, weight = node._saved_total_weight, node._saved_weight
+            if weight is None and total.dtype.itemsize >= 4:  # a narrower type cannot count
+                yield total.detach(), True
+                continue
+            target = node._saved_target
             counts = target != (node._saved_ignore_index + 2**63) % 2**64 - 2**63
             yield counts.sum() if weight is None else weight[target[counts]].double().sum(), True
         elif is_mean and hasattr(node, "_saved_self"):

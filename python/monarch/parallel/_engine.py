@@ -56,7 +56,7 @@ class Engine:
         self.world, self.device, self.rank = world, device, groups.rank
         # Before any of the user's code: a rank that waits to form a group hears of no failure.
         for name, members in layout.groups(self.rank).items():
-            groups.form(name, members)
+            groups.form(name, members)._engine.may_be_resized = False  # only we use them
         self.stage = Stage(recipe, layout, groups, device)
         self.criterion = Criterion(self.stage.model, recipe.loss)
         self.pipeline = Pipeline(groups, device) if layout.size("pipeline") > 1 else None
@@ -282,7 +282,7 @@ class Engine:
                 return self._weigh(flight, part, output, x, y, is_trial) if with_loss else []
             return []
 
-        flight.roots = self.stage.root(work)
+        flight.roots = self.stage.root(work) if self.stage.sharded else work()
         flight.extra_roots, self.statistics.roots = self.statistics.roots, []
         return flight
 
