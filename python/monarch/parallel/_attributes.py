@@ -336,7 +336,7 @@ class Snapshot:
         self.model, self.records = model, records
         modules = [each.subject for each in records if type(each) is _Module]
         self._others = [each for each in records if type(each) is not _Module]
-        self._dicts = [*map(vars, modules), *(each._modules for each in modules)]
+        self._dicts: list[Any] = [*map(vars, modules), *(each._modules for each in modules)]
         self._values = [*self._present_values()]
 
     def has_changed(self) -> bool:
