@@ -336,7 +336,9 @@ class Snapshot:
         self.model, self.records = model, records
         modules = [each.subject for each in records if type(each) is _Module]
         self._others = [each for each in records if type(each) is not _Module]
-        self._dicts: list[Any] = [*map(vars, modules), *(each._modules for each in modules)]
+        # TorchScript keeps its submodules, which never change, in something else.
+        children = (each._modules for each in modules if isinstance(each._modules, dict))
+        self._dicts: list[Any] = [*map(vars, modules), *children]
         self._values = [*self._present_values()]
 
     def has_changed(self) -> bool:
