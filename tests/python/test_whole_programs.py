@@ -92,6 +92,7 @@ asyncio.run(check())
 
 
 def test_clients_of_one_model_learn_their_own_things_and_do_not_disturb_each_other(run_script):
-    result = run_script((EXAMPLES / "fine_tuning_service.py").read_text())
+    # Torch's threads spin while they wait for each other, which is slow beside other tests.
+    result = run_script((EXAMPLES / "fine_tuning_service.py").read_text(), OMP_NUM_THREADS=1)
     first, other, twin = re.findall(r"client\d: (.*)", result.stdout) or [result.stderr] * 3
     assert first == twin and first.endswith("says green tea") and other.endswith("says old maps")
