@@ -274,8 +274,10 @@ void Mover::pair(UcxLink::Fabrics fabrics) {
   UcxLink& ucx = link_->ucx.emplace(fabrics);
   ucx.connect(request(Pair{ucx.address()}).ucx_address);
   char greeting = 0;
-  link_->send({&greeting, 1, {}}, true, [this, limit = Clock::now() + kSetUpTimeout] {
-    check_();
+  // Another link's failure does not cancel this: UCX 1.13 can abort either process if a link ends
+  // in the middle of its set-up.
+  const Instant limit = std::min(deadline_, Clock::now() + kSetUpTimeout);
+  link_->send({&greeting, 1, {}}, true, [limit] {
     if (Clock::now() > limit) throw Error(Code::timeout, "nothing gets through");
   });
   way_ += (way_.empty() ? "" : ", ") + ucx.transports();
