@@ -52,6 +52,7 @@ class Stateful(nn.Sequential):
         self.rounds, self.temperature = {"done": 0}, 1.0
         self.register_buffer("marks", torch.ones(1))
         self.derived = [1.0]
+        self.written, self.replaced = torch.zeros(1), None
         self.register_load_state_dict_post_hook(lambda module, _: module.derive())
 
     def derive(self):
@@ -60,11 +61,14 @@ class Stateful(nn.Sequential):
     def advance(self):
         self.rounds["done"] += 1
         self.temperature *= 0.9
+        self.written += 0.01
+        self.replaced = self.written * 2 + (self.replaced or 0)
         self.marks = torch.ones(len(self.marks) + 1)
         self.derive()
 
     def forward(self, rows):
-        return super().forward(rows) * self.temperature + self.derived[0] + self.rounds["done"] / 9
+        shift = self.derived[0] + self.rounds["done"] / 9 + self.written + (self.replaced or 0)
+        return super().forward(rows) * self.temperature + shift
 
     def get_extra_state(self):
         return self.rounds

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy
 import pytest
 import torch
 import transformers
@@ -424,3 +425,101 @@ def test_answers_beyond_the_window_count_for_nothing(four_procs):
     case = Case(build, batch, {"optimizer": adamw})
     with case.start(four_procs, Strategy(data=4)) as trainer:
         assert_same_steps(trainer, case.alone(), case.batches(3))
+
+
+class Clipped(nn.Sequential):
+    def __init__(self, clip):
+        super().__init__(nn.Linear(4, 4), nn.Linear(4, 4))
+        self.clip = clip
+
+    def forward(self, x):
+        if (hidden := self[0](x).tanh()).requires_grad:
+            hidden.register_hook(self.clip)
+        return self[1](hidden)
+
+
+def by_value():
+    return Clipped(lambda gradient: gradient.clamp(-0.01, 0.01))
+
+
+def by_norm():
+    return Clipped(lambda gradient: gradient * (0.01 / gradient.norm()).clamp(max=1))
+
+
+def over_elements(output, y):
+    return (output - y).square().sum(), y.numel()
+
+
+@pytest.mark.parametrize(
+    ("build", "loss", "strategy"),
+    [
+        (by_value, F.mse_loss, Strategy(data=2, shard=2)),
+        (by_value, F.mse_loss, Strategy(data=2, pipeline=2, micro_batches=2)),
+        (by_value, over_elements, Strategy(tensor=2, pipeline=2, micro_batches=1)),
+        (by_norm, F.mse_loss, "auto"),
+    ],
+)
+def test_a_hook_that_clips_an_activation_s_gradient_sees_one_process_s(
+    four_procs, build, loss, strategy
+):
+    case = Case(build, vectors, {"optimizer": adamw, "loss": loss})
+    alone = case.alone()
+    with case.start(four_procs, strategy) as trainer:
+        assert_same_steps(trainer, alone, case.batches(3))
+        assert_same_weights(trainer, alone)
+
+
+@pytest.mark.parametrize(("build", "loss"), [(by_value, over_elements), (by_norm, F.mse_loss)])
+def test_clipping_that_needs_the_whole_batch_is_refused(four_procs, build, loss):
+    case = Case(build, vectors, {"optimizer": adamw, "loss": loss})
+    with (
+        pytest.raises(ValueError, match="clips the gradient of an activation"),
+        case.start(four_procs, Strategy(data=4)) as trainer,
+    ):
+        trainer.step(*case.batches(1)[0]).get()
+
+
+class OwnNoise(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.torch, self.numpy = torch.Generator().manual_seed(1), numpy.random.default_rng(2)
+        self.python, self.shared = random.Random(3), torch.Generator().manual_seed(4)
+
+    def forward(self, x):
+        draws = [
+            torch.randint(1 << 20, (len(x),), generator=self.torch),
+            torch.tensor(self.numpy.integers(1 << 20, size=len(x))),
+            torch.tensor([self.python.randrange(1 << 20) for _ in x]),
+            torch.randint(1 << 20, (), generator=self.shared).expand(len(x)),
+        ]
+        return super().forward(x) * 0 + torch.stack(draws, 1)
+
+
+def test_a_model_s_own_generators_give_each_sample_other_noise(four_procs):
+    case = Case(OwnNoise, vectors, {"sample": torch.randn(8, 4)})
+    with case.start(four_procs, Strategy(data=4)) as trainer:
+        calls = [trainer.forward(torch.randn(8, 4)).get() for _ in range(2)]
+    assert [len(column.unique()) for column in torch.cat(calls).T] == [16, 16, 16, 2]
+
+
+def test_a_loss_is_checked_however_many_forms_it_has_had(four_procs):
+    class Growing(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += self.training
+            return super().forward(x), self.calls
+
+    def loss(output, y):
+        scores, calls = output
+        value = F.mse_loss(scores, y)
+        for _ in range(calls):
+            value = value + 1
+        return value + scores.mean(0).square().sum() if calls == 11 else value
+
+    case = Case(lambda: Growing(4, 4), vectors, {"optimizer": adamw, "loss": loss})
+    alone, batch = case.alone(), case.batches(1)[0]
+    with case.start(four_procs, Strategy(data=4)) as trainer:
+        assert_same_steps(trainer, alone, [batch] * 10)
+        with pytest.raises(ValueError, match="the loss changes when the batch is split"):
+            trainer.step(*batch).get()

@@ -114,6 +114,7 @@ class State:
         trees[UNCHECKED] = {
             "buffers": self.buffers.unsaved() | self.buffers.reshaped(),
             "attributes": self._attributes.changes(),
+            "tensors": self._attributes.tensors(),
         }
         return trees
 
@@ -160,6 +161,7 @@ class State:
             self.parameters[name].requires_grad_(flag)
         modes = unchecked.get("training", {}).items()  # all that format 1 has of the attributes
         self._attributes.set(unchecked.get("attributes") or {n: {"training": m} for n, m in modes})
+        self._attributes.set_tensors(unchecked.get("tensors", {}), self._device)
         self.buffers.set(unchecked["buffers"])  # load hooks may have reset them
 
     @contextlib.contextmanager

@@ -20,6 +20,7 @@ from monarch.parallel._criterion import Criterion
 from monarch.parallel._crossings import find_crossings
 from monarch.parallel._cuttings import find_roles, rehearse
 from monarch.parallel._draws import Site
+from monarch.parallel._gradient_clipping import Clipping, find_clipping
 from monarch.parallel._nest import Batch
 from monarch.parallel._optimizer_habits import study
 from monarch.parallel._plan import Plan
@@ -84,6 +85,8 @@ class Anatomy:
     #: Random draws that are made once for a batch, as LayerDrop's are: torch's, and whole modules'.
     shared_draws: set[Site] = field(default_factory=set)
     shared_generators: set[str] = field(default_factory=set)
+    #: How its backward pass clips the gradients of activations, if it does.
+    clipping: Clipping | None = None
 
     def statistics_in(self, is_training: bool) -> list[str]:
         return [name for name, always in self.statistics.items() if always or is_training]
@@ -234,7 +237,7 @@ def _look_inside(
     buffers = {tape.view(b).cell: name for name, b in model.named_buffers() if not b.is_sparse}
     batch = recipe.sample.take(0, min(_TRACED_ROWS, recipe.sample.rows))
     trace = tracer.find_blocks(batch)
-    anatomy.blocks = tracer.blocks
+    anatomy.blocks, anatomy.clipping = tracer.blocks, find_clipping(trace)
     crossings = find_crossings(trace, names)
     anatomy.last_uses, anatomy.barriers = crossings.last_uses, crossings.barriers
     splittable = _place_weights(anatomy, tracer, trace, names | buffers, batch.rows)

@@ -25,8 +25,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from monarch._native import mix_seed
 from monarch.ft._options import Refusal
-from monarch.ft._packing import dumps, loads
+from monarch.ft._packing import dumps, fingerprint, loads
 from monarch.parallel._stand_in import StandIn
 from monarch.parallel._tape import Deferred
 
@@ -236,6 +237,16 @@ class _Generator(_Tensor):
         else:
             self.subject.set_state(contents)
 
+    def branch(self, number: int) -> None:
+        """Goes on with a stream that depends on the present state and on `number`."""
+        seed = mix_seed(fingerprint(self.contents()), number)
+        if isinstance(self.subject, numpy.random.Generator):
+            self.put(type(self.subject.bit_generator)(seed).state)
+        elif isinstance(self.subject, torch.Generator):
+            self.subject.manual_seed(seed)
+        else:
+            self.subject.seed(seed % 2**32)
+
     def has_changed(self) -> bool:
         return not are_equal(self.contents(), self.held)
 
@@ -361,6 +372,12 @@ class Snapshot:
 def snapshot(model: nn.Module) -> Snapshot:
     """It copies plain tensors and arrays, and nothing else that is large."""
     return Snapshot(model, [each for *_, own in _walk(model.named_modules()) for each in own])
+
+
+def generators_of(model: nn.Module) -> dict[Path, _Generator]:
+    """The random generators that its attributes lead to, each with its present state."""
+    walked = _walk(model.named_modules())
+    return {path: each for path, _, own in walked for each in own if isinstance(each, _Generator)}
 
 
 def restore(model: nn.Module, earlier: Snapshot) -> None:

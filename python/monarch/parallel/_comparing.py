@@ -27,6 +27,8 @@ class Result:
     loss: Loss | None
     #: What it left in those that training changes.
     buffers: dict[str, Tensor]
+    #: The states in which it left the model's own random generators.
+    generators: dict[Any, Any]
 
 
 class Comparison:

@@ -15,9 +15,11 @@ from monarch._native import mix_seed
 from monarch.distributed._groups import Groups
 from monarch.ft._data import seed_all
 from monarch.ft._options import Refusal
+from monarch.parallel._attributes import generators_of
 from monarch.parallel._buffers import Buffers
 from monarch.parallel._criterion import ITEMS, Criterion, Loss
 from monarch.parallel._draws import GENERATORS, NoNoise, SharedDraws
+from monarch.parallel._gradient_clipping import NEEDS_WHOLE_BATCH
 from monarch.parallel._gradients import Gradients
 from monarch.parallel._layout import Layout
 from monarch.parallel._nest import Batch, Nest
@@ -39,12 +41,12 @@ _SHARED, _INFERENCE = 2**64 - 1, 2**64 - 2
 class _Flight:
     """A forward pass, whose backward pass is still to come."""
 
-    roots: list[Tensor]
-    arrivals: list[Any]
+    span: Span
+    roots: list[Tensor] = field(default_factory=list)
+    arrivals: list[Any] = field(default_factory=list)
     loss: Loss | None = None
     output: Any = None
-    #: Whether its rows count, and the roots that its backward pass needs besides the loss.
-    counts: bool = True
+    #: The roots that its backward pass needs besides the loss.
     extra_roots: list[Tensor] = field(default_factory=list)
 
 
@@ -109,6 +111,8 @@ class Engine:
             self.pipeline.expect(len(parts))
         waiting, started, losses = self.buffers.around(parts), 0, []
         flights: collections.deque[_Flight] = collections.deque()
+        data_ranks = layout.size("data", "shard")
+        is_unsplit = data_ranks == 1 and parts[0].span.rows * parts[0].span.share == rows
         passes = one_forward_one_backward(len(parts), self.stage.number, layout.size("pipeline"))
         with self.criterion.without_caches(), torch.enable_grad():
             for is_forward in passes:
@@ -122,9 +126,12 @@ class Engine:
                         flights.append(self._forward(part, with_loss=True))
                     continue
                 flight = flights.popleft()
-                roots, seeds = self._seeds(flight, layout.size("data", "shard") / rows)
+                scale = data_ranks / rows  # DDP and FSDP divide by the data ranks
+                if layout.anatomy.clipping and flight.loss:
+                    scale = _scale_of_one_process(flight.loss, flight.span, rows, is_unsplit)
+                roots, seeds = self._seeds(flight, scale)
                 losses += [flight.loss] if flight.loss and self.speaks else []
-                arrivals, self.statistics.counts = flight.arrivals, flight.counts
+                arrivals, self.statistics.counts = flight.arrivals, flight.span.share > 0
                 del flight
                 gradients.backward(roots, seeds, is_last=not flights and started == len(parts))
                 if self.pipeline and self.stage.number:
@@ -136,6 +143,8 @@ class Engine:
         forms, known = {each.form for each in losses if each.count}, layout.findings.loss_forms
         totals = self._add_up(losses, gradients.used(), has_new_loss=not forms <= known)
         known |= forms
+        for each in sums.values() if layout.anatomy.clipping else ():
+            each.mul_(totals.count / rows if is_unsplit else data_ranks)
         return totals, sums
 
     def update(self, totals: Totals, sums: dict[str, Tensor], rows: int) -> float | None:
@@ -260,7 +269,7 @@ class Engine:
     def _forward(
         self, part: Part, with_loss: bool, is_trial: bool = False, may_fail: bool = False
     ) -> _Flight:
-        flight, criterion = _Flight([], [], counts=part.span.share > 0), self.criterion
+        flight, criterion = _Flight(part.span), self.criterion
         x, y = part.batch.on(self.device)
         if with_loss and not criterion.has_loss(x, y):
             raise Refusal("this needs a loss, or a Hugging Face model and a batch with labels")
@@ -289,6 +298,8 @@ class Engine:
     def _modes(self, part: Part, is_trial: bool) -> list[Any]:
         """What the model runs under, the outermost first."""
         anatomy, seed = self.layout.anatomy, self.reseed(part.span)
+        if not is_trial:
+            self._branch_generators(part.span)
         modes = [self.stage.stopwatch.running(), autocast(self.device, anatomy.precision)]
         if anatomy.may_take_statistics:
             self.statistics.counts = part.span.share > 0
@@ -297,6 +308,12 @@ class Engine:
         if anatomy.shared_draws:
             modes.append(SharedDraws(anatomy.shared_draws, seed, self.device))
         return [*modes, NoNoise()] if is_trial else modes
+
+    def _branch_generators(self, span: Span) -> None:
+        if (paths := self.layout.findings.row_generators) and span.first != span.unit:
+            generators = generators_of(self.stage.model)
+            for path in paths & generators.keys():
+                generators[path].branch(span.first)
 
     def _require_foreseen(self, span: Span, statistic: str) -> None:
         if span.is_fraction and not self.layout.anatomy.statistics_in(self._is_training):
@@ -359,3 +376,12 @@ class Engine:
         totals = Totals.of(losses, used, has_new_loss=has_new_loss)
         dist.all_reduce(totals.vector, group=self.world)
         return totals
+
+
+def _scale_of_one_process(loss: Loss, span: Span, rows: int, is_unsplit: bool) -> float:
+    """The factor that gives a part's backward pass the gradients that one process would have."""
+    if is_unsplit:
+        return 1 if loss.is_summed else 1 / (loss.count or 1)
+    if loss.is_summed or loss.count != span.rows * span.share:
+        raise Refusal(NEEDS_WHOLE_BATCH.format("and its loss is no mean over the samples"))
+    return 1 / rows

@@ -46,9 +46,11 @@ class Findings:
     merges: dict[str, Merge] = field(default_factory=dict)
     #: Those others, if that is not the whole batch's value.
     unmerged: set[str] = field(default_factory=set)
-    checks: int = 0
-    #: Whether evaluation has been checked, on rows that differ.
-    has_inferred: bool = False
+    #: The forms of the batches whose evaluation has been checked, on rows that differ.
+    inferred_forms: set[int] = field(default_factory=set)
+    #: The paths of the model's own generators that draw more for more rows. Each micro-batch but
+    #: the first takes another stream of these, or else all data ranks would draw the same noise.
+    row_generators: set[tuple[object, ...]] = field(default_factory=set)
     #: Whether a model's own loss can be split only if all rows have equally many labels.
     needs_even_labels: bool = False
     #: Whether `forward` may split a batch. A list with an item for each sample cannot be joined.

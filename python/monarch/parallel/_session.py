@@ -172,7 +172,9 @@ class Session:
     ) -> tuple[Totals, dict[str, Tensor], int]:
         """Over the rows from `share[0]` to `share[1]`, out of `share[2]`. Also gives all rows.
         A number stands for the batch at that position of `data`."""
-        return _stepping.backward(self._marked(), self._feeder, batches, share)
+        engine = self._marked()
+        assert self._mark
+        return _stepping.backward(engine, self._feeder, batches, share, self._mark)
 
     def update(self, totals: Totals, sums: dict[str, Tensor], rows: int) -> Report:
         engine = self.engine

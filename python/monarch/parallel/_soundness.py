@@ -14,17 +14,19 @@ from torch import Tensor
 
 from monarch.distributed._groups import gather
 from monarch.ft._options import Refusal
+from monarch.parallel._attributes import are_equal, generators_of
 from monarch.parallel._buffer_rules import is_close, rule_for
+from monarch.parallel._buffers import Mark
 from monarch.parallel._comparing import CPU_MIXING, GPU_MIXING, HALF_MIXING, Comparison, Result
 from monarch.parallel._disturbing import disturbed
 from monarch.parallel._engine import Engine
 from monarch.parallel._findings import Findings
+from monarch.parallel._gradient_clipping import NEEDS_WHOLE_BATCH, Clipping
 from monarch.parallel._loader_sample import LoadedBatch
 from monarch.parallel._nest import Batch, Nest
 from monarch.parallel._parts import Part, Span
 
 _SAVED_ELEMENTS_MAX = 1 << 16
-_CHECKS_MAX = 8  # under one plan, since a loss may have another form in every step
 
 
 class CoupledSamples(Refusal):
@@ -35,6 +37,8 @@ def require_sound(engine: Engine) -> None:
     """Checks a few rows of the sample, and then runs all of it."""
     sample = engine.recipe.sample
     engine.layout.findings = Findings()
+    if engine.layout.anatomy.clipping is Clipping.BY_NORM:
+        engine.layout.findings.coupling = NEEDS_WHOLE_BATCH.format("by its norm")
     _check(engine, sample)
     with _without_a_trace(engine):
         if engine.criterion.has_loss(*sample.nest.open()):
@@ -50,20 +54,21 @@ def check_if_unlike_the_sample(engine: Engine, batch: Batch) -> None:
 
 def check_before_inferring(engine: Engine, batch: Batch, with_loss: bool) -> None:
     batch.require_clear(engine.recipe.sample)
-    if not engine.layout.findings.has_inferred and _rows_differ(batch, engine):
+    if batch.form not in engine.layout.findings.inferred_forms and _rows_differ(batch, engine):
         _check(engine, batch, may_train=False, with_loss=with_loss)
 
 
-def check_new_loss(engine: Engine, batch: Batch) -> None:
-    """After a backward pass whose loss had terms that no check has seen, as after a warm-up."""
-    _check(engine, batch if _rows_differ(batch, engine) else engine.recipe.sample)
+def check_new_loss(engine: Engine, batch: Batch, before: Mark) -> None:
+    """After a backward pass whose loss had terms that no check has seen, as after a warm-up.
+
+    It starts from the state `before` that step, since the next step may lack those terms."""
+    with _without_a_trace(engine):
+        engine.buffers.rewind(before)
+        _check(engine, batch if _rows_differ(batch, engine) else engine.recipe.sample)
 
 
 def _check(engine: Engine, batch: Batch, may_train: bool = True, with_loss: bool = True) -> None:
     findings = engine.layout.findings
-    if findings.checks >= _CHECKS_MAX:
-        return
-    findings.checks += 1
     trains = may_train and engine.recipe.optimizer is not None
     with_loss = with_loss and engine.criterion.has_loss(*batch.nest.open())
     with _without_a_trace(engine), engine.evaluating():
@@ -75,13 +80,14 @@ def _check(engine: Engine, batch: Batch, may_train: bool = True, with_loss: bool
             _compare(engine, batch, with_loss, with_padding=True)
     if _rows_differ(batch, engine):
         findings.batch_forms |= {batch.form} if trains else set()
-        findings.has_inferred |= not isinstance(batch, LoadedBatch)
+        findings.inferred_forms |= set() if isinstance(batch, LoadedBatch) else {batch.form}
     found = gather(engine.world, findings)
     last = found[-engine.layout.stride("pipeline") :]  # only that stage has seen the results
     engine.layout.findings = findings = next((each for each in last if each.coupling), last[-1])
     findings.loss_forms = {form for each in last for form in each.loss_forms}
     findings.merges = {name: rule for each in found for name, rule in each.merges.items()}
     findings.unmerged = {name for each in found for name in each.unmerged}
+    findings.row_generators = {path for each in found for path in each.row_generators}
     if findings.unmerged and engine.layout.was_left_open and not findings.coupling:
         findings.coupling = (
             f"the model fills its buffer {min(findings.unmerged)} from the whole batch, so the "
@@ -128,6 +134,8 @@ def _compare(engine: Engine, batch: Batch, with_loss: bool, with_padding: bool) 
     findings.loss_forms |= {each.loss.form for each in results if each.loss}
     if rows <= least:
         return
+    together, apart = results[1].generators, results[-1].generators
+    findings.row_generators |= {p for p in together if not are_equal(together[p], apart[p])}
     if torch.is_grad_enabled():
         _find_merges(engine, results)
     padded = []
@@ -154,7 +162,7 @@ def _find_merges(engine: Engine, results: list[Result]) -> None:
         parts = [(each.buffers[name], each.batch.terms or each.batch.rows) for each in pieces]
         if rule := rule_for(before, whole.buffers[name], parts):
             findings.merges[name] = rule
-        elif whole.batch.terms is None and not is_close(parts[0][0], whole.buffers[name]):
+        elif not is_close(parts[0][0], whole.buffers[name]):
             findings.unmerged.add(name)
 
 
@@ -167,14 +175,20 @@ def _run(
 ) -> list[Result]:
     """With autograd's record, which shows what a mean is over, but without its activations."""
     whole, results = None if isinstance(batch, LoadedBatch) else batch, []
-    mark = engine.buffers.mark()
+    mark, generators = engine.buffers.mark(), generators_of(engine.stage.model)
     for number, (first, rows) in enumerate(spans):
         part = Part(batch.take(first, rows), Span(number, rows, 0), whole)
         with torch.autograd.graph.saved_tensors_hooks(_without_values, lambda saved: saved):
             output, loss = engine.try_out(part, with_loss, may_fail)
         output = Nest.of(output).map(lambda each: each.detach().cpu())
-        results.append(Result(part.batch, output, loss, engine.buffers.changing()))
+        states = {path: each.contents() for path, each in generators.items()}
+        results.append(Result(part.batch, output, loss, engine.buffers.changing(), states))
         engine.buffers.rewind(mark)
+        # The second run must show the noise, so it and all later ones go on from the first.
+        for path, each in generators.items():
+            each.put(results[0].generators[path])
+    for each in generators.values():
+        each.put(each.held)
     return results
 
 

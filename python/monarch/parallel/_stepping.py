@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from monarch.ft._options import Refusal
+from monarch.parallel._buffers import Mark
 from monarch.parallel._engine import Engine
 from monarch.parallel._feeding import Feeder
 from monarch.parallel._nest import Batch
@@ -12,7 +13,7 @@ from monarch.parallel._totals import Totals
 
 
 def backward(
-    engine: Engine, feeder: Feeder | None, batches: list[Batch] | int, share: Share
+    engine: Engine, feeder: Feeder | None, batches: list[Batch] | int, share: Share, before: Mark
 ) -> tuple[Totals, dict[str, Tensor], int]:
     """Gives the totals and the gradients of one replica's share, and the rows of the whole step.
     A number in the place of batches stands for the one at that position of `data`."""
@@ -36,7 +37,7 @@ def backward(
     totals, sums = engine.backward(parts, rows)
     if totals.has_new_loss:
         check_new_loss(
-            engine, engine.recipe.first_loaded if isinstance(batches, int) else batches[0]
+            engine, engine.recipe.first_loaded if isinstance(batches, int) else batches[0], before
         )
         coupling = engine.layout.findings.coupling
         if coupling and not known and any(part.span.is_fraction for part in parts):

@@ -31,6 +31,8 @@ class Where(NamedTuple):
     block: int
     is_inside: bool
     is_backward: bool
+    #: Whether it works on a weight's finished gradient, as that weight's hooks do.
+    is_for_weight: bool = False
 
 
 @dataclass
@@ -125,10 +127,11 @@ class Tracer:
         def in_backward() -> Where:
             nonlocal place
             node = torch._C._current_autograd_node()
-            if node is not None and not node.name().endswith("AccumulateGrad"):
+            is_for_weight = node is not None and node.name().endswith("AccumulateGrad")
+            if node is not None and not is_for_weight:
                 block = max(bisect.bisect_right(sequence, node._sequence_nr()) - 1, 0)
                 place = Where(block, False, True)
-            return place._replace(is_backward=True)
+            return place._replace(is_backward=True, is_for_weight=is_for_weight)
 
         def call_block(name: str, call: Any, *args: Any, **kwargs: Any) -> Any:
             if tape.place is in_backward or relay.is_inside:
