@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from monarch.actor import Actor, current_rank, endpoint
 from monarch.parallel import Plan
-from monarch.parallel._heap import be_thrifty
+from monarch.parallel._rank.malloc import be_thrifty
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard

@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 
-# Set by `monarch.actor._command`. Each holds one item on a line.
+# Set by `monarch._runtime.command`. Each holds one item on a line.
 PATH_VARIABLE = "MONARCH_PROC_PATH"  # the owner's interpreter, then its sys.path
 PRELOAD_VARIABLE = "MONARCH_PROC_PRELOAD"  # present if this is a template
 CODE_VARIABLE = "MONARCH_PROC_CODE"  # the only versions of the user's modules that it may preload
@@ -25,20 +25,23 @@ def main() -> None:
         sys.path.append(folder)
     preload = os.environ.pop(PRELOAD_VARIABLE, None)
 
-    from monarch import _native, _template, _threads
-    from monarch.actor import _proc_main, _workspace
+    from monarch import _native
+    from monarch._base import cpu_threads
+    from monarch._proc import main as _main
+    from monarch._proc import template
+    from monarch._runtime.code import workspace
 
     if os.environ.pop(_native.CONTROL_VARIABLE, None) is None:
         sys.exit("this program is started by spawn_procs, not by hand")
     if WORKSPACE_VARIABLE in os.environ:  # after our own imports, which it must not displace
-        _workspace.adopt()
-    _threads.share_cores(int(os.environ.pop(SHARING_VARIABLE, 1)))
+        workspace.adopt()
+    cpu_threads.share_cores(int(os.environ.pop(SHARING_VARIABLE, 1)))
     code = os.environ.pop(CODE_VARIABLE, None)
     control = _native.CONTROL_FD
     if preload is not None:
-        control = _template.serve(preload.split(), code, environment)
+        control = template.serve(preload.split(), code, environment)
     gc.enable()
-    _proc_main.run(control)
+    _main.run(control)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ _HYPERACTOR = "monarch._rust_bindings.monarch_hyperactor"
 _PATHS = {
     "monarch._src.actor.actor_mesh": {
         "monarch.actor": "ActorMesh Channel Port PortReceiver current_rank",
-        "monarch.actor._context": "_context",
+        "monarch._runtime.context": "_context",
     },
     "monarch._src.actor.bootstrap": {"monarch.actor": "attach_to_workers run_worker_loop_forever"},
     "monarch._src.actor.endpoint": {"monarch.actor._definition": "EndpointProperty"},
@@ -23,7 +23,7 @@ _PATHS = {
     "monarch.fetch": {"monarch.tensor_engine": "call_on_shard_and_fetch fetch_shard inspect"},
     "monarch.mesh_controller": {
         "monarch.tensor_engine": "RemoteException",
-        "monarch.tensor_engine._mesh": "spawn_tensor_engine",
+        "monarch.tensor_engine._controller.mesh": "spawn_tensor_engine",
     },
     f"{_HYPERACTOR}.channel": {"monarch.config": "ChannelTransport"},
     f"{_HYPERACTOR}.config": {"monarch.config": "configure"},

@@ -9,7 +9,8 @@ import signal
 import warnings
 
 from monarch._native import Members
-from monarch.actor import ProcMesh, _process
+from monarch._runtime import process
+from monarch.actor import ProcMesh
 from monarch.actor._actor_mesh import MeshOfActors
 
 __all__ = ["crash", "freeze", "hold_gil", "kill", "resume"]
@@ -49,10 +50,10 @@ def _procs_of(mesh: Mesh) -> Members:
     if not isinstance(mesh, Mesh):
         raise TypeError(f"expected a proc mesh or an actor mesh, not {mesh!r}")
     members = mesh._members
-    if members.mesh == _process.current().controller.mesh:
+    if members.mesh == process.current().controller.mesh:
         raise ValueError("this mesh is the controller's own process: give one from spawn_procs")
     return members.procs()
 
 
 def _signal(mesh: Mesh, number: int) -> None:
-    _process.current().runtime.signal_procs(_procs_of(mesh), number).wait(None)
+    process.current().runtime.signal_procs(_procs_of(mesh), number).wait(None)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+TESTS = ROOT / "tests/python"
 NEWEST_TORCH = "2.14.1"
 PATTERNS = [
     "test_collectives*.py",
@@ -16,7 +17,7 @@ PATTERNS = [
     "test_parallel*.py",
     "test_weight_store*.py",
 ]
-FILES = sorted(path.name for each in PATTERNS for path in (ROOT / "tests/python").glob(each))
+FILES = sorted(str(path.relative_to(TESTS)) for each in PATTERNS for path in TESTS.rglob(each))
 pytestmark = pytest.mark.timeout(3600)  # the first test may download torch
 
 

@@ -95,7 +95,7 @@ class Relays(Actor):
     """In a proc of its own, so that its threads and sockets do not count as the controller's."""
 
     def __init__(self):
-        sys.path.append(str(Path(__file__).resolve().parents[1] / "python"))
+        sys.path.append(str(Path(__file__).resolve().parents[1] / "python/support"))
         self.relays = {}
 
     @endpoint

@@ -3,25 +3,31 @@
 from collections.abc import Callable
 
 from monarch._native import Extent, MailboxFull, Point
+from monarch._runtime.channel import Channel, Port, PortReceiver
+from monarch._runtime.command import BootstrapCommand, default_bootstrap_cmd
+from monarch._runtime.context import (
+    Context,
+    context,
+    current_actor_name,
+    current_rank,
+    current_size,
+)
+from monarch._runtime.errors import ActorError, MeshFailure, SupervisionError
+from monarch._runtime.faults import exit_on_fault
+from monarch._runtime.future import Future
+from monarch._runtime.ids import ProcId, Uid
+from monarch._runtime.preemption import Preempted, delay_preemption
+from monarch._runtime.process import shutdown_context
+from monarch._runtime.telemetry.meter import get_meter
+from monarch._runtime.telemetry.spans import span, traced
 from monarch.actor import config
 from monarch.actor._actor_mesh import ActorMesh
-from monarch.actor._channel import Channel, Port, PortReceiver
-from monarch.actor._command import BootstrapCommand, default_bootstrap_cmd
-from monarch.actor._context import Context, context, current_actor_name, current_rank, current_size
 from monarch.actor._definition import Actor, concurrent_endpoint, endpoint
 from monarch.actor._endpoint import Accumulator, Endpoint, as_endpoint, send
-from monarch.actor._errors import ActorError, MeshFailure, SupervisionError
-from monarch.actor._faults import exit_on_fault
-from monarch.actor._future import Future
+from monarch.actor._execution.root import get_or_spawn_controller
 from monarch.actor._host_mesh import HostMesh, this_host
-from monarch.actor._ids import ProcId, Uid
-from monarch.actor._meter import get_meter
-from monarch.actor._preemption import Preempted, delay_preemption
 from monarch.actor._proc_mesh import ProcMesh, this_proc
-from monarch.actor._process import shutdown_context
 from monarch.actor._restart import Restart
-from monarch.actor._root import get_or_spawn_controller
-from monarch.actor._spans import span, traced
 from monarch.actor._value_mesh import ValueMesh
 from monarch.actor._worker_loop import hosts_from_config, run_worker_loop_forever
 from monarch.actor._workers import attach, attach_to_workers, enable_transport

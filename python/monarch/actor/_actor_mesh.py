@@ -3,12 +3,12 @@
 from typing import Any, Generic, TypeVar
 
 from monarch._native import Mailbox, Members, Shape, Ticket
-from monarch.actor import _process
-from monarch.actor._context import context
+from monarch._runtime import process as _process
+from monarch._runtime.context import context
+from monarch._runtime.future import Future, Outcome, future_of, reads_as
+from monarch._runtime.mesh_view import MeshView
 from monarch.actor._definition import Interface
 from monarch.actor._endpoint import Endpoint, NotAnEndpoint
-from monarch.actor._future import Future, Outcome, future_of, reads_as
-from monarch.actor._view import MeshView
 
 _T = TypeVar("_T")
 

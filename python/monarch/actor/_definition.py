@@ -18,12 +18,12 @@ from typing import (
     overload,
 )
 
-from monarch.actor._callbacks import is_async, layers, refuse_generator
-from monarch.actor._pickling import dumps
+from monarch._runtime.callbacks import is_async, layers, refuse_generator
+from monarch._runtime.serialization.pickling import dumps
 
 if TYPE_CHECKING:
+    from monarch._runtime.channel import Port
     from monarch.actor._actor_mesh import MeshOfActors as _Handle
-    from monarch.actor._channel import Port
     from monarch.actor._endpoint import Endpoint
 else:
     _Handle = object

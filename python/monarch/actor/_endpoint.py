@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, ParamSpec, TypeVar
 
 from monarch._native import Members, Shape, Slice, Target, Ticket
-from monarch.actor._context import context
+from monarch._runtime.context import context
+from monarch._runtime.future import Future, Outcome, future_of
+from monarch._runtime.serialization.pickling import HasDistributedTensors
 from monarch.actor._definition import Parameters, check_arguments, pickled
-from monarch.actor._future import Future, Outcome, future_of
-from monarch.actor._pickling import HasDistributedTensors
 from monarch.actor._value_mesh import ValueMesh
 
 if TYPE_CHECKING:
-    from monarch.actor._channel import Port
+    from monarch._runtime.channel import Port
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -78,11 +78,11 @@ class Endpoint(Generic[_P, _R]):
         """Calls every member, and gives the results as distributed tensors at once."""
         import pickle
 
-        from monarch.tensor_engine import _calls
+        from monarch.tensor_engine._controller import endpoint_calls
 
         self._check(args, kwargs)
         propagate = pickle.loads(self._propagate) if self._propagate else None
-        return _calls.rref(self, propagate, args, kwargs)  # type: ignore[no-any-return]
+        return endpoint_calls.rref(self, propagate, args, kwargs)  # type: ignore[no-any-return]
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(f"{self._name} is an endpoint: use .call(), .call_one() or .broadcast()")
@@ -96,15 +96,15 @@ class Endpoint(Generic[_P, _R]):
         try:
             return context()._mailbox.call(self._target, (args, kwargs), choose)
         except HasDistributedTensors:
-            from monarch.tensor_engine import _calls
-        return _calls.send(self, args, kwargs, choose, True)  # type: ignore[return-value]
+            from monarch.tensor_engine._controller import endpoint_calls
+        return endpoint_calls.send(self, args, kwargs, choose, True)  # type: ignore[return-value]
 
     def _post(self, target: Target, args: Any, kwargs: Any, choose: bool, port: Any) -> None:
         try:
             return context()._mailbox.post(target, (args, kwargs), choose)
         except HasDistributedTensors:
-            from monarch.tensor_engine import _calls
-        _calls.send(self, args, kwargs, choose, False, port)
+            from monarch.tensor_engine._controller import endpoint_calls
+        endpoint_calls.send(self, args, kwargs, choose, False, port)
         return None
 
     def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

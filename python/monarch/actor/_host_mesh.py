@@ -7,22 +7,24 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from monarch import _native, _threads, config
+from monarch import _native, config
+from monarch._base import cpu_threads
 from monarch._native import Extent, Members, Point, Region, Runtime, Shape
-from monarch.actor import _command, _process
+from monarch._runtime import command
+from monarch._runtime import process as _process
+from monarch._runtime.callbacks import refuse_generator
+from monarch._runtime.code.workspace import Synced
+from monarch._runtime.command import BootstrapCommand
+from monarch._runtime.context import context
+from monarch._runtime.future import Future, future_of, reads_as
+from monarch._runtime.mesh_view import MeshView
+from monarch._runtime.serialization.pickling import Sealed
 from monarch.actor._actor_mesh import read_stop
-from monarch.actor._callbacks import refuse_generator
-from monarch.actor._command import BootstrapCommand
-from monarch.actor._context import context
-from monarch.actor._future import Future, future_of, reads_as
-from monarch.actor._pickling import Sealed
 from monarch.actor._proc_mesh import ProcMesh
 from monarch.actor._restart import Restart
-from monarch.actor._view import MeshView
-from monarch.actor._workspace import Synced
 
 if TYPE_CHECKING:
-    from monarch.actor._mesh_code import Code
+    from monarch._runtime.code.record import Code
     from monarch.tools.config import Workspace
 
 
@@ -98,22 +100,22 @@ class HostMesh(MeshView):
         restart = restart or Restart(max_restarts=0)
         if not isinstance(restart, Restart):
             raise TypeError(f"restart must be a monarch.actor.Restart, not {restart!r}")
-        _command.check_preload(preload)
+        command.check_preload(preload)
         process = _process.current()
         code, own_code = self._replicas_code or process.setup.code, None
         if not (code and code.is_for_replicas):  # what a replica starts is part of its run
             code = None
             if restart.max_restarts:
-                from monarch.actor import _mesh_code  # which most programs start sooner without
+                from monarch._runtime.code import record  # which most programs start sooner without
 
-                code = own_code = _mesh_code.keep(preload)
+                code = own_code = record.keep(preload)
         is_template = bootstrap_command is None and proc_bind is None
         shares_cores = self._replicas_code is None
         is_here = len(self) == 1 and self._members.first_host() == this_host()._members
         environment = (
-            (process.setup.environment or _threads.users_environment()) if is_here else None
+            (process.setup.environment or cpu_threads.users_environment()) if is_here else None
         )
-        commands = _command.plan(
+        commands = command.plan(
             extent,
             extent.nelements // len(self),
             environment,
@@ -148,7 +150,7 @@ class HostMesh(MeshView):
             _output_options(is_here),
         )
         if own_code:
-            _mesh_code.records[own_code.key].mesh = procs.mesh
+            record.records[own_code.key].mesh = procs.mesh
         if restart.on_restart:
             for ended in [mesh for mesh in owner._on_restart if not process.runtime.owns(mesh)]:
                 del owner._on_restart[ended]
@@ -165,7 +167,7 @@ class HostMesh(MeshView):
 
         With `auto_reload`, running procs of this mesh reload the modules that have changed.
         """
-        from monarch.actor import _workspace_sync
+        from monarch.actor._workspace_sync import sender
 
         if conda:
             raise NotImplementedError(
@@ -174,7 +176,7 @@ class HostMesh(MeshView):
         if not (self._is_owner or self == this_host()):
             raise RuntimeError("a slice or a copy cannot sync: use the mesh that it was made from")
         self._require_attached()
-        await _workspace_sync.sync(self, workspace, auto_reload)
+        await sender.sync(self, workspace, auto_reload)
 
     def _extent_with(self, per_host: Mapping[str, int]) -> Extent:
         if not isinstance(per_host, Mapping | Extent) or not all(type(k) is str for k in per_host):

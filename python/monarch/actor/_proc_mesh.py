@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from monarch._native import Mailbox, Members, Shape, Target, Ticket
-from monarch.actor import _process
+from monarch._runtime import process as _process
+from monarch._runtime.context import context
+from monarch._runtime.future import Future, Outcome, future_of
+from monarch._runtime.mesh_view import MeshView, table_of
+from monarch._runtime.serialization.pickling import HasDistributedTensors, Sealed
 from monarch.actor._actor_mesh import ActorMesh, check_endpoint_names, read_stop
-from monarch.actor._context import context
 from monarch.actor._definition import Actor, Interface, check_arguments, parameters_of
-from monarch.actor._future import Future, Outcome, future_of
-from monarch.actor._pickling import HasDistributedTensors, Sealed
-from monarch.actor._view import MeshView, table_of
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
@@ -59,10 +59,10 @@ class ProcMesh(MeshView):
         try:
             lending, recipe = None, Sealed.of((Class, args, kwargs))
         except HasDistributedTensors:
-            from monarch.tensor_engine import _calls
+            from monarch.tensor_engine._controller import endpoint_calls
 
-            lending = _calls.Lending(f"{Class.__name__}()", self._members, args, kwargs)
-            recipe = Sealed.of((_calls.serve, (Class, lending.order), {}))
+            lending = endpoint_calls.Lending(f"{Class.__name__}()", self._members, args, kwargs)
+            recipe = Sealed.of((endpoint_calls.serve, (Class, lending.order), {}))
         birth = owner, self._members, interface.is_async, recipe
         members = owner._mailbox.spawn_actors(name, interface.class_name, self._members, birth)
         if lending:

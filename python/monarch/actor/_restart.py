@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 from monarch._native import RestartPolicy
-from monarch.actor._callbacks import refuse_generator
-from monarch.actor._errors import MeshFailure
+from monarch._runtime.callbacks import refuse_generator
+from monarch._runtime.errors import MeshFailure
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from monarch._native import Point, Shape, Slice
-from monarch.actor._view import MeshView
+from monarch._runtime.mesh_view import MeshView
 
 _R = TypeVar("_R")
 

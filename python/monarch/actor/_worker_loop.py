@@ -9,15 +9,15 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, NoReturn
 
 from monarch._native import memory_file
-from monarch.actor import _command
+from monarch._runtime import command as _command
+from monarch._runtime.preemption import SIGNALS
 from monarch.actor._host_mesh import HostMesh
-from monarch.actor._preemption import SIGNALS
 from monarch.actor._workers import PrivateKey, attach_with_key, check_ca
 
 if TYPE_CHECKING:
     from subprocess import Popen
 
-    from monarch.actor._key import Key
+    from monarch._runtime.network.key import Key
 
 
 def run_worker_loop_forever(
@@ -27,7 +27,7 @@ def run_worker_loop_forever(
 
     It raises SystemExit when one of them calls `HostMesh.shutdown()`.
     """
-    from monarch.actor import _key
+    from monarch._runtime.network import key as _key
 
     check_ca(ca)
     worker, _ = start(address, _key.load(private_key), announce=True)
@@ -66,7 +66,7 @@ def become_worker(address: str, key: "Key") -> NoReturn:
 
 def hosts_from_config(name: str) -> HostMesh:
     """Two workers on this machine, which end with the controller. `name` makes no difference."""
-    from monarch.actor import _key
+    from monarch._runtime.network import key as _key
 
     key = _key.load(os.urandom(32).hex().encode())
     started = [start(f"ipc://@monarch-worker-{os.urandom(8).hex()}", key) for _ in range(2)]
@@ -91,7 +91,7 @@ def launch(
     address: str, key: "Key", announce: bool = False, variables: Mapping[str, str] | None = None
 ) -> Iterator[tuple[list[str], list[int], str]]:
     """The command, the descriptors that it needs, and the address at which to dial it."""
-    from monarch.actor._addresses import listen
+    from monarch._runtime.network.addresses import listen
 
     setup = _command.gateway_setup(key, variables).encode()
     listener, advertised = listen(address)

@@ -8,16 +8,18 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from monarch._native import Cause, Failure, Members
-from monarch.actor import _command, _process
-from monarch.actor._future import Future
+from monarch._runtime import command
+from monarch._runtime import process as _process
+from monarch._runtime.future import Future
+from monarch._runtime.network.host_replacement import Replace
+from monarch._settings import kinds, store
 from monarch.actor._host_mesh import Attachment, HostMesh
-from monarch.actor._vacancies import Replace
-from monarch.config import ChannelTransport, _kinds, _store
+from monarch.config import ChannelTransport
 
 if TYPE_CHECKING:
     import concurrent.futures
 
-    from monarch.actor._key import Key
+    from monarch._runtime.network.key import Key
 
 PrivateKey = bytes | str | os.PathLike[str] | None
 Address: TypeAlias = "str | Future[str] | concurrent.futures.Future[str]"
@@ -44,7 +46,7 @@ def attach_to_workers(
     Each of `spares` can take the place of one host that is lost, for meshes with a `Restart`.
     When none is left, `replace` is called with that host's index, and returns another address.
     """
-    from monarch.actor import _key
+    from monarch._runtime.network import key as _key
 
     check_ca(ca)
     hosts, extra = _listed("workers", workers), _listed("spares", spares)
@@ -63,13 +65,13 @@ def attach_with_key(
     via: HostMesh | None = None,
 ) -> HostMesh:
     """With `via`, that one host dials them."""
-    from monarch.actor._addresses import to_dial
+    from monarch._runtime.network.addresses import to_dial
 
     entries = [to_dial(e) if isinstance(e, str) else e for e in workers + spares]
     _require_distinct([entry for entry in entries if isinstance(entry, str)])
-    settings = _store.effective()
+    settings = store.effective()
     timeout = settings["mesh_attach_config_timeout"]
-    setup = _command.gateway_setup(None)
+    setup = command.gateway_setup(None)
     process = _process.current()
     runtime, relay = process.runtime, via._members if via else process.relay
     everyone = runtime.reserve_hosts(len(entries), setup)
@@ -91,7 +93,7 @@ def attach_with_key(
             return
         lines = os.fsencode("\n".join(addresses))
         liveness = settings["liveness_timeout"]
-        native = _command.native_key(key)
+        native = command.native_key(key)
         process.key = process.key or key
         runtime.attach_hosts(
             everyone, lines, len(spares), native, liveness, timeout, bool(replace), relay
@@ -141,7 +143,7 @@ def enable_transport(transport: ChannelTransport | str) -> None:
     """Checks its argument as Monarch does. Our controller only dials, so any transport works."""
     global _transport
     alias = _ALIASES.get(transport) if isinstance(transport, str) else None
-    wanted = alias or _kinds.transport(transport)
+    wanted = alias or kinds.transport(transport)
     if _transport is None:
         _require_unstarted("enable_transport")
     elif wanted != _transport:

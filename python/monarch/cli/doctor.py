@@ -12,8 +12,8 @@ import click
 from monarch.cli._errors import one_line, reported
 
 if TYPE_CHECKING:
-    from monarch.cli._checkup import Finding
-    from monarch.cli._patients import Patient
+    from monarch.cli._host_checks import Finding
+    from monarch.cli._host_targets import Patient
 
 _TOPICS = "network", "versions", "limits", "GPUs", "RDMA"
 _COLOURS = {"ok": "green", "warning": "yellow", "FAULT": "red"}
@@ -35,18 +35,18 @@ def doctor(workers: tuple[str, ...], timeout: float) -> None:
 
     The hosts are the given workers, or those of the running job, or else this machine.
     """
-    from monarch.cli import _patients
+    from monarch.cli import _host_targets
     from monarch.cli.contexts import saved_job
     from monarch.config import configure
     from monarch.job import DEFAULT_JOB_PATH
 
     configure(mesh_attach_config_timeout=f"{round(timeout * 1000)}ms")
     if workers:
-        patients = _patients.workers(list(workers))
+        patients = _host_targets.workers(list(workers))
     elif job := saved_job(DEFAULT_JOB_PATH):
-        patients = _patients.of_job(job, timeout)
+        patients = _host_targets.of_job(job, timeout)
     else:
-        patients = _patients.this_machine()
+        patients = _host_targets.this_machine()
     names: defaultdict[Finding, list[str]] = defaultdict(list)
     for name, finding in _examine(patients, timeout):
         names[finding].append(name)
@@ -60,7 +60,7 @@ def doctor(workers: tuple[str, ...], timeout: float) -> None:
 
 
 def _examine(patients: "list[Patient]", timeout_s: float) -> "Iterator[tuple[str, Finding]]":
-    from monarch.cli._checkup import TOOL_TIMEOUT_S, Examiner, Finding
+    from monarch.cli._host_checks import TOOL_TIMEOUT_S, Examiner, Finding
 
     visits = []
     for patient in patients:
@@ -100,7 +100,7 @@ def _compare(found: dict[str, dict[str, str]]) -> "Iterator[tuple[str, Finding]]
     """Our own version must be this machine's. Torch's must only agree among the hosts."""
     from statistics import mode
 
-    from monarch.cli._checkup import Finding, versions
+    from monarch.cli._host_checks import Finding, versions
 
     def release(own: dict[str, str]) -> str:
         return own["torch"].partition("+")[0]

@@ -33,7 +33,7 @@ def plan(
         raise click.UsageError("a saved plan is shown as it is: give a script to plan again")
     try:
         from monarch import parallel
-        from monarch.ft._options import Refusal
+        from monarch._base.errors import Refusal
     except ModuleNotFoundError as error:
         raise click.ClickException(f"{error}: install monarch-cpp[torch]") from None
     try:

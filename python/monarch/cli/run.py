@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from monarch.launch import _flags
-from monarch.launch._options import LOOPBACK, LaunchError
+from monarch._torchrun import flags as _flags
+from monarch._torchrun.options import LOOPBACK, LaunchError
 
 _DEFAULT_JOB = ".monarch/job_state.pkl"
 
@@ -87,10 +87,10 @@ def run(**flags: Any) -> None:
         raise click.UsageError(str(error)) from None
     try:
         if job:
-            from monarch.launch._hosts import run_on_job
+            from monarch._launch.job import run_on_job
 
             run_on_job(options, job, flags["mesh"])
-        from monarch.launch._node import run_node
+        from monarch._launch.node import run_node
 
         run_node(options)
     except (LaunchError, OSError) as error:

@@ -32,12 +32,13 @@ def worker(address: str, key_file: Path | None, data_address: str | None) -> Non
 
     It serves every controller that has the key, until one of them shuts it down.
     """
-    from monarch.actor import _key, _worker_loop
+    from monarch._runtime.network import key
+    from monarch.actor import _worker_loop
 
     try:
         if data_address := data_address or os.environ.get("MONARCH_DATA_ADDRESS"):
             find_address(data_address)
             os.environ["MONARCH_DATA_ADDRESS"] = data_address
-        _worker_loop.become_worker(address, _key.load(key_file))
+        _worker_loop.become_worker(address, key.load(key_file))
     except (OSError, ValueError, NotImplementedError) as error:
         raise click.ClickException(getattr(error, "strerror", None) or str(error)) from None

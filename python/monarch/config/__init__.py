@@ -1,14 +1,14 @@
 """Process-wide settings. An override beats the environment, which beats the default."""
 
-from monarch.config._enums import ChannelTransport, Encoding
-from monarch.config._parametrize import parametrize_config, parametrize_config_pointwise
-from monarch.config._store import (
+from monarch._settings.enums import ChannelTransport, Encoding
+from monarch._settings.store import (
     clear_runtime_config,
     configure,
     configured,
     get_global_config,
     get_runtime_config,
 )
+from monarch.config._parametrize import parametrize_config, parametrize_config_pointwise
 
 __all__ = [
     "ChannelTransport",

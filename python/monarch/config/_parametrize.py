@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from monarch.config._store import configured
+from monarch._settings.store import configured
 
 Test = Callable[..., Any]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch.distributed
 
-from monarch._on_import import when_imported
+from monarch._base.on_import import when_imported
 from monarch.distributed import _gpu
 from monarch.distributed._group import ProcessGroupMonarch
 

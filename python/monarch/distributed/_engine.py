@@ -9,8 +9,8 @@ import torch
 from torch.distributed import DistBackendError, ReduceOp
 from torch.futures import Future
 
-from monarch._allocations import owner_of_memory
 from monarch._native import DataType, Group, Operation, Reduction, Verb
+from monarch._torch.storage import owner_of_memory
 from monarch.distributed._rendezvous import Rendezvous
 from monarch.distributed._tensors import (
     Copies,

@@ -19,7 +19,7 @@ from torch._C._distributed_c10d import Store
 from torch.distributed import distributed_c10d
 
 from monarch._native import Group
-from monarch.actor import _answers
+from monarch._runtime.telemetry import status
 
 _WATCH_INTERVAL_S = 0.2
 _CUDA = torch.device("cuda")
@@ -222,7 +222,7 @@ class GpuGroup:
             self._raise_if_ended()
             if self._nccl is None:
                 self._nccl = make_nccl_group(*self._place, self._timeout, self._options)
-                _answers.other_groups[self._name] = self._nccl
+                status.other_groups[self._name] = self._nccl
                 self._watcher = threading.Thread(
                     target=self._watch, args=[self._nccl], name="monarch-gpu-watch", daemon=True
                 )
@@ -241,7 +241,7 @@ class GpuGroup:
                 self._native.abort(f"got the error {error.name} from NCCL")
             if self._native.failure() or self._closed.wait(_WATCH_INTERVAL_S):
                 break
-        _answers.other_groups.pop(self._name, None)
+        status.other_groups.pop(self._name, None)
         if self._native.failure():
             nccl.abort()
         else:

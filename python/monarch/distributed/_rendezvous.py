@@ -15,8 +15,10 @@ from torch._C._distributed_c10d import Store
 from torch.distributed import DistBackendError, DistStoreError
 
 from monarch import _native
-from monarch.actor import _key, _network, _process
-from monarch.config import _store
+from monarch._runtime import process as _process
+from monarch._runtime.network import key as _key
+from monarch._runtime.network import links
+from monarch._settings import store as _store
 
 Card = dict[str, Any]
 
@@ -31,7 +33,7 @@ class Rendezvous:
     def join(self, group: _native.Group) -> list[str]:
         """Returns the route to each rank."""
         process = _process.own()
-        job_key = _network.job_key(process) if process else None
+        job_key = links.job_key(process) if process else None
         cards = self._exchange(
             "card",
             lambda: {
@@ -78,7 +80,7 @@ class Rendezvous:
                 )
             source = address if self._settings["data_address"] else ""
             liveness = self._settings["liveness_timeout"]
-            networks.append(_native.Network(_network.native_key(key), source, liveness))
+            networks.append(_native.Network(links.native_key(key), source, liveness))
             door = group.listen(address, networks[0])
             return {"door": door, "key": key.fingerprint, "origin": key.origin}
 
@@ -99,7 +101,7 @@ class Rendezvous:
     def _address(self, peer: str) -> str:
         if wanted := self._settings["data_address"]:
             return _native.find_address(wanted)
-        return _native.address_for(peer, _network.host_address())
+        return _native.address_for(peer, links.host_address())
 
     def _exchange(self, topic: str, make: Callable[[], Card]) -> list[Card]:
         """If one rank cannot make its card, all raise."""

@@ -3,13 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from monarch.ft._controller.run import Run, run, start
 from monarch.ft._options import DiLoCo, LocalSGD
 from monarch.ft._results import Failure, Record, Result, TrainingError
-from monarch.ft._run import Run, run, start
 
 if TYPE_CHECKING:
-    from monarch.ft._replica import Replica
-    from monarch.ft._step import Part, Step
+    from monarch.ft._rank.replica import Replica
+    from monarch.ft._rank.step import Part, Step
 
 __all__ = [
     "DiLoCo",

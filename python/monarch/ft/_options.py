@@ -1,33 +1,17 @@
 """What the user chooses, checked."""
 
 import math
-import operator
 import os
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
+from monarch._base.checks import positive, whole
+from monarch._base.errors import Refusal
 from monarch.actor import HostMesh
 
 REPLICAS_MAX = 4096
-
-
-class Refusal(ValueError):
-    """A mistake in the script. No restart would cure it, so it ends the run at once."""
-
-
-def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
-        raise Refusal(f"{name} must be a whole number from {least} to {most}, not {value!r}")
-    return operator.index(value)
-
-
-def positive(name: str, value: Any, least: float = 0.0) -> float:
-    if not isinstance(value, int | float) or not (value > 0 and value >= least):
-        bound = f"from {least}" if least else "above 0"
-        raise Refusal(f"{name} must be a number {bound}, not {value!r}")
-    return value
 
 
 @dataclass(frozen=True)

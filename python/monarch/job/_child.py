@@ -14,16 +14,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from monarch.actor import (
-    Actor,
-    Future,
-    Preempted,
-    _process,
-    _workspace,
-    concurrent_endpoint,
-    delay_preemption,
-    endpoint,
-)
+from monarch._runtime import process as _process
+from monarch._runtime.code import workspace
+from monarch.actor import Actor, Future, Preempted, concurrent_endpoint, delay_preemption, endpoint
 
 CHUNK_BYTES = 64 << 10
 # When its proc is stopped, a command has this long between SIGTERM and SIGKILL.
@@ -60,11 +53,11 @@ class Command:
             return [*(named or default), file, *self.words]
         first, *rest = self.words or [os.environ.get("SHELL") or "/bin/sh"]
         if first.endswith(".py"):
-            return [sys.executable, first if self.workdir else _workspace.locate(first), *rest]
+            return [sys.executable, first if self.workdir else workspace.locate(first), *rest]
         return [sys.executable, first, *rest] if first == "-m" else [first, *rest]
 
     def environment(self) -> dict[str, str]:
-        path = _workspace.folders() + (["."] if self.script else [])
+        path = workspace.folders() + (["."] if self.script else [])
         path += filter(None, [os.environ.get("PYTHONPATH")])
         own = {"PYTHONPATH": os.pathsep.join(path)} if path else {}
         return {"PYTHONUNBUFFERED": "1", **os.environ, **own, **self.env}

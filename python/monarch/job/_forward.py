@@ -6,6 +6,7 @@ import itertools
 import sys
 from collections.abc import Callable
 
+from monarch._runtime.network.addresses import to_dial
 from monarch.actor import (
     Actor,
     ActorError,
@@ -17,7 +18,6 @@ from monarch.actor import (
     current_rank,
     endpoint,
 )
-from monarch.actor._addresses import to_dial
 
 _CHUNK_BYTES = 256 << 10  # each direction of a connection has one under way
 _CONNECTIONS_MAX = 1024  # in one tunnel; further ones are closed

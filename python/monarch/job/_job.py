@@ -8,10 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
-from monarch._say import say
+from monarch._base.say import say
+from monarch._runtime.code.workspace import Synced
+from monarch._runtime.preemption import BATCH_VARIABLE
 from monarch.actor import Future, HostMesh
-from monarch.actor._preemption import BATCH_VARIABLE
-from monarch.actor._workspace import Synced
 from monarch.job import _store
 from monarch.job._telemetry import MeshAdminConfig, QueryClient, TelemetryConfig, dashboard_for
 

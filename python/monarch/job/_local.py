@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from monarch._say import say
+from monarch._base.say import say
+from monarch._runtime.preemption import BATCH_VARIABLE
 from monarch.actor import this_host
-from monarch.actor._preemption import BATCH_VARIABLE
 from monarch.job import _processes
 from monarch.job._job import ENCLOSING_VARIABLE, JobState, JobTrait, client_command
 from monarch.job._worker_job import check_mesh

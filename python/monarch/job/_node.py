@@ -13,7 +13,8 @@ import time
 from collections import deque
 from subprocess import Popen
 
-from monarch.actor import _key, _worker_loop
+from monarch._runtime.network import key as _key
+from monarch.actor import _worker_loop
 from monarch.job import _store
 
 #: What a node's file holds in place of a port: its worker was shut down, or has ended otherwise.

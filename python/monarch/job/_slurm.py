@@ -11,8 +11,8 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 
-from monarch._say import say
-from monarch.config import _store as config
+from monarch._base.say import say
+from monarch._settings import store as config
 from monarch.job import _slurm_commands, _slurm_nodes, _store
 from monarch.job._job import JobState, client_command
 from monarch.job._slurm_commands import SlurmError, one_line, quoted

@@ -14,8 +14,8 @@ import sys
 import time
 from dataclasses import dataclass
 
-from monarch._say import say
-from monarch.actor._preemption import BATCH_VARIABLE
+from monarch._base.say import say
+from monarch._runtime.preemption import BATCH_VARIABLE
 from monarch.job import _node, _slurm_commands, _slurm_nodes
 from monarch.job._job import ENCLOSING_VARIABLE
 

@@ -8,7 +8,7 @@ import subprocess
 import urllib.parse
 from collections.abc import Sequence
 
-from monarch.config import _store
+from monarch._settings import store
 from monarch.job import _processes
 from monarch.job._login import LoginJob, ProcessState
 from monarch.job._worker_job import Wait, last_lines
@@ -70,7 +70,7 @@ class SSHJob(LoginJob):
 
     def _address(self, host: str) -> str:
         mark, name = self._started[host]
-        wait = Wait(_store.effective()["mesh_attach_config_timeout"], "mesh_attach_config_timeout")
+        wait = Wait(store.effective()["mesh_attach_config_timeout"], "mesh_attach_config_timeout")
         while mark.is_alive():
             with open(self._log(host), errors="replace") as log:
                 if found := re.search(r"listening on \S+(:\d+) with", log.read(1 << 20)):

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from monarch.actor import _process
+from monarch._runtime import process as _process
 
 _TIMEOUT_S = 60
 _urls: dict[_process.Process, str] = {}

@@ -10,8 +10,9 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterator
 
-from monarch._say import say
-from monarch.actor import HostMesh, SupervisionError, _key
+from monarch._base.say import say
+from monarch._runtime.network import key as _key
+from monarch.actor import HostMesh, SupervisionError
 from monarch.actor._workers import attach_with_key
 from monarch.job._job import JobState, JobTrait, _attached, outcome
 

@@ -7,8 +7,9 @@ import signal
 from collections.abc import Sequence
 from typing import NoReturn
 
-from monarch import _threads
-from monarch.actor import Actor, MeshFailure, _process, endpoint, this_host, this_proc
+from monarch._base import cpu_threads
+from monarch._runtime import process
+from monarch.actor import Actor, MeshFailure, endpoint, this_host, this_proc
 from monarch.job._local import LocalJob
 from monarch.spmd import SPMDActor, _loopback
 
@@ -58,15 +59,15 @@ class _Owner(Actor):
 
     @endpoint
     def terminate(self) -> None:
-        _process.current().runtime.signal_procs(self._procs._members, signal.SIGTERM).wait(None)
+        process.current().runtime.signal_procs(self._procs._members, signal.SIGTERM).wait(None)
 
     def __supervise__(self, failure: MeshFailure) -> bool:
         return True
 
 
 def _resemble_torchrun(count: int) -> None:
-    if count > 1 and _threads.VARIABLE not in _threads.users_environment():
-        os.environ[_threads.VARIABLE] = "1"
+    if count > 1 and cpu_threads.VARIABLE not in cpu_threads.users_environment():
+        os.environ[cpu_threads.VARIABLE] = "1"
     os.environ["TORCHELASTIC_RUN_ID"] = "none"
     os.environ["TORCHELASTIC_RESTART_COUNT"] = os.environ["TORCHELASTIC_MAX_RESTARTS"] = "0"
 

@@ -1,11 +1,11 @@
 """Splits an ordinary model over a mesh, by a plan that it makes and explains."""
 
 from monarch.parallel._cluster import Cluster, Device, Link
-from monarch.parallel._conductor import Stats
-from monarch.parallel._in_place import split
+from monarch.parallel._controller.trainer import Trainer, parallelize, plan
+from monarch.parallel._controller.trainer_actor import Stats
+from monarch.parallel._in_place.split import split
 from monarch.parallel._plan import Plan
 from monarch.parallel._strategy import Strategy
-from monarch.parallel._trainer import Trainer, parallelize, plan
 
 __all__ = [
     "Cluster",

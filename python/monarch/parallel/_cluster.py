@@ -7,8 +7,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from monarch._base.checks import positive, whole
+from monarch._base.errors import Refusal
 from monarch._native import in_units
-from monarch.ft._options import Refusal, positive, whole
 
 DEVICES_MAX = 1 << 17
 

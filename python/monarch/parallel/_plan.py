@@ -7,8 +7,9 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
-from monarch.ft._checkpoint_folder import local_path
-from monarch.ft._options import Refusal, positive, whole
+from monarch._base.checks import positive, whole
+from monarch._base.errors import Refusal
+from monarch._training.checkpoint.directory import local_path
 from monarch.parallel._strategy import DIMENSIONS, Strategy
 
 FORMAT = 1
@@ -96,7 +97,7 @@ class Plan:
         return f"<Plan for {self.strategy}>"
 
     def __str__(self) -> str:
-        from monarch.parallel._display import show
+        from monarch.parallel._plan_display import show
 
         return show(self)
 

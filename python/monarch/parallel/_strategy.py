@@ -3,7 +3,8 @@
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal
 
-from monarch.ft._options import Refusal, whole
+from monarch._base.checks import whole
+from monarch._base.errors import Refusal
 
 DIMENSIONS = "data", "shard", "tensor", "pipeline"
 

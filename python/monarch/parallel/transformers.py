@@ -21,17 +21,22 @@ from torch import Tensor, nn
 from transformers.trainer_optimizer import is_optimizer_factory
 from transformers.trainer_utils import number_of_arguments
 
-from monarch.actor import HostMesh, ProcMesh, _pickling
-from monarch.ft._options import Refusal
-from monarch.parallel import _remote_optimizer as optimizers
-from monarch.parallel._blueprint import Blueprint, keeping_generators
-from monarch.parallel._engine import Engine
-from monarch.parallel._nest import Batch, Nest
-from monarch.parallel._remote_model import RETIRED, RemoteModel
-from monarch.parallel._remote_step import Step
-from monarch.parallel._trainer import Trainer as Parallel
-from monarch.parallel._trainer import Wish, parallelize
-from monarch.parallel._training_arguments import refuse_arguments, refuse_overrides, strategy_for
+from monarch._base.errors import Refusal
+from monarch._runtime.serialization import pickling
+from monarch.actor import HostMesh, ProcMesh
+from monarch.parallel._batch.batch import Batch, Nest
+from monarch.parallel._controller.trainer import Trainer as Parallel
+from monarch.parallel._controller.trainer import Wish, parallelize
+from monarch.parallel._deferred_init.deferred_model import Blueprint, keeping_generators
+from monarch.parallel._rank.engine import Engine
+from monarch.parallel._transformers import remote_optimizer as optimizers
+from monarch.parallel._transformers.remote_model import RETIRED, RemoteModel
+from monarch.parallel._transformers.remote_step import Step
+from monarch.parallel._transformers.training_arguments import (
+    refuse_arguments,
+    refuse_overrides,
+    strategy_for,
+)
 
 __all__ = ["Trainer"]
 
@@ -101,7 +106,7 @@ class Trainer(transformers.Trainer):
         self._refuse_settings()
         init: Any = self.model_init
         build = functools.partial(init, *[trial] * number_of_arguments(init))  # type: ignore[no-untyped-call]
-        pickled, self._seed = _pickling.dumps(build), self.args.seed
+        pickled, self._seed = pickling.dumps(build), self.args.seed
         with keeping_generators():
             model: Any = Blueprint(build, self._seed).model
             other = self._remote.model if self._remote else Blueprint(build, self._seed).model

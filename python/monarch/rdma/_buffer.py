@@ -4,7 +4,7 @@ import operator
 from typing import Any, NoReturn
 
 from monarch._native import RdmaHandle, Ticket, rdma_refusal
-from monarch.actor._future import Future, Outcome, future_of
+from monarch._runtime.future import Future, Outcome, future_of
 from monarch.rdma import _memory, _service
 
 _TIMEOUT_S_MAX = 2**64 - 1

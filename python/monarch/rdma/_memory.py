@@ -5,8 +5,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from monarch._allocations import owner_of_memory
 from monarch._native import Span, address_of
+from monarch._torch.storage import owner_of_memory
 
 # A storage's address and size lie within this many words from the start of torch's object for it.
 _STORAGE_WORDS = 8

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from monarch import _native
-from monarch.actor import _network, _process
-from monarch.config import _store
+from monarch._runtime import process as _process
+from monarch._runtime.network import links
+from monarch._settings import store
 
 _log = logging.getLogger("monarch.rdma")
 _BULK_BYTES = 1 << 20
@@ -99,11 +100,11 @@ def current() -> Service:
 
 
 def _settings(process: _process.Process) -> _native.RdmaSettings:
-    values = _store.effective()
+    values = store.effective()
     return _native.RdmaSettings(
-        _network.native_key(_network.job_key(process)),
+        links.native_key(links.job_key(process)),
         values["data_address"],
-        _network.host_address(),
+        links.host_address(),
         values["liveness_timeout"],
         uses_device=_why_no_device() is None,
         forces_ucx=values["rdma_force_ucx"],
@@ -116,7 +117,7 @@ def _reconfigure() -> None:
         _current.native.configure(_settings(_current.process))
 
 
-_store.subscribe(_reconfigure)
+store.subscribe(_reconfigure)
 
 
 @functools.cache
@@ -129,7 +130,7 @@ def _device_trouble() -> str | None:
 
 
 def _why_no_device() -> str | None:
-    if _store.get("rdma_disable_ibverbs"):
+    if store.get("rdma_disable_ibverbs"):
         return "rdma_disable_ibverbs is set"
     return _device_trouble() if is_ibverbs_available() else "it has no RDMA device"
 
@@ -137,7 +138,7 @@ def _why_no_device() -> str | None:
 def require_backend() -> str | None:
     """Returns why the fallback is in use, if it is. Raises RuntimeError if that is forbidden."""
     reason = _why_no_device()
-    if reason and not _store.get("rdma_allow_tcp_fallback"):
+    if reason and not store.get("rdma_allow_tcp_fallback"):
         raise RuntimeError(
             f"this host cannot do RDMA, because {reason}, and rdma_allow_tcp_fallback is off"
         )
@@ -149,7 +150,7 @@ _has_warned = False
 
 def warn_of_fallback(reason: str, stacklevel: int) -> None:
     global _has_warned
-    if not _has_warned and not _store.get("rdma_force_ucx"):
+    if not _has_warned and not store.get("rdma_force_ucx"):
         _has_warned = True
         message = f"transfers between this host and others fall back to TLS over TCP: {reason}"
         warnings.warn(message, RDMATcpFallbackWarning, stacklevel=stacklevel + 1)
@@ -159,7 +160,7 @@ def get_rdma_backend() -> Literal["ibverbs", "tcp", "none"]:
     """What this host uses between hosts. "none" if it has no device and may not fall back."""
     if _why_no_device() is None:
         return "ibverbs"
-    return "tcp" if _store.get("rdma_allow_tcp_fallback") else "none"
+    return "tcp" if store.get("rdma_allow_tcp_fallback") else "none"
 
 
 @functools.cache

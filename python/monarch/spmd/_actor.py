@@ -3,15 +3,8 @@
 import contextvars
 import queue
 
-from monarch.actor import (
-    Actor,
-    ActorError,
-    Port,
-    _main_thread,
-    current_rank,
-    delay_preemption,
-    endpoint,
-)
+from monarch._runtime import main_thread
+from monarch.actor import Actor, ActorError, Port, current_rank, delay_preemption, endpoint
 from monarch.spmd import _elastic, _master_port, _script
 from monarch.tools.network import AddrType
 
@@ -52,7 +45,7 @@ class SPMDActor(Actor):
             try:
                 _script.check(script_args)
                 self._set_variables(master_addr, master_port)
-                _main_thread.submit(lambda: ended.put(variables.run(_script.run, script_args)))
+                main_thread.submit(lambda: ended.put(variables.run(_script.run, script_args)))
                 failure = ended.get()
             except Exception as error:
                 failure = error

@@ -6,7 +6,8 @@ import socket
 import threading
 from typing import Protocol
 
-from monarch.actor import HostMesh, _key, _worker_loop, attach_to_workers
+from monarch._runtime.network import key as _key
+from monarch.actor import HostMesh, _worker_loop, attach_to_workers
 from monarch.spmd import _loopback
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from monarch._on_import import when_imported
+from monarch._base.on_import import when_imported
 
 ADDRESS = "127.0.0.1"
 

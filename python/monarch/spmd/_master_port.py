@@ -15,7 +15,7 @@ from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any
 
-from monarch._on_import import when_imported
+from monarch._base.on_import import when_imported
 from monarch.spmd import _loopback
 
 _STORE_PARAMETERS = ("host_name", "port", "world_size", "is_master")

@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
-from monarch import _sources
-from monarch.actor import _preemption, _workspace
+from monarch._base import pinned_sources
+from monarch._runtime import preemption
+from monarch._runtime.code import workspace
 
-_OUR_MODULES = __name__, _sources.__name__, "runpy"
+_OUR_MODULES = __name__, pinned_sources.__name__, "runpy"
 
 
 def check(arguments: list[str]) -> None:
@@ -53,14 +54,14 @@ def run(arguments: list[str]) -> Exception | None:
 
 
 def _execute(first: str, *rest: str) -> None:
-    sys.argv = [*rest] if first == "-m" else [_workspace.locate(first), *rest]
+    sys.argv = [*rest] if first == "-m" else [workspace.locate(first), *rest]
     own = os.path.dirname(os.path.realpath(sys.argv[0]))
-    ahead = [*_workspace.folders(), os.getcwd()] if first == "-m" else [own]
+    ahead = [*workspace.folders(), os.getcwd()] if first == "-m" else [own]
     sys.path[:] = ahead + [entry for entry in sys.path if entry not in ahead]
     if first == "-m":
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
     else:
-        _sources.run_script(sys.argv[0])
+        pinned_sources.run_script(sys.argv[0])
 
 
 def _from_script(error: BaseException) -> TracebackType | None:
@@ -73,15 +74,15 @@ def _from_script(error: BaseException) -> TracebackType | None:
 @contextlib.contextmanager
 def _default_signals() -> Iterator[None]:
     """The script's handlers last as long as it does."""
-    before = {number: signal.getsignal(number) for number in _preemption.SIGNALS}
+    before = {number: signal.getsignal(number) for number in preemption.SIGNALS}
     for number, handler in before.items():
-        if handler is _preemption._on_signal:
+        if handler is preemption._on_signal:
             signal.signal(number, signal.SIG_DFL)
     try:
         yield
     finally:
         # After a notice, its signal may still be on its way, and the default would kill the proc.
-        for number, handler in () if _preemption.notice else before.items():
+        for number, handler in () if preemption.notice else before.items():
             signal.signal(number, handler or signal.SIG_DFL)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from monarch import _native
-from monarch.actor import _errors
+from monarch._runtime import errors
 
 #: Tells this controller's faults, whose sites it knows, from any other's.
 TOKEN = os.urandom(8).hex()
@@ -59,7 +59,7 @@ class RemoteException(Exception):
 
 
 def describe(error: BaseException) -> str:
-    return _errors.describe(error, _PLUMBING[0])
+    return errors.describe(error, _PLUMBING[0])
 
 
 def users_line() -> str:

@@ -7,11 +7,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from monarch._say import say
-from monarch.actor import HostMesh, _key
-from monarch.actor._addresses import to_dial
+from monarch._base.say import say
+from monarch._runtime.network import key as _key
+from monarch._runtime.network.addresses import to_dial
+from monarch._settings import store as config
+from monarch.actor import HostMesh
 from monarch.actor._workers import attach_with_key
-from monarch.config import _store as config
 from monarch.job._job import JobState, JobTrait, outcome
 from monarch.job._worker_job import Wait, WorkerJob, _await, check_mesh, uninterrupted
 from monarch.job.kubernetes import _mesh

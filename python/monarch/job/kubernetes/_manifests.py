@@ -6,7 +6,7 @@ import dataclasses
 import hashlib
 import math
 
-from monarch.config import _store as config
+from monarch._settings import store as config
 from monarch.job.kubernetes._api import Json
 from monarch.job.kubernetes._mesh import APP, APP_LABEL, JOB_LABEL, MESH_LABEL, Mesh
 from monarch.job.kubernetes._pods import port_in

@@ -5,7 +5,7 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 
-from monarch._say import say
+from monarch._base.say import say
 from monarch.job._worker_job import Wait
 from monarch.job.kubernetes import _pods, _reasons
 from monarch.job.kubernetes._api import Api, ApiError, Json, Mirror, ignoring

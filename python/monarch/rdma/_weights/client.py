@@ -17,10 +17,10 @@ import torch.distributed as dist
 from monarch.actor import ActorError, SupervisionError, context, this_host
 from monarch.rdma._weights import moves
 from monarch.rdma._weights.claims import Claim
-from monarch.rdma._weights.depot import Offer
+from monarch.rdma._weights.host_cache import Offer
 from monarch.rdma._weights.layout import Layout, Team
 from monarch.rdma._weights.loaders import Loader
-from monarch.rdma._weights.registrar import Manifest
+from monarch.rdma._weights.registry import Manifest
 from monarch.rdma._weights.slabs import Address
 from monarch.rdma._weights.tensors import Boxes, laid_out
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any
 
-from monarch._say import say
+from monarch._base.say import say
 from monarch.actor import ActorError, Channel, Future
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from monarch.actor import Future, ProcMesh, this_host
 from monarch.rdma._weights.jobs import Job
-from monarch.rdma._weights.registrar import Registrar
+from monarch.rdma._weights.registry import Registrar
 
 if TYPE_CHECKING:
     from monarch.rdma._weights.client import Client

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from monarch.actor._pickling import dumps
+from monarch._runtime.serialization.pickling import dumps
 from monarch.rdma._weights.layout import BLOCK_BYTES_MIN, METADATA, Layout, Piece, Sizes
 
 # What torch.compile, activation checkpointing and FSDP put into names.

@@ -1,0 +1,1 @@
+"""Small parts that every layer uses. They need only the standard library."""

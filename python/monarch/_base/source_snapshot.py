@@ -1,0 +1,74 @@
+"""Reads the user's own modules as they are now, before anybody edits them."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from monarch._base import pinned_sources
+
+# At any of these bounds the search ends, or leaves that folder, with what it has found.
+_FILES_MAX = 4000
+_BYTES_MAX = 32 << 20
+_ENTRIES_MAX = 20_000
+_FOLDER_ENTRIES_MAX = 2000
+_PLAIN_FOLDERS_DEPTH_MAX = 2  # of those without an `__init__.py`, which mostly hold data
+
+
+@dataclass
+class Snapshot:
+    sources: dict[str, bytes] = field(default_factory=dict)  # by path
+    paths: dict[str, str] = field(default_factory=dict)  # by the name of the module
+
+    @classmethod
+    def of(cls, import_path: Iterable[str]) -> "Snapshot":
+        snapshot, size = cls(), 0
+        for name, path in _modules_under(import_path):
+            if path not in snapshot.sources:
+                if (source := pinned_sources.read(path)) is None:
+                    continue
+                if (size := size + len(source)) > _BYTES_MAX:
+                    break
+                snapshot.sources[path] = source
+            snapshot.paths.setdefault(name, path)
+            if len(snapshot.paths) == _FILES_MAX:
+                break
+        return snapshot
+
+    def edited(self) -> "Snapshot":
+        """The files that have been changed or removed since, as they were."""
+        sources = {
+            path: old for path, old in self.sources.items() if pinned_sources.read(path) != old
+        }
+        return Snapshot(sources, {name: at for name, at in self.paths.items() if at in sources})
+
+
+def _modules_under(import_path: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Names and paths: first of the modules beside the roots, then of packages, then of others."""
+    roots = dict.fromkeys(os.path.abspath(e) for e in import_path if isinstance(e, str))
+    packages: deque[tuple[str, list[str], int]] = deque((root, [], 0) for root in roots)
+    plain: deque[tuple[str, list[str], int]] = deque()
+    entries_left = _ENTRIES_MAX
+    while (packages or plain) and entries_left > 0:
+        folder, package, depth = (packages or plain).popleft()
+        for entry in _entries(folder):
+            entries_left -= 1
+            if entry.name.endswith(".py") and os.path.isfile(entry):
+                stem = entry.name.removesuffix(".py")
+                yield ".".join(package if stem == "__init__" else [*package, stem]), entry.path
+            elif entry.name.isidentifier() and entry.name != "__pycache__" and os.path.isdir(entry):
+                if os.path.exists(os.path.join(entry, "__init__.py")):
+                    packages.append((entry.path, [*package, entry.name], depth))
+                elif depth < _PLAIN_FOLDERS_DEPTH_MAX:
+                    plain.append((entry.path, [*package, entry.name], depth + 1))
+
+
+def _entries(folder: str) -> "list[os.DirEntry[str]]":
+    if not pinned_sources.is_users(folder + os.sep):
+        return []
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(islice(entries, _FOLDER_ENTRIES_MAX), key=os.fspath)
+    except OSError:
+        return []

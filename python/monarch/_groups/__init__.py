@@ -1,0 +1,1 @@
+"""Forms process groups that need no default group, through a store that an actor serves."""

@@ -1,0 +1,1 @@
+"""Asks a job's hosts about their state, and diagnoses the answers."""

@@ -1,0 +1,1 @@
+"""The parts of inspection that run in the job's controller."""

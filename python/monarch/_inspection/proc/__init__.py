@@ -1,0 +1,1 @@
+"""Answers an inspection from inside an inspected process."""

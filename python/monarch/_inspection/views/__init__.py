@@ -1,0 +1,1 @@
+"""Shows a job's state in a terminal or as a file."""

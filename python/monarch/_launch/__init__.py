@@ -1,0 +1,1 @@
+"""The launcher behind `monarch run`, which runs on each node."""

@@ -1,0 +1,1 @@
+"""The Python side of the native runtime, which the controller and every proc have one of."""

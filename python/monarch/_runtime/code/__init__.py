@@ -1,0 +1,1 @@
+"""Decides which version of the user's code a proc runs."""

@@ -1,0 +1,1 @@
+"""The job's key, and the addresses and links of other hosts."""

@@ -1,0 +1,125 @@
+"""Turns a message's value into a pickle and the buffers that travel beside it."""
+
+import io
+import linecache
+import marshal
+import pickle
+import types
+from typing import Any
+
+import cloudpickle
+
+from monarch import _native
+from monarch._runtime.serialization import (
+    arrays,
+    class_cache,
+    class_versions,
+    overlaps,
+    tensors,
+    unpicklable,
+)
+
+
+class HasDistributedTensors(TypeError):
+    """Such a value has to go through `monarch.tensor_engine`."""
+
+
+class _Chunks(list[Any]):
+    """A file that copies nothing: the pickler hands over large `bytes` objects as they are."""
+
+    write = list.append
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    sent: list[overlaps.Sent]
+
+    def dump_and_find_overlaps(self, value: object) -> dict[int, object]:
+        self.sent = []
+        self.dump(value)
+        return overlaps.places(self.sent)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type):
+            return self._reduce_class(value)
+        if type(value) is types.CodeType:
+            # Cloudpickle would drop the file's name, and with it the source in tracebacks.
+            source = linecache.cache.get(value.co_filename, ())
+            in_memory = len(source) == 4 and source[1] is None  # as for a notebook's cell
+            return _load_code, (marshal.dumps(value), source if in_memory else None)
+        return (
+            tensors.reduce(value, self.sent)
+            or arrays.reduce(value, self.sent)
+            or super().reducer_override(value)
+        )
+
+    def _reduce_class(self, cls: type) -> Any:
+        return class_versions.with_version(cls, super().reducer_override(cls))
+
+
+def _load_code(data: bytes, source: Any) -> types.CodeType:
+    code: types.CodeType = marshal.loads(data)
+    if source:
+        linecache.cache[code.co_filename] = source
+    return code
+
+
+class _CachingPickler(_Pickler):
+    """For messages. An actor's class is left out: it shares its globals with its arguments."""
+
+    def _reduce_class(self, cls: type) -> Any:
+        return class_cache.reduce(cls, dumps) or super()._reduce_class(cls)
+
+
+def dump(
+    value: object, pickler: type[_Pickler] = _CachingPickler
+) -> tuple[list[Any], list[pickle.PickleBuffer]]:
+    chunks = _Chunks()
+    buffers: list[pickle.PickleBuffer] = []
+    try:
+        places = pickler(chunks, 5, buffers.append).dump_and_find_overlaps(value)
+    except HasDistributedTensors:
+        raise
+    except (TypeError, pickle.PicklingError) as error:
+        if place := unpicklable.find(value):
+            hint = "create it where it is used, or move the code to a module that procs can import"
+            raise type(error)(f"{error}, in {place}: {hint}") from None
+        raise
+    if places:
+        wrapped = overlaps.wrapped(chunks, buffers, places)
+        chunks, buffers = _Chunks(), []
+        pickle.Pickler(chunks, 5, buffer_callback=buffers.append).dump(wrapped)
+    return chunks, buffers
+
+
+def dumps(value: object) -> bytes:
+    """One ordinary pickle."""
+    file = io.BytesIO()
+    if _Pickler(file, 5).dump_and_find_overlaps(value):
+        # The places of overlapping tensors can only be given to a pickle with buffers beside it.
+        return pickle.dumps(overlaps.wrapped(*dump(value, _Pickler), {}), 5)
+    return file.getvalue()
+
+
+class Sealed:
+    """A pickled value inside a message, which the receiver opens when it is ready to."""
+
+    def __init__(self, data: Any, buffers: list[Any]) -> None:
+        self._data = data
+        self._buffers = buffers
+
+    @classmethod
+    def of(cls, value: object) -> "Sealed":
+        chunks, buffers = dump(value, _Pickler)
+        return cls(b"".join(chunks), buffers)
+
+    def open(self) -> Any:
+        """Works once, so that this object does not keep the memory."""
+        data, buffers, self._data, self._buffers = self._data, self._buffers, None, []
+        return pickle.loads(data, buffers=buffers)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # One that is passed on holds memoryviews, which would become read-only bytes.
+        return Sealed, (self._data, [pickle.PickleBuffer(each) for each in self._buffers])
+
+
+_native.set_pickler(dump)

@@ -1,0 +1,1 @@
+"""The metrics, spans and status that a process reports about itself."""

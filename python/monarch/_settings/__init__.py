@@ -1,0 +1,1 @@
+"""The process-wide settings behind `monarch.config`."""

@@ -1,0 +1,1 @@
+"""What `monarch.ft` and `monarch.parallel` share: tensor trees, sampling and checkpoints."""

@@ -1,0 +1,139 @@
+"""Runs the `__iter__` of a `DataLoader`'s subclass on batches that were loaded for it.
+
+A rank loads only some batches, and which ones changes with the replicas. So each batch goes through
+`__iter__` alone, as an epoch of one batch. That is right for a subclass that makes one batch out of
+each, whatever came before it. Any other is refused.
+"""
+
+import copy
+import itertools
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from monarch._base.errors import Refusal
+from monarch._training.change_detection import outline
+from monarch._training.rng import seed_all
+from monarch._training.tensor_tree import fingerprint
+
+#: Some samples, and their collated batch.
+Loaded = tuple[Sequence[int], Any]
+
+# The check follows an epoch for so many batches, or for so long.
+_CHECKED_BATCHES_MAX = 10_000
+_CHECK_S_MAX = 1.0
+
+
+class LoaderSubclass:
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader = loader
+
+    @staticmethod
+    def has_own_iteration(loader: DataLoader[Any]) -> bool:
+        names = "__iter__", "_get_iterator"
+        return any(getattr(type(loader), name) is not getattr(DataLoader, name) for name in names)
+
+    def prepare(self, loaded: Loaded, seed: int) -> Any:
+        """What the subclass makes of that batch, with random numbers from `seed`."""
+        source = _Source([loaded], [seed], copies=False)
+        epoch = self._epoch_of(source)
+        before, inputs = _numbers_of(epoch), self._outline_of_inputs()
+        batches = list(itertools.islice(epoch, 2))
+        if not source.taken:
+            raise self._refusal("does not take its batches from super().__iter__()")
+        if len(batches) != 1:
+            problem = "makes several batches out of one" if batches else "drops or merges batches"
+            raise self._refusal(problem)
+        for name, value in vars(epoch).items():
+            if type(value) in (int, float) and before.get(name, value) != value:
+                raise self._refusal(f"keeps count in `{name}`")
+        if self._outline_of_inputs() != inputs:
+            raise self._refusal("changes its data set or its collate_fn")
+        return batches[0]
+
+    def check(self, examples: Sequence[Loaded]) -> None:
+        """Refuses unless an epoch that repeats `examples` gives what each of them gives alone."""
+        expected = [
+            fingerprint(self.prepare(copy.deepcopy(each), seed))
+            for seed, each in enumerate(examples)
+        ]
+        count = max(min(len(self._loader), _CHECKED_BATCHES_MAX), len(examples))
+        seeds = [number % len(examples) for number in range(count)]
+        epoch = self._epoch_of(_Source([examples[seed] for seed in seeds], seeds, copies=True))
+        deadline, end = time.monotonic() + _CHECK_S_MAX, object()
+        pairs = itertools.zip_longest(epoch, (expected[seed] for seed in seeds), fillvalue=end)
+        for number, (batch, wanted) in enumerate(pairs):
+            if batch is end or wanted is end or fingerprint(batch) != wanted:
+                raise self._refusal(
+                    "drops, merges or reorders batches, or gives one that depends on earlier ones"
+                )
+            if number >= len(examples) and time.monotonic() > deadline:
+                break
+
+    def _epoch_of(self, source: "_Source") -> DataLoader[Any]:
+        """A copy of the loader as it is now, whose base class gives the batches of `source`."""
+        epoch = object.__new__(type(self._loader))
+        base = object.__new__(type(self._loader))
+        own = vars(self._loader) | {
+            "batch_sampler": source.samples,
+            "batch_size": len(source.samples[0]),
+            "generator": None if self._loader.generator is None else source.generator,
+            "persistent_workers": False,
+            "_iterator": None,
+        }
+        vars(base).update(own, dataset=source, collate_fn=lambda batch: batch, generator=None)
+        vars(base).update(num_workers=0, timeout=0, pin_memory=False)
+        seen = weakref.proxy(epoch)  # a cycle would keep the batches alive
+
+        def get_iterator() -> Any:
+            if seen.collate_fn is not own["collate_fn"]:
+                raise self._refusal("replaces its collate_fn")
+            return base._get_iterator()
+
+        vars(epoch).update(own, _get_iterator=get_iterator)
+        source.reseed()
+        return epoch
+
+    def _outline_of_inputs(self) -> object:
+        """A change to these would come too late, as the batches have been loaded."""
+        return outline(self._loader.dataset), outline(self._loader.collate_fn)
+
+    def _refusal(self, problem: str) -> Refusal:
+        return Refusal(
+            f"the __iter__ of {type(self._loader).__name__} {problem}, but each rank loads only "
+            "its own samples, which are picked for each step. Let it yield one batch for each of "
+            "super().__iter__(), from that batch alone, or move its work to the data set"
+        )
+
+
+class _Source:
+    """In the place of a data set. It gives batches that are collated already, one after another."""
+
+    def __init__(self, batches: Sequence[Loaded], seeds: Sequence[int], copies: bool) -> None:
+        self.samples = [samples for samples, _ in batches]
+        self.generator = torch.Generator()
+        self.taken = 0
+        self._batches, self._seeds, self._copies = batches, seeds, copies
+
+    def reseed(self) -> None:
+        seed_all(self._seeds[self.taken])
+        self.generator.manual_seed(self._seeds[self.taken])
+
+    def __getitems__(self, samples: Sequence[int]) -> Any:
+        if self.taken == len(self._batches):  # the subclass has begun another epoch
+            self.taken = 0
+        self.reseed()
+        batch = self._batches[self.taken][1]
+        self.taken += 1
+        return copy.deepcopy(batch) if self._copies else batch
+
+
+def _numbers_of(loader: DataLoader[Any]) -> dict[str, float]:
+    """Its attributes that are numbers, and those of its classes."""
+    holders = *reversed(type(loader).__mro__), loader
+    found = (item for holder in holders for item in vars(holder).items())
+    return {name: value for name, value in found if type(value) in (int, float)}

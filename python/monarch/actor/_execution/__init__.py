@@ -1,0 +1,1 @@
+"""Runs actors on their threads, in a proc or in the controller."""

@@ -1,0 +1,1 @@
+"""Copies a workspace's files from the controller to the hosts."""

@@ -1,0 +1,1 @@
+"""The parts of a run that live in the controller."""

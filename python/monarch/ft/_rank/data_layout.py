@@ -1,0 +1,65 @@
+"""Finds out which of a replica's ranks take different samples."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from monarch._base.errors import Refusal
+from monarch.ft._rank.state.replicated import State
+
+
+@dataclass(frozen=True)
+class Layout:
+    """FSDP2 averages over the `data_ranks`. Each is `model_ranks` ranks with the same samples."""
+
+    data_rank: int = 0
+    data_ranks: int = 1
+    model_ranks: int = 1
+
+
+class Shards(nn.Module):
+    """In the place of a model that was split in another way: this rank's shards, of a model with
+    so many `elements`. Each rank is told the samples of its whole replica."""
+
+    elements: int
+
+
+def layout_of(state: State) -> Layout:
+    if (ranks := dist.get_world_size()) == 1 or isinstance(state.objects["model"], Shards):
+        return Layout(model_ranks=ranks)
+    parameters = state.parameters.items()
+    spanned = max(
+        (p.device_mesh.size() for _, p in parameters if isinstance(p, DTensor)), default=1
+    )
+    if spanned != ranks:
+        raise Refusal(
+            f"a replica has {ranks} ranks, but the model is split over {spanned}. Use fully_shard "
+            "or tensor parallelism on replica.device_mesh, or else more replicas of one proc each"
+        )
+    groups = [
+        group
+        for top in state.modules.values()
+        for module in top.modules()
+        if isinstance(module, FSDPModule)
+        for group in _parameter_groups(module)
+    ]
+    meshes = (group.mesh_info.mesh.mesh.flatten().tolist() for group in groups)
+    peers = max(meshes, key=len, default=[dist.get_rank()])
+    sharded = {each.sharded_param for group in groups for each in group.fsdp_params}
+    for name, parameter in parameters:
+        if len(peers) > 1 and parameter.requires_grad and parameter not in sharded:
+            raise Refusal(
+                f"nothing would average the gradient of {name} over the replica's ranks: "
+                "call fully_shard on the whole model too"
+            )
+    return Layout(peers.index(dist.get_rank()), len(peers), ranks // len(peers))
+
+
+def _parameter_groups(module: FSDPModule) -> list[Any]:
+    state: Any = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group for group in groups if group is not None]

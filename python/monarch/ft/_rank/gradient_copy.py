@@ -1,0 +1,45 @@
+"""Tells whether a gradient has changed since its sum began, in whichever way it was edited.
+
+Version counters miss edits through `.data` and NumPy. A copy does not, and torch's copy-on-write
+makes it free: the two share their memory until something asks to write to it.
+"""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from monarch._training.tensor_tree import is_plain, local
+
+
+class GradientCopy:
+    def __init__(self, gradient: Tensor | None) -> None:
+        self._copy = None if gradient is None else _copy_on_write(local(gradient).detach())
+
+    def differs_from(self, gradient: Tensor | None) -> bool:
+        if self._copy is None or gradient is None:
+            return self._copy is not gradient
+        one, other = self._copy, local(gradient)
+        if is_plain(one) and is_plain(other) and _place(one) == _place(other):
+            return False
+        return not torch.equal(one.to_dense(), other.to_dense())
+
+
+def memory_of(gradient: Tensor | None) -> int:
+    """Equal for gradients that are views of one block, as FSDP2's are. 0 if there is no block."""
+    if gradient is None or not is_plain(gradient):
+        return 0
+    # `data_ptr` would count as a write.
+    return int(torch._C._data_address(local(gradient)))  # type: ignore[attr-defined]
+
+
+def _copy_on_write(tensor: Tensor) -> Tensor:
+    # A NumPy view writes without asking. Torch marks memory that has one as not resizable.
+    if is_plain(tensor) and tensor.untyped_storage().resizable():
+        with contextlib.suppress(RuntimeError):  # as for pinned memory
+            return torch._lazy_clone(tensor)
+    return tensor.clone()
+
+
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    return memory_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()

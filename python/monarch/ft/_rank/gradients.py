@@ -1,0 +1,233 @@
+"""Sums the members' gradients, in buckets that start while the backward pass goes on."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from monarch._training.tensor_tree import local, shaped_like, strides_like
+from monarch.ft._rank.cross_replica_group import Lane
+from monarch.ft._rank.gradient_copy import GradientCopy, memory_of
+
+_FIRST_BUCKET_BYTES = 1 << 20
+_BUCKET_BYTES = 25 << 20
+_ALIGNMENT = 16  # in elements
+# After gradients had to be summed twice, the sum waits for `commit` in so many steps.
+_STEPS_WITHOUT_OVERLAP = 100
+
+
+@dataclass
+class _Bucket:
+    parameters: dict[str, Tensor] = field(default_factory=dict)
+    size: int = 0
+
+    def allocate(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.flat = torch.zeros(self.size, dtype=dtype, device=device)
+        self.views, offset = [], 0
+        for shard in map(local, self.parameters.values()):
+            self.views.append(self.flat.as_strided(shard.shape, strides_like(shard), offset))
+            offset += _room(shard)
+
+    def fill(self) -> None:
+        """The gradients themselves stay as they are, in case that they change again."""
+        for view, parameter in zip(self.views, self.parameters.values(), strict=True):
+            if (gradient := parameter.grad) is None:
+                view.zero_()
+            else:
+                view.copy_(local(gradient).to_dense())
+
+
+class Gradients:
+    """The order of the buckets depends only on the model, so a newcomer agrees with the others."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], sparse: set[Tensor], lane: Lane) -> None:
+        self._all, self._may_be_sparse, self._lane = parameters, sparse, lane
+        self._trained: dict[str, Tensor] = {}
+        self._buckets: list[_Bucket] = []
+        self._sparse: dict[str, Tensor] = {}
+        self._hooks: list[Any] = []
+        self._steps_without_overlap = 0
+        self.clear()
+
+    def clear(self) -> None:
+        """Before each step, so that the backward pass never adds to a bucket that is in use."""
+        for parameter in self._all.values():
+            parameter.grad = None
+        #: For each bucket, groups of the parameters whose gradients are still to come.
+        self._awaited: list[list[set[int]]] = []
+        self._group_of: dict[int, set[int]] = {}
+        self._sent: list[tuple[Tensor, GradientCopy]] = []
+        self._streams: set[Any] = set()
+        self._works: list[Any] = []
+
+    def trained(self) -> dict[str, Tensor]:
+        """It lays the buckets out anew if a parameter has been frozen or thawed."""
+        trained = {name: each for name, each in self._all.items() if each.requires_grad}
+        if trained.keys() != self._trained.keys():
+            self._lay_out(trained)
+        return self._trained
+
+    def expect_last_backward(self) -> None:
+        trained = self.trained()
+        if self._steps_without_overlap:
+            self._steps_without_overlap -= 1
+            return
+        # Gradients that share their memory go together, or adding to one would copy all of it.
+        groups: dict[int, set[int]] = {}
+        for parameter in trained.values():
+            group = groups.setdefault(memory_of(parameter.grad) or -id(parameter), set())
+            group.add(id(parameter))
+            self._group_of[id(parameter)] = group
+        self._awaited = [
+            [self._group_of[id(each)] for each in bucket.parameters.values()]
+            for bucket in self._buckets
+        ]
+
+    def add_up(self, flags: list[bool]) -> list[bool]:
+        """Returns which of `flags` any member has set. Raises `DistBackendError`."""
+        self._awaited = []
+        trained = self.trained()
+        # These are collectives within the replica, so they come before anything that can fail.
+        moved: list[Any] = list(filter(_is_partial, trained.values()))
+        for parameter in moved:
+            parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+        is_stale = any(copy.differs_from(parameter.grad) for parameter, copy in self._sent)
+        self._sent = []
+        self._start(len(self._buckets))
+        own = [is_stale, *(each.grad is not None for each in trained.values()), *flags]
+        votes = torch.tensor(own, device="cpu")
+        self._works.append(self._lane.add(votes))
+        self._wait()
+        any_stale, *anyones = votes.tolist()
+        if any_stale:  # there was another backward pass, or a change by hand
+            self._steps_without_overlap = _STEPS_WITHOUT_OVERLAP
+            self._start(len(self._buckets))
+            self._wait()
+        self._used = {name for name, used in zip(trained, anyones, strict=False) if used}
+        self._sparse_sums = {
+            n: self._add_sparse(p) for n, p in self._sparse.items() if n in self._used
+        }
+        return anyones[len(trained) :]
+
+    def is_sum_finite(self) -> bool:
+        return are_finite([*(bucket.flat for bucket in self._buckets), *self._sparse_sums.values()])
+
+    def hand_out(self, factor: float) -> None:
+        """Makes the sums the parameters' gradients."""
+        with torch.no_grad():
+            for each in (*(bucket.flat for bucket in self._buckets), *self._sparse_sums.values()):
+                if factor != 1:
+                    each.mul_(factor)
+        for bucket in self._buckets:
+            for (name, parameter), view in zip(
+                bucket.parameters.items(), bucket.views, strict=True
+            ):
+                parameter.grad = (
+                    shaped_like(parameter, view.detach()) if name in self._used else None
+                )
+        for name, parameter in self._sparse.items():
+            parameter.grad = self._sparse_sums.get(name)
+
+    def sums(self) -> dict[str, Tensor]:
+        """After `hand_out`."""
+        return {name: local(p.grad) for name, p in self._trained.items() if p.grad is not None}
+
+    def adopt(self, sums: Mapping[str, Tensor]) -> None:
+        """Hands out another replica's `sums`, from memory that is laid out as theirs was."""
+        self.trained()
+        self._used = set(sums)
+        self._sparse_sums = {n: sums[n].to(p.device) for n, p in self._sparse.items() if n in sums}
+        for bucket in self._buckets:
+            for name, view in zip(bucket.parameters, bucket.views, strict=True):
+                if name in sums:
+                    view.copy_(sums[name])
+        self.hand_out(1)
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._buckets = []
+
+    def _lay_out(self, trained: dict[str, Tensor]) -> None:
+        self.close()
+        self._trained, self._awaited, self._works = trained, [], []
+        self._sent = []
+        self._sparse = {name: each for name, each in trained.items() if each in self._may_be_sparse}
+        filling: dict[tuple[torch.dtype, torch.device], _Bucket] = {}
+        full: list[tuple[Any, _Bucket]] = []
+        for name, parameter in reversed(trained.items()):  # as the backward pass is likely to go
+            if name not in self._sparse:
+                kind = parameter.dtype, local(parameter).device
+                bucket = filling.setdefault(kind, _Bucket())
+                bucket.parameters[name] = parameter
+                bucket.size += _room(local(parameter))
+                if bucket.size * kind[0].itemsize >= (
+                    _BUCKET_BYTES if full else _FIRST_BUCKET_BYTES
+                ):
+                    full.append((kind, filling.pop(kind)))
+        for kind, bucket in [*full, *filling.items()]:
+            bucket.allocate(*kind)
+            self._buckets.append(bucket)
+            members: Iterable[Any] = bucket.parameters.values()
+            self._hooks += (
+                each.register_post_accumulate_grad_hook(self._notice) for each in members
+            )
+
+    def _notice(self, parameter: Tensor) -> None:
+        if not self._awaited:
+            return
+        if not _is_partial(parameter):
+            self._group_of[id(parameter)].discard(id(parameter))
+        if parameter.is_cuda:
+            self._streams.add(torch.cuda.current_stream())
+        whole = len(self._works)
+        while whole < len(self._awaited) and not any(self._awaited[whole]):
+            whole += 1
+        if whole > len(self._works) and self._lane.is_ready():
+            for stream in self._streams:
+                torch.cuda.current_stream().wait_stream(stream)
+            begun = len(self._works)
+            with contextlib.suppress(dist.DistBackendError):  # `add_up` will meet it again
+                self._start(whole)
+            for bucket in self._buckets[begun : len(self._works)]:
+                self._sent += ((p, GradientCopy(p.grad)) for p in bucket.parameters.values())
+
+    def _start(self, count: int) -> None:
+        with torch.no_grad():
+            for bucket in self._buckets[len(self._works) : count]:
+                bucket.fill()
+                self._works.append(self._lane.add(bucket.flat))
+
+    def _wait(self) -> None:
+        works, self._works = self._works, []
+        for work in works:
+            work.wait()
+
+    def _add_sparse(self, parameter: Tensor) -> Tensor:
+        if parameter.grad is None:
+            total = torch.zeros_like(parameter, device="cpu", layout=torch.sparse_coo)
+            total = total.sparse_resize_and_clear_(parameter.shape, 1, parameter.dim() - 1)
+        else:
+            total = parameter.grad.to_sparse(1).to("cpu", copy=True)
+        self._lane.add(total).wait()
+        return total.to(parameter.device)
+
+
+def are_finite(tensors: Iterable[Tensor]) -> bool:
+    shards = [local(each)._values() if each.is_sparse else local(each) for each in tensors]
+    # A sum is the cheapest pass, but may overflow.
+    return all(bool(each.sum().isfinite() or each.isfinite().all()) for each in shards)
+
+
+def _is_partial(parameter: Any) -> bool:
+    """Whether its gradient is laid out in another way, as under sequence parallelism."""
+    return isinstance(parameter.grad, DTensor) and parameter.grad.placements != parameter.placements
+
+
+def _room(shard: Tensor) -> int:
+    return -(-shard.numel() // _ALIGNMENT) * _ALIGNMENT

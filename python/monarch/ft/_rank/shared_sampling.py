@@ -1,0 +1,120 @@
+"""The one sampling of a run. Scripts may seed each replica and rank in another way, or not at all,
+so the replica that starts the run chooses it, and it goes with the state from then on."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from monarch._base.checks import whole
+from monarch._base.errors import Refusal
+from monarch._training.sampling import Prefetcher, Sampling, loader_of
+from monarch.ft._protocol import Birth
+
+
+class SharedSampling:
+    """Made from the arguments of `steps`. `agreed` is there after `choose`, `resume` or `adopt`."""
+
+    agreed: Sampling
+
+    def __init__(
+        self,
+        birth: Birth,
+        global_batch: int,
+        data: Any,
+        dataset_size: int | None,
+        shuffle: bool | None,
+        seed: int | None,
+    ) -> None:
+        self.prefetcher: Prefetcher | None = None
+        self._birth, self._global_batch = birth, global_batch
+        self._seed = None if seed is None else whole("seed", seed, 0, 2**64 - 1)
+        self._loader = None if data is None else loader_of(data)
+        if self._loader is None:
+            if shuffle and dataset_size is None:
+                raise Refusal("shuffle needs a dataset_size, or data")
+            size = None if dataset_size is None else whole("dataset_size", dataset_size)
+            own = Sampling(self._seed or 0, size, False)
+        else:
+            size = whole("the length of data", len(self._loader.dataset))  # type: ignore[arg-type]
+            if dataset_size not in (None, size):
+                raise Refusal(f"dataset_size is {dataset_size}, but data has {size} samples")
+            own = Sampling.of_loader(
+                self._loader, self._seed or 0, seed_wins=seed is not None, batch_size=global_batch
+            )
+        self._own = own if shuffle is None else dataclasses.replace(own, shuffle=bool(shuffle))
+        #: What the script that began the run asked of its loader, and in which run and replica.
+        self._origin: dict[str, Any] = {}
+
+    def __str__(self) -> str:
+        """What all replicas must have in common."""
+        own = self._own
+        return (
+            f"global_batch={self._global_batch}, seed={self._seed}, shuffle={own.shuffle}, "
+            f"dataset_size={own.dataset_size}, drop_last={own.epoch_size is not None}"
+        )
+
+    def choose(self) -> None:
+        """For a run that starts from nothing. Collective over the replica's ranks."""
+        seed = torch.initial_seed() if self._seed is None else self._seed
+        own = dataclasses.asdict(self._own) | {"seed": seed}
+        self._adopt_first_ranks({"sampling": own, "origin": self._as_origin()})
+
+    def resume(self, manifest: dict[str, Any], checkpoint: Path) -> None:
+        """Takes a checkpoint's, unless the script asks for another. Collective, as `choose` is."""
+        stored = dict(manifest["sampling"])
+        # Format 1 knew neither generators nor drop_last, and its runs keep their order.
+        origin = manifest.get("origin") or self._as_origin()
+        pairs = {
+            "global_batch": (stored.pop("global_batch"), self._global_batch),
+            "seed": (stored["seed"], stored["seed"] if self._seed is None else self._seed),
+            "dataset_size": (stored["dataset_size"], self._own.dataset_size),
+            "shuffle": (stored["shuffle"], self._own.shuffle),
+            "drop_last": (origin["drop_last"], self._as_origin()["drop_last"]),
+        }
+        for name, (was, value) in pairs.items():
+            if was != value:
+                raise Refusal(
+                    f"{checkpoint} was trained with {name}={was}, not {value}, so going on "
+                    "would skip or repeat samples. Use that, or another checkpoint_dir"
+                )
+        self._adopt_first_ranks({"sampling": stored, "origin": origin})
+
+    def record(self) -> dict[str, Any]:
+        """In plain values, for a manifest and for `adopt`."""
+        return {"sampling": dataclasses.asdict(self.agreed), "origin": self._origin}
+
+    def adopt(self, record: dict[str, Any]) -> None:
+        self._require_same_generator(record["origin"])
+        self.agreed, self._origin = Sampling(**record["sampling"]), record["origin"]
+        if self._loader is not None:
+            self.prefetcher = Prefetcher(self._loader, self.agreed)
+
+    def _adopt_first_ranks(self, record: dict[str, Any]) -> None:
+        records = [record]
+        dist.broadcast_object_list(records, src=0, device=torch.device("cpu"))
+        self.adopt(records[0])
+
+    def _as_origin(self) -> dict[str, Any]:
+        return {
+            "run": self._birth.options.run_id,
+            "replica": self._birth.index,
+            "generator": self._own.order_seed,
+            "drop_last": self._own.epoch_size is not None,
+        }
+
+    def _require_same_generator(self, origin: dict[str, Any]) -> None:
+        """Only the rank whose generator was chosen in an earlier run can tell: the others' may
+        have been different all along."""
+        own = self._as_origin()
+        if dist.get_rank() or origin["replica"] != own["replica"] or origin["run"] == own["run"]:
+            return
+        was, seed = origin["generator"], own["generator"]
+        if None not in (was, seed) and was != seed:
+            raise Refusal(
+                f"the checkpoint was trained with the seed {was} in its DataLoader's generator, "
+                f"not {seed}, so going on would skip or repeat samples. Use that seed, no "
+                "generator, or another checkpoint_dir"
+            )

@@ -1,0 +1,1 @@
+"""The state that all replicas have in common."""

@@ -1,0 +1,100 @@
+"""What the user's loop gets."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from monarch._base.errors import Refusal
+from monarch._runtime.serialization import pickling
+from monarch.ft._rank.supervisor_client import Records
+
+
+class Part:
+    """One micro-batch of this rank."""
+
+    def __init__(self, samples: Sequence[int], weight: float, is_last: bool, data: Any) -> None:
+        self.samples, self.is_last, self.data = samples, is_last, data
+        self._weight, self._was_weighted = weight, False
+
+    @property
+    def weight(self) -> float:
+        """The factor that makes the mean loss of these samples their share of the batch's."""
+        self._was_weighted = True
+        return self._weight
+
+
+class Parts:
+    """They can be gone through once. They end early if the step can no longer be committed."""
+
+    def __init__(self, count: int = 0, parts: Iterator[Part] | None = None) -> None:
+        self._count, self._parts = count, parts or iter(())
+        self._last: Part | None = None
+        self._begun = self._ended = False
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Part]:
+        if self._begun and self._count:
+            raise Refusal("step.parts can be gone through only once")
+        self._begun = True
+        for self._last in self._parts:  # noqa: B020
+            yield self._last
+        self._ended = True
+
+
+class Step:
+    def __init__(
+        self,
+        index: int,
+        is_leader: bool,
+        parts: Parts,
+        decide: Callable[[float | None], bool],
+        keep: Callable[[Records], None],
+    ) -> None:
+        self.index, self.is_leader, self.parts = index, is_leader, parts
+        self._decide, self._keep = decide, keep
+        self._decision: bool | None = None
+
+    def commit(self, count: float | Tensor | None = None) -> bool:
+        """Sums the gradients over the replicas. All get the same answer: whether the step counts.
+
+        With `count`, such as this rank's tokens, the sums are divided by the total count.
+        """
+        if self._decision is not None:
+            raise Refusal(f"commit() was called twice in step {self.index}")
+        if self.parts and not self.parts._ended:
+            raise Refusal(f"commit() came before the end of the parts of step {self.index}")
+        if count is not None:
+            count = float(count)
+            if not 0 <= count < math.inf:
+                raise Refusal(f"count must be a finite number from 0, not {count}")
+            if self.parts._last and self.parts._last._was_weighted:
+                raise Refusal(
+                    "part.weight and commit(count=...) would each scale the gradients. With count, "
+                    "call backward() on the plain sum of the losses"
+                )
+        self._decision = self._decide(count)
+        return self._decision
+
+    def record(self, **values: Any) -> None:
+        """Reports to the controller, if this replica's work in this step is committed."""
+        if self._decision is not False:
+            plain = {name: _plain(value) for name, value in values.items()}
+            self._keep([(self.index, pickling.dumps(plain))])
+
+    def _require_commit(self) -> bool:
+        if self._decision is None:
+            raise Refusal(f"step {self.index} ended without commit(), which the others wait for")
+        return self._decision
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    tensor = value.detach()
+    tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return tensor.item() if tensor.dim() == 0 else tensor.cpu()

@@ -1,0 +1,1 @@
+"""The supervisor's proc, which starts replicas and carries out the coordinator's orders."""

@@ -1,1 +1,0 @@
-"""What `monarch run` is made of. It has no public names."""

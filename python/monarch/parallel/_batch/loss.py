@@ -1,0 +1,296 @@
+"""Calls the model and the loss, and weighs the loss of a part of the batch."""
+
+import contextlib
+import functools
+import inspect
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from monarch._base.errors import Refusal
+from monarch.parallel._batch.batch import Batch, Nest
+from monarch.parallel._batch.split_report import Findings, Weighting
+from monarch.parallel._model.wrapper_tensor import name_of
+
+DIVISORS_MAX = 8
+THE_FIX = (
+    "Return the mean over the samples, or else (sum, count), such as the sum over the tokens that "
+    "are not padding and their number. A loss that needs the whole batch works "
+    "where data, shard and micro_batches are 1"
+)
+#: The keyword by which Hugging Face's Trainer tells a model what to divide its loss by.
+ITEMS = "num_items_in_batch"
+_IGNORED = -100
+_NODES_MAX = 256
+_DIVISOR_PLACES = {"reciprocal": 0, "__rdiv__": 0, "__rtruediv__": 0} | dict.fromkeys(
+    ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"), 1
+)
+_MEAN = 1  # torch's number for that reduction
+
+
+@dataclass
+class Loss:
+    """`value * factor` is a sum of `count` terms."""
+
+    value: Tensor
+    factor: float
+    count: float
+    kind: Literal["plain", "pair", "model"]
+    #: Whether the step's loss is that sum itself, and is not divided by the count.
+    is_summed: bool = False
+    #: What means within it were divided by, and whether each must be in proportion to `count`.
+    divisors: list[tuple[Any, bool]] = field(default_factory=list)
+    #: A checksum of the last operations that made it, which another term changes.
+    form: int = 0
+    #: Whether it is made of sums, each divided by something that needs no gradient.
+    is_made_of_means: bool = True
+
+    def detach(self) -> None:
+        """Keeps only the divisors and the form, of autograd's record."""
+        nodes = _last_nodes(self.value)
+        names = [each.name() for each in nodes]
+        self.form = zlib.crc32(repr((sorted(names), sum(map(_is_times_zero, nodes)))).encode())
+        found = [] if self.kind == "pair" else [*_divisors(nodes), *self.divisors]
+        quotients = [each for each in nodes if each.name().startswith("DivBackward")]
+        divisions = len(quotients) + len(self.divisors)
+        self.is_made_of_means &= sum(name.startswith("Sum") for name in names) <= divisions
+        self.is_made_of_means &= not any(e for q in quotients for e, _ in q.next_functions[1:])
+        self.divisors, self.value = found[:DIVISORS_MAX], self.value.detach()
+
+    def weighed(self, count: float, weighting: Weighting) -> "Loss":
+        """As that of a part with `count` terms. A loss that gives its own count stays as it is."""
+        if self.kind == "pair":
+            return self
+        is_summed = weighting is Weighting.SUM
+        return replace(self, factor=1 if is_summed else count, count=count, is_summed=is_summed)
+
+    def require_growing(self, places: Collection[int]) -> None:
+        """A model divides by many things, so of its other divisors only the known means count."""
+        marked = [(d, must or place in places) for place, (d, must) in enumerate(self.divisors)]
+        self.divisors = [each for each in marked if each[1] or self.kind == "plain"]
+
+
+class Criterion:
+    def __init__(self, model: nn.Module, loss: Callable[..., Any] | None) -> None:
+        self._model, self._loss = model, loss
+        self._configs: dict[int, Any] = {
+            id(config): config
+            for module in model.modules()
+            if hasattr(config := vars(module).get("config"), "use_cache")
+        }
+        self._is_hugging_face = loss is None and hasattr(model, "can_generate")
+
+    def has_loss(self, x: Any, y: Any) -> bool:
+        if self._is_hugging_face:
+            return y is not None or (isinstance(x, Mapping) and _labels(x) is not None)
+        return self._loss is not None
+
+    def call(self, x: Any, y: Any) -> Callable[[], Any]:
+        """Binds the arguments. A dict gives keywords, and a tuple or a list several arguments, if
+        `forward` takes them."""
+        args: Any = (x,)
+        kwargs = {}
+        if isinstance(x, Mapping) and self._takes((), x):
+            args, kwargs = (), dict(x)
+        elif type(x) in (tuple, list) and len(x) > 1 and self._takes(x, {}):
+            args = x
+        if self._is_hugging_face and y is not None:
+            kwargs["labels"] = y
+        return functools.partial(self._model, *args, **kwargs)
+
+    def weightings(self, known: Weighting | None) -> list[Weighting]:
+        """Those to try, in order. What an earlier check has found is the first."""
+        others = [Weighting.DIVISOR, Weighting.TERMS, Weighting.SAMPLES]
+        if self._is_hugging_face:
+            others = [Weighting.TERMS, Weighting.UNSHIFTED, Weighting.SAMPLES, Weighting.SUM]
+        return sorted(others, key=lambda each: each is not known)
+
+    def count(self, batch: Batch, weighting: Weighting | None = None) -> float:
+        """What Hugging Face's loss, or any other mean, is over."""
+        if weighting in (Weighting.SAMPLES, Weighting.SUM):
+            return batch.rows
+        x, y = batch.nest.open() if self._is_hugging_face else (None, None)
+        labels = _labels(x) if y is None and isinstance(x, Mapping) else y
+        if not isinstance(labels, Tensor) or labels.is_floating_point():
+            return batch.terms or batch.rows
+        if isinstance(x, Mapping) and labels is x.get("start_positions") and "input_ids" in x:
+            return int((labels < x["input_ids"].shape[-1]).sum())  # answers beyond it are ignored
+        model: Any = self._model
+        is_shifted = (
+            labels.dim() > 1 and model.can_generate() and not model.config.is_encoder_decoder
+        )
+        has_shifted = isinstance(x, Mapping) and "shift_labels" in x
+        if is_shifted and not has_shifted and weighting is not Weighting.UNSHIFTED:
+            labels = labels[..., 1:]
+        return int((labels != _IGNORED).sum())
+
+    def weigh(self, loss: Loss, batch: Batch, findings: Findings) -> Loss:
+        """A detached loss as that of this part, with the divisors that all parts must agree on."""
+        weighting = findings.weighting or Weighting.TERMS
+        count = self.count(batch, weighting)
+        place, per_row = findings.weighing_divisors.get(loss.form, (DIVISORS_MAX, 1))
+        is_divided = weighting is Weighting.DIVISOR and place < len(loss.divisors)
+        if is_divided:
+            count = float(loss.divisors[place][0]) / per_row
+        loss = loss.weighed(count, weighting)
+        loss.require_growing(findings.growing_divisors.get(loss.form, ()))
+        # One more, which is in proportion to the count only if that means the same in all parts.
+        unit = count / batch.rows if findings.needs_even_labels else 1 + is_divided
+        loss.divisors = [(unit * float(loss.count), True), *loss.divisors][:DIVISORS_MAX]
+        return loss
+
+    def with_padding(self, batch: Batch) -> Batch | None:
+        """The same with fewer labels in its last row, if it has a Hugging Face model's tokens."""
+        x, y = batch.nest.open() if self._is_hugging_face else (None, None)
+        labels = _labels(x) if y is None and isinstance(x, Mapping) else y
+        if not (isinstance(labels, Tensor) and labels.dtype is torch.int64 and labels.dim() == 2):
+            return None
+        counted = (labels[-1] != _IGNORED).nonzero().flatten()
+        if len(counted) < 3:
+            return None
+        padded = labels.clone()
+        padded[-1, counted[max(len(counted) // 2, 2) :]] = _IGNORED
+        if y is not None:
+            return Batch.of(x, padded)
+        assert x is not None
+        return Batch.of(
+            {k: padded if v is labels and "labels" in k else v for k, v in x.items()}, y
+        )
+
+    def for_joining(
+        self, output: Nest, part: Batch, whole: Batch, findings: Findings
+    ) -> tuple[Nest, int, float]:
+        """A part's result, its rows, and its weight in the mean of each single number."""
+        if findings.weighting is Weighting.SUM and "loss" in (opened := output.open()):
+            loss, factor = opened["loss"], whole.rows / part.rows
+            output = output.map(lambda each: each * factor if each is loss else each)
+        return output, part.rows, self.count(part, findings.weighting)
+
+    def takes_items(self, x: Any) -> bool:
+        return self._is_hugging_face and isinstance(x, Mapping) and x.get(ITEMS) is not None
+
+    def loss(self, output: Any, y: Any) -> Loss:
+        """As if it were that of one term."""
+        if self._loss is None:
+            value = output["loss"] if isinstance(output, Mapping) else output[0]
+            return Loss(value, 1, 1, "model")
+        with _Divisions() as divisions:
+            value = self._loss(output, y)
+        is_pair = isinstance(value, tuple | list) and len(value) == 2
+        value, own_count = value if is_pair else (value, 1)
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = f"a tensor of {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
+            raise Refusal(f"the loss must be a tensor with one element, not {found}. {THE_FIX}")
+        value = value.reshape(()) if value.dim() else value
+        if is_pair:
+            return Loss(value, 1, own_count, "pair")
+        return Loss(
+            value,
+            1,
+            1,
+            "plain",
+            divisors=divisions.found,
+            is_made_of_means=divisions.are_constant,
+        )
+
+    @contextlib.contextmanager
+    def without_caches(self) -> Iterator[None]:
+        """A Hugging Face model keeps its keys and values by default, even in training."""
+        configs = [config for config in self._configs.values() if config.use_cache]
+        for config in configs:
+            config.use_cache = False
+        try:
+            yield
+        finally:
+            for config in configs:
+                config.use_cache = True
+
+    def _takes(self, args: Any, kwargs: Mapping[str, Any]) -> bool:
+        forward: Any = self._model.forward
+        if isinstance(self._model, torch.jit.ScriptModule):
+            names = [each.name for each in forward.schema.arguments[1:]]
+            return len(args) <= len(names) and {*kwargs} <= {*names}
+        try:
+            inspect.signature(forward).bind(*args, **kwargs)
+        except TypeError:
+            return False
+        return True
+
+
+def _labels(x: Mapping[str, Any]) -> Any:
+    keys = "shift_labels", "labels", "start_positions"
+    return next((x[key] for key in keys if x.get(key) is not None), None)
+
+
+class _Divisions(TorchFunctionMode):
+    """Notes the numbers in tensors that a loss divides many elements by, as in
+    `mask / mask.sum()`. Autograd has no record of those that need no gradient."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[tuple[Any, bool]] = []
+        self.are_constant = True
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if (place := _DIVISOR_PLACES.get(name_of(func), len(args))) < len(args):
+            divisor = args[place]
+            is_recorded = result.dim() == 0 and result.requires_grad
+            if isinstance(divisor, Tensor) and divisor.dim() == 0 and not is_recorded:
+                self.found.append((divisor.detach(), False))
+                self.are_constant &= not divisor.requires_grad
+        return result
+
+
+def _last_nodes(loss: Tensor) -> list[Any]:
+    """The last steps of autograd's record, whose results have one element."""
+    found: dict[Any, None] = {}
+    pending: list[Any] = [loss.grad_fn]
+    while pending and len(found) < _NODES_MAX:
+        node = pending.pop()
+        if node is None or node in found or not node._input_metadata:
+            continue
+        if all(size == 1 for size in node._input_metadata[0].shape):
+            found[node] = None
+            # With one row, the input of a reduction may have one element too.
+            reduced = getattr(node, "_saved_self_sym_sizes", ())
+            is_reduction = node.name().startswith(("Mean", "Sum")) and reduced
+            if not (is_reduction or hasattr(node, "_saved_reduction")):
+                pending += (earlier for earlier, _ in node.next_functions)
+    return [*found]
+
+
+def _is_times_zero(node: Any) -> bool:
+    """As a term whose weight warms up is at first. A check then shows nothing about it."""
+    if not node.name().startswith("MulBackward"):
+        return False
+    factors = (getattr(node, name, None) for name in ("_saved_self", "_saved_other"))
+    constants = (each for each in factors if not getattr(each, "requires_grad", False))
+    return any(
+        each is not None and getattr(each, "is_cpu", True) and each == 0 for each in constants
+    )
+
+
+def _divisors(nodes: list[Any]) -> Iterator[tuple[Any, bool]]:
+    for node in nodes:
+        name, is_mean = node.name(), getattr(node, "_saved_reduction", None) == _MEAN
+        if name.startswith("NllLoss") and is_mean:
+            total, weight = node._saved_total_weight, node._saved_weight
+            if weight is None and total.dtype.itemsize >= 4:  # a narrower type cannot count
+                yield total.detach(), True
+                continue
+            target = node._saved_target
+            counts = target != (node._saved_ignore_index + 2**63) % 2**64 - 2**63
+            yield counts.sum() if weight is None else weight[target[counts]].double().sum(), True
+        elif is_mean and hasattr(node, "_saved_self"):
+            yield node._saved_self.numel(), True
+        elif name.startswith("MeanBackward"):
+            yield node._saved_self_sym_numel, False
+        elif name.startswith("DivBackward"):
+            divisor = node._saved_other
+            yield divisor.detach() if isinstance(divisor, Tensor) else divisor, False

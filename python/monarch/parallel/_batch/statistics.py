@@ -1,0 +1,245 @@
+"""Quantities of a whole batch: batch normalisation, and a router's load-balancing loss.
+
+Each data rank has only some of the batch's rows. While a model runs under `BatchStatistics`, the
+ranks add up their sums, with gradients, so each computes with the values that one process would.
+"""
+
+import contextlib
+import functools
+import inspect
+import sys
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from monarch._base.errors import Refusal
+from monarch.parallel._model.wrapper_tensor import name_of
+from monarch.parallel._tensor_parallel.tensor import Split
+
+BATCH_NORM, ROUTER_LOSS = "batch normalisation", "the routers' auxiliary loss"
+
+#: What each of Transformers' mixtures of experts calls, in the file that defines the model.
+_ROUTER_FUNCTION = "load_balancing_loss_func"
+_BATCH_NORM_ARGUMENTS = {
+    F.batch_norm: "input running_mean running_var weight bias training momentum eps",
+    torch.batch_norm: "input weight bias running_mean running_var training momentum eps",
+}
+
+
+def batch_norms_of(model: nn.Module) -> list[Any]:
+    return [each for each in model.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
+
+
+def files_with_router_loss(model: nn.Module) -> list[Any]:
+    kinds = {base for kind in {*map(type, model.modules())} for base in kind.__mro__}
+    files = (sys.modules.get(name) for name in sorted({kind.__module__ for kind in kinds}))
+    return [each for each in files if each is not None and _ROUTER_FUNCTION in vars(each)]
+
+
+class BatchStatistics(TorchFunctionMode):
+    """`group` has the data ranks. Without one, it only notes which quantities the model takes."""
+
+    def __init__(self, model: nn.Module, group: Any, has_batch_norm: bool) -> None:
+        super().__init__()
+        self._group, self._has_batch_norm = group, has_batch_norm
+        self._files = files_with_router_loss(model)
+        #: Whether this rank's rows count. Those that only keep it in step with the others do not.
+        self.counts = True
+        #: While this is on, they are left out, so that each row's result is its own.
+        self.is_suspended = False
+        #: Is called with the name of each quantity, before it is taken.
+        self.on_use: Callable[[str], None] = lambda name: None
+        #: The sums of a router's loss in the last call. Every rank must run their backward pass.
+        self.roots: list[Tensor] = []
+        for module in batch_norms_of(model) if group else ():
+            module.forward = self._also_when_recomputed(module.forward)
+
+    @contextlib.contextmanager
+    def taking(self, must_end_together: bool = False) -> Iterator[None]:
+        """For one call of the model and its loss."""
+        self.roots = []
+        with contextlib.ExitStack() as stack:
+            for file in self._files:
+                whole = self._whole_router_loss(getattr(file, _ROUTER_FUNCTION))
+                stack.enter_context(mock.patch.object(file, _ROUTER_FUNCTION, whole))
+            if self._has_batch_norm:
+                stack.enter_context(self)
+            yield
+        if must_end_together:
+            self.agree("its end")
+
+    def agree(self, point: str) -> None:
+        """Every data rank must come to the same points, or else they would add unrelated sums."""
+        if self._group is None or self.is_suspended:
+            return
+        own = zlib.crc32(point.encode())
+        bounds = torch.tensor([own, -own], device="cpu")
+        dist.all_reduce(bounds, dist.ReduceOp.MAX, self._group)
+        if int(bounds.sum()):
+            raise Refusal(
+                "the model takes statistics of the whole batch, but its data ranks have taken "
+                f"different paths through it: only some came to {point}. Call those layers for "
+                "every batch, or use data=1 and shard=1"
+            )
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.batch_norm and func is not torch.batch_norm:
+            return func(*args, **kwargs or {})
+        given = dict(zip(_BATCH_NORM_ARGUMENTS[func].split(), args, strict=False)) | (kwargs or {})
+        given.pop("cudnn_enabled", None)
+        if not given.pop("training", False):
+            return func(*args, **kwargs or {})
+        if self.is_suspended:
+            return _normalised_alone(given["input"], given.get("weight"), given.get("bias"))
+        self.on_use(BATCH_NORM)
+        if self._group is None:
+            return func(*args, **kwargs or {})
+        return torch.compiler.disable(self._batch_norm)(**given)  # type: ignore[no-untyped-call]
+
+    def _batch_norm(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        input = _whole(input)
+        wide = input.to(torch.promote_types(input.dtype, torch.float32))
+        channels, others = input.shape[1], [0, *range(2, input.dim())]
+        own = input.numel() // channels
+        # Around this rank's own mean, so that a channel that hardly varies keeps its precision.
+        centre = wide.detach().sum(others) / max(own, 1)
+        centred = wide - _by_channel(centre, input)
+        if own:
+            variance, mean = torch.var_mean(centred, others, correction=0)
+        else:
+            variance = mean = centred.sum(others)
+        mean = mean.double() + centre
+        moments = torch.cat([mean, variance + mean.square()])
+        moments, count = self._mean(moments, own, f"{BATCH_NORM} of {channels} channels")
+        if not input.is_cuda and count == 1:  # on a GPU, looking would make the rank wait
+            raise ValueError(f"Expected more than 1 value per channel, got {tuple(input.shape)}")
+        mean = moments[:channels]
+        variance = (moments[channels:] - mean.square()).clamp(min=0)
+        unbiased = variance * count / (count - 1).clamp(min=1)
+        for running, value in ((running_mean, mean), (running_var, unbiased)):
+            if running is not None:
+                running.data.lerp_(value.detach().to(running.dtype), momentum)
+        scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
+        shift = (0 if bias is None else bias) - (mean - centre) * scale
+        shift, scale = (_by_channel(each.to(wide.dtype), input) for each in (shift, scale))
+        return torch.addcmul(shift, centred, scale).to(input.dtype)
+
+    def _mean(self, own: Tensor, terms: Any, point: str) -> tuple[Tensor, Tensor]:
+        """The mean over all data ranks of what is a mean of `terms` here, and all their terms."""
+        self.agree(point)
+        weighted = torch.cat([own.double(), own.new_ones(1, dtype=torch.float64)])
+        sums = _AllReduce.apply(weighted * (terms * self.counts), self._group)  # type: ignore[no-untyped-call]
+        count = sums[-1].detach()
+        return sums[:-1] / count.clamp(min=1), count
+
+    def _also_when_recomputed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """A `checkpoint` calls it again in the backward pass, where no mode is active."""
+
+        @functools.wraps(forward)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+                return forward(*args, **kwargs)
+            with self:
+                return forward(*args, **kwargs)
+
+        return run
+
+    def _whole_router_loss(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        thread = threading.get_ident()
+
+        @functools.wraps(function)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:  # another actor's model
+                return function(*args, **kwargs)
+            given = inspect.signature(function).bind(*args, **kwargs).arguments
+            logits, mask = next(iter(given.values())), given.get("attention_mask")
+
+            def total(one: Tensor, other: Tensor) -> Tensor:
+                tokens = logits[0].numel() // logits[0].shape[-1] if mask is None else mask.sum()
+                return self._router_loss(one, other, tokens)
+
+            with _SumOfProducts(total):
+                return function(*args, **kwargs)
+
+        return run
+
+    def _router_loss(self, load: Tensor, probability: Tensor, tokens: Any) -> Tensor:
+        """Both factors have, for each expert, a mean over this rank's tokens."""
+        if self.is_suspended:
+            return (load * probability).sum() * 0
+        self.on_use(ROUTER_LOSS)
+        if self._group is not None:
+            own = torch.stack(torch.broadcast_tensors(load, probability))  # type: ignore[no-untyped-call]
+            means, _ = self._mean(own.flatten().nan_to_num(0), tokens, ROUTER_LOSS)
+            self.roots += [means] if means.requires_grad else []
+            load, probability = means.to(own.dtype).view(own.shape)
+        return (load * probability).sum()
+
+
+class _SumOfProducts(TorchFunctionMode):
+    """Puts `total(a, b)` in the place of `sum(a * b)`, for vectors over the same experts."""
+
+    def __init__(self, total: Callable[[Tensor, Tensor], Tensor]) -> None:
+        super().__init__()
+        self._total = total
+        self._product: Any = None
+        self._factors: Any = ()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = name_of(func)
+        if name == "sum" and len(args) == 1 and not kwargs and args[0] is self._product:
+            return self._total(*self._factors)
+        result = func(*args, **kwargs or {})
+        are_vectors = all(isinstance(each, Tensor) and each.dim() in (1, 2) for each in args)
+        if name == "mul" and len(args) == 2 and are_vectors:
+            self._product, self._factors = result, args
+        return result
+
+
+class _AllReduce(torch.autograd.Function):
+    """Every rank's loss depends on the sum, so its gradient is a sum too."""
+
+    @staticmethod
+    def forward(context: Any, own: Tensor, group: Any) -> Tensor:
+        context.group = group
+        dist.all_reduce(total := own.clone(), group=group)
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=context.group)
+        return total, None
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor.whole() if isinstance(tensor, Split) else tensor
+
+
+def _by_channel(vector: Tensor, input: Tensor) -> Tensor:
+    return vector.view(-1, *[1] * (input.dim() - 2))
+
+
+def _normalised_alone(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """A stand-in that mixes no rows, and keeps the values bounded as the real one does."""
+    result = _whole(input).tanh()
+    if weight is not None:
+        result = result * _by_channel(weight, result).to(result.dtype)
+    return result if bias is None else result + _by_channel(bias, result).to(result.dtype)

@@ -1,0 +1,103 @@
+"""What the user gives `parallelize`, checked."""
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from monarch._base.checks import positive, whole
+from monarch._base.errors import Refusal
+from monarch._runtime.serialization import pickling
+from monarch._training.sampling import loader_of
+from monarch.parallel._batch.batch import Batch, unpacked
+from monarch.parallel._batch.loader_sample import sample_of
+from monarch.parallel._cluster import bytes_in
+
+
+@dataclass
+class Recipe:
+    build: Callable[[], Any]
+    sample: Batch
+    optimizer: Callable[..., Any] | None
+    scheduler: Callable[..., Any] | None
+    loss: Callable[..., Any] | None
+    clip: float | None
+    seed: int
+    memory: float | None
+    data: Any
+    #: The first batch of `data`, or without that the sample.
+    first_loaded: Batch
+    #: Whether the user has given the seed. If not, a checkpoint's takes its place.
+    is_seeded: bool
+
+    @classmethod
+    def of(
+        cls,
+        build_model: Any,
+        sample: Any = None,
+        optimizer: Any = None,
+        scheduler: Any = None,
+        loss: Any = None,
+        clip: float | None = None,
+        seed: int | None = None,
+        memory_per_proc: int | str | None = None,
+        data: Any = None,
+    ) -> "Recipe":
+        if isinstance(build_model, nn.Module) or not callable(build_model):
+            raise Refusal(
+                f"build_model must be a function that makes the model, not a "
+                f"{type(build_model).__name__}: that way no process needs to hold all of it"
+            )
+        examples = {
+            "optimizer": (optimizer, "lambda params: AdamW(params, lr=3e-4)"),
+            "scheduler": (scheduler, "lambda optimizer: StepLR(optimizer, 100)"),
+            "loss": (loss, "torch.nn.functional.mse_loss"),
+        }
+        for name, (given, example) in examples.items():
+            if given is not None and (
+                not callable(given) or (name == "loss" and isinstance(given, type))
+            ):
+                raise Refusal(f"{name} must be a function, such as {example}")
+        if optimizer is None and (scheduler or clip):
+            raise Refusal("a scheduler, or clip, needs an optimizer")
+        first_loaded = None
+        if data is not None:
+            if not hasattr(data, "batch_size"):
+                raise Refusal("data must be a DataLoader, whose batch_size is that of a whole step")
+            data = loader_of(data)
+            whole("the length of data", len(data.dataset))
+            # With a sample, an error of the data set is left to the step that meets it.
+            with contextlib.suppress(*[Exception] if sample is not None else []):
+                first_loaded = sample_of(data)
+        if sample is None and data is None:
+            raise Refusal(
+                "parallelize needs sample=(x, y), the largest batch that it will be given"
+            )
+        sample = first_loaded if sample is None else batch_in(sample)
+        sample.require_clear(sample)
+        return cls(
+            functools.partial(_build_anew, pickling.dumps(build_model)),
+            sample,
+            optimizer,
+            scheduler,
+            loss,
+            None if clip is None else positive("clip", clip),
+            0 if seed is None else whole("seed", seed, 0, 2**64 - 1),
+            None if memory_per_proc is None else bytes_in("memory_per_proc", memory_per_proc),
+            data,
+            first_loaded or sample,
+            seed is not None,
+        )
+
+
+def _build_anew(pickled: bytes) -> Any:
+    """The function may hold a model and return that, which splitting would then change."""
+    return pickle.loads(pickled)()
+
+
+def batch_in(item: Any) -> Batch:
+    return Batch.of(*unpacked(item))

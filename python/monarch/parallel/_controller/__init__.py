@@ -1,0 +1,1 @@
+"""The trainer's handle and actors in the controller."""

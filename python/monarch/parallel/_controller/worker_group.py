@@ -1,0 +1,97 @@
+"""The actors on a mesh that run a trainer's commands, and the controller's hold on them."""
+
+import contextlib
+import threading
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from monarch._groups.actor_store import BoardStore
+from monarch._groups.scoped_store import Board, Closed
+from monarch._runtime.serialization.pickling import Sealed
+from monarch.actor import (
+    Actor,
+    Future,
+    ProcMesh,
+    SupervisionError,
+    concurrent_endpoint,
+    current_rank,
+    endpoint,
+)
+from monarch.parallel._rank.failures import Failed
+from monarch.parallel._rank.worker import Session
+
+
+class Noticeboard(Actor):
+    """In the controller. Ranks form their groups through it, with a scope for each command."""
+
+    def __init__(self) -> None:
+        self._board = Board()
+
+    @concurrent_endpoint
+    async def do(self, method: str, *arguments: Any) -> Any:
+        try:
+            return await getattr(self._board, method)(*arguments)
+        except Closed as error:
+            return error
+
+    @concurrent_endpoint
+    async def close(self, scope: int) -> None:
+        self._board.close(scope)
+
+
+class Rank(Actor):
+    def __init__(self, recipe: Sealed, board: Noticeboard) -> None:
+        self._recipe, self._board = recipe, board
+        self._session: Session | None = None
+
+    @endpoint
+    def do(self, scope: int, method: str, *arguments: Any) -> Any:
+        point = current_rank()
+        try:
+            if self._session is None:
+                self._session = Session(self._recipe.open(), point.rank, point.extent.nelements)
+            return self._session.run(BoardStore(self._ask, scope), method, *arguments)
+        except Exception as error:
+            self._board.close.broadcast(scope)
+            return Failed.of(error, point.rank)
+
+    def _ask(self, *call: Any) -> Any:
+        if isinstance(answer := self._board.do.call_one(*call).get(), Closed):
+            raise answer
+        return answer
+
+    def __cleanup__(self, error: Exception | None) -> None:
+        if self._session:
+            self._session.close()
+
+
+class Crew:
+    def __init__(self, procs: ProcMesh, recipe: Sealed, board: Noticeboard) -> None:
+        self.size = len(procs)
+        self.processes: Collection[Any] = ()
+        self._ranks: Any = procs.spawn("trainer", Rank, recipe, board)
+
+    def start(self, scope: int, method: str, *arguments: Any) -> Future[Any]:
+        return self._ranks.do.call(scope, method, *arguments)  # type: ignore[no-any-return]
+
+    def stop(self) -> None:
+        with contextlib.suppress(SupervisionError):
+            self._ranks.stop().get()
+
+
+_busy: set[Any] = set()
+_turns = threading.Condition()
+
+
+@contextlib.contextmanager
+def turn_on(processes: Collection[Any]) -> Iterator[None]:
+    """Trainers that share a proc share its random generators, so their commands take turns."""
+    with _turns:
+        _turns.wait_for(lambda: _busy.isdisjoint(processes))
+        _busy.update(processes)
+    try:
+        yield
+    finally:
+        with _turns:
+            _busy.difference_update(processes)
+            _turns.notify_all()

@@ -1,0 +1,1 @@
+"""Builds a model on the meta device, and computes any of its values later."""

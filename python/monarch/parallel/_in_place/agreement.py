@@ -1,0 +1,130 @@
+"""Checks that the ranks of a model from `split` do what its collectives count on.
+
+The user's loop runs on each of them. Ranks of a tensor group must have the same batch and the same
+random numbers, and all ranks must call the same blocks.
+"""
+
+import random
+import zlib
+from typing import Any
+
+import numpy
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from monarch._base.errors import Refusal
+from monarch._training.tensor_tree import leaves
+
+_SAMPLED_MAX = 1 << 16  # of a floating-point tensor's elements
+_ROUNDING = 1e-2  # relative. Each rank may have computed the values with its own kernels
+_MODULUS = 2**31 - 1
+_SAME_BATCH = (
+    "Share out the samples by the mesh's first dimension only, and seed whatever changes them "
+    "alike within a tensor group"
+)
+
+
+class Agreement:
+    """All ranks raise each refusal, so none is left waiting."""
+
+    def __init__(self, shard_mesh: DeviceMesh, tensor_mesh: DeviceMesh, device: torch.device):
+        self._groups = [each.get_group() for each in (tensor_mesh, shard_mesh) if each.size() > 1]
+        self._team = tensor_mesh.get_group() if tensor_mesh.size() > 1 else None
+        on_cpu = all(torch.device("cpu") in each._device_types for each in self._groups)
+        self._device, self._wire = device, torch.device("cpu") if on_cpu else device
+        self._path = 0
+
+    def before_block(self, name: str) -> None:
+        """A check on the GPU would keep FSDP from gathering ahead, so it waits for `after_call`."""
+        self._path = zlib.crc32(name.encode(), self._path)
+        if self._wire.type == "cpu":
+            self._require_same_path()
+
+    def before_call(self, inputs: Any) -> None:
+        self._path = 0
+        if self._team is None:
+            return
+        states = self._generator_states()
+        tensors = [each for _, each in leaves(inputs) if type(each) is Tensor]
+        have_other_inputs, have_other_states = self._differ(tensors, _checksum(states))
+        if have_other_inputs:
+            raise Refusal(f"the ranks of a tensor group have different inputs. {_SAME_BATCH}")
+        if have_other_states:
+            dist.broadcast_object_list(states, group=self._team, group_src=0)
+            self._set_generator_states(states)
+
+    def after_call(self, result: Any) -> None:
+        self._require_same_path()
+        tensors = [e for _, e in leaves(result) if type(e) is Tensor and e.grad_fn is not None]
+        if self._team is not None and tensors:
+            torch.autograd.graph.register_multi_grad_hook(tensors, self._require_same_gradients)
+
+    def _require_same_gradients(self, gradients: Any) -> None:
+        if self._differ([each for each in gradients if each is not None])[0]:
+            raise Refusal(
+                "the ranks of a tensor group have computed different losses from the model's "
+                f"result, as with different targets. {_SAME_BATCH}"
+            )
+
+    def _require_same_path(self) -> None:
+        highest, negated_lowest = self._maxima([self._path, -self._path], self._groups)
+        if highest != -negated_lowest:
+            raise Refusal(
+                "the model has called different blocks on different ranks, so their shards cannot "
+                "be gathered. Put the choice inside one module, or make it alike on all ranks"
+            )
+
+    def _differ(self, tensors: list[Tensor], other: int = 0) -> list[float]:
+        """Whether the tensors differ within any tensor group, and whether `other` does."""
+        own = [*_fingerprint(tensors), other]
+        bounds = self._maxima([*own, *(-each for each in own)], [self._team])
+        exact, projection, _, others = (bounds[n] + bounds[n + len(own)] for n in range(len(own)))
+        found = [exact > 0 or projection > _ROUNDING * bounds[2], others > 0]
+        return self._maxima(found, self._groups[1:])
+
+    def _maxima(self, values: list[Any], groups: list[Any]) -> list[float]:
+        vector = torch.tensor(values, dtype=torch.float64, device=self._wire)
+        for group in groups:
+            dist.all_reduce(vector, dist.ReduceOp.MAX, group)
+        return vector.tolist()
+
+    def _generator_states(self) -> list[Any]:
+        states = [random.getstate(), numpy.random.get_state(), torch.get_rng_state()]
+        if self._device.type != "cpu":
+            states.append(torch.get_device_module(self._device).get_rng_state())
+        return states
+
+    def _set_generator_states(self, states: list[Any]) -> None:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).set_rng_state(states[3])
+
+
+def _checksum(states: list[Any]) -> int:
+    python, (_, keys, position, *_), *torchs = states
+    checksum = zlib.crc32(keys, hash((python[1], position)) % _MODULUS)
+    for each in torchs:
+        checksum = zlib.crc32(each.numpy(), checksum)
+    return checksum
+
+
+def _fingerprint(tensors: list[Tensor]) -> tuple[int, float, float]:
+    """A checksum of the shapes and the integers; a projection of the other numbers; their norm."""
+    exact = zlib.crc32(repr([tuple(each.shape) for each in tensors]).encode())
+    projection = squares = 0.0
+    for tensor in tensors:
+        if tensor.layout is not torch.strided or tensor.is_complex():
+            continue
+        flat = tensor.detach().reshape(-1)
+        if not flat.is_floating_point():
+            exact = zlib.crc32(flat.cpu().contiguous().numpy().data, exact)
+            continue
+        flat = flat[:: len(flat) // _SAMPLED_MAX | 1].cpu().double().nan_to_num(0, 0, 0)
+        directions = torch.arange(len(flat), dtype=torch.float64, device="cpu").square().cos()
+        projection += float(flat @ directions)
+        squares += float(flat @ flat)
+    return exact, projection, squares**0.5

@@ -1,0 +1,1 @@
+"""Looks at and into an unmodified model, in any process."""

@@ -1,0 +1,89 @@
+"""Tensors with a shape and no memory, which stand for values that are elsewhere."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from monarch._base.errors import Refusal
+
+_T = TypeVar("_T", bound="StandIn")
+
+#: What any stand-in can answer by itself.
+METADATA = frozenset(
+    """__hash__ __len__ _base _version device dim dtype element_size get_device grad_fn
+    is_complex is_conj is_contiguous is_cpu is_cuda is_floating_point is_leaf is_meta
+    is_mkldnn is_mps is_neg is_nested is_quantized is_sparse is_xpu itemsize layout nbytes
+    ndim ndimension nelement numel requires_grad shape size storage_offset stride""".split()  # noqa: SIM905
+)
+
+
+def name_of(function: Any) -> str:
+    name: str = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name == "__get__" else name
+
+
+def tensors_in(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """Those that torch's functions look at: the arguments, and the items of sequences."""
+    found = []
+    for each in (*args, *kwargs.values()):
+        if isinstance(each, Tensor):
+            found.append(each)
+        elif isinstance(each, list | tuple):
+            found += tensors_in(each, {})
+    return found
+
+
+class StandIn(Tensor):
+    """A subclass gives meaning to torch's functions in `handle`."""
+
+    what: str
+
+    @classmethod
+    def of(
+        cls: type[_T],
+        what: str,
+        shape: Any,
+        dtype: torch.dtype,
+        device: torch.device,
+        requires_grad: bool = False,
+    ) -> _T:
+        made: Any = Tensor._make_wrapper_subclass(
+            cls, shape, dtype=dtype, device=device, requires_grad=requires_grad
+        )
+        made.what = what
+        return made  # type: ignore[no-any-return]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := name_of(func)) in METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs or {})
+        return cls.handle(name, func, args, kwargs or {})
+
+    @classmethod
+    def handle(cls, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        own = next(each for each in tensors_in(args, kwargs) if isinstance(each, cls))
+        raise Refusal(f"{name} cannot use {own.what}")
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return StandIn.handle(str(func), func, args, kwargs or {})
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<{self.what}>"
+
+
+def ghost(
+    name: str, shape: Any, dtype: torch.dtype, device: torch.device, requires_grad: bool = False
+) -> Tensor:
+    what = (
+        f"{name}, which an earlier or later stage has. The sample took another path through the "
+        "model: give one that takes this path too, or use pipeline=1"
+    )
+    return StandIn.of(what, shape, dtype, device, requires_grad)
+
+
+def as_parameter(stand_in: Tensor) -> Any:
+    stand_in._is_param = True  # which isinstance looks at
+    return stand_in

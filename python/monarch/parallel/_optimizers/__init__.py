@@ -1,0 +1,1 @@
+"""The user's optimizers, over the shards that one rank has."""

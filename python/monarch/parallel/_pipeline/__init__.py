@@ -1,0 +1,1 @@
+"""Pipeline parallelism: cuts a model's `forward` into stages, and runs them in turn."""

@@ -1,0 +1,1 @@
+"""Measures a cluster, and asks the native planner for a plan."""

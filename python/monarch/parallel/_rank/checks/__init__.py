@@ -1,0 +1,1 @@
+"""Checks that splitting a batch does not change the result."""

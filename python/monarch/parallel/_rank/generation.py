@@ -1,0 +1,128 @@
+"""The model's own `generate`, run by all ranks in step."""
+
+import functools
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from monarch._base.errors import Refusal
+from monarch.parallel._analysis.trace import autocast
+from monarch.parallel._batch.batch import Nest
+from monarch.parallel._rank.engine import Engine
+
+
+def generate(engine: Engine, args: Any, kwargs: dict[str, Any], seed: int) -> Any:
+    """The result, on one rank of each copy that has taken a share of the prompts: its first row,
+    what it gave, and the token that pads it."""
+    model: Any = engine.stage.model
+    if not hasattr(model, "generate"):
+        raise Refusal(f"{type(model).__name__} has no generate method")
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if engine.pipeline and getattr(getattr(inner, "config", None), "is_encoder_decoder", False):
+        raise Refusal("an encoder-decoder model cannot generate with pipeline above 1")
+    inputs, padding = Nest.of((args, kwargs)), _padding(inner, kwargs)
+    rows = {len(each) if each.dim() else 0 for each in inputs.leaves}
+    copy, copies = engine.layout.index(engine.rank, "data"), engine.layout.size("data")
+    first = 0
+    count = rows.pop() if len(rows) == 1 else 0
+    is_plain = all(_suits_any_rows(each, count) for each in (*args, *kwargs.values()))
+    if padding is not None and count >= copies and is_plain:
+        first, end = count * copy // copies, count * (copy + 1) // copies
+        inputs = inputs.map(lambda each: each[first:end])
+    elif copy:
+        with engine.evaluating():
+            return None
+    args, kwargs = inputs.map(lambda each: each.to(engine.device)).open()
+    results = []
+
+    def work() -> list[Tensor]:
+        with autocast(engine.device, engine.layout.anatomy.precision):
+            results.append(model.generate(*args, **kwargs))
+        return []
+
+    forward = _through_stages(engine, inner.forward) if engine.pipeline else inner.forward
+    with engine.evaluating(), mock.patch.object(inner, "forward", forward):
+        torch.manual_seed(seed + first)  # all stages pick the same tokens
+        engine.stage.root(work)
+    if engine.rank != copy * engine.layout.stride("data"):
+        return None
+    result = Nest.of(results[0], lambda each: isinstance(each, Tensor) or _is_cache(each))
+    return first, result.map(lambda each: None if _is_cache(each) else each.cpu()), padding
+
+
+def _suits_any_rows(argument: Any, rows: int) -> bool:
+    """A list may have an item for each prompt, and a function may tell them by their numbers."""
+    if isinstance(argument, list | tuple):
+        return len(argument) != rows and all(_suits_any_rows(each, -1) for each in argument)
+    is_config = hasattr(argument, "max_new_tokens")
+    return is_config or isinstance(argument, Tensor | bool | int | float | str | None)
+
+
+def _padding(model: Any, kwargs: dict[str, Any]) -> int | None:
+    """None unless the result is Hugging Face's tensor of tokens, whose rows can be joined."""
+    configs = [
+        each
+        for each in (kwargs.get("generation_config"), vars(model).get("generation_config"))
+        if each
+    ]
+
+    def setting(name: str) -> Any:
+        values = (kwargs.get(name), *(getattr(each, name, None) for each in configs))
+        return next((each for each in values if each is not None), None)
+
+    if not configs or setting("return_dict_in_generate") or (setting("num_beams") or 1) > 1:
+        return None
+    token = next((t for t in map(setting, ("pad_token_id", "eos_token_id")) if t is not None), 0)
+    return int(token[0] if isinstance(token, list) else token)
+
+
+def _is_cache(value: Any) -> bool:
+    return hasattr(type(value), "get_seq_length") and hasattr(value, "layers")
+
+
+def _through_stages(engine: Engine, forward: Any) -> Any:
+    """A `forward` that gives every stage the last one's result, with the stage's own cache."""
+
+    @functools.wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        assert engine.pipeline
+        cache = next(filter(_is_cache, kwargs.values()), None)
+        kinds = {type(layer).__name__ for layer in cache.layers} if cache is not None else set()
+        if odd := {kind for kind in kinds if not kind.startswith("Dynamic")}:
+            raise Refusal(f"pipeline above 1 needs a dynamic cache to generate, not a {min(odd)}")
+        before = [layer.get_seq_length() for layer in cache.layers] if cache is not None else []
+        result = engine.through_stages(functools.partial(forward, *args, **kwargs))[0]
+        nest = None
+        if engine.is_last:
+            found = Nest.of(result, lambda each: isinstance(each, Tensor) or _is_cache(each))
+            nest = found.map(lambda each: torch.zeros(0, 0, 0, 0, 0) if _is_cache(each) else each)
+        nest = engine.pipeline.share(nest)
+        if cache is not None:
+            _keep_length(cache, before, next(t for t in (*args, *_tokens(kwargs)) if t is not None))
+        return nest.map(lambda each: cache if each.shape == (0,) * 5 else each).open()
+
+    return run
+
+
+def _tokens(kwargs: dict[str, Any]) -> list[Any]:
+    return [kwargs.get("input_ids"), kwargs.get("inputs_embeds")]
+
+
+def _keep_length(cache: Any, before: list[int], tokens: Tensor) -> None:
+    """Positions and masks come from the cache's length, so other stages' layers grow too, by a
+    number for each token."""
+    filler = torch.zeros(len(tokens), 1, tokens.shape[1], 1, device=tokens.device)
+    for number, layer in enumerate(cache.layers):
+        if layer.get_seq_length() == (before[number] if number < len(before) else 0):
+            layer.update(filler, filler)
+
+
+def joined_tokens(results: list[tuple[int, Nest, int | None]]) -> Any:
+    if len(results) == 1:
+        return results[0][1].open()
+    parts = [nest.open() for _, nest, _ in sorted(results, key=lambda each: each[0])]
+    length, padding = max(each.shape[1] for each in parts), results[0][2]
+    pad = torch.nn.functional.pad
+    return torch.cat([pad(each, (0, length - each.shape[1]), value=padding) for each in parts])

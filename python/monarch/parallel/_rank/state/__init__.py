@@ -1,0 +1,1 @@
+"""A trainer's state: how it is captured, saved, loaded and moved to another plan."""

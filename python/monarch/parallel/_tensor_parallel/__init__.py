@@ -1,0 +1,1 @@
+"""Tensor parallelism: tensors of which each rank of a group has a shard."""

@@ -1,0 +1,186 @@
+"""A model in the controller that stands for the one on the procs.
+
+Its attributes and its tensors' values can be read and changed as in one process: `send` gives the
+changes to the procs, and `receive` takes theirs. A change to what the plan was made from, such as a
+new module or hook, is refused.
+"""
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo import OptimizedModule
+
+from monarch._base.errors import Refusal
+from monarch.parallel._model.attributes import Changes, Origin, are_equal
+from monarch.parallel._model.side_effects import outer_variables, plain_values
+from monarch.parallel._rank.engine import Engine
+from monarch.parallel._transformers.remote_tensors import OnRanks, RemoteTensors
+
+RETIRED = (
+    "train() has made a new model with model_init, and this one has no weights: use trainer.model"
+)
+
+_CPU = torch.device("cpu")
+_WRAPPERS = nn.parallel.DistributedDataParallel, nn.DataParallel, OptimizedModule
+#: Where a module keeps its parameters, buffers, submodules and hooks.
+_REGISTRIES = frozenset(key for key, each in vars(nn.Module()).items() if isinstance(each, dict))
+
+
+class RemoteModel:
+    """Takes over `model`, which the function in `pickled_build` has made as a blueprint."""
+
+    def __init__(self, model: nn.Module, pickled_build: bytes, on_ranks: OnRanks) -> None:
+        self.model, self._pickled_build, self._on_ranks = model, pickled_build, on_ranks
+        self.tensors = RemoteTensors(model, self._reach)
+        self._parameters = dict(model.named_parameters())
+        self._trainable = {name for name, each in self._parameters.items() if each.requires_grad}
+        self._structure, self._origin = _structure(model), Origin(model)
+        self._frozen: set[str] = set()
+        self._is_retired = False
+        #: What `send` has found changed: each name, and the object that was changed.
+        self.history: dict[str, Any] = {}
+
+    def builder(self) -> Callable[[], nn.Module]:
+        """Makes the model in training mode, and with its present attributes, for the plan. They
+        are still to be sent, since a blueprint's tensors take no changes."""
+        self.edits()  # which refuses before anything has started
+        return functools.partial(_build, self._pickled_build, self._changes())
+
+    def edits(self) -> dict[str, Any]:
+        """What has changed since `send`: each name, and the object that was changed."""
+        structure = _structure(self.model)
+        if structure.keys() != self._structure.keys():
+            added, removed = (
+                [key[0] for key in one if key not in other]
+                for one, other in ((structure, self._structure), (self._structure, structure))
+            )
+            raise Refusal(
+                f"{(added or removed)[0]} has changed, but the procs cannot take other modules, "
+                "parameters, buffers, hooks, methods, classes or globals. Do that in model_init, "
+                "and keep what changes in an attribute of the model"
+            )
+        found = dict.fromkeys(self.tensors.edited(), self.model)
+        found |= {f"{name}.requires_grad": self.model for name in self.frozen() ^ self._frozen}
+        return found | _changed_attributes(self._origin)
+
+    def frozen(self) -> set[str]:
+        """The parameters that were built to be trained, and need no gradient now."""
+        trained = {name for name, each in self._parameters.items() if each.requires_grad}
+        if late := trained - self._trainable:
+            raise Refusal(
+                f"{min(late)} was frozen when training was planned, so it cannot be trained. Leave "
+                "it trainable in model_init, and freeze it in a callback's on_train_begin"
+            )
+        return self._trainable - trained
+
+    def keep_frozen(self) -> None:
+        """What is frozen now can never be trained."""
+        self._trainable -= self.frozen()
+
+    def send(self) -> None:
+        if not (edits := self.edits()):
+            return
+        self.history |= edits
+        self._frozen = self.frozen()
+        if changes := self._changes():
+            self._on_ranks(functools.partial(_adopt, changes))
+            self._origin = Origin(self.model)
+        self.tensors.send()
+
+    def receive(self, changes: list[Changes | None]) -> None:
+        """What `changes_on` has given on each rank."""
+        for each in filter(None, changes):
+            # It may be inside of an object that the procs could not send.
+            with contextlib.suppress(LookupError):
+                self._origin.adopt(each, _CPU)
+        if any(changes):
+            self._structure, self._origin = _structure(self.model), Origin(self.model)
+        self.tensors.outdate()
+
+    def has(self, subject: Any) -> bool:
+        """Whether an attribute leads to this object."""
+        return id(subject) in self._origin._paths
+
+    def retire(self) -> None:
+        self._is_retired = True
+
+    def _reach(self, function: Callable[[Engine], Any]) -> list[Any]:
+        if self._is_retired:
+            raise Refusal(RETIRED)
+        return self._on_ranks(function)
+
+    def _changes(self) -> Changes:
+        changes = self._origin.changes()
+        if changes.unportable:
+            raise Refusal(f"{changes.unportable[0]} cannot be pickled for the procs")
+        return changes
+
+
+def _structure(model: nn.Module) -> dict[tuple[str, int], Any]:
+    """All that is code, holds weights or is a setting outside the modules, by name and identity."""
+    found: dict[tuple[str, int], Any] = {}
+    kinds = set()
+    for name, module in model.named_modules():
+        kinds.add(type(module))
+        prefix = f"model.{name}." if name else "model."
+        found[f"the class of {prefix[:-1]}", id(type(module))] = None
+        for key, value in vars(module).items():
+            if key not in _REGISTRIES:
+                if callable(value):
+                    found[prefix + key, id(value)] = value
+            elif value:
+                for member, each in value.items():
+                    label = member if isinstance(member, str) else f"{key}[{member}]"
+                    found[prefix + label, id(each)] = each
+    for kind in {base for each in kinds for base in each.__mro__}:
+        for key, value in vars(kind).items():
+            if type(value) in (bool, int, float, str) and not key.startswith("_"):
+                found[f"{kind.__name__}.{key}", hash(repr(value))] = None
+    for kind in kinds:
+        for (_, name), get in outer_variables(kind).items():
+            found[f"the variable {name}", hash(repr(plain_values(get())))] = None
+    return found
+
+
+def _changed_attributes(origin: Origin) -> dict[str, Any]:
+    found = {}
+    for path, place, key, value in origin._edits(None):
+        record = origin._records[path][place]
+        if not (key and value and key in record.held and are_equal(value[0], record.held[key])):
+            name = ".".join(str(each) for each in ("model", *path, key) if each not in ("", None))
+            found[name] = record.subject
+    return found
+
+
+def _build(pickled_build: bytes, changes: Changes) -> nn.Module:
+    model: nn.Module = pickle.loads(pickled_build)()
+    needs = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    inner: Any = model  # without the wrappers that a blueprint takes off
+    while isinstance(inner, _WRAPPERS):
+        (inner,) = inner.children()
+    if changes:
+        Origin(inner).adopt(changes, _CPU)
+    model.train()
+    for parameter, requires_grad in needs.items():  # which a model's own `train` may change
+        parameter.requires_grad_(requires_grad)
+    return model
+
+
+def _adopt(changes: Changes, engine: Engine) -> None:
+    Origin(engine.stage.model).adopt(changes, engine.device)
+
+
+def watch_on(engine: Engine) -> None:
+    """The first rank of each stage notes its attributes, for `changes_on`."""
+    if engine.rank % engine.layout.stride("pipeline") == 0:
+        vars(engine)["watched"] = Origin(engine.stage.model)
+
+
+def changes_on(engine: Engine) -> Changes | None:
+    origin: Origin | None = vars(engine).pop("watched", None)
+    return None if origin is None else origin.changes(engine.stage.own_modules())

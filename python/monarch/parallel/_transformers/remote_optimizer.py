@@ -1,0 +1,200 @@
+"""An optimizer in the controller, which has the groups and their settings, and no state.
+
+Schedulers and callbacks change those settings. The procs' optimizers, which the same code has made,
+take them before each update.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from monarch._base.errors import Refusal
+from monarch._training.tensor_tree import dumps, loads
+from monarch.parallel._model.attributes import are_equal
+from monarch.parallel._rank.engine import Engine
+from monarch.parallel._transformers.remote_tensors import RemoteTensor
+
+#: From the procs' parameters, by name, to their optimizer.
+Maker = Callable[[Mapping[str, nn.Parameter]], Optimizer]
+Groups = list[dict[str, Any]]
+
+_MEMBERS = "params", "param_names"
+
+
+class RemoteOptimizer:
+    """Takes over `optimizer`, whose `step` then calls `step`."""
+
+    def __init__(self, optimizer: Any, step: Callable[[], None]) -> None:
+        if hasattr(optimizer, "eval"):
+            raise Refusal(
+                f"{type(optimizer).__name__} cannot be used: it has other weights for evaluation"
+            )
+        self.optimizer = optimizer
+        optimizer.step, optimizer.state = lambda closure=None: step(), _AbsentState()
+        self._members, self._attributes = self._present_members(), self._present_attributes()
+        self._sent = copy.deepcopy(_settings(optimizer.param_groups))
+
+    def forget(self) -> None:
+        """After the procs' settings have changed, so that all are sent."""
+        self._sent = [{} for _ in self._members]
+
+    def edits(self) -> Groups:
+        """Since the procs last reported their settings."""
+        if self._present_members() != self._members:
+            raise Refusal(
+                "the optimizer's groups cannot get other parameters in training. Put all of them "
+                "in at the start, and freeze some in on_train_begin"
+            )
+        attributes = self._present_attributes()
+        for name in {*attributes, *self._attributes}:
+            if not are_equal(attributes.get(name), self._attributes.get(name)):
+                raise Refusal(
+                    f"the optimizer's {name} has changed, but only its param_groups' settings "
+                    "reach the procs. Set it in create_optimizer"
+                )
+        return [
+            {k: v for k, v in group.items() if not (k in sent and are_equal(v, sent[k]))}
+            for group, sent in zip(_settings(self.optimizer.param_groups), self._sent, strict=True)
+        ]
+
+    def adopt(self, groups: Groups) -> None:
+        """An optimizer may change its own settings in a step."""
+        for own, group in zip(self.optimizer.param_groups, _settings(groups), strict=False):
+            own.update(group)
+        self._sent = copy.deepcopy(_settings(self.optimizer.param_groups))
+
+    def state_dict(self) -> dict[str, Any]:
+        with mock.patch.object(self.optimizer, "state", {}):
+            return Optimizer.state_dict(self.optimizer)
+
+    def _present_members(self) -> list[list[int]]:
+        return [[*map(id, group["params"])] for group in self.optimizer.param_groups]
+
+    def _present_attributes(self) -> dict[str, Any]:
+        """With the contents of containers, such as those of its hooks, but none deeper."""
+        return {
+            name: copy.copy(value) if isinstance(value, dict | list | set) else value
+            for name, value in vars(self.optimizer).items()
+            if name not in ("param_groups", "defaults", "step", "_opt_called")
+        }
+
+
+class _AbsentState:
+    def _refuse(self, *arguments: Any) -> NoReturn:
+        raise Refusal(
+            "the optimizer's state is on the procs: use it in the optimizer's own step, or write "
+            "it with trainer.parallel.save"
+        )
+
+    __getitem__ = __setitem__ = __delitem__ = __contains__ = __iter__ = __len__ = _refuse
+    clear = get = items = keys = pop = setdefault = update = values = _refuse
+
+
+def _settings(groups: Groups) -> Groups:
+    """Without what was computed here from parameters that have no values."""
+    return [
+        {k: v for k, v in group.items() if k not in _MEMBERS and not getattr(v, "is_meta", False)}
+        for group in groups
+    ]
+
+
+def settings_on(engine: Engine) -> Groups:
+    assert engine.optimizers
+    return _settings(engine.optimizers._all_groups())
+
+
+def edit_on(engine: Engine, edits: Groups) -> None:
+    assert engine.optimizers
+    for group, edit in zip(engine.optimizers._all_groups(), edits, strict=False):
+        group.update(edit)
+
+
+def record_construction(kind: Any, create: Callable[[], Any]) -> Maker:
+    """Calls `create`, which makes one optimizer of that class. The maker gives the class the same
+    arguments. Unlike `record_method`, it spares the procs the import of the Trainer."""
+    initialise, calls = kind.__init__, []
+
+    @functools.wraps(initialise)
+    def recording(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        calls.append(_pickled((args, kwargs), None))
+        initialise(optimizer, *args, **kwargs)
+
+    with mock.patch.object(kind, "__init__", recording):
+        create()
+    return functools.partial(_call_class, _pickled(kind, None), calls[0])
+
+
+def record_method(trainer: Any, create: Callable[[], Any]) -> Maker:
+    """Calls `create`, a method of the trainer. The maker calls it too, on a copy of the trainer
+    that has only the attributes that it has used."""
+    attributes, used, kind = vars(trainer) | {"create_optimizer": create}, set(), type(trainer)
+
+    def recording(each: Any, name: str) -> Any:
+        used.add(name)
+        return object.__getattribute__(each, name)
+
+    with mock.patch.object(kind, "__getattribute__", recording):
+        create()
+    needed = {name: attributes[name] for name in used & attributes.keys() | {"create_optimizer"}}
+    return functools.partial(_call_trainer, _pickled(kind, None), _pickled(needed, trainer))
+
+
+def _pickled(value: Any, trainer: Any) -> bytes:
+    def stand_in(each: Any) -> Any:
+        if isinstance(each, RemoteTensor):
+            return each._remote[1], tuple(each.shape), each.dtype
+        return () if each is trainer is not None else None
+
+    try:
+        return dumps(value, stand_in)
+    except (TypeError, AttributeError, RuntimeError) as error:
+        raise Refusal(
+            f"the procs make the optimizer too, so all that it is made from must pickle: {error}"
+        ) from error
+
+
+def _unpickled(pickled: bytes, parameters: Mapping[str, nn.Parameter], trainer: Any = None) -> Any:
+    def look_up(key: Any) -> Any:
+        if not key:
+            return trainer
+        name, shape, dtype = key
+        if name in parameters:
+            return parameters[name]
+        return torch.empty(shape, dtype=dtype, device="meta")  # a buffer
+
+    return loads(pickled, look_up)
+
+
+def _call_class(kind: bytes, arguments: bytes, parameters: Mapping[str, nn.Parameter]) -> Any:
+    args, kwargs = _unpickled(arguments, parameters)
+    return _unpickled(kind, parameters)(*args, **kwargs)
+
+
+def _call_trainer(kind: bytes, attributes: bytes, parameters: Mapping[str, nn.Parameter]) -> Any:
+    trainer = object.__new__(_unpickled(kind, parameters))
+    vars(trainer).update(_unpickled(attributes, parameters, trainer))
+    trainer.create_optimizer()
+    return trainer.optimizer
+
+
+class _Idle(Optimizer):
+    """Its parameters get gradients, which count in the norm, and no updates."""
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        pass
+
+
+def for_procs(make: Maker, idle: list[str]) -> Callable[[Any], list[Optimizer]]:
+    """The `optimizer` for `parallelize`. `idle` names what needs a gradient, but is in no group."""
+    return functools.partial(_make_all, make, idle)
+
+
+def _make_all(make: Maker, idle: list[str], parameters: Any) -> list[Optimizer]:
+    named = dict(parameters.items())
+    return [make(named), *([_Idle([named[name] for name in idle], {})] if idle else [])]

@@ -1,0 +1,197 @@
+"""Parameters and buffers in the controller, whose values are on the procs.
+
+Each fetches its value when something uses it. What is changed in that value goes back to the procs.
+"""
+
+import contextlib
+import copy
+import functools
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from monarch._base.errors import Refusal
+from monarch._training.resharding import box
+from monarch.parallel._model.blocks import places_of
+from monarch.parallel._model.wrapper_tensor import METADATA, name_of
+from monarch.parallel._rank.engine import Engine
+from monarch.parallel._rank.state.sharded import source_of
+
+#: Calls a function with each rank's engine, and gives the results.
+OnRanks = Callable[[Callable[[Engine], Any]], list[Any]]
+
+_WITHOUT_VALUES = METADATA | {"requires_grad_", "__set__"}
+_NO_GRADIENTS = (
+    "the gradient of {} is on the procs, where a callback cannot use it. Its norm is in the logs. "
+    "For more, register a hook on the parameter in model_init"
+)
+
+
+class RemoteTensor(Tensor):
+    """It is on the meta device, but names the CPU, where its value arrives."""
+
+    _remote: tuple["RemoteTensors", str]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = [] if name_of(func) in _WITHOUT_VALUES else pytree.tree_leaves((args, kwargs))
+        own = [each for each in leaves if isinstance(each, cls)]
+        if not own or own[0]._remote[0].is_meta:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs or {})
+        args, kwargs = pytree.tree_map_only(cls, cls._value, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        return next((each for each in own if each._value() is result), result)
+
+    def _value(self) -> Tensor:
+        tensors, name = self._remote
+        return tensors.value(name)
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device("meta" if self._remote[0].is_meta else "cpu")
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (value.shape, value.dtype) != (self.shape, self.dtype):
+            raise Refusal(
+                f"{self._remote[1]} cannot get another shape or type on the procs: do that in "
+                "model_init"
+            )
+        if value is not self:
+            self.detach().copy_(value.detach())
+
+    @property
+    def grad(self) -> Tensor | None:
+        tensors, name = self._remote
+        if tensors.have_gradients and self.requires_grad:
+            raise Refusal(_NO_GRADIENTS.format(name))
+        return None
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if self.grad is not value:
+            raise Refusal(_NO_GRADIENTS.format(self._remote[1]))
+
+    def register_hook(self, hook: Any) -> Any:
+        raise Refusal(f"the procs would not run a hook on {self._remote[1]}: add it in model_init")
+
+    register_post_accumulate_grad_hook = register_hook
+
+    def _copy(self) -> Tensor:
+        value = self.detach().clone()
+        return nn.Parameter(value, self.requires_grad) if isinstance(self, nn.Parameter) else value
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self._copy()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return copy.copy, (self._copy(),)
+
+
+class RemoteTensors:
+    """Takes the places of all of a blueprint's parameters and buffers."""
+
+    def __init__(self, model: nn.Module, on_ranks: OnRanks) -> None:
+        self._on_ranks = on_ranks
+        #: Whether one process would have gradients now, and whether the tensors fetch nothing.
+        self.have_gradients = self.is_meta = False
+        self._tensors: dict[str, Tensor] = {}
+        #: What has been fetched, with its checksum at the time.
+        self._values: dict[str, tuple[Tensor, int]] = {}
+        for kind in ("_parameters", "_buffers"):
+            for name, places in places_of(model, kind).items():
+                old = getattr(*places[0])
+                meta = torch.empty(old.shape, dtype=old.dtype, device="meta")
+                self._tensors[name] = new = Tensor._make_subclass(
+                    RemoteTensor, meta, old.requires_grad
+                )
+                vars(new).update(vars(old), _remote=(self, name), _is_param=kind == "_parameters")
+                vars(new).pop("_notes", None)
+                for module, key in places:
+                    getattr(module, kind)[key] = new
+
+    def value(self, name: str) -> Tensor:
+        if name not in self._values:
+            value = self._fetch(name)
+            self._values[name] = value, _checksum(value)
+        return self._values[name][0]
+
+    def edited(self) -> dict[str, Tensor]:
+        """A tensor's version would miss what is changed through `.data` or NumPy."""
+        values = self._values.items()
+        return {name: value for name, (value, before) in values if _checksum(value) != before}
+
+    def send(self) -> None:
+        if edited := self.edited():
+            self._on_ranks(functools.partial(_store, edited))
+            self._values |= {name: (value, _checksum(value)) for name, value in edited.items()}
+
+    def outdate(self) -> None:
+        """After the procs' values have changed. Views that the user holds follow them."""
+        storages = {
+            name: weakref.ref(value.untyped_storage()) for name, (value, _) in self._values.items()
+        }
+        self._values = {}
+        for name, reference in storages.items():
+            if (storage := reference()) is not None:
+                new = self._fetch(name)
+                if new.nbytes == storage.nbytes():
+                    value = new.new_empty(0).set_(storage).view(new.shape).copy_(new)
+                    self._values[name] = value, _checksum(value)
+
+    @contextlib.contextmanager
+    def without_values(self) -> Iterator[None]:
+        """For making an optimizer, which may allocate its state."""
+        versions = {name: each._version for name, each in self._tensors.items()}
+        self.is_meta = True
+        try:
+            yield
+        finally:
+            self.is_meta = False
+        for name, each in self._tensors.items():
+            if each._version != versions[name]:
+                raise Refusal(f"create_optimizer changes {name}: do that in model_init")
+
+    def _fetch(self, name: str) -> Tensor:
+        held = [each for each in self._on_ranks(functools.partial(_pieces, name)) if each]
+        with torch.inference_mode(False):
+            whole = torch.empty(held[0][0], dtype=self._tensors[name].dtype, device="cpu")
+            for offset, piece in (each for _, pieces in held for each in pieces):
+                box(whole, offset, piece.shape).copy_(piece)
+        return whole
+
+
+def _checksum(value: Tensor) -> int:
+    return zlib.crc32(value.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def _pieces(name: str, engine: Engine) -> Any:
+    """The whole's shape, and what this rank is the first to hold of it, by offset."""
+    tensor = (engine.stage.shards | engine.stage.buffers()).get(name)
+    if tensor is None:
+        return None
+    weight = engine.layout.anatomy.weights.get(name)
+    shape = weight.shape if weight else tuple(tensor.shape)
+    sharding = source_of(engine.layout, (name, "", shape, tensor.dtype))
+    pieces = sharding.pieces(engine.rank) if sharding.is_first_holder(engine.rank) else []
+    return shape, [(p.offset, box(tensor, p.local_offset, p.size).cpu()) for p in pieces]
+
+
+def _store(values: dict[str, Tensor], engine: Engine) -> None:
+    stage = engine.stage
+    for name in values.keys() & stage.shards.keys():
+        for piece in engine.layout.sharding(name).pieces(engine.rank):
+            source = box(values[name], piece.offset, piece.size)
+            box(stage.shards[name], piece.local_offset, piece.size).copy_(source)
+    for name in values.keys() & stage.buffers().keys():
+        stage.set_buffer(name, values[name].to(engine.device, copy=True))

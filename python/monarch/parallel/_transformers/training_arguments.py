@@ -1,0 +1,81 @@
+"""What Hugging Face's `TrainingArguments` and a subclass of its `Trainer` mean for a mesh."""
+
+import dataclasses
+from typing import Any
+
+from monarch._base.errors import Refusal
+from monarch.parallel._controller.trainer import Wish, _wish
+from monarch.parallel._plan import Plan
+from monarch.parallel._strategy import Strategy
+
+OWN_LOSS = "the procs compute the model's own loss"
+
+_OPTIMIZERS = "adamw_torch", "adamw_torch_fused", "adafactor", "adagrad", "rmsprop", "sgd"
+_REFUSED_ARGUMENTS = {
+    "deepspeed fsdp parallelism_config": "strategy says how the model is split",
+    "fp16 fp16_full_eval bf16_full_eval": "the only mixed precision is bf16",
+    "label_smoothing_factor": OWN_LOSS,
+    "auto_find_batch_size": "the plan chooses micro-batches that fit",
+    "predict_with_generate": "call trainer.parallel.generate",
+    "debug full_determinism neftune_noise_alpha tf32 torch_compile_mode use_liger_kernel": (
+        "it would not reach the procs. Set it up in model_init"
+    ),
+}
+_REFUSED_METHODS = {
+    "compute_loss training_step compute_loss_context_manager autocast_smart_context_manager": (
+        OWN_LOSS
+    ),
+    "_clip_grad_norm _get_grad_norm": "the procs have the gradients, and clip to max_grad_norm",
+    "_wrap_model call_model_init": "the procs run what model_init gives",
+}
+
+
+def strategy_for(args: Any, given: Wish) -> Wish:
+    wish = _wish(given)
+    wanted: dict[str, tuple[Any, str, Any]] = {
+        "bf16": (args.mixed_precision == "bf16", "precision", "bfloat16"),
+        "activation_checkpointing": (args.activation_checkpointing, "recompute", True),
+        "torch_compile": (args.torch_compile, "compile", True),
+    }
+    for name, (is_on, field, value) in wanted.items():
+        if is_on and isinstance(wish, Strategy):
+            if field == "recompute" and wish.recompute is False:
+                raise Refusal(f"{name} is on, but the strategy has recompute=False")
+            wish = dataclasses.replace(wish, **{field: value})
+        elif is_on and isinstance(wish, Plan) and getattr(wish.strategy, field) != value:
+            raise Refusal(f"{name} is on, but the plan was not made with {field}={value!r}")
+    return wish
+
+
+def refuse_overrides(trainer: Any, base: type) -> None:
+    """Of methods whose work the procs do: in another class than `base`, or on the object."""
+    owners = {each.__name__: each for each in type(trainer).__mro__ if each not in base.__mro__}
+    for owner_name, owner in (owners | {"trainer": trainer}).items():
+        for names, reason in _REFUSED_METHODS.items():
+            for name in vars(owner).keys() & names.split():
+                raise Refusal(f"{owner_name}.{name} would never train the model: {reason}")
+    for name in ("compute_loss_func", "label_smoother", "neftune_noise_alpha"):
+        if getattr(trainer, name, None):
+            raise Refusal(f"{name} cannot be used: {OWN_LOSS}")
+
+
+def refuse_arguments(args: Any) -> None:
+    for names, reason in _REFUSED_ARGUMENTS.items():
+        for name in names.split():
+            if getattr(args, name, None):
+                raise Refusal(f"{name} cannot be used: {reason}")
+    if args.mixed_precision not in ("no", "bf16"):
+        raise Refusal(f"ACCELERATE_MIXED_PRECISION must be no or bf16, not {args.mixed_precision}")
+    if args.optim not in _OPTIMIZERS:
+        raise Refusal(
+            f"optim must be one of {', '.join(_OPTIMIZERS)}. Give any other of torch's kind as "
+            "optimizer_cls_and_kwargs"
+        )
+    if args.torch_compile_backend not in (None, "inductor"):
+        raise Refusal("torch_compile_backend must be inductor: compile for any other in model_init")
+    if {*(args.activation_checkpointing_kwargs or ())} - {"use_reentrant"}:
+        raise Refusal("activation_checkpointing_kwargs cannot be used: whole blocks are recomputed")
+    if args.save_only_model and args.load_best_model_at_end:
+        raise Refusal("load_best_model_at_end needs whole checkpoints, and so no save_only_model")
+    if args.world_size > 1:
+        raise Refusal("this Trainer runs in one process, not under torchrun: procs are its ranks")

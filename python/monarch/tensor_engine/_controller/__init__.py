@@ -1,0 +1,1 @@
+"""Turns the controller's torch code into instructions for the workers."""

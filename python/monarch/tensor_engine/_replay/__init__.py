@@ -1,0 +1,1 @@
+"""Records a step in the controller, and replays it while its guards hold."""

@@ -1,0 +1,258 @@
+"""Lists the Python values that a step can reach, so that two lists show any change."""
+
+import contextvars
+import ctypes
+import dis
+import functools
+import gc
+import hashlib
+import io
+import logging
+import os
+import random
+import sys
+import threading
+import types
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator, MappingView
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from monarch.tensor_engine._controller.tensor import Tensor
+from monarch.tensor_engine._replay.origins import Origin, origin_of, origin_of_file
+from monarch.tensor_engine._replay.trace import Trace
+
+#: A step that reaches more objects, or more bytes in arrays and in lists of plain values, is not
+#: replayed. Checking them would take longer than running it.
+OBJECTS_MAX, BYTES_MAX = 100_000, 16 << 20
+_PLAIN = frozenset((bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device))
+_CONTAINERS = dict, list, tuple, deque, set, frozenset
+_OPAQUE = logging.Logger, threading.Thread, io.IOBase
+# What these modules of Python define describes code, and does not change.
+_DESCRIBING = frozenset(("typing", "types", "dataclasses", "inspect", "re"))
+_TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
+
+
+class PlainValues(tuple[Any, ...]):
+    """The items of a container, which are compared all at once."""
+
+
+class Reach:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self.is_too_large = False
+        self._bytes = 0
+        # Only these attributes of a module or a class are followed.
+        self._names = {"forward", "__call__", "__getitem__", "__getattr__"}
+
+    @functools.cached_property
+    def _names_that_ran(self) -> frozenset[str]:
+        """Only these attributes of torch's objects are followed, and those of `_names`."""
+        return frozenset().union(*(_names_in(code).attributes for code in self._trace.ran))
+
+    def state(self, roots: Iterable[Any]) -> list[Any]:
+        queue = [*roots, os.environ._data]  # type: ignore[attr-defined]
+        for code, variables in self._trace.beyond_the_platform():
+            queue += self._globals_of(code, variables)
+        while not self.is_too_large:
+            known = len(self._names)
+            found = self._walk(deque(queue))
+            if len(self._names) == known and not self.is_too_large:
+                return found
+        return [object()]
+
+    def _walk(self, queue: deque[Any]) -> list[Any]:
+        found: list[Any] = []
+        seen: dict[int, object] = {id(sys.modules): None}  # it keeps them, so that no id recurs
+        self._bytes = 0
+        while queue and not self.is_too_large:
+            value = queue.popleft()
+            if type(value) in _PLAIN or id(value) in seen:
+                found.append(value._ref.id if type(value) is Tensor else value)
+                continue
+            seen[id(value)] = value
+            if isinstance(value, Tensor):
+                place = value._ref.id, value.requires_grad, hash(value._ref.layout)
+                found.append(PlainValues(place))
+                if value._backward_hooks or value._post_accumulate_grad_hooks:
+                    queue += value._backward_hooks, value._post_accumulate_grad_hooks
+                queue += vars(value).values()
+                continue
+            found.append(value)
+            try:
+                self._open(value, found, queue)
+            except Exception:  # from an object that cannot be looked into
+                found.append(object())
+            self.is_too_large = len(seen) > OBJECTS_MAX or self._bytes > BYTES_MAX
+        return found
+
+    def _open(self, value: Any, found: list[Any], queue: deque[Any]) -> None:
+        kind: Any = type(value)
+        if base := _container_type(kind):
+            self._bytes += 8 * base.__len__(value)
+            if self._bytes > BYTES_MAX:
+                return
+            items = [*base.__iter__(value), *(dict.values(value) if base is dict else ())]
+            if _PLAIN.issuperset(map(type, items)):
+                found.append(PlainValues(items))
+            else:
+                found.append(len(items))
+                queue += items
+            queue += getattr(value, "__dict__", {}).values()
+        elif isinstance(value, nn.Module):
+            queue += kind, *_settings_of_module(value)
+        else:
+            found.append(self._contents(value))
+            queue += self._items(value)
+
+    def _items(self, value: Any) -> Iterable[Any]:
+        kind: Any = type(value)
+        if isinstance(value, Optimizer) and origin_of(kind) is Origin.PLATFORM:
+            hooks = value._optimizer_step_pre_hooks, value._optimizer_step_post_hooks
+            return value.param_groups, value.state, *hooks
+        if kind is types.FunctionType:
+            return self._variables(value)
+        if kind is types.MethodType:
+            return value.__self__, value.__func__
+        if kind in (types.BuiltinMethodType, types.MethodWrapperType):
+            return () if isinstance(value.__self__, types.ModuleType) else (value.__self__,)
+        if issubclass(kind, type | types.ModuleType):
+            return self._named_attributes(value)
+        if isinstance(value, functools.partial):
+            return value.func, *value.args, *value.keywords.values()
+        if isinstance(value, property | staticmethod | classmethod):
+            return (value.fget if isinstance(value, property) else value.__func__,)
+        if isinstance(value, weakref.ref | contextvars.ContextVar):
+            return (value() if isinstance(value, weakref.ref) else value.get(None),)
+        if isinstance(value, types.MappingProxyType | MappingView | types.CellType):
+            return gc.get_referents(value)
+        return () if isinstance(value, _OPAQUE) else self._attributes(value)
+
+    def _attributes(self, value: Any) -> list[Any]:
+        kind: Any = type(value)
+        home = str(kind.__module__)
+        if home in _DESCRIBING and kind is not types.SimpleNamespace:
+            return []
+        if home.startswith("monarch."):  # such as a replayed or remote function
+            return [getattr(value, "__dict__", {}).get("_function")]
+        own = dict(getattr(value, "__dict__", {}))
+        own.update((name, getattr(value, name, None)) for name in _slots_of(kind))
+        if home.startswith("torch."):  # most of their state, such as a dataset, plays no part
+            names = self._names, self._names_that_ran
+            return [item for name, item in own.items() if name in names[0] or name in names[1]]
+        compiled = gc.get_referents(value) if origin_of(kind) is Origin.LIBRARY else ()
+        return [kind, *own.values(), *compiled]
+
+    def _variables(self, function: types.FunctionType) -> list[Any]:
+        origin, code = origin_of_file(function.__code__.co_filename), function.__code__
+        if origin is Origin.PLATFORM or (origin is Origin.LIBRARY and code not in self._trace.ran):
+            return [vars(function).get("__wrapped__")]
+        cells = [c.cell_contents for c in function.__closure__ or () if c != types.CellType()]
+        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        own = code, *cells, *defaults, *vars(function).values()
+        return [*own, *self._globals_of(code, function.__globals__)]
+
+    def _globals_of(self, code: types.CodeType, variables: dict[str, Any]) -> list[Any]:
+        names = _names_in(code)
+        self._names |= names.attributes
+        return [*map(variables.get, names.variables), *map(sys.modules.get, names.imports)]
+
+    def _named_attributes(self, value: type | types.ModuleType) -> Iterator[Any]:
+        """And all the plain ones of the user's, whose names may be computed."""
+        origin, own = origin_of(value), vars(value)
+        if isinstance(value, type):
+            if origin is Origin.PLATFORM:
+                return
+            yield from value.__bases__
+        if origin is Origin.USER and own.get("__name__") != "__main__":
+            yield from (v for name, v in own.items() if name in self._names or type(v) in _PLAIN)
+        else:
+            yield from (own[name] for name in sorted(own.keys() & self._names))
+
+    def _contents(self, value: Any) -> object:
+        """What can change in it without any item or attribute changing."""
+        kind: Any = type(value)
+        if issubclass(kind, type | types.ModuleType | types.FunctionType):
+            return None
+        if isinstance(value, torch.Tensor):
+            return self._contents_of_tensor(value)
+        if isinstance(value, logging.Logger):
+            return value.getEffectiveLevel(), value.disabled, value.manager.disable
+        if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            return value.getstate()
+        if str(kind.__module__).startswith("numpy.random") and hasattr(value, "normal"):
+            return repr(getattr(value, "bit_generator", value).__getstate__())
+        if isinstance(value, torch.Generator):
+            return bytes(value.get_state().tolist())
+        if hasattr(kind, "__next__") and not hasattr(kind, "write"):
+            return object()  # nothing tells whether it has moved on
+        if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray):
+            return value.shape, self._digest(value.nbytes, value.tobytes)
+        try:
+            view = memoryview(value)
+        except (TypeError, ValueError):
+            return None
+        return self._digest(view.nbytes, view.tobytes)
+
+    def _contents_of_tensor(self, tensor: torch.Tensor) -> object:
+        """Its version would miss a change through `.data` or numpy."""
+
+        def elements() -> bytes:
+            with torch._C._DisableTorchDispatch():
+                dense = tensor.detach().to_dense().to("cpu").contiguous()
+                return ctypes.string_at(dense.data_ptr(), dense.nbytes)
+
+        if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_meta or tensor.is_nested:
+            return None if tensor.is_inference() else tensor._version
+        return tuple(tensor.shape), self._digest(tensor.numel() * tensor.element_size(), elements)
+
+    def _digest(self, size: int, read: Any) -> bytes:
+        self._bytes += size
+        return hashlib.sha1(read()).digest() if self._bytes <= BYTES_MAX else b""
+
+
+def _settings_of_module(module: nn.Module) -> list[Any]:
+    hooks = module._forward_hooks, module._forward_pre_hooks
+    backward_hooks = module._backward_hooks, module._backward_pre_hooks
+    held = module._parameters, module._buffers, module._modules, *hooks, *backward_hooks
+    attributes = (item for name, item in vars(module).items() if name not in _TORCHS_OWN)
+    return [*attributes, *(item for some in held for item in some.values())]
+
+
+@functools.lru_cache(1024)
+def _container_type(kind: type) -> Any:
+    """The built-in one that it derives from, whose methods run none of the user's code."""
+    return next((each for each in _CONTAINERS if issubclass(kind, each)), None)
+
+
+@functools.lru_cache(1024)
+def _slots_of(kind: type) -> list[str]:
+    members = (item for each in kind.__mro__ for item in vars(each).values())
+    is_builtin = kind.__module__ == "builtins"
+    return [
+        m.__name__ for m in members if isinstance(m, types.MemberDescriptorType) and not is_builtin
+    ]
+
+
+class _Names:
+    """Of some code, and of the functions that it defines."""
+
+    def __init__(self, code: types.CodeType) -> None:
+        inner = [_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+        steps = list(dis.get_instructions(code))
+        variables = {each.argval for each in steps if each.opname == "LOAD_GLOBAL"}
+        imports = {each.argval for each in steps if each.opname == "IMPORT_NAME"}
+        strings = (each for each in code.co_consts if isinstance(each, str))
+        self.variables: list[str] = sorted(variables.union(*(each.variables for each in inner)))
+        self.imports: list[str] = sorted(imports.union(*(each.imports for each in inner)))
+        #: All that could be the name of an attribute.
+        self.attributes: frozenset[str] = frozenset((*code.co_names, *strings)).union(
+            *(each.attributes for each in inner)
+        )
+
+
+_names_in = functools.lru_cache(4096)(_Names)

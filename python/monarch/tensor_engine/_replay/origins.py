@@ -1,0 +1,42 @@
+"""Tells whose a piece of code is."""
+
+import enum
+import functools
+import os
+import re
+import sys
+import types
+
+import torch
+
+from monarch._base.paths import PACKAGE_FOLDER
+
+_FOLDERS = [os.path.dirname(PACKAGE_FOLDER), os.path.dirname(torch.__file__)]
+_OURS_OR_TORCHS = tuple(f"{folder}/" for folder in _FOLDERS)
+_PYTHONS = f"{os.path.dirname(os.__file__)}/", "<frozen"
+_INSTALLED = re.compile("/(site|dist)-packages/")
+
+
+class Origin(enum.Enum):
+    PLATFORM = enum.auto()  # Python, torch and this package, whose state is known
+    LIBRARY = enum.auto()  # any other that is installed
+    USER = enum.auto()
+
+
+@functools.lru_cache(4096)
+def origin_of_file(file: str) -> Origin:
+    if file.startswith(_OURS_OR_TORCHS):
+        return Origin.PLATFORM
+    if _INSTALLED.search(file):
+        return Origin.LIBRARY
+    return Origin.PLATFORM if file.startswith(_PYTHONS) else Origin.USER
+
+
+@functools.lru_cache(4096)
+def origin_of(value: type | types.ModuleType) -> Origin:
+    name = str(value.__module__ if isinstance(value, type) else vars(value).get("__name__"))
+    package = name.partition(".")[0]
+    if package in sys.stdlib_module_names or package in ("torch", "monarch"):
+        return Origin.PLATFORM
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    return origin_of_file(file) if isinstance(file, str) else Origin.USER

@@ -1,0 +1,1 @@
+"""The actors that run a controller's instructions on each proc."""
