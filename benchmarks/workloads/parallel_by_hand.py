@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from monarch.actor import Actor, current_rank, endpoint
 from monarch.parallel import Plan
-from monarch.parallel._rank.malloc import be_thrifty
+from monarch.parallel._rank.malloc import set_low_memory_malloc
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -112,7 +112,7 @@ class Rank(Actor):
             backend, f"file://{store}", rank=point.rank, world_size=point.extent.nelements
         )
         if backend == "monarch":  # as a trainer does, whose cost this would otherwise hide
-            be_thrifty(False)
+            set_low_memory_malloc(False)
         torch.manual_seed(0)
         self._model, self._passes = setup(job.build())
         self._optimizer, self._batch = optimizer(self._model.parameters()), job.batch()

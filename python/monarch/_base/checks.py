@@ -3,17 +3,17 @@
 import operator
 from typing import Any
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 
 
-def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
+def check_int(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
-        raise Refusal(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+        raise UsageError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
     return operator.index(value)
 
 
-def positive(name: str, value: Any, least: float = 0.0) -> float:
+def check_positive(name: str, value: Any, least: float = 0.0) -> float:
     if not isinstance(value, int | float) or not (value > 0 and value >= least):
         bound = f"from {least}" if least else "above 0"
-        raise Refusal(f"{name} must be a number {bound}, not {value!r}")
+        raise UsageError(f"{name} must be a number {bound}, not {value!r}")
     return value

@@ -17,12 +17,12 @@ _PLAIN_FOLDERS_DEPTH_MAX = 2  # of those without an `__init__.py`, which mostly 
 
 
 @dataclass
-class Snapshot:
+class SourceSnapshot:
     sources: dict[str, bytes] = field(default_factory=dict)  # by path
     paths: dict[str, str] = field(default_factory=dict)  # by the name of the module
 
     @classmethod
-    def of(cls, import_path: Iterable[str]) -> "Snapshot":
+    def of(cls, import_path: Iterable[str]) -> "SourceSnapshot":
         snapshot, size = cls(), 0
         for name, path in _modules_under(import_path):
             if path not in snapshot.sources:
@@ -36,12 +36,14 @@ class Snapshot:
                 break
         return snapshot
 
-    def edited(self) -> "Snapshot":
+    def edited(self) -> "SourceSnapshot":
         """The files that have been changed or removed since, as they were."""
         sources = {
             path: old for path, old in self.sources.items() if pinned_sources.read(path) != old
         }
-        return Snapshot(sources, {name: at for name, at in self.paths.items() if at in sources})
+        return SourceSnapshot(
+            sources, {name: at for name, at in self.paths.items() if at in sources}
+        )
 
 
 def _modules_under(import_path: Iterable[str]) -> Iterator[tuple[str, str]]:

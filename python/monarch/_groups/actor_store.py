@@ -10,7 +10,7 @@ def _encoded(value: str | bytes) -> bytes:
     return value.encode() if isinstance(value, str) else value
 
 
-class BoardStore(Store):
+class ActorStore(Store):
     """`board(method, *arguments)` calls a `Board`. Waits end when the scope is closed."""
 
     host = "127.0.0.1"  # it favours no network

@@ -4,11 +4,11 @@ import asyncio
 from typing import Any
 
 
-class Closed(RuntimeError):
+class ScopeClosed(RuntimeError):
     """What was waited for will never come."""
 
 
-class Board:
+class ScopedStore:
     def __init__(self) -> None:
         self._scopes: dict[int, dict[str, Any]] = {}
         self._waiters: dict[int, dict[str, asyncio.Event]] = {}
@@ -52,5 +52,5 @@ class Board:
 
     def _values(self, scope: int) -> dict[str, Any]:
         if scope in self._closed:
-            raise Closed("a replica that was needed has gone")
+            raise ScopeClosed("a replica that was needed has gone")
         return self._scopes.setdefault(scope, {})

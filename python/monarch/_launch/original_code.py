@@ -11,7 +11,7 @@ import sys
 import time
 
 from monarch._base import pinned_sources
-from monarch._base.source_snapshot import Snapshot
+from monarch._base.source_snapshot import SourceSnapshot
 from monarch._launch.script import SOURCE_BYTES_MAX, first_folder
 from monarch._torchrun.options import LaunchError, Options, say
 
@@ -22,7 +22,7 @@ class OriginalCode:
     def __init__(self, options: Options, scratch: str) -> None:
         self._file = os.path.join(scratch, "original-code")
         self._can_be_restored = options.is_python and "PYTHON_EXEC" not in os.environ
-        self._snapshot, self._began = Snapshot(), time.time()
+        self._snapshot, self._began = SourceSnapshot(), time.time()
         if options.max_restarts or options.rendezvous.nodes_max > 1:  # node 0 counts the restarts
             self._read_files(options)
 
@@ -30,7 +30,7 @@ class OriginalCode:
         named = [] if options.is_module else [options.program]
         if self._can_be_restored:
             folder = first_folder(options.is_module, options.program)
-            self._snapshot = Snapshot.of([folder, *sys.path[1:]])
+            self._snapshot = SourceSnapshot.of([folder, *sys.path[1:]])
         else:  # only its command says what it runs
             named += [word for word in options.arguments if word.endswith(".py")]
         for path in filter(os.path.isfile, map(os.path.abspath, named)):

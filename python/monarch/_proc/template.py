@@ -16,7 +16,7 @@ from monarch._base import pinned_sources
 from monarch._runtime.code import workspace
 
 if TYPE_CHECKING:
-    from monarch._base.source_snapshot import Snapshot
+    from monarch._base.source_snapshot import SourceSnapshot
 
 # What a library loads only when it is first used, and every proc would otherwise load again.
 _LAZY_PARTS = {"torch": ["torch._dynamo", "torch.distributed.fsdp"]}
@@ -66,7 +66,7 @@ class _UnknownCode(BaseException):
     pass
 
 
-def fingerprints(snapshot: "Snapshot") -> str:
+def fingerprints(snapshot: "SourceSnapshot") -> str:
     return " ".join(_fingerprint(name, snapshot.sources[at]) for name, at in snapshot.paths.items())
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._training.change_detection import outline
 from monarch._training.rng import seed_all
 from monarch._training.tensor_tree import fingerprint
@@ -102,8 +102,8 @@ class LoaderSubclass:
         """A change to these would come too late, as the batches have been loaded."""
         return outline(self._loader.dataset), outline(self._loader.collate_fn)
 
-    def _refusal(self, problem: str) -> Refusal:
-        return Refusal(
+    def _refusal(self, problem: str) -> UsageError:
+        return UsageError(
             f"the __iter__ of {type(self._loader).__name__} {problem}, but each rank loads only "
             "its own samples, which are picked for each step. Let it yield one batch for each of "
             "super().__iter__(), from that batch alone, or move its work to the data set"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._native import Batching, mix_seed, shuffled
 from monarch._training.change_detection import outline
 from monarch._training.loader_subclass import LoaderSubclass
@@ -54,7 +54,7 @@ class Sampling:
         batch_size = batch_size or loader.batch_size or 1
         dropped = size % batch_size if loader.drop_last else 0
         if dropped == size:
-            raise Refusal(
+            raise UsageError(
                 f"with drop_last=True, {size} samples give no batch of {batch_size}: use a smaller "
                 "batch, or drop_last=False"
             )
@@ -97,13 +97,13 @@ def loader_of(source: Any) -> data.DataLoader[Any]:
     # Not `isinstance`, which a wrapper such as Accelerate's answers for what it wraps.
     is_loader = issubclass(type(source), data.DataLoader)
     if not is_loader and hasattr(source, "dataset") and not _has_random_access(source):
-        raise Refusal(
+        raise UsageError(
             f"data is a {type(source).__name__}, which wraps a DataLoader in a way that cannot "
             "be followed. Give the DataLoader itself, and prepare each batch in its collate_fn"
         )
     loader: data.DataLoader[Any] = source if is_loader else data.DataLoader(source)
     if isinstance(loader.dataset, data.IterableDataset) or not _has_random_access(loader.dataset):
-        raise Refusal(
+        raise UsageError(
             "data needs a length and random access, so that any replica can take a sample: give "
             "a data set with __len__ and __getitem__, or a DataLoader of one"
         )
@@ -116,12 +116,12 @@ def loader_of(source: Any) -> data.DataLoader[Any]:
         or loader.batch_size is None
         or getattr(batches, "sampler", None) is not sampler
     ):
-        raise Refusal(
+        raise UsageError(
             "the samples are picked for each step, so the DataLoader cannot have its own sampler "
             "or batch_sampler. Give it a batch_size and shuffle, and pick samples with a Subset"
         )
     if len(loader) != len(batches):
-        raise Refusal(
+        raise UsageError(
             f"{type(loader).__name__} has {len(loader)} batches where its samples make "
             f"{len(batches)}, but the samples are picked for each step. Pick them with a Subset"
         )

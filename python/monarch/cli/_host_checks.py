@@ -29,7 +29,7 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-class Examiner(Actor):
+class HostChecks(Actor):
     @endpoint
     def examine(self) -> tuple[dict[str, str], list[Finding]]:
         return versions(), [*_torch(), *_name(), *_limits(), *_gpus(), *_rdma()]

@@ -2,12 +2,12 @@
 
 from monarch._runtime.network import key as _key
 from monarch.actor._workers import attach_with_key
-from monarch.cli._host_targets import Patient, at
+from monarch.cli._host_targets import HostTarget, at
 from monarch.job.kubernetes import KubernetesJob, _job, _pods
 from monarch.job.kubernetes._search import Search
 
 
-def of_job(job: KubernetesJob) -> list[Patient]:
+def of_job(job: KubernetesJob) -> list[HostTarget]:
     found = []
     with job._api() as api:
         for name, mesh in job._meshes.items():
@@ -21,9 +21,9 @@ def of_job(job: KubernetesJob) -> list[Patient]:
                         ready[label] = _pods.worker_of(pod, mesh.port)
                     else:
                         why = search._why_late(pod) if pod else search._why_absent(rank)
-                        found.append(Patient(label, why))
+                        found.append(HostTarget(label, why))
                 except RuntimeError as error:
-                    found.append(Patient(label, str(error)))
+                    found.append(HostTarget(label, str(error)))
             key = job._key() if mesh.template else _key.load(None)
             _job._ties.setdefault(job.apply_id, _job._Ties()).workers[name] = [*ready.values()]
             relay = ready and job._relay({name: [each.address for each in ready.values()]})

@@ -13,7 +13,7 @@ from monarch.cli._errors import one_line, reported
 
 if TYPE_CHECKING:
     from monarch.cli._host_checks import Finding
-    from monarch.cli._host_targets import Patient
+    from monarch.cli._host_targets import HostTarget
 
 _TOPICS = "network", "versions", "limits", "GPUs", "RDMA"
 _COLOURS = {"ok": "green", "warning": "yellow", "FAULT": "red"}
@@ -59,8 +59,8 @@ def doctor(workers: tuple[str, ...], timeout: float) -> None:
     sys.exit(int(any(finding.level == "FAULT" for finding in names)))
 
 
-def _examine(patients: "list[Patient]", timeout_s: float) -> "Iterator[tuple[str, Finding]]":
-    from monarch.cli._host_checks import TOOL_TIMEOUT_S, Examiner, Finding
+def _examine(patients: "list[HostTarget]", timeout_s: float) -> "Iterator[tuple[str, Finding]]":
+    from monarch.cli._host_checks import TOOL_TIMEOUT_S, Finding, HostChecks
 
     visits = []
     for patient in patients:
@@ -68,7 +68,7 @@ def _examine(patients: "list[Patient]", timeout_s: float) -> "Iterator[tuple[str
             fix = "`monarch kill`, and start the job anew; a running script replaces a lost host"
             yield patient.name, Finding("network", "FAULT", patient.host, fix)
         else:
-            examiner = patient.host.spawn_procs(name="doctor").spawn("examiner", Examiner)
+            examiner = patient.host.spawn_procs(name="doctor").spawn("examiner", HostChecks)
             visits.append(
                 (patient, patient.host.initialized, examiner, examiner.examine.call_one())
             )

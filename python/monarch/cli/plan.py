@@ -33,7 +33,7 @@ def plan(
         raise click.UsageError("a saved plan is shown as it is: give a script to plan again")
     try:
         from monarch import parallel
-        from monarch._base.errors import Refusal
+        from monarch._base.errors import UsageError
     except ModuleNotFoundError as error:
         raise click.ClickException(f"{error}: install monarch-cpp[torch]") from None
     try:
@@ -44,7 +44,7 @@ def plan(
         click.echo(made)
         if output:
             made.save(output)
-    except (Refusal, OSError) as error:
+    except (UsageError, OSError) as error:
         raise click.ClickException(str(error)) from None
 
 

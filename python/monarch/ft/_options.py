@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
-from monarch._base.checks import positive, whole
-from monarch._base.errors import Refusal
+from monarch._base.checks import check_int, check_positive
+from monarch._base.errors import UsageError
 from monarch.actor import HostMesh
 
 REPLICAS_MAX = 4096
@@ -23,10 +23,10 @@ class DiLoCo:
     momentum: float = 0.9
 
     def __post_init__(self) -> None:
-        whole("every", self.every)
-        positive("lr", self.lr)
+        check_int("every", self.every)
+        check_positive("lr", self.lr)
         if not 0 <= self.momentum < 1:
-            raise Refusal(f"momentum must be from 0 to below 1, not {self.momentum!r}")
+            raise UsageError(f"momentum must be from 0 to below 1, not {self.momentum!r}")
 
 
 class LocalSGD(DiLoCo):
@@ -60,40 +60,42 @@ class Options:
     seed: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
-        whole("replicas", self.replicas, most=REPLICAS_MAX)
-        whole("max_restarts", self.max_restarts, 0, 2**31)
-        whole("keep", self.keep)
-        positive("progress_timeout", self.progress_timeout, 0.1)
+        check_int("replicas", self.replicas, most=REPLICAS_MAX)
+        check_int("max_restarts", self.max_restarts, 0, 2**31)
+        check_int("keep", self.keep)
+        check_positive("progress_timeout", self.progress_timeout, 0.1)
         if self.startup_timeout is None:
             self.startup_timeout = 10 * self.progress_timeout
-        positive("startup_timeout", self.startup_timeout, self.progress_timeout)
+        check_positive("startup_timeout", self.startup_timeout, self.progress_timeout)
         if self.non_finite not in ("raise", "skip"):
-            raise Refusal(f'non_finite must be "raise" or "skip", not {self.non_finite!r}')
+            raise UsageError(f'non_finite must be "raise" or "skip", not {self.non_finite!r}')
         if self.device not in ("auto", "cpu"):
-            raise Refusal(f'device must be "auto" or "cpu", not {self.device!r}')
+            raise UsageError(f'device must be "auto" or "cpu", not {self.device!r}')
         if isinstance(self.preload, str):
-            raise Refusal(f"preload takes a list of modules, such as [{self.preload!r}]")
+            raise UsageError(f"preload takes a list of modules, such as [{self.preload!r}]")
         if self.checkpoint_dir is not None and not os.fspath(self.checkpoint_dir):
-            raise Refusal("checkpoint_dir is empty: give a folder, or None")
+            raise UsageError("checkpoint_dir is empty: give a folder, or None")
         if self.checkpoint_every is not None:
-            whole("checkpoint_every", self.checkpoint_every)
+            check_int("checkpoint_every", self.checkpoint_every)
             if self.checkpoint_dir is None:
-                raise Refusal("checkpoint_every needs a checkpoint_dir")
+                raise UsageError("checkpoint_every needs a checkpoint_dir")
         self._check_hosts()
 
     def _check_hosts(self) -> None:
         if not isinstance(self.hosts, HostMesh | None):
-            raise Refusal(f"hosts must be a HostMesh, not {self.hosts!r}")
+            raise UsageError(f"hosts must be a HostMesh, not {self.hosts!r}")
         if not isinstance(self.per_host, Mapping | None):
-            raise Refusal(f'per_host maps labels to sizes, like {{"gpus": 8}}: {self.per_host!r}')
+            raise UsageError(
+                f'per_host maps labels to sizes, like {{"gpus": 8}}: {self.per_host!r}'
+            )
         for label, size in (self.per_host or {}).items():
-            whole(f"per_host[{label!r}]", size)
-        whole("the number of procs on a host", self.procs_per_host, most=1024)
+            check_int(f"per_host[{label!r}]", size)
+        check_int("the number of procs on a host", self.procs_per_host, most=1024)
         count = 1 if self.hosts is None else len(self.hosts)
         if not isinstance(self.spares, HostMesh):
-            count -= whole("spares, as a part of hosts,", self.spares, 0, count - 1)
-        if whole("hosts_per_replica", self.hosts_per_replica) > count:
-            raise Refusal(
+            count -= check_int("spares, as a part of hosts,", self.spares, 0, count - 1)
+        if check_int("hosts_per_replica", self.hosts_per_replica) > count:
+            raise UsageError(
                 f"hosts_per_replica is {self.hosts_per_replica}, of {count} that are not spares"
             )
 

@@ -7,12 +7,12 @@ from monarch.ft._options import Options
 
 
 @dataclass
-class Birth:
+class RankConfig:
     """For the procs of one replica on one host."""
 
     options: Options
     supervisor: Any
-    scribe: Any
+    monitor: Any
     replica_id: int
     index: int
     pulse_interval: float

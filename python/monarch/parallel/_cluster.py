@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from monarch._base.checks import positive, whole
-from monarch._base.errors import Refusal
+from monarch._base.checks import check_int, check_positive
+from monarch._base.errors import UsageError
 from monarch._native import in_units
 
 DEVICES_MAX = 1 << 17
@@ -31,8 +31,8 @@ class Device:
 
     def __post_init__(self) -> None:
         for name in ("memory", "flops", "bandwidth", "overhead", "float32_share"):
-            positive(name, getattr(self, name))
-        whole("host", self.host, 0, 2**31)
+            check_positive(name, getattr(self, name))
+        check_int("host", self.host, 0, 2**31)
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class Link:
     latency: float = 1e-5
 
     def __post_init__(self) -> None:
-        positive("bandwidth", self.bandwidth)
-        positive("latency", self.latency)
+        check_positive("bandwidth", self.bandwidth)
+        check_positive("latency", self.latency)
 
 
 # NVIDIA's data sheets for the SXM parts, in DGX hosts: memory, dense FLOP/s in bfloat16 and in
@@ -71,15 +71,17 @@ class Cluster:
     jitter: float = 0
 
     def __post_init__(self) -> None:
-        whole("the number of devices", len(self.devices), most=DEVICES_MAX)
+        check_int("the number of devices", len(self.devices), most=DEVICES_MAX)
         links = self.inner, self.outer, *self.links.values()
         for kind, given in ((Device, self.devices), (Link, links)):
             if strangers := [each for each in given if not isinstance(each, kind)]:
-                raise Refusal(f"a Cluster needs a {kind.__name__} in the place of {strangers[0]!r}")
+                raise UsageError(
+                    f"a Cluster needs a {kind.__name__} in the place of {strangers[0]!r}"
+                )
         if absent := {h for pair in self.links for h in pair} - {
             each.host for each in self.devices
         }:
-            raise Refusal(f"links names host {min(absent)}, which has no device")
+            raise UsageError(f"links names host {min(absent)}, which has no device")
 
     @classmethod
     def of(cls, description: str) -> "Cluster":
@@ -89,12 +91,12 @@ class Cluster:
         for term in description.split("+"):
             match = re.fullmatch(r"(?:([1-9]\d*)X)?([1-9]\d*)X(\w+)", "".join(term.upper().split()))
             if not match or match[3] not in _DATA_SHEETS:
-                raise Refusal(
+                raise UsageError(
                     f"{term.strip()!r} is not hosts x GPUs x kind, as in 128x8xH100. The kinds are "
                     f"{', '.join(_DATA_SHEETS)}"
                 )
             hosts, each = int(match[1] or 1), int(match[2])
-            whole("the number of devices", len(devices) + hosts * each, most=DEVICES_MAX)
+            check_int("the number of devices", len(devices) + hosts * each, most=DEVICES_MAX)
             memory, half, single, bandwidth, nvlink, adapter = _DATA_SHEETS[match[3]]
             speeds = half * _REACHED, bandwidth * _REACHED
             first = devices[-1].host + 1 if devices else 0
@@ -135,9 +137,9 @@ class Cluster:
 def bytes_in(name: str, size: object) -> float:
     """A number of bytes, or one with a unit, like "24GiB" or "1.5 GB"."""
     if not isinstance(size, str):
-        return positive(name, size, 1024)
+        return check_positive(name, size, 1024)
     match = re.fullmatch(r"(\d+\.?\d*) *(?:([KMGT])(I?))?B", size.strip().upper())
     if not match:
-        raise Refusal(f'{name} must be bytes, or a size like "24GiB" or "1.5 GB", not {size!r}')
+        raise UsageError(f'{name} must be bytes, or a size like "24GiB" or "1.5 GB", not {size!r}')
     unit = (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ")
-    return positive(name, float(match[1]) * unit, 1024)
+    return check_positive(name, float(match[1]) * unit, 1024)

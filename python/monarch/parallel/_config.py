@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from monarch._base.checks import positive, whole
-from monarch._base.errors import Refusal
+from monarch._base.checks import check_int, check_positive
+from monarch._base.errors import UsageError
 from monarch._runtime.serialization import pickling
 from monarch._training.sampling import loader_of
 from monarch.parallel._batch.batch import Batch, unpacked
@@ -19,7 +19,7 @@ from monarch.parallel._cluster import bytes_in
 
 
 @dataclass
-class Recipe:
+class TrainerConfig:
     build: Callable[[], Any]
     sample: Batch
     optimizer: Callable[..., Any] | None
@@ -46,9 +46,9 @@ class Recipe:
         seed: int | None = None,
         memory_per_proc: int | str | None = None,
         data: Any = None,
-    ) -> "Recipe":
+    ) -> "TrainerConfig":
         if isinstance(build_model, nn.Module) or not callable(build_model):
-            raise Refusal(
+            raise UsageError(
                 f"build_model must be a function that makes the model, not a "
                 f"{type(build_model).__name__}: that way no process needs to hold all of it"
             )
@@ -61,20 +61,22 @@ class Recipe:
             if given is not None and (
                 not callable(given) or (name == "loss" and isinstance(given, type))
             ):
-                raise Refusal(f"{name} must be a function, such as {example}")
+                raise UsageError(f"{name} must be a function, such as {example}")
         if optimizer is None and (scheduler or clip):
-            raise Refusal("a scheduler, or clip, needs an optimizer")
+            raise UsageError("a scheduler, or clip, needs an optimizer")
         first_loaded = None
         if data is not None:
             if not hasattr(data, "batch_size"):
-                raise Refusal("data must be a DataLoader, whose batch_size is that of a whole step")
+                raise UsageError(
+                    "data must be a DataLoader, whose batch_size is that of a whole step"
+                )
             data = loader_of(data)
-            whole("the length of data", len(data.dataset))
+            check_int("the length of data", len(data.dataset))
             # With a sample, an error of the data set is left to the step that meets it.
             with contextlib.suppress(*[Exception] if sample is not None else []):
                 first_loaded = sample_of(data)
         if sample is None and data is None:
-            raise Refusal(
+            raise UsageError(
                 "parallelize needs sample=(x, y), the largest batch that it will be given"
             )
         sample = first_loaded if sample is None else batch_in(sample)
@@ -85,8 +87,8 @@ class Recipe:
             optimizer,
             scheduler,
             loss,
-            None if clip is None else positive("clip", clip),
-            0 if seed is None else whole("seed", seed, 0, 2**64 - 1),
+            None if clip is None else check_positive("clip", clip),
+            0 if seed is None else check_int("seed", seed, 0, 2**64 - 1),
             None if memory_per_proc is None else bytes_in("memory_per_proc", memory_per_proc),
             data,
             first_loaded or sample,

@@ -7,8 +7,8 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
-from monarch._base.checks import positive, whole
-from monarch._base.errors import Refusal
+from monarch._base.checks import check_int, check_positive
+from monarch._base.errors import UsageError
 from monarch._training.checkpoint.directory import local_path
 from monarch.parallel._strategy import DIMENSIONS, Strategy
 
@@ -89,9 +89,9 @@ class Plan:
                 raise ValueError(f"it has the format {version!r}, and this release reads {FORMAT}")
             return _checked(_from_fields(fields))
         except KeyError as error:
-            raise Refusal(f"{path} is not a plan: it lacks {error}") from None
+            raise UsageError(f"{path} is not a plan: it lacks {error}") from None
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
-            raise Refusal(f"{path} is not a plan: {error}") from None
+            raise UsageError(f"{path} is not a plan: {error}") from None
 
     def __repr__(self) -> str:
         return f"<Plan for {self.strategy}>"
@@ -118,9 +118,9 @@ def _from_fields(fields: dict[str, Any]) -> Plan:
 def _checked(plan: Plan) -> Plan:
     """It may have been edited by hand."""
     data, shard, _, pipeline, _ = (
-        whole(name, getattr(plan.strategy, name)) for name in (*DIMENSIONS, "micro_batches")
+        check_int(name, getattr(plan.strategy, name)) for name in (*DIMENSIONS, "micro_batches")
     )
-    if len(plan.rows) != data * shard or not sum(whole("rows", n, 0, 2**24) for n in plan.rows):
+    if len(plan.rows) != data * shard or not sum(check_int("rows", n, 0, 2**24) for n in plan.rows):
         raise ValueError(f"rows needs a number for each of {data * shard} data ranks, not all 0")
     if len(plan.stages) != pipeline or not all(stage.blocks for stage in plan.stages):
         raise ValueError(f"pipeline={pipeline} needs so many stages, each with a block")
@@ -129,7 +129,7 @@ def _checked(plan: Plan) -> Plan:
             raise ValueError(f"a block has a name, and true or false twice, unlike {block}")
     for name, owner in plan.tables.items():
         if owner is not None:
-            whole(f"the shard rank of {name}", owner, 0, shard - 1)
-    positive("capacity", plan.capacity)
+            check_int(f"the shard rank of {name}", owner, 0, shard - 1)
+    check_positive("capacity", plan.capacity)
     str(plan)  # which does arithmetic on all the figures
     return plan

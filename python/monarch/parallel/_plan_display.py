@@ -69,11 +69,11 @@ def _procs(plan: Plan) -> str:
         shown = [describe(items[0]), "...", describe(items[-1])]
         return " ".join(shown if len(items) > 3 else map(describe, items))
 
-    def team(first: int) -> str:
+    def tp_group(first: int) -> str:
         return f"({first}-{first + tensor - 1})" if tensor > 1 else str(first)
 
     def copy(first: int) -> str:
-        return f"[{few(range(first, first + shard * tensor, tensor), team)}]"
+        return f"[{few(range(first, first + shard * tensor, tensor), tp_group)}]"
 
     lines = [
         f"stage {stage:<3} {few(range(stage * width, (stage + 1) * width, shard * tensor), copy)}"

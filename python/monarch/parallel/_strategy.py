@@ -3,8 +3,8 @@
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal
 
-from monarch._base.checks import whole
-from monarch._base.errors import Refusal
+from monarch._base.checks import check_int
+from monarch._base.errors import UsageError
 
 DIMENSIONS = "data", "shard", "tensor", "pipeline"
 
@@ -27,12 +27,12 @@ class Strategy:
     def __post_init__(self) -> None:
         for name in (*DIMENSIONS, "micro_batches"):
             if getattr(self, name) is not None:
-                whole(name, getattr(self, name), most=2**20)
+                check_int(name, getattr(self, name), most=2**20)
         for name in ("recompute", "reshard", "compile"):
             if not isinstance(value := getattr(self, name), bool | None):
-                raise Refusal(f"{name} must be True or False, not {value!r}")
+                raise UsageError(f"{name} must be True or False, not {value!r}")
         if self.precision not in (None, "bfloat16"):
-            raise Refusal(f'precision must be "bfloat16" or None, not {self.precision!r}')
+            raise UsageError(f'precision must be "bfloat16" or None, not {self.precision!r}')
 
     @classmethod
     def auto(cls, **fixed: Any) -> "Strategy":

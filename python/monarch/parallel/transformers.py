@@ -21,14 +21,14 @@ from torch import Tensor, nn
 from transformers.trainer_optimizer import is_optimizer_factory
 from transformers.trainer_utils import number_of_arguments
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._runtime.serialization import pickling
 from monarch.actor import HostMesh, ProcMesh
-from monarch.parallel._batch.batch import Batch, Nest
+from monarch.parallel._batch.batch import Batch, TensorTree
+from monarch.parallel._controller.trainer import StrategyLike, parallelize
 from monarch.parallel._controller.trainer import Trainer as Parallel
-from monarch.parallel._controller.trainer import Wish, parallelize
-from monarch.parallel._deferred_init.deferred_model import Blueprint, keeping_generators
-from monarch.parallel._rank.engine import Engine
+from monarch.parallel._deferred_init.deferred_model import DeferredModel, keeping_generators
+from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._transformers import remote_optimizer as optimizers
 from monarch.parallel._transformers.remote_model import RETIRED, RemoteModel
 from monarch.parallel._transformers.remote_step import Step
@@ -54,19 +54,21 @@ class Trainer(transformers.Trainer):
         *,
         procs: ProcMesh | HostMesh,
         model_init: Callable[..., nn.Module] | None = None,
-        strategy: Wish = "auto",
+        strategy: StrategyLike = "auto",
         args: transformers.TrainingArguments | None = None,
         options: Mapping[str, Any] | None = None,
         **stock: Any,
     ) -> None:
         args = args or transformers.TrainingArguments("tmp_trainer")
         if stock.get("model") is not None or model_init is None:
-            raise Refusal("give model_init in the place of model, so that no process holds it all")
+            raise UsageError(
+                "give model_init in the place of model, so that no process holds it all"
+            )
         self.args, self.compute_loss_func = args, stock.get("compute_loss_func")
-        self._procs, self._wish, self._options = procs, strategy, dict(options or {})
+        self._procs, self._requested, self._options = procs, strategy, dict(options or {})
         self._refuse_settings()
         if taken := self._options.keys() & _OWN_OPTIONS:
-            raise Refusal(f"options cannot have {min(taken)}, which is up to the Trainer")
+            raise UsageError(f"options cannot have {min(taken)}, which is up to the Trainer")
         self._running: Parallel | None = None
         self._remote: RemoteModel = None  # type: ignore[assignment]
         #: From `train` on: the optimizer, what makes the procs', and a checkpoint for them to load.
@@ -92,12 +94,12 @@ class Trainer(transformers.Trainer):
             self._running.close()
 
     def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
-        raise Refusal("hyperparameter_search cannot be used: make a Trainer for each trial")
+        raise UsageError("hyperparameter_search cannot be used: make a Trainer for each trial")
 
     def _refuse_settings(self) -> None:
         refuse_overrides(self, Trainer)
         refuse_arguments(self.args)
-        strategy_for(self.args, self._wish)
+        strategy_for(self.args, self._requested)
 
     # The model
 
@@ -108,19 +110,19 @@ class Trainer(transformers.Trainer):
         build = functools.partial(init, *[trial] * number_of_arguments(init))  # type: ignore[no-untyped-call]
         pickled, self._seed = pickling.dumps(build), self.args.seed
         with keeping_generators():
-            model: Any = Blueprint(build, self._seed).model
-            other = self._remote.model if self._remote else Blueprint(build, self._seed).model
+            model: Any = DeferredModel(build, self._seed).model
+            other = self._remote.model if self._remote else DeferredModel(build, self._seed).model
         if {*model.modules()} & {*other.modules()} and {*model.parameters()} & {
             *other.parameters()
         }:
-            raise Refusal("model_init must make a new model each time, with its own parameters")
+            raise UsageError("model_init must make a new model each time, with its own parameters")
         if not hasattr(model, "save_pretrained"):
-            raise Refusal(
+            raise UsageError(
                 f"model_init must give a Hugging Face or PEFT model, not a {type(model).__name__}. "
                 "For any other, use parallelize"
             )
         if any(getattr(each, "gradient_checkpointing", False) for each in model.modules()):
-            raise Refusal("turn on activation_checkpointing in args, and not in model_init")
+            raise UsageError("turn on activation_checkpointing in args, and not in model_init")
         if self.args.activation_checkpointing:  # the plan does that
             model.activation_checkpointing_enable = _do_nothing
         model.save_pretrained = _Saving(model, self._save_pretrained)
@@ -139,14 +141,14 @@ class Trainer(transformers.Trainer):
         edits = self._remote.edits() | ({} if self._optimizer else self._remote.history)
         for name, subject in edits.items():
             if not (name in self._own_edits or _is_mode(name) or new.has(subject)):
-                raise Refusal(
+                raise UsageError(
                     f"{name} has been changed, but train() makes a new model with model_init, as "
                     "the stock one does. Change it there, or in a callback's on_train_begin"
                 )
 
     def _require_own_model(self) -> None:
         if self.model is not self._remote.model:
-            raise Refusal(
+            raise UsageError(
                 "trainer.model has been replaced, but the procs run what model_init gives"
             )
 
@@ -155,7 +157,7 @@ class Trainer(transformers.Trainer):
         if not self._batches:
             self._remote.send()
         elif edits := [name for name in self._remote.edits() if not _is_mode(name)]:
-            raise Refusal(
+            raise UsageError(
                 f"{min(edits)} has changed in the middle of an update, whose batches the procs "
                 "take together. Change it in on_step_begin or on_step_end"
             )
@@ -181,7 +183,7 @@ class Trainer(transformers.Trainer):
         self._refuse_settings()
         options = {"device": "cpu" if self.args.use_cpu else "auto", **self._options}
         options["sample"] = dict(options.get("sample") or sample or self._first_batch())
-        options |= {"strategy": strategy_for(self.args, self._wish), "seed": self._seed}
+        options |= {"strategy": strategy_for(self.args, self._requested), "seed": self._seed}
         start = functools.partial(parallelize, self._remote.builder(), self._procs, **options)
         if not (self._optimizer and self._make_optimizer):
             return start()
@@ -200,7 +202,7 @@ class Trainer(transformers.Trainer):
         self._first_clip = clip = self._clip()
         try:
             return for_training(self._idle)
-        except Refusal:
+        except UsageError:
             if not (self._idle and self._checkpoint):
                 raise
             return for_training([])  # the checkpoint is of a run that had no gradients for those
@@ -214,7 +216,7 @@ class Trainer(transformers.Trainer):
             try:
                 data = copy.deepcopy(data)
             except TypeError as error:
-                raise Refusal(
+                raise UsageError(
                     f"the procs start with a batch, but the data cannot be copied ({error}). "
                     'Give options={"sample": batch}'
                 ) from None
@@ -225,7 +227,7 @@ class Trainer(transformers.Trainer):
             loader.end()  # or an evaluation would take it for its own
         return self._prepare_inputs(batch)
 
-    def _on_ranks(self, function: Callable[[Engine], Any]) -> list[Any]:
+    def _on_ranks(self, function: Callable[[TrainingEngine], Any]) -> list[Any]:
         return self._started()._command("apply", function, finish=list).get()  # type: ignore[no-any-return]
 
     # Training
@@ -304,7 +306,7 @@ class Trainer(transformers.Trainer):
         self._send_edits()
         step = Step(self._batches, self._clip(), self._remote.frozen(), self._optimizer.edits())
         if self._options.get("replicas") and (step.frozen or step.clip != self._first_clip):
-            raise Refusal(
+            raise UsageError(
                 "with replicas, frozen weights and max_grad_norm cannot change in training"
             )
         self._batches = []
@@ -342,7 +344,7 @@ class Trainer(transformers.Trainer):
 
     def _forward(self, num_items_in_batch: Any = None, **inputs: Any) -> Any:
         call = self._for_inference(inputs).forward(self._with_count(inputs, num_items_in_batch))
-        result = Nest.of(call.get())  # whose tensors go on to NumPy, which has no bfloat16
+        result = TensorTree.of(call.get())  # whose tensors go on to NumPy, which has no bfloat16
         return result.map(lambda t: t.float() if t.dtype is torch.bfloat16 else t).open()
 
     def _for_inference(self, inputs: Mapping[str, Any]) -> Parallel:
@@ -353,7 +355,7 @@ class Trainer(transformers.Trainer):
 
     def _save_pretrained(self, model: Any, folder: Any, options: dict[str, Any]) -> None:
         if model is not self._remote.model:
-            raise Refusal(RETIRED)
+            raise UsageError(RETIRED)
         self.parallel.save_pretrained(folder, **options).get()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -365,7 +367,7 @@ class Trainer(transformers.Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """The procs load it later, once they have an optimizer."""
         if not Path(resume_from_checkpoint, _SCHEDULE).is_file():
-            raise Refusal(
+            raise UsageError(
                 f"resume_from_checkpoint needs a whole checkpoint of this Trainer, which "
                 f"{resume_from_checkpoint} is not. To start from its weights, load it in model_init"
             )
@@ -394,7 +396,9 @@ class _Handle(Parallel):
     def _ask(self, *call: Any, **options: Any) -> Any:
         # What has been trained can still be rescued after an edit that is refused.
         method = call[1] if call[0] == "command" else call[0]
-        with contextlib.suppress(*[Refusal] * (method in ("plan", "stats", "save", "state_dict"))):
+        with contextlib.suppress(
+            *[UsageError] * (method in ("plan", "stats", "save", "state_dict"))
+        ):
             self._before()
         future = super()._ask(*call, **options)
         self._after()

@@ -166,7 +166,7 @@ def test_edits_that_torch_does_not_track_count(how):
         model, gradients = replicas.split(make(), replica, how), []
         optimizer = torch.optim.SGD(model.parameters())
         for step in replica.steps(1 + len(edits), 8, 1, model=model, optimizer=optimizer):
-            replica._loop._tools.gradients._steps_without_overlap, view = 0, None
+            replica._loop._loop_context.gradients._steps_without_overlap, view = 0, None
             for part in step.parts:
                 (loss_of(model, [0]) * part.weight).backward()
                 if view is None and step.index == len(edits):  # from before the last part
@@ -189,7 +189,9 @@ def test_the_sum_starts_during_the_backward_pass():
         for step in replica.steps(3, 4, 1, model=model, optimizer=optimizer):
             for part in step.parts:
                 loss_of(model, part.samples).backward()
-                step.record(is_last=part.is_last, sums=len(replica._loop._tools.gradients._works))
+                step.record(
+                    is_last=part.is_last, sums=len(replica._loop._loop_context.gradients._works)
+                )
             model[1].weight.grad.data.mul_(1)  # which changes nothing
             step.commit()
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Partial
 from torch.testing import assert_close
 
 from monarch import ft
-from monarch.ft._rank.state.replicated import State
+from monarch.ft._rank.state.replicated import ReplicatedState
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -116,7 +116,7 @@ def test_objects_own_state_survives_healing_and_a_checkpoint(tmp_path):
 def test_objects_own_state_goes_back_with_a_round(tmp_path):
     def spoil(point, replica, step):
         if step.index == 3 and replicas.first_time(tmp_path / "spoilt"):
-            replica._loop._tools.state.parameters["0.bias"].data.fill_(torch.nan)
+            replica._loop._loop_context.state.parameters["0.bias"].data.fill_(torch.nan)
 
     result = run(particular(9, spoil, sync=ft.LocalSGD(3)), 1)
     assert [failure.kind for failure in result.failures] == ["non_finite"]
@@ -127,8 +127,8 @@ def test_a_compiled_model_s_own_load_hooks_run():
     calls, compiled = [], torch.compile(build(), backend="eager")
     compiled.register_load_state_dict_post_hook(lambda *_: calls.append("hook"))
     cpu, source = torch.device("cpu"), build(seed=1)
-    state = State({"model": compiled}, cpu)
-    state.restore(State({"model": source}, cpu).snapshot())
+    state = ReplicatedState({"model": compiled}, cpu)
+    state.restore(ReplicatedState({"model": source}, cpu).snapshot())
     state.restore(state.snapshot())
     assert calls == ["hook", "hook"]
     assert_close(list(compiled.parameters()), list(source.parameters()))

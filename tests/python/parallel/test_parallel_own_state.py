@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from monarch.actor import ActorError, current_rank
 from monarch.parallel import Strategy, parallelize
 from monarch.parallel._analysis.model_analysis import Weight
-from monarch.parallel._optimizers.traits import study
+from monarch.parallel._optimizers.traits import probe_optimizer
 from monarch.parallel._rank.state import checkpoint_files
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -190,8 +190,8 @@ def test_an_optimizer_that_mixes_elements_only_when_large_or_late_is_found(mixes
 
     shapes = {"small": (16, 32), "huge": (16384, 53248), "bias": (32,)}
     weights = {name: Weight(shape, torch.float32, True) for name, shape in shapes.items()}
-    habits = study(lambda given: Mixing(given, 0.1), weights, [], torch.device("cpu"))
-    assert (bool(habits.needs_whole), habits.needs_others) == (is_found, "")
+    traits = probe_optimizer(lambda given: Mixing(given, 0.1), weights, [], torch.device("cpu"))
+    assert (bool(traits.needs_whole), traits.needs_others) == (is_found, "")
 
 
 def counting(procs, batch=4, size=16, shuffle=True, generator=None, **options):

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from monarch.parallel._deferred_init.deferred_model import Blueprint
+from monarch.parallel._deferred_init.deferred_model import DeferredModel
 from monarch.parallel._model.stopwatch import Stopwatch
 from monarch.parallel._tensor_parallel import rules  # noqa: F401
-from monarch.parallel._tensor_parallel.tensor import Split, Team, part_of
+from monarch.parallel._tensor_parallel.tensor import TPGroup, TPTensor, part_of
 
 CPU = torch.device("cpu")
 
@@ -46,7 +46,10 @@ class Initialisers(nn.Module):
 
 
 def test_any_tensor_of_a_deferred_model_has_its_bits_in_any_order():
-    whole, deferred = Blueprint(Initialisers, 3, deferred=False).model, Blueprint(Initialisers, 3)
+    whole, deferred = (
+        DeferredModel(Initialisers, 3, deferred=False).model,
+        DeferredModel(Initialisers, 3),
+    )
     expected = dict(whole.named_parameters()) | dict(whole.named_buffers())
     found = dict(deferred.model.named_parameters()) | dict(deferred.model.named_buffers())
     assert found.keys() == expected.keys() and deferred.model.rates == whole.rates
@@ -56,7 +59,7 @@ def test_any_tensor_of_a_deferred_model_has_its_bits_in_any_order():
     assert max(len(rows) for _, rows in deferred.rows(found["streamed.weight"])) < 150_000
 
 
-class Threads(Team):
+class Threads(TPGroup):
     def __init__(self, rank, table, barrier):
         super().__init__(None, rank, 2, Stopwatch(CPU))
         self._table, self._barrier, self.gathers = table, barrier, 0
@@ -150,11 +153,15 @@ def test_a_split_tensor_gives_the_values_and_gradients_of_the_whole(function, ga
     )
     table, barrier = [None, None], threading.Barrier(2, timeout=10)
 
-    def run(team):
+    def run(tp_group):
         x, w = (each.clone().requires_grad_() for each in start)
-        given = Split.around(part_of(team.enter(x), team, 2, 3), team, 2, 3) if team else x
+        given = (
+            TPTensor.around(part_of(tp_group.enter(x), tp_group, 2, 3), tp_group, 2, 3)
+            if tp_group
+            else x
+        )
         result = function(given, w)
-        result = team.leave(result) if team else result
+        result = tp_group.leave(result) if tp_group else result
         (result * torch.arange(result.numel()).view(result.shape).sin()).sum().backward()
         return result, x.grad, w.grad
 

@@ -232,9 +232,9 @@ def test_running_averages_counts_and_extremes_are_those_of_the_whole_batch(four_
 def buffers_held():
     import gc
 
-    from monarch.parallel._rank.partition import Stage
+    from monarch.parallel._rank.partition import ModelPartition
 
-    (stage,) = (each for each in gc.get_objects() if type(each) is Stage)
+    (stage,) = (each for each in gc.get_objects() if type(each) is ModelPartition)
     return dict(stage.model.named_buffers())
 
 

@@ -278,9 +278,9 @@ class Alone:
 
 def weights_held():
     """In a proc: the bytes that its trainers have of each weight."""
-    from monarch.parallel._rank.partition import Stage
+    from monarch.parallel._rank.partition import ModelPartition
 
-    stages = [each for each in gc.get_objects() if type(each) is Stage]
+    stages = [each for each in gc.get_objects() if type(each) is ModelPartition]
     return {
         n: t.untyped_storage().nbytes()
         for stage in stages

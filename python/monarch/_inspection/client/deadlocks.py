@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from monarch._inspection.client.formatting import duration
 from monarch._inspection.client.probe import members
-from monarch._inspection.client.snapshot import Picture, Proc
+from monarch._inspection.client.snapshot import JobSnapshot, Proc
 
 _CYCLES_MAX = 4
 
@@ -24,7 +24,7 @@ class _Edge(NamedTuple):
     age: float
 
 
-def cycles(picture: Picture, age_min_s: float) -> Iterator[tuple[str, list[Proc]]]:
+def cycles(picture: JobSnapshot, age_min_s: float) -> Iterator[tuple[str, list[Proc]]]:
     edges = _edges(picture, age_min_s)
     done: set[_Handler] = set()
     found = 0
@@ -49,7 +49,7 @@ def cycles(picture: Picture, age_min_s: float) -> Iterator[tuple[str, list[Proc]
                 stack.append((edge.to, iter(edges.get(edge.to, ()))))
 
 
-def _edges(picture: Picture, age_min_s: float) -> dict[_Handler, list[_Edge]]:
+def _edges(picture: JobSnapshot, age_min_s: float) -> dict[_Handler, list[_Edge]]:
     running: dict[tuple[int, int, int], list[_Handler]] = {}
     blocking = {}
     for proc in picture.procs:

@@ -11,7 +11,7 @@ from monarch._inspection.client import snapshot
 from monarch._inspection.client.deadlocks import cycles
 from monarch._inspection.client.formatting import duration, listed, numbers
 from monarch._inspection.client.probe import Job
-from monarch._inspection.client.snapshot import Facts, Picture, Proc
+from monarch._inspection.client.snapshot import Facts, JobSnapshot, Proc
 
 #: A wait is not called stuck before this.
 STUCK_S = 1.0
@@ -30,7 +30,7 @@ class Problem:
     culprits: list[Proc]
 
 
-def examine(job: Job) -> tuple[Picture, list[Problem]]:
+def examine(job: Job) -> tuple[JobSnapshot, list[Problem]]:
     """Gloo and NCCL tell no ages, so unequal counts are looked at twice."""
     picture, earlier = snapshot.take(job), None
     if any(len({*_counts(each)}) > 1 for each in _groups(picture, "torch").values()):
@@ -43,16 +43,16 @@ class Watch:
     """For a series of pictures."""
 
     def __init__(self) -> None:
-        self._pictures: deque[Picture] = deque()
+        self._pictures: deque[JobSnapshot] = deque()
 
-    def diagnose(self, picture: Picture) -> list[Problem]:
+    def diagnose(self, picture: JobSnapshot) -> list[Problem]:
         self._pictures.append(picture)
         while len(self._pictures) > 1 and picture.time - self._pictures[1].time >= STUCK_S:
             self._pictures.popleft()
         return diagnose(picture, self._pictures[0])
 
 
-def diagnose(picture: Picture, earlier: Picture | None = None) -> list[Problem]:
+def diagnose(picture: JobSnapshot, earlier: JobSnapshot | None = None) -> list[Problem]:
     """The likeliest first causes come first."""
     found = [*_hosts(picture), *_states(picture)]
     found += (Problem("deadlock", text, procs) for text, procs in cycles(picture, STUCK_S))
@@ -66,7 +66,7 @@ def diagnose(picture: Picture, earlier: Picture | None = None) -> list[Problem]:
     )
 
 
-def who(picture: Picture, procs: list[Proc]) -> str:
+def who(picture: JobSnapshot, procs: list[Proc]) -> str:
     if len(procs) == 1:
         name = "the controller" if procs[0].is_controller else f"{procs[0].mesh}[{procs[0].rank}]"
         return f"{name} ({picture.where(procs[0])})"
@@ -94,7 +94,7 @@ def _doing(proc: Proc) -> str:
     return f"is running {_running(proc)}"
 
 
-def _hosts(picture: Picture) -> Iterator[Problem]:
+def _hosts(picture: JobSnapshot) -> Iterator[Problem]:
     states = {"silent": "no answer", "vacant": "lost, and a replacement is awaited"}
     for state, what in states.items():
         if hosts := [host for host in picture.hosts.values() if host.state == state]:
@@ -104,7 +104,7 @@ def _hosts(picture: Picture) -> Iterator[Problem]:
             )
 
 
-def _states(picture: Picture) -> Iterator[Problem]:
+def _states(picture: JobSnapshot) -> Iterator[Problem]:
     states = {
         "suspended": ("suspended", "stopped by a signal, such as Ctrl-Z's{}"),
         "silent": ("silent", "no answer, even from the runtime's own thread{}"),
@@ -118,7 +118,7 @@ def _states(picture: Picture) -> Iterator[Problem]:
             yield Problem(kind, text, procs)
 
 
-def _groups(picture: Picture, backend: str) -> dict[object, list[Member]]:
+def _groups(picture: JobSnapshot, backend: str) -> dict[object, list[Member]]:
     if backend == "torch":
         pairs = ((p, g) for p in picture.procs for g in p.program.get("torch_groups", ()))
     else:
@@ -126,7 +126,7 @@ def _groups(picture: Picture, backend: str) -> dict[object, list[Member]]:
     return _by(((group["name"], group["ranks"]), (proc, group)) for proc, group in pairs)
 
 
-def _absences(picture: Picture) -> Iterator[Problem]:
+def _absences(picture: JobSnapshot) -> Iterator[Problem]:
     for members in _groups(picture, "monarch").values():
         stuck = [
             (group, each)
@@ -153,7 +153,7 @@ def _counts(members: list[Member], name: str = "operations") -> list[Any]:
     return [group[name] for _, group in members]
 
 
-def _torch_absences(picture: Picture, earlier: Picture) -> Iterator[Problem]:
+def _torch_absences(picture: JobSnapshot, earlier: JobSnapshot) -> Iterator[Problem]:
     before = _groups(earlier, "torch")
     for key, members in _groups(picture, "torch").items():
         begun = set(_counts(members, "begun"))
@@ -166,7 +166,9 @@ def _torch_absences(picture: Picture, earlier: Picture) -> Iterator[Problem]:
             yield from _absent(picture, members, number, f"collective number {number} waits")
 
 
-def _absent(picture: Picture, members: list[Member], number: int, what: str) -> Iterator[Problem]:
+def _absent(
+    picture: JobSnapshot, members: list[Member], number: int, what: str
+) -> Iterator[Problem]:
     late = [(proc, group["rank"]) for proc, group in members if group["begun"] < number]
     unheard = set(range(members[0][1]["ranks"])) - {group["rank"] for _, group in members}
     if late or unheard:
@@ -179,7 +181,7 @@ def _absent(picture: Picture, members: list[Member], number: int, what: str) -> 
         yield Problem("collective", text, [proc for proc, _ in late])
 
 
-def _slow_in_groups(picture: Picture) -> Iterator[Problem]:
+def _slow_in_groups(picture: JobSnapshot) -> Iterator[Problem]:
     """Ranks that wait for each other all take equally long. The slow one waits least."""
     named: set[Proc] = set()
     for members in _groups(picture, "monarch").values():
@@ -193,7 +195,7 @@ def _slow_in_groups(picture: Picture) -> Iterator[Problem]:
             yield Problem("slow", f"{text} {others:.0%} of the time, against {own:.0%}", slow)
 
 
-def _slow_endpoints(picture: Picture) -> Iterator[Problem]:
+def _slow_endpoints(picture: JobSnapshot) -> Iterator[Problem]:
     alike = _by(
         ((actor["id"], actor["name"], each["method"]), (proc, each["recent"]))
         for proc in picture.procs

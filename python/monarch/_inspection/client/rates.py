@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from monarch._inspection.client.snapshot import Facts, Picture, Proc
+from monarch._inspection.client.snapshot import Facts, JobSnapshot, Proc
 
 
 @dataclass
@@ -16,7 +16,7 @@ class Traffic:
 
 
 class Rates:
-    def __init__(self, picture: Picture, earlier: Picture | None) -> None:
+    def __init__(self, picture: JobSnapshot, earlier: JobSnapshot | None) -> None:
         self._seconds = picture.time - earlier.time if earlier else 0.0
         self._before = {(p.host, p.pid): p for p in earlier.procs} if earlier else {}
 

@@ -49,7 +49,7 @@ class Proc:
 
 
 @dataclass
-class Picture:
+class JobSnapshot:
     pid: int
     command: str
     directory: str
@@ -66,7 +66,7 @@ class Picture:
         return {actor["id"]: actor["name"] for proc in self.procs for actor in proc.actors}
 
 
-def take(job: Job) -> Picture:
+def take(job: Job) -> JobSnapshot:
     survey = job.survey(Inspect(Topic.PROCS, question=_STATUS))
     procs, failures = [], []
     for finding in survey.findings:
@@ -81,7 +81,7 @@ def take(job: Job) -> Picture:
     failures = sorted(failures, key=lambda each: each["time"])[-_FAILURES_MAX:]
     living = {proc.mesh_id for proc in procs if not proc.has_ended}
     procs = [proc for proc in procs if proc.mesh_id in living]
-    return Picture(
+    return JobSnapshot(
         job.pid,
         job.command,
         job.directory,

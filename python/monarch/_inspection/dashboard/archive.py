@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from monarch._inspection.client.history import Event, Line
-from monarch._inspection.client.snapshot import Picture
+from monarch._inspection.client.snapshot import JobSnapshot
 
 #: Past these, a table loses its oldest rows, and a query fails.
 ROWS_MAX, RESULT_ROWS_MAX, QUERY_S_MAX = 200_000, 100_000, 10
@@ -53,7 +53,7 @@ class Archive:
             self._db.execute(f"CREATE VIEW {name} AS {select}")
         self._metrics: dict[object, object] = {}  # as they were last stored
 
-    def add(self, picture: Picture, events: Iterable[Event], lines: Iterable[Line]) -> None:
+    def add(self, picture: JobSnapshot, events: Iterable[Event], lines: Iterable[Line]) -> None:
         rows: dict[str, list[tuple[Any, ...]]] = {name: [] for name in _TABLES}
         for event in events:
             table, *values = _row_of(event)
@@ -76,7 +76,7 @@ class Archive:
                 marks = ", ".join("?" * len(_TABLES[table].split(",")))
                 self._db.executemany(f"INSERT INTO {table} VALUES ({marks})", own)
 
-    def _add_present(self, picture: Picture, rows: dict[str, list[tuple[Any, ...]]]) -> None:
+    def _add_present(self, picture: JobSnapshot, rows: dict[str, list[tuple[Any, ...]]]) -> None:
         now_us, stored = round(picture.time * 1e6), {}
         for mesh in picture.meshes.values():
             sizes = json.dumps(dict(zip(mesh["labels"], mesh["sizes"], strict=True)))

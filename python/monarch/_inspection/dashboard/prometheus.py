@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from monarch._inspection.client.diagnosis import Problem
-from monarch._inspection.client.snapshot import Picture, Proc
+from monarch._inspection.client.snapshot import JobSnapshot, Proc
 
 #: A family, its type, what is added to its name, labels and a value.
 Sample = tuple[str, str, str, dict[str, object], float]
 _ENDPOINTS = {"calls": "calls_total", "errors": "errors_total", "total": "handler_seconds_total"}
 
 
-def as_text(picture: Picture, problems: list[Problem]) -> str:
+def as_text(picture: JobSnapshot, problems: list[Problem]) -> str:
     samples: list[Sample] = [("monarch_problems", "gauge", "", {}, len(problems))]
     for proc in picture.procs:
         place = {"mesh": proc.mesh, "rank": proc.rank}

@@ -41,7 +41,7 @@ class Observer:
         self._job, self._reader, self._watch = job, Reader(job), Watch()
         self._archive, self._lock = Archive(retention_s), threading.RLock()
         self._lines: deque[Line] = deque(maxlen=_LINES_SHOWN)
-        self._earlier: snapshot.Picture | None = None
+        self._earlier: snapshot.JobSnapshot | None = None
         self.look()
 
     def look(self) -> None:

@@ -8,7 +8,7 @@ from monarch._inspection.client.diagnosis import Problem
 from monarch._inspection.client.formatting import duration, printable, size
 from monarch._inspection.client.history import Line
 from monarch._inspection.client.rates import Rates
-from monarch._inspection.client.snapshot import Facts, Picture, Proc
+from monarch._inspection.client.snapshot import Facts, JobSnapshot, Proc
 from monarch._inspection.views import status
 
 _HEALTH = {
@@ -20,7 +20,9 @@ _HEALTH = {
 }
 
 
-def view(picture: Picture, problems: list[Problem], rates: Rates, lines: Iterable[Line]) -> Facts:
+def view(
+    picture: JobSnapshot, problems: list[Problem], rates: Rates, lines: Iterable[Line]
+) -> Facts:
     blame = {proc: each.kind for each in reversed(problems) for proc in each.culprits}
     meshes, actors = defaultdict(list), defaultdict(list)
     for proc in picture.procs:
@@ -63,7 +65,7 @@ def _mesh(mesh: Facts, cells: list[Facts]) -> Facts:
     return {"name": mesh["name"], "sizes": sizes, "width": [1, *mesh["sizes"]][-1], "cells": every}
 
 
-def _cell(picture: Picture, proc: Proc, blame: str | None, rates: Rates) -> Facts:
+def _cell(picture: JobSnapshot, proc: Proc, blame: str | None, rates: Rates) -> Facts:
     health = _HEALTH.get(proc.state, "stuck")
     if health == "idle" and blame:
         health = "slow" if blame == "slow" else "stuck"

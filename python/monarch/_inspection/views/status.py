@@ -9,7 +9,7 @@ from typing import Any
 from monarch._inspection.client.diagnosis import Problem
 from monarch._inspection.client.formatting import counted, duration, listed, numbers, size
 from monarch._inspection.client.probe import members
-from monarch._inspection.client.snapshot import Facts, Picture, Proc
+from monarch._inspection.client.snapshot import Facts, JobSnapshot, Proc
 
 #: Changes when a reader of the JSON would have to.
 FORMAT = 1
@@ -17,7 +17,7 @@ _FAILURES_SHOWN = 5
 _STATES = {"busy": "holding the GIL", "paused": "at a breakpoint", "silent": "not answering"}
 
 
-def as_json(picture: Picture, problems: list[Problem]) -> Facts:
+def as_json(picture: JobSnapshot, problems: list[Problem]) -> Facts:
     return {
         "format": FORMAT,
         "job": {"pid": picture.pid, "command": picture.command, "directory": picture.directory},
@@ -46,7 +46,7 @@ def as_json(picture: Picture, problems: list[Problem]) -> Facts:
     }
 
 
-def headline(picture: Picture) -> str:
+def headline(picture: JobSnapshot) -> str:
     hosts = sum(host.state != "lost" for host in picture.hosts.values())
     procs = sum(not (proc.has_ended or proc.is_controller) for proc in picture.procs)
     age = f"{duration(picture.procs[0].age)}, " if picture.procs else ""
@@ -54,14 +54,14 @@ def headline(picture: Picture) -> str:
     return f"{picture.command} (pid {picture.pid}): {age}{counts}"
 
 
-def as_text(picture: Picture, problems: list[Problem]) -> str:
+def as_text(picture: JobSnapshot, problems: list[Problem]) -> str:
     parts = [[headline(picture)], [f"! {each.text}" for each in problems], list(_tree(picture))]
     if failures := list(recent_failures(picture)):
         parts.append(["Recent failures:", *(f"  {line}" for line in failures)])
     return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 
-def recent_failures(picture: Picture) -> Iterator[str]:
+def recent_failures(picture: JobSnapshot) -> Iterator[str]:
     yield from {host.report.partition("\n")[0] for host in picture.hosts.values() if host.report}
     alike = defaultdict(list)
     for each in picture.failures:
@@ -71,7 +71,7 @@ def recent_failures(picture: Picture) -> Iterator[str]:
         yield f"{ago} ago: {name}[{numbers(each['rank'] for each in own)}] {summary}"
 
 
-def folded(picture: Picture) -> list[list[Proc]]:
+def folded(picture: JobSnapshot) -> list[list[Proc]]:
     """Procs that are alike, without those that stand out by age, queue or memory."""
     alike = defaultdict(list)
     for proc in picture.procs:
@@ -119,7 +119,7 @@ def state_of(procs: list[Proc]) -> str:
     return (first.end or _STATES.get(first.state, first.state)) + restarts
 
 
-def _tree(picture: Picture) -> Iterator[str]:
+def _tree(picture: JobSnapshot) -> Iterator[str]:
     by_hosts = defaultdict(list)
     for procs in folded(picture):
         by_hosts[tuple(sorted({proc.host for proc in procs}))].append(procs)

@@ -19,7 +19,7 @@ from monarch._inspection.client.diagnosis import Problem, Watch
 from monarch._inspection.client.formatting import duration, printable, size
 from monarch._inspection.client.probe import Job
 from monarch._inspection.client.rates import Rates
-from monarch._inspection.client.snapshot import Picture
+from monarch._inspection.client.snapshot import JobSnapshot
 from monarch._inspection.views import status
 
 _COLUMNS = "Procs", "State", "CPU", "Memory", "Actor", "Calls/s", "Latency", "Now"
@@ -49,7 +49,7 @@ def _single_keys() -> Iterator[None]:
         termios.tcsetattr(0, termios.TCSADRAIN, before)
 
 
-def _screen(picture: Picture, problems: list[Problem], rates: Rates) -> Group:
+def _screen(picture: JobSnapshot, problems: list[Problem], rates: Rates) -> Group:
     table = Table(box=box.SIMPLE_HEAD, expand=True, show_edge=False)
     for name in _COLUMNS:
         table.add_column(

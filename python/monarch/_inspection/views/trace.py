@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from monarch._inspection.client.history import Event
-from monarch._inspection.client.snapshot import Picture
+from monarch._inspection.client.snapshot import JobSnapshot
 
 #: Of what `otherData` holds beside the events.
 FORMAT = 1
 _NUMBERS = {"collective": "bytes", "transfer": "bytes", "step": "step"}
 
 
-def unfinished(picture: Picture, origin: float) -> Iterator[Event]:
+def unfinished(picture: JobSnapshot, origin: float) -> Iterator[Event]:
     """What is still going on, as events that end now."""
     for proc in picture.procs:
         now_us = (picture.hosts[proc.host].facts["time"] - origin) * 1e6
@@ -29,7 +29,9 @@ def unfinished(picture: Picture, origin: float) -> Iterator[Event]:
             yield Event(*head, actor, owner, f"{name} (unfinished)", other, False)
 
 
-def write(path: str, events: list[Event], picture: Picture, origin: float, **more: object) -> None:
+def write(
+    path: str, events: list[Event], picture: JobSnapshot, origin: float, **more: object
+) -> None:
     """The file is private, and appears whole or not at all."""
     other = {"format": FORMAT, "origin": origin, "command": picture.command, **more}
     descriptor, draft = tempfile.mkstemp(
@@ -47,7 +49,7 @@ def write(path: str, events: list[Event], picture: Picture, origin: float, **mor
             os.unlink(draft)
 
 
-def _entries(events: list[Event], picture: Picture) -> Iterator[dict[str, Any]]:
+def _entries(events: list[Event], picture: JobSnapshot) -> Iterator[dict[str, Any]]:
     names = (
         {0: "main"}
         | {e.actor: e.actor_name for e in events if e.actor_name}

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from monarch import _bootstrap
 from monarch._base import pinned_sources
-from monarch._base.source_snapshot import Snapshot
+from monarch._base.source_snapshot import SourceSnapshot
 from monarch._native import Members
 from monarch._proc import template
 from monarch._runtime import process as _process
@@ -47,7 +47,7 @@ class Load(NamedTuple):
 
 
 class Record:
-    def __init__(self, snapshot: Snapshot, is_for_replicas: bool) -> None:
+    def __init__(self, snapshot: SourceSnapshot, is_for_replicas: bool) -> None:
         self.mesh: int | None = None  # with whose end it can go
         self._began = time.monotonic()
         self._host = this_hosts_name()
@@ -131,7 +131,7 @@ def keep(preload: Sequence[str], is_for_replicas: bool = False) -> Code:
         if record.mesh is not None and not process.runtime.owns(record.mesh):
             records.pop(key, None)
     own = [name for name in preload if not template.is_installed(name)]
-    snapshot = Snapshot.of([*sys.path, *_roots_of(own)])
+    snapshot = SourceSnapshot.of([*sys.path, *_roots_of(own)])
     records[key := os.urandom(16)] = Record(snapshot, is_for_replicas)
     variables = {_bootstrap.CODE_VARIABLE: template.fingerprints(snapshot)} if own else {}
     return Code(key, process.context._mailbox.address, is_for_replicas, variables)

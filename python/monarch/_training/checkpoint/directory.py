@@ -13,7 +13,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 
 FORMAT = 2
 MANIFEST = "monarch.json"
@@ -39,7 +39,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     text = os.fsdecode(path)
     # A `Path` has made one slash out of a URL's two.
     if "://" in text or re.match(r"[A-Za-z][A-Za-z0-9+.:-]*:/", text):
-        raise Refusal(
+        raise UsageError(
             f"{text} is a URL, but checkpoints need a folder of the file system. Mount that "
             "storage on every host, or use a shared folder and copy from there"
         )
@@ -61,7 +61,7 @@ class Folder:
             self.clear_partials()
             self._marker.touch()
         except OSError as error:
-            raise Refusal(f"cannot write to the checkpoint_dir: {error}") from None
+            raise UsageError(f"cannot write to the checkpoint_dir: {error}") from None
 
     def is_claimed(self) -> bool:
         return self._marker.exists()
@@ -101,7 +101,7 @@ class Folder:
         else:
             self._name(partial, manifest)
         for old in self._written()[keep:]:
-            with contextlib.suppress(OSError, Damage, Refusal):
+            with contextlib.suppress(OSError, Damage, UsageError):
                 _prune(old)
 
     def set_aside(self, checkpoint: Path) -> None:
@@ -202,12 +202,12 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
     try:
         manifest: dict[str, Any] = json.loads((checkpoint / MANIFEST).read_bytes())
         if manifest["format"] not in _FORMATS_READ:
-            raise Refusal(
+            raise UsageError(
                 f"{checkpoint} has the format {manifest['format']!r}, and this release of "
                 f"monarch-cpp reads only those up to {FORMAT}"
             )
         manifest["files"].items(), manifest["sampling"].items(), int(manifest["step"])
-    except Refusal:
+    except UsageError:
         raise
     except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise Damage(f"{MANIFEST} cannot be read: {error!r}") from None

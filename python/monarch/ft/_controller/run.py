@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from monarch._base.checks import whole
+from monarch._base.checks import check_int
 from monarch._runtime import preemption, process
 from monarch._runtime.callbacks import is_async, refuse_generator
 from monarch._runtime.serialization.pickling import Sealed
@@ -27,7 +27,7 @@ from monarch.actor import (
     this_host,
     this_proc,
 )
-from monarch.ft._controller.run_state import Journal
+from monarch.ft._controller.run_state import RunState
 from monarch.ft._options import REPLICAS_MAX, Options
 from monarch.ft._results import Failure, Record, Result, TrainingError
 from monarch.ft._supervisor.supervisor import Supervisor
@@ -36,18 +36,18 @@ if TYPE_CHECKING:
     from monarch.ft._rank.replica import Replica
 
 # How a journal reaches its scribe, whose arguments are copies.
-_journals: dict[str, Journal] = {}
+_run_states: dict[str, RunState] = {}
 
 
-class Scribe(Actor):
+class RunMonitor(Actor):
     """In the controller. It owns the supervisor, which has a proc of its own so that a busy or
     suspended controller delays no step."""
 
     def __init__(self, run_id: str) -> None:
-        self._journal = _journals.pop(run_id)
+        self._run_state = _run_states.pop(run_id)
 
     @endpoint
-    def begin(self, train: Sealed, options: Options, itself: "Scribe") -> None:
+    def begin(self, train: Sealed, options: Options, itself: "RunMonitor") -> None:
         self._procs = this_host().spawn_procs(name="supervisor")
         self._supervisor = self._procs.spawn("supervisor", Supervisor, train, options, itself)
         self._supervisor.begin.call_one(self._supervisor).get()
@@ -62,8 +62,8 @@ class Scribe(Actor):
 
     @endpoint
     def deliver(self, replica_id: int, value: Any) -> None:
-        with self._journal.changed:
-            self._journal.values[replica_id] = value
+        with self._run_state.changed:
+            self._run_state.values[replica_id] = value
 
     @endpoint
     def hear(self, news: list[tuple[Any, ...]]) -> None:
@@ -74,20 +74,22 @@ class Scribe(Actor):
             self._write(name, *arguments)
 
     def __supervise__(self, failure: MeshFailure) -> bool:
-        self._write("ended", self._journal.step, [], f"its supervisor failed: {failure.report()}")
+        self._write("ended", self._run_state.step, [], f"its supervisor failed: {failure.report()}")
         context().actor_instance.stop()
         return True
 
     def __cleanup__(self, error: Exception | None) -> None:
-        self._write("ended", self._journal.step, [], f"the run was cut short: {error or 'stopped'}")
+        self._write(
+            "ended", self._run_state.step, [], f"the run was cut short: {error or 'stopped'}"
+        )
 
     def _handle_undeliverable_message(self, message: object) -> bool:
         return True
 
     def _write(self, name: str, *arguments: Any) -> None:
-        with self._journal.changed:
-            getattr(self._journal, name)(*arguments)
-            self._journal.changed.notify_all()
+        with self._run_state.changed:
+            getattr(self._run_state, name)(*arguments)
+            self._run_state.changed.notify_all()
 
 
 class Run:
@@ -104,9 +106,9 @@ class Run:
             stored = Folder(options.checkpoint_dir, options.run_id).start_seed()
             options.seed = options.seed if stored is None else stored
         sealed = Sealed.of(train)
-        self._journal = _journals[options.run_id] = Journal()
-        self._scribe = this_proc().spawn("monarch.ft", Scribe, options.run_id)
-        self._scribe.begin.broadcast(sealed, options, self._scribe)
+        self._run_state = _run_states[options.run_id] = RunState()
+        self._monitor = this_proc().spawn("monarch.ft", RunMonitor, options.run_id)
+        self._monitor.begin.broadcast(sealed, options, self._monitor)
         for hosts in options.hosts, options.spares:
             if isinstance(hosts, HostMesh):
                 process.current().runtime.keep_hosts(hosts._members)
@@ -117,39 +119,39 @@ class Run:
     @property
     def step(self) -> int:
         """How many steps have been committed."""
-        return self._journal.step
+        return self._run_state.step
 
     @property
     def members(self) -> list[int]:
         """The replicas that took part in the last commit."""
-        return list(self._journal.members)
+        return list(self._run_state.members)
 
     @property
     def records(self) -> list[Record]:
-        with self._journal.changed:
-            return list(self._journal.records)
+        with self._run_state.changed:
+            return list(self._run_state.records)
 
     @property
     def failures(self) -> list[Failure]:
-        with self._journal.changed:
-            return list(self._journal.failures)
+        with self._run_state.changed:
+            return list(self._run_state.failures)
 
     def procs(self, replica: int) -> list[ProcMesh]:
         """That replica's procs now, a mesh for each of its hosts. Empty while it has none."""
-        return list(self._journal.procs.get(replica, ()))
+        return list(self._run_state.procs.get(replica, ()))
 
     def done(self) -> bool:
-        return self._journal.outcome is not None
+        return self._run_state.outcome is not None
 
     def wait(self, step: int, timeout: float | None = None) -> bool:
         """Until so many steps are committed, or the run or the time is over. Whether they are."""
-        with self._journal.changed:
-            self._journal.changed.wait_for(lambda: self.step >= step or self.done(), timeout)
+        with self._run_state.changed:
+            self._run_state.changed.wait_for(lambda: self.step >= step or self.done(), timeout)
         return self.step >= step
 
     def resize(self, replicas: int) -> None:
         """Adds replicas, or removes those with the highest indices. The batch stays the same."""
-        self._command("resize", whole("replicas", replicas, most=REPLICAS_MAX))
+        self._command("resize", check_int("replicas", replicas, most=REPLICAS_MAX))
 
     def stop(self) -> None:
         """Ends every replica's loop after the step under way, as though it were the last."""
@@ -161,10 +163,10 @@ class Run:
 
     def result(self, timeout: float | None = None) -> Result:
         """Waits until the run is over and its procs are gone."""
-        with self._journal.changed:
-            if not self._journal.changed.wait_for(self.done, timeout):
+        with self._run_state.changed:
+            if not self._run_state.changed.wait_for(self.done, timeout):
                 raise TimeoutError(f"after {timeout} s the run is at step {self.step}, and goes on")
-        if isinstance(outcome := self._journal.outcome, TrainingError):
+        if isinstance(outcome := self._run_state.outcome, TrainingError):
             raise outcome
         assert outcome is not None
         return outcome
@@ -182,25 +184,25 @@ class Run:
             with contextlib.suppress(SupervisionError), delay_preemption() as notice:
                 if self._outlasts(notice):
                     port, receiver = Channel[None].open()
-                    self._scribe.save.call_one(port)
+                    self._monitor.save.call_one(port)
                     self._outlasts(receiver.recv())
 
     def _outlasts(self, future: Future[Any]) -> bool:
         """Waits for it, or for the end of the run."""
 
         def wake(_: object) -> None:
-            with self._journal.changed:
-                self._journal.changed.notify_all()
+            with self._run_state.changed:
+                self._run_state.changed.notify_all()
 
         future.add_done_callback(wake)
-        with self._journal.changed:
-            self._journal.changed.wait_for(lambda: future.done() or self.done())
+        with self._run_state.changed:
+            self._run_state.changed.wait_for(lambda: future.done() or self.done())
         return not self.done()
 
     def _command(self, *command: Any) -> None:
         if not self.done():
             with contextlib.suppress(SupervisionError):  # it has just ended
-                self._scribe.command.call_one(*command)
+                self._monitor.command.call_one(*command)
 
 
 def _draw_seed() -> int:

@@ -13,8 +13,8 @@ from monarch.ft._results import Failure, Kind, Record, Result, TrainingError
 
 _POINTS_MAX = 400  # of a curve
 _numbers = itertools.count(1)
-_journals: weakref.WeakValueDictionary[int, "Journal"] = weakref.WeakValueDictionary()
-status.reporters["training"] = lambda: [each.describe() for each in list(_journals.values())]
+_run_states: weakref.WeakValueDictionary[int, "RunState"] = weakref.WeakValueDictionary()
+status.reporters["training"] = lambda: [each.describe() for each in list(_run_states.values())]
 
 
 class Goodput:
@@ -43,7 +43,7 @@ def _loss_in(values: dict[str, Any]) -> float:
         return math.nan
 
 
-class Journal:
+class RunState:
     """Whoever reads or writes it holds `changed`."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class Journal:
         self._causes_shown: set[str] = set()
         self._pace = Goodput()
         self._number = next(_numbers)
-        _journals[self._number] = self
+        _run_states[self._number] = self
 
     def describe(self) -> dict[str, Any]:
         """For the dashboard."""

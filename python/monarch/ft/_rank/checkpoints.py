@@ -13,10 +13,10 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.device_mesh import DeviceMesh
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._training.checkpoint import directory as files
 from monarch.ft._options import Options
-from monarch.ft._rank.attempt import Tools
+from monarch.ft._rank.attempt import LoopContext
 from monarch.ft._rank.state.replicated import EXTRAS, UNCHECKED, Snapshot
 from monarch.ft._rank.state.stored import Flattened, Rooms, replica_layout
 
@@ -26,18 +26,23 @@ _KEYS_NAMED_MAX = 5
 class Checkpoints:
     """Its methods are collective over the replica's ranks."""
 
-    def __init__(self, options: Options, tools: Tools, mesh: DeviceMesh) -> None:
+    def __init__(self, options: Options, loop_context: LoopContext, mesh: DeviceMesh) -> None:
         assert options.checkpoint_dir
         self._folder = files.Folder(options.checkpoint_dir, options.run_id)
-        self._keep, self._tools, self._state, self._mesh = options.keep, tools, tools.state, mesh
+        self._keep, self._loop_context, self._state, self._mesh = (
+            options.keep,
+            loop_context,
+            loop_context.state,
+            mesh,
+        )
         self._start_seed = options.seed
-        self._layout = replica_layout(tools.state, mesh)
+        self._layout = replica_layout(loop_context.state, mesh)
         self._group: Any = dist.new_group()  # training goes on in the default one
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
 
     def require_shared(self) -> None:
         if not self._folder.is_claimed():
-            raise Refusal(
+            raise UsageError(
                 f"this host sees another {self._folder.path} than the first replica does, or "
                 "it was removed or taken over. checkpoint_dir must be on a shared file system"
             )
@@ -79,7 +84,7 @@ class Checkpoints:
             return step
         if damaged:
             listing = "".join(f"\n  {path}: {damage}" for path, damage in damaged.items())
-            raise Refusal(f"every checkpoint is damaged. To start again, remove them:{listing}")
+            raise UsageError(f"every checkpoint is damaged. To start again, remove them:{listing}")
         self._state.require_schedulers()
         return None
 
@@ -112,7 +117,7 @@ class Checkpoints:
             self._folder.complete(partial, manifest, self._keep)
 
     def _manifest(self, step: int, rank_local: set[str]) -> dict[str, Any]:
-        record, batch = self._tools.sampling.record(), self._tools.global_batch
+        record, batch = self._loop_context.sampling.record(), self._loop_context.global_batch
         # Modules note all kinds of things in their attributes, which tie no run to its layout.
         binding = (key for key in rank_local if not key.startswith(f"{UNCHECKED}.attributes."))
         return {
@@ -138,18 +143,18 @@ class Checkpoints:
 
     def _load(self, checkpoint: Path) -> int:
         manifest = files.read_manifest(checkpoint)
-        self._tools.sampling.resume(manifest, checkpoint)
-        if manifest["step"] > self._tools.total:
-            raise Refusal(f"{checkpoint} is past total={self._tools.total}")
+        self._loop_context.sampling.resume(manifest, checkpoint)
+        if manifest["step"] > self._loop_context.total:
+            raise UsageError(f"{checkpoint} is past total={self._loop_context.total}")
         trees = self._read(checkpoint, manifest)
         if (kinds := trees[EXTRAS]["kinds"]) != self._state.kinds():
-            raise Refusal(
+            raise UsageError(
                 f"{checkpoint} holds {kinds}, but steps() was given {self._state.kinds()}"
             )
         try:
             self._state.load(trees)
         except (RuntimeError, ValueError, KeyError) as error:
-            raise Refusal(f"{checkpoint} does not fit: {error}") from None
+            raise UsageError(f"{checkpoint} does not fit: {error}") from None
         return int(manifest["step"])
 
     def _read(self, checkpoint: Path, manifest: dict[str, Any]) -> Any:
@@ -159,7 +164,7 @@ class Checkpoints:
             if _skeleton_of(self._rank) in manifest["files"]:
                 skeleton = _skeleton_of(self._rank)
         elif manifest.get("rank_local"):
-            raise Refusal(
+            raise UsageError(
                 f"{checkpoint} has state that differs by rank, such as {manifest['rank_local']}, "
                 "so it fits only the layout that saved it: replicas whose device_mesh has the "
                 f"shape {manifest['layout']['mesh']}, with the model split in the same way. Use "
@@ -167,9 +172,11 @@ class Checkpoints:
             )
         reader = FileSystemReader(checkpoint)
         entries = reader.read_metadata().state_dict_metadata
-        rooms = Rooms(self._state, self._mesh, entries, layouts)
-        state_dict_loader.load(rooms.tensors, storage_reader=reader, process_group=self._group)
-        return rooms.open((checkpoint / skeleton).read_bytes())
+        destinations = Rooms(self._state, self._mesh, entries, layouts)
+        state_dict_loader.load(
+            destinations.tensors, storage_reader=reader, process_group=self._group
+        )
+        return destinations.open((checkpoint / skeleton).read_bytes())
 
     def _gather(self, own: Any) -> list[Any]:
         everyones = [None] * self._ranks

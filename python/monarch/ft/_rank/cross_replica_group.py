@@ -8,24 +8,24 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
-from monarch._groups.actor_store import BoardStore
+from monarch._groups.actor_store import ActorStore
 from monarch.distributed import ProcessGroupMonarch
 from monarch.ft._protocol import Order
-from monarch.ft._rank.supervisor_client import Line
+from monarch.ft._rank.supervisor_client import SupervisorClient
 
 
-class Lane:
+class CrossReplicaGroup:
     """Its waits have no time-out of their own: the coordinator's progress clock ends them."""
 
-    def __init__(self, line: Line, device: torch.device) -> None:
-        self._line, self._device = line, device
+    def __init__(self, client: SupervisorClient, device: torch.device) -> None:
+        self._client, self._device = client, device
         self._group = ProcessGroupMonarch(timeout=timedelta(days=365))
         self._scope = 0
-        self._store: BoardStore | None = None  # torch does not keep it alive
+        self._store: ActorStore | None = None  # torch does not keep it alive
         self._lock = threading.Lock()
         self._forming: threading.Thread | None = None
         self._error: RuntimeError | None = None
-        line.on_abandon = self._abandon
+        client.on_abandon = self._abandon
 
     def enter(self, order: Order) -> None:
         """If the members have changed, they meet in the background."""
@@ -58,9 +58,9 @@ class Lane:
         self._group.abort()
 
     def _form(self, order: Order) -> None:
-        store = BoardStore(self._line.board, order.scope)
+        store = ActorStore(self._client.store, order.scope)
         try:
-            own = PrefixStore(str(self._line.rank), store)
+            own = PrefixStore(str(self._client.rank), store)
             self._group.reform(own, order.position, order.members)
             if self._device.type != "cpu":  # NCCL connects in its first call, which blocks
                 torch.cuda.set_device(self._device)

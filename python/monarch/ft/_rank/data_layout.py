@@ -8,12 +8,12 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from monarch._base.errors import Refusal
-from monarch.ft._rank.state.replicated import State
+from monarch._base.errors import UsageError
+from monarch.ft._rank.state.replicated import ReplicatedState
 
 
 @dataclass(frozen=True)
-class Layout:
+class DataLayout:
     """FSDP2 averages over the `data_ranks`. Each is `model_ranks` ranks with the same samples."""
 
     data_rank: int = 0
@@ -28,15 +28,15 @@ class Shards(nn.Module):
     elements: int
 
 
-def layout_of(state: State) -> Layout:
+def data_layout_of(state: ReplicatedState) -> DataLayout:
     if (ranks := dist.get_world_size()) == 1 or isinstance(state.objects["model"], Shards):
-        return Layout(model_ranks=ranks)
+        return DataLayout(model_ranks=ranks)
     parameters = state.parameters.items()
     spanned = max(
         (p.device_mesh.size() for _, p in parameters if isinstance(p, DTensor)), default=1
     )
     if spanned != ranks:
-        raise Refusal(
+        raise UsageError(
             f"a replica has {ranks} ranks, but the model is split over {spanned}. Use fully_shard "
             "or tensor parallelism on replica.device_mesh, or else more replicas of one proc each"
         )
@@ -52,11 +52,11 @@ def layout_of(state: State) -> Layout:
     sharded = {each.sharded_param for group in groups for each in group.fsdp_params}
     for name, parameter in parameters:
         if len(peers) > 1 and parameter.requires_grad and parameter not in sharded:
-            raise Refusal(
+            raise UsageError(
                 f"nothing would average the gradient of {name} over the replica's ranks: "
                 "call fully_shard on the whole model too"
             )
-    return Layout(peers.index(dist.get_rank()), len(peers), ranks // len(peers))
+    return DataLayout(peers.index(dist.get_rank()), len(peers), ranks // len(peers))
 
 
 def _parameter_groups(module: FSDPModule) -> list[Any]:

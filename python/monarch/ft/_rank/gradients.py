@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from monarch._training.tensor_tree import local, shaped_like, strides_like
-from monarch.ft._rank.cross_replica_group import Lane
+from monarch.ft._rank.cross_replica_group import CrossReplicaGroup
 from monarch.ft._rank.gradient_copy import GradientCopy, memory_of
 
 _FIRST_BUCKET_BYTES = 1 << 20
@@ -31,7 +31,7 @@ class _Bucket:
         self.views, offset = [], 0
         for shard in map(local, self.parameters.values()):
             self.views.append(self.flat.as_strided(shard.shape, strides_like(shard), offset))
-            offset += _room(shard)
+            offset += _destination(shard)
 
     def fill(self) -> None:
         """The gradients themselves stay as they are, in case that they change again."""
@@ -45,8 +45,10 @@ class _Bucket:
 class Gradients:
     """The order of the buckets depends only on the model, so a newcomer agrees with the others."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], sparse: set[Tensor], lane: Lane) -> None:
-        self._all, self._may_be_sparse, self._lane = parameters, sparse, lane
+    def __init__(
+        self, parameters: Mapping[str, Tensor], sparse: set[Tensor], cross_group: CrossReplicaGroup
+    ) -> None:
+        self._all, self._may_be_sparse, self._cross_group = parameters, sparse, cross_group
         self._trained: dict[str, Tensor] = {}
         self._buckets: list[_Bucket] = []
         self._sparse: dict[str, Tensor] = {}
@@ -101,7 +103,7 @@ class Gradients:
         self._start(len(self._buckets))
         own = [is_stale, *(each.grad is not None for each in trained.values()), *flags]
         votes = torch.tensor(own, device="cpu")
-        self._works.append(self._lane.add(votes))
+        self._works.append(self._cross_group.add(votes))
         self._wait()
         any_stale, *anyones = votes.tolist()
         if any_stale:  # there was another backward pass, or a change by hand
@@ -165,7 +167,7 @@ class Gradients:
                 kind = parameter.dtype, local(parameter).device
                 bucket = filling.setdefault(kind, _Bucket())
                 bucket.parameters[name] = parameter
-                bucket.size += _room(local(parameter))
+                bucket.size += _destination(local(parameter))
                 if bucket.size * kind[0].itemsize >= (
                     _BUCKET_BYTES if full else _FIRST_BUCKET_BYTES
                 ):
@@ -188,7 +190,7 @@ class Gradients:
         whole = len(self._works)
         while whole < len(self._awaited) and not any(self._awaited[whole]):
             whole += 1
-        if whole > len(self._works) and self._lane.is_ready():
+        if whole > len(self._works) and self._cross_group.is_ready():
             for stream in self._streams:
                 torch.cuda.current_stream().wait_stream(stream)
             begun = len(self._works)
@@ -201,7 +203,7 @@ class Gradients:
         with torch.no_grad():
             for bucket in self._buckets[len(self._works) : count]:
                 bucket.fill()
-                self._works.append(self._lane.add(bucket.flat))
+                self._works.append(self._cross_group.add(bucket.flat))
 
     def _wait(self) -> None:
         works, self._works = self._works, []
@@ -214,7 +216,7 @@ class Gradients:
             total = total.sparse_resize_and_clear_(parameter.shape, 1, parameter.dim() - 1)
         else:
             total = parameter.grad.to_sparse(1).to("cpu", copy=True)
-        self._lane.add(total).wait()
+        self._cross_group.add(total).wait()
         return total.to(parameter.device)
 
 
@@ -229,5 +231,5 @@ def _is_partial(parameter: Any) -> bool:
     return isinstance(parameter.grad, DTensor) and parameter.grad.placements != parameter.placements
 
 
-def _room(shard: Tensor) -> int:
+def _destination(shard: Tensor) -> int:
     return -(-shard.numel() // _ALIGNMENT) * _ALIGNMENT

@@ -11,44 +11,44 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._base.paths import PACKAGE_FOLDER
-from monarch._groups.actor_store import BoardStore
+from monarch._groups.actor_store import ActorStore
 from monarch._runtime.serialization.pickling import Sealed
 from monarch._training.rng import seed_all
 from monarch.actor import current_rank
-from monarch.ft._protocol import Birth
+from monarch.ft._protocol import RankConfig
 from monarch.ft._rank.replica import Replica
-from monarch.ft._rank.supervisor_client import Line
+from monarch.ft._rank.supervisor_client import SupervisorClient
 
-_stores: list[BoardStore] = []  # torch does not keep them alive
+_stores: list[ActorStore] = []  # torch does not keep them alive
 
 
-def main(birth: Birth, function: Sealed) -> None:
-    line = Line(birth, birth.first_rank + current_rank().rank)
+def main(rank_config: RankConfig, function: Sealed) -> None:
+    client = SupervisorClient(rank_config, rank_config.first_rank + current_rank().rank)
     try:
-        replica = Replica(birth, line, _set_up(birth, line))
+        replica = Replica(rank_config, client, _set_up(rank_config, client))
         value = function.open()(replica)
         replica._finish()
-        value = _made_whole(value, line.rank)
-        if line.rank == 0:
-            _deliver(birth, value)
-        line.tell("returned")
-    except Refusal as error:
-        line.tell("refused", f"{error}\n{_users_frames(error)}".rstrip())
+        value = _made_whole(value, client.rank)
+        if client.rank == 0:
+            _deliver(rank_config, value)
+        client.tell("returned")
+    except UsageError as error:
+        client.tell("refused", f"{error}\n{_users_frames(error)}".rstrip())
     except BaseException as error:
-        may_be_echo = birth.options.ranks > 1 and isinstance(error, RuntimeError)
-        where = f"rank {line.rank} " if birth.options.ranks > 1 else "it "
-        line.tell("raised", f"{where}raised {_describe(error)}", may_be_echo)
+        may_be_echo = rank_config.options.ranks > 1 and isinstance(error, RuntimeError)
+        where = f"rank {client.rank} " if rank_config.options.ranks > 1 else "it "
+        client.tell("raised", f"{where}raised {_describe(error)}", may_be_echo)
     finally:
-        line.close()
+        client.close()
 
 
-def _set_up(birth: Birth, line: Line) -> torch.device:
-    device, gpu = torch.device("cpu"), birth.first_gpu + current_rank().rank
-    if birth.options.device == "auto" and (count := torch.cuda.device_count()):
+def _set_up(rank_config: RankConfig, client: SupervisorClient) -> torch.device:
+    device, gpu = torch.device("cpu"), rank_config.first_gpu + current_rank().rank
+    if rank_config.options.device == "auto" and (count := torch.cuda.device_count()):
         if gpu >= count:
-            raise Refusal(
+            raise UsageError(
                 f"each rank needs a GPU of its own, but this host has {count} for at least "
                 f'{gpu + 1}. Use fewer replicas, more hosts, or device="cpu"'
             )
@@ -56,11 +56,11 @@ def _set_up(birth: Birth, line: Line) -> torch.device:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)  # the number decides how sums round, so all must have the same
     logging.getLogger("monarch.rdma").setLevel(logging.WARNING)  # healing is no news
-    ranks = birth.options.ranks
-    os.environ.update(RANK=str(line.rank), WORLD_SIZE=str(ranks), LOCAL_RANK=str(gpu))
-    _stores.append(BoardStore(line.board, birth.replica_id))
-    dist.init_process_group("monarch", store=_stores[-1], rank=line.rank, world_size=ranks)
-    seed_all(birth.options.seed, device)  # so that all ranks build one model and one data set
+    ranks = rank_config.options.ranks
+    os.environ.update(RANK=str(client.rank), WORLD_SIZE=str(ranks), LOCAL_RANK=str(gpu))
+    _stores.append(ActorStore(client.store, rank_config.replica_id))
+    dist.init_process_group("monarch", store=_stores[-1], rank=client.rank, world_size=ranks)
+    seed_all(rank_config.options.seed, device)  # so that all ranks build one model and one data set
     return device
 
 
@@ -72,7 +72,9 @@ def _made_whole(value: Any, rank: int) -> Any:
     if not everyones[0]:
         return value
     if any(others != everyones[0] for others in everyones):
-        raise Refusal("rank 0 returned DTensors, so the other ranks must return their shards too")
+        raise UsageError(
+            "rank 0 returned DTensors, so the other ranks must return their shards too"
+        )
 
     def gather(tensor: Any) -> torch.Tensor | None:
         whole = tensor.detach().full_tensor()
@@ -81,11 +83,11 @@ def _made_whole(value: Any, rank: int) -> Any:
     return pytree.tree_map_only(DTensor, gather, value)
 
 
-def _deliver(birth: Birth, value: Any) -> None:
+def _deliver(rank_config: RankConfig, value: Any) -> None:
     try:
-        delivery = birth.scribe.deliver.call_one(birth.replica_id, value)
+        delivery = rank_config.monitor.deliver.call_one(rank_config.replica_id, value)
     except (TypeError, ValueError, pickle.PicklingError) as error:
-        raise Refusal(f"its value cannot be sent to the controller: {error}") from None
+        raise UsageError(f"its value cannot be sent to the controller: {error}") from None
     delivery.get()
 
 

@@ -12,7 +12,7 @@ from monarch._training.sampling import STEP_END, STEP_START
 from monarch._training.tensor_tree import local, shaped_like
 from monarch.ft._options import DiLoCo
 from monarch.ft._protocol import Order
-from monarch.ft._rank.attempt import Attempt, Tools, factor_for
+from monarch.ft._rank.attempt import Attempt, LoopContext, factor_for
 from monarch.ft._rank.data_layout import Shards
 from monarch.ft._rank.state.buffers import Values
 from monarch.ft._rank.step import Parts, Step
@@ -25,33 +25,37 @@ class EveryStep:
     only_trained = False
     undone = range(0)
 
-    def __init__(self, tools: Tools) -> None:
-        self._tools = tools
+    def __init__(self, loop_context: LoopContext) -> None:
+        self._loop_context = loop_context
 
     def train(self, order: Order) -> Iterator[Step]:
-        tools, attempt = self._tools, Attempt(self._tools, order)
+        loop_context, attempt = self._loop_context, Attempt(self._loop_context, order)
 
         def decide(count: float | None) -> bool:
             committed = attempt.conclude(count)
             # The commands of `monarch.parallel`, whose model is `Shards`, change nothing then.
-            if tools.step == order.step and not isinstance(tools.state.objects["model"], Shards):
-                rest_of_step.enter_context(tools.state.undoing_changes())
-            tools.reseed(STEP_END, order.step)
+            if loop_context.step == order.step and not isinstance(
+                loop_context.state.objects["model"], Shards
+            ):
+                rest_of_step.enter_context(loop_context.state.undoing_changes())
+            loop_context.reseed(STEP_END, order.step)
             return committed
 
         def keep(records: Records) -> None:
             if step._decision:
-                tools.line.tell("recorded", records)
+                loop_context.client.tell("recorded", records)
             else:
                 attempt.records += records
 
-        parts = attempt.parts(order.step, tools.global_batch, overlap=True)
+        parts = attempt.parts(order.step, loop_context.global_batch, overlap=True)
         with contextlib.ExitStack() as rest_of_step:
             yield (step := Step(order.step, order.position == 0, parts, decide, keep))
         step._require_commit()
 
     def replay(self, order: Order, sums: Sums) -> Iterator[Step]:
-        yield from _missed_step(self._tools, order.step, lambda: _adopt(self._tools, order, sums))
+        yield from _missed_step(
+            self._loop_context, order.step, lambda: _adopt(self._loop_context, order, sums)
+        )
 
 
 class OuterState:
@@ -74,42 +78,51 @@ class Rounds:
     only_trained = True  # each replica's optimizer has its own history
     undone = range(0)  # the steps that a `break` has lost
 
-    def __init__(self, tools: Tools, sync: DiLoCo) -> None:
-        self._tools, self._sync = tools, sync
-        self._outer = tools.state.objects["outer"] = OuterState(sync, tools.state.parameters)
+    def __init__(self, loop_context: LoopContext, sync: DiLoCo) -> None:
+        self._loop_context, self._sync = loop_context, sync
+        self._outer = loop_context.state.objects["outer"] = OuterState(
+            sync, loop_context.state.parameters
+        )
         # The optimizers that have stepped after every commit so far.
-        self._regular = {id(e) for e in tools.state.objects.values() if isinstance(e, Optimizer)}
+        self._regular = {
+            id(e) for e in loop_context.state.objects.values() if isinstance(e, Optimizer)
+        }
 
     def train(self, order: Order) -> Iterator[Step]:
-        tools, attempt = self._tools, Attempt(self._tools, order, only_trained=True)
-        before, start = tools.state.snapshot(), self._parameters()
+        loop_context, attempt = (
+            self._loop_context,
+            Attempt(self._loop_context, order, only_trained=True),
+        )
+        before, start = loop_context.state.snapshot(), self._parameters()
         is_finite = True
 
         def decide(count: float | None) -> bool:
             nonlocal is_finite
-            tools.line.progress()
+            loop_context.client.progress()
             is_late = attempt.is_cut_short or attempt.is_abandoned()
             own = [count or 0, not attempt.are_own_finite(), is_late]
             dist.all_reduce(votes := torch.tensor(own, dtype=torch.float64, device="cpu"))
             total_count, not_finite, abandoned = votes.tolist()
             is_finite, attempt.is_cut_short = not not_finite, bool(abandoned)
             if not_finite or abandoned:
-                tools.gradients.clear()
-            for parameter in tools.state.parameters.values():
+                loop_context.gradients.clear()
+            for parameter in loop_context.state.parameters.values():
                 if total_count and parameter.grad is not None:
-                    parameter.grad.mul_(factor_for(total_count, tools.layout))
-            tools.reseed(STEP_END, step.index)
+                    parameter.grad.mul_(factor_for(total_count, loop_context.layout))
+            loop_context.reseed(STEP_END, step.index)
             return not (not_finite or abandoned)
 
         def conclude() -> None:
             with torch.no_grad():
-                for name, parameter in tools.gradients.trained().items():
-                    change = (start[name] - local(parameter)) * (attempt.share / tools.global_batch)
+                for name, parameter in loop_context.gradients.trained().items():
+                    change = (start[name] - local(parameter)) * (
+                        attempt.share / loop_context.global_batch
+                    )
                     parameter.grad = shaped_like(parameter, change)
             if attempt.conclude(is_finite=is_finite):
                 self._step_outer(start)
             else:
-                tools.state.restore(before)
+                loop_context.state.restore(before)
 
         stepped: set[int] = set()
         hook = register_optimizer_step_post_hook(lambda optimizer, *_: stepped.add(id(optimizer)))
@@ -127,7 +140,7 @@ class Rounds:
             if step._decision and step.index + 1 == order.until and stepped >= self._regular:
                 conclude()
             else:
-                tools.state.restore(before)
+                loop_context.state.restore(before)
                 self.undone = range(order.step, step.index + bool(step._decision))
             raise
         finally:
@@ -144,44 +157,46 @@ class Rounds:
 
         try:
             for index in range(order.step, order.until):
-                yield from _missed_step(self._tools, index, count)
+                yield from _missed_step(self._loop_context, index, count)
         finally:
             if reached == order.until:
-                _adopt(self._tools, order, sums)
+                _adopt(self._loop_context, order, sums)
                 self._step_outer(start)
 
     def _parameters(self) -> dict[str, Tensor]:
-        trained = self._tools.gradients.trained().items()
+        trained = self._loop_context.gradients.trained().items()
         return {name: local(parameter).detach().clone() for name, parameter in trained}
 
     def _step_outer(self, start: dict[str, Tensor]) -> None:
         velocities, momentum = self._outer.velocities, self._sync.momentum
         with torch.no_grad():
-            for name, change in self._tools.gradients.sums().items():
-                parameter = self._tools.state.parameters[name]
+            for name, change in self._loop_context.gradients.sums().items():
+                parameter = self._loop_context.state.parameters[name]
                 if momentum:
                     if name not in velocities:
                         velocities[name] = torch.zeros_like(parameter)
                     velocity = local(velocities[name]).mul_(momentum).add_(change)
                     change = change.add(velocity, alpha=momentum)
                 local(parameter).copy_(start[name].sub_(change, alpha=self._sync.lr))
-        self._tools.gradients.clear()
+        self._loop_context.gradients.clear()
 
 
-def _adopt(tools: Tools, order: Order, sums: Sums) -> None:
-    tools.gradients.adopt(sums[0])
-    tools.state.buffers.set(sums[1])
-    tools.step = order.until
+def _adopt(loop_context: LoopContext, order: Order, sums: Sums) -> None:
+    loop_context.gradients.adopt(sums[0])
+    loop_context.state.buffers.set(sums[1])
+    loop_context.step = order.until
 
 
-def _missed_step(tools: Tools, index: int, apply: Callable[[], None]) -> Iterator[Step]:
+def _missed_step(
+    loop_context: LoopContext, index: int, apply: Callable[[], None]
+) -> Iterator[Step]:
     def decide(count: float | None) -> bool:
         apply()
-        tools.line.progress()
-        tools.reseed(STEP_END, index)
+        loop_context.client.progress()
+        loop_context.reseed(STEP_END, index)
         return True
 
-    tools.gradients.clear()
-    tools.reseed(STEP_START, index)
+    loop_context.gradients.clear()
+    loop_context.reseed(STEP_START, index)
     yield (step := Step(index, False, Parts(), decide, lambda records: None))
     step._require_commit()

@@ -6,16 +6,16 @@ from monarch import rdma
 from monarch._native import ALL_STEPS
 from monarch._training.tensor_tree import Packed, new_block
 from monarch.ft._rank.state.replicated import Snapshot
-from monarch.ft._rank.supervisor_client import Line
+from monarch.ft._rank.supervisor_client import SupervisorClient
 
 _STATE = -1  # in the place of a step
 # The progress clock bounds a transfer.
 _TIMEOUT_S = 365 * 24 * 3600
 
 
-class Feed:
-    def __init__(self, line: Line) -> None:
-        self._line = line
+class RecoveryTransport:
+    def __init__(self, client: SupervisorClient) -> None:
+        self._client = client
         self._scope = 0
         self._kept: dict[int, list[rdma.RDMABuffer]] = {}
 
@@ -32,7 +32,7 @@ class Feed:
             warnings.simplefilter("ignore", rdma.RDMATcpFallbackWarning)
             handles = {n: (each.skeleton, rdma.RDMABuffer(each.block)) for n, each in entry.items()}
         self._kept[step] = [buffer for _, buffer in handles.values()]
-        self._line.post(self._scope, f"{self._line.rank}/{step}", handles)
+        self._client.post(self._scope, f"{self._client.rank}/{step}", handles)
 
     def release(self, before: int) -> None:
         for step in [step for step in self._kept if step < before]:
@@ -43,8 +43,8 @@ class Feed:
 
     def fetch(self, scope: int, step: int = _STATE) -> Snapshot:
         """Raises `Closed` or `RDMATransferError` if the member has gone."""
-        with self._line.waiting():
-            (handles,) = self._line.board("get", scope, [f"{self._line.rank}/{step}"])
+        with self._client.waiting():
+            (handles,) = self._client.store("get", scope, [f"{self._client.rank}/{step}"])
         entry, action = {}, rdma.RDMAAction()
         for name, (skeleton, buffer) in handles.items():
             entry[name] = Packed(skeleton, new_block(buffer.size()))

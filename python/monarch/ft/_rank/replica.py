@@ -8,24 +8,24 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from monarch._base.checks import positive, whole
-from monarch._base.errors import Refusal
+from monarch._base.checks import check_int, check_positive
+from monarch._base.errors import UsageError
 from monarch._native import Batching
 from monarch._training.tensor_tree import local
 from monarch.ft._options import DiLoCo, Options
-from monarch.ft._protocol import Birth
-from monarch.ft._rank.attempt import Tools
+from monarch.ft._protocol import RankConfig
+from monarch.ft._rank.attempt import LoopContext
 from monarch.ft._rank.checkpoints import Checkpoints
-from monarch.ft._rank.cross_replica_group import Lane
-from monarch.ft._rank.data_layout import Shards, layout_of
+from monarch.ft._rank.cross_replica_group import CrossReplicaGroup
+from monarch.ft._rank.data_layout import Shards, data_layout_of
 from monarch.ft._rank.gradients import Gradients
 from monarch.ft._rank.loop import Loop
 from monarch.ft._rank.methods import EveryStep, Rounds
-from monarch.ft._rank.recovery import Feed
+from monarch.ft._rank.recovery import RecoveryTransport
 from monarch.ft._rank.shared_sampling import SharedSampling
-from monarch.ft._rank.state.replicated import State
+from monarch.ft._rank.state.replicated import ReplicatedState
 from monarch.ft._rank.step import Step
-from monarch.ft._rank.supervisor_client import Line
+from monarch.ft._rank.supervisor_client import SupervisorClient
 
 # What a member keeps of committed sums for a replica that heals. Past either, the members wait.
 _BACKLOG_STEPS_MAX = 64
@@ -35,10 +35,12 @@ _BACKLOG_BYTES_MAX = 4 << 30
 class Replica:
     """One rank of one copy of the model. Torch's default process group is that copy's ranks."""
 
-    def __init__(self, birth: Birth, line: Line, device: torch.device) -> None:
-        self.index, self.rank, self.device = birth.index, line.rank, device
-        self.device_mesh = _device_mesh(birth.options, device)
-        self._birth, self._line = birth, line
+    def __init__(
+        self, rank_config: RankConfig, client: SupervisorClient, device: torch.device
+    ) -> None:
+        self.index, self.rank, self.device = rank_config.index, client.rank, device
+        self.device_mesh = _device_mesh(rank_config.options, device)
+        self._rank_config, self._client = rank_config, client
         self._loop: Loop | None = None
 
     def steps(
@@ -58,37 +60,41 @@ class Replica:
         """The steps of the run, from wherever it is. `model` and `state`, such as `optimizer` and
         `scheduler`, are first made equal to the other replicas'."""
         if self._loop is not None:
-            raise Refusal("steps() can be called only once: let `total` cover all epochs")
+            raise UsageError("steps() can be called only once: let `total` cover all epochs")
         if not isinstance(model, nn.Module):
-            raise Refusal(f"model must be an nn.Module, not a {type(model).__name__}")
+            raise UsageError(f"model must be an nn.Module, not a {type(model).__name__}")
         if not isinstance(sync, DiLoCo | None) or (sync and "outer" in state):
-            raise Refusal("sync takes a LocalSGD or a DiLoCo, which keeps the name `outer`")
-        global_batch = whole("global_batch", global_batch, most=2**31)
-        total = whole("total", total, 0, 2**62 // global_batch)
-        micro_batch = whole("micro_batch", global_batch if micro_batch is None else micro_batch)
-        sampling = SharedSampling(self._birth, global_batch, data, dataset_size, shuffle, seed)
-        kept = State(
+            raise UsageError("sync takes a LocalSGD or a DiLoCo, which keeps the name `outer`")
+        global_batch = check_int("global_batch", global_batch, most=2**31)
+        total = check_int("total", total, 0, 2**62 // global_batch)
+        micro_batch = check_int("micro_batch", global_batch if micro_batch is None else micro_batch)
+        sampling = SharedSampling(
+            self._rank_config, global_batch, data, dataset_size, shuffle, seed
+        )
+        kept = ReplicatedState(
             {"model": model} | {k: v for k, v in state.items() if v is not None}, self.device
         )
         if len(kept.objects) == 1:
-            raise Refusal("steps() needs the optimizer too, or a replacement would lack its state")
+            raise UsageError(
+                "steps() needs the optimizer too, or a replacement would lack its state"
+            )
         if sync and kept.has_loss_scaling:
-            raise Refusal(
+            raise UsageError(
                 "replicas that train alone would each need their own scale, so sync cannot have a "
                 "GradScaler. Use bfloat16, which needs none"
             )
-        layout = layout_of(kept)
+        layout = data_layout_of(kept)
         try:
             batching = Batching(global_batch, micro_batch, layout.data_ranks)
         except ValueError as error:
-            raise Refusal(error) from None
-        lane = Lane(self._line, self.device)
-        tools = Tools(
-            self._line,
-            lane,
-            Feed(self._line),
+            raise UsageError(error) from None
+        cross_group = CrossReplicaGroup(self._client, self.device)
+        loop_context = LoopContext(
+            self._client,
+            cross_group,
+            RecoveryTransport(self._client),
             kept,
-            Gradients(kept.parameters, set() if sync else _sparse_weights(kept), lane),
+            Gradients(kept.parameters, set() if sync else _sparse_weights(kept), cross_group),
             layout,
             batching,
             sampling,
@@ -97,11 +103,11 @@ class Replica:
             global_batch,
             lambda: loop.next_verdict(),
         )
-        method = Rounds(tools, sync) if sync else EveryStep(tools)
+        method = Rounds(loop_context, sync) if sync else EveryStep(loop_context)
         checkpoints = None
-        if self._birth.options.checkpoint_dir:
-            checkpoints = Checkpoints(self._birth.options, tools, self.device_mesh)
-        self._loop = loop = Loop(tools, method, checkpoints)
+        if self._rank_config.options.checkpoint_dir:
+            checkpoints = Checkpoints(self._rank_config.options, loop_context, self.device_mesh)
+        self._loop = loop = Loop(loop_context, method, checkpoints)
 
         size = sum(local(each).nbytes for each in kept.parameters.values() if each.requires_grad)
         backlog = max(min(_BACKLOG_BYTES_MAX // max(size, 1), _BACKLOG_STEPS_MAX), 2)
@@ -111,18 +117,18 @@ class Replica:
             f"total={total}, {sampling}, sync={sync}, "
             f"{layout.data_ranks} data ranks, {elements} parameters and the state {[*kept.objects]}"
         )
-        self._line.tell(
-            "ready", self._line.ports, total, sync.every if sync else 1, backlog, description
+        self._client.tell(
+            "ready", self._client.ports, total, sync.every if sync else 1, backlog, description
         )
         return loop.begin()
 
     def busy(self, seconds: float = 3600) -> contextlib.AbstractContextManager[None]:
         """In this block, the replica may keep the others waiting for so much longer."""
-        return self._line.busy(positive("seconds", seconds))
+        return self._client.busy(check_positive("seconds", seconds))
 
     def _finish(self) -> None:
         if self._loop is None:
-            raise Refusal("the function returned without calling replica.steps()")
+            raise UsageError("the function returned without calling replica.steps()")
         self._loop.finish()
 
 
@@ -133,7 +139,7 @@ def _device_mesh(options: Options, device: torch.device) -> DeviceMesh:
     return init_device_mesh(device.type, shape, mesh_dim_names=labels)
 
 
-def _sparse_weights(state: State) -> set[torch.Tensor]:
+def _sparse_weights(state: ReplicatedState) -> set[torch.Tensor]:
     """One that is tied to another kind of layer gets a dense gradient."""
     sparse: set[torch.Tensor] = set()
     dense: set[torch.Tensor] = set()

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from monarch._base.checks import whole
-from monarch._base.errors import Refusal
+from monarch._base.checks import check_int
+from monarch._base.errors import UsageError
 from monarch._training.sampling import Prefetcher, Sampling, loader_of
-from monarch.ft._protocol import Birth
+from monarch.ft._protocol import RankConfig
 
 
 class SharedSampling:
@@ -21,7 +21,7 @@ class SharedSampling:
 
     def __init__(
         self,
-        birth: Birth,
+        rank_config: RankConfig,
         global_batch: int,
         data: Any,
         dataset_size: int | None,
@@ -29,18 +29,18 @@ class SharedSampling:
         seed: int | None,
     ) -> None:
         self.prefetcher: Prefetcher | None = None
-        self._birth, self._global_batch = birth, global_batch
-        self._seed = None if seed is None else whole("seed", seed, 0, 2**64 - 1)
+        self._rank_config, self._global_batch = rank_config, global_batch
+        self._seed = None if seed is None else check_int("seed", seed, 0, 2**64 - 1)
         self._loader = None if data is None else loader_of(data)
         if self._loader is None:
             if shuffle and dataset_size is None:
-                raise Refusal("shuffle needs a dataset_size, or data")
-            size = None if dataset_size is None else whole("dataset_size", dataset_size)
+                raise UsageError("shuffle needs a dataset_size, or data")
+            size = None if dataset_size is None else check_int("dataset_size", dataset_size)
             own = Sampling(self._seed or 0, size, False)
         else:
-            size = whole("the length of data", len(self._loader.dataset))  # type: ignore[arg-type]
+            size = check_int("the length of data", len(self._loader.dataset))  # type: ignore[arg-type]
             if dataset_size not in (None, size):
-                raise Refusal(f"dataset_size is {dataset_size}, but data has {size} samples")
+                raise UsageError(f"dataset_size is {dataset_size}, but data has {size} samples")
             own = Sampling.of_loader(
                 self._loader, self._seed or 0, seed_wins=seed is not None, batch_size=global_batch
             )
@@ -76,7 +76,7 @@ class SharedSampling:
         }
         for name, (was, value) in pairs.items():
             if was != value:
-                raise Refusal(
+                raise UsageError(
                     f"{checkpoint} was trained with {name}={was}, not {value}, so going on "
                     "would skip or repeat samples. Use that, or another checkpoint_dir"
                 )
@@ -99,8 +99,8 @@ class SharedSampling:
 
     def _as_origin(self) -> dict[str, Any]:
         return {
-            "run": self._birth.options.run_id,
-            "replica": self._birth.index,
+            "run": self._rank_config.options.run_id,
+            "replica": self._rank_config.index,
             "generator": self._own.order_seed,
             "drop_last": self._own.epoch_size is not None,
         }
@@ -113,7 +113,7 @@ class SharedSampling:
             return
         was, seed = origin["generator"], own["generator"]
         if None not in (was, seed) and was != seed:
-            raise Refusal(
+            raise UsageError(
                 f"the checkpoint was trained with the seed {was} in its DataLoader's generator, "
                 f"not {seed}, so going on would skip or repeat samples. Use that seed, no "
                 "generator, or another checkpoint_dir"

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._runtime.serialization import pickling
 from monarch.ft._rank.supervisor_client import Records
 
@@ -39,7 +39,7 @@ class Parts:
 
     def __iter__(self) -> Iterator[Part]:
         if self._begun and self._count:
-            raise Refusal("step.parts can be gone through only once")
+            raise UsageError("step.parts can be gone through only once")
         self._begun = True
         for self._last in self._parts:  # noqa: B020
             yield self._last
@@ -65,15 +65,15 @@ class Step:
         With `count`, such as this rank's tokens, the sums are divided by the total count.
         """
         if self._decision is not None:
-            raise Refusal(f"commit() was called twice in step {self.index}")
+            raise UsageError(f"commit() was called twice in step {self.index}")
         if self.parts and not self.parts._ended:
-            raise Refusal(f"commit() came before the end of the parts of step {self.index}")
+            raise UsageError(f"commit() came before the end of the parts of step {self.index}")
         if count is not None:
             count = float(count)
             if not 0 <= count < math.inf:
-                raise Refusal(f"count must be a finite number from 0, not {count}")
+                raise UsageError(f"count must be a finite number from 0, not {count}")
             if self.parts._last and self.parts._last._was_weighted:
-                raise Refusal(
+                raise UsageError(
                     "part.weight and commit(count=...) would each scale the gradients. With count, "
                     "call backward() on the plain sum of the losses"
                 )
@@ -88,7 +88,7 @@ class Step:
 
     def _require_commit(self) -> bool:
         if self._decision is None:
-            raise Refusal(f"step {self.index} ended without commit(), which the others wait for")
+            raise UsageError(f"step {self.index} ended without commit(), which the others wait for")
         return self._decision
 
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from monarch._base.frames import innermost, outwards
-from monarch._groups.scoped_store import Closed
+from monarch._groups.scoped_store import ScopeClosed
 from monarch.actor import Channel, SupervisionError
-from monarch.ft._protocol import Birth, Order
+from monarch.ft._protocol import Order, RankConfig
 
 _DEBUGGERS = {"bdb", "pdb", "pydevd", "_pydevd_bundle"}
 
@@ -18,14 +18,14 @@ _DEBUGGERS = {"bdb", "pdb", "pydevd", "_pydevd_bundle"}
 Records = list[tuple[int, bytes]]
 
 
-class Line:
+class SupervisorClient:
     """Made on the thread that trains."""
 
-    def __init__(self, birth: Birth, rank: int) -> None:
+    def __init__(self, rank_config: RankConfig, rank: int) -> None:
         self.rank = rank
         self.abandoned = 0  # the highest scope that has been
         self.on_abandon: Callable[[int], None] = lambda scope: None
-        self._birth = birth
+        self._rank_config = rank_config
         self._thread = threading.get_ident()
         orders, self._orders = Channel[list[dict[str, Any]]].open()
         alarms, self._alarms = Channel[int | None].open()
@@ -40,7 +40,9 @@ class Line:
         self._listener.join()
 
     def tell(self, name: str, *arguments: Any) -> None:
-        self._birth.supervisor.hear.broadcast(self._birth.replica_id, self.rank, name, *arguments)
+        self._rank_config.supervisor.hear.broadcast(
+            self._rank_config.replica_id, self.rank, name, *arguments
+        )
 
     def report(
         self,
@@ -62,16 +64,16 @@ class Line:
                 self._queue.extend(Order(**fields) for fields in self._orders.recv().get())
         return self._queue.popleft()
 
-    def board(self, method: str, *arguments: Any) -> Any:
+    def store(self, method: str, *arguments: Any) -> Any:
         """Calls a method of the supervisor's `Board`. Any thread."""
-        answer = self._birth.supervisor.board.call_one(method, *arguments).get()
-        if isinstance(answer, Closed):
+        answer = self._rank_config.supervisor.store.call_one(method, *arguments).get()
+        if isinstance(answer, ScopeClosed):
             raise answer
         return answer
 
     def post(self, scope: int, key: str, value: Any) -> None:
         """Sets it on the board, without waiting."""
-        self._birth.supervisor.board.broadcast("set", scope, key, value)
+        self._rank_config.supervisor.store.broadcast("set", scope, key, value)
 
     def progress(self) -> None:
         self._progress += 1
@@ -108,7 +110,7 @@ class Line:
                 scope = alarm.get(timeout=max(due - time.monotonic(), 0))
             except TimeoutError:
                 self._pulse()
-                due = time.monotonic() + self._birth.pulse_interval
+                due = time.monotonic() + self._rank_config.pulse_interval
                 continue
             except SupervisionError:  # the proc is being stopped
                 return

@@ -12,7 +12,7 @@ from monarch._runtime.code import record
 from monarch._runtime.serialization.pickling import Sealed
 from monarch.actor import Actor, ActorError, Port, ProcMesh, SupervisionError, endpoint
 from monarch.ft._options import Options
-from monarch.ft._protocol import Birth
+from monarch.ft._protocol import RankConfig
 from monarch.ft._supervisor.placement import Seats
 
 _PRELOAD = ["torch", "monarch.ft._rank.main"]
@@ -20,12 +20,12 @@ _PRELOAD = ["torch", "monarch.ft._rank.main"]
 _PROBE_WAIT_S = 1
 
 
-class Trainer(Actor):
+class ReplicaRank(Actor):
     @endpoint
-    def train(self, birth: Birth, function: Sealed) -> None:
+    def train(self, rank_config: RankConfig, function: Sealed) -> None:
         from monarch.ft._rank import main
 
-        main.main(birth, function)
+        main.main(rank_config, function)
 
 
 @functools.cache
@@ -34,7 +34,7 @@ def _code_of_the_run(preload: tuple[str, ...]) -> record.Code:
     return record.keep(preload, is_for_replicas=True)
 
 
-class Life:
+class ReplicaHandle:
     def __init__(self, index: int, ranks: int) -> None:
         self.index = index
         self.procs: list[ProcMesh] = []
@@ -45,7 +45,11 @@ class Life:
         self._calls: list[asyncio.Future[Any]] = []
 
     def start(
-        self, seats: Seats, options: Options, function: Sealed, birth: Callable[..., Birth]
+        self,
+        seats: Seats,
+        options: Options,
+        function: Sealed,
+        rank_config: Callable[..., RankConfig],
     ) -> None:
         self._seats = seats
         count = options.procs_per_host
@@ -56,8 +60,10 @@ class Life:
                 per_host, name=name, preload=[*_PRELOAD, *options.preload]
             )
             self.procs.append(procs)
-            own = birth(first_rank=number * count, first_gpu=seat * count)
-            self._calls.append(procs.spawn(name, Trainer).train.call(own, function).as_asyncio())
+            own = rank_config(first_rank=number * count, first_gpu=seat * count)
+            self._calls.append(
+                procs.spawn(name, ReplicaRank).train.call(own, function).as_asyncio()
+            )
             self._calls[-1].add_done_callback(self._notice_death)
 
     def _notice_death(self, call: asyncio.Future[Any]) -> None:

@@ -9,15 +9,15 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
-from monarch._groups.scoped_store import Board, Closed
+from monarch._groups.scoped_store import ScopeClosed, ScopedStore
 from monarch._native import Coordinator
 from monarch._runtime.errors import describe
 from monarch._runtime.serialization.pickling import Sealed
 from monarch.actor import Actor, MeshFailure, Port, concurrent_endpoint, context, endpoint
 from monarch.ft._options import Options
-from monarch.ft._protocol import Birth, Order
+from monarch.ft._protocol import Order, RankConfig
 from monarch.ft._supervisor.placement import Placement
-from monarch.ft._supervisor.replica_handle import Life
+from monarch.ft._supervisor.replica_handle import ReplicaHandle
 
 _TICK_S_MAX = 0.05
 # How much later than the errors that it causes in other ranks a death may be known.
@@ -27,9 +27,9 @@ _LOCK_WAIT_S = 5
 
 
 class Supervisor(Actor):
-    def __init__(self, function: Sealed, options: Options, scribe: Any) -> None:
+    def __init__(self, function: Sealed, options: Options, monitor: Any) -> None:
         assert options.startup_timeout is not None
-        self._function, self._options, self._scribe = function, options, scribe
+        self._function, self._options, self._monitor = function, options, monitor
         self._coordinator = Coordinator(
             replicas=options.replicas,
             ranks=options.ranks,
@@ -40,15 +40,15 @@ class Supervisor(Actor):
             checkpoints=options.checkpoint_dir is not None,
             checkpoint_every=options.checkpoint_every or 0,
         )
-        self._board, self._placement = Board(), Placement(options)
-        self._lives: dict[int, Life] = {}
+        self._store, self._placement = ScopedStore(), Placement(options)
+        self._handles: dict[int, ReplicaHandle] = {}
         self._burials: dict[int, asyncio.Task[None]] = {}  # the last of each index
         self._tasks: set[asyncio.Task[None]] = set()
         self._news: list[tuple[Any, ...]] = []
 
     @endpoint
     async def begin(self, itself: "Supervisor") -> None:
-        self._birth = functools.partial(Birth, self._options, itself, self._scribe)
+        self._rank_config = functools.partial(RankConfig, self._options, itself, self._monitor)
         if (folder := self._options.checkpoint_dir) and not await _lock(folder):
             self._coordinator.fail(f"another run is using the checkpoint_dir {folder}")
         self._in_background(self._tick())
@@ -63,25 +63,25 @@ class Supervisor(Actor):
     @endpoint
     async def hear(self, replica_id: int, rank: int, name: str, *arguments: Any) -> None:
         """From a rank. Most messages are methods of the coordinator."""
-        if (life := self._lives.get(replica_id)) is None:
+        if (handle := self._handles.get(replica_id)) is None:
             return
         if name == "ready":
             ports: tuple[Port[Any], Port[Any]] = arguments[0]
             ports[0].return_undeliverable = ports[1].return_undeliverable = False
-            life.ports[rank] = ports
+            handle.ports[rank] = ports
             self._coordinator.ready(replica_id, rank, *arguments[1:])
         elif name == "report":
-            life.records[rank] = arguments[0]
+            handle.records[rank] = arguments[0]
             self._coordinator.report(replica_id, rank, *arguments[1:])
         elif name == "recorded":
-            self._news.append(("recorded", life.index, rank, *arguments))
+            self._news.append(("recorded", handle.index, rank, *arguments))
         elif name == "saved":
             self._coordinator.saved(replica_id, *arguments)
         elif name == "raised":
             self._coordinator.died(replica_id)
             self._bury(replica_id, "raised", *arguments)
         elif name == "refused":
-            self._coordinator.fail(f"replica {life.index}: {arguments[0]}")
+            self._coordinator.fail(f"replica {handle.index}: {arguments[0]}")
         else:
             getattr(self._coordinator, name)(replica_id, rank, *arguments)
         if name != "pulse":
@@ -96,10 +96,10 @@ class Supervisor(Actor):
         port.send(None)
 
     @concurrent_endpoint
-    async def board(self, method: str, *arguments: Any) -> Any:
+    async def store(self, method: str, *arguments: Any) -> Any:
         try:
-            return await getattr(self._board, method)(*arguments)
-        except Closed as closed:
+            return await getattr(self._store, method)(*arguments)
+        except ScopeClosed as closed:
             return closed
 
     def __supervise__(self, failure: MeshFailure) -> bool:
@@ -126,38 +126,38 @@ class Supervisor(Actor):
         members, until = [], 0
         for fields in self._coordinator.advance():
             order = Order(**fields)
-            life = self._lives.get(order.replica)
-            if order.act == "committed" and life:
-                members.append(life.index)
+            handle = self._handles.get(order.replica)
+            if order.act == "committed" and handle:
+                members.append(handle.index)
                 until = order.until
                 self._news += (
-                    ("recorded", life.index, *r) for r in enumerate(life.records) if r[1]
+                    ("recorded", handle.index, *r) for r in enumerate(handle.records) if r[1]
                 )
-            elif order.act == "abandon" and life:
-                for _, alarms in life.ports.values():
+            elif order.act == "abandon" and handle:
+                for _, alarms in handle.ports.values():
                     alarms.send(order.scope)
             elif not self._carry_out(order):
                 mail.setdefault(order.replica, []).append(fields)
         for replica_id, batch in mail.items():
             for orders, _ in (
-                self._lives[replica_id].ports.values() if replica_id in self._lives else ()
+                self._handles[replica_id].ports.values() if replica_id in self._handles else ()
             ):
                 orders.send(batch)
         if members:
             self._news.append(("committed", until, members, time.monotonic()))
         if self._news:
-            self._scribe.hear.broadcast(self._news)
+            self._monitor.hear.broadcast(self._news)
             self._news = []
 
     def _carry_out(self, order: Order) -> bool:
         """False if it is for the ranks."""
         if order.act == "start":
-            self._lives[order.replica] = Life(order.replica_index, self._options.ranks)
-            self._in_background(self._live(order.replica, self._lives[order.replica]))
+            self._handles[order.replica] = ReplicaHandle(order.replica_index, self._options.ranks)
+            self._in_background(self._live(order.replica, self._handles[order.replica]))
         elif order.act in ("evict", "dismiss"):
             self._bury(order.replica, order.cause, order.text)
         elif order.act == "close":
-            self._board.close(order.scope)
+            self._store.close(order.scope)
         elif order.act == "rewound":
             self._news.append(("rewound", order.step))
         elif order.act == "note":
@@ -168,64 +168,66 @@ class Supervisor(Actor):
             return False
         return True
 
-    async def _live(self, replica_id: int, life: Life) -> None:
-        if burial := self._burials.get(life.index):
+    async def _live(self, replica_id: int, handle: ReplicaHandle) -> None:
+        if burial := self._burials.get(handle.index):
             await burial
-        while replica_id in self._lives and not (seats := self._placement.take()):
+        while replica_id in self._handles and not (seats := self._placement.take()):
             burials = [each for each in self._burials.values() if not each.done()]
             probes = self._placement.probes()
             # While others train, the run must be able to end without this one.
-            is_needed = probes and not any(other.procs for other in self._lives.values())
+            is_needed = probes and not any(other.procs for other in self._handles.values())
             if not (burials or is_needed):
                 self._coordinator.cannot_start(replica_id)
                 self._bury(replica_id, "", "")
-                self._news.append(("homeless", life.index, bool(probes)))
+                self._news.append(("homeless", handle.index, bool(probes)))
                 if probes:
                     await asyncio.wait(probes, return_when=asyncio.FIRST_COMPLETED)
                     self._coordinator.resize(self._placement.replicas)  # which tries again
                 return
             await asyncio.wait(burials + probes, return_when=asyncio.FIRST_COMPLETED)
-        if replica_id not in self._lives:
+        if replica_id not in self._handles:
             return
-        birth = functools.partial(
-            self._birth, replica_id, life.index, self._coordinator.pulse_interval
+        rank_config = functools.partial(
+            self._rank_config, replica_id, handle.index, self._coordinator.pulse_interval
         )
-        life.start(seats, self._options, self._function, birth)
-        self._news.append(("started", life.index, life.procs))
-        cause = await life.death
-        if replica_id in self._lives and replica_id not in self._coordinator.finished():
+        handle.start(seats, self._options, self._function, rank_config)
+        self._news.append(("started", handle.index, handle.procs))
+        cause = await handle.death
+        if replica_id in self._handles and replica_id not in self._coordinator.finished():
             self._coordinator.died(replica_id)
             self._bury(replica_id, "died", cause)
             self._advance()
 
     def _bury(self, replica_id: int, kind: str, cause: str, may_be_echo: bool = False) -> None:
         """Without a `kind`, it has not failed. An echo is what another rank's death causes."""
-        life = self._lives.pop(replica_id)
-        failure = [kind, life.index, self._coordinator.step, cause, time.monotonic()]
-        earlier = self._burials.get(life.index)
-        self._news.append(("gone", life.index))
+        handle = self._handles.pop(replica_id)
+        failure = [kind, handle.index, self._coordinator.step, cause, time.monotonic()]
+        earlier = self._burials.get(handle.index)
+        self._news.append(("gone", handle.index))
         if kind and not may_be_echo:
             self._news.append(("failed", *failure))
 
         async def bury() -> None:
             if may_be_echo:
-                await asyncio.wait([life.death], timeout=_DEATH_LAG_S)
-                if life.death.done():
-                    failure[0], failure[3] = "died", life.death.result()
+                await asyncio.wait([handle.death], timeout=_DEATH_LAG_S)
+                if handle.death.done():
+                    failure[0], failure[3] = "died", handle.death.result()
                 self._news.append(("failed", *failure))
-            life.kill()
-            self._board.close(replica_id)
-            await life.clear_away()
+            handle.kill()
+            self._store.close(replica_id)
+            await handle.clear_away()
             if earlier:
                 await earlier
 
-        self._burials[life.index] = self._in_background(bury())
+        self._burials[handle.index] = self._in_background(bury())
 
     async def _end(self, step: int, error: str) -> None:
-        finished = [(self._lives[each].index, each) for each in self._coordinator.finished()]
-        for replica_id in self._lives.keys() - self._coordinator.finished():
+        finished = [(self._handles[each].index, each) for each in self._coordinator.finished()]
+        for replica_id in self._handles.keys() - self._coordinator.finished():
             self._bury(replica_id, "", "")
-        await asyncio.gather(*self._burials.values(), *map(Life.clear_away, self._lives.values()))
+        await asyncio.gather(
+            *self._burials.values(), *map(ReplicaHandle.clear_away, self._handles.values())
+        )
         self._news.append(("ended", step, finished, error))
         self._advance()
 

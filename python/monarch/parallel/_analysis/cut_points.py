@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from monarch.parallel._analysis.trace import Trace
-from monarch.parallel._deferred_init.replay import Cell
+from monarch.parallel._deferred_init.replay import RecordedStorage
 from monarch.parallel._pipeline.splitter import Key
 
 
@@ -21,23 +21,23 @@ class Crossings:
     barriers: dict[int, str]
 
 
-def find_crossings(trace: Trace, parameters: Collection[Cell]) -> Crossings:
-    names, slots = trace.calls, trace.relay.parcel.slots
+def find_crossings(trace: Trace, parameters: Collection[RecordedStorage]) -> Crossings:
+    names, slots = trace.calls, trace.splitter.activations.slots
     found = Crossings([0] * len(names), [0] * len(names), {}, {})
 
     def forbid(after: int, until: int, reason: str) -> None:
         for cut in range(after + 1, until + 1):
             found.barriers.setdefault(cut, reason)
 
-    derived: dict[Cell, int] = {}  # since which block, from a weight or within a block
-    last_writes: dict[Cell, int] = {}
+    derived: dict[RecordedStorage, int] = {}  # since which block, from a weight or within a block
+    last_writes: dict[RecordedStorage, int] = {}
     last_uses = [-1] * len(slots)
-    aliases: dict[Cell, set[int]] = collections.defaultdict(set)
+    aliases: dict[RecordedStorage, set[int]] = collections.defaultdict(set)
     for operation in trace.forward():
         block = operation.place.block
         for view in operation.inputs:
             born = view.notes.get("born")
-            if (number := trace.relay.number_of(view.notes)) is not None:
+            if (number := trace.splitter.number_of(view.notes)) is not None:
                 last_uses[number] = block
                 aliases[view.cell].add(number)
             elif view.cell in derived or (born and born.is_inside):

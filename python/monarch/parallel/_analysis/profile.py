@@ -12,7 +12,7 @@ from torch.utils.flop_counter import flop_registry
 from monarch.parallel._analysis.cut_points import Crossings
 from monarch.parallel._analysis.timing import Timer
 from monarch.parallel._analysis.trace import Trace, Where
-from monarch.parallel._deferred_init.replay import Cell, Operation, View
+from monarch.parallel._deferred_init.replay import Operation, RecordedStorage, View
 
 aten = torch.ops.aten
 
@@ -49,8 +49,8 @@ def profile(
     trace: Trace,
     rows: int,
     crossings: Crossings,
-    weights: Collection[Cell],
-    gradients: Mapping[Cell, bool],
+    weights: Collection[RecordedStorage],
+    gradients: Mapping[RecordedStorage, bool],
     collectives: list[tuple[Where, float]],
     timer: Timer | None,
 ) -> list[BlockCost]:
@@ -88,7 +88,9 @@ def profile(
     return costs
 
 
-def _fixed_cells(trace: Trace, weights: Collection[Cell], gradients: Collection[Cell]) -> set[Cell]:
+def _fixed_cells(
+    trace: Trace, weights: Collection[RecordedStorage], gradients: Collection[RecordedStorage]
+) -> set[RecordedStorage]:
     """Those whose size does not depend on the rows: gradients, and what weights alone give."""
     fixed = {*weights}
     for operation in trace.forward():
@@ -102,12 +104,14 @@ def _fixed_cells(trace: Trace, weights: Collection[Cell], gradients: Collection[
     return fixed
 
 
-def _add_memory(trace: Trace, rows: int, fixed: set[Cell], costs: list[BlockCost]) -> None:
+def _add_memory(
+    trace: Trace, rows: int, fixed: set[RecordedStorage], costs: list[BlockCost]
+) -> None:
     results = {
         view.cell
         for operation in trace.forward()
         for view in operation.inputs
-        if trace.relay.number_of(view.notes) is not None
+        if trace.splitter.number_of(view.notes) is not None
     }
     changes: dict[int, float] = collections.defaultdict(float)  # of the live bytes, by operation
     for operation in trace.operations:

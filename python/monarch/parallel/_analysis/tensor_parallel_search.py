@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from monarch.parallel._analysis.trace import Trace, Tracer, Where
 from monarch.parallel._batch.batch import Batch
-from monarch.parallel._deferred_init.replay import Cell
+from monarch.parallel._deferred_init.replay import RecordedStorage
 from monarch.parallel._model.blocks import Place, places_of
 from monarch.parallel._model.stopwatch import Stopwatch
 from monarch.parallel._tensor_parallel.blocks import for_recomputation, with_splits
-from monarch.parallel._tensor_parallel.tensor import Cutting, Split, Team, part_of
+from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, TPTensor, part_of
 
 aten = torch.ops.aten
 
@@ -39,14 +39,17 @@ class Role:
 
 
 def find_roles(
-    model: nn.Module, trace: Trace, names: Mapping[Cell, str], splittable: Collection[str]
+    model: nn.Module,
+    trace: Trace,
+    names: Mapping[RecordedStorage, str],
+    splittable: Collection[str],
 ) -> dict[str, Role]:
     """From Hugging Face's table where it speaks, and otherwise from the data flow: a product is a
     row if its input comes from columns."""
     table = _published(model)
     roles: dict[str, Role] = {}
     weights = {cell: name for cell, name in names.items() if name in splittable}
-    from_columns: set[Cell] = set()
+    from_columns: set[RecordedStorage] = set()
     block = -1
     for operation in trace.forward():
         if operation.place.block != block or not operation.place.is_inside:
@@ -86,12 +89,12 @@ def _published(model: nn.Module) -> dict[str, bool]:
     return table
 
 
-class _Rehearsal(Team):
+class _Rehearsal(TPGroup):
     """Sends nothing. It notes what would be sent, and which splits had to be undone."""
 
     def __init__(self, size: int, tracer: Tracer) -> None:
         super().__init__(None, 0, size, Stopwatch(tracer.device))
-        self._tape, self._had_autograd = tracer.tape, False
+        self._recorder, self._had_autograd = tracer.recorder, False
         self.collectives: list[tuple[Where, float]] = []
         self._open: set[str] = set()  # columns whose results no row has taken yet
         #: Columns whose results were gathered within the block, and at its end; gathered weights.
@@ -108,8 +111,8 @@ class _Rehearsal(Team):
             # Inside an autograd.Function, a stand-in would lose the gradient without a word.
             is_hidden = not torch.is_grad_enabled() and any(s.requires_grad for s in subject)
             for split in subject if event == "gather" or is_hidden else ():
-                if split.cutting:
-                    self.gathered.add(split.cutting.name)
+                if split.shard_spec:
+                    self.gathered.add(split.shard_spec.name)
                 else:
                     (self.leaving if is_hidden else self.undone).update(self._open)
 
@@ -119,20 +122,20 @@ class _Rehearsal(Team):
         return result
 
     def _leaving(self, value: Any) -> Any:
-        self.leaving |= self._open if isinstance(value, Split) else set()
+        self.leaving |= self._open if isinstance(value, TPTensor) else set()
         return super()._leaving(value)
 
     def _all_reduce(self, tensor: Tensor) -> None:
-        self.collectives.append((self._tape.place(), 2 * tensor.nbytes * (1 - 1 / self.size)))
+        self.collectives.append((self._recorder.place(), 2 * tensor.nbytes * (1 - 1 / self.size)))
 
     def _all_gather(self, parts: Tensor, own: Tensor) -> None:
-        self.collectives.append((self._tape.place(), own.nbytes * (self.size - 1)))
+        self.collectives.append((self._recorder.place(), own.nbytes * (self.size - 1)))
         parts.view(self.size, -1).copy_(own)
 
 
 @dataclass
 class Rehearsed:
-    cuttings: dict[str, Cutting]
+    shard_specs: dict[str, ShardSpec]
     trace: Trace
     parts: dict[str, Tensor]
     collectives: list[tuple[Where, float]]
@@ -143,24 +146,24 @@ def rehearse(tracer: Tracer, batch: Batch, roles: Mapping[str, Role], size: int)
     that it gathers its result, which is always right."""
     parameters = dict(tracer.model.named_parameters())
 
-    def fits(cutting: Cutting) -> bool:
-        return parameters[cutting.name].shape[cutting.axis] % (cutting.repeats * size) == 0
+    def fits(shard_spec: ShardSpec) -> bool:
+        return parameters[shard_spec.name].shape[shard_spec.axis] % (shard_spec.repeats * size) == 0
 
-    chosen = {name: Cutting(name, role.axis, gathers=role.leaves) for name, role in roles.items()}
-    chosen = {name: cutting for name, cutting in chosen.items() if fits(cutting)}
+    chosen = {name: ShardSpec(name, role.axis, gathers=role.leaves) for name, role in roles.items()}
+    chosen = {name: shard_spec for name, shard_spec in chosen.items() if fits(shard_spec)}
     while True:
-        cuttings = dict(chosen)
-        for name, cutting in chosen.items():
+        shard_specs = dict(chosen)
+        for name, shard_spec in chosen.items():
             bias = name.removesuffix("weight") + "bias"
-            shape = (parameters[name].shape[cutting.axis],)
+            shape = (parameters[name].shape[shard_spec.axis],)
             if roles[name].is_column and bias in parameters and parameters[bias].shape == shape:
-                cuttings[bias] = dataclasses.replace(cutting, axis=0)
-        team = _Rehearsal(size, tracer)
-        rehearsed = _run(tracer, batch, cuttings, team)
-        revised = {name: each for name, each in chosen.items() if name not in team.gathered}
-        for name in (team.undone | team.leaving) & revised.keys():
-            again, roles[name].leaves = revised[name], name not in team.undone
-            while name in team.undone and again.repeats in _NEXT_REPEATS:
+                shard_specs[bias] = dataclasses.replace(shard_spec, axis=0)
+        tp_group = _Rehearsal(size, tracer)
+        rehearsed = _run(tracer, batch, shard_specs, tp_group)
+        revised = {name: each for name, each in chosen.items() if name not in tp_group.gathered}
+        for name in (tp_group.undone | tp_group.leaving) & revised.keys():
+            again, roles[name].leaves = revised[name], name not in tp_group.undone
+            while name in tp_group.undone and again.repeats in _NEXT_REPEATS:
                 again = dataclasses.replace(again, repeats=_NEXT_REPEATS[again.repeats])
                 if fits(again):
                     break
@@ -172,24 +175,26 @@ def rehearse(tracer: Tracer, batch: Batch, roles: Mapping[str, Role], size: int)
         chosen = revised
 
 
-def _run(tracer: Tracer, batch: Batch, cuttings: dict[str, Cutting], team: _Rehearsal) -> Rehearsed:
+def _run(
+    tracer: Tracer, batch: Batch, shard_specs: dict[str, ShardSpec], tp_group: _Rehearsal
+) -> Rehearsed:
     model, parts = tracer.model, {}
     makers: dict[Place, Any] = {}
     places = places_of(model, "_parameters")
 
-    def make(part: Tensor, cutting: Cutting, _: Tensor) -> Tensor:
-        return Split.around(part, team, cutting.axis, cutting.repeats, cutting)
+    def make(part: Tensor, shard_spec: ShardSpec, _: Tensor) -> Tensor:
+        return TPTensor.around(part, tp_group, shard_spec.axis, shard_spec.repeats, shard_spec)
 
-    with tracer.tape:
-        for name, cutting in cuttings.items():
+    with tracer.recorder:
+        for name, shard_spec in shard_specs.items():
             whole = model.get_parameter(name)
-            part = part_of(whole.detach(), team, cutting.axis, cutting.repeats)
+            part = part_of(whole.detach(), tp_group, shard_spec.axis, shard_spec.repeats)
             parts[name] = part.clone(memory_format=torch.contiguous_format)
             parts[name].requires_grad_(whole.requires_grad)
-            makers |= dict.fromkeys(places[name], functools.partial(make, parts[name], cutting))
+            makers |= dict.fromkeys(places[name], functools.partial(make, parts[name], shard_spec))
     with contextlib.ExitStack() as stack:
         for block in map(model.get_submodule, tracer.blocks):
-            forward = with_splits(block, block.forward, makers, team)
+            forward = with_splits(block, block.forward, makers, tp_group)
             for module, own in ({block: forward} | for_recomputation(block, makers)).items():
                 stack.enter_context(mock.patch.object(module, "forward", own))
-        return Rehearsed(cuttings, tracer.run(batch), parts, team.collectives)
+        return Rehearsed(shard_specs, tracer.run(batch), parts, tp_group.collectives)

@@ -12,17 +12,17 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from monarch.parallel._batch.batch import Batch, Nest
+from monarch.parallel._batch.batch import Batch, TensorTree
 from monarch.parallel._batch.injected_losses import refuse_injected_loss
 from monarch.parallel._batch.loss import Criterion
 from monarch.parallel._batch.statistics import BatchStatistics
-from monarch.parallel._deferred_init.deferred_model import Blueprint
+from monarch.parallel._deferred_init.deferred_model import DeferredModel
 from monarch.parallel._deferred_init.recorder import notes_of
-from monarch.parallel._deferred_init.replay import Cell, Operation
+from monarch.parallel._deferred_init.replay import Operation, RecordedStorage
 from monarch.parallel._model.blocks import choose_blocks
 from monarch.parallel._model.random_draws import GENERATORS, HIGH, LOW, NotedDraws, Site
 from monarch.parallel._model.side_effects import SideEffects, watching_arguments
-from monarch.parallel._pipeline.splitter import Relay
+from monarch.parallel._pipeline.splitter import StageSplitter
 
 
 class Where(NamedTuple):
@@ -38,9 +38,9 @@ class Where(NamedTuple):
 @dataclass
 class Trace:
     operations: list[Operation]
-    relay: Relay
+    splitter: StageSplitter
     calls: list[str]  # of blocks
-    inputs: set[Cell]
+    inputs: set[RecordedStorage]
     #: The number of the first operation after the forward pass and the loss.
     turn: int
     output_shapes: list[tuple[int, ...]]
@@ -67,21 +67,25 @@ def autocast(device: torch.device, precision: str | None) -> Any:
 class Tracer:
     def __init__(
         self,
-        blueprint: Blueprint,
+        deferred_model: DeferredModel,
         loss: Callable[..., Any] | None,
         device: torch.device,
         precision: str | None,
         trains: bool,
     ) -> None:
-        self.model, self.tape, self.device = blueprint.model, blueprint.tape, device
+        self.model, self.recorder, self.device = (
+            deferred_model.model,
+            deferred_model.recorder,
+            device,
+        )
         self._precision, self._trains = precision, trains
         self._criterion = Criterion(self.model, loss)
-        self.tape.remembers = False
-        with self.tape, self._without_cudnn_for_rnns():
+        self.recorder.remembers = False
+        with self.recorder, self._without_cudnn_for_rnns():
             self.model.to(device)
-            cells = collections.Counter(self.tape.view(p).cell for p in self.model.parameters())
+            cells = collections.Counter(self.recorder.view(p).cell for p in self.model.parameters())
             for parameter in self.model.parameters():
-                if cells[self.tape.view(parameter).cell] > 1:  # or their uses would be confused
+                if cells[self.recorder.view(parameter).cell] > 1:  # or their uses would be confused
                     parameter.data = parameter.data.clone()
         self.blocks: list[str] = []
         #: It watches each run, until it is taken away.
@@ -118,9 +122,9 @@ class Tracer:
         return self.run(batch)
 
     def run(self, batch: Batch, backward: bool = True) -> Trace:
-        tape, first = self.tape, len(self.tape.operations)
-        relay = Relay(range(1 << 62), self.device)
-        trace = Trace([], relay, [], set(), 0, [], set(), set())
+        recorder, first = self.recorder, len(self.recorder.operations)
+        splitter = StageSplitter(range(1 << 62), self.device)
+        trace = Trace([], splitter, [], set(), 0, [], set(), set())
         sequence: list[int] = []  # autograd's count of nodes, at each block's start
         place = Where(0, False, False)
 
@@ -134,12 +138,12 @@ class Tracer:
             return place._replace(is_backward=True, is_for_weight=is_for_weight)
 
         def call_block(name: str, call: Any, *args: Any, **kwargs: Any) -> Any:
-            if tape.place is in_backward or relay.is_inside:
+            if recorder.place is in_backward or splitter.is_inside:
                 return call(*args, **kwargs)
             trace.calls.append(name)
             sequence.append(torch._C._autograd._get_sequence_nr())
             with torch._C.DisableTorchFunction():
-                for number, tensor in relay.living.items():
+                for number, tensor in splitter.living.items():
                     if tensor.requires_grad:
                         trace.differentiable.add(number)
                         if not notes_of(tensor)["had_autograd"]:  # inside an autograd.Function
@@ -147,7 +151,7 @@ class Tracer:
             index = len(trace.calls) - 1
             note = functools.partial(trace.changers_of_arguments.add, index)
             with watching_arguments([*args, *kwargs.values()], note):
-                return relay.call_block(index, call, args, kwargs)
+                return splitter.call_block(index, call, args, kwargs)
 
         with contextlib.ExitStack() as stack:
             for name in self.blocks:
@@ -158,44 +162,46 @@ class Tracer:
             stack.enter_context(self._without_cudnn_for_rnns())
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.set_grad_enabled(self._trains))
-            stack.enter_context(tape)
-            tape.remembers = True
-            tape.place = lambda: Where(max(relay.block, 0), relay.is_inside, False)
+            stack.enter_context(recorder)
+            recorder.remembers = True
+            recorder.place = lambda: Where(max(splitter.block, 0), splitter.is_inside, False)
             loss = self._forward(batch, trace)
-            trace.turn, tape.place = len(tape.operations), in_backward
+            trace.turn, recorder.place = len(recorder.operations), in_backward
             place = Where(len(trace.calls) - 1, False, True)
             if backward and loss is not None and loss.requires_grad:
                 refuse_injected_loss(loss)
                 self.model.zero_grad()
                 loss.backward()  # type: ignore[no-untyped-call]
-        trace.operations = tape.operations[first:]
+        trace.operations = recorder.operations[first:]
         return trace
 
-    def _watching(self, relay: Relay) -> contextlib.AbstractContextManager[None]:
+    def _watching(self, splitter: StageSplitter) -> contextlib.AbstractContextManager[None]:
         if self.side_effects is None:
             return contextlib.nullcontext()
-        return self.side_effects.watching(lambda: (max(relay.block, 0), relay.is_inside))
+        return self.side_effects.watching(lambda: (max(splitter.block, 0), splitter.is_inside))
 
     def _forward(self, batch: Batch, trace: Trace) -> Tensor | None:
-        first = len(self.tape.operations)
+        first = len(self.recorder.operations)
         x, y = batch.on(self.device)
-        trace.inputs = {v.cell for op in self.tape.operations[first:] for v in op.outputs.values()}
+        trace.inputs = {
+            v.cell for op in self.recorder.operations[first:] for v in op.outputs.values()
+        }
 
         def note(statistic: str) -> None:
             trace.statistics.add(statistic)
-            if trace.relay.is_inside:
-                trace.stateful_blocks.add(trace.relay.block)
+            if trace.splitter.is_inside:
+                trace.stateful_blocks.add(trace.splitter.block)
 
         self._statistics.on_use = note
-        draws = NotedDraws(self._uniform, lambda: trace.relay.is_inside)
+        draws = NotedDraws(self._uniform, lambda: trace.splitter.is_inside)
         _next_numbers()
         untouched = _next_numbers()
         with autocast(self.device, self._precision), self._statistics.taking():
-            with draws, self._watching(trace.relay):
-                output = trace.relay.run(self._criterion.call(x, y), is_last=True)
+            with draws, self._watching(trace.splitter):
+                output = trace.splitter.run(self._criterion.call(x, y), is_last=True)
             trace.draws = draws.shapes
             trace.generators = dict(_next_numbers().items() - untouched.items())
-            for tensor in Nest.of(output).leaves:
+            for tensor in TensorTree.of(output).leaves:
                 trace.output_shapes.append(tuple(tensor.shape))
                 tensor.detach()  # so that it counts as used
             has_loss = self._criterion.has_loss(x, y)

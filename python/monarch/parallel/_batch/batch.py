@@ -12,7 +12,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._training.tensor_tree import dumps, loads
 from monarch.parallel._model.attributes import are_equal
 
@@ -20,12 +20,12 @@ _ATOMS = type(None), bool, int, float, str, bytes, type, types.ModuleType
 
 
 @dataclass
-class Nest:
+class TensorTree:
     skeleton: bytes
     leaves: list[Any]
 
     @classmethod
-    def of(cls, value: Any, is_leaf: Callable[[Any], bool] = torch.is_tensor) -> "Nest":
+    def of(cls, value: Any, is_leaf: Callable[[Any], bool] = torch.is_tensor) -> "TensorTree":
         places: dict[int, int] = {}
         found: list[Any] = []
 
@@ -41,23 +41,23 @@ class Nest:
     def open(self) -> Any:
         return loads(self.skeleton, self.leaves.__getitem__)
 
-    def is_like(self, other: "Nest") -> bool:
+    def is_like(self, other: "TensorTree") -> bool:
         """Whether all but the tensors is equal. Equal values may have different pickles."""
         if len(self.leaves) != len(other.leaves):
             return False
         if self.skeleton == other.skeleton:
             return True
-        return are_equal(Nest(other.skeleton, self.leaves).open(), self.open())
+        return are_equal(TensorTree(other.skeleton, self.leaves).open(), self.open())
 
-    def map(self, function: Callable[[Any], Any]) -> "Nest":
-        return Nest(self.skeleton, [*map(function, self.leaves)])
+    def map(self, function: Callable[[Any], Any]) -> "TensorTree":
+        return TensorTree(self.skeleton, [*map(function, self.leaves)])
 
 
 @dataclass
 class Batch:
     """`x` and `y`. The first dimension of each tensor counts the samples, unless it is 1."""
 
-    nest: Nest
+    tree: TensorTree
     rows: int
     #: If a collator made it of `rows` samples: how many rows it made. Such a batch is never cut.
     terms: int | None = None
@@ -70,15 +70,17 @@ class Batch:
 
     @classmethod
     def of(cls, x: Any, y: Any) -> "Batch":
-        nest, members = Nest.of((x, y), _is_array), [*_members({"x": x, "y": y})]
+        tree, members = TensorTree.of((x, y), _is_array), [*_members({"x": x, "y": y})]
         arrays = [(path, each) for path, each in members if _is_array(each)]
-        sizes = {len(each) for each in nest.leaves if each.ndim}
+        sizes = {len(each) for each in tree.leaves if each.ndim}
         rows = max(sizes - {1}, default=1)
         if not sizes or 0 in sizes:
-            raise Refusal("a batch needs a tensor with one or more samples in its first dimension")
+            raise UsageError(
+                "a batch needs a tensor with one or more samples in its first dimension"
+            )
         if len(sizes - {1}) > 1:
             listing = ", ".join(f"{path} has {len(each)}" for path, each in arrays if each.ndim)
-            raise Refusal(
+            raise UsageError(
                 f"the first dimension of a batch's tensors must count its samples, but {listing}. "
                 "Give one that all samples share a first dimension of 1. Pad ragged ones, or give "
                 "parallelize a DataLoader as data"
@@ -87,31 +89,31 @@ class Batch:
             path for path, each in members if path and rows > 1 and _has_item_for_each(each, rows)
         )
         form = zlib.crc32(repr([path for path, _ in arrays]).encode())
-        return cls(nest, rows, lookalikes=lookalikes, form=form)
+        return cls(tree, rows, lookalikes=lookalikes, form=form)
 
     @classmethod
     def collated(cls, x: Any, y: Any, samples: int) -> "Batch":
         """Of any shapes. Its rows are those of `y`, or else of `x`, where their tensors agree."""
         terms = samples
         for side in (x, y):
-            sizes = {len(each) for each in Nest.of(side, _is_array).leaves if each.ndim}
+            sizes = {len(each) for each in TensorTree.of(side, _is_array).leaves if each.ndim}
             if len(sizes) == 1:
                 terms = sizes.pop()
-        return cls(Nest.of((x, y), _is_array), samples, terms)
+        return cls(TensorTree.of((x, y), _is_array), samples, terms)
 
     def require_clear(self, sample: "Batch") -> None:
         """A sequence is shared by all samples if the sample has it too, with another length than
         its own. Any other that is as long as the batch may belong to the samples."""
         unclear = set(self.lookalikes)
         if unclear and sample.rows > 1:
-            x, y = sample.nest.open()
+            x, y = sample.tree.open()
             unclear -= {
                 path
                 for path, each in _members({"x": x, "y": y})
                 if path not in sample.lookalikes and _has_item_for_each(each, self.rows)
             }
         if unclear:
-            raise Refusal(
+            raise UsageError(
                 f"{min(unclear)} is a list as long as the batch, so it is not clear whether to "
                 "split it. If so, make it one tensor or array, or give parallelize a DataLoader as "
                 "data. If not, give a sample with another number of rows"
@@ -123,11 +125,11 @@ class Batch:
         def cut(each: Any) -> Any:
             return each[first : first + count] if each.ndim and len(each) == self.rows else each
 
-        return Batch(self.nest.map(cut), count)
+        return Batch(self.tree.map(cut), count)
 
     def numbers(self) -> list[Any]:
         """Its tensors, and its arrays of numbers."""
-        return [e for e in self.nest.leaves if isinstance(e, Tensor) or e.dtype.kind in "biuf"]
+        return [e for e in self.tree.leaves if isinstance(e, Tensor) or e.dtype.kind in "biuf"]
 
     def on(self, device: torch.device) -> tuple[Any, Any]:
         """Copies, which the model may change."""
@@ -135,7 +137,7 @@ class Batch:
         def moved(each: Any) -> Any:
             return each.detach().to(device, copy=True) if isinstance(each, Tensor) else each.copy()
 
-        return self.nest.map(moved).open()  # type: ignore[no-any-return]
+        return self.tree.map(moved).open()  # type: ignore[no-any-return]
 
 
 def unpacked(item: Any) -> tuple[Any, Any]:
@@ -143,7 +145,7 @@ def unpacked(item: Any) -> tuple[Any, Any]:
     if type(item) not in (tuple, list):
         return item, None
     if len(item) not in (1, 2):
-        raise Refusal(f"a batch is (x, y), or x alone, but this one has {len(item)} items")
+        raise UsageError(f"a batch is (x, y), or x alone, but this one has {len(item)} items")
     return item[0], item[1] if len(item) == 2 else None
 
 
@@ -182,17 +184,17 @@ def _has_item_for_each(value: Any, rows: int) -> bool:
     )
 
 
-def joined(parts: Sequence[tuple[Nest, int, float]], row_axes: list[list[int]]) -> Any:
+def joined(parts: Sequence[tuple[TensorTree, int, float]], row_axes: list[list[int]]) -> Any:
     """The results for consecutive rows, each with its rows and its weight, as that for all. A
     tensor of no dimensions becomes their weighted mean. `row_axes` are the sample's."""
-    nests, rows, weights = zip(*parts, strict=True)
-    if not all(nest.is_like(nests[0]) for nest in nests):
-        raise Refusal(
+    trees, rows, weights = zip(*parts, strict=True)
+    if not all(tree.is_like(trees[0]) for tree in trees):
+        raise UsageError(
             "the model's results differ between parts of the batch in more than their tensors, "
             "which they did not for the sample. Return tensors, or give forward one row at a time"
         )
-    if len(row_axes) != len(nests[0].leaves):
-        row_axes = [[0]] * len(nests[0].leaves)
+    if len(row_axes) != len(trees[0].leaves):
+        row_axes = [[0]] * len(trees[0].leaves)
 
     def join(axes: list[int], *tensors: Tensor) -> Tensor:
         if (first := tensors[0]).dim() == 0:
@@ -202,12 +204,14 @@ def joined(parts: Sequence[tuple[Nest, int, float]], row_axes: list[list[int]]) 
             return first
         sizes = [each.shape[axes[0]] for each in tensors] if len(axes) == 1 else [0] * len(rows)
         if not all(size * rows[0] == sizes[0] * n > 0 for size, n in zip(sizes, rows, strict=True)):
-            raise Refusal(
+            raise UsageError(
                 f"the model gives a tensor of {tuple(first.shape)} for {rows[0]} samples. To be "
                 "joined, each result needs one dimension for the samples"
             )
         return torch.cat(tensors, axes[0])
 
-    if len(nests) == 1:
-        return nests[0].open()
-    return Nest(nests[0].skeleton, [*map(join, row_axes, *(each.leaves for each in nests))]).open()
+    if len(trees) == 1:
+        return trees[0].open()
+    return TensorTree(
+        trees[0].skeleton, [*map(join, row_axes, *(each.leaves for each in trees))]
+    ).open()

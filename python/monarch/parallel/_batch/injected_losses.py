@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 
 _PRODUCTS = "Mm", "Addmm", "Bmm", "Convolution"
 
@@ -22,7 +22,7 @@ def refuse_injected_loss(loss: Tensor) -> None:
         scalars = (each for each, _ in node.next_functions if each is not None and _is_scalar(each))
         # One that comes from weights alone, such as a learnt scale, is the same for every part.
         if any(e.name().startswith(_PRODUCTS) for each in scalars for e in _nodes_before(each)):
-            raise Refusal(
+            raise UsageError(
                 f"the model gives {node.name().removesuffix('Backward')}, an autograd.Function, a "
                 "single number that it has computed from the batch, so its gradient cannot be "
                 "shared out. If that is an auxiliary loss, return it and add it to the loss"

@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._training.sampling import Prefetcher, Sampling
 from monarch.parallel._batch.batch import Batch, unpacked
 from monarch.parallel._deferred_init.deferred_model import keeping_generators
@@ -29,7 +29,7 @@ def sample_of(loader: Any) -> Batch:
         other = rows - 1 if 1 < rows <= 3 else 3
         if sample.rows == rows and Batch.of(*_load(loader, 0, other)).rows == other:
             return sample
-    except Refusal:
+    except UsageError:
         pass
     return LoadedBatch(**vars(Batch.collated(x, y, rows)), loader=loader)
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from monarch._base.errors import Refusal
-from monarch.parallel._batch.batch import Batch, Nest
-from monarch.parallel._batch.split_report import Findings, Weighting
+from monarch._base.errors import UsageError
+from monarch.parallel._batch.batch import Batch, TensorTree
+from monarch.parallel._batch.split_report import SplitReport, Weighting
 from monarch.parallel._model.wrapper_tensor import name_of
 
 DIVISORS_MAX = 8
@@ -114,7 +114,7 @@ class Criterion:
         """What Hugging Face's loss, or any other mean, is over."""
         if weighting in (Weighting.SAMPLES, Weighting.SUM):
             return batch.rows
-        x, y = batch.nest.open() if self._is_hugging_face else (None, None)
+        x, y = batch.tree.open() if self._is_hugging_face else (None, None)
         labels = _labels(x) if y is None and isinstance(x, Mapping) else y
         if not isinstance(labels, Tensor) or labels.is_floating_point():
             return batch.terms or batch.rows
@@ -129,24 +129,24 @@ class Criterion:
             labels = labels[..., 1:]
         return int((labels != _IGNORED).sum())
 
-    def weigh(self, loss: Loss, batch: Batch, findings: Findings) -> Loss:
+    def weigh(self, loss: Loss, batch: Batch, split_report: SplitReport) -> Loss:
         """A detached loss as that of this part, with the divisors that all parts must agree on."""
-        weighting = findings.weighting or Weighting.TERMS
+        weighting = split_report.weighting or Weighting.TERMS
         count = self.count(batch, weighting)
-        place, per_row = findings.weighing_divisors.get(loss.form, (DIVISORS_MAX, 1))
+        place, per_row = split_report.weighing_divisors.get(loss.form, (DIVISORS_MAX, 1))
         is_divided = weighting is Weighting.DIVISOR and place < len(loss.divisors)
         if is_divided:
             count = float(loss.divisors[place][0]) / per_row
         loss = loss.weighed(count, weighting)
-        loss.require_growing(findings.growing_divisors.get(loss.form, ()))
+        loss.require_growing(split_report.growing_divisors.get(loss.form, ()))
         # One more, which is in proportion to the count only if that means the same in all parts.
-        unit = count / batch.rows if findings.needs_even_labels else 1 + is_divided
+        unit = count / batch.rows if split_report.needs_even_labels else 1 + is_divided
         loss.divisors = [(unit * float(loss.count), True), *loss.divisors][:DIVISORS_MAX]
         return loss
 
     def with_padding(self, batch: Batch) -> Batch | None:
         """The same with fewer labels in its last row, if it has a Hugging Face model's tokens."""
-        x, y = batch.nest.open() if self._is_hugging_face else (None, None)
+        x, y = batch.tree.open() if self._is_hugging_face else (None, None)
         labels = _labels(x) if y is None and isinstance(x, Mapping) else y
         if not (isinstance(labels, Tensor) and labels.dtype is torch.int64 and labels.dim() == 2):
             return None
@@ -163,13 +163,13 @@ class Criterion:
         )
 
     def for_joining(
-        self, output: Nest, part: Batch, whole: Batch, findings: Findings
-    ) -> tuple[Nest, int, float]:
+        self, output: TensorTree, part: Batch, whole: Batch, split_report: SplitReport
+    ) -> tuple[TensorTree, int, float]:
         """A part's result, its rows, and its weight in the mean of each single number."""
-        if findings.weighting is Weighting.SUM and "loss" in (opened := output.open()):
+        if split_report.weighting is Weighting.SUM and "loss" in (opened := output.open()):
             loss, factor = opened["loss"], whole.rows / part.rows
             output = output.map(lambda each: each * factor if each is loss else each)
-        return output, part.rows, self.count(part, findings.weighting)
+        return output, part.rows, self.count(part, split_report.weighting)
 
     def takes_items(self, x: Any) -> bool:
         return self._is_hugging_face and isinstance(x, Mapping) and x.get(ITEMS) is not None
@@ -185,7 +185,7 @@ class Criterion:
         value, own_count = value if is_pair else (value, 1)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"a tensor of {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
-            raise Refusal(f"the loss must be a tensor with one element, not {found}. {THE_FIX}")
+            raise UsageError(f"the loss must be a tensor with one element, not {found}. {THE_FIX}")
         value = value.reshape(()) if value.dim() else value
         if is_pair:
             return Loss(value, 1, own_count, "pair")

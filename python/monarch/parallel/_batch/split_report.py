@@ -29,7 +29,7 @@ class Merge(enum.Enum):
 
 
 @dataclass
-class Findings:
+class SplitReport:
     """They are the same on all ranks, and last as long as a plan does."""
 
     #: Why a batch cannot be split at all, or "".

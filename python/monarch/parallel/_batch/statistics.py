@@ -20,9 +20,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch.parallel._model.wrapper_tensor import name_of
-from monarch.parallel._tensor_parallel.tensor import Split
+from monarch.parallel._tensor_parallel.tensor import TPTensor
 
 BATCH_NORM, ROUTER_LOSS = "batch normalisation", "the routers' auxiliary loss"
 
@@ -84,7 +84,7 @@ class BatchStatistics(TorchFunctionMode):
         bounds = torch.tensor([own, -own], device="cpu")
         dist.all_reduce(bounds, dist.ReduceOp.MAX, self._group)
         if int(bounds.sum()):
-            raise Refusal(
+            raise UsageError(
                 "the model takes statistics of the whole batch, but its data ranks have taken "
                 f"different paths through it: only some came to {point}. Call those layers for "
                 "every batch, or use data=1 and shard=1"
@@ -230,7 +230,7 @@ class _AllReduce(torch.autograd.Function):
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    return tensor.whole() if isinstance(tensor, Split) else tensor
+    return tensor.whole() if isinstance(tensor, TPTensor) else tensor
 
 
 def _by_channel(vector: Tensor, input: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ import collections
 import time
 from typing import Any
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch.actor import Actor, concurrent_endpoint
-from monarch.parallel._planning.rank_layout import Layout
+from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.failures import Failed
 
 #: The commands that every replica must carry out, apart from steps.
@@ -17,12 +17,12 @@ _PAST_MAX = 128  # twice as many as a replacement can be behind
 _NUDGE_INTERVAL_S, _NUDGING_S = 0.1, 600
 
 
-class Desk(Actor):
+class CommandLog(Actor):
     """In the controller. The first replica whose ranks have all answered speaks for the others."""
 
     def __init__(self, ranks: int) -> None:
         self._ranks, self._changed, self._turn = ranks, asyncio.Condition(), asyncio.Lock()
-        self._layout: Layout | None = None
+        self._layout: RankLayout | None = None
         self._number = -1  # which stands for the start
         self._commands: dict[int, Any] = {}
         self._answers: dict[Any, dict[int, Any]] = collections.defaultdict(dict)
@@ -41,7 +41,9 @@ class Desk(Actor):
     async def fetch(self, number: int) -> Any:
         async with self._changed:
             if number == self._number + 1 > 0 and not self._answers and self._result is None:
-                refusal = Refusal("the loss or its gradient is not finite, so nothing was changed")
+                refusal = UsageError(
+                    "the loss or its gradient is not finite, so nothing was changed"
+                )
                 self._result = [Failed.of(refusal, 0)]  # the step was passed over
                 self._changed.notify_all()
             await self._changed.wait_for(lambda: self._number >= number or self._is_closed)
@@ -82,7 +84,7 @@ class Desk(Actor):
                     self._changed.notify_all()
 
     @concurrent_endpoint
-    async def agree(self, layout: Layout | None, must_wait: bool) -> Layout | None:
+    async def agree(self, layout: RankLayout | None, must_wait: bool) -> RankLayout | None:
         """The first that was offered."""
         async with self._changed:
             self._layout = self._layout or layout

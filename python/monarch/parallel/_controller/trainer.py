@@ -14,20 +14,20 @@ from typing import Any
 
 import torch
 
-from monarch._base.checks import whole
-from monarch._base.errors import Refusal
+from monarch._base.checks import check_int
+from monarch._base.errors import UsageError
 from monarch._native import Ticket
 from monarch._runtime.future import Outcome
 from monarch._runtime.serialization.pickling import Sealed
 from monarch._training.checkpoint.directory import local_path
 from monarch.actor import Future, HostMesh, ProcMesh, SupervisionError, this_proc
 from monarch.ft._options import Options
-from monarch.parallel._analysis.model_analysis import dissect
+from monarch.parallel._analysis.model_analysis import analyze_model
 from monarch.parallel._batch.batch import Batch, joined
 from monarch.parallel._cluster import Cluster
-from monarch.parallel._config import Recipe, batch_in
+from monarch.parallel._config import TrainerConfig, batch_in
 from monarch.parallel._controller.replica_driver import ReplicaDriver
-from monarch.parallel._controller.trainer_actor import Conductor, MeshDriver, Stats
+from monarch.parallel._controller.trainer_actor import MeshDriver, Stats, TrainerActor
 from monarch.parallel._deferred_init.deferred_model import keeping_generators
 from monarch.parallel._plan import Plan
 from monarch.parallel._planning.problem import make_plan, tensor_sizes
@@ -35,7 +35,7 @@ from monarch.parallel._rank.generation import joined_tokens
 from monarch.parallel._rank.state.weights import assemble, with_metadata
 from monarch.parallel._strategy import Strategy
 
-Wish = Strategy | Plan | str
+StrategyLike = Strategy | Plan | str
 _EXIT_PATIENCE_S = 10
 PathLike = str | os.PathLike[str]
 
@@ -43,11 +43,11 @@ PathLike = str | os.PathLike[str]
 class Trainer:
     """Calls start at once and run in order. After one fails, the weights are as they were."""
 
-    def __init__(self, conductor: Any, recipe: Recipe) -> None:
-        self._conductor: Any = conductor
-        self._trains = recipe.optimizer is not None
-        self._data_rows = None if recipe.data is None else recipe.data.batch_size
-        self._closer: Any = weakref.finalize(self, _stop_later, conductor)
+    def __init__(self, actor: Any, config: TrainerConfig) -> None:
+        self._actor: Any = actor
+        self._trains = config.optimizer is not None
+        self._data_rows = None if config.data is None else config.data.batch_size
+        self._closer: Any = weakref.finalize(self, _stop_later, actor)
         self._closer.atexit = False
 
     @property
@@ -61,14 +61,14 @@ class Trainer:
         if x is not None:
             return self._step([Batch.of(x, y)])
         if self._data_rows is None or y is not None:
-            raise Refusal("step needs a batch, unless parallelize was given data")
+            raise UsageError("step needs a batch, unless parallelize was given data")
         self._require_optimizer()
         return self._ask("step_on_data", self._data_rows)
 
     def step_many(self, batches: Sequence[Any]) -> Future[float]:
         """One update on several batches, each `(x, y)` or `x`, whose lengths may differ."""
         if not batches:
-            raise Refusal("step_many needs one or more batches")
+            raise UsageError("step_many needs one or more batches")
         return self._step([*map(batch_in, batches)])
 
     def evaluate(self, x: Any, y: Any = None) -> Future[float]:
@@ -86,7 +86,7 @@ class Trainer:
 
     def generate(self, *args: Any, seed: int | None = None, **kwargs: Any) -> Future[Any]:
         """The model's own `generate`. Without `seed`, each call samples with another."""
-        seed = None if seed is None else whole("seed", seed, 0)
+        seed = None if seed is None else check_int("seed", seed, 0)
 
         def join(ranks: list[Any]) -> Any:
             return joined_tokens([each for each in ranks if each is not None])
@@ -100,7 +100,7 @@ class Trainer:
         if not all(
             isinstance(each, numbers.Real) and 0 <= float(each) < math.inf for each in rates
         ):
-            raise Refusal(f"lr must be a number from 0, or a list of them, not {lr!r}")
+            raise UsageError(f"lr must be a number from 0, or a list of them, not {lr!r}")
         return self._command("set_lr", [*map(float, rates)])  # type: ignore[arg-type]
 
     def stats(self) -> Future[Stats]:
@@ -129,11 +129,13 @@ class Trainer:
         """The Hugging Face model's own method, on rank 0's host."""
         return self._command("save_pretrained", _absolute(path), options)
 
-    def switch(self, strategy: Wish = "auto", procs: ProcMesh | None = None) -> Future[Plan]:
+    def switch(
+        self, strategy: StrategyLike = "auto", procs: ProcMesh | None = None
+    ) -> Future[Plan]:
         """Moves the state to another plan, on the same procs or on others."""
         if not isinstance(procs, ProcMesh | None):
-            raise Refusal(f"procs must be a ProcMesh, not {procs!r}")
-        return self._ask("switch", None if strategy == "auto" else _wish(strategy), procs)
+            raise UsageError(f"procs must be a ProcMesh, not {procs!r}")
+        return self._ask("switch", None if strategy == "auto" else _requested(strategy), procs)
 
     def procs(self, replica: int) -> list[ProcMesh]:
         """With `replicas`: that one's procs now, a mesh for each of its hosts."""
@@ -141,19 +143,19 @@ class Trainer:
 
     def close(self) -> None:
         """Waits for the calls so far, and frees the procs' memory. The procs live on."""
-        conductor, self._conductor = self._conductor, None
-        if conductor is not None and self._closer is not None:
+        actor, self._actor = self._actor, None
+        if actor is not None and self._closer is not None:
             self._closer.detach()
             with contextlib.suppress(SupervisionError), _blocking():
-                conductor.do.call_one("close").get()
-                conductor.stop().get()
+                actor.do.call_one("close").get()
+                actor.stop().get()
 
     def __enter__(self) -> "Trainer":
         return self
 
     def __exit__(self, kind: object, *error: object) -> None:
         if kind is KeyboardInterrupt:
-            self._conductor = None
+            self._actor = None
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -168,7 +170,7 @@ class Trainer:
 
     def _require_optimizer(self) -> None:
         if not self._trains:
-            raise Refusal("parallelize was given no optimizer")
+            raise UsageError("parallelize was given no optimizer")
 
     def _command(
         self, *command: Any, finish: Callable[[Any], Any] = lambda ranks: ranks[0]
@@ -176,9 +178,9 @@ class Trainer:
         return self._ask("command", *command, finish=finish)
 
     def _ask(self, *call: Any, finish: Callable[[Any], Any] = lambda value: value) -> Future[Any]:
-        if self._conductor is None:
+        if self._actor is None:
             raise RuntimeError("the trainer has been closed")
-        future: Future[Any] = self._conductor.do.call_one(*call)
+        future: Future[Any] = self._actor.do.call_one(*call)
         read = future._read
 
         def unwrap(ticket: Ticket) -> Outcome:
@@ -190,9 +192,9 @@ class Trainer:
         return future
 
 
-def _end_replicas(conductor: Any) -> None:
+def _end_replicas(actor: Any) -> None:
     with contextlib.suppress(SupervisionError, TimeoutError):
-        conductor.do.call_one("close").get(timeout=_EXIT_PATIENCE_S)
+        actor.do.call_one("close").get(timeout=_EXIT_PATIENCE_S)
 
 
 @contextlib.contextmanager
@@ -203,8 +205,8 @@ def _blocking() -> Iterator[None]:
         yield
 
 
-def _stop_later(conductor: Any) -> None:
-    conductor.leave.broadcast()
+def _stop_later(actor: Any) -> None:
+    actor.leave.broadcast()
 
 
 def parallelize(
@@ -214,7 +216,7 @@ def parallelize(
     sample: Any = None,
     optimizer: Callable[..., Any] | None = None,
     loss: Callable[..., Any] | None = None,
-    strategy: Wish = "auto",
+    strategy: StrategyLike = "auto",
     scheduler: Callable[..., Any] | None = None,
     clip: float | None = None,
     data: Any = None,
@@ -227,40 +229,42 @@ def parallelize(
     **replica_options: Any,
 ) -> Trainer:
     """Plans, builds and checks the model on `procs`. It raises now what cannot work."""
-    recipe = Recipe.of(
+    config = TrainerConfig.of(
         build_model, sample, optimizer, scheduler, loss, clip, seed, memory_per_proc, data
     )
-    wish = _wish(strategy)
+    requested = _requested(strategy)
     if not re.fullmatch(r"auto|cpu|cuda:\d+", str(device)):
-        raise Refusal(f'device must be "auto", "cpu" or a GPU like "cuda:0", not {device!r}')
+        raise UsageError(f'device must be "auto", "cpu" or a GPU like "cuda:0", not {device!r}')
     driver: tuple[Any, ...]
     if replicas is None:
         if replica_options:
             raise TypeError(f"without replicas, parallelize has no option {min(replica_options)!r}")
         if not isinstance(procs, ProcMesh):
-            raise Refusal(f"procs must be a ProcMesh, from spawn_procs, not {procs!r}")
-        size, driver = len(procs), (MeshDriver, Sealed.of(recipe), str(device), replan)
+            raise UsageError(f"procs must be a ProcMesh, from spawn_procs, not {procs!r}")
+        size, driver = len(procs), (MeshDriver, Sealed.of(config), str(device), replan)
     else:
         options = _replica_options(procs, replicas, replica_options, str(device))
         if replan or optimizer is None:
-            raise Refusal(
+            raise UsageError(
                 "replicas need an optimizer, and keep their plan, so replan is not for them"
             )
         size = Options(replicas, **options).ranks
-        driver = ReplicaDriver, Sealed.of(recipe), str(device), replicas, options
-    tensor_sizes(wish, size)
+        driver = ReplicaDriver, Sealed.of(config), str(device), replicas, options
+    tensor_sizes(requested, size)
     if not isinstance(cluster, Cluster | None):
-        raise Refusal(f'cluster must be a Cluster, like Cluster.of("8xH100"), not {cluster!r}')
+        raise UsageError(f'cluster must be a Cluster, like Cluster.of("8xH100"), not {cluster!r}')
     if cluster is not None and len(cluster.devices) != size:
-        raise Refusal(f"the cluster has {len(cluster.devices)} devices, but there are {size} procs")
-    trainer = Trainer(this_proc().spawn("monarch.parallel", Conductor, *driver), recipe)
+        raise UsageError(
+            f"the cluster has {len(cluster.devices)} devices, but there are {size} procs"
+        )
+    trainer = Trainer(this_proc().spawn("monarch.parallel", TrainerActor, *driver), config)
     with contextlib.ExitStack() as unless_started:
         unless_started.enter_context(trainer)
         with _blocking():
-            trainer._ask("start", procs, wish, cluster).get()
+            trainer._ask("start", procs, requested, cluster).get()
         unless_started.pop_all()
     if replicas:  # which would not end by themselves, when the runtime stops its actors
-        atexit.register(_end_replicas, trainer._conductor)
+        atexit.register(_end_replicas, trainer._actor)
     return trainer
 
 
@@ -276,26 +280,30 @@ def plan(
     device: str = "auto",
 ) -> Plan:
     """What `parallelize` would choose, on procs that it measures or for a declared cluster."""
-    recipe = Recipe.of(build_model, sample, optimizer, loss=loss, memory_per_proc=memory_per_proc)
-    if not isinstance(wish := _wish(strategy), Strategy):
-        raise Refusal("strategy is a plan already")
+    config = TrainerConfig.of(
+        build_model, sample, optimizer, loss=loss, memory_per_proc=memory_per_proc
+    )
+    if not isinstance(requested := _requested(strategy), Strategy):
+        raise UsageError("strategy is a plan already")
     if isinstance(on, ProcMesh):
-        conductor = this_proc().spawn(
-            "monarch.parallel", Conductor, MeshDriver, Sealed.of(recipe), device, False
+        actor = this_proc().spawn(
+            "monarch.parallel", TrainerActor, MeshDriver, Sealed.of(config), device, False
         )
-        with Trainer(conductor, recipe) as trainer:
-            return trainer._ask("only_plan", on, wish).get()  # type: ignore[no-any-return]
+        with Trainer(actor, config) as trainer:
+            return trainer._ask("only_plan", on, requested).get()  # type: ignore[no-any-return]
     if not isinstance(on, Cluster):
-        raise Refusal(f'a plan is for a ProcMesh, or for one like Cluster.of("8xH100"), not {on!r}')
+        raise UsageError(
+            f'a plan is for a ProcMesh, or for one like Cluster.of("8xH100"), not {on!r}'
+        )
     with keeping_generators():
-        sizes = tensor_sizes(wish, len(on.devices))
-        anatomy = dissect(recipe, torch.device("cpu"), wish.precision, sizes)
-    return make_plan(anatomy, on.capped(recipe.memory), recipe.sample.rows, wish)
+        sizes = tensor_sizes(requested, len(on.devices))
+        analysis = analyze_model(config, torch.device("cpu"), requested.precision, sizes)
+    return make_plan(analysis, on.capped(config.memory), config.sample.rows, requested)
 
 
-def _wish(strategy: Wish) -> Strategy | Plan:
+def _requested(strategy: StrategyLike) -> Strategy | Plan:
     if not isinstance(strategy, Strategy | Plan) and strategy != "auto":
-        raise Refusal(f'strategy must be "auto", a Strategy or a Plan, not {strategy!r}')
+        raise UsageError(f'strategy must be "auto", a Strategy or a Plan, not {strategy!r}')
     return Strategy.auto() if isinstance(strategy, str) else strategy
 
 
@@ -308,7 +316,7 @@ def _replica_options(
     if strangers := given.keys() - allowed.split():
         raise TypeError(f"parallelize has no option {min(strangers)!r}")
     if not isinstance(hosts, HostMesh):
-        raise Refusal(
+        raise UsageError(
             "replicas start their own procs, in order to replace them. Give hosts in the place "
             'of procs, and the shape of one: this_host(), replicas=2, per_host={"gpus": 4}'
         )
@@ -322,5 +330,5 @@ def _replica_options(
 
 def _absolute(path: PathLike) -> Path:
     if not os.fspath(path):
-        raise Refusal("the path is empty")
+        raise UsageError("the path is empty")
     return local_path(path).resolve()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._native import StragglerWatch
 from monarch._runtime.future import Outcome
 from monarch._runtime.serialization.pickling import Sealed
@@ -24,12 +24,12 @@ from monarch.actor import (
 )
 from monarch.ft._results import TrainingError
 from monarch.parallel._cluster import Cluster
-from monarch.parallel._controller.worker_group import Crew, Noticeboard, turn_on
+from monarch.parallel._controller.worker_group import Noticeboard, WorkerGroup, turn_on
 from monarch.parallel._plan import Plan
-from monarch.parallel._planning.rank_layout import Layout
+from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.checks.split_check import CoupledSamples
 from monarch.parallel._rank.failures import values_of
-from monarch.parallel._rank.worker import Report
+from monarch.parallel._rank.worker import StepReport
 from monarch.parallel._strategy import Strategy
 
 _log = logging.getLogger("monarch.parallel")
@@ -48,7 +48,7 @@ class Stats:
     replicas: list[int] = field(default_factory=lambda: [0])
 
 
-class Conductor(Actor):
+class TrainerActor(Actor):
     def __init__(self, driver: type["Driver"], *arguments: Any) -> None:
         self._driver = driver(*arguments)
 
@@ -56,7 +56,7 @@ class Conductor(Actor):
     def do(self, method: str, *arguments: Any) -> Outcome:
         try:
             return True, getattr(self._driver, method)(*arguments)
-        except (Refusal, ActorError, SupervisionError, TrainingError) as error:
+        except (UsageError, ActorError, SupervisionError, TrainingError) as error:
             return False, error
 
     @endpoint
@@ -72,7 +72,7 @@ class Conductor(Actor):
 class Driver:
     """What a trainer's calls do, whichever ranks carry them out."""
 
-    layout: Layout
+    layout: RankLayout
 
     def __init__(self) -> None:
         self._stats = Stats()
@@ -90,7 +90,7 @@ class Driver:
         pass
 
     def procs(self, replica: int) -> list[ProcMesh]:
-        raise Refusal("only a trainer with replicas has procs of its own")
+        raise UsageError("only a trainer with replicas has procs of its own")
 
     def plan(self) -> Plan:
         return self.layout.plan
@@ -121,64 +121,64 @@ class Driver:
 
     def step(self, batches: Any) -> float:
         began = time.perf_counter()
-        reports: list[Report] = self.command("step", batches)
+        reports: list[StepReport] = self.command("step", batches)
         own, seconds = reports[0], time.perf_counter() - began
         figures = own.steps, own.loss, own.gradient_norm, own.learning_rates, seconds
         self._stats = Stats(*figures, self._stats.stragglers)
         self.observe(reports, seconds)
         return own.loss
 
-    def observe(self, reports: list[Report], seconds: float) -> None:
+    def observe(self, reports: list[StepReport], seconds: float) -> None:
         pass
 
 
 class MeshDriver(Driver):
-    def __init__(self, recipe: Sealed, device: str, replan: bool) -> None:
+    def __init__(self, config: Sealed, device: str, replan: bool) -> None:
         super().__init__()
-        self._recipe, self._device, self._replan = recipe, device, replan
+        self._config, self._device, self._replan = config, device, replan
         self._board = this_proc().spawn("noticeboard", Noticeboard)
         self._scopes = itertools.count()
         self._scope, self._is_sound = -1, True
-        self._crew: Crew | None = None
+        self._workers: WorkerGroup | None = None
         self._cluster: Cluster | None = None
 
-    def start(self, procs: ProcMesh, wish: Strategy | Plan, cluster: Cluster | None) -> None:
-        _unsplit_if_need_be(lambda each: self._start(procs, each, cluster), wish)
+    def start(self, procs: ProcMesh, requested: Strategy | Plan, cluster: Cluster | None) -> None:
+        _unsplit_if_need_be(lambda each: self._start(procs, each, cluster), requested)
 
-    def _start(self, procs: ProcMesh, wish: Strategy | Plan, cluster: Cluster | None) -> None:
-        crew, layout = self._recruit(procs, wish, cluster)
+    def _start(self, procs: ProcMesh, requested: Strategy | Plan, cluster: Cluster | None) -> None:
+        workers, layout = self._recruit(procs, requested, cluster)
         try:
-            self._run((crew, "start", layout))
-        except Refusal:
-            crew.stop()
+            self._run((workers, "start", layout))
+        except UsageError:
+            workers.stop()
             raise
-        self._crew = crew
-        self._adopt(layout, wish)
+        self._workers = workers
+        self._adopt(layout, requested)
 
-    def only_plan(self, procs: ProcMesh, wish: Strategy) -> Plan:
-        return self._recruit(procs, wish, None)[1].plan
+    def only_plan(self, procs: ProcMesh, requested: Strategy) -> Plan:
+        return self._recruit(procs, requested, None)[1].plan
 
     def command(self, method: str, *arguments: Any) -> list[Any]:
-        return self._recovering((self._crew, method, *arguments))
+        return self._recovering((self._workers, method, *arguments))
 
-    def switch(self, wish: Strategy | Plan | None, procs: ProcMesh | None) -> Plan:
+    def switch(self, requested: Strategy | Plan | None, procs: ProcMesh | None) -> Plan:
         """None stands for "auto", with the same precision."""
         present = self.layout.plan.strategy
-        wish = wish or Strategy.auto(precision=present.precision, compile=present.compile)
-        _unsplit_if_need_be(lambda each: self._switch(each, procs), wish)
+        requested = requested or Strategy.auto(precision=present.precision, compile=present.compile)
+        _unsplit_if_need_be(lambda each: self._switch(each, procs), requested)
         return self.layout.plan
 
-    def _switch(self, wish: Strategy | Plan, procs: ProcMesh | None) -> None:
-        layout: Layout
+    def _switch(self, requested: Strategy | Plan, procs: ProcMesh | None) -> None:
+        layout: RankLayout
         if procs is None:
-            layout, cluster = self.command("plan", wish, self._cluster)[0]
+            layout, cluster = self.command("plan", requested, self._cluster)[0]
             self.command("switch", layout)
             self._cluster = cluster
         else:
-            layout = self._move(wish, procs)
-        self._adopt(layout, wish)
+            layout = self._move(requested, procs)
+        self._adopt(layout, requested)
 
-    def observe(self, reports: list[Report], seconds: float) -> None:
+    def observe(self, reports: list[StepReport], seconds: float) -> None:
         factors = self._watch.observe([each.busy_seconds for each in reports], seconds)
         if factors is None:
             return
@@ -193,75 +193,75 @@ class MeshDriver(Driver):
             _log.warning("monarch.parallel: %s as it did. replan=True would plan again", changes)
             return
         try:
-            layout, self._cluster = self.command("plan", self._wish, self._cluster)[0]
+            layout, self._cluster = self.command("plan", self._requested, self._cluster)[0]
             if _choices(layout.plan) != _choices(self.layout.plan):
                 self.command("switch", layout)
-                self._adopt(layout, self._wish)
+                self._adopt(layout, self._requested)
             outcome = (
                 f"The plan is {self.layout.plan.strategy}, with the rows {self.layout.plan.rows}"
             )
-        except (Refusal, ActorError) as error:
+        except (UsageError, ActorError) as error:
             outcome = f"The plan stays, since a new one failed: {error}"
         _log.warning("monarch.parallel: %s as it did. %s", changes, outcome)
 
     def lose(self, failure: MeshFailure) -> None:
         self._board.close.broadcast(self._scope)
 
-    def _adopt(self, layout: Layout, wish: Strategy | Plan) -> None:
+    def _adopt(self, layout: RankLayout, requested: Strategy | Plan) -> None:
         self.layout, self._watch = layout, StragglerWatch()
-        self._wish = wish.strategy if isinstance(wish, Plan) else wish
+        self._requested = requested.strategy if isinstance(requested, Plan) else requested
 
     def _recruit(
-        self, procs: ProcMesh, wish: Strategy | Plan, cluster: Cluster | None
-    ) -> tuple[Crew, Layout]:
-        crew = Crew(procs, self._recipe, self._board)
+        self, procs: ProcMesh, requested: Strategy | Plan, cluster: Cluster | None
+    ) -> tuple[WorkerGroup, RankLayout]:
+        workers = WorkerGroup(procs, self._config, self._board)
         try:
-            crew.processes = self._run((crew, "join", self._device))
-            layout, self._cluster = self._run((crew, "plan", wish, cluster))[0]
+            workers.processes = self._run((workers, "join", self._device))
+            layout, self._cluster = self._run((workers, "plan", requested, cluster))[0]
         except BaseException:
-            crew.stop()
+            workers.stop()
             raise
-        return crew, layout
+        return workers, layout
 
-    def _move(self, wish: Strategy | Plan, procs: ProcMesh) -> Layout:
+    def _move(self, requested: Strategy | Plan, procs: ProcMesh) -> RankLayout:
         """The old mesh keeps everything until the new one has it."""
-        old = self._crew
+        old = self._workers
         assert old
         catalog, cluster = self.command("catalog")[0], self._cluster
-        crew, layout = self._recruit(procs, wish, None)
+        workers, layout = self._recruit(procs, requested, None)
         try:
             self._recovering(
-                (crew, "take_over", catalog, self.layout, layout, old.size),
-                (old, "hand_over", catalog, layout, crew.size),
+                (workers, "take_over", catalog, self.layout, layout, old.size),
+                (old, "hand_over", catalog, layout, workers.size),
             )
         except BaseException:
             self._cluster = cluster
-            crew.stop()
+            workers.stop()
             raise
-        self._crew, self._stats = crew, replace(self._stats, stragglers={})
+        self._workers, self._stats = workers, replace(self._stats, stragglers={})
         old.stop()
         return layout
 
     def _recovering(self, *calls: Any) -> list[Any]:
         if not self._is_sound:
-            self._run((self._crew, "recover"))
+            self._run((self._workers, "recover"))
             self._is_sound = True
         try:
             return self._run(*calls)
-        except (Refusal, ActorError, SupervisionError):
+        except (UsageError, ActorError, SupervisionError):
             self._is_sound = False
             with contextlib.suppress(
-                Refusal, ActorError, SupervisionError
+                UsageError, ActorError, SupervisionError
             ):  # the first error tells
-                self._run((self._crew, "recover"))
+                self._run((self._workers, "recover"))
                 self._is_sound = True
             raise
 
     def _run(self, *calls: Any) -> list[Any]:
         """Each call is a crew, a method and its arguments. They share a scope."""
         self._scope = scope = next(self._scopes)
-        with turn_on({each for crew, *_ in calls for each in crew.processes}):
-            futures = [crew.start(scope, *call) for crew, *call in calls]
+        with turn_on({each for workers, *_ in calls for each in workers.processes}):
+            futures = [workers.start(scope, *call) for workers, *call in calls]
             try:
                 return values_of([each for future in futures for each in future.get().values()])
             except SupervisionError:
@@ -269,16 +269,18 @@ class MeshDriver(Driver):
                 raise
 
 
-def _unsplit_if_need_be(attempt: Callable[[Strategy | Plan], None], wish: Strategy | Plan) -> None:
+def _unsplit_if_need_be(
+    attempt: Callable[[Strategy | Plan], None], requested: Strategy | Plan
+) -> None:
     """A model that needs the whole batch gets a plan that keeps it whole, if the wish allows."""
     try:
-        attempt(wish)
+        attempt(requested)
     except CoupledSamples as refusal:
-        if isinstance(wish, Plan) or wish._splits_batches():
+        if isinstance(requested, Plan) or requested._splits_batches():
             raise
         try:
-            attempt(replace(wish, data=1, shard=1, micro_batches=1))
-        except Refusal:
+            attempt(replace(requested, data=1, shard=1, micro_batches=1))
+        except UsageError:
             raise refusal from None
 
 

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from monarch._groups.actor_store import BoardStore
-from monarch._groups.scoped_store import Board, Closed
+from monarch._groups.actor_store import ActorStore
+from monarch._groups.scoped_store import ScopeClosed, ScopedStore
 from monarch._runtime.serialization.pickling import Sealed
 from monarch.actor import (
     Actor,
@@ -18,20 +18,20 @@ from monarch.actor import (
     endpoint,
 )
 from monarch.parallel._rank.failures import Failed
-from monarch.parallel._rank.worker import Session
+from monarch.parallel._rank.worker import TrainerWorker
 
 
 class Noticeboard(Actor):
     """In the controller. Ranks form their groups through it, with a scope for each command."""
 
     def __init__(self) -> None:
-        self._board = Board()
+        self._board = ScopedStore()
 
     @concurrent_endpoint
     async def do(self, method: str, *arguments: Any) -> Any:
         try:
             return await getattr(self._board, method)(*arguments)
-        except Closed as error:
+        except ScopeClosed as error:
             return error
 
     @concurrent_endpoint
@@ -40,36 +40,38 @@ class Noticeboard(Actor):
 
 
 class Rank(Actor):
-    def __init__(self, recipe: Sealed, board: Noticeboard) -> None:
-        self._recipe, self._board = recipe, board
-        self._session: Session | None = None
+    def __init__(self, config: Sealed, board: Noticeboard) -> None:
+        self._config, self._board = config, board
+        self._worker: TrainerWorker | None = None
 
     @endpoint
     def do(self, scope: int, method: str, *arguments: Any) -> Any:
         point = current_rank()
         try:
-            if self._session is None:
-                self._session = Session(self._recipe.open(), point.rank, point.extent.nelements)
-            return self._session.run(BoardStore(self._ask, scope), method, *arguments)
+            if self._worker is None:
+                self._worker = TrainerWorker(
+                    self._config.open(), point.rank, point.extent.nelements
+                )
+            return self._worker.run(ActorStore(self._ask, scope), method, *arguments)
         except Exception as error:
             self._board.close.broadcast(scope)
             return Failed.of(error, point.rank)
 
     def _ask(self, *call: Any) -> Any:
-        if isinstance(answer := self._board.do.call_one(*call).get(), Closed):
+        if isinstance(answer := self._board.do.call_one(*call).get(), ScopeClosed):
             raise answer
         return answer
 
     def __cleanup__(self, error: Exception | None) -> None:
-        if self._session:
-            self._session.close()
+        if self._worker:
+            self._worker.close()
 
 
-class Crew:
-    def __init__(self, procs: ProcMesh, recipe: Sealed, board: Noticeboard) -> None:
+class WorkerGroup:
+    def __init__(self, procs: ProcMesh, config: Sealed, board: Noticeboard) -> None:
         self.size = len(procs)
         self.processes: Collection[Any] = ()
-        self._ranks: Any = procs.spawn("trainer", Rank, recipe, board)
+        self._ranks: Any = procs.spawn("trainer", Rank, config, board)
 
     def start(self, scope: int, method: str, *arguments: Any) -> Future[Any]:
         return self._ranks.do.call(scope, method, *arguments)  # type: ignore[no-any-return]

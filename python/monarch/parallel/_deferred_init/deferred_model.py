@@ -14,19 +14,19 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._training.rng import seed_all
-from monarch.parallel._deferred_init.recorder import Tape
+from monarch.parallel._deferred_init.recorder import OpRecorder
 from monarch.parallel._deferred_init.replay import rows_of
 
 _built: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-class Blueprint:
+class DeferredModel:
     """With `deferred` off, the model is built as it would be in one process."""
 
     def __init__(self, build: Callable[[], Any], seed: int, deferred: bool = True) -> None:
-        self.tape = Tape()
+        self.recorder = OpRecorder()
         seed_all(seed)
         torch.manual_seed(seed)
         with (
@@ -34,28 +34,28 @@ class Blueprint:
             mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
             _quiet_loading(),
             mock.patch.object(nn.parallel.DistributedDataParallel, "__init__", _only_wrap),
-            self.tape if deferred else contextlib.nullcontext(),
+            self.recorder if deferred else contextlib.nullcontext(),
         ):
             model = build()
-        self.tape.settle_outsiders()
+        self.recorder.settle_outsiders()
         if not isinstance(model, nn.Module):
-            raise Refusal(f"build_model must return an nn.Module, not a {type(model).__name__}")
+            raise UsageError(f"build_model must return an nn.Module, not a {type(model).__name__}")
         self.compile: Callable[[Any], Any] | None = None
         self.model = self._unwrapped(model)
         if self.model in _built:
-            raise Refusal("build_model must make a new model each time that it is called")
+            raise UsageError("build_model must make a new model each time that it is called")
         _built.add(self.model)
         for name, module in self.model.named_modules():
             if isinstance(
                 module, FSDPModule | FullyShardedDataParallel | nn.parallel.DistributedDataParallel
             ):
-                raise Refusal(
+                raise UsageError(
                     f"build_model has wrapped {name or 'the model'} in {type(module).__name__}. "
                     'Leave that to the strategy, or run the code as it is, on the backend "monarch"'
                 )
         for name, parameter in self.model.named_parameters():
             if nn.parameter.is_lazy(parameter) or parameter.is_meta:
-                raise Refusal(
+                raise UsageError(
                     f"{name} has no values when build_model returns. Build the model as for one "
                     "device, and call one with lazy modules once"
                 )
@@ -72,7 +72,7 @@ class Blueprint:
         return model  # type: ignore[no-any-return]
 
     def rows(self, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
-        return rows_of(self.tape.view(tensor))
+        return rows_of(self.recorder.view(tensor))
 
     def whole(self, tensor: Tensor, device: torch.device) -> Tensor:
         if tensor.layout is not torch.strided:

@@ -15,10 +15,10 @@ from torch.utils import _pytree as pytree
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch.parallel._deferred_init.replay import (
-    Cell,
     Operation,
+    RecordedStorage,
     View,
     laid_out,
     state_after,
@@ -39,14 +39,14 @@ _COPIED_BYTES_MAX = 1 << 20  # a larger tensor from outside, such as a mapped fi
 class _Hold:
     """Shared by the storages of all tensors of one cell, and so gone with the last of them."""
 
-    def __init__(self, cell: Cell, tape: "Tape") -> None:
-        self.cell, self.tape = cell, tape
+    def __init__(self, cell: RecordedStorage, recorder: "OpRecorder") -> None:
+        self.cell, self.recorder = cell, recorder
 
     def __del__(self) -> None:
-        self.cell.freed_at = len(self.tape.operations)
+        self.cell.freed_at = len(self.recorder.operations)
 
 
-class Deferred(Tensor):
+class DeferredTensor(Tensor):
     """After its tape has closed, it computes its values when something first uses them."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -54,16 +54,20 @@ class Deferred(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         tensors = pytree.tree_leaves((args, kwargs))
-        tape = next(_hold_of(each).tape for each in tensors if isinstance(each, Deferred))
-        if tape.is_open:  # on another thread
-            return tape.__torch_dispatch__(func, types, args, kwargs)
-        args, kwargs = pytree.tree_map_only(Deferred, Deferred._settled, (args, kwargs or {}))
+        recorder = next(
+            _hold_of(each).recorder for each in tensors if isinstance(each, DeferredTensor)
+        )
+        if recorder.is_open:  # on another thread
+            return recorder.__torch_dispatch__(func, types, args, kwargs)
+        args, kwargs = pytree.tree_map_only(
+            DeferredTensor, DeferredTensor._settled, (args, kwargs or {})
+        )
         return func(*args, **kwargs)
 
     def _settled(self) -> Tensor:
-        view = _hold_of(self).tape.view(self)
+        view = _hold_of(self).recorder.view(self)
         if view.cell.replaced:
-            raise Refusal(
+            raise UsageError(
                 f"the model keeps {view.cell.replaced}, or a view of it, outside its module, where "
                 "it cannot be split. Read it from the module in forward()"
             )
@@ -71,7 +75,7 @@ class Deferred(Tensor):
         return value
 
     def _value(self) -> Tensor:
-        return value_of(_hold_of(self).tape.read(self))
+        return value_of(_hold_of(self).recorder.read(self))
 
     def tolist(self) -> Any:
         with _disable_current_modes():
@@ -110,7 +114,7 @@ def notes_of(tensor: Tensor) -> dict[str, Any]:
     return notes
 
 
-class Tape(TorchDispatchMode):
+class OpRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.operations: list[Operation] = []
@@ -123,7 +127,7 @@ class Tape(TorchDispatchMode):
         # A generator is not advanced. It gets a seed that stands for its state after that draw.
         self._draws: dict[int, Operation] = {}
 
-    def __enter__(self) -> "Tape":
+    def __enter__(self) -> "OpRecorder":
         self.is_open = True
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
@@ -220,7 +224,7 @@ class Tape(TorchDispatchMode):
             elif (base := holds.get(meta.untyped_storage()._cdata)) is not None:
                 results[position] = self._wrap(meta, self._hold(base))
             else:
-                cell = Cell(meta.untyped_storage(), device, remembers=self.remembers)
+                cell = RecordedStorage(meta.untyped_storage(), device, remembers=self.remembers)
                 results[position] = self._wrap(meta, _Hold(cell, self))
                 if func.overloadpacket not in _UNINITIALISED:
                     cell.writes.append(operation)
@@ -244,7 +248,7 @@ class Tape(TorchDispatchMode):
 
     def _source(self, storage: UntypedStorage) -> _Hold:
         if storage._cdata not in self._sources:
-            cell = Cell(UntypedStorage(storage.nbytes(), device="meta"), storage.device)  # type: ignore[no-untyped-call]
+            cell = RecordedStorage(UntypedStorage(storage.nbytes(), device="meta"), storage.device)  # type: ignore[no-untyped-call]
             if storage.device.type != "meta":
                 with _disable_current_modes():
                     is_small = storage.nbytes() <= _COPIED_BYTES_MAX
@@ -254,7 +258,7 @@ class Tape(TorchDispatchMode):
 
     def _wrap(self, meta: Tensor, hold: _Hold) -> Tensor:
         tensor: Any = Tensor._make_wrapper_subclass(
-            Deferred,
+            DeferredTensor,
             meta.shape,
             meta.stride(),
             meta.storage_offset(),
@@ -300,7 +304,7 @@ class Tape(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
-_PLAIN_DISPATCH = Tensor.__torch_dispatch__, Deferred.__torch_dispatch__
+_PLAIN_DISPATCH = Tensor.__torch_dispatch__, DeferredTensor.__torch_dispatch__
 
 
 def _is_dense(value: Any) -> bool:

@@ -20,7 +20,7 @@ _REMEMBERED_BYTES_MAX = 4096
 
 
 @dataclass(eq=False)
-class Cell:
+class RecordedStorage:
     """A storage. Version `v` of it is what the first `v` writes leave."""
 
     meta: UntypedStorage
@@ -39,7 +39,7 @@ class Cell:
 class View:
     """A tensor as an operation found or left it."""
 
-    cell: Cell
+    cell: RecordedStorage
     version: int
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -148,7 +148,7 @@ def _stream(operation: Operation, width: int) -> Iterator[tuple[int, Tensor]]:
     operation.after = generator.get_state()
 
 
-Version = tuple[Cell, int]
+Version = tuple[RecordedStorage, int]
 
 
 def _replay(wanted: list[Version]) -> dict[Version, UntypedStorage]:
@@ -171,12 +171,14 @@ def _replay(wanted: list[Version]) -> dict[Version, UntypedStorage]:
     return {each: _storage(*each, values) for each in wanted}
 
 
-def _storage(cell: Cell, version: int, values: dict[Version, UntypedStorage]) -> UntypedStorage:
+def _storage(
+    cell: RecordedStorage, version: int, values: dict[Version, UntypedStorage]
+) -> UntypedStorage:
     found = values.get((cell, version), cell.known.get(version))
     return _blank(cell) if found is None else found
 
 
-def _blank(cell: Cell) -> UntypedStorage:
+def _blank(cell: RecordedStorage) -> UntypedStorage:
     """Zeros, so that ranks agree even on what was never initialised."""
     return torch.zeros(cell.meta.nbytes(), dtype=torch.uint8, device=cell.device).untyped_storage()
 

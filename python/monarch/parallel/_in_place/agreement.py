@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._training.tensor_tree import leaves
 
 _SAMPLED_MAX = 1 << 16  # of a floating-point tensor's elements
@@ -31,7 +31,7 @@ class Agreement:
 
     def __init__(self, shard_mesh: DeviceMesh, tensor_mesh: DeviceMesh, device: torch.device):
         self._groups = [each.get_group() for each in (tensor_mesh, shard_mesh) if each.size() > 1]
-        self._team = tensor_mesh.get_group() if tensor_mesh.size() > 1 else None
+        self._tp_group = tensor_mesh.get_group() if tensor_mesh.size() > 1 else None
         on_cpu = all(torch.device("cpu") in each._device_types for each in self._groups)
         self._device, self._wire = device, torch.device("cpu") if on_cpu else device
         self._path = 0
@@ -44,26 +44,26 @@ class Agreement:
 
     def before_call(self, inputs: Any) -> None:
         self._path = 0
-        if self._team is None:
+        if self._tp_group is None:
             return
         states = self._generator_states()
         tensors = [each for _, each in leaves(inputs) if type(each) is Tensor]
         have_other_inputs, have_other_states = self._differ(tensors, _checksum(states))
         if have_other_inputs:
-            raise Refusal(f"the ranks of a tensor group have different inputs. {_SAME_BATCH}")
+            raise UsageError(f"the ranks of a tensor group have different inputs. {_SAME_BATCH}")
         if have_other_states:
-            dist.broadcast_object_list(states, group=self._team, group_src=0)
+            dist.broadcast_object_list(states, group=self._tp_group, group_src=0)
             self._set_generator_states(states)
 
     def after_call(self, result: Any) -> None:
         self._require_same_path()
         tensors = [e for _, e in leaves(result) if type(e) is Tensor and e.grad_fn is not None]
-        if self._team is not None and tensors:
+        if self._tp_group is not None and tensors:
             torch.autograd.graph.register_multi_grad_hook(tensors, self._require_same_gradients)
 
     def _require_same_gradients(self, gradients: Any) -> None:
         if self._differ([each for each in gradients if each is not None])[0]:
-            raise Refusal(
+            raise UsageError(
                 "the ranks of a tensor group have computed different losses from the model's "
                 f"result, as with different targets. {_SAME_BATCH}"
             )
@@ -71,7 +71,7 @@ class Agreement:
     def _require_same_path(self) -> None:
         highest, negated_lowest = self._maxima([self._path, -self._path], self._groups)
         if highest != -negated_lowest:
-            raise Refusal(
+            raise UsageError(
                 "the model has called different blocks on different ranks, so their shards cannot "
                 "be gathered. Put the choice inside one module, or make it alike on all ranks"
             )
@@ -79,7 +79,7 @@ class Agreement:
     def _differ(self, tensors: list[Tensor], other: int = 0) -> list[float]:
         """Whether the tensors differ within any tensor group, and whether `other` does."""
         own = [*_fingerprint(tensors), other]
-        bounds = self._maxima([*own, *(-each for each in own)], [self._team])
+        bounds = self._maxima([*own, *(-each for each in own)], [self._tp_group])
         exact, projection, _, others = (bounds[n] + bounds[n + len(own)] for n in range(len(own)))
         found = [exact > 0 or projection > _ROUNDING * bounds[2], others > 0]
         return self._maxima(found, self._groups[1:])

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from monarch.parallel._analysis.model_analysis import Anatomy
+from monarch.parallel._analysis.model_analysis import ModelAnalysis
 from monarch.parallel._batch.statistics import BatchStatistics, batch_norms_of
 from monarch.parallel._in_place.agreement import Agreement
 from monarch.parallel._model.blocks import places_of
@@ -26,22 +26,22 @@ class Calls:
     def __init__(
         self,
         model: nn.Module,
-        anatomy: Anatomy,
+        analysis: ModelAnalysis,
         shard_mesh: DeviceMesh,
         tensor_mesh: DeviceMesh,
         device: torch.device,
     ) -> None:
-        self._model, self._anatomy, self._device = model, anatomy, device
+        self._model, self._analysis, self._device = model, analysis, device
         self._agreement = Agreement(shard_mesh, tensor_mesh, device)
         self._group = shard_mesh.get_group() if shard_mesh.size() > 1 else None
         self._statistics = None
-        if self._group is not None and anatomy.may_take_statistics:
-            self._statistics = BatchStatistics(model, self._group, anatomy.has_batch_norm)
+        if self._group is not None and analysis.may_take_statistics:
+            self._statistics = BatchStatistics(model, self._group, analysis.has_batch_norm)
         places, norms = places_of(model, "_buffers"), batch_norms_of(model)
         self._changing_buffers = [
             homes
             for name, homes in places.items()
-            if name in anatomy.changing_buffers
+            if name in analysis.changing_buffers
             and homes[0][0] not in norms
             and homes[0][1] not in homes[0][0]._non_persistent_buffers_set
         ]
@@ -52,7 +52,7 @@ class Calls:
 
     def watch(self) -> None:
         eager: Any = torch.compiler.disable
-        for name in dict.fromkeys(["", *self._anatomy.blocks]):
+        for name in dict.fromkeys(["", *self._analysis.blocks]):
             module = self._model.get_submodule(name)
             before = eager(functools.partial(self._before, name))
             module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
@@ -64,14 +64,14 @@ class Calls:
         is_outermost = len(self._open) == 1
         if is_outermost and not is_recomputing():
             self._agreement.before_call((args, kwargs))
-            if self._group is not None and self._anatomy.shared_draws:
+            if self._group is not None and self._analysis.shared_draws:
                 self._seed = int(self._from_first(torch.randint(2**62, (), device=self._device)))
         if not is_recomputing():
             self._agreement.before_block(name)
         if is_outermost and self._statistics:
             self._modes.enter_context(self._statistics.taking())
         if is_outermost and self._seed:
-            sites = self._anatomy.shared_draws
+            sites = self._analysis.shared_draws
             self._modes.enter_context(SharedDraws(sites, self._seed, self._device))
 
     def _after(self, module: nn.Module, args: Any, result: Any) -> None:

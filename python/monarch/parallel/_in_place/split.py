@@ -16,10 +16,10 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from monarch._base.errors import Refusal
-from monarch.parallel._analysis.model_analysis import Anatomy, dissect, has_hooks
-from monarch.parallel._batch.batch import Nest
-from monarch.parallel._config import Recipe
+from monarch._base.errors import UsageError
+from monarch.parallel._analysis.model_analysis import ModelAnalysis, analyze_model, has_hooks
+from monarch.parallel._batch.batch import TensorTree
+from monarch.parallel._config import TrainerConfig
 from monarch.parallel._deferred_init.deferred_model import keeping_generators
 from monarch.parallel._in_place.calls import Calls, is_recomputing
 from monarch.parallel._model.blocks import Place, places_of, unaliased
@@ -30,7 +30,7 @@ from monarch.parallel._tensor_parallel.blocks import (
     standing_in,
     with_splits,
 )
-from monarch.parallel._tensor_parallel.tensor import Cutting, Split, Team, part_of
+from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, TPTensor, part_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
 #: For each model that has been split, the ranks whose gradients are averaged.
@@ -44,7 +44,7 @@ def split(model: _Model, device_mesh: DeviceMesh, *, sample: Any) -> _Model:
     with the first rank's values. `sample` is an input. A second call changes nothing.
     """
     if not isinstance(device_mesh, DeviceMesh) or len(device_mesh.mesh_dim_names or ()) != 2:
-        raise Refusal(
+        raise UsageError(
             "device_mesh must have two named dimensions, for shards and for tensor parallelism, of "
             f"which either may be 1, not {device_mesh!r}"
         )
@@ -52,22 +52,23 @@ def split(model: _Model, device_mesh: DeviceMesh, *, sample: Any) -> _Model:
         return model
     shard_mesh, tensor_mesh = (device_mesh[name] for name in device_mesh.mesh_dim_names or ())
     device = torch.empty(0, device=device_mesh.device_type).device
-    anatomy = _dissect(model, sample, device, tensor_mesh.size())
+    analysis = _dissect(model, sample, device, tensor_mesh.size())
     # In a checkpoint a DTensor is one box on each rank, so a fused matrix cannot be dealt by heads.
-    cuttings = {
+    shard_specs = {
         name: dataclasses.replace(each, repeats=1, gathers=True) if each.repeats > 1 else each
-        for name, each in anatomy.cuttings[tensor_mesh.size()].items()
+        for name, each in analysis.shard_specs[tensor_mesh.size()].items()
     }
-    team = Team(
+    tp_group = TPGroup(
         tensor_mesh.get_group(), tensor_mesh.get_local_rank(), tensor_mesh.size(), Stopwatch(device)
     )
     places = places_of(model, "_parameters")
     for name, homes in places.items():
         whole = getattr(*homes[0])
         own, placement = _from_first(whole, device, shard_mesh, tensor_mesh), Replicate()
-        if cutting := cuttings.get(name):
-            own, placement = part_of(own, team, cutting.axis, 1).clone(), Shard(cutting.axis)  # type: ignore[assignment]
-        if anatomy.weights[name].storage == "whole":  # which FSDP does not take
+        if shard_spec := shard_specs.get(name):
+            own = part_of(own, tp_group, shard_spec.axis, 1).clone()
+            placement = Shard(shard_spec.axis)  # type: ignore[assignment]
+        if analysis.weights[name].storage == "whole":  # which FSDP does not take
             spread = DTensor.from_local(own, device_mesh, [Replicate(), placement])
         else:
             spread = DTensor.from_local(own, tensor_mesh, [placement])
@@ -83,8 +84,8 @@ def split(model: _Model, device_mesh: DeviceMesh, *, sample: Any) -> _Model:
     # Dropout on what all tensor ranks compute must drop the same.
     generators: Any = torch if device.type == "cpu" else torch.get_device_module(device)
     generators.set_rng_state(_from_first(generators.get_rng_state(), device, tensor_mesh).cpu())
-    _dress(model, anatomy, places, cuttings, team, shard_mesh)
-    Calls(model, anatomy, shard_mesh, tensor_mesh, device).watch()
+    _dress(model, analysis, places, shard_specs, tp_group, shard_mesh)
+    Calls(model, analysis, shard_mesh, tensor_mesh, device).watch()
     _shard_groups[model] = shard_mesh.get_group()
     _watch_optimizers()
     vars(model)["_split_over"] = device_mesh.mesh.tolist()
@@ -112,7 +113,7 @@ def _require_averaged_gradients(optimizer: Optimizer, args: Any, kwargs: Any) ->
     own = outside[0].new_tensor([1, -1], dtype=torch.float64) * sum(norms)
     dist.all_reduce(own, dist.ReduceOp.MAX, _shard_groups[model])
     if float(own.sum()):
-        raise Refusal(
+        raise UsageError(
             "the optimizer has weights outside the split module, whose gradients differ from rank "
             "to rank. Split one module that has all trained weights"
         )
@@ -123,7 +124,7 @@ def _outdated(kind: type) -> Any:
     """The class of a parameter that `split` has replaced, and that would never be trained."""
 
     def refuse(*arguments: Any) -> None:
-        raise Refusal(
+        raise UsageError(
             "this parameter is from before split, which has replaced it. Make the optimizer "
             "afterwards, and split one module that has all users of a tied weight"
         )
@@ -135,38 +136,44 @@ def _outdated(kind: type) -> Any:
     return type(kind.__name__, (kind,), members)
 
 
-def _dissect(model: nn.Module, sample: Any, device: torch.device, tensor_size: int) -> Anatomy:
+def _dissect(
+    model: nn.Module, sample: Any, device: torch.device, tensor_size: int
+) -> ModelAnalysis:
     if isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, "dynamo_ctx"):
-        raise Refusal(f"split needs the model itself, not a {type(model).__name__} around it")
+        raise UsageError(f"split needs the model itself, not a {type(model).__name__} around it")
     for name, parameter in model.named_parameters():
         if isinstance(parameter, DTensor):
-            raise Refusal(f"{name} is a DTensor already, and not from a split over this mesh")
+            raise UsageError(f"{name} is a DTensor already, and not from a split over this mesh")
         if has_hooks(parameter):
-            raise Refusal(f"{name} has a hook, and split replaces it: register the hook afterwards")
+            raise UsageError(
+                f"{name} has a hook, and split replaces it: register the hook afterwards"
+            )
         if parameter.is_meta:
-            raise Refusal(f"{name} is on the meta device, but split needs its values")
+            raise UsageError(f"{name} is on the meta device, but split needs its values")
 
     def total(output: Any, _: None) -> tuple[Tensor, int]:
-        sums = (each.sum() for each in Nest.of(output).leaves if each.is_floating_point())
+        sums = (each.sum() for each in TensorTree.of(output).leaves if each.is_floating_point())
         return sum(sums, torch.zeros((), device=device)), 1
 
     # Some splits are unsafe only for gradients, and what is frozen now may be trained later.
     for trains_all in (True, False):
         trains = trains_all or any(each.requires_grad for each in model.parameters())
-        recipe = dataclasses.replace(
-            Recipe.of(nn.Module, (sample, None), torch.optim.SGD if trains else None, loss=total),
+        config = dataclasses.replace(
+            TrainerConfig.of(
+                nn.Module, (sample, None), torch.optim.SGD if trains else None, loss=total
+            ),
             build=functools.partial(_twin, model, trains_all),  # a pickle would copy it all
         )
         with keeping_generators(), torch.inference_mode(False):
-            anatomy = dissect(recipe, device, None, [tensor_size])
-        if not (reason := anatomy.obstacles.get("shard") or anatomy.obstacles.get("tensor")):
+            analysis = analyze_model(config, device, None, [tensor_size])
+        if not (reason := analysis.obstacles.get("shard") or analysis.obstacles.get("tensor")):
             break
     else:
-        raise Refusal(f"the model cannot be split: {reason}")
-    for name, weight in anatomy.weights.items():
+        raise UsageError(f"the model cannot be split: {reason}")
+    for name, weight in analysis.weights.items():
         if weight.storage == "table":
-            raise Refusal(f"{name} has sparse gradients, which only parallelize can shard")
-    return anatomy
+            raise UsageError(f"{name} has sparse gradients, which only parallelize can shard")
+    return analysis
 
 
 class _Cloning(TorchFunctionMode):
@@ -207,34 +214,34 @@ def _from_first(tensor: Tensor, device: torch.device, *meshes: DeviceMesh) -> Te
 
 def _dress(
     model: nn.Module,
-    anatomy: Anatomy,
+    analysis: ModelAnalysis,
     places: dict[str, list[Place]],
-    cuttings: dict[str, Cutting],
-    team: Team,
+    shard_specs: dict[str, ShardSpec],
+    tp_group: TPGroup,
     shard_mesh: DeviceMesh,
 ) -> None:
-    def around(cutting: Cutting, part: Tensor) -> Tensor:
-        return Split.around(part, team, cutting.axis, 1, cutting)
+    def around(shard_spec: ShardSpec, part: Tensor) -> Tensor:
+        return TPTensor.around(part, tp_group, shard_spec.axis, 1, shard_spec)
 
     makers = {
-        place: functools.partial(around, cutting)
-        for name, cutting in cuttings.items()
+        place: functools.partial(around, shard_spec)
+        for name, shard_spec in shard_specs.items()
         for place in places[name]
     }
-    storages = {place: anatomy.weights[name].storage for name in places for place in places[name]}
+    storages = {place: analysis.weights[name].storage for name in places for place in places[name]}
     ignored = {getattr(*place) for place, storage in storages.items() if storage == "whole"}
     shard = functools.partial(
         fully_shard, mesh=shard_mesh, reshard_after_forward=True, ignored_params=ignored
     )
     outer, checkpointed = dict.fromkeys(storages), _take_over_checkpointing(model)
-    for block in map(model.get_submodule, anatomy.blocks):
+    for block in map(model.get_submodule, analysis.blocks):
         inside = {*block.modules()}
         own = [place for place in storages if place[0] in inside]
         for layer, forward in for_recomputation(block, makers).items():
             layer.forward = forward
         for layer in {module for module, _ in own} - {block}:
             layer.forward = _within_block(layer, own)
-        block.forward = _with_locals(with_splits(block, block.forward, makers, team), own)
+        block.forward = _with_locals(with_splits(block, block.forward, makers, tp_group), own)
         if inside & checkpointed:
             block.forward = recomputed(block.forward, only_while_training=block)
         # The root keeps a block that shares a weight, or whose hooks might read one.
@@ -261,7 +268,7 @@ def _within_block(layer: nn.Module, places: list[Place]) -> Callable[..., Any]:
         if not isinstance(module._parameters[key], DTensor):
             return forward(*args, **kwargs)
         if not is_recomputing():
-            raise Refusal(
+            raise UsageError(
                 f"a {type(layer).__name__} has been called outside of its block, which gathers its "
                 "weights. Call it in the forward of the module that was split"
             )

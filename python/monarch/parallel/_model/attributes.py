@@ -25,11 +25,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._native import mix_seed
 from monarch._training.tensor_tree import dumps, fingerprint, loads
-from monarch.parallel._deferred_init.recorder import Deferred
-from monarch.parallel._model.wrapper_tensor import StandIn
+from monarch.parallel._deferred_init.recorder import DeferredTensor
+from monarch.parallel._model.wrapper_tensor import WrapperTensor
 
 _T = TypeVar("_T")
 
@@ -327,8 +327,8 @@ def _walk(roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[Path, Any, list[_R
     seen = {id(each) for _, each in waiting}
     for path, subject in waiting:
         own = subject
-        if type(subject) is Deferred:  # in a container, where a stage has not replaced it
-            with contextlib.suppress(Refusal):
+        if type(subject) is DeferredTensor:  # in a container, where a stage has not replaced it
+            with contextlib.suppress(UsageError):
                 own = subject._settled()
         kinds = (_Module,) if isinstance(own, nn.Module) else _kinds_of(type(own))
         if type(own) is Tensor and (own.grad_fn or own.is_meta or own.layout != torch.strided):
@@ -428,7 +428,7 @@ class Changes:
 
     def require_portable(self, setter: str) -> None:
         if self.unportable:
-            raise Refusal(
+            raise UsageError(
                 f"{setter} has set {self.unportable[0]} to something that cannot be pickled, so it "
                 "cannot move to other ranks. Set it in build_model, or keep it outside the model"
             )
@@ -528,7 +528,7 @@ class Origin:
         numbers: dict[int, int] = {}
 
         def stand_in(value: Any) -> Path | int | None:
-            if isinstance(value, nn.Parameter | StandIn | DTensor | weakref.ref):
+            if isinstance(value, nn.Parameter | WrapperTensor | DTensor | weakref.ref):
                 raise _OfThePlan
             if id(value) in self._paths and not isinstance(value, tuple | frozenset | type | str):
                 return self._paths[id(value)]

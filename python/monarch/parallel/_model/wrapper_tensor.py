@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 
-_T = TypeVar("_T", bound="StandIn")
+_T = TypeVar("_T", bound="WrapperTensor")
 
 #: What any stand-in can answer by itself.
 METADATA = frozenset(
@@ -34,7 +34,7 @@ def tensors_in(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return found
 
 
-class StandIn(Tensor):
+class WrapperTensor(Tensor):
     """A subclass gives meaning to torch's functions in `handle`."""
 
     what: str
@@ -64,24 +64,24 @@ class StandIn(Tensor):
     @classmethod
     def handle(cls, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         own = next(each for each in tensors_in(args, kwargs) if isinstance(each, cls))
-        raise Refusal(f"{name} cannot use {own.what}")
+        raise UsageError(f"{name} cannot use {own.what}")
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return StandIn.handle(str(func), func, args, kwargs or {})
+        return WrapperTensor.handle(str(func), func, args, kwargs or {})
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.what}>"
 
 
-def ghost(
+def placeholder(
     name: str, shape: Any, dtype: torch.dtype, device: torch.device, requires_grad: bool = False
 ) -> Tensor:
     what = (
         f"{name}, which an earlier or later stage has. The sample took another path through the "
         "model: give one that takes this path too, or use pipeline=1"
     )
-    return StandIn.of(what, shape, dtype, device, requires_grad)
+    return WrapperTensor.of(what, shape, dtype, device, requires_grad)
 
 
 def as_parameter(stand_in: Tensor) -> Any:

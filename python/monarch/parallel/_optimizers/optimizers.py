@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch.parallel._optimizers.state import OptimizerState, family, put_together, take_apart
 
 
@@ -26,11 +26,13 @@ def _make(make: Callable[..., Any], named: Mapping[str, nn.Parameter]) -> list[O
     made = make(Parameters(named))
     optimizers = list(made) if isinstance(made, list | tuple) else [made]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
-        raise Refusal(f"optimizer must return one of torch's Optimizers or several, not {made!r}")
+        raise UsageError(
+            f"optimizer must return one of torch's Optimizers or several, not {made!r}"
+        )
     given = set(named.values())
     for optimizer in optimizers:
         if any(p not in given for group in optimizer.param_groups for p in group["params"]):
-            raise Refusal("optimizer must use the parameters that it is given, and no others")
+            raise UsageError("optimizer must use the parameters that it is given, and no others")
     return optimizers
 
 
@@ -87,9 +89,9 @@ class Optimizers:
         self._shards, self._device = shards, device
         self._schedulers = [schedule(each) for each in self._optimizers] if schedule else []
         if not all(hasattr(each, "state_dict") for each in self._schedulers):
-            raise Refusal(f"scheduler must return one of torch's, not {self._schedulers[0]!r}")
+            raise UsageError(f"scheduler must return one of torch's, not {self._schedulers[0]!r}")
         if any(isinstance(s, torch.optim.lr_scheduler.ReduceLROnPlateau) for s in self._schedulers):
-            raise Refusal(
+            raise UsageError(
                 "a scheduler is stepped with no metric: for a plateau, call set_lr instead"
             )
 
@@ -117,7 +119,7 @@ class Optimizers:
     def set_learning_rates(self, rates: list[float]) -> None:
         groups = self._all_groups()
         if len(rates) not in (1, len(groups)):
-            raise Refusal(
+            raise UsageError(
                 f"the optimizer has {len(groups)} groups, but {len(rates)} rates are given"
             )
         for group, rate in zip(groups, rates * len(groups), strict=False):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch.parallel._optimizers.optimizers import Optimizers
 from monarch.parallel._optimizers.state import OptimizerState
 
@@ -26,7 +26,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass
-class Habits:
+class OptimizerTraits:
     #: For each parameter that it trains, the state's bytes for each of its own.
     state_ratios: dict[str, float]
     #: A weight whose update depends on its other elements, and one whose update on other weights.
@@ -34,12 +34,12 @@ class Habits:
     needs_others: str
 
 
-def study(
+def probe_optimizer(
     make: Callable[..., Any],
     wholes: Mapping[str, Any],
     sparse: Collection[str],
     device: torch.device,
-) -> Habits:
+) -> OptimizerTraits:
     """Takes two steps with all weights made small, and then many with one of each real shape."""
     small = {
         name: tuple(min(size, 4 if axis < 2 else 1) for axis, size in enumerate(whole.shape))
@@ -49,21 +49,21 @@ def study(
     with warnings.catch_warnings(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         warnings.simplefilter("ignore")  # the real one will give them
         first = probe(small, goes_far=False)
-        habits = Habits(first.state_ratios(), first.needs_whole(), first.needs_others())
-        if not habits.state_ratios:
-            raise Refusal("the optimizer has no parameter that requires a gradient")
-        if habits.needs_others:
-            return habits
-        real = _one_of_each_shape(first.whole, wholes, habits.state_ratios)
-        budget = 16 if habits.needs_whole else _PROBED_ELEMENTS_MAX // len(real)
+        traits = OptimizerTraits(first.state_ratios(), first.needs_whole(), first.needs_others())
+        if not traits.state_ratios:
+            raise UsageError("the optimizer has no parameter that requires a gradient")
+        if traits.needs_others:
+            return traits
+        real = _one_of_each_shape(first.whole, wholes, traits.state_ratios)
+        budget = 16 if traits.needs_whole else _PROBED_ELEMENTS_MAX // len(real)
         reduced = {name: _reduced(shape, budget) for name, shape in real.items()}
         second = probe(reduced, goes_far=True)
-        habits.needs_others = second.needs_others()
-        habits.needs_whole = habits.needs_whole or second.needs_whole()
+        traits.needs_others = second.needs_others()
+        traits.needs_whole = traits.needs_whole or second.needs_whole()
         for name in (n for n in real if real[n] != reduced[n] and n not in sparse):
-            if not habits.needs_whole and _other_operators(make, wholes, name, reduced[name]):
-                habits.needs_whole = name
-    return habits
+            if not traits.needs_whole and _other_operators(make, wholes, name, reduced[name]):
+                traits.needs_whole = name
+    return traits
 
 
 class _Probe:
@@ -90,7 +90,7 @@ class _Probe:
             self.whole = self._run(shapes, torch.clone)
         except (TypeError, RuntimeError) as error:
             hint = f". {min(sparse)} has sparse gradients" if sparse else ""
-            raise Refusal(f"the optimizer cannot take a step: {error}{hint}") from error
+            raise UsageError(f"the optimizer cannot take a step: {error}{hint}") from error
 
     def state_ratios(self) -> dict[str, float]:
         found = _state_of(self.whole).tensors

@@ -10,7 +10,7 @@ from torch import Tensor
 _SIZE_BYTES, _FRAME_BYTES = 8, 4096
 
 
-class Outbox:
+class Sender:
     def __init__(self) -> None:
         self._sending: list[Any] = []
 
@@ -35,7 +35,7 @@ class Outbox:
             self._sending.pop(0).wait()
 
 
-class Inbox:
+class Receiver:
     """From one rank. It takes a letter that is `due` while its own rank is busy."""
 
     def __init__(self, group: Any, rank: int, device: torch.device) -> None:

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._training.tensor_tree import dumps, loads
 from monarch.parallel._deferred_init.recorder import notes_of
-from monarch.parallel._model.wrapper_tensor import METADATA, ghost, name_of, tensors_in
+from monarch.parallel._model.wrapper_tensor import METADATA, name_of, placeholder, tensors_in
 
 # The stages' generators differ, so these count as depending on a weight.
 _RANDOM = re.compile(
@@ -41,7 +41,7 @@ class Slot(NamedTuple):
 
 
 @dataclass
-class Parcel:
+class StageActivations:
     #: A name; the result, as a slot's number or a pickle; and which operands became which slots.
     log: list[tuple[str, int | bytes, list[tuple[int, int]]]] = field(default_factory=list)
     slots: list[Slot] = field(default_factory=list)
@@ -52,7 +52,7 @@ class _Cut(BaseException):
     """Not an Exception, which the model might catch."""
 
 
-class Relay(TorchFunctionMode):
+class StageSplitter(TorchFunctionMode):
     """For one call of the model. `unneeded` has, by block, what nothing uses from there on.
     A buffer that code between blocks has changed goes on all the same, for later stages' copies."""
 
@@ -60,17 +60,21 @@ class Relay(TorchFunctionMode):
         self,
         blocks: range,
         device: torch.device,
-        arrived: Parcel | None = None,
+        arrived: StageActivations | None = None,
         unneeded: Mapping[int, Collection[Key]] | None = None,
         is_buffer: Callable[[Tensor], bool] = lambda tensor: False,
     ) -> None:
         super().__init__()
         self.block, self.is_inside = -1, False
-        self.parcel = Parcel(list(arrived.log), list(arrived.slots)) if arrived else Parcel()
+        self.activations = (
+            StageActivations(list(arrived.log), list(arrived.slots))
+            if arrived
+            else StageActivations()
+        )
         self.living: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._blocks, self._device, self._unneeded = blocks, device, unneeded or {}
         self._arrived = dict(arrived.tensors) if arrived else {}
-        self._unread = self.parcel.log[::-1]
+        self._unread = self.activations.log[::-1]
         self._count, self._token = 0, object()
         self._is_buffer, self._changed_buffers = is_buffer, list[Tensor]()
 
@@ -145,16 +149,16 @@ class Relay(TorchFunctionMode):
 
         entry = stand_in(result) if isinstance(result, Tensor) else dumps(result, stand_in)
         assert entry is not None
-        self.parcel.log.append((name, entry, changed))
+        self.activations.log.append((name, entry, changed))
         return result
 
     def _slot(self, tensor: Tensor, name: str) -> int:
         if (number := self.number_of(notes_of(tensor))) is None:
             key, self._count = (self.block, self._count, name), self._count + 1
-            self.parcel.slots.append(
+            self.activations.slots.append(
                 Slot(key, tuple(tensor.shape), tensor.dtype, tensor.is_cpu, tensor.requires_grad)
             )
-            self._bind(number := len(self.parcel.slots) - 1, tensor)
+            self._bind(number := len(self.activations.slots) - 1, tensor)
             notes_of(tensor)["had_autograd"] = torch.is_grad_enabled()
         return number
 
@@ -182,23 +186,25 @@ class Relay(TorchFunctionMode):
                 return known
             if number in self._arrived:
                 return self._bind(number, self._arrived.pop(number))
-            (_, _, origin), shape, dtype, is_cpu, requires_grad = self.parcel.slots[number]
+            (_, _, origin), shape, dtype, is_cpu, requires_grad = self.activations.slots[number]
             device = torch.device("cpu") if is_cpu else self._device
             return self._bind(
-                number, ghost(f"a result of {origin}", shape, dtype, device, requires_grad)
+                number, placeholder(f"a result of {origin}", shape, dtype, device, requires_grad)
             )
 
         return look_up(entry) if isinstance(entry, int) else loads(entry, look_up)
 
     def _pack(self, unneeded: Collection[Key]) -> None:
         for number, tensor in sorted(self.living.items()):
-            is_needed = self.parcel.slots[number].key not in unneeded or self._is_buffer(tensor)
+            is_needed = self.activations.slots[number].key not in unneeded or self._is_buffer(
+                tensor
+            )
             if is_needed and not hasattr(tensor, "what"):
-                self.parcel.tensors[number] = tensor
+                self.activations.tensors[number] = tensor
 
 
-def _diverged(here: str, there: str) -> Refusal:
-    return Refusal(
+def _diverged(here: str, there: str) -> UsageError:
+    return UsageError(
         f"the model's forward came to {here} on this stage, but to {there} on an earlier one. With "
         "pipeline above 1, no code between blocks may depend on what a block changes in Python"
     )

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._groups.groups import Groups, gather
 from monarch._native import machine_identity
 from monarch.parallel._cluster import USABLE, Cluster, Device, Link
@@ -34,12 +34,12 @@ def take_device(world: Any, wanted: str) -> torch.device:
         crowd = sum(each[0] == machine and each[2] == cores for each in seen)
         torch.set_num_threads(max(len(cores) // crowd, 1))
     if len({each[3] for each in seen}) > 1:
-        raise Refusal('some of the procs have GPUs and some have none: give device="cpu"')
+        raise UsageError('some of the procs have GPUs and some have none: give device="cpu"')
     device = torch.device("cpu" if wanted == "auto" else wanted)
     if count:
         sharers = [rank for rank, each in enumerate(seen) if each[:2] == (machine, visible)]
         if len(sharers) > count:
-            raise Refusal(
+            raise UsageError(
                 f"each proc needs a GPU of its own, but this host has {count} for {len(sharers)}. "
                 'Use fewer procs, or device="cpu"'
             )

@@ -8,24 +8,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from monarch._native import Cut, Sharding
-from monarch.parallel._analysis.model_analysis import Anatomy
-from monarch.parallel._batch.split_report import Findings
+from monarch.parallel._analysis.model_analysis import ModelAnalysis
+from monarch.parallel._batch.split_report import SplitReport
 from monarch.parallel._plan import Block, Plan
-from monarch.parallel._tensor_parallel.tensor import Cutting
+from monarch.parallel._tensor_parallel.tensor import ShardSpec
 
 _OUTSIDE_IN = "pipeline", "data", "shard", "tensor"
 
 
 @dataclass
-class Layout:
-    anatomy: Anatomy
+class RankLayout:
+    analysis: ModelAnalysis
     plan: Plan
     #: Whether the user has not asked for the batch to be split, so that the planner was free to.
     was_left_open: bool = False
-    findings: Findings = field(default_factory=Findings)
+    split_report: SplitReport = field(default_factory=SplitReport)
 
     def __post_init__(self) -> None:
-        self.plan = replace(self.plan, notes=self.anatomy.notes(self.plan))
+        self.plan = replace(self.plan, notes=self.analysis.notes(self.plan))
 
     def size(self, *dimensions: str) -> int:
         return math.prod(getattr(self.plan.strategy, name) for name in dimensions)
@@ -44,8 +44,8 @@ class Layout:
         return range(first, first + self.size(*dimensions) * stride, stride)
 
     @property
-    def cuttings(self) -> dict[str, Cutting]:
-        return self.anatomy.cuttings[self.size("tensor")]
+    def shard_specs(self) -> dict[str, ShardSpec]:
+        return self.analysis.shard_specs[self.size("tensor")]
 
     @functools.cached_property
     def choices(self) -> list[Block]:
@@ -60,8 +60,8 @@ class Layout:
 
     def stages_of(self, name: str) -> tuple[int, ...]:
         """Of a weight or a buffer."""
-        weight = self.anatomy.weights.get(name)
-        blocks = weight.blocks if weight else self.anatomy.buffers.get(name, range(self._ends[-1]))
+        weight = self.analysis.weights.get(name)
+        blocks = weight.blocks if weight else self.analysis.buffers.get(name, range(self._ends[-1]))
         return tuple(sorted({bisect.bisect_right(self._ends, block) for block in blocks}))
 
     def groups(self, rank: int) -> dict[str, Sequence[int]]:
@@ -71,11 +71,11 @@ class Layout:
             "+".join(dimensions): self.members(rank, *dimensions)
             for dimensions in (["tensor"], ["shard"], ["data"], ["data", "shard"])
         }
-        if self.anatomy.may_take_statistics:  # apart from DDP's, whose sums begin at any moment
+        if self.analysis.may_take_statistics:  # apart from DDP's, whose sums begin at any moment
             groups["statistics"] = groups["data+shard"]
         # NCCL runs a group's sends in order, so each direction needs its own.
         groups |= {"down": column, "up": column}
-        for stages in sorted({*map(self.stages_of, self.anatomy.weights)}):
+        for stages in sorted({*map(self.stages_of, self.analysis.weights)}):
             if stage in stages:
                 groups[f"tie {stages}"] = [column[each] for each in stages]
         return {name: members for name, members in groups.items() if len(members) > 1}
@@ -86,21 +86,21 @@ class Layout:
 
     def row_bounds(self, name: str) -> list[int] | None:
         """Of the shard ranks' rows, within a tensor rank's. None if it is not sharded."""
-        weight, shards = self.anatomy.weights[name], self.size("shard")
+        weight, shards = self.analysis.weights[name], self.size("shard")
         if shards == 1 or weight.storage == "whole":
             return None
-        rows, cutting = weight.shape[0], self.cuttings.get(name)
-        rows //= self.size("tensor") if cutting and cutting.axis == 0 else 1
+        rows, shard_spec = weight.shape[0], self.shard_specs.get(name)
+        rows //= self.size("tensor") if shard_spec and shard_spec.axis == 0 else 1
         if (owner := self.plan.tables.get(name)) is not None:
             return [rows * (rank > owner) for rank in range(shards + 1)]
         return [min(rank * -(-rows // shards), rows) for rank in range(shards + 1)]  # as FSDP's
 
     def sharding(self, name: str) -> Sharding:
-        shape, cuts = self.anatomy.weights[name].shape, []
-        if cutting := self.cuttings.get(name):
+        shape, cuts = self.analysis.weights[name].shape, []
+        if shard_spec := self.shard_specs.get(name):
             ranks = self.size("tensor")
-            piece = shape[cutting.axis] // (cutting.repeats * ranks)
-            cuts.append(Cut(cutting.axis, 1, [rank * piece for rank in range(ranks + 1)]))
+            piece = shape[shard_spec.axis] // (shard_spec.repeats * ranks)
+            cuts.append(Cut(shard_spec.axis, 1, [rank * piece for rank in range(ranks + 1)]))
         if bounds := self.row_bounds(name):
             cuts.append(Cut(0, self.stride("shard"), bounds))
         return Sharding(shape, cuts, self.ranks_of(name))

@@ -16,15 +16,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._groups.groups import gather
 from monarch.parallel._model import attributes as _attributes
 from monarch.parallel._model.blocks import Place
-from monarch.parallel._model.wrapper_tensor import StandIn
-from monarch.parallel._planning.rank_layout import Layout
+from monarch.parallel._model.wrapper_tensor import WrapperTensor
+from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.buffer_merging import Merger
-from monarch.parallel._rank.micro_batches import Part
-from monarch.parallel._rank.partition import Stage
+from monarch.parallel._rank.micro_batches import MicroBatch
+from monarch.parallel._rank.partition import ModelPartition
 
 #: Larger buffers are sent, and copied, only if the model is seen to change them. A change through
 #: `.data` is seen only for the sample, so smaller ones always are.
@@ -34,7 +34,7 @@ _SCALARS = bool, int, float
 
 
 @dataclass
-class Mark:
+class BufferSnapshot:
     """The buffers and the plain attributes of a model at one moment."""
 
     #: Each buffer, its version, and a copy if it may change.
@@ -43,11 +43,13 @@ class Mark:
 
 
 class Buffers:
-    def __init__(self, stage: Stage, layout: Layout, group: Any, device: torch.device) -> None:
+    def __init__(
+        self, stage: ModelPartition, layout: RankLayout, group: Any, device: torch.device
+    ) -> None:
         self._model, self._group, self._device = stage.model, group, device
         self._layout, self._stage = layout, stage
         self._modules = [*stage.own_modules().values()]
-        changing = layout.anatomy.changing_buffers
+        changing = layout.analysis.changing_buffers
         self._changing = {p for name in changing for p in stage.buffer_places.get(name, ())}
         self._on_several_stages = [
             place
@@ -74,19 +76,19 @@ class Buffers:
     def changing(self) -> dict[str, Tensor]:
         """This stage's buffers that the model is known to change, by name."""
         present, places = self._present(), self._stage.buffer_places
-        names = sorted(self._layout.anatomy.changing_buffers & places.keys())
+        names = sorted(self._layout.analysis.changing_buffers & places.keys())
         return {name: present[places[name][0]] for name in names if places[name][0] in present}
 
-    def mark(self) -> Mark:
+    def mark(self) -> BufferSnapshot:
         buffers = {
             place: (each, each._version, each.clone() if self._is_copied(place, each) else None)
             for place, each in self._present().items()
         }
         if not (self._snapshot and self._snapshot.is_current()):
             self._snapshot = _attributes.snapshot(self._model)
-        return Mark(buffers, self._snapshot)
+        return BufferSnapshot(buffers, self._snapshot)
 
-    def rewind(self, mark: Mark) -> None:
+    def rewind(self, mark: BufferSnapshot) -> None:
         """A backward pass that is still to come may need the present tensors, so they are replaced
         and not overwritten."""
         present, copies = self._present(), dict[int, Tensor]()
@@ -95,7 +97,7 @@ class Buffers:
         for place, (buffer, version, value) in mark.buffers.items():
             is_same = present.get(place) is buffer and buffer._version == version
             if value is None and buffer._version != version:
-                raise Refusal(
+                raise UsageError(
                     f"the model has changed its large buffer {place[1]}, which it did not for the "
                     "sample, so micro-batches would each change it again. Use micro_batches=1"
                 )
@@ -104,14 +106,14 @@ class Buffers:
             place[0]._buffers[place[1]] = buffer
         _attributes.restore(self._model, mark.attributes)
 
-    def around(self, parts: list[Part]) -> Iterator[Part]:
+    def around(self, parts: list[MicroBatch]) -> Iterator[MicroBatch]:
         """Gives each part once the model is ready for it. Each must have had its forward pass
         before the next is asked for, and the last before the end is."""
         for unit, grouped in itertools.groupby(parts, lambda part: part.span.unit):
             first, *others = grouped
             if self._group is not None:
                 self._versions = {p: (id(b), b._version) for p, b in self._present().items()}
-            rules = self._layout.findings.merges if others or self._group is not None else {}
+            rules = self._layout.split_report.merges if others or self._group is not None else {}
             own = self.changing() if rules else {}
             mergers = {
                 name: Merger(rules[name], each) for name, each in own.items() if name in rules
@@ -125,7 +127,7 @@ class Buffers:
                 self._stage.set_buffer(name, merger.result(self._group))
             self._share(has_first_row=first.span.first == unit and first.span.share > 0)
 
-    def _from_one_state(self, first: Part, others: list[Part]) -> Iterator[Part]:
+    def _from_one_state(self, first: MicroBatch, others: list[MicroBatch]) -> Iterator[MicroBatch]:
         before = self.mark()
         yield first
         # Looking costs time, so a model that has never changed is looked at only twice.
@@ -139,7 +141,7 @@ class Buffers:
             self._has_ever_changed = True
             self.rewind(after)
 
-    def _has_changed(self, mark: Mark) -> bool:
+    def _has_changed(self, mark: BufferSnapshot) -> bool:
         present = {place: (id(each), each._version) for place, each in self._present().items()}
         marked = {place: (id(each), version) for place, (each, version, _) in mark.buffers.items()}
         return bool(self._changing) or present != marked or mark.attributes.has_changed()
@@ -223,7 +225,8 @@ def _own(module: nn.Module) -> dict[str, Tensor | None]:
     return {
         key: each
         for key, each in module._buffers.items()
-        if each is None or not (isinstance(each, StandIn) or each.is_sparse or each.is_quantized)
+        if each is None
+        or not (isinstance(each, WrapperTensor) or each.is_sparse or each.is_quantized)
     }
 
 

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from monarch.parallel._model.stopwatch import Stopwatch
-from monarch.parallel._model.wrapper_tensor import StandIn, as_parameter
+from monarch.parallel._model.wrapper_tensor import WrapperTensor, as_parameter
 
 
-class Table(StandIn):
+class Table(WrapperTensor):
     rows: Tensor  # this rank's
     bounds: list[int]
     group: Any

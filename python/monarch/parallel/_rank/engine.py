@@ -11,26 +11,26 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._groups.groups import Groups
 from monarch._native import mix_seed
 from monarch._training.rng import seed_all
 from monarch.parallel._analysis.gradient_clipping import NEEDS_WHOLE_BATCH
 from monarch.parallel._analysis.trace import autocast
-from monarch.parallel._batch.batch import Batch, Nest
+from monarch.parallel._batch.batch import Batch, TensorTree
 from monarch.parallel._batch.loss import ITEMS, Criterion, Loss
 from monarch.parallel._batch.statistics import BATCH_NORM, BatchStatistics
-from monarch.parallel._config import Recipe
+from monarch.parallel._config import TrainerConfig
 from monarch.parallel._model.attributes import generators_of
 from monarch.parallel._model.random_draws import GENERATORS, NoNoise, SharedDraws
 from monarch.parallel._optimizers.optimizers import Optimizers
 from monarch.parallel._pipeline.schedule import Pipeline, one_forward_one_backward
-from monarch.parallel._pipeline.splitter import Parcel, Relay
-from monarch.parallel._planning.rank_layout import Layout
+from monarch.parallel._pipeline.splitter import StageActivations, StageSplitter
+from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.buffers import Buffers
 from monarch.parallel._rank.gradients import Gradients
-from monarch.parallel._rank.micro_batches import EVERYTHING, Part, Span, cut, spans_of
-from monarch.parallel._rank.partition import Stage
+from monarch.parallel._rank.micro_batches import EVERYTHING, MicroBatch, RowSpan, cut, spans_of
+from monarch.parallel._rank.partition import ModelPartition
 from monarch.parallel._rank.totals import Totals
 
 # What a seed is for, apart from the numbers of rows.
@@ -41,7 +41,7 @@ _SHARED, _INFERENCE = 2**64 - 1, 2**64 - 2
 class _Flight:
     """A forward pass, whose backward pass is still to come."""
 
-    span: Span
+    span: RowSpan
     roots: list[Tensor] = field(default_factory=list)
     arrivals: list[Any] = field(default_factory=list)
     loss: Loss | None = None
@@ -50,30 +50,35 @@ class _Flight:
     extra_roots: list[Tensor] = field(default_factory=list)
 
 
-class Engine:
+class TrainingEngine:
     def __init__(
-        self, recipe: Recipe, layout: Layout, groups: Groups, world: Any, device: torch.device
+        self,
+        config: TrainerConfig,
+        layout: RankLayout,
+        groups: Groups,
+        world: Any,
+        device: torch.device,
     ) -> None:
-        self.recipe, self.layout, self.groups = recipe, layout, groups
+        self.config, self.layout, self.groups = config, layout, groups
         self.world, self.device, self.rank = world, device, groups.rank
         # Before any of the user's code: a rank that waits to form a group hears of no failure.
         for name, members in layout.groups(self.rank).items():
             groups.form(name, members)._engine.may_be_resized = False  # only we use them
-        self.stage = Stage(recipe, layout, groups, device)
-        self.criterion = Criterion(self.stage.model, recipe.loss)
+        self.stage = ModelPartition(config, layout, groups, device)
+        self.criterion = Criterion(self.stage.model, config.loss)
         self.pipeline = Pipeline(groups, device) if layout.size("pipeline") > 1 else None
         self.is_last = self.stage.number == layout.size("pipeline") - 1
         #: Whether its losses and results are the ones that count, of its data rank's.
-        self.speaks = self.is_last and layout.index(self.rank, "tensor") == 0
+        self.reports_loss = self.is_last and layout.index(self.rank, "tensor") == 0
         self.steps = 0
         #: The number of the call that infers, from 1, or 0 in training. Each draws its own numbers.
         self.inference = 0
         self._is_training = False
         self.optimizers: Optimizers | None = None
-        end, uses = self.stage.blocks.stop, layout.anatomy.last_uses
+        end, uses = self.stage.blocks.stop, layout.analysis.last_uses
         self._unneeded = {end: {key for key, last_use in uses.items() if last_use < end}}
-        anatomy, has_data_ranks = layout.anatomy, layout.size("data", "shard") > 1
-        if anatomy.shared_draws or anatomy.shared_generators:  # which may skip their last user
+        analysis, has_data_ranks = layout.analysis, layout.size("data", "shard") > 1
+        if analysis.shared_draws or analysis.shared_generators:  # which may skip their last user
             self._unneeded = {}
         #: The weights that get no update for now, although the optimizer has them.
         self.frozen: Collection[str] = ()
@@ -82,27 +87,27 @@ class Engine:
         )
         self.statistics = BatchStatistics(
             self.stage.model,
-            groups["statistics"] if has_data_ranks and anatomy.may_take_statistics else None,
-            anatomy.has_batch_norm,
+            groups["statistics"] if has_data_ranks and analysis.may_take_statistics else None,
+            analysis.has_batch_norm,
         )
         if (
-            BATCH_NORM in anatomy.statistics
+            BATCH_NORM in analysis.statistics
         ):  # or ranks on different paths would wait for each other
             self.stage.before_gather = self.statistics.agree
 
     def make_optimizers(self) -> None:
         """Once the weights have their values, which an optimizer may copy."""
-        self.stage.forget_blueprint()
+        self.stage.forget_deferred_model()
         self.optimizers = None  # and their memory
-        if make := self.recipe.optimizer:
-            weights, shards = self.layout.anatomy.weights, self.stage.shards
-            self.optimizers = Optimizers(make, self.recipe.scheduler, weights, shards, self.device)
+        if make := self.config.optimizer:
+            weights, shards = self.layout.analysis.weights, self.stage.shards
+            self.optimizers = Optimizers(make, self.config.scheduler, weights, shards, self.device)
 
     @functools.cached_property
     def gradients(self) -> Gradients:
         return Gradients(self.stage, self.layout, self.groups)
 
-    def backward(self, parts: list[Part], rows: int) -> tuple[Totals, dict[str, Tensor]]:
+    def backward(self, parts: list[MicroBatch], rows: int) -> tuple[Totals, dict[str, Tensor]]:
         """The gradient of the sum of the losses, divided by `rows`."""
         gradients, layout = self.gradients, self.layout
         self.inference, self._is_training = 0, True
@@ -127,10 +132,10 @@ class Engine:
                     continue
                 flight = flights.popleft()
                 scale = data_ranks / rows  # DDP and FSDP divide by the data ranks
-                if layout.anatomy.clipping and flight.loss:
+                if layout.analysis.clipping and flight.loss:
                     scale = _scale_of_one_process(flight.loss, flight.span, rows, is_unsplit)
                 roots, seeds = self._seeds(flight, scale)
-                losses += [flight.loss] if flight.loss and self.speaks else []
+                losses += [flight.loss] if flight.loss and self.reports_loss else []
                 arrivals, self.statistics.counts = flight.arrivals, flight.span.share > 0
                 del flight
                 gradients.backward(roots, seeds, is_last=not flights and started == len(parts))
@@ -140,10 +145,10 @@ class Engine:
             next(waiting, None)  # which settles the buffers
         self._finish()
         sums = gradients.take()
-        forms, known = {each.form for each in losses if each.count}, layout.findings.loss_forms
+        forms, known = {each.form for each in losses if each.count}, layout.split_report.loss_forms
         totals = self._add_up(losses, gradients.used(), has_new_loss=not forms <= known)
         known |= forms
-        for each in sums.values() if layout.anatomy.clipping else ():
+        for each in sums.values() if layout.analysis.clipping else ():
             each.mul_(totals.count / rows if is_unsplit else data_ranks)
         return totals, sums
 
@@ -159,9 +164,9 @@ class Engine:
             factor = rows / totals.count
             if self.stage.hooks:
                 sums, factor = self.gradients.through_hooks(sums, factor), 1
-            if self.recipe.clip:
+            if self.config.clip:
                 norm = self.gradients.norm(sums, self.world) * factor
-                factor *= min(self.recipe.clip / (norm + 1e-6), 1)
+                factor *= min(self.config.clip / (norm + 1e-6), 1)
             with torch.no_grad():
                 for each in sums.values() if factor != 1 else ():
                     each.mul_(factor)
@@ -169,13 +174,13 @@ class Engine:
         self.steps += 1
         return norm
 
-    def infer(self, batch: Batch, with_loss: bool) -> Iterator[tuple[Part, Any, Loss | None]]:
+    def infer(self, batch: Batch, with_loss: bool) -> Iterator[tuple[MicroBatch, Any, Loss | None]]:
         """Each part with its result and its loss, which only the last stage has."""
-        if with_loss or self.layout.findings.can_join_results:
+        if with_loss or self.layout.split_report.can_join_results:
             parts = cut(batch, spans_of(self.layout, self.rank, batch.rows, EVERYTHING, False))
         else:
             is_first = self.layout.index(self.rank, "data", "shard") == 0
-            parts = cut(batch, [Span(0, batch.rows, 0, float(is_first))])
+            parts = cut(batch, [RowSpan(0, batch.rows, 0, float(is_first))])
         with self.evaluating(), self.criterion.without_caches():
             for part in self.buffers.around(parts):
                 flight = self._forward(part, with_loss)
@@ -183,7 +188,7 @@ class Engine:
                     self.pipeline.flush()
                 yield part, flight.output, flight.loss
 
-    def try_out(self, part: Part, with_loss: bool, may_fail: bool) -> tuple[Any, Loss | None]:
+    def try_out(self, part: MicroBatch, with_loss: bool, may_fail: bool) -> tuple[Any, Loss | None]:
         """The result and the loss of a forward pass with no noise, and no statistics of the batch.
         With `may_fail`, an error on the last stage gives neither."""
         self.statistics.is_suspended = True
@@ -196,18 +201,18 @@ class Engine:
         return flight.output, flight.loss
 
     def evaluate(self, batch: Batch) -> float:
-        losses = [loss for _, _, loss in self.infer(batch, True) if loss and self.speaks]
+        losses = [loss for _, _, loss in self.infer(batch, True) if loss and self.reports_loss]
         totals = self._add_up(losses, [])
         totals.require_even_means()
         return totals.mean
 
-    def forward(self, batch: Batch) -> list[tuple[int, Nest, int, float]]:
+    def forward(self, batch: Batch) -> list[tuple[int, TensorTree, int, float]]:
         """This rank's results, each with its first row, its rows and its weight."""
-        results, findings = [], self.layout.findings
+        results, split_report = [], self.layout.split_report
         for part, output, _ in self.infer(batch, False):
-            if part.span.share and self.speaks:
-                nest = Nest.of(output).map(Tensor.cpu)
-                joinable = self.criterion.for_joining(nest, part.batch, batch, findings)
+            if part.span.share and self.reports_loss:
+                tree = TensorTree.of(output).map(Tensor.cpu)
+                joinable = self.criterion.for_joining(tree, part.batch, batch, split_report)
                 results.append((part.span.first, *joinable))
         return results
 
@@ -229,10 +234,10 @@ class Engine:
                 module.training = mode
         self._finish()
 
-    def reseed(self, span: Span) -> int:
+    def reseed(self, span: RowSpan) -> int:
         """Equal within a tensor group. Python's and NumPy's generators are so on all stages too.
         Gives the seed for what is drawn once for a batch."""
-        seed = mix_seed(self.recipe.seed, self.steps)
+        seed = mix_seed(self.config.seed, self.steps)
         if self.inference:
             seed = mix_seed(mix_seed(seed, _INFERENCE), self.inference)
         shared, seed = mix_seed(mix_seed(seed, _SHARED), span.unit), mix_seed(seed, span.first)
@@ -240,11 +245,13 @@ class Engine:
         torch.default_generator.manual_seed(own := mix_seed(seed, self.stage.number))
         if self.device.type == "cuda":
             torch.cuda.manual_seed(own)
-        for name in self.layout.anatomy.shared_generators:
+        for name in self.layout.analysis.shared_generators:
             GENERATORS[name].seed(shared % 2**32)
         return shared
 
-    def through_stages(self, call: Callable[[], Any]) -> tuple[Any, list[Any], Parcel | None]:
+    def through_stages(
+        self, call: Callable[[], Any]
+    ) -> tuple[Any, list[Any], StageActivations | None]:
         """The result on the last stage, the gradients of what came, and what was sent on."""
         if not self.pipeline:
             return call(), [], None
@@ -254,25 +261,25 @@ class Engine:
             with self.stage.stopwatch.paused():
                 arrived, arrivals = self.pipeline.receive()
         unneeded = self._unneeded if torch.is_grad_enabled() else None
-        self.stage.relay = relay = Relay(
+        self.stage.splitter = splitter = StageSplitter(
             self.stage.blocks, self.device, arrived, unneeded, self.buffers.is_relayed
         )
         try:
-            result = relay.run(call, self.is_last)
+            result = splitter.run(call, self.is_last)
         finally:
-            self.stage.relay = None
+            self.stage.splitter = None
         if self.is_last:
             return result, arrivals, None
-        self.pipeline.send(relay.parcel)
-        return None, arrivals, relay.parcel
+        self.pipeline.send(splitter.activations)
+        return None, arrivals, splitter.activations
 
     def _forward(
-        self, part: Part, with_loss: bool, is_trial: bool = False, may_fail: bool = False
+        self, part: MicroBatch, with_loss: bool, is_trial: bool = False, may_fail: bool = False
     ) -> _Flight:
         flight, criterion = _Flight(part.span), self.criterion
         x, y = part.batch.on(self.device)
         if with_loss and not criterion.has_loss(x, y):
-            raise Refusal("this needs a loss, or a Hugging Face model and a batch with labels")
+            raise UsageError("this needs a loss, or a Hugging Face model and a batch with labels")
         if part.whole and criterion.takes_items(x):  # the part's loss is then a mean like any other
             x = dict(x) | {ITEMS: torch.tensor(float(x[ITEMS]) * (self._portion(part) or 1))}
         modes = self._modes(part, is_trial)
@@ -295,45 +302,49 @@ class Engine:
         flight.extra_roots, self.statistics.roots = self.statistics.roots, []
         return flight
 
-    def _modes(self, part: Part, is_trial: bool) -> list[Any]:
+    def _modes(self, part: MicroBatch, is_trial: bool) -> list[Any]:
         """What the model runs under, the outermost first."""
-        anatomy, seed = self.layout.anatomy, self.reseed(part.span)
+        analysis, seed = self.layout.analysis, self.reseed(part.span)
         if not is_trial:
             self._branch_generators(part.span)
-        modes = [self.stage.stopwatch.running(), autocast(self.device, anatomy.precision)]
-        if anatomy.may_take_statistics:
+        modes = [self.stage.stopwatch.running(), autocast(self.device, analysis.precision)]
+        if analysis.may_take_statistics:
             self.statistics.counts = part.span.share > 0
             self.statistics.on_use = functools.partial(self._require_foreseen, part.span)
-            modes.append(self.statistics.taking(must_end_together=BATCH_NORM in anatomy.statistics))
-        if anatomy.shared_draws:
-            modes.append(SharedDraws(anatomy.shared_draws, seed, self.device))
+            modes.append(
+                self.statistics.taking(must_end_together=BATCH_NORM in analysis.statistics)
+            )
+        if analysis.shared_draws:
+            modes.append(SharedDraws(analysis.shared_draws, seed, self.device))
         return [*modes, NoNoise()] if is_trial else modes
 
-    def _branch_generators(self, span: Span) -> None:
-        if (paths := self.layout.findings.row_generators) and span.first != span.unit:
+    def _branch_generators(self, span: RowSpan) -> None:
+        if (paths := self.layout.split_report.row_generators) and span.first != span.unit:
             generators = generators_of(self.stage.model)
             for path in paths & generators.keys():
                 generators[path].branch(span.first)
 
-    def _require_foreseen(self, span: Span, statistic: str) -> None:
-        if span.is_fraction and not self.layout.anatomy.statistics_in(self._is_training):
-            raise Refusal(
+    def _require_foreseen(self, span: RowSpan, statistic: str) -> None:
+        if span.is_fraction and not self.layout.analysis.statistics_in(self._is_training):
+            raise UsageError(
                 f"the model now takes {statistic} over the batch, which it did not when it was "
                 "planned, so the plan's micro-batches would change it. Turn it on in build_model"
             )
 
-    def _portion(self, part: Part) -> float:
+    def _portion(self, part: MicroBatch) -> float:
         """Of its batch's terms."""
         assert part.whole
-        weighting = self.layout.findings.weighting
+        weighting = self.layout.split_report.weighting
         total = self.criterion.count(part.whole, weighting)
         return self.criterion.count(part.batch, weighting) / total if total else 0
 
     def _weigh(
-        self, flight: _Flight, part: Part, output: Any, x: Any, y: Any, is_trial: bool
+        self, flight: _Flight, part: MicroBatch, output: Any, x: Any, y: Any, is_trial: bool
     ) -> list[Tensor]:
         if not torch.is_grad_enabled():  # autograd's record shows what a mean is over
-            output = Nest.of(output).map(lambda t: t.detach().requires_grad_(t.is_floating_point()))
+            output = TensorTree.of(output).map(
+                lambda t: t.detach().requires_grad_(t.is_floating_point())
+            )
             output = output.open()
         with torch.enable_grad():
             loss = self.criterion.loss(output, y)
@@ -343,7 +354,7 @@ class Engine:
             loss.divisors = []  # that one differs from batch to batch, and rightly so
         loss.count = float(loss.count)
         if not is_trial:
-            loss = self.criterion.weigh(loss, part.batch, self.layout.findings)
+            loss = self.criterion.weigh(loss, part.batch, self.layout.split_report)
         if part.whole and part.whole.weight is not None and not is_trial:
             portion = 1 if loss.is_summed else self._portion(part)
             loss.factor, loss.is_summed = part.whole.weight * portion, True
@@ -353,7 +364,7 @@ class Engine:
         if not loss.count:
             loss.factor = 0
             if not loss.value.isfinite():  # 0 / 0, whose gradient may be so too
-                roots = [each for each in Nest.of(output).leaves if each.dim()] or roots
+                roots = [each for each in TensorTree.of(output).leaves if each.dim()] or roots
         flight.loss = loss
         return [each for each in roots if each.requires_grad]
 
@@ -378,10 +389,10 @@ class Engine:
         return totals
 
 
-def _scale_of_one_process(loss: Loss, span: Span, rows: int, is_unsplit: bool) -> float:
+def _scale_of_one_process(loss: Loss, span: RowSpan, rows: int, is_unsplit: bool) -> float:
     """The factor that gives a part's backward pass the gradients that one process would have."""
     if is_unsplit:
         return 1 if loss.is_summed else 1 / (loss.count or 1)
     if loss.is_summed or loss.count != span.rows * span.share:
-        raise Refusal(NEEDS_WHOLE_BATCH.format("and its loss is no mean over the samples"))
+        raise UsageError(NEEDS_WHOLE_BATCH.format("and its loss is no mean over the samples"))
     return 1 / rows

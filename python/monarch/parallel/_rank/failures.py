@@ -4,8 +4,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from monarch._base.errors import Refusal
-from monarch._groups.scoped_store import Closed
+from monarch._base.errors import UsageError
+from monarch._groups.scoped_store import ScopeClosed
 from monarch.actor import ActorError
 
 
@@ -17,7 +17,7 @@ class Failed:
     @classmethod
     def of(cls, error: Exception, rank: int) -> "Failed":
         # DDP and stores pass a group's error on as a plain RuntimeError with its text.
-        is_group_error = isinstance(error, Closed | sys.modules["torch"].distributed.DistError)
+        is_group_error = isinstance(error, ScopeClosed | sys.modules["torch"].distributed.DistError)
         is_echo = is_group_error or any(each in str(error) for each in _ECHOES)
         return cls(ActorError(error, f"Rank {rank} of the trainer failed."), is_echo)
 
@@ -34,4 +34,4 @@ def values_of(answers: list[Any]) -> list[Any]:
         return answers
     error = failures[0].error
     cause = error.exception
-    raise type(cause)(*cause.args) if isinstance(cause, Refusal) else error
+    raise type(cause)(*cause.args) if isinstance(cause, UsageError) else error

@@ -9,7 +9,7 @@ from typing import Any
 
 from monarch._training.sampling import Prefetcher, Sampling
 from monarch.parallel._batch.batch import Batch, unpacked
-from monarch.parallel._rank.micro_batches import Part, Span
+from monarch.parallel._rank.micro_batches import MicroBatch, RowSpan
 
 
 class Feeder:
@@ -17,7 +17,7 @@ class Feeder:
         self._prefetcher = Prefetcher(loader, sampling)
         self.rows: int = loader.batch_size
 
-    def parts(self, position: int, spans: list[Span]) -> list[Part]:
+    def parts(self, position: int, spans: list[RowSpan]) -> list[MicroBatch]:
         """Of the batch at `position`. Ranks with the same samples load them with one seed."""
         parts = []
         for number, span in enumerate(spans):
@@ -28,5 +28,5 @@ class Feeder:
             )
             own = position + span.first, span.rows
             item = self._prefetcher.take(own, itertools.islice(coming, number, None))
-            parts.append(Part(Batch.collated(*unpacked(item), span.rows), span))
+            parts.append(MicroBatch(Batch.collated(*unpacked(item), span.rows), span))
         return parts

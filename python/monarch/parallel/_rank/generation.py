@@ -7,22 +7,22 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch.parallel._analysis.trace import autocast
-from monarch.parallel._batch.batch import Nest
-from monarch.parallel._rank.engine import Engine
+from monarch.parallel._batch.batch import TensorTree
+from monarch.parallel._rank.engine import TrainingEngine
 
 
-def generate(engine: Engine, args: Any, kwargs: dict[str, Any], seed: int) -> Any:
+def generate(engine: TrainingEngine, args: Any, kwargs: dict[str, Any], seed: int) -> Any:
     """The result, on one rank of each copy that has taken a share of the prompts: its first row,
     what it gave, and the token that pads it."""
     model: Any = engine.stage.model
     if not hasattr(model, "generate"):
-        raise Refusal(f"{type(model).__name__} has no generate method")
+        raise UsageError(f"{type(model).__name__} has no generate method")
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     if engine.pipeline and getattr(getattr(inner, "config", None), "is_encoder_decoder", False):
-        raise Refusal("an encoder-decoder model cannot generate with pipeline above 1")
-    inputs, padding = Nest.of((args, kwargs)), _padding(inner, kwargs)
+        raise UsageError("an encoder-decoder model cannot generate with pipeline above 1")
+    inputs, padding = TensorTree.of((args, kwargs)), _padding(inner, kwargs)
     rows = {len(each) if each.dim() else 0 for each in inputs.leaves}
     copy, copies = engine.layout.index(engine.rank, "data"), engine.layout.size("data")
     first = 0
@@ -38,7 +38,7 @@ def generate(engine: Engine, args: Any, kwargs: dict[str, Any], seed: int) -> An
     results = []
 
     def work() -> list[Tensor]:
-        with autocast(engine.device, engine.layout.anatomy.precision):
+        with autocast(engine.device, engine.layout.analysis.precision):
             results.append(model.generate(*args, **kwargs))
         return []
 
@@ -48,7 +48,7 @@ def generate(engine: Engine, args: Any, kwargs: dict[str, Any], seed: int) -> An
         engine.stage.root(work)
     if engine.rank != copy * engine.layout.stride("data"):
         return None
-    result = Nest.of(results[0], lambda each: isinstance(each, Tensor) or _is_cache(each))
+    result = TensorTree.of(results[0], lambda each: isinstance(each, Tensor) or _is_cache(each))
     return first, result.map(lambda each: None if _is_cache(each) else each.cpu()), padding
 
 
@@ -82,7 +82,7 @@ def _is_cache(value: Any) -> bool:
     return hasattr(type(value), "get_seq_length") and hasattr(value, "layers")
 
 
-def _through_stages(engine: Engine, forward: Any) -> Any:
+def _through_stages(engine: TrainingEngine, forward: Any) -> Any:
     """A `forward` that gives every stage the last one's result, with the stage's own cache."""
 
     @functools.wraps(forward)
@@ -91,17 +91,19 @@ def _through_stages(engine: Engine, forward: Any) -> Any:
         cache = next(filter(_is_cache, kwargs.values()), None)
         kinds = {type(layer).__name__ for layer in cache.layers} if cache is not None else set()
         if odd := {kind for kind in kinds if not kind.startswith("Dynamic")}:
-            raise Refusal(f"pipeline above 1 needs a dynamic cache to generate, not a {min(odd)}")
+            raise UsageError(
+                f"pipeline above 1 needs a dynamic cache to generate, not a {min(odd)}"
+            )
         before = [layer.get_seq_length() for layer in cache.layers] if cache is not None else []
         result = engine.through_stages(functools.partial(forward, *args, **kwargs))[0]
-        nest = None
+        tree = None
         if engine.is_last:
-            found = Nest.of(result, lambda each: isinstance(each, Tensor) or _is_cache(each))
-            nest = found.map(lambda each: torch.zeros(0, 0, 0, 0, 0) if _is_cache(each) else each)
-        nest = engine.pipeline.share(nest)
+            found = TensorTree.of(result, lambda each: isinstance(each, Tensor) or _is_cache(each))
+            tree = found.map(lambda each: torch.zeros(0, 0, 0, 0, 0) if _is_cache(each) else each)
+        tree = engine.pipeline.share(tree)
         if cache is not None:
             _keep_length(cache, before, next(t for t in (*args, *_tokens(kwargs)) if t is not None))
-        return nest.map(lambda each: cache if each.shape == (0,) * 5 else each).open()
+        return tree.map(lambda each: cache if each.shape == (0,) * 5 else each).open()
 
     return run
 
@@ -119,10 +121,10 @@ def _keep_length(cache: Any, before: list[int], tokens: Tensor) -> None:
             layer.update(filler, filler)
 
 
-def joined_tokens(results: list[tuple[int, Nest, int | None]]) -> Any:
+def joined_tokens(results: list[tuple[int, TensorTree, int | None]]) -> Any:
     if len(results) == 1:
         return results[0][1].open()
-    parts = [nest.open() for _, nest, _ in sorted(results, key=lambda each: each[0])]
+    parts = [tree.open() for _, tree, _ in sorted(results, key=lambda each: each[0])]
     length, padding = max(each.shape[1] for each in parts), results[0][2]
     pad = torch.nn.functional.pad
     return torch.cat([pad(each, (0, length - each.shape[1]), value=padding) for each in parts])

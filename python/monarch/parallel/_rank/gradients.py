@@ -7,19 +7,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._groups.groups import Groups
 from monarch._training.tensor_tree import local
-from monarch.parallel._planning.rank_layout import Layout
-from monarch.parallel._rank.partition import Stage
+from monarch.parallel._planning.rank_layout import RankLayout
+from monarch.parallel._rank.partition import ModelPartition
 
 
 class Gradients:
     """DDP and FSDP2 average over the data ranks, and so does this for tables."""
 
-    def __init__(self, stage: Stage, layout: Layout, groups: Groups) -> None:
+    def __init__(self, stage: ModelPartition, layout: RankLayout, groups: Groups) -> None:
         self._stage, self._layout, self._groups, rank = stage, layout, groups, groups.rank
-        weights = layout.anatomy.weights
+        weights = layout.analysis.weights
         self.names = [name for name, weight in weights.items() if weight.is_trained]
         self._own = {name: stage.parameters[name] for name in self.names if name in stage.shards}
         self._tables = {name for name in self._own if weights[name].storage == "table"}
@@ -147,7 +147,7 @@ class Gradients:
             bounds = torch.tensor([own, -own], device="cpu")
             dist.all_reduce(bounds, dist.ReduceOp.MAX, self._groups["shard"])
             if int(bounds.sum()):
-                raise Refusal(
+                raise UsageError(
                     "the model has called different blocks on different ranks, which shard above 1 "
                     "does not allow. Put the choice inside one module, or use data"
                 )

@@ -14,12 +14,12 @@ _present: dict[int, int] = {}
 _libc = ctypes.CDLL(None)
 
 
-def be_thrifty(is_wanted: bool) -> None:
+def set_low_memory_malloc(is_wanted: bool) -> None:
     """Each large tensor gets pages of its own, or else the heap keeps all that it has had."""
     _set(_THRIFTY if is_wanted else _FAST)
 
 
-def give_back() -> None:
+def release_free_memory() -> None:
     """With the settings that glibc's own would have drifted to."""
     _set(_USUAL)
     _libc.malloc_trim(0)

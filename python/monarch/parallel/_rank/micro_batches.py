@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._native import deal
 from monarch.parallel._batch.batch import Batch
-from monarch.parallel._planning.rank_layout import Layout
+from monarch.parallel._planning.rank_layout import RankLayout
 
 #: The rows from the first number to the second, out of the third, are one replica's.
 Share = tuple[int, int, int]
@@ -13,7 +13,7 @@ EVERYTHING: Share = 0, 1, 1
 
 
 @dataclass(frozen=True)
-class Span:
+class RowSpan:
     """The rows of one micro-batch. A rank with none left runs a few that count for nothing."""
 
     first: int
@@ -27,42 +27,42 @@ class Span:
 
 
 @dataclass
-class Part:
+class MicroBatch:
     """A micro-batch."""
 
     batch: Batch
-    span: Span
+    span: RowSpan
     #: The batch that it was cut from, unless it was collated by itself.
     whole: Batch | None = None
 
 
 def spans_of(
-    layout: Layout, rank: int, rows: int, share: Share, is_training: bool, offset: int = 0
-) -> list[Span]:
+    layout: RankLayout, rank: int, rows: int, share: Share, is_training: bool, offset: int = 0
+) -> list[RowSpan]:
     """For a batch whose first row has the number `offset` in its step."""
-    anatomy, planned = layout.anatomy, layout.plan.rows
-    count, least = layout.size("micro_batches"), anatomy.rows_min
-    data_rank, coupling = layout.index(rank, "data", "shard"), layout.findings.coupling
+    analysis, planned = layout.analysis, layout.plan.rows
+    count, least = layout.size("micro_batches"), analysis.rows_min
+    data_rank, coupling = layout.index(rank, "data", "shard"), layout.split_report.coupling
     if coupling and layout.size("data", "shard", "micro_batches") > 1:
-        raise Refusal(coupling)
-    stays_whole = bool(coupling or anatomy.statistics_in(is_training))
+        raise UsageError(coupling)
+    stays_whole = bool(coupling or analysis.statistics_in(is_training))
     first, end, fraction = 0, rows, (share[1] - share[0]) / share[2]
     # Replicas exchange nothing but gradients, so they cannot merge buffers.
-    if not ((stays_whole and count == 1) or layout.findings.merges):
+    if not ((stays_whole and count == 1) or layout.split_report.merges):
         units = max(rows // least, 1)
         first, end = (rows * (units * each // share[2]) // units for each in share[:2])
         fraction = 1
     if first == end or not fraction:
         return []
 
-    def dealt(start: int, size: int, planned: list[int], count: int) -> list[Span]:
+    def dealt(start: int, size: int, planned: list[int], count: int) -> list[RowSpan]:
         own = deal(size, planned, count, least, data_rank)
         is_fraction = len(own) > 1 or end - first < rows
         unit = offset + start
         return [
-            Span(unit + at, n, unit, fraction, is_fraction)
+            RowSpan(unit + at, n, unit, fraction, is_fraction)
             if n
-            else Span(unit, min(least, size), unit, 0, is_fraction)
+            else RowSpan(unit, min(least, size), unit, 0, is_fraction)
             for at, n in own
         ]
 
@@ -74,5 +74,5 @@ def spans_of(
     return [span for at, size in pieces if size for span in dealt(first + at, size, roomy, 1)]
 
 
-def cut(batch: Batch, spans: list[Span], offset: int = 0) -> list[Part]:
-    return [Part(batch.take(each.first - offset, each.rows), each, batch) for each in spans]
+def cut(batch: Batch, spans: list[RowSpan], offset: int = 0) -> list[MicroBatch]:
+    return [MicroBatch(batch.take(each.first - offset, each.rows), each, batch) for each in spans]

@@ -12,21 +12,21 @@ from monarch._groups.groups import Groups
 from monarch._training.resharding import box
 from monarch._training.tensor_tree import local
 from monarch.parallel._analysis.model_analysis import has_hooks
-from monarch.parallel._config import Recipe
-from monarch.parallel._deferred_init.deferred_model import Blueprint
-from monarch.parallel._deferred_init.recorder import Deferred
+from monarch.parallel._config import TrainerConfig
+from monarch.parallel._deferred_init.deferred_model import DeferredModel
+from monarch.parallel._deferred_init.recorder import DeferredTensor
 from monarch.parallel._model.blocks import Place, places_of, unaliased
 from monarch.parallel._model.stopwatch import Stopwatch
-from monarch.parallel._model.wrapper_tensor import as_parameter, ghost
-from monarch.parallel._pipeline.splitter import Relay
-from monarch.parallel._planning.rank_layout import Layout
+from monarch.parallel._model.wrapper_tensor import as_parameter, placeholder
+from monarch.parallel._pipeline.splitter import StageSplitter
+from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.embedding_tables import Table
 from monarch.parallel._tensor_parallel.blocks import for_recomputation, recomputed, with_splits
 from monarch.parallel._tensor_parallel.compile import compiled_with_splits
-from monarch.parallel._tensor_parallel.tensor import Cutting, Split, Team
+from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, TPTensor
 
 
-class Root(nn.Module):
+class FSDPRoot(nn.Module):
     """FSDP's outermost module. Its call ends in order even where the model's is cut short."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -37,21 +37,23 @@ class Root(nn.Module):
         return unaliased(work())
 
 
-class Stage:
+class ModelPartition:
     """Its weights have no values until `initialise`, or until they are given some."""
 
     def __init__(
-        self, recipe: Recipe, layout: Layout, groups: Groups, device: torch.device
+        self, config: TrainerConfig, layout: RankLayout, groups: Groups, device: torch.device
     ) -> None:
         self._layout, self._groups, self._device = layout, groups, device
         self._rank = rank = groups.rank
         self.number = layout.index(rank, "pipeline")
         self.blocks = layout.blocks_of(self.number)
         is_whole = layout.size("pipeline", "shard", "tensor") == 1
-        self._blueprint: Blueprint | None = Blueprint(recipe.build, recipe.seed, not is_whole)
-        self.model, self.root = self._blueprint.model, Root(self._blueprint.model)
+        self._deferred_model: DeferredModel | None = DeferredModel(
+            config.build, config.seed, not is_whole
+        )
+        self.model, self.root = self._deferred_model.model, FSDPRoot(self._deferred_model.model)
         self.stopwatch = Stopwatch(device)
-        self.relay: Relay | None = None
+        self.splitter: StageSplitter | None = None
         self.calls: list[int] = []  # of blocks
         #: Is told the name of each sharded block, before its weights are gathered.
         self.before_gather: Callable[[str], None] = lambda name: None
@@ -68,18 +70,20 @@ class Stage:
             self.parameters = dict(self.model.to(device).named_parameters())
             self._wholes = {}
         else:
-            self._split(self._blueprint)
+            self._split(self._deferred_model)
         for name, parameter in self.parameters.items():
-            parameter.requires_grad_(layout.anatomy.weights[name].is_trained)
+            parameter.requires_grad_(layout.analysis.weights[name].is_trained)
         self.shards = {name: local(each).detach() for name, each in self.parameters.items()}
-        self._dress(self._blueprint.compile or (layout.plan.strategy.compile and torch.compile))
+        self._dress(
+            self._deferred_model.compile or (layout.plan.strategy.compile and torch.compile)
+        )
 
     def initialise(self) -> None:
         """With the values that one process would have had, computed a tensor at a time."""
-        assert self._blueprint
+        assert self._deferred_model
         for name in self._wholes.keys() & self.shards.keys():
             pieces = self._layout.sharding(name).pieces(self._rank)
-            for first, rows in self._blueprint.rows(self._wholes[name]) if pieces else ():
+            for first, rows in self._deferred_model.rows(self._wholes[name]) if pieces else ():
                 for piece in pieces:
                     offset, size, target = piece.offset, piece.size, piece.local_offset
                     if size:
@@ -89,8 +93,8 @@ class Stage:
                     if all(each > 0 for each in size):
                         box(self.shards[name], target, size).copy_(box(rows, offset, size))
 
-    def forget_blueprint(self) -> None:
-        self._blueprint, self._wholes = None, {}
+    def forget_deferred_model(self) -> None:
+        self._deferred_model, self._wholes = None, {}
 
     def buffers(self) -> dict[str, Tensor]:
         """Those of this stage, as they are now."""
@@ -110,7 +114,7 @@ class Stage:
 
     def own_modules(self) -> dict[str, nn.Module]:
         """All but those in other stages' blocks."""
-        blocks = self._layout.anatomy.blocks
+        blocks = self._layout.analysis.blocks
         foreign = {
             module
             for index, name in enumerate(blocks)
@@ -121,7 +125,7 @@ class Stage:
 
     def rest(self) -> None:
         """Frees the gathered weights, which the next update would outdate."""
-        self._team.forget()
+        self._tp_group.forget()
         for module in self.sharded:
             module.reshard()
             state = module._get_fsdp_state()
@@ -138,28 +142,33 @@ class Stage:
         state = self.model.state_dict(keep_vars=True)
         return {key: names.get(id(value), key) for key, value in state.items()}
 
-    def _split(self, blueprint: Blueprint) -> None:
-        layout, weights = self._layout, self._layout.anatomy.weights
+    def _split(self, deferred_model: DeferredModel) -> None:
+        layout, weights = self._layout, self._layout.analysis.weights
         for name, whole in self._wholes.items():
-            blueprint.tape.view(whole).cell.replaced = name
-            absent = as_parameter(ghost(name, whole.shape, whole.dtype, self._device))
+            deferred_model.recorder.view(whole).cell.replaced = name
+            absent = as_parameter(placeholder(name, whole.shape, whole.dtype, self._device))
             _put(self.places[name], "_parameters", absent)
         for name, places in self.buffer_places.items():
             whole = getattr(*places[0])
-            is_own = self.number in layout.stages_of(name)
-            make = blueprint.whole if is_own else lambda t, to: ghost(name, t.shape, t.dtype, to)  # noqa: B023
-            _put(places, "_buffers", make(whole, self._device))
+            if self.number in layout.stages_of(name):
+                buffer = deferred_model.whole(whole, self._device)
+            else:
+                buffer = placeholder(name, whole.shape, whole.dtype, self._device)
+            _put(places, "_buffers", buffer)
         for module in self.model.modules():
             for key, value in vars(module).items():
-                if isinstance(value, Deferred) and not blueprint.tape.view(value).cell.replaced:
-                    vars(module)[key] = blueprint.whole(value, value.device)
+                if (
+                    isinstance(value, DeferredTensor)
+                    and not deferred_model.recorder.view(value).cell.replaced
+                ):
+                    vars(module)[key] = deferred_model.whole(value, value.device)
 
         own = [name for name in weights if self.number in layout.stages_of(name)]
         for index in self.blocks:
             names = [
                 n for n in own if weights[n].storage == "block" and weights[n].blocks == [index]
             ]
-            block = self.model.get_submodule(layout.anatomy.blocks[index])
+            block = self.model.get_submodule(layout.analysis.blocks[index])
             self._allocate(block, names, layout.choices[index].reshard)
         self._allocate(self.root, [name for name in own if weights[name].storage == "stage"], False)
         self._allocate(None, [name for name in own if weights[name].storage in ("whole", "table")])
@@ -170,10 +179,10 @@ class Stage:
         """One unit at a time, so that no more than one is ever whole."""
         layout = self._layout
         for name in names:
-            weight = layout.anatomy.weights[name]
+            weight = layout.analysis.weights[name]
             shape, bounds = list(weight.shape), layout.row_bounds(name)
-            if cutting := layout.cuttings.get(name):
-                shape[cutting.axis] //= layout.size("tensor")
+            if shard_spec := layout.shard_specs.get(name):
+                shape[shard_spec.axis] //= layout.size("tensor")
             if weight.storage == "table":
                 shape = layout.sharding(name).local_shape(self._rank)
             empty = torch.empty(shape, dtype=weight.dtype, device=self._device)
@@ -205,13 +214,19 @@ class Stage:
     def _dress(self, compile: Any) -> None:
         layout, size = self._layout, self._layout.size("tensor")
         group = self._groups["tensor"] if size > 1 else None
-        self._team = team = Team(group, layout.index(self._rank, "tensor"), size, self.stopwatch)
+        self._tp_group = tp_group = TPGroup(
+            group, layout.index(self._rank, "tensor"), size, self.stopwatch
+        )
 
-        def split(cutting: Cutting, part: Tensor) -> Tensor:
-            return Split.around(part, team, cutting.axis, cutting.repeats, cutting)
+        def split(shard_spec: ShardSpec, part: Tensor) -> Tensor:
+            return TPTensor.around(part, tp_group, shard_spec.axis, shard_spec.repeats, shard_spec)
 
-        cuttings = {p: cut for name, cut in layout.cuttings.items() for p in self.places[name]}
-        makers = {place: functools.partial(split, cutting) for place, cutting in cuttings.items()}
+        shard_specs = {
+            p: cut for name, cut in layout.shard_specs.items() for p in self.places[name]
+        }
+        makers = {
+            place: functools.partial(split, shard_spec) for place, shard_spec in shard_specs.items()
+        }
         modules = dict(self.model.named_modules())
         for index, choice in enumerate(layout.choices):
             block: Any = modules[choice.name]
@@ -219,12 +234,12 @@ class Stage:
             if index in self.blocks:
                 for layer, forward in for_recomputation(block, makers).items():
                     layer.forward = forward
-                forward = with_splits(block, block.forward, makers, team)
+                forward = with_splits(block, block.forward, makers, tp_group)
                 if compile and forward == block.forward:
                     forward = compile(forward)
                 elif compile:
                     forward = compiled_with_splits(
-                        choice.name, block, forward, cuttings, team, compile
+                        choice.name, block, forward, shard_specs, tp_group, compile
                     )
                 if choice.recompute:
                     forward = recomputed(forward)
@@ -251,12 +266,12 @@ class Stage:
             if block not in self.sharded:
                 return call(*args, **kwargs)
             with self.stopwatch.paused():
-                self.before_gather(self._layout.anatomy.blocks[index])
+                self.before_gather(self._layout.analysis.blocks[index])
                 return call(*args, **kwargs)
 
-        if self.relay is None:
+        if self.splitter is None:
             return own_call(*args, **kwargs)
-        result = self.relay.call_block(index, own_call, args, kwargs)
+        result = self.splitter.call_block(index, own_call, args, kwargs)
         # Hooks that came later are the model's own way to collect its hidden states.
         for hook in block._forward_hooks.values() if index not in self.blocks else ():
             hook(block, args, result)

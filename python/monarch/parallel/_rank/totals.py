@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch.parallel._batch.loss import DIVISORS_MAX, THE_FIX, Loss
 
 _SUM, _COUNT, _PARTS, _FAILURES, _SUMMED, _NEW_LOSSES, _MOMENTS = range(7)
@@ -83,4 +83,4 @@ class Totals:
 
     def require_even_means(self) -> None:
         if not self.has_even_means:
-            raise Refusal(self.UNEVEN_MEANS)
+            raise UsageError(self.UNEVEN_MEANS)

@@ -12,26 +12,26 @@ import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._groups.groups import Groups, gather
 from monarch._native import machine_identity, mix_seed
 from monarch._training.resharding import transfer
-from monarch.parallel._analysis.model_analysis import Anatomy, dissect
+from monarch.parallel._analysis.model_analysis import ModelAnalysis, analyze_model
 from monarch.parallel._batch.batch import Batch
 from monarch.parallel._cluster import Cluster
-from monarch.parallel._config import Recipe
+from monarch.parallel._config import TrainerConfig
 from monarch.parallel._model import attributes
 from monarch.parallel._plan import Plan
 from monarch.parallel._planning.measure import measure, take_device
 from monarch.parallel._planning.problem import check_plan, make_plan, tensor_sizes
-from monarch.parallel._planning.rank_layout import Layout
+from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank import generation
 from monarch.parallel._rank import step as _step
-from monarch.parallel._rank.buffers import Mark
+from monarch.parallel._rank.buffers import BufferSnapshot
 from monarch.parallel._rank.checks.split_check import check_before_inferring, require_sound
-from monarch.parallel._rank.engine import Engine
+from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.feeder import Feeder
-from monarch.parallel._rank.malloc import be_thrifty, give_back
+from monarch.parallel._rank.malloc import release_free_memory, set_low_memory_malloc
 from monarch.parallel._rank.state import checkpoints
 from monarch.parallel._rank.state import weights as _weights
 from monarch.parallel._rank.state.position import go_on_from, note_position, sampling_of
@@ -40,7 +40,7 @@ from monarch.parallel._rank.state.sharded import (
     NewOptimizers,
     State,
     adopt_own_objects,
-    model_rooms,
+    model_destinations,
     source_of,
     target_of,
 )
@@ -49,7 +49,7 @@ from monarch.parallel._strategy import Strategy
 
 
 @dataclass
-class Report:
+class StepReport:
     """Of one step, on one rank."""
 
     steps: int
@@ -59,23 +59,23 @@ class Report:
     busy_seconds: float
 
 
-class Session:
+class TrainerWorker:
     """After any error, all ranks must `recover` before they do anything else."""
 
-    def __init__(self, recipe: Recipe, rank: int, size: int) -> None:
-        self._recipe, self._rank, self._size = recipe, rank, size
+    def __init__(self, config: TrainerConfig, rank: int, size: int) -> None:
+        self._config, self._rank, self._size = config, rank, size
         self._stores: list[Store] = []  # torch does not keep them alive
         self._groups: list[Groups] = []
-        self._engine: Engine | None = None
+        self._engine: TrainingEngine | None = None
         self._kept: State | None = None  # while there is no engine that has it
         self._damage = ""
-        self._anatomies: dict[str | None, Anatomy] = {}
+        self._analyses: dict[str | None, ModelAnalysis] = {}
         self._measured: dict[torch.dtype, Cluster] = {}
         self._origin: attributes.Origin | None = None
         #: The buffers and attributes before the last command, to go back to if it has failed.
-        self._mark: Mark | None = None
+        self._mark: BufferSnapshot | None = None
         #: The seed, and what else fixes the order of `data`.
-        self._position = Catalog(0, seed=recipe.seed, is_seeded=recipe.is_seeded)
+        self._position = Catalog(0, seed=config.seed, is_seeded=config.is_seeded)
         self._feeder = self._new_feeder()
 
     def run(self, store: Store, method: str, *arguments: Any) -> Any:
@@ -91,19 +91,19 @@ class Session:
             raise
 
     @property
-    def present(self) -> Engine:
+    def present(self) -> TrainingEngine:
         """Even if its state is not whole."""
         assert self._engine
         return self._engine
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> TrainingEngine:
         if self._damage:
             raise RuntimeError(
                 f"the trainer's state is not whole, since {self._damage}: load a checkpoint"
             )
         plan = self.present.layout.plan
-        be_thrifty(self._device.type == "cpu" and 3 * plan.memory > plan.capacity)
+        set_low_memory_malloc(self._device.type == "cpu" and 3 * plan.memory > plan.capacity)
         return self.present
 
     @property
@@ -120,31 +120,33 @@ class Session:
 
     def join(self, device: str) -> tuple[str, int]:
         self._regroup()
-        be_thrifty(self._recipe.memory is not None)
+        set_low_memory_malloc(self._config.memory is not None)
         self._device = take_device(self._world, device)
         return machine_identity(), os.getpid()
 
     def plan(
         self,
-        wish: Strategy | Plan,
+        requested: Strategy | Plan,
         cluster: Cluster | None,
         rows: int | None = None,
         copies: int = 1,
-    ) -> tuple[Layout, Cluster | None] | None:
+    ) -> tuple[RankLayout, Cluster | None] | None:
         """On rank 0. A cluster that is not given is measured."""
-        strategy = wish.strategy if isinstance(wish, Plan) else wish
-        sizes, precision = tensor_sizes(wish, self._size), strategy.precision
-        anatomy = self._anatomies.get(precision)
+        strategy = requested.strategy if isinstance(requested, Plan) else requested
+        sizes, precision = tensor_sizes(requested, self._size), strategy.precision
+        analysis = self._analyses.get(precision)
         if self._rank == 0 and not (
-            anatomy and ({*sizes} <= {*anatomy.costs} or "tensor" in anatomy.obstacles)
+            analysis and ({*sizes} <= {*analysis.costs} or "tensor" in analysis.obstacles)
         ):
-            known = [*anatomy.costs] if anatomy else []
-            is_measured = bool(self._measured) or (cluster is None and not isinstance(wish, Plan))
+            known = [*analysis.costs] if analysis else []
+            is_measured = bool(self._measured) or (
+                cluster is None and not isinstance(requested, Plan)
+            )
             timed = is_measured and self._device.type == "cpu" and precision is None
-            anatomy = dissect(self._recipe, self._device, precision, [*sizes, *known], timed)
-            self._anatomies[precision] = anatomy
-        if cluster is None and not isinstance(wish, Plan):
-            own = anatomy and (torch.bfloat16 if precision else anatomy.dtype)
+            analysis = analyze_model(self._config, self._device, precision, [*sizes, *known], timed)
+            self._analyses[precision] = analysis
+        if cluster is None and not isinstance(requested, Plan):
+            own = analysis and (torch.bfloat16 if precision else analysis.dtype)
             dtype = gather(self._world, own)[0]
             if dtype not in self._measured:
                 with self._passing_groups(self._rank) as groups:
@@ -152,23 +154,23 @@ class Session:
                         groups, self._world, self._device, dtype, copies
                     )
             cluster = self._measured[dtype]
-        if anatomy is None:
+        if analysis is None:
             return None
-        if isinstance(wish, Plan):
-            check_plan(anatomy, wish)
-            return Layout(anatomy, wish), cluster
+        if isinstance(requested, Plan):
+            check_plan(analysis, requested)
+            return RankLayout(analysis, requested), cluster
         assert cluster
-        is_open = rows is None and not wish._splits_batches()  # replicas always split it
-        capped, rows = cluster.capped(self._recipe.memory), rows or self._recipe.sample.rows
-        return Layout(anatomy, make_plan(anatomy, capped, rows, wish), is_open), cluster
+        is_open = rows is None and not requested._splits_batches()  # replicas always split it
+        capped, rows = cluster.capped(self._config.memory), rows or self._config.sample.rows
+        return RankLayout(analysis, make_plan(analysis, capped, rows, requested), is_open), cluster
 
-    def start(self, layout: Layout) -> None:
+    def start(self, layout: RankLayout) -> None:
         self._engine = engine = self._build(layout)
         engine.stage.initialise()
         engine.make_optimizers()
         require_sound(engine)
 
-    def step(self, batches: list[Batch] | int) -> Report:
+    def step(self, batches: list[Batch] | int) -> StepReport:
         return self.update(*self.backward(batches))
 
     def backward(
@@ -180,7 +182,7 @@ class Session:
         assert self._mark
         return _step.backward(engine, self._feeder, batches, share, self._mark)
 
-    def update(self, totals: Totals, sums: dict[str, Tensor], rows: int) -> Report:
+    def update(self, totals: Totals, sums: dict[str, Tensor], rows: int) -> StepReport:
         engine = self.engine
         assert engine.optimizers
         totals.require_even_means()
@@ -189,7 +191,7 @@ class Session:
         with self._changing("an update of the weights failed"):
             norm = engine.update(totals, sums, rows)
         engine.optimizers.schedule(has_stepped=bool(totals.count))
-        return Report(engine.steps, totals.mean, norm, rates, engine.stage.stopwatch.seconds())
+        return StepReport(engine.steps, totals.mean, norm, rates, engine.stage.stopwatch.seconds())
 
     def infer(self, number: int, method: str, *arguments: Any) -> Any:
         """A call that has its own `number`, and so its own random numbers."""
@@ -202,15 +204,15 @@ class Session:
 
     def forward(self, batch: Batch) -> Any:
         check_before_inferring(self.engine, batch, with_loss=False)
-        return self.engine.forward(batch), self.engine.layout.anatomy.row_axes
+        return self.engine.forward(batch), self.engine.layout.analysis.row_axes
 
     def generate(self, args: Any, kwargs: dict[str, Any], seed: int | None) -> Any:
         engine = self.engine
         if seed is None:
-            seed = mix_seed(mix_seed(self._recipe.seed, engine.steps), engine.inference) >> 1
+            seed = mix_seed(mix_seed(self._config.seed, engine.steps), engine.inference) >> 1
         return generation.generate(engine, args, kwargs, seed)
 
-    def apply(self, function: Callable[[Engine], Any]) -> Any:
+    def apply(self, function: Callable[[TrainingEngine], Any]) -> Any:
         """Calls `function` with this rank's engine, which it may change."""
         return function(self._marked())
 
@@ -230,22 +232,22 @@ class Session:
     def save(self, path: Path, samples: int) -> None:
         engine, state = self.engine, self.state().with_optimizers(with_attributes=False)
         catalog = state.catalog(self._world)
-        note_position(catalog, self._recipe, samples)
+        note_position(catalog, self._config, samples)
         checkpoints.save(engine, state, catalog, path)
 
     def load(self, path: Path, resume: bool) -> tuple[int, int, int]:
         """Gives the steps, the position in `data`, and the seed."""
         catalog = checkpoints.read_catalog(self.present, path)
-        go_on_from(catalog, self._recipe, path, resume)
+        go_on_from(catalog, self._config, path, resume)
         with self._changing(f"{path} was loaded in part"):
-            is_other_model = catalog.seed != self._recipe.seed
+            is_other_model = catalog.seed != self._config.seed
             self.take_position(catalog)
             if is_other_model:  # what it draws when it is built need not be in its state_dict
                 layout = self._retire().layout
                 self._regroup()
                 self._engine, self._kept = self._build(layout), None
             checkpoints.load(self.present, self.origin, path, catalog)
-        return catalog.steps, catalog.samples, self._recipe.seed
+        return catalog.steps, catalog.samples, self._config.seed
 
     def take_position(self, catalog: Catalog) -> None:
         assert catalog.seed is not None
@@ -256,18 +258,18 @@ class Session:
             has_first_order=catalog.has_first_order,
         )
         if position != self._position:
-            self._recipe.seed, self._position = catalog.seed, position
+            self._config.seed, self._position = catalog.seed, position
             self._feeder = self._new_feeder()
 
     def _new_feeder(self) -> Feeder | None:
-        data = self._recipe.data
+        data = self._config.data
         return None if data is None else Feeder(data, sampling_of(data, self._position))
 
     def catalog(self) -> Catalog | None:
         catalog = self._moving_state().catalog(self._world)
         return catalog if self._rank == 0 else None
 
-    def switch(self, layout: Layout) -> None:
+    def switch(self, layout: RankLayout) -> None:
         """The old weights stay until the new plan has run, so a refusal loses nothing. After that,
         each old tensor is freed once it has moved."""
         state = self._moving_state()
@@ -276,8 +278,8 @@ class Session:
         self._kept, self._engine, self._origin = state, None, None
         self._regroup()
         engine = self._build(layout)
-        for key, entry, room in model_rooms(engine, catalog):
-            transfer(self._world, state.held(key, entry), room)
+        for key, entry, destination in model_destinations(engine, catalog):
+            transfer(self._world, state.held(key, entry), destination)
         adopt_own_objects(engine, self.origin, catalog)
         require_sound(engine)
         self._world.barrier().wait()
@@ -286,12 +288,12 @@ class Session:
             for key, _ in catalog.entries(of_optimizers=False):
                 state.tensors.pop(key, None)
             optimizers = NewOptimizers(engine, catalog)
-            for key, entry, room in optimizers.rooms():
-                transfer(self._world, state.held(key, entry), room)
+            for key, entry, destination in optimizers.destinations():
+                transfer(self._world, state.held(key, entry), destination)
                 state.tensors.pop(key, None)
             optimizers.load()
 
-    def hand_over(self, catalog: Catalog, layout: Layout, receivers: int) -> None:
+    def hand_over(self, catalog: Catalog, layout: RankLayout, receivers: int) -> None:
         """To another mesh, which calls `take_over`."""
         state = self._moving_state()
         with self._bridge(self._rank, self._size + receivers) as bridge:
@@ -300,17 +302,19 @@ class Session:
                     bridge, state.held(key, entry), (target_of(layout, entry), None), self._size
                 )
 
-    def take_over(self, catalog: Catalog, old: Layout, layout: Layout, senders: int) -> None:
+    def take_over(
+        self, catalog: Catalog, old: RankLayout, layout: RankLayout, senders: int
+    ) -> None:
         catalog.require_data_ranks(layout)
         self.take_position(catalog)
         self._engine = engine = self._build(layout)
         with self._bridge(senders + self._rank, senders + self._size) as bridge:
-            for _, entry, room in model_rooms(engine, catalog):
-                transfer(bridge, (source_of(old, entry), None), room, senders)
+            for _, entry, destination in model_destinations(engine, catalog):
+                transfer(bridge, (source_of(old, entry), None), destination, senders)
             adopt_own_objects(engine, self.origin, catalog)
             optimizers = NewOptimizers(engine, catalog)
-            for _, entry, room in optimizers.rooms():
-                transfer(bridge, (source_of(old, entry), None), room, senders)
+            for _, entry, destination in optimizers.destinations():
+                transfer(bridge, (source_of(old, entry), None), destination, senders)
         optimizers.load()
         require_sound(engine)
 
@@ -323,11 +327,11 @@ class Session:
         if not state:
             return
         engine = self._build(state.layout)
-        for key, _, (_, room) in model_rooms(engine, state.own):
-            if room is not None:
-                state.tensors[key] = room.copy_(state.tensors[key])
+        for key, _, (_, destination) in model_destinations(engine, state.own):
+            if destination is not None:
+                state.tensors[key] = destination.copy_(state.tensors[key])
         adopt_own_objects(engine, self.origin, state.own)
-        engine.stage.forget_blueprint()
+        engine.stage.forget_deferred_model()
         engine.steps, engine.optimizers = state.own.steps, state.optimizers
         if engine.optimizers:
             engine.optimizers.move_to(engine.stage.shards)
@@ -336,9 +340,9 @@ class Session:
     def close(self) -> None:
         self._engine = self._kept = self._feeder = self._origin = self._mark = None
         self._leave()
-        give_back()
+        release_free_memory()
 
-    def _marked(self) -> Engine:
+    def _marked(self) -> TrainingEngine:
         self._mark = self.engine.buffers.mark()
         return self.present
 
@@ -347,7 +351,7 @@ class Session:
         if mark and self._engine:
             try:
                 self._engine.buffers.rewind(mark)
-            except Refusal as error:
+            except UsageError as error:
                 self._damage = f"a failed call could not be undone ({error})"
 
     def _moving_state(self) -> State:
@@ -375,9 +379,9 @@ class Session:
         self._stores.append(self._store)
         self._world = self._groups[0].form("world", range(self._size))
 
-    def _build(self, layout: Layout) -> Engine:
-        be_thrifty(True)
-        engine = Engine(self._recipe, layout, self._groups[0], self._world, self._device)
+    def _build(self, layout: RankLayout) -> TrainingEngine:
+        set_low_memory_malloc(True)
+        engine = TrainingEngine(self._config, layout, self._groups[0], self._world, self._device)
         self._origin = attributes.Origin(engine.stage.model)
         return engine
 

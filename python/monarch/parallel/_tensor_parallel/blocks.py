@@ -13,7 +13,7 @@ from monarch.parallel._model.blocks import (
     Place,
 )
 from monarch.parallel._tensor_parallel import rules  # noqa: F401, which registers them
-from monarch.parallel._tensor_parallel.tensor import Split, Team
+from monarch.parallel._tensor_parallel.tensor import TPGroup, TPTensor
 
 
 @contextlib.contextmanager
@@ -35,9 +35,9 @@ def with_splits(
     block: nn.Module,
     forward: Callable[..., Any],
     makers: Mapping[Place, Callable[[Any], Tensor]],
-    team: Team,
+    tp_group: TPGroup,
 ) -> Callable[..., Any]:
-    """A `forward` that sees the block's split weights as `Split`s, and gives whole results."""
+    """A `forward` that sees the block's split weights as `TPTensor`s, and gives whole results."""
     inside = set(block.modules())
     own = {place: make for place, make in makers.items() if place[0] in inside}
 
@@ -45,9 +45,9 @@ def with_splits(
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
             with standing_in(own):
-                return team.leave(forward(*args, **kwargs))
+                return tp_group.leave(forward(*args, **kwargs))
         finally:
-            team.forget()
+            tp_group.forget()
 
     return run if own else forward
 
@@ -65,7 +65,7 @@ def for_recomputation(
 
         @functools.wraps(forward)
         def run(*args: Any, **kwargs: Any) -> Any:
-            if isinstance(module._parameters[key], Split):
+            if isinstance(module._parameters[key], TPTensor):
                 return forward(*args, **kwargs)
             with standing_in(own):
                 return forward(*args, **kwargs)

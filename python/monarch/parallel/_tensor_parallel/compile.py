@@ -1,6 +1,6 @@
 """`torch.compile` for a block with split weights.
 
-Dynamo cannot follow a `Split`. So it is shown one call, whose arguments are all of the block's
+Dynamo cannot follow a `TPTensor`. So it is shown one call, whose arguments are all of the block's
 tensors, and the compiler behind it traces the operations on the parts, with the collectives.
 """
 
@@ -16,13 +16,13 @@ from torch.utils import _pytree as pytree
 
 from monarch.parallel._model.blocks import Place, places_of
 from monarch.parallel._tensor_parallel.blocks import standing_in
-from monarch.parallel._tensor_parallel.tensor import Cutting, Split, Team
+from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, TPTensor
 
 _CONSTANTS = type(None), bool, int, float, str
 _functional: Any = torch.ops._c10d_functional
 
 
-class _TracedTeam(Team):
+class _TracedTeam(TPGroup):
     """With collectives that change no tensor in place, which a graph can hold."""
 
     def add_up(self, partial: Tensor) -> Tensor:
@@ -47,12 +47,15 @@ def compiled_with_splits(
     name: str,
     block: nn.Module,
     eager: Callable[..., Any],
-    cuttings: Mapping[Place, Cutting],
-    team: Team,
+    shard_specs: Mapping[Place, ShardSpec],
+    tp_group: TPGroup,
     compile: Callable[[Any], Any],
 ) -> Callable[..., Any]:
     """A call with other arguments than tensors and constants, such as a cache, goes to `eager`."""
-    forward, team = block.forward, _TracedTeam(team._group, team.rank, team.size, team._stopwatch)
+    forward, tp_group = (
+        block.forward,
+        _TracedTeam(tp_group._group, tp_group.rank, tp_group.size, tp_group._stopwatch),
+    )
     weights, buffers = (
         [place for places in places_of(block, kind).values() for place in places]
         for kind in ("_parameters", "_buffers")
@@ -62,8 +65,10 @@ def compiled_with_splits(
     has_failed = False
 
     def shown(place: Place, part: Tensor) -> Callable[[Any], Tensor]:
-        if cutting := cuttings.get(place):
-            return lambda _: Split.around(part, team, cutting.axis, cutting.repeats, cutting)
+        if shard_spec := shard_specs.get(place):
+            return lambda _: TPTensor.around(
+                part, tp_group, shard_spec.axis, shard_spec.repeats, shard_spec
+            )
         return lambda _: part
 
     @torch._dynamo.allow_in_graph  # type: ignore[untyped-decorator]
@@ -75,9 +80,9 @@ def compiled_with_splits(
         args, kwargs = _filled(calls[key], given)
         try:
             with standing_in(makers[0]), standing_in(makers[1], "_buffers"):
-                results[key], made = _emptied(team.leave(forward(*args, **kwargs)))
+                results[key], made = _emptied(tp_group.leave(forward(*args, **kwargs)))
         finally:
-            team.forget()
+            tp_group.forget()
         return made
 
     def entry(key: str, *tensors: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""The functions that work on the parts of a `Split`, and where that leaves its axis.
+"""The functions that work on the parts of a `TPTensor`, and where that leaves its axis.
 
 A rule raises `NeedsWhole` before it has changed anything.
 """
@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from monarch._native import mix_seed
 from monarch.parallel._model.wrapper_tensor import name_of, tensors_in
-from monarch.parallel._tensor_parallel.tensor import RULES, NeedsWhole, Rule, Split, part_of
+from monarch.parallel._tensor_parallel.tensor import RULES, NeedsWhole, Rule, TPTensor, part_of
 
 Keywords = dict[str, Any]
 
@@ -37,34 +37,34 @@ def argument(args: Any, kwargs: Keywords, position: int, name: str, default: Any
     return args[position] if position < len(args) else kwargs.get(name, default)
 
 
-def own(tensor: Any, lead: Split, axis: int) -> Any:
+def own(tensor: Any, lead: TPTensor, axis: int) -> Any:
     """This rank's part of an operand. `axis` counts from the end, as broadcasting does."""
-    if isinstance(tensor, Split):
+    if isinstance(tensor, TPTensor):
         require((tensor.axis - tensor.dim(), tensor.repeats) == (axis, lead.repeats))
         return tensor.part
     if isinstance(tensor, list | tuple) and tensors_in(tensor, {}):
         return [own(each, lead, axis) for each in tensor]
     if not isinstance(tensor, Tensor):
         return tensor
-    tensor = lead.team.enter(tensor)
+    tensor = lead.tp_group.enter(tensor)
     is_broadcast = tensor.dim() < -axis or tensor.shape[axis] <= 1
-    return tensor if is_broadcast else part_of(tensor, lead.team, axis, lead.repeats)
+    return tensor if is_broadcast else part_of(tensor, lead.tp_group, axis, lead.repeats)
 
 
-def _lead(args: Any, kwargs: Keywords) -> tuple[Split, int]:
-    lead = next(each for each in tensors_in(args, kwargs) if isinstance(each, Split))
+def _lead(args: Any, kwargs: Keywords) -> tuple[TPTensor, int]:
+    lead = next(each for each in tensors_in(args, kwargs) if isinstance(each, TPTensor))
     return lead, lead.axis - lead.dim()
 
 
-def _subject(args: Any, kwargs: Keywords) -> Split:
+def _subject(args: Any, kwargs: Keywords) -> TPTensor:
     """For a function with no other split operand than its first."""
-    require(args and isinstance(args[0], Split))
+    require(args and isinstance(args[0], TPTensor))
     others = tensors_in(args[1:], kwargs)
-    require(not any(isinstance(each, Split) or each.requires_grad for each in others))
+    require(not any(isinstance(each, TPTensor) or each.requires_grad for each in others))
     return args[0]  # type: ignore[no-any-return]
 
 
-def _on_parts(function: Any, args: Any, kwargs: Keywords, lead: Split, axis: int) -> Any:
+def _on_parts(function: Any, args: Any, kwargs: Keywords, lead: TPTensor, axis: int) -> Any:
     args = [own(each, lead, axis) for each in args]
     return function(*args, **{name: own(each, lead, axis) for name, each in kwargs.items()})
 
@@ -74,12 +74,12 @@ def _each(result: Any, wrap: Callable[[Tensor], Tensor]) -> Any:
 
 
 @contextlib.contextmanager
-def _own_random_numbers(lead: Split, are_needed: object) -> Iterator[None]:
+def _own_random_numbers(lead: TPTensor, are_needed: object) -> Iterator[None]:
     """The team's generators stay equal, yet each rank's heads get a dropout mask of their own."""
     if not are_needed or torch._C._len_torch_dispatch_stack():  # or a rehearsal has no numbers
         yield
         return
-    seed = mix_seed(int(torch.randint(2**62, (), device="cpu")), lead.team.rank)
+    seed = mix_seed(int(torch.randint(2**62, (), device="cpu")), lead.tp_group.rank)
     gpus = torch.cuda.default_generators
     generator = gpus[lead.device.index] if lead.is_cuda else torch.default_generator
     shared = generator.get_state()
@@ -125,9 +125,11 @@ def _dropout(function: Any, args: Any, kwargs: Keywords) -> Any:
     to type_as zeros_like""")
 def _copying(function: Any, args: Any, kwargs: Keywords) -> Any:
     """Other tensors only give a type."""
-    require(args and not any(isinstance(each, Split) for each in kwargs.values()))
-    result = function(*(each.part if isinstance(each, Split) else each for each in args), **kwargs)
-    return args[0].like(result, args[0].axis) if isinstance(args[0], Split) else result
+    require(args and not any(isinstance(each, TPTensor) for each in kwargs.values()))
+    result = function(
+        *(each.part if isinstance(each, TPTensor) else each for each in args), **kwargs
+    )
+    return args[0].like(result, args[0].axis) if isinstance(args[0], TPTensor) else result
 
 
 @rule("new_empty new_full new_ones new_tensor new_zeros")
@@ -143,8 +145,8 @@ def _reshaping(function: Any, args: Any, kwargs: Keywords) -> Any:
     # In row-major order, the ranks' runs of elements take turns so many times.
     turns = math.prod(split.shape[: split.axis]) * split.repeats
     for axis, size in enumerate(shape):
-        if size % (turns * split.team.size) == 0:
-            shape[axis] //= split.team.size
+        if size % (turns * split.tp_group.size) == 0:
+            shape[axis] //= split.tp_group.size
             return split.like(split.part.reshape(shape), axis, turns)
         require(turns % size == 0)
         turns //= size
@@ -199,8 +201,8 @@ def _adding(function: Any, args: Any, kwargs: Keywords) -> Any:
     listed = [dims] if isinstance(dims, int) else dims or range(split.dim())
     if split.axis not in [dim % split.dim() for dim in listed]:
         return _across(function, args, kwargs, dims)
-    total = split.team.add_up(function(split.part, *args[1:], **kwargs))
-    return total / split.team.size if name_of(function) == "mean" else total
+    total = split.tp_group.add_up(function(split.part, *args[1:], **kwargs))
+    return total / split.tp_group.size if name_of(function) == "mean" else total
 
 
 @rule("repeat_interleave")
@@ -211,11 +213,11 @@ def _repeating(function: Any, args: Any, kwargs: Keywords) -> Any:
     return split.like(function(split.part, *args[1:], **kwargs), split.axis)
 
 
-def _pieces(split: Split, first: int, size: int) -> Split:
+def _pieces(split: TPTensor, first: int, size: int) -> TPTensor:
     """Such as the query, from the query, key and value."""
     piece = split.shape[split.axis] // split.repeats
     require(size > 0 and first % piece == 0 and size % piece == 0)
-    part = split.part.narrow(split.axis, first // split.team.size, size // split.team.size)
+    part = split.part.narrow(split.axis, first // split.tp_group.size, size // split.tp_group.size)
     return split.like(part, split.axis, size // piece)
 
 
@@ -228,7 +230,7 @@ def _dividing(function: Any, args: Any, kwargs: Keywords) -> Any:
     sizes = [meta.shape[dim] for meta in metas]
     piece = split.shape[dim] // split.repeats
     require(all(size > 0 and size % piece == 0 for size in sizes))
-    parts = split.part.split([size // split.team.size for size in sizes], dim)  # type: ignore[no-untyped-call]
+    parts = split.part.split([size // split.tp_group.size for size in sizes], dim)  # type: ignore[no-untyped-call]
     return tuple(split.like(p, dim, size // piece) for p, size in zip(parts, sizes, strict=True))
 
 
@@ -293,27 +295,27 @@ def _einsum(function: Any, args: Any, kwargs: Keywords) -> Any:
 def _product(x: Tensor, weight: Tensor, bias: Any, out: int, apply: Callable[..., Tensor]) -> Any:
     """`out` is the axis of `weight`, from its end, that the result has."""
     require(weight.dim() == 2 and (bias is None or bias.dim() == 1))
-    if isinstance(weight, Split) and weight.axis - 2 == out:
-        team, cutting = weight.team, weight.cutting
-        if isinstance(x, Split):
-            team.note("gather", [x])
+    if isinstance(weight, TPTensor) and weight.axis - 2 == out:
+        tp_group, shard_spec = weight.tp_group, weight.shard_spec
+        if isinstance(x, TPTensor):
+            tp_group.note("gather", [x])
             x = x.whole()
-        part = apply(team.enter(x), weight.part, own(bias, weight, -1))
-        result = Split.around(part, team, -1, weight.repeats)
-        if cutting and cutting.gathers:
+        part = apply(tp_group.enter(x), weight.part, own(bias, weight, -1))
+        result = TPTensor.around(part, tp_group, -1, weight.repeats)
+        if shard_spec and shard_spec.gathers:
             return result.whole()
-        team.note("column", cutting)
+        tp_group.note("column", shard_spec)
         return result
-    require(not isinstance(bias, Split))
+    require(not isinstance(bias, TPTensor))
     lead, axis = _lead((weight, x), {})
     if lead is x and axis != -1:
-        shared = (each if each is None else lead.team.enter(each) for each in (weight, bias))
+        shared = (each if each is None else lead.tp_group.enter(each) for each in (weight, bias))
         return lead.like(apply(lead.part, *shared), axis)
-    if isinstance(x, Split) and (x.axis - x.dim(), x.repeats) != (-1, lead.repeats):
-        lead.team.note("gather", [x])
+    if isinstance(x, TPTensor) and (x.axis - x.dim(), x.repeats) != (-1, lead.repeats):
+        lead.tp_group.note("gather", [x])
         x = x.whole()
-    total = lead.team.add_up(apply(own(x, lead, -1), own(weight, lead, -3 - out), None))
-    lead.team.note("row", lead.cutting)
+    total = lead.tp_group.add_up(apply(own(x, lead, -1), own(weight, lead, -3 - out), None))
+    lead.tp_group.note("row", lead.shard_spec)
     return total if bias is None else total + bias.to(total.dtype)
 
 
@@ -341,20 +343,22 @@ def _matmul(function: Any, args: Any, kwargs: Keywords) -> Any:
 @rule("embedding")
 def _embedding(function: Any, args: Any, kwargs: Keywords) -> Any:
     """Each rank looks up the rows that it has."""
-    require(len(args) == 2 and not isinstance(args[0], Split))
+    require(len(args) == 2 and not isinstance(args[0], TPTensor))
     ids, weight = args
     require((weight.axis, weight.repeats) == (0, 1) and kwargs.get("max_norm") is None)
     require(not kwargs.get("scale_grad_by_freq"))
-    team, rows = weight.team, len(weight.part)
-    first, padding = team.rank * rows, kwargs.get("padding_idx")
+    tp_group, rows = weight.tp_group, len(weight.part)
+    first, padding = tp_group.rank * rows, kwargs.get("padding_idx")
     if padding is not None:
         padding = (
-            padding % len(weight) - first if padding % len(weight) // rows == team.rank else None
+            padding % len(weight) - first
+            if padding % len(weight) // rows == tp_group.rank
+            else None
         )
     # The outer ranks take the ids that are out of range, and so raise as one process would.
-    is_own = (ids // rows).clamp(0, team.size - 1) == team.rank
+    is_own = (ids // rows).clamp(0, tp_group.size - 1) == tp_group.rank
     found = function((ids - first) * is_own, weight.part, padding)
-    return team.add_up(found * is_own.unsqueeze(-1))
+    return tp_group.add_up(found * is_own.unsqueeze(-1))
 
 
 @rule("multi_head_attention_forward")

@@ -1,6 +1,6 @@
 """Tensor parallelism: tensors of which each rank of a team has a part.
 
-A `Split` shows the whole shape, so the model's own arithmetic with heads and sizes stays right.
+A `TPTensor` shows the whole shape, so the model's own arithmetic with heads and sizes stays right.
 `_split_rules` says which functions can work on the parts. Any other gets the whole, gathered.
 """
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from monarch.parallel._model.stopwatch import Stopwatch
-from monarch.parallel._model.wrapper_tensor import StandIn, tensors_in
+from monarch.parallel._model.wrapper_tensor import WrapperTensor, tensors_in
 
 Rule = Callable[[Any, Any, dict[str, Any]], Any]
 RULES: dict[str, Rule] = {}
@@ -24,7 +24,7 @@ class NeedsWhole(Exception):
 
 
 @dataclass(frozen=True)
-class Cutting:
+class ShardSpec:
     """How a weight is split. Its `axis` is `repeats` equal pieces, and each of those is divided."""
 
     name: str
@@ -34,7 +34,7 @@ class Cutting:
     gathers: bool = False
 
 
-class Team:
+class TPGroup:
     """The ranks of a tensor group, which all run the same code on the same samples."""
 
     def __init__(self, group: Any, rank: int, size: int, stopwatch: Stopwatch) -> None:
@@ -61,7 +61,7 @@ class Team:
         """At the end of a block, whose results are whole."""
         if isinstance(result, Tensor):
             return self._leaving(result)
-        has_splits = any(isinstance(each, Split) for each in pytree.tree_leaves(result))
+        has_splits = any(isinstance(each, TPTensor) for each in pytree.tree_leaves(result))
         return pytree.tree_map(self._leaving, result) if has_splits else result
 
     def forget(self) -> None:
@@ -69,7 +69,7 @@ class Team:
         self._entered.clear()
 
     def _leaving(self, value: Any) -> Any:
-        return value.whole() if isinstance(value, Split) else value
+        return value.whole() if isinstance(value, TPTensor) else value
 
     def note(self, event: str, subject: Any) -> None:
         """For a rehearsal: "column" and "row" for a product, "gather" when no rule applied."""
@@ -83,32 +83,43 @@ class Team:
             self._group._allgather_base(parts, own).wait()
 
 
-class Split(StandIn):
+class TPTensor(WrapperTensor):
     part: Tensor
     axis: int
     repeats: int
-    team: Team
+    tp_group: TPGroup
     #: For a weight, and its views.
-    cutting: Cutting | None
+    shard_spec: ShardSpec | None
 
     @staticmethod
     def around(
-        part: Tensor, team: Team, axis: int, repeats: int, cutting: Cutting | None = None
-    ) -> "Split":
+        part: Tensor,
+        tp_group: TPGroup,
+        axis: int,
+        repeats: int,
+        shard_spec: ShardSpec | None = None,
+    ) -> "TPTensor":
         shape = list(part.shape)
-        shape[axis] *= team.size
-        made = Split.of("a tensor that is split over tensor ranks", shape, part.dtype, part.device)
-        made.part, made.team, made.repeats, made.cutting = part, team, repeats, cutting
+        shape[axis] *= tp_group.size
+        made = TPTensor.of(
+            "a tensor that is split over tensor ranks", shape, part.dtype, part.device
+        )
+        made.part, made.tp_group, made.repeats, made.shard_spec = (
+            part,
+            tp_group,
+            repeats,
+            shard_spec,
+        )
         made.axis = axis % len(shape)
         return made
 
-    def like(self, part: Tensor, axis: int, repeats: int | None = None) -> "Split":
+    def like(self, part: Tensor, axis: int, repeats: int | None = None) -> "TPTensor":
         if part is self.part and axis % part.dim() == self.axis:
             return self
-        return Split.around(part, self.team, axis, repeats or self.repeats, self.cutting)
+        return TPTensor.around(part, self.tp_group, axis, repeats or self.repeats, self.shard_spec)
 
     def whole(self) -> Tensor:
-        return _Gathering.apply(self.part, self.team, self.axis, self.repeats)  # type: ignore[no-untyped-call, no-any-return]
+        return _Gathering.apply(self.part, self.tp_group, self.axis, self.repeats)  # type: ignore[no-untyped-call, no-any-return]
 
     @property
     def requires_grad(self) -> bool:  # type: ignore[override]
@@ -116,53 +127,57 @@ class Split(StandIn):
 
     @classmethod
     def handle(cls, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        splits = [each for each in tensors_in(args, kwargs) if isinstance(each, Split)]
-        team = splits[0].team
-        team.note("use", splits)
+        splits = [each for each in tensors_in(args, kwargs) if isinstance(each, TPTensor)]
+        tp_group = splits[0].tp_group
+        tp_group.note("use", splits)
         if name in RULES and "out" not in kwargs:
             try:
                 return RULES[name](function, args, kwargs)
             except NeedsWhole:
                 pass
-        team.note("gather", splits)
+        tp_group.note("gather", splits)
         wholes = {id(each): each.whole() for each in splits}
-        args, kwargs = pytree.tree_map_only(Split, lambda each: wholes[id(each)], (args, kwargs))
+        args, kwargs = pytree.tree_map_only(TPTensor, lambda each: wholes[id(each)], (args, kwargs))
         versions = [whole._version for whole in wholes.values()]
         result = function(*args, **kwargs)
         for split in {id(each): each for each in splits}.values():
             if (whole := wholes[id(split)])._version != versions.pop(0):
-                split.part.copy_(part_of(team.enter(whole), team, split.axis, split.repeats))
+                split.part.copy_(
+                    part_of(tp_group.enter(whole), tp_group, split.axis, split.repeats)
+                )
                 result = split if result is whole else result
         return result
 
 
-def part_of(whole: Tensor, team: Team, axis: int, repeats: int) -> Tensor:
+def part_of(whole: Tensor, tp_group: TPGroup, axis: int, repeats: int) -> Tensor:
     axis %= whole.dim()
-    if whole.shape[axis] % (repeats * team.size):
+    if whole.shape[axis] % (repeats * tp_group.size):
         raise NeedsWhole
-    pieces = whole.unflatten(axis, (repeats, team.size, whole.shape[axis] // (repeats * team.size)))  # type: ignore[no-untyped-call]
-    return pieces.select(axis + 1, team.rank).flatten(axis, axis + 1)  # type: ignore[no-any-return]
+    pieces = whole.unflatten(
+        axis, (repeats, tp_group.size, whole.shape[axis] // (repeats * tp_group.size))
+    )  # type: ignore[no-untyped-call]
+    return pieces.select(axis + 1, tp_group.rank).flatten(axis, axis + 1)  # type: ignore[no-any-return]
 
 
 class _Entry(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, whole: Tensor, team: Team) -> Tensor:
-        context.team = team
+    def forward(context: Any, whole: Tensor, tp_group: TPGroup) -> Tensor:
+        context.tp_group = tp_group
         return whole.view_as(whole)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return context.team.add_up(gradient.clone(memory_format=torch.contiguous_format)), None
+        return context.tp_group.add_up(gradient.clone(memory_format=torch.contiguous_format)), None
 
 
 class _Gathering(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, part: Tensor, team: Team, axis: int, repeats: int) -> Tensor:
-        context.layout = team, axis, repeats
-        parts = part.new_empty(team.size, *part.shape)
-        team._all_gather(parts.view(-1), part.contiguous().view(-1))
+    def forward(context: Any, part: Tensor, tp_group: TPGroup, axis: int, repeats: int) -> Tensor:
+        context.layout = tp_group, axis, repeats
+        parts = part.new_empty(tp_group.size, *part.shape)
+        tp_group._all_gather(parts.view(-1), part.contiguous().view(-1))
         shape = list(part.shape)
-        shape[axis] *= team.size
+        shape[axis] *= tp_group.size
         whole = part.new_empty(shape)
         pieces = parts.unflatten(axis + 1, (repeats, part.shape[axis] // repeats))  # type: ignore[no-untyped-call]
         pieces = pieces.movedim(0, axis + 1)

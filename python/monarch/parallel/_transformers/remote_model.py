@@ -15,10 +15,10 @@ import torch
 from torch import nn
 from torch._dynamo import OptimizedModule
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch.parallel._model.attributes import Changes, Origin, are_equal
 from monarch.parallel._model.side_effects import outer_variables, plain_values
-from monarch.parallel._rank.engine import Engine
+from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._transformers.remote_tensors import OnRanks, RemoteTensors
 
 RETIRED = (
@@ -59,7 +59,7 @@ class RemoteModel:
                 [key[0] for key in one if key not in other]
                 for one, other in ((structure, self._structure), (self._structure, structure))
             )
-            raise Refusal(
+            raise UsageError(
                 f"{(added or removed)[0]} has changed, but the procs cannot take other modules, "
                 "parameters, buffers, hooks, methods, classes or globals. Do that in model_init, "
                 "and keep what changes in an attribute of the model"
@@ -72,7 +72,7 @@ class RemoteModel:
         """The parameters that were built to be trained, and need no gradient now."""
         trained = {name for name, each in self._parameters.items() if each.requires_grad}
         if late := trained - self._trainable:
-            raise Refusal(
+            raise UsageError(
                 f"{min(late)} was frozen when training was planned, so it cannot be trained. Leave "
                 "it trainable in model_init, and freeze it in a callback's on_train_begin"
             )
@@ -109,15 +109,15 @@ class RemoteModel:
     def retire(self) -> None:
         self._is_retired = True
 
-    def _reach(self, function: Callable[[Engine], Any]) -> list[Any]:
+    def _reach(self, function: Callable[[TrainingEngine], Any]) -> list[Any]:
         if self._is_retired:
-            raise Refusal(RETIRED)
+            raise UsageError(RETIRED)
         return self._on_ranks(function)
 
     def _changes(self) -> Changes:
         changes = self._origin.changes()
         if changes.unportable:
-            raise Refusal(f"{changes.unportable[0]} cannot be pickled for the procs")
+            raise UsageError(f"{changes.unportable[0]} cannot be pickled for the procs")
         return changes
 
 
@@ -171,16 +171,16 @@ def _build(pickled_build: bytes, changes: Changes) -> nn.Module:
     return model
 
 
-def _adopt(changes: Changes, engine: Engine) -> None:
+def _adopt(changes: Changes, engine: TrainingEngine) -> None:
     Origin(engine.stage.model).adopt(changes, engine.device)
 
 
-def watch_on(engine: Engine) -> None:
+def watch_on(engine: TrainingEngine) -> None:
     """The first rank of each stage notes its attributes, for `changes_on`."""
     if engine.rank % engine.layout.stride("pipeline") == 0:
         vars(engine)["watched"] = Origin(engine.stage.model)
 
 
-def changes_on(engine: Engine) -> Changes | None:
+def changes_on(engine: TrainingEngine) -> Changes | None:
     origin: Origin | None = vars(engine).pop("watched", None)
     return None if origin is None else origin.changes(engine.stage.own_modules())

@@ -14,10 +14,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._training.tensor_tree import dumps, loads
 from monarch.parallel._model.attributes import are_equal
-from monarch.parallel._rank.engine import Engine
+from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._transformers.remote_tensors import RemoteTensor
 
 #: From the procs' parameters, by name, to their optimizer.
@@ -32,7 +32,7 @@ class RemoteOptimizer:
 
     def __init__(self, optimizer: Any, step: Callable[[], None]) -> None:
         if hasattr(optimizer, "eval"):
-            raise Refusal(
+            raise UsageError(
                 f"{type(optimizer).__name__} cannot be used: it has other weights for evaluation"
             )
         self.optimizer = optimizer
@@ -47,14 +47,14 @@ class RemoteOptimizer:
     def edits(self) -> Groups:
         """Since the procs last reported their settings."""
         if self._present_members() != self._members:
-            raise Refusal(
+            raise UsageError(
                 "the optimizer's groups cannot get other parameters in training. Put all of them "
                 "in at the start, and freeze some in on_train_begin"
             )
         attributes = self._present_attributes()
         for name in {*attributes, *self._attributes}:
             if not are_equal(attributes.get(name), self._attributes.get(name)):
-                raise Refusal(
+                raise UsageError(
                     f"the optimizer's {name} has changed, but only its param_groups' settings "
                     "reach the procs. Set it in create_optimizer"
                 )
@@ -87,7 +87,7 @@ class RemoteOptimizer:
 
 class _AbsentState:
     def _refuse(self, *arguments: Any) -> NoReturn:
-        raise Refusal(
+        raise UsageError(
             "the optimizer's state is on the procs: use it in the optimizer's own step, or write "
             "it with trainer.parallel.save"
         )
@@ -104,12 +104,12 @@ def _settings(groups: Groups) -> Groups:
     ]
 
 
-def settings_on(engine: Engine) -> Groups:
+def settings_on(engine: TrainingEngine) -> Groups:
     assert engine.optimizers
     return _settings(engine.optimizers._all_groups())
 
 
-def edit_on(engine: Engine, edits: Groups) -> None:
+def edit_on(engine: TrainingEngine, edits: Groups) -> None:
     assert engine.optimizers
     for group, edit in zip(engine.optimizers._all_groups(), edits, strict=False):
         group.update(edit)
@@ -154,7 +154,7 @@ def _pickled(value: Any, trainer: Any) -> bytes:
     try:
         return dumps(value, stand_in)
     except (TypeError, AttributeError, RuntimeError) as error:
-        raise Refusal(
+        raise UsageError(
             f"the procs make the optimizer too, so all that it is made from must pickle: {error}"
         ) from error
 

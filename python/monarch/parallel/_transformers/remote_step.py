@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from monarch.parallel._batch.batch import Batch
 from monarch.parallel._controller.trainer import Trainer
 from monarch.parallel._model.attributes import Changes
-from monarch.parallel._rank.engine import Engine
+from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._transformers.remote_model import changes_on, watch_on
 from monarch.parallel._transformers.remote_optimizer import Groups, edit_on, settings_on
 
@@ -37,11 +37,11 @@ class Step:
         return Result(*figures, groups[0], [*changes])
 
 
-def _prepare(clip: float, frozen: set[str], group_edits: Groups, engine: Engine) -> None:
-    engine.recipe.clip, engine.frozen = clip, frozen
+def _prepare(clip: float, frozen: set[str], group_edits: Groups, engine: TrainingEngine) -> None:
+    engine.config.clip, engine.frozen = clip, frozen
     edit_on(engine, group_edits)
     watch_on(engine)
 
 
-def _report(engine: Engine) -> tuple[Groups, Changes | None]:
+def _report(engine: TrainingEngine) -> tuple[Groups, Changes | None]:
     return settings_on(engine), changes_on(engine)

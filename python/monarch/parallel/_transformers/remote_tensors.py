@@ -15,15 +15,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._training.resharding import box
 from monarch.parallel._model.blocks import places_of
 from monarch.parallel._model.wrapper_tensor import METADATA, name_of
-from monarch.parallel._rank.engine import Engine
+from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.state.sharded import source_of
 
 #: Calls a function with each rank's engine, and gives the results.
-OnRanks = Callable[[Callable[[Engine], Any]], list[Any]]
+OnRanks = Callable[[Callable[[TrainingEngine], Any]], list[Any]]
 
 _WITHOUT_VALUES = METADATA | {"requires_grad_", "__set__"}
 _NO_GRADIENTS = (
@@ -63,7 +63,7 @@ class RemoteTensor(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         if (value.shape, value.dtype) != (self.shape, self.dtype):
-            raise Refusal(
+            raise UsageError(
                 f"{self._remote[1]} cannot get another shape or type on the procs: do that in "
                 "model_init"
             )
@@ -74,16 +74,18 @@ class RemoteTensor(Tensor):
     def grad(self) -> Tensor | None:
         tensors, name = self._remote
         if tensors.have_gradients and self.requires_grad:
-            raise Refusal(_NO_GRADIENTS.format(name))
+            raise UsageError(_NO_GRADIENTS.format(name))
         return None
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         if self.grad is not value:
-            raise Refusal(_NO_GRADIENTS.format(self._remote[1]))
+            raise UsageError(_NO_GRADIENTS.format(self._remote[1]))
 
     def register_hook(self, hook: Any) -> Any:
-        raise Refusal(f"the procs would not run a hook on {self._remote[1]}: add it in model_init")
+        raise UsageError(
+            f"the procs would not run a hook on {self._remote[1]}: add it in model_init"
+        )
 
     register_post_accumulate_grad_hook = register_hook
 
@@ -160,7 +162,7 @@ class RemoteTensors:
             self.is_meta = False
         for name, each in self._tensors.items():
             if each._version != versions[name]:
-                raise Refusal(f"create_optimizer changes {name}: do that in model_init")
+                raise UsageError(f"create_optimizer changes {name}: do that in model_init")
 
     def _fetch(self, name: str) -> Tensor:
         held = [each for each in self._on_ranks(functools.partial(_pieces, name)) if each]
@@ -175,19 +177,19 @@ def _checksum(value: Tensor) -> int:
     return zlib.crc32(value.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
-def _pieces(name: str, engine: Engine) -> Any:
+def _pieces(name: str, engine: TrainingEngine) -> Any:
     """The whole's shape, and what this rank is the first to hold of it, by offset."""
     tensor = (engine.stage.shards | engine.stage.buffers()).get(name)
     if tensor is None:
         return None
-    weight = engine.layout.anatomy.weights.get(name)
+    weight = engine.layout.analysis.weights.get(name)
     shape = weight.shape if weight else tuple(tensor.shape)
     sharding = source_of(engine.layout, (name, "", shape, tensor.dtype))
     pieces = sharding.pieces(engine.rank) if sharding.is_first_holder(engine.rank) else []
     return shape, [(p.offset, box(tensor, p.local_offset, p.size).cpu()) for p in pieces]
 
 
-def _store(values: dict[str, Tensor], engine: Engine) -> None:
+def _store(values: dict[str, Tensor], engine: TrainingEngine) -> None:
     stage = engine.stage
     for name in values.keys() & stage.shards.keys():
         for piece in engine.layout.sharding(name).pieces(engine.rank):

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from monarch._base.errors import Refusal
-from monarch.parallel._controller.trainer import Wish, _wish
+from monarch._base.errors import UsageError
+from monarch.parallel._controller.trainer import StrategyLike, _requested
 from monarch.parallel._plan import Plan
 from monarch.parallel._strategy import Strategy
 
@@ -30,21 +30,21 @@ _REFUSED_METHODS = {
 }
 
 
-def strategy_for(args: Any, given: Wish) -> Wish:
-    wish = _wish(given)
+def strategy_for(args: Any, given: StrategyLike) -> StrategyLike:
+    requested = _requested(given)
     wanted: dict[str, tuple[Any, str, Any]] = {
         "bf16": (args.mixed_precision == "bf16", "precision", "bfloat16"),
         "activation_checkpointing": (args.activation_checkpointing, "recompute", True),
         "torch_compile": (args.torch_compile, "compile", True),
     }
     for name, (is_on, field, value) in wanted.items():
-        if is_on and isinstance(wish, Strategy):
-            if field == "recompute" and wish.recompute is False:
-                raise Refusal(f"{name} is on, but the strategy has recompute=False")
-            wish = dataclasses.replace(wish, **{field: value})
-        elif is_on and isinstance(wish, Plan) and getattr(wish.strategy, field) != value:
-            raise Refusal(f"{name} is on, but the plan was not made with {field}={value!r}")
-    return wish
+        if is_on and isinstance(requested, Strategy):
+            if field == "recompute" and requested.recompute is False:
+                raise UsageError(f"{name} is on, but the strategy has recompute=False")
+            requested = dataclasses.replace(requested, **{field: value})
+        elif is_on and isinstance(requested, Plan) and getattr(requested.strategy, field) != value:
+            raise UsageError(f"{name} is on, but the plan was not made with {field}={value!r}")
+    return requested
 
 
 def refuse_overrides(trainer: Any, base: type) -> None:
@@ -53,29 +53,39 @@ def refuse_overrides(trainer: Any, base: type) -> None:
     for owner_name, owner in (owners | {"trainer": trainer}).items():
         for names, reason in _REFUSED_METHODS.items():
             for name in vars(owner).keys() & names.split():
-                raise Refusal(f"{owner_name}.{name} would never train the model: {reason}")
+                raise UsageError(f"{owner_name}.{name} would never train the model: {reason}")
     for name in ("compute_loss_func", "label_smoother", "neftune_noise_alpha"):
         if getattr(trainer, name, None):
-            raise Refusal(f"{name} cannot be used: {OWN_LOSS}")
+            raise UsageError(f"{name} cannot be used: {OWN_LOSS}")
 
 
 def refuse_arguments(args: Any) -> None:
     for names, reason in _REFUSED_ARGUMENTS.items():
         for name in names.split():
             if getattr(args, name, None):
-                raise Refusal(f"{name} cannot be used: {reason}")
+                raise UsageError(f"{name} cannot be used: {reason}")
     if args.mixed_precision not in ("no", "bf16"):
-        raise Refusal(f"ACCELERATE_MIXED_PRECISION must be no or bf16, not {args.mixed_precision}")
+        raise UsageError(
+            f"ACCELERATE_MIXED_PRECISION must be no or bf16, not {args.mixed_precision}"
+        )
     if args.optim not in _OPTIMIZERS:
-        raise Refusal(
+        raise UsageError(
             f"optim must be one of {', '.join(_OPTIMIZERS)}. Give any other of torch's kind as "
             "optimizer_cls_and_kwargs"
         )
     if args.torch_compile_backend not in (None, "inductor"):
-        raise Refusal("torch_compile_backend must be inductor: compile for any other in model_init")
+        raise UsageError(
+            "torch_compile_backend must be inductor: compile for any other in model_init"
+        )
     if {*(args.activation_checkpointing_kwargs or ())} - {"use_reentrant"}:
-        raise Refusal("activation_checkpointing_kwargs cannot be used: whole blocks are recomputed")
+        raise UsageError(
+            "activation_checkpointing_kwargs cannot be used: whole blocks are recomputed"
+        )
     if args.save_only_model and args.load_best_model_at_end:
-        raise Refusal("load_best_model_at_end needs whole checkpoints, and so no save_only_model")
+        raise UsageError(
+            "load_best_model_at_end needs whole checkpoints, and so no save_only_model"
+        )
     if args.world_size > 1:
-        raise Refusal("this Trainer runs in one process, not under torchrun: procs are its ranks")
+        raise UsageError(
+            "this Trainer runs in one process, not under torchrun: procs are its ranks"
+        )

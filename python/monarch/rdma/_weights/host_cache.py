@@ -51,7 +51,7 @@ class _Lease:
     slab: Slab | None = None  # of a publish
 
 
-class Depot(Actor):
+class HostCache(Actor):
     def __init__(self, number: int, registrar: Any) -> None:
         warnings.simplefilter("ignore", RDMATcpFallbackWarning)
         logging.getLogger("monarch.rdma").setLevel(logging.WARNING)

@@ -52,7 +52,7 @@ class _Meeting:
     number: int = 1  # among those of one pull
 
 
-class Registrar(Actor):
+class VersionRegistry(Actor):
     def __init__(self) -> None:
         self._catalogue, self._numbers = Catalogue(), itertools.count(1)
         self._news = asyncio.Event()
@@ -68,16 +68,16 @@ class Registrar(Actor):
 
     @concurrent_endpoint
     async def depot_on(
-        self, host: HostMesh, key: int, itself: "Registrar", broken: int
+        self, host: HostMesh, key: int, itself: "VersionRegistry", broken: int
     ) -> tuple[int, Any]:
-        from monarch.rdma._weights.host_cache import Depot
+        from monarch.rdma._weights.host_cache import HostCache
 
         if self._depot_of.get(key) == broken:
             self._lose(broken)
         if self._depot_of.get(key) not in self._depots:
             number = self._depot_of[key] = next(self._numbers)
             procs = host.spawn_procs(name="weights")
-            depot = self._depots[number] = procs.spawn("depot", Depot, number, itself)
+            depot = self._depots[number] = procs.spawn("depot", HostCache, number, itself)
 
             def bury(life: "asyncio.Future[Any]") -> None:
                 if not life.cancelled() and life.exception():

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from monarch.actor import Future, ProcMesh, this_host
 from monarch.rdma._weights.jobs import Job
-from monarch.rdma._weights.registry import Registrar
+from monarch.rdma._weights.registry import VersionRegistry
 
 if TYPE_CHECKING:
     from monarch.rdma._weights.client import Client
@@ -24,7 +24,7 @@ class WeightStore:
     def __init__(self) -> None:
         self._id = uuid.uuid4().hex
         self._procs: ProcMesh = this_host().spawn_procs(name="weights")
-        self._registrar = self._procs.spawn("registrar", Registrar)
+        self._registrar = self._procs.spawn("registrar", VersionRegistry)
 
     def publish(
         self, state_dict: Mapping[str, Any], *, version: int | None = None, group: Any = None

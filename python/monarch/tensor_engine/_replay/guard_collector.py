@@ -41,7 +41,7 @@ class PlainValues(tuple[Any, ...]):
     """The items of a container, which are compared all at once."""
 
 
-class Reach:
+class GuardCollector:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self.is_too_large = False

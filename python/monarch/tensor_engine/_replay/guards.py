@@ -22,7 +22,12 @@ from torch.optim.optimizer import (
 
 from monarch.tensor_engine._controller.engine import turns
 from monarch.tensor_engine._controller.tensor import Tensor
-from monarch.tensor_engine._replay.guard_collector import BYTES_MAX, OBJECTS_MAX, PlainValues, Reach
+from monarch.tensor_engine._replay.guard_collector import (
+    BYTES_MAX,
+    OBJECTS_MAX,
+    GuardCollector,
+    PlainValues,
+)
 from monarch.tensor_engine._replay.trace import Trace
 
 _VALUES = bool, int, float, complex, str, bytes, tuple, torch.dtype, torch.device, PlainValues
@@ -74,14 +79,14 @@ def generator_states() -> list[object]:
         ]
 
 
-class Surroundings:
+class ReplayGuards:
     """The variables that the function names, the modules and optimizers that it calls, and the
     tensors that it captures."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self.trace = Trace()
-        self._reach = Reach(self.trace)
+        self._reach = GuardCollector(self.trace)
         self._objects: dict[int, nn.Module | Optimizer] = {}
         self.has_offsets = False  # it matters where the arguments lie in their storages
         self.tensors: list[weakref.ref[Any]] = []

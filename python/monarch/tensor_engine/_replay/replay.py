@@ -21,7 +21,7 @@ from monarch.tensor_engine._controller.mesh import active_mesh
 from monarch.tensor_engine._controller.streams import get_active_stream
 from monarch.tensor_engine._controller.tensor import Tensor, native_layout, wrap
 from monarch.tensor_engine._replay.guards import (
-    Surroundings,
+    ReplayGuards,
     are_alike,
     generator_states,
     signature,
@@ -39,7 +39,7 @@ class Recording:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.lane: Lane | None = None
-        self.surroundings = Surroundings(function)
+        self.surroundings = ReplayGuards(function)
         self.obstacle = ""
         self._used: dict[int, weakref.ref[Any]] = {}
         self._made: list[weakref.ref[TensorRef]] = []

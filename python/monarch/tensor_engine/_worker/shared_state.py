@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from monarch._groups.actor_store import BoardStore
+from monarch._groups.actor_store import ActorStore
 from monarch._groups.groups import Groups
-from monarch._groups.scoped_store import Board, Closed
+from monarch._groups.scoped_store import ScopeClosed, ScopedStore
 from monarch._native import Shape
 from monarch.actor import Actor, concurrent_endpoint, context, endpoint
 
@@ -122,14 +122,14 @@ class Desk(Actor):
     """It answers while the streams are busy. The first one is the store of their groups."""
 
     def __init__(self, engine: str) -> None:
-        self._engine, self._share, self._board = engine, Share.of(engine), Board()
+        self._engine, self._share, self._board = engine, Share.of(engine), ScopedStore()
 
     @concurrent_endpoint
     async def board(self, method: str, *arguments: Any) -> Any:
         try:
             return await getattr(self._board, method)(*arguments)
-        except Closed:
-            return Closed("a proc of the mesh has gone")
+        except ScopeClosed:
+            return ScopeClosed("a proc of the mesh has gone")
 
     @endpoint
     async def abandon(self, loan: int) -> None:
@@ -147,17 +147,19 @@ class Desk(Actor):
         del _shares[self._engine]
 
 
-def store_at(desk: Any) -> BoardStore:
+def store_at(desk: Any) -> ActorStore:
     mailbox, ask = context()._mailbox, desk.board
 
     def call(*arguments: Any) -> Any:
         ticket = mailbox.call(ask._target, (arguments, {}), False)
         ticket.wait(None)
         answer = (
-            ticket.outcome()[1] if ticket.answered() else Closed("the mesh's first proc has gone")
+            ticket.outcome()[1]
+            if ticket.answered()
+            else ScopeClosed("the mesh's first proc has gone")
         )
         if isinstance(answer, Exception):
             raise answer
         return answer
 
-    return BoardStore(call, 0)
+    return ActorStore(call, 0)

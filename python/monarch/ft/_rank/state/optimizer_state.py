@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 
 
 def parameters_of(each: Any) -> list[Tensor]:
@@ -19,7 +19,7 @@ def named_state(optimizer: Optimizer, names: Mapping[Tensor, str]) -> Any:
     """One that is not laid out as torch's own stays as it is."""
     tree, parameters = optimizer.state_dict(), parameters_of(optimizer)
     if any(parameter not in names for parameter in parameters):
-        raise Refusal("the optimizer has got a parameter that steps() was not given at first")
+        raise UsageError("the optimizer has got a parameter that steps() was not given at first")
     labels = dict(enumerate(names[parameter] for parameter in parameters))
     if _listed(tree) != list(labels) or tree["state"].keys() & labels.values():
         return tree
@@ -34,7 +34,7 @@ def load_named_state(
         _match_groups(optimizer, tree, names, groups_at_first)
         own = [names[parameter] for parameter in parameters_of(optimizer)]
         if own != stored and tree.keys() - {"state", "param_groups"}:
-            raise Refusal(
+            raise UsageError(
                 "the optimizer has its parameters in another order than the stored one had, and "
                 "its state_dict() has entries that may depend on it. List them in the same order"
             )
@@ -62,11 +62,13 @@ def _match_groups(
     own_names, stored = [names[each] for each in parameters_of(optimizer)], _listed(tree) or []
     if sorted(stored) != sorted(own_names):
         different = sorted({*stored} ^ {*own_names})[:5]
-        raise Refusal(f"the optimizer's state is for other parameters, such as {different}")
+        raise UsageError(f"the optimizer's state is for other parameters, such as {different}")
     for own, group in zip(optimizer.param_groups, tree["param_groups"], strict=True):
         members = [names[parameter] for parameter in own["params"]]
         if moved := sorted({*members} ^ {*group["params"]})[:5]:
-            raise Refusal(f"the optimizer's state has {moved} in other groups than the script has")
+            raise UsageError(
+                f"the optimizer's state has {moved} in other groups than the script has"
+            )
         if "param_names" in group:
             given = dict(zip(group["params"], group["param_names"], strict=True))
             group["param_names"] = [given[name] for name in members]

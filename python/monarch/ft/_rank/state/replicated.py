@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._training.tensor_tree import Packed, checksum, fingerprint, local
 from monarch.ft._rank.state.attributes import Attributes
 from monarch.ft._rank.state.buffers import Buffers
@@ -24,11 +24,11 @@ UNCHECKED = "monarch_unchecked"
 Snapshot = dict[str, Packed]
 
 
-class State:
+class ReplicatedState:
     def __init__(self, objects: Mapping[str, Any], device: torch.device) -> None:
         for name, each in objects.items():
             if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
-                raise Refusal(
+                raise UsageError(
                     f"steps() has no option {name!r}, and cannot keep a {type(each).__name__} as "
                     "state: that needs state_dict() and load_state_dict()"
                 )
@@ -72,7 +72,7 @@ class State:
         optimized = {parameter for each in optimizers.values() for parameter in parameters_of(each)}
         trained = {each for each in self.objects["model"].parameters() if each.requires_grad}
         if optimized and trained and not optimized & trained:
-            raise Refusal(
+            raise UsageError(
                 "the optimizer has none of the model's parameters. Make it after the model is "
                 "split or moved, or else freeze the model with requires_grad_(False)"
             )
@@ -91,7 +91,7 @@ class State:
         if all(isinstance(e, nn.Module | Optimizer | GradScaler) or n == "outer" for n, e in kept):
             for name, each in kept:
                 if isinstance(each, Optimizer) and hasattr(each.step, "_wrapped_by_lr_sched"):
-                    raise Refusal(
+                    raise UsageError(
                         f"`{name}` has a scheduler that steps() was not given, so it would start "
                         "anew after a checkpoint. Add scheduler=... to steps()"
                     )

@@ -16,9 +16,9 @@ from torch.distributed import tensor as dtensors
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._training.tensor_tree import dumps, fingerprint, is_plain, leaves, loads, local
-from monarch.ft._rank.state.replicated import State
+from monarch.ft._rank.state.replicated import ReplicatedState
 
 _BY_RANK = "monarch_ranks"
 
@@ -76,7 +76,7 @@ class Rooms:
 
     def __init__(
         self,
-        state: State,
+        state: ReplicatedState,
         mesh: DeviceMesh,
         entries: Mapping[str, Any],
         layouts: Mapping[str, tuple[Any, ...]] | None,
@@ -89,7 +89,7 @@ class Rooms:
         self._meshes = [*meshes, mesh, *(mesh[name] for name in mesh.mesh_dim_names or ())]
         self._own = f"{_BY_RANK}.{dist.get_rank()}."
         self.tensors = {
-            key: self._room_for(key, entry.size, entry.properties.dtype)
+            key: self._destination_for(key, entry.size, entry.properties.dtype)
             for key, entry in entries.items()
             if key.startswith(self._own) or not key.startswith(f"{_BY_RANK}.")
         }
@@ -109,7 +109,7 @@ class Rooms:
                 )
         return loads(skeleton, tensors.__getitem__)
 
-    def _room_for(self, stored_key: str, size: torch.Size, dtype: torch.dtype) -> Tensor:
+    def _destination_for(self, stored_key: str, size: torch.Size, dtype: torch.dtype) -> Tensor:
         """Laid out as the tensor that it replaces is. An optimizer has none before its first step,
         so its state is laid out as it was, or under another layout as its parameter is."""
         key = stored_key.removeprefix(self._own)
@@ -120,18 +120,18 @@ class Rooms:
         elif like is None and parameter is not None:
             was_alike = layout == _layout_of(parameter) if isinstance(parameter, DTensor) else True
             like = parameter if was_alike or not self._is_same_layout else None
-        room: Tensor
+        destination: Tensor
         if isinstance(like, Tensor) and like.shape == size:
-            room = torch.empty_like(like, dtype=dtype)
+            destination = torch.empty_like(like, dtype=dtype)
         elif layout:
-            room = _empty(size, dtype, self._mesh_for(layout), layout.placements)
+            destination = _empty(size, dtype, self._mesh_for(layout), layout.placements)
         elif not self._is_same_layout and isinstance(parameter, DTensor) and size.numel() > 1:
             mesh = parameter.device_mesh
-            room = _empty(size, dtype, mesh, [Replicate()] * mesh.ndim)
+            destination = _empty(size, dtype, mesh, [Replicate()] * mesh.ndim)
         else:
             return torch.empty(size, dtype=dtype, device="cpu")
         is_bulky = parameter is not None or key.partition(".")[0] in self._state.modules
-        return room.cpu() if is_bulky else room
+        return destination.cpu() if is_bulky else destination
 
     def _parameter_of(self, key: str) -> Tensor | None:
         """That of an optimizer's state, such as `optimizer.state.0.weight.exp_avg`."""
@@ -145,13 +145,13 @@ class Rooms:
         for mesh in self._meshes:
             if _form_of(mesh) == layout.mesh:
                 return mesh
-        raise Refusal(
+        raise UsageError(
             f"the checkpoint has a DTensor on a mesh with the ranks {layout.mesh}, which is no "
             "part of replica.device_mesh. Let the object that holds it make it before steps()"
         )
 
 
-def replica_layout(state: State, mesh: DeviceMesh) -> dict[str, Any]:
+def replica_layout(state: ReplicatedState, mesh: DeviceMesh) -> dict[str, Any]:
     """For a manifest. Where it is equal, each rank holds the same part of each parameter."""
     split = {
         name: _layout_of(each)[:2]

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monarch._base.errors import Refusal
-from monarch.parallel._batch.batch import Batch, Nest, joined
+from monarch._base.errors import UsageError
+from monarch.parallel._batch.batch import Batch, TensorTree, joined
 from monarch.parallel._batch.loss import THE_FIX, Criterion, Loss
-from monarch.parallel._batch.split_report import Findings, Weighting
+from monarch.parallel._batch.split_report import SplitReport, Weighting
 from monarch.parallel._rank.totals import Totals
 
 # Relative differences. Rounding gives less; so does noise that stays on, beside a wrong loss.
@@ -23,7 +23,7 @@ _RANDOM_LOSS = 0.3
 @dataclass
 class Result:
     batch: Batch
-    output: Nest
+    output: TensorTree
     loss: Loss | None
     #: What it left in those that training changes.
     buffers: dict[str, Tensor]
@@ -52,7 +52,7 @@ class Comparison:
             differences = []
         self._noise = max(differences, default=1e-5 if mixing < HALF_MIXING else mixing / 100)
 
-    def coupling(self, findings: Findings, padded: list[Result]) -> str:
+    def coupling(self, split_report: SplitReport, padded: list[Result]) -> str:
         """Why the batch cannot be split, or "". It notes how the parts' losses add up. `padded`
         has the same rows, together and apart, with uneven labels."""
         if not self._is_random and self._noise > self._mixing:
@@ -64,20 +64,20 @@ class Comparison:
         if self._whole.loss is None:
             return ""
         plain = [self._whole, *self._pieces]
-        if padded and not self._find_weighting(findings, [plain, padded]):
+        if padded and not self._find_weighting(split_report, [plain, padded]):
             return ""
-        findings.needs_even_labels |= bool(padded)
-        return self._find_weighting(findings, [plain])
+        split_report.needs_even_labels |= bool(padded)
+        return self._find_weighting(split_report, [plain])
 
-    def can_join(self, findings: Findings, row_axes: list[list[int]]) -> bool:
+    def can_join(self, split_report: SplitReport, row_axes: list[list[int]]) -> bool:
         """Whether the results of the parts make up that of the batch."""
         parts = [
-            self._criterion.for_joining(each.output, each.batch, self._whole.batch, findings)
+            self._criterion.for_joining(each.output, each.batch, self._whole.batch, split_report)
             for each in self._pieces
         ]
         try:
-            found = Nest.of(joined(parts, row_axes))
-        except Refusal:
+            found = TensorTree.of(joined(parts, row_axes))
+        except UsageError:
             return False
         expected = self._whole.output
         if not self._pieces[0].output.is_like(expected):
@@ -88,11 +88,11 @@ class Comparison:
             for one, other in zip(expected.leaves, found.leaves, strict=True)
         )
 
-    def _find_weighting(self, findings: Findings, trials: list[list[Result]]) -> str:
+    def _find_weighting(self, split_report: SplitReport, trials: list[list[Result]]) -> str:
         """Gives the complaint if there is none. Within rounding several may do, and then the one
         that a divisor of the loss grows with wins."""
         complaints, fitting = [], []
-        for weighting in self._criterion.weightings(findings.weighting):
+        for weighting in self._criterion.weightings(split_report.weighting):
             if weighting is Weighting.DIVISOR and self._growing_place() is None:
                 continue
             weighed = [[self._weighed(each, weighting) for each in trial] for trial in trials]
@@ -101,13 +101,16 @@ class Comparison:
                 fitting.append((weighting, _growing([*itertools.chain(*weighed)])))
         if not fitting:
             return complaints[0]
-        findings.weighting, growing = next((each for each in fitting if each[1]), fitting[0])
+        split_report.weighting, growing = next((each for each in fitting if each[1]), fitting[0])
         assert self._whole.loss
         loss, batch = self._whole.loss, self._whole.batch
-        findings.growing_divisors[loss.form] = growing
-        if findings.weighting is Weighting.DIVISOR and (place := self._growing_place()) is not None:
+        split_report.growing_divisors[loss.form] = growing
+        if (
+            split_report.weighting is Weighting.DIVISOR
+            and (place := self._growing_place()) is not None
+        ):
             per_row = float(loss.divisors[place][0]) / (batch.terms or batch.rows)
-            findings.weighing_divisors[loss.form] = place, per_row
+            split_report.weighing_divisors[loss.form] = place, per_row
         return ""
 
     def _weighed(self, result: Result, weighting: Weighting) -> Loss:

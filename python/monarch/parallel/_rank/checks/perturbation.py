@@ -22,7 +22,7 @@ _BITS = {
 
 
 @contextlib.contextmanager
-def disturbed(weights: Mapping[str, Tensor]) -> Iterator[None]:
+def perturbed(weights: Mapping[str, Tensor]) -> Iterator[None]:
     """Ranks that hold the same values disturb them alike. Afterwards each bit is as it was."""
     with contextlib.ExitStack() as undoing:
         for name, weight in weights.items():

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._training.checkpoint import directory as files
 
 MANIFEST, CATALOG = "trainer.json", "objects.pickle"
@@ -31,7 +31,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
         manifest: dict[str, Any] = json.loads((path / MANIFEST).read_bytes())
         manifest["format"], manifest.setdefault("files", {}).items()
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise Refusal(f"{path} is not a checkpoint from save(): {error}") from None
+        raise UsageError(f"{path} is not a checkpoint from save(): {error}") from None
     return manifest
 
 
@@ -45,7 +45,7 @@ def locate(path: Path, manifest: dict[str, Any], name: str) -> Path:
 def staging(path: Path) -> Iterator[Path]:
     """A new folder for the files of the checkpoint at `path`. Killed saves' folders go first."""
     if path.exists() and not _may_be_replaced(path):
-        raise Refusal(f"{path} exists and is no checkpoint, so it is left as it is")
+        raise UsageError(f"{path} exists and is no checkpoint, so it is left as it is")
     home = path if path.exists() else path.parent
     home.mkdir(parents=True, exist_ok=True)
     for folder in {home, path.parent}:
@@ -94,7 +94,7 @@ def _may_be_replaced(path: Path) -> bool:
 
 
 def _manifest_in(folder: Path) -> dict[str, Any]:
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(UsageError):
         return read_manifest(folder)
     return {}
 

@@ -22,13 +22,13 @@ from torch.distributed.checkpoint import (
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._groups.groups import gather
 from monarch._runtime.serialization.pickling import dumps
 from monarch._training.checkpoint import directory as files
 from monarch._training.resharding import Held, box
 from monarch.parallel._model.attributes import Origin, are_equal
-from monarch.parallel._rank.engine import Engine
+from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.state import whole_model
 from monarch.parallel._rank.state.checkpoint_files import (
     CATALOG,
@@ -44,7 +44,7 @@ from monarch.parallel._rank.state.sharded import (
     State,
     adopt_own_objects,
     first_unless_any_differs,
-    model_rooms,
+    model_destinations,
 )
 
 FORMAT = 2
@@ -54,12 +54,12 @@ _FORMATS_READ = 1, FORMAT
 _Pieces = dict[tuple[str, torch.Size], Tensor]
 
 
-def save(engine: Engine, state: State, catalog: Catalog, path: Path) -> None:
+def save(engine: TrainingEngine, state: State, catalog: Catalog, path: Path) -> None:
     world, rank = engine.world, engine.rank
     with contextlib.nullcontext(None) if rank else staging(path) as own_folder:
         partial: Path = gather(world, own_folder)[0]
         if not partial.is_dir():
-            raise Refusal(f"this host does not see rank 0's {partial.parent}: it must be shared")
+            raise UsageError(f"this host does not see rank 0's {partial.parent}: it must be shared")
         catalog.state_dicts = _own_state_dicts(engine, state, catalog, partial)
         saved = _saved_names(engine)
         catalog.tensors = {key: each for key, each in catalog.tensors.items() if each[0] in saved}
@@ -84,9 +84,9 @@ def save(engine: Engine, state: State, catalog: Catalog, path: Path) -> None:
             commit(partial, path, {"format": FORMAT, "steps": catalog.steps, "files": listed})
 
 
-def _saved_names(engine: Engine) -> set[str]:
+def _saved_names(engine: TrainingEngine) -> set[str]:
     """The weights, and the buffers that are persistent."""
-    return {*engine.layout.anatomy.weights} | {
+    return {*engine.layout.analysis.weights} | {
         name
         for name, places in engine.stage.buffer_places.items()
         if any(key not in module._non_persistent_buffers_set for module, key in places)
@@ -94,7 +94,7 @@ def _saved_names(engine: Engine) -> set[str]:
 
 
 def _own_state_dicts(
-    engine: Engine, state: State, catalog: Catalog, folder: Path
+    engine: TrainingEngine, state: State, catalog: Catalog, folder: Path
 ) -> list[dict[str, tuple[str | None, Any]]]:
     """Only a model with its own code for both directions can use more than its tensors."""
     own = engine.stage.model
@@ -128,16 +128,16 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-def read_catalog(engine: Engine, path: Path) -> Catalog:
+def read_catalog(engine: TrainingEngine, path: Path) -> Catalog:
     """It refuses a checkpoint that is damaged or does not fit, before anything has changed."""
     manifest = read_manifest(path)
     if (version := manifest["format"]) not in _FORMATS_READ:
-        raise Refusal(
+        raise UsageError(
             f"{path} has the format {version!r}, and this release reads only those up to {FORMAT}"
         )
     for name, expected in sorted(manifest["files"].items())[engine.rank :: engine.world.size()]:
         if not (file := locate(path, manifest, name)).is_file() or files.checksum(file) != expected:
-            raise Refusal(f"{path} is damaged: {name} is not as it was written")
+            raise UsageError(f"{path} is damaged: {name} is not as it was written")
     engine.world.barrier().wait()
     catalog = Catalog(**pickle.loads(locate(path, manifest, CATALOG).read_bytes()))
     catalog.has_first_order |= version == 1
@@ -147,30 +147,34 @@ def read_catalog(engine: Engine, path: Path) -> Catalog:
     if engine.optimizers and catalog.optimizers:
         own = engine.optimizers.settings()
         if own["kinds"] != catalog.optimizers["kinds"]:
-            raise Refusal(f"{path} is of {catalog.optimizers['kinds']}, not of {own['kinds']}")
+            raise UsageError(f"{path} is of {catalog.optimizers['kinds']}, not of {own['kinds']}")
         if own["members"] != catalog.optimizers["members"]:
-            raise Refusal(f"the optimizer of {path} has other parameters, or other groups of them")
+            raise UsageError(
+                f"the optimizer of {path} has other parameters, or other groups of them"
+            )
     engine.world.barrier().wait()
     return catalog
 
 
-def require_fit(engine: Engine, shapes: dict[str, tuple[int, ...]], source: str) -> None:
-    anatomy = engine.layout.anatomy
-    wanted = {*anatomy.weights, *(name for name in anatomy.buffers if name in engine.stage.keys)}
+def require_fit(engine: TrainingEngine, shapes: dict[str, tuple[int, ...]], source: str) -> None:
+    analysis = engine.layout.analysis
+    wanted = {*analysis.weights, *(name for name in analysis.buffers if name in engine.stage.keys)}
     unknown = {*shapes} - wanted - _saved_names(engine)
     for names, verb in ((wanted - {*shapes}, "lacks"), (unknown, "has the unknown")):
         if names:
-            raise Refusal(
+            raise UsageError(
                 f"{source} {verb} {', '.join(sorted(names)[:3])}{', ...' * (len(names) > 3)}"
             )
-    for name, weight in anatomy.weights.items():
+    for name, weight in analysis.weights.items():
         if shapes[name] != weight.shape:
-            raise Refusal(f"{name} is {weight.shape} in the model, but {shapes[name]} in {source}")
+            raise UsageError(
+                f"{name} is {weight.shape} in the model, but {shapes[name]} in {source}"
+            )
 
 
-def load(engine: Engine, origin: Origin, path: Path, catalog: Catalog) -> None:
-    def fill(rooms: Iterable[tuple[str, Entry, Held]]) -> None:
-        loader = _Loader(_pieces(((key, held) for key, _, held in rooms), engine.rank))
+def load(engine: TrainingEngine, origin: Origin, path: Path, catalog: Catalog) -> None:
+    def fill(destinations: Iterable[tuple[str, Entry, Held]]) -> None:
+        loader = _Loader(_pieces(((key, held) for key, _, held in destinations), engine.rank))
         reader = dcp.FileSystemReader(path)  # type: ignore[attr-defined]
         reader.fs = _Files(read_manifest(path))
         _plainly(
@@ -180,7 +184,7 @@ def load(engine: Engine, origin: Origin, path: Path, catalog: Catalog) -> None:
             process_group=engine.world,
         )
 
-    fill(model_rooms(engine, catalog))
+    fill(model_destinations(engine, catalog))
     adopt_own_objects(engine, origin, catalog)
     if whole_model.loads_in_its_own_way(engine.stage.model):
         unstored = [None] * (1 + len(catalog.other_extra_states))
@@ -189,7 +193,7 @@ def load(engine: Engine, origin: Origin, path: Path, catalog: Catalog) -> None:
         ]
         whole_model.load_whole(engine, State.of(engine, origin), loads)
     optimizers = NewOptimizers(engine, catalog)
-    fill(optimizers.rooms())
+    fill(optimizers.destinations())
     optimizers.load()
 
 

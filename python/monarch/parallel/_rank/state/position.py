@@ -4,9 +4,9 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._training.sampling import Sampling
-from monarch.parallel._config import Recipe
+from monarch.parallel._config import TrainerConfig
 from monarch.parallel._rank.state.sharded import Catalog
 
 _ANOTHER_RUN = "To begin another run from the checkpoint's state, give load resume=False"
@@ -19,26 +19,26 @@ def sampling_of(loader: Any, catalog: Catalog) -> Sampling:
     return Sampling(own.seed, own.dataset_size, own.shuffle) if catalog.has_first_order else own
 
 
-def note_position(catalog: Catalog, recipe: Recipe, samples: int) -> None:
+def note_position(catalog: Catalog, config: TrainerConfig, samples: int) -> None:
     catalog.samples = samples
-    if recipe.data is not None:
-        sampling = sampling_of(recipe.data, catalog)
+    if config.data is not None:
+        sampling = sampling_of(config.data, catalog)
         catalog.dataset_size, catalog.sampling = sampling.dataset_size, dataclasses.asdict(sampling)
 
 
-def go_on_from(catalog: Catalog, recipe: Recipe, path: Path, resume: bool) -> None:
+def go_on_from(catalog: Catalog, config: TrainerConfig, path: Path, resume: bool) -> None:
     """Leaves in a checkpoint's catalog the seed and the position that this trainer is to have."""
-    if catalog.seed is None or not resume or (recipe.is_seeded and recipe.optimizer is None):
-        catalog.seed = recipe.seed
-    if recipe.is_seeded and catalog.seed != recipe.seed:
-        raise Refusal(
-            f"{path} is of a run with seed={catalog.seed}, not {recipe.seed}. Give that seed, or "
+    if catalog.seed is None or not resume or (config.is_seeded and config.optimizer is None):
+        catalog.seed = config.seed
+    if config.is_seeded and catalog.seed != config.seed:
+        raise UsageError(
+            f"{path} is of a run with seed={catalog.seed}, not {config.seed}. Give that seed, or "
             f"none. {_ANOTHER_RUN}"
         )
-    if not (resume and catalog.samples and recipe.data is not None):
-        catalog.samples, catalog.has_first_order, catalog.is_seeded = 0, False, recipe.is_seeded
+    if not (resume and catalog.samples and config.data is not None):
+        catalog.samples, catalog.has_first_order, catalog.is_seeded = 0, False, config.is_seeded
         return
-    now = sampling_of(recipe.data, catalog)
+    now = sampling_of(config.data, catalog)
     then = dataclasses.replace(now, dataset_size=catalog.dataset_size)  # all that format 1 has
     then = Sampling(**catalog.sampling) if catalog.sampling else then
     for what, old, new in (
@@ -47,7 +47,7 @@ def go_on_from(catalog: Catalog, recipe: Recipe, path: Path, resume: bool) -> No
         ("generator's seed", _order_seed(then), _order_seed(now)),
     ):
         if old != new:
-            raise Refusal(
+            raise UsageError(
                 f"data cannot go on where {path} left it: its {what} was {old}, and is now {new}. "
                 f"{_ANOTHER_RUN}"
             )

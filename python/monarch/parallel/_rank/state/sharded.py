@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._groups.groups import gather
 from monarch._native import Sharding
 from monarch._training.resharding import Held
@@ -16,8 +16,8 @@ from monarch.parallel._model.attributes import Changes, Origin, are_equal
 from monarch.parallel._model.blocks import Place
 from monarch.parallel._optimizers.optimizers import Optimizers
 from monarch.parallel._optimizers.state import OptimizerState, Pickled
-from monarch.parallel._planning.rank_layout import Layout
-from monarch.parallel._rank.engine import Engine
+from monarch.parallel._planning.rank_layout import RankLayout
+from monarch.parallel._rank.engine import TrainingEngine
 
 #: A weight's or a buffer's name; the label in the optimizer's state, or ""; the shape; the type.
 Entry = tuple[str, str, tuple[int, ...], torch.dtype]
@@ -60,7 +60,7 @@ class Catalog:
     def entries(self, of_optimizers: bool) -> list[tuple[str, Entry]]:
         return [item for item in self.tensors.items() if bool(item[1][1]) == of_optimizers]
 
-    def require_data_ranks(self, layout: Layout) -> None:
+    def require_data_ranks(self, layout: RankLayout) -> None:
         for what, (first, *others) in (
             ("the extra state of", [self.extra_states, *self.other_extra_states]),
             ("the state_dict's", self.state_dicts or [{}]),
@@ -72,7 +72,7 @@ class Catalog:
                     for k in first | each
                     if not are_equal(first.get(k), each.get(k))
                 )
-                raise Refusal(
+                raise UsageError(
                     f"{what} {next(keys) or 'the model'} differs between {count} data ranks, so "
                     f"data times shard must stay {count}. To keep only the first's, use "
                     "state_dict and load_state_dict"
@@ -83,7 +83,7 @@ class Catalog:
 class State:
     """One rank's, without copies. It outlives its engine."""
 
-    layout: Layout
+    layout: RankLayout
     rank: int
     own: Catalog
     tensors: dict[str, Tensor]
@@ -91,14 +91,14 @@ class State:
     optimizers: Optimizers | None
 
     @classmethod
-    def of(cls, engine: Engine, origin: Origin) -> "State":
+    def of(cls, engine: TrainingEngine, origin: Origin) -> "State":
         """The model's, for which it needs no other rank."""
         stage, weights, modules = (
             engine.stage,
-            engine.layout.anatomy.weights,
+            engine.layout.analysis.weights,
             engine.stage.own_modules(),
         )
-        own = Catalog(engine.steps, engine.recipe.seed, attributes=[[origin.changes(modules)]])
+        own = Catalog(engine.steps, engine.config.seed, attributes=[[origin.changes(modules)]])
         state = cls(engine.layout, engine.rank, own, {}, engine.optimizers)
         for name, tensor in (stage.shards | stage.buffers()).items():
             shape = weights[name].shape if name in weights else tuple(tensor.shape)
@@ -112,7 +112,7 @@ class State:
     def with_optimizers(self, with_attributes: bool = True) -> "State":
         """Adds what their own `state_dict` gives."""
         if self.optimizers:
-            found, weights = self.optimizers.state(with_attributes), self.layout.anatomy.weights
+            found, weights = self.optimizers.state(with_attributes), self.layout.analysis.weights
             self.own.optimizers = self.optimizers.settings()
             self.own.parameter_states, self.own.common_states = found.entries, [found.common]
             for name, tensors in found.tensors.items():
@@ -131,8 +131,8 @@ class State:
         if not is_first_tensor_rank:
             own.extra_states, own.attributes = {}, [[]]
         if self.rank % layout.stride("pipeline"):  # it adds only the tables that are whole on it
-            speaks = is_first_tensor_rank and layout.index(self.rank, "data") == 0
-            tables = layout.plan.tables if speaks else {}
+            reports_loss = is_first_tensor_rank and layout.index(self.rank, "data") == 0
+            tables = layout.plan.tables if reports_loss else {}
             own.tensors = {key: each for key, each in own.tensors.items() if each[0] in tables}
             own.parameter_states = {n: e for n, e in own.parameter_states.items() if n in tables}
             own.optimizers, own.late_buffers = None, {}
@@ -202,56 +202,60 @@ def adopt_objects(
             modules[name].set_extra_state(value)
 
 
-def adopt_own_objects(engine: Engine, origin: Origin, catalog: Catalog) -> None:
+def adopt_own_objects(engine: TrainingEngine, origin: Origin, catalog: Catalog) -> None:
     data_rank = engine.layout.index(engine.rank, "data", "shard")
     adopt_objects(engine.stage.own_modules(), origin, catalog, data_rank, engine.device)
 
 
-def source_of(layout: Layout, entry: Entry) -> Sharding:
+def source_of(layout: RankLayout, entry: Entry) -> Sharding:
     """A buffer's value is that of the first rank of the last stage that has it."""
     name, _, shape, _ = entry
-    if name in layout.anatomy.weights:
+    if name in layout.analysis.weights:
         return layout.sharding(name)
     return Sharding(shape, [], [layout.stages_of(name)[-1] * layout.stride("pipeline")])
 
 
-def target_of(layout: Layout, entry: Entry) -> Sharding:
+def target_of(layout: RankLayout, entry: Entry) -> Sharding:
     name, _, shape, _ = entry
-    if name in layout.anatomy.weights:
+    if name in layout.analysis.weights:
         return layout.sharding(name)
     return Sharding(shape, [], layout.ranks_of(name))
 
 
-def model_rooms(engine: Engine, catalog: Catalog) -> Iterator[tuple[str, Entry, Held]]:
+def model_destinations(
+    engine: TrainingEngine, catalog: Catalog
+) -> Iterator[tuple[str, Entry, Held]]:
     """Where each of the model's tensors goes on this rank, for the caller to fill."""
     stage, buffers = engine.stage, engine.stage.buffers()
     for key, entry in catalog.entries(of_optimizers=False):
         name, _, shape, dtype = entry
-        room = stage.shards.get(name)
+        destination = stage.shards.get(name)
         if name in buffers:
-            stage.set_buffer(name, room := torch.empty(shape, dtype=dtype, device=engine.device))
-        yield key, entry, (target_of(engine.layout, entry), room)
+            stage.set_buffer(
+                name, destination := torch.empty(shape, dtype=dtype, device=engine.device)
+            )
+        yield key, entry, (target_of(engine.layout, entry), destination)
 
 
 class NewOptimizers:
     """Makes an engine's optimizers, once the model is filled. The caller fills `rooms`, and then
     calls `load`."""
 
-    def __init__(self, engine: Engine, catalog: Catalog) -> None:
+    def __init__(self, engine: TrainingEngine, catalog: Catalog) -> None:
         self._engine, self._catalog = engine, catalog
         self._tensors: dict[str, dict[str, Tensor]] = {}
         engine.steps = catalog.steps
         engine.make_optimizers()
 
-    def rooms(self) -> Iterator[tuple[str, Entry, Held]]:
+    def destinations(self) -> Iterator[tuple[str, Entry, Held]]:
         engine = self._engine
         for key, entry in self._catalog.entries(of_optimizers=True) if engine.optimizers else ():
             name, label, _, dtype = entry
-            room = None
+            destination = None
             if engine.optimizers and name in engine.optimizers.parameters:
-                room = torch.empty_like(engine.stage.shards[name], dtype=dtype)
-                self._tensors.setdefault(name, {})[label] = room
-            yield key, entry, (target_of(engine.layout, entry), room)
+                destination = torch.empty_like(engine.stage.shards[name], dtype=dtype)
+                self._tensors.setdefault(name, {})[label] = destination
+            yield key, entry, (target_of(engine.layout, entry), destination)
 
     def load(self) -> None:
         engine, catalog = self._engine, self._catalog

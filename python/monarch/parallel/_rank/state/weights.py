@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from monarch._base.errors import Refusal
+from monarch._base.errors import UsageError
 from monarch._groups.groups import gather
 from monarch._training.resharding import box
-from monarch.parallel._deferred_init.recorder import Deferred
-from monarch.parallel._rank.engine import Engine
+from monarch.parallel._deferred_init.recorder import DeferredTensor
+from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.state import whole_model
 from monarch.parallel._rank.state.checkpoints import require_fit
 from monarch.parallel._rank.state.sharded import State
@@ -32,7 +32,7 @@ class Contribution:
     whole: dict[str, Any] | None = None
 
 
-def contribute(engine: Engine, state: State) -> Contribution:
+def contribute(engine: TrainingEngine, state: State) -> Contribution:
     """What this rank is the first to hold."""
     rank, keys = engine.rank, engine.stage.keys
     if whole_model.saves_in_its_own_way(engine.stage.model) or _has_late_buffers(engine, state):
@@ -57,7 +57,7 @@ def contribute(engine: Engine, state: State) -> Contribution:
     return own
 
 
-def _has_late_buffers(engine: Engine, state: State) -> bool:
+def _has_late_buffers(engine: TrainingEngine, state: State) -> bool:
     own = any(is_persistent for _, is_persistent in state.own.late_buffers.values())
     return any(gather(engine.world, own))
 
@@ -75,7 +75,9 @@ def assemble(contributions: list[Contribution]) -> dict[str, Any]:
                 box(wholes[name], offset, piece.shape).copy_(piece)
     keys = contributions[0].keys
     if strangers := [key for key, name in keys.items() if name not in wholes]:
-        raise Refusal(f"{strangers[0]} in the model's state_dict is no dense parameter or buffer")
+        raise UsageError(
+            f"{strangers[0]} in the model's state_dict is no dense parameter or buffer"
+        )
     weights = {key: wholes[name] for key, name in keys.items()}
     return with_metadata(weights, contributions[0].metadata)
 
@@ -87,14 +89,14 @@ def with_metadata(weights: Mapping[str, Any], metadata: Any) -> dict[str, Any]:
     return own
 
 
-def adopt(engine: Engine, state: State, given: Mapping[str, Any]) -> None:
+def adopt(engine: TrainingEngine, state: State, given: Mapping[str, Any]) -> None:
     stage, keys = engine.stage, engine.stage.keys
 
     def load(model: nn.Module) -> None:
         try:
             model.load_state_dict(given)
         except RuntimeError as error:
-            raise Refusal(f"the model does not take the state_dict: {error}") from error
+            raise UsageError(f"the model does not take the state_dict: {error}") from error
 
     if (
         whole_model.loads_in_its_own_way(stage.model)
@@ -106,7 +108,7 @@ def adopt(engine: Engine, state: State, given: Mapping[str, Any]) -> None:
     extras = {key: value for key, value in given.items() if key.endswith(_EXTRA)}
     wholes = {keys.get(key, key): value for key, value in given.items() if key not in extras}
     if strangers := [name for name, value in wholes.items() if not isinstance(value, Tensor)]:
-        raise Refusal(f"{strangers[0]} in the weights is no tensor")
+        raise UsageError(f"{strangers[0]} in the weights is no tensor")
     require_fit(
         engine, {name: tuple(each.shape) for name, each in wholes.items()}, "the state_dict"
     )
@@ -122,15 +124,17 @@ def adopt(engine: Engine, state: State, given: Mapping[str, Any]) -> None:
             module.set_extra_state(extras[key])
 
 
-def save_pretrained(engine: Engine, state: State, path: Path, options: dict[str, Any]) -> None:
+def save_pretrained(
+    engine: TrainingEngine, state: State, path: Path, options: dict[str, Any]
+) -> None:
     """Rank 0 gathers the weights into files that it maps, and calls the model's own method."""
     if not hasattr(engine.stage.model, "save_pretrained"):
-        raise Refusal(f"{type(engine.stage.model).__name__} has no save_pretrained: use save")
+        raise UsageError(f"{type(engine.stage.model).__name__} has no save_pretrained: use save")
     catalog = state.catalog(engine.world)
     wanted = {entry[0] for entry in catalog.tensors.values()}
     if hasattr(engine.stage.model, "peft_config"):  # whose files have only the adapters
         trained = {
-            name for name, each in engine.layout.anatomy.weights.items() if each.requires_grad
+            name for name, each in engine.layout.analysis.weights.items() if each.requires_grad
         }
         marks = {
             "lora_",
@@ -148,6 +152,6 @@ def save_pretrained(engine: Engine, state: State, path: Path, options: dict[str,
         weights = {
             key: each.detach() if isinstance(each, Tensor) else each
             for key, each in model.state_dict(keep_vars=True).items()
-            if not isinstance(each, Deferred)
+            if not isinstance(each, DeferredTensor)
         }
         model.save_pretrained(path, state_dict=weights, **options)

@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from monarch._groups.groups import gather
 from monarch._native import Sharding
 from monarch._training.resharding import transfer
-from monarch.parallel._deferred_init.deferred_model import Blueprint
+from monarch.parallel._deferred_init.deferred_model import DeferredModel
 from monarch.parallel._model.attributes import Changes, Origin
 from monarch.parallel._model.blocks import places_of
-from monarch.parallel._rank.engine import Engine
+from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.state.sharded import (
     Catalog,
     Entry,
@@ -30,7 +30,7 @@ from monarch.parallel._rank.state.sharded import (
     adopt_own_objects,
     extra_states_of,
     late_buffers_of,
-    model_rooms,
+    model_destinations,
 )
 
 _SAVING = "state_dict", "_save_to_state_dict", "_state_dict_hooks", "_state_dict_pre_hooks"
@@ -80,7 +80,7 @@ class WholeModel:
 
 
 def gathered(
-    engine: Engine,
+    engine: TrainingEngine,
     state: State,
     catalog: Catalog,
     wanted: Collection[str] | None = None,
@@ -94,20 +94,22 @@ def gathered(
     if engine.rank:
         return None
     is_split = engine.layout.size("pipeline", "shard", "tensor") > 1
-    may_defer = is_split or "pipeline" not in engine.layout.anatomy.obstacles
-    model = Blueprint(engine.recipe.build, engine.recipe.seed, may_defer).model
+    may_defer = is_split or "pipeline" not in engine.layout.analysis.obstacles
+    model = DeferredModel(engine.config.build, engine.config.seed, may_defer).model
     for kind in "_parameters", "_buffers":
         for name, places in places_of(model, kind).items():
             if (whole := wholes.get(name)) is not None:
                 if kind == "_parameters":
-                    whole = nn.Parameter(whole, engine.layout.anatomy.weights[name].requires_grad)
-                    vars(whole).update(engine.layout.anatomy.weights[name].attributes)
+                    whole = nn.Parameter(whole, engine.layout.analysis.weights[name].requires_grad)
+                    vars(whole).update(engine.layout.analysis.weights[name].attributes)
                 for module, key in places:
                     getattr(module, kind)[key] = whole
     return WholeModel(model, catalog)
 
 
-def load_whole(engine: Engine, state: State, loads: Sequence[Callable[[nn.Module], Any]]) -> None:
+def load_whole(
+    engine: TrainingEngine, state: State, loads: Sequence[Callable[[nn.Module], Any]]
+) -> None:
     """`loads` has a function for all data ranks, or one for each. No rank changes anything until
     they have returned. The tensors are what the first has left."""
     whole = gathered(engine, state, state.catalog(engine.world))
@@ -135,8 +137,8 @@ def load_whole(engine: Engine, state: State, loads: Sequence[Callable[[nn.Module
         known = {(modules[names[m]], k) for each in places.values() for m, k in each}
         loaded.late_buffers = late_buffers_of(modules, known)
     loaded = gather(engine.world, loaded)[0]
-    for name, entry, room in model_rooms(engine, loaded):
-        transfer(engine.world, (_on_rank_0(entry), tensors.get(name)), room)
+    for name, entry, destination in model_destinations(engine, loaded):
+        transfer(engine.world, (_on_rank_0(entry), tensors.get(name)), destination)
     adopt_own_objects(engine, Origin(engine.stage.model), loaded)
 
 
