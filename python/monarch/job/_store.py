@@ -11,6 +11,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+from monarch._base.stored_pickles import load_stored
+
 FORMAT_VERSION = 1
 _BYTES_MAX = 64 << 20
 # It follows the pickles, so that the whole is still one. The lengths are those of the job pickled
@@ -55,9 +57,9 @@ def decode(data: bytes, origin: str) -> Any:
         raise damaged("has changed since it was saved")
     try:
         try:
-            return pickle.loads(body)
+            return load_stored(body)
         except Exception:  # its class cannot be imported here
-            return pickle.loads(body[first:] or body)
+            return load_stored(body[first:] or body)
     except Exception as error:
         raise damaged(f"cannot be loaded here ({error!r})") from error
 

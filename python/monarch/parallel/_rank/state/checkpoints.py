@@ -5,7 +5,6 @@ import copy
 import functools
 import inspect
 import os
-import pickle
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from monarch._base.errors import UsageError
+from monarch._base.stored_pickles import load_stored
 from monarch._groups.groups import gather
 from monarch._runtime.serialization.pickling import dumps
 from monarch._training.checkpoint import directory as files
@@ -139,7 +139,7 @@ def read_catalog(engine: TrainingEngine, path: Path) -> Catalog:
         if not (file := locate(path, manifest, name)).is_file() or files.checksum(file) != expected:
             raise UsageError(f"{path} is damaged: {name} is not as it was written")
     engine.world.barrier().wait()
-    catalog = Catalog(**pickle.loads(locate(path, manifest, CATALOG).read_bytes()))
+    catalog = Catalog(**load_stored(locate(path, manifest, CATALOG).read_bytes()))
     catalog.has_first_order |= version == 1
     stored = {entry[0]: entry[2] for _, entry in catalog.entries(of_optimizers=False)}
     require_fit(engine, stored, str(path))
