@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 from monarch._native import Runtime, note_output
-from monarch.actor import config
 
 # A flush gives up on a terminal or a pipe that takes nothing for this long.
 _FLUSH_TIMEOUT_S = 5
@@ -72,6 +71,8 @@ def prefix_log_records(current_actor: Callable[[], object | None]) -> None:
 
     def make_prefixed(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
+        from monarch.actor import config
+
         wanted = config.prefix_python_logs_with_actor and isinstance(record.msg, str) and record.msg
         if wanted and (actor := current_actor()) is not None:
             prefix = f"[actor={actor}] "

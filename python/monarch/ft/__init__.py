@@ -27,7 +27,7 @@ __all__ = [
 ]
 
 # These import torch, which the process that supervises the replicas does without.
-_LAZY = {"Replica": "_replica", "Step": "_step", "Part": "_step"}
+_LAZY = {"Replica": "_rank.replica", "Step": "_rank.step", "Part": "_rank.step"}
 
 
 def __getattr__(name: str) -> Any:
