@@ -15,7 +15,8 @@ from collections.abc import Callable, Collection
 from typing import NoReturn
 
 from monarch import _native
-from monarch._torchrun.options import LaunchError, say
+from monarch._launch.console import say
+from monarch._torchrun.errors import LaunchError
 
 
 class Guardian:

@@ -14,16 +14,19 @@ from dataclasses import replace
 from typing import NoReturn
 
 import monarch.actor
-from monarch import configure
 from monarch._launch import guardian, rendezvous_transport
+from monarch._launch.console import say
 from monarch._native import is_loopback
 from monarch._runtime import preemption
 from monarch._runtime import process as _process
 from monarch._runtime.network import links
-from monarch._torchrun.options import LOOPBACK, LaunchError, Options, say
+from monarch._torchrun import loopback
+from monarch._torchrun.errors import LaunchError
+from monarch._torchrun.loopback import LOOPBACK
+from monarch._torchrun.options import Options
 from monarch.actor import Actor, ActorError, Future, HostMesh, Port, SupervisionError, endpoint
+from monarch.config import configure
 from monarch.job import job_load
-from monarch.spmd import _loopback
 
 _LAG_S = 3  # from the failure of one launcher until the others are told to stop
 _NODE_PROGRAM = """
@@ -112,7 +115,7 @@ class _Node(Actor):
 
     @endpoint
     def loopback_id(self) -> str:
-        return _loopback.identity()
+        return loopback.interface_id()
 
     @endpoint
     def listen(self, is_local: bool) -> tuple[str, int]:

@@ -9,7 +9,9 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from monarch._torchrun.options import LaunchError, Options, Streams, say
+from monarch._launch.console import say
+from monarch._torchrun.errors import LaunchError
+from monarch._torchrun.options import Options, StreamsByRank
 
 _NAMES = {1: "stdout.log", 2: "stderr.log"}
 _POLL_S = 0.05
@@ -95,7 +97,9 @@ class Logs:
             open(path, "ab").close()
             if stream & teed and is_shown:
                 copy, prefix = f"{folder}/filtered_{name}", self._prefix(local_rank, rank)
-                self._tails.append(_Tail(path, prefix, stream, copy, wishes.needles[stream]))
+                self._tails.append(
+                    _Tail(path, prefix, stream, copy, wishes.duplicate_filters[stream])
+                )
         return RankFiles(outputs, os.path.join(own, "error.json"))
 
     def follow(self, on_shown: Callable[[], object]) -> None:
@@ -125,5 +129,5 @@ class Logs:
         return os.fsencode(template.safe_substitute(names))
 
 
-def _streams_of(streams: Streams, local_rank: int) -> int:
+def _streams_of(streams: StreamsByRank, local_rank: int) -> int:
     return streams.get(local_rank, streams.get(None, 0))

@@ -7,19 +7,21 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from monarch._launch.children import Child, Children
+from monarch._launch.console import say
 from monarch._launch.guardian import Guardian, guarded, signal_name
 from monarch._launch.logs import Logs, RankFiles
 from monarch._launch.original_code import OriginalCode
-from monarch._launch.rendezvous import REPORT_TIMEOUT_S, Message, Place, card_of
+from monarch._launch.rendezvous import REPORT_TIMEOUT_S, Message, card_of
 from monarch._launch.rendezvous_transport import meet
 from monarch._launch.starter import Starter
-from monarch._torchrun import env
-from monarch._torchrun.options import LaunchError, Options, say
+from monarch._torchrun import devices, env
+from monarch._torchrun.errors import LaunchError
+from monarch._torchrun.options import Options
 
 
 def run_node(options: Options, is_quiet: bool = False) -> NoReturn:
     """A quiet node leaves it to node 0 to tell the user what concerns the whole run."""
-    count = env.count_ranks(options.ranks)
+    count = devices.count_ranks(options.nproc_per_node)
 
     async def run(guardian: Guardian) -> NoReturn:
         guardian.leave(await _Node(options, count, guardian, is_quiet).run())
@@ -54,7 +56,7 @@ class _Node:
         self._is_interrupted = False
         # Of the round:
         self._is_busy = False
-        self._waiting: Place | None = None  # for the template
+        self._waiting: env.NodeAssignment | None = None  # for the template
         self._ranks: list[_Rank] = []
         self._store: Child | None = None
         self._sent: list[int] = []
@@ -87,7 +89,7 @@ class _Node:
         if message.get("why") and not self._is_quiet:
             say(message["why"])
         if kind == "start":
-            self._is_busy, self._waiting = True, Place(**message["place"])
+            self._is_busy, self._waiting = True, env.NodeAssignment(**message["place"])
             self._sent, self._is_patient = [], False
             self._start()
         elif kind == "stop":
@@ -111,8 +113,8 @@ class _Node:
                     self._store = self._starter.start_store(listener)
             for local_rank in range(self._count):
                 rank = place.first_rank + local_rank
-                files = self._logs.prepare(place.restarts, local_rank, rank)
-                variables = env.of_rank(self._options, place, local_rank, files.error)
+                files = self._logs.prepare(place.restart_count, local_rank, rank)
+                variables = env.for_rank(self._options, place, local_rank, files.error)
                 child = self._starter.start_rank(local_rank, variables, files.outputs)
                 name = f"rank {rank} ({self._name}, pid {child.pid})"
                 self._ranks.append(_Rank(name, child, files))

@@ -12,8 +12,10 @@ import time
 
 from monarch._base import pinned_sources
 from monarch._base.source_snapshot import SourceSnapshot
+from monarch._launch.console import say
 from monarch._launch.script import SOURCE_BYTES_MAX, first_folder
-from monarch._torchrun.options import LaunchError, Options, say
+from monarch._torchrun.errors import LaunchError
+from monarch._torchrun.options import Options
 
 _DIGESTS_MAX = 2000  # so that they fit in a message
 

@@ -6,10 +6,12 @@ told `start`, `stop`, `note` and `end`.
 
 import signal
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any, Protocol
 
-from monarch._torchrun.options import LaunchError, Options
+from monarch._torchrun.env import NodeAssignment
+from monarch._torchrun.errors import LaunchError
+from monarch._torchrun.options import Options
 
 Message = dict[str, Any]
 #: The conductor's own node.
@@ -17,23 +19,6 @@ HOST = 0
 #: After the grace, a node that has yet to say that its ranks have ended is given up.
 REPORT_TIMEOUT_S = 10
 _VERSION = 1
-
-
-@dataclass(frozen=True)
-class Place:
-    """A node's part in a round."""
-
-    group_rank: int
-    groups: int
-    first_rank: int
-    world_size: int
-    first_role_rank: int
-    role_world_size: int
-    master_address: str
-    master_port: int
-    has_store: bool
-    restarts: int
-    max_restarts: int
 
 
 class Timer(Protocol):
@@ -179,17 +164,17 @@ class Conductor:
             role_sizes[cards[node]["role"]] += cards[node]["ranks"]
         for group_rank, node in enumerate(self._round):
             role, ranks = cards[node]["role"], cards[node]["ranks"]
-            place = Place(
+            place = NodeAssignment(
                 group_rank=group_rank,
-                groups=len(chosen),
+                group_world_size=len(chosen),
                 first_rank=first_rank,
                 world_size=sum(role_sizes.values()),
                 first_role_rank=first_role_ranks[role],
                 role_world_size=role_sizes[role],
                 master_address=address,
                 master_port=port,
-                has_store=has_store,
-                restarts=self._restarts,
+                uses_agent_store=has_store,
+                restart_count=self._restarts,
                 max_restarts=self._options.max_restarts,
             )
             self._venue.send(node, {"kind": "start", "place": asdict(place)})

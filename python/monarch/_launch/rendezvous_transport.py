@@ -9,10 +9,13 @@ import os
 import socket
 from collections.abc import Callable
 
+from monarch._launch.console import say
 from monarch._launch.rendezvous import HOST, Conductor, Message, Timer
 from monarch._native import Intercom, News
 from monarch._settings import store
-from monarch._torchrun.options import LOOPBACK, LaunchError, Options, Rendezvous, say
+from monarch._torchrun.errors import LaunchError
+from monarch._torchrun.loopback import LOOPBACK
+from monarch._torchrun.options import Options, RendezvousOptions
 
 _DIAL_TIMEOUT_S = 10
 _REDIAL_S_MIN, _REDIAL_S_MAX = 0.02, 1.0
@@ -181,7 +184,7 @@ class Host:
 class Guest:
     """Any other node's."""
 
-    def __init__(self, meeting: Rendezvous, hear: Hear) -> None:
+    def __init__(self, meeting: RendezvousOptions, hear: Hear) -> None:
         self._loop, self._meeting, self._hear = asyncio.get_running_loop(), meeting, hear
         self._intercom, self._key = _open_intercom(self._on_news)
         self._began, self._pause_s, self._shown = self._loop.time(), _REDIAL_S_MIN, ""

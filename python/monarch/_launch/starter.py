@@ -12,7 +12,8 @@ from monarch._launch.original_code import OriginalCode
 from monarch._launch.script import LOCAL_RANK_MACRO, preload_for
 from monarch._launch.template import PROGRAMS, Template
 from monarch._torchrun import env
-from monarch._torchrun.options import LaunchError, Options
+from monarch._torchrun.errors import LaunchError
+from monarch._torchrun.options import Options
 
 
 class Starter:
@@ -25,7 +26,7 @@ class Starter:
         on_ready: Callable[[], None],
     ) -> None:
         self._options, self._children = options, children
-        self._environment = env.of_node(options, count)
+        self._environment = env.for_node(options, count)
         self._template = None
         self._code = code
         self._restoring: list[str] = []  # for the interpreter, if files have been edited

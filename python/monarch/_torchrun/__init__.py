@@ -1,1 +1,1 @@
-"""Reads torchrun's flags, and writes the environment variables that it gives a rank."""
+"""This package reads torchrun's flags, and writes the environment variables that it gives ranks."""

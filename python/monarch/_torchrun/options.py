@@ -1,32 +1,30 @@
-"""What a launcher was asked to do, and how it speaks to the user."""
+"""This module holds the checked form of a torchrun command line, which `flags.py` makes."""
 
-import contextlib
-import os
 from dataclasses import dataclass
 
-LOOPBACK = "127.0.0.1"
-#: By local rank, and under None for the rest: 1 is stdout, 2 is stderr and 3 is both.
-Streams = dict[int | None, int]
-
-
-class LaunchError(Exception):
-    """Its text is all that the user needs."""
+#: A value of `--redirects` or `--tee` for each local rank, with the default under None.
+#: 1 stands for stdout, 2 for stderr and 3 for both.
+StreamsByRank = dict[int | None, int]
 
 
 @dataclass(frozen=True)
-class Rendezvous:
+class RendezvousOptions:
+    """These options say where the nodes of a run find each other, and how many there must be."""
+
     nodes_min: int
     nodes_max: int
     host: str
     port: int
     run_id: str
-    #: With one, it is static: node 0 listens, and torch's store takes over its port.
+    #: Set only for the static backend, where node 0 listens and torch's store takes over its port.
     node_rank: int | None
+    #: Whether this node serves the rendezvous. If None, it does if `host` is this machine.
     is_host: bool | None
     local_address: str | None
     timeout_s: float
     last_call_s: float
-    listener: int | None = None  # an inherited socket, in place of binding `port`
+    #: The descriptor of an inherited socket, which node 0 uses instead of binding `port`.
+    listener: int | None = None
 
     @property
     def endpoint(self) -> str:
@@ -34,31 +32,33 @@ class Rendezvous:
 
 
 @dataclass(frozen=True)
-class Logging:
+class LogOptions:
+    """These options say which of the ranks' output goes to files, and which to the console."""
+
     folder: str | None
-    redirects: Streams
-    tee: Streams
-    shown_ranks: frozenset[int]  # all if empty
-    needles: dict[int, list[str]]  # by descriptor
+    redirects: StreamsByRank
+    tee: StreamsByRank
+    #: The local ranks whose output reaches the console. If it is empty, all do.
+    shown_ranks: frozenset[int]
+    #: For each of the descriptors 1 and 2, the texts that send a teed line to one more file.
+    duplicate_filters: dict[int, list[str]]
 
 
 @dataclass(frozen=True)
 class Options:
+    """These options say what a launcher is to run, and how."""
+
     program: str
     arguments: list[str]
     is_module: bool
     is_python: bool
     may_fork: bool
-    ranks: str  # a number, or the kind of device to count
+    #: A number, or the kind of device to count on each node.
+    nproc_per_node: str
     role: str
     virtual_local_rank: bool
     max_restarts: int
     signals: list[int]
     grace_s: float
-    rendezvous: Rendezvous
-    logging: Logging
-
-
-def say(text: str) -> None:
-    with contextlib.suppress(OSError):  # the terminal may have hung up
-        os.write(2, f"monarch run: {text}\n".encode(errors="backslashreplace"))
+    rendezvous: RendezvousOptions
+    logging: LogOptions

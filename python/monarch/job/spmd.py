@@ -1,23 +1,21 @@
 """Runs a torchrun command line on this machine's procs."""
 
-import argparse
 import functools
 import os
 import signal
 from collections.abc import Sequence
-from typing import NoReturn
 
 from monarch._base import cpu_threads
 from monarch._runtime import process
+from monarch._torchrun import devices, env
+from monarch._torchrun.errors import LaunchError
 from monarch.actor import Actor, MeshFailure, endpoint, this_host, this_proc
 from monarch.job._local import LocalJob
-from monarch.spmd import SPMDActor, _loopback
+from monarch.spmd import SPMDActor
 
 __all__ = ["SPMDJob", "serve"]
 
 _ELSEWHERE = "for other machines, use `monarch run`, or put SPMDActor on a job's hosts"
-# On one node, these change nothing that a script sees.
-_RENDEZVOUS = "rdzv-backend", "rdzv-endpoint", "rdzv-id", "node-rank"
 
 
 class SPMDJob(LocalJob):
@@ -68,14 +66,15 @@ class _Owner(Actor):
 def _resemble_torchrun(count: int) -> None:
     if count > 1 and cpu_threads.VARIABLE not in cpu_threads.users_environment():
         os.environ[cpu_threads.VARIABLE] = "1"
-    os.environ["TORCHELASTIC_RUN_ID"] = "none"
-    os.environ["TORCHELASTIC_RESTART_COUNT"] = os.environ["TORCHELASTIC_MAX_RESTARTS"] = "0"
+    env.export_run_without_restarts()
 
 
 def serve(
     appdef: Sequence[str], scheduler: str = "local_cwd", scheduler_cfg: object = None
 ) -> SPMDJob:
     """Takes a torchrun command for one node, as a list, with or without the word `torchrun`."""
+    from monarch._torchrun import flags  # it imports click, which the procs do not need
+
     if isinstance(appdef, str):
         raise TypeError(f"serve takes a list of words, such as {appdef.split()}")
     if not isinstance(appdef, Sequence):
@@ -89,45 +88,18 @@ def serve(
         del words[:3]
     elif words and os.path.basename(words[0]) == "torchrun":
         del words[0]
-    options = _Parser().parse_args(words)
-    if options.nnodes not in ("1", "1:1"):
-        raise ValueError(f"serve runs one node, not --nnodes={options.nnodes}: {_ELSEWHERE}")
-    script = options.script[1:] if options.script[:1] == ["--"] else options.script
-    if not script:
-        raise ValueError("these torchrun arguments name no script")
-    script_args = ["-m", *script] if options.module else script
-    job = SPMDJob(
-        script_args, _count(options.nproc_per_node), options.master_addr, options.master_port
-    )
+    try:
+        command = flags.parse_single_node(words)
+    except ValueError as error:
+        raise ValueError(
+            f"serve cannot use these torchrun arguments ({error}): try `monarch run`"
+        ) from None
+    if command.nnodes not in ("1", "1:1"):
+        raise ValueError(f"serve runs one node, not --nnodes={command.nnodes}: {_ELSEWHERE}")
+    try:
+        count = devices.count_ranks(command.nproc_per_node)
+    except LaunchError as error:
+        raise ValueError(str(error)) from None
+    job = SPMDJob(command.script_args, count, command.master_address, command.master_port)
     job.apply()
     return job
-
-
-class _Parser(argparse.ArgumentParser):
-    def __init__(self) -> None:
-        super().__init__(add_help=False, allow_abbrev=False)
-        defaults = {"nnodes": "1", "nproc-per-node": "1", "master-addr": _loopback.ADDRESS}
-        for name, default in (dict.fromkeys(_RENDEZVOUS) | defaults).items():
-            self.add_argument(*{f"--{name}", f"--{name.replace('-', '_')}"}, default=default)
-        self.add_argument("--master-port", "--master_port", type=int)
-        self.add_argument("--standalone", action="store_true")
-        self.add_argument("-m", "--module", action="store_true")
-        self.add_argument("script", nargs=argparse.REMAINDER)
-
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(
-            f"serve cannot use these torchrun arguments ({message}): try `monarch run`"
-        )
-
-
-def _count(text: str) -> int:
-    count = int(text) if text.isdecimal() else 0
-    if text in ("gpu", "auto"):
-        import torch
-
-        count = torch.cuda.device_count()
-    if text == "cpu" or (text == "auto" and not count):
-        count = len(os.sched_getaffinity(0))
-    if not count:
-        raise ValueError(f"--nproc-per-node={text} gives no ranks on this machine")
-    return count

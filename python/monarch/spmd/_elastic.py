@@ -1,11 +1,11 @@
 """Gives the procs of a mesh the environment variables that torchrun would."""
 
-import os
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
 
 from monarch._native import PREPARER
+from monarch._torchrun import env
 from monarch.actor import (
     Actor,
     Point,
@@ -128,29 +128,18 @@ class _Variables(Actor):
 
 def set_variables(point: Point, master_addr: str, master_port: int, picked: bool) -> None:
     """If rank 0 has `picked` the port, it goes on holding it."""
-    rank, world_size = point.rank, point.extent.nelements
-    local_size = [1, *point.extent.sizes][-1]
-    variables = {
-        "MASTER_ADDR": master_addr,
-        "MASTER_PORT": master_port,
-        "RANK": rank,
-        "WORLD_SIZE": world_size,
-        "LOCAL_RANK": rank % local_size,
-        "LOCAL_WORLD_SIZE": local_size,
-        "GROUP_RANK": rank // local_size,
-        "GROUP_WORLD_SIZE": world_size // local_size,
-        "ROLE_NAME": "rank",
-        "ROLE_RANK": rank,
-        "ROLE_WORLD_SIZE": world_size,
-    }
-    os.environ.update({name: str(value) for name, value in variables.items()})
-    # From a worker that torchrun started. With it, no rank would start the store.
-    os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+    env.export_mesh_rank(
+        rank=point.rank,
+        world_size=point.extent.nelements,
+        local_world_size=point.extent.sizes[-1] if point.extent.sizes else 1,
+        master_address=master_addr,
+        master_port=master_port,
+    )
     if master_addr == _loopback.ADDRESS:
         _loopback.confine_torch()
     else:
         _loopback.release_torch()
-    if picked and rank == 0:
+    if picked and point.rank == 0:
         # A replacement may find the port taken. Torch reports that, if it still is by then.
         with suppress(OSError):
             _master_port.hold(master_addr, master_port)

@@ -44,7 +44,7 @@ def parse(monkeypatch, tmp_path):
 )
 def test_a_flag_has_all_of_torchruns_spellings(parse, flag):
     options = parse(f"{flag} -r3 -m package --nproc_per_node 7 -h -- x")
-    assert (options.ranks, options.is_module, options.logging.redirects) == ("3", True, {None: 3})
+    assert (options.nproc_per_node, options.is_module, options.logging.redirects) == ("3", True, {None: 3})
     assert options.arguments == ["--nproc_per_node", "7", "-h", "--", "x"]
 
 
