@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from monarch import _private_paths
 from monarch._native import Extent, Region, Shape
 from monarch._native import Slice as NDSlice
+from monarch._runtime import hooks as _hooks
 from monarch.config import (
     clear_runtime_config,
     configure,
@@ -43,4 +44,10 @@ def __getattr__(name: str) -> Any:
     )
 
 
+def _import_tensor_engine() -> None:
+    import monarch.tensor_engine  # noqa: F401
+
+
+_hooks.call_interceptor.load_with(_import_tensor_engine)
+_hooks.handle_methods.load_with(_import_tensor_engine)
 _private_paths.install()

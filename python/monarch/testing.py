@@ -10,8 +10,7 @@ import warnings
 
 from monarch._native import Members
 from monarch._runtime import process
-from monarch.actor import ProcMesh
-from monarch.actor._actor_mesh import MeshOfActors
+from monarch.actor import MeshOfActors, ProcMesh
 
 __all__ = ["crash", "freeze", "hold_gil", "kill", "resume"]
 

@@ -56,6 +56,12 @@ def digest(source: bytes) -> str:
     return hashlib.sha256(source).hexdigest()
 
 
+def fingerprint(module: str, source: bytes | None) -> str:
+    """Names one version of a module. Without a `source`, it is the prefix of all its versions."""
+    prefix = digest(os.fsencode(module))[:8] + ":"
+    return prefix if source is None else prefix + digest(source)[:12]
+
+
 def intercept(choose: Choose, paths: Mapping[str, str]) -> None:
     """From now on, `choose` decides what each of the user's modules runs.
 

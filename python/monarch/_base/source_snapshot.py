@@ -36,6 +36,13 @@ class SourceSnapshot:
                 break
         return snapshot
 
+    def fingerprints(self) -> str:
+        """Lists the version of each module, for a template that may preload no others."""
+        return " ".join(
+            pinned_sources.fingerprint(module, self.sources[path])
+            for module, path in self.paths.items()
+        )
+
     def edited(self) -> "SourceSnapshot":
         """The files that have been changed or removed since, as they were."""
         sources = {

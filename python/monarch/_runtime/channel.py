@@ -8,6 +8,10 @@ from monarch._runtime.future import Future, Outcome, future_of
 
 _T = TypeVar("_T")
 
+#: A message's method name ends with this if the receiver cannot tell from a decorator that the
+#: method takes the response port.
+PORT_SUFFIX = "+port"
+
 
 class Port(Generic[_T]):
     """The sending end of a channel, or of one call's answer. It can be sent, and shared."""

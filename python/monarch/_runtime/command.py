@@ -4,16 +4,14 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
-from monarch import _bootstrap, _native
-from monarch._base import cpu_threads
+from monarch import _native
+from monarch._base import cpu_threads, proc_variables
+from monarch._base.paths import PACKAGE_FOLDER
 from monarch._native import Extent, Point
 
-if TYPE_CHECKING:
-    from monarch._runtime.network.key import Key
-
 HOST_PROGRAM = os.path.join(os.path.dirname(_native.__file__), "monarch-host")
+_BOOTSTRAP_PROGRAM = f"{PACKAGE_FOLDER}_bootstrap.py"
 
 # Each key of `proc_bind`, and what it sets. Of two that set the same, the later wins.
 _BINDINGS = {
@@ -38,7 +36,7 @@ class BootstrapCommand:
 
 
 def default_bootstrap_cmd() -> BootstrapCommand:
-    return BootstrapCommand(sys.executable, None, [_bootstrap.__file__], {})
+    return BootstrapCommand(sys.executable, None, [_BOOTSTRAP_PROGRAM], {})
 
 
 def check_preload(preload: Sequence[str]) -> None:
@@ -64,18 +62,18 @@ def plan(
     """
     if proc_bind is not None and len(proc_bind) != per_host:
         raise ValueError(f"proc_bind has {len(proc_bind)} entries for {per_host} procs on a host")
-    folder = os.environ.get(_bootstrap.WORKER_VARIABLE)  # each worker adds its own
+    folder = os.environ.get(proc_variables.WORKER_VARIABLE)  # each worker adds its own
     path = (
         os.path.abspath(entry) for entry in sys.path if isinstance(entry, str) and entry != folder
     )
     variables = {
         **(environment or {}),
         **extra,
-        _bootstrap.PATH_VARIABLE: "\n".join([sys.executable, *path]),
+        proc_variables.PATH_VARIABLE: "\n".join([sys.executable, *path]),
     }
     is_template = command is None and proc_bind is None
     if is_template:
-        variables[_bootstrap.PRELOAD_VARIABLE] = "\n".join(preload)
+        variables[proc_variables.PRELOAD_VARIABLE] = "\n".join(preload)
     default = replace(default_bootstrap_cmd(), program=python or sys.executable)
     commands = []
     for rank in range(extent.nelements if callable(command) else len(proc_bind or [{}])):
@@ -84,7 +82,7 @@ def plan(
             raise TypeError(f"bootstrap_command must give a BootstrapCommand, not {own!r}")
         if environment is None:
             own = _left_to_the_worker(own)
-        directory = b"" if environment is None else _directory()
+        directory = b"" if environment is None else working_directory()
         binding = proc_bind[rank % per_host] if proc_bind else {}
         sharing = {}
         # A template that imports nothing serves meshes of any size, and leaves this to its procs.
@@ -94,9 +92,9 @@ def plan(
                 count = min(
                     count, max(cpu_threads.cores(), 2)
                 )  # all larger meshes use one template
-            sharing = {_bootstrap.SHARING_VARIABLE: str(count)} if count > 1 else {}
+            sharing = {proc_variables.SHARING_VARIABLE: str(count)} if count > 1 else {}
         commands.append(
-            _encode(own, variables | sharing | own.env, directory, binding, is_template)
+            to_native(own, variables | sharing | own.env, directory, binding, is_template)
         )
     return commands
 
@@ -112,36 +110,17 @@ def _procs_on_the_same_cores(
 
 def _left_to_the_worker(command: BootstrapCommand) -> BootstrapCommand:
     args = list(command.args)
-    if args[:1] == [_bootstrap.__file__]:
+    if args[:1] == [_BOOTSTRAP_PROGRAM]:
         args[0] = ""
     program = "" if command.program == sys.executable else command.program
     return replace(command, program=program, args=args)
-
-
-def gateway_setup(
-    worker_key: "Key | None", variables: Mapping[str, str] | None = None
-) -> _native.GatewaySetup:
-    """How this machine starts a proc for another."""
-    directory = _directory()
-    environment = {**cpu_threads.users_environment(), **(variables or {})}
-    if worker_key:
-        environment[_bootstrap.WORKER_VARIABLE] = os.fsdecode(directory)
-    return _native.GatewaySetup(
-        f"Python {sys.version_info.major}.{sys.version_info.minor}",
-        _encode(default_bootstrap_cmd(), environment, directory, {}, is_template=False),
-        native_key(worker_key) if worker_key else None,
-    )
-
-
-def native_key(key: "Key") -> _native.Key:
-    return _native.Key(key.secret, key.fingerprint, os.fsencode(key.origin))
 
 
 def _is_module_name(name: object) -> bool:
     return isinstance(name, str) and all(part.isidentifier() for part in name.split("."))
 
 
-def _encode(
+def to_native(
     command: BootstrapCommand,
     environment: dict[str, str],
     directory: bytes,
@@ -168,7 +147,7 @@ def _encode(
     )
 
 
-def _directory() -> bytes:
+def working_directory() -> bytes:
     try:
         return os.getcwdb()
     except FileNotFoundError:

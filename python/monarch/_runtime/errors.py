@@ -4,6 +4,7 @@ import pickle
 import traceback
 from typing import Any
 
+from monarch._base.errors import JobError
 from monarch._base.paths import PACKAGE_FOLDER
 from monarch._native import Failure
 from monarch._runtime.serialization import pickling
@@ -27,7 +28,7 @@ def summarize(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error)).rstrip()
 
 
-class ActorError(Exception):
+class ActorError(JobError):
     """An endpoint raised `exception`. The actor lives on."""
 
     def __init__(
@@ -67,7 +68,7 @@ def _rebuild_actor_error(original: bytes, summary: str) -> ActorError:
     return error
 
 
-class SupervisionError(RuntimeError):
+class SupervisionError(JobError, RuntimeError):
     """The callee has failed, died or been stopped, so no answer will come."""
 
 

@@ -79,6 +79,15 @@ class Process:
         self.root = _root.Root(self)
         output.prefix_log_records(context.running_actor)
 
+    @property
+    def is_controller(self) -> bool:
+        return self.setup.controller is None
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether a failure that nobody handled is ending the program."""
+        return False
+
     def start(self) -> None:
         global _current
         _current = self
@@ -128,6 +137,10 @@ class Controller(Process):
         _join_interpreter()
         if os.environ.get(preemption.BATCH_VARIABLE):
             preemption.catch_signals()
+
+    @property
+    def has_failed(self) -> bool:
+        return self.faults.fatal.is_set()
 
     def flush_output(self) -> None:
         self.printer.flush()

@@ -22,6 +22,7 @@ from monarch._runtime.telemetry.meter import get_meter
 from monarch._runtime.telemetry.spans import span, traced
 from monarch.actor import config
 from monarch.actor._actor_mesh import ActorMesh
+from monarch.actor._actor_mesh import MeshOfActors as MeshOfActors
 from monarch.actor._definition import Actor, concurrent_endpoint, endpoint
 from monarch.actor._endpoint import Accumulator, Endpoint, as_endpoint, send
 from monarch.actor._execution.root import get_or_spawn_controller
@@ -31,6 +32,7 @@ from monarch.actor._restart import Restart
 from monarch.actor._value_mesh import ValueMesh
 from monarch.actor._worker_loop import hosts_from_config, run_worker_loop_forever
 from monarch.actor._workers import attach, attach_to_workers, enable_transport
+from monarch.actor._workers import attach_with_key as attach_with_key
 from monarch.config import ChannelTransport
 
 #: Hears of each failure in a mesh that the controller owns. Assign your own: returning handles the

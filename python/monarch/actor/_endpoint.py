@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, ParamSpec, TypeVar
 
 from monarch._native import Members, Shape, Slice, Target, Ticket
+from monarch._runtime import hooks
 from monarch._runtime.context import context
 from monarch._runtime.future import Future, Outcome, future_of
-from monarch._runtime.serialization.pickling import HasDistributedTensors
 from monarch.actor._definition import Parameters, check_arguments, pickled
 from monarch.actor._value_mesh import ValueMesh
 
@@ -22,6 +22,14 @@ WITH_PORT = "+port"
 #: Begins the name of a method whose arguments are lent by `monarch.tensor_engine`.
 WITH_TENSORS = "tensors+"
 _FORMS_MAX = 64
+
+
+def _old_engine() -> bool:
+    try:
+        hooks.call_interceptor.get()
+    except LookupError:
+        return True
+    return False
 
 
 class Endpoint(Generic[_P, _R]):
@@ -78,11 +86,13 @@ class Endpoint(Generic[_P, _R]):
         """Calls every member, and gives the results as distributed tensors at once."""
         import pickle
 
-        from monarch.tensor_engine._controller import endpoint_calls
-
         self._check(args, kwargs)
         propagate = pickle.loads(self._propagate) if self._propagate else None
-        return endpoint_calls.rref(self, propagate, args, kwargs)  # type: ignore[no-any-return]
+        if _old_engine():
+            from monarch.tensor_engine._controller import endpoint_calls as old
+
+            return vars(old)["rref"](self, propagate, args, kwargs)  # type: ignore[no-any-return]
+        return hooks.handle_methods.get().rref(self._describe(args, kwargs), propagate)  # type: ignore[no-any-return]
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(f"{self._name} is an endpoint: use .call(), .call_one() or .broadcast()")
@@ -95,17 +105,29 @@ class Endpoint(Generic[_P, _R]):
             self._check(args, kwargs)
         try:
             return context()._mailbox.call(self._target, (args, kwargs), choose)
-        except HasDistributedTensors:
-            from monarch.tensor_engine._controller import endpoint_calls
-        return endpoint_calls.send(self, args, kwargs, choose, True)  # type: ignore[return-value]
+        except hooks.NeedsInterceptor:
+            pass
+        if _old_engine():
+            from monarch.tensor_engine._controller import endpoint_calls as old
+
+            return vars(old)["send"](self, args, kwargs, choose, True)  # type: ignore[no-any-return]
+        return hooks.call_interceptor.get().call(self._describe(args, kwargs), choose)
 
     def _post(self, target: Target, args: Any, kwargs: Any, choose: bool, port: Any) -> None:
         try:
             return context()._mailbox.post(target, (args, kwargs), choose)
-        except HasDistributedTensors:
-            from monarch.tensor_engine._controller import endpoint_calls
-        endpoint_calls.send(self, args, kwargs, choose, False, port)
-        return None
+        except hooks.NeedsInterceptor:
+            pass
+        if _old_engine():
+            from monarch.tensor_engine._controller import endpoint_calls as old
+
+            vars(old)["send"](self, args, kwargs, choose, False, port)
+            return None
+        return hooks.call_interceptor.get().post(self._describe(args, kwargs), choose, port)
+
+    def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> hooks.Call:
+        members, _, method, _, takes_port = self._arguments
+        return hooks.Call(self._name, members, method, takes_port, args, kwargs)
 
     def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         form = (len(args), *kwargs) if kwargs else len(args)

@@ -5,13 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from monarch._native import Mailbox, Members, Shape, Target, Ticket
+from monarch._runtime import hooks
 from monarch._runtime import process as _process
 from monarch._runtime.context import context
 from monarch._runtime.future import Future, Outcome, future_of
 from monarch._runtime.mesh_view import MeshView, table_of
-from monarch._runtime.serialization.pickling import HasDistributedTensors, Sealed
+from monarch._runtime.serialization.pickling import Sealed
 from monarch.actor._actor_mesh import ActorMesh, check_endpoint_names, read_stop
 from monarch.actor._definition import Actor, Interface, check_arguments, parameters_of
+from monarch.actor._endpoint import _old_engine
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
@@ -23,7 +25,7 @@ _P = ParamSpec("_P")
 _A = TypeVar("_A", bound=Actor)
 
 #: Each is given a mesh that is about to stop.
-before_stop: list[Callable[[Members], None]] = []
+before_stop = hooks.before_procs_stop
 
 
 class ProcMesh(MeshView):
@@ -56,17 +58,28 @@ class ProcMesh(MeshView):
         )
         check_arguments(f"{Class.__name__}()", parameters, (None, *args), kwargs)
         owner = context().actor_instance
-        try:
-            lending, recipe = None, Sealed.of((Class, args, kwargs))
-        except HasDistributedTensors:
-            from monarch.tensor_engine._controller import endpoint_calls
 
-            lending = endpoint_calls.Lending(f"{Class.__name__}()", self._members, args, kwargs)
-            recipe = Sealed.of((endpoint_calls.serve, (Class, lending.order), {}))
-        birth = owner, self._members, interface.is_async, recipe
-        members = owner._mailbox.spawn_actors(name, interface.class_name, self._members, birth)
-        if lending:
-            lending.begin(members, "__init__")
+        def spawn_with(constructor: Sealed) -> Members:
+            message = owner, self._members, interface.is_async, constructor
+            return owner._mailbox.spawn_actors(name, interface.class_name, self._members, message)
+
+        def spawn_wrapped(arguments: hooks.WrappedArguments) -> Members:
+            return spawn_with(Sealed.of((Class, *hooks.message_of(arguments))))
+
+        try:
+            recipe = Sealed.of((Class, args, kwargs))
+        except hooks.NeedsInterceptor:
+            call = hooks.Call(f"{Class.__name__}()", self._members, "__init__", False, args, kwargs)
+            if _old_engine():
+                from monarch.tensor_engine._controller import endpoint_calls as old
+
+                lending = vars(old)["Lending"](call.name, self._members, args, kwargs)
+                members = spawn_with(Sealed.of((vars(old)["serve"], (Class, lending.order), {})))
+                lending.begin(members, "__init__")
+            else:
+                members = hooks.call_interceptor.get().spawn(call, spawn_wrapped)
+        else:
+            members = spawn_with(recipe)
         return cast(_A, ActorMesh(members, name, interface, owner._mailbox))
 
     @property

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from monarch._native import Cause, Failure, Members
-from monarch._runtime import command
 from monarch._runtime import process as _process
+from monarch._runtime import worker_process
 from monarch._runtime.future import Future
 from monarch._runtime.network.host_replacement import Replace
 from monarch._settings import kinds, store
@@ -66,12 +66,13 @@ def attach_with_key(
 ) -> HostMesh:
     """With `via`, that one host dials them."""
     from monarch._runtime.network.addresses import to_dial
+    from monarch._runtime.network.key import native_key
 
     entries = [to_dial(e) if isinstance(e, str) else e for e in workers + spares]
     _require_distinct([entry for entry in entries if isinstance(entry, str)])
     settings = store.effective()
     timeout = settings["mesh_attach_config_timeout"]
-    setup = command.gateway_setup(None)
+    setup = worker_process.gateway_setup(None)
     process = _process.current()
     runtime, relay = process.runtime, via._members if via else process.relay
     everyone = runtime.reserve_hosts(len(entries), setup)
@@ -93,7 +94,7 @@ def attach_with_key(
             return
         lines = os.fsencode("\n".join(addresses))
         liveness = settings["liveness_timeout"]
-        native = command.native_key(key)
+        native = native_key(key)
         process.key = process.key or key
         runtime.attach_hosts(
             everyone, lines, len(spares), native, liveness, timeout, bool(replace), relay

@@ -5,7 +5,7 @@ import sys
 
 SCRIPT = """
 import gc, threading, time, types
-from monarch.actor._frames import innermost, outwards
+from monarch._base.frames import innermost, outwards
 
 def descend(depth):
     return descend(depth - 1) if depth else time.sleep(0)

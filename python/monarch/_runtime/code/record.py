@@ -4,18 +4,19 @@ The first proc to load one of the user's files puts its content on record. For f
 loaded yet, there is a snapshot from when the mesh began. `_proc_code` is the procs' side.
 """
 
+import importlib.util
 import os
 import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
 from typing import NamedTuple
 
-from monarch import _bootstrap
 from monarch._base import pinned_sources
+from monarch._base.proc_variables import CODE_VARIABLE
 from monarch._base.source_snapshot import SourceSnapshot
 from monarch._native import Members
-from monarch._proc import template
 from monarch._runtime import process as _process
 
 #: A mesh's name and a rank, which a proc and its replacements have in common.
@@ -130,15 +131,30 @@ def keep(preload: Sequence[str], is_for_replicas: bool = False) -> Code:
     for key, record in list(records.items()):
         if record.mesh is not None and not process.runtime.owns(record.mesh):
             records.pop(key, None)
-    own = [name for name in preload if not template.is_installed(name)]
+    own = [name for name in preload if not _is_installed(name)]
     snapshot = SourceSnapshot.of([*sys.path, *_roots_of(own)])
     records[key := os.urandom(16)] = Record(snapshot, is_for_replicas)
-    variables = {_bootstrap.CODE_VARIABLE: template.fingerprints(snapshot)} if own else {}
+    variables = {CODE_VARIABLE: snapshot.fingerprints()} if own else {}
     return Code(key, process.context._mailbox.address, is_for_replicas, variables)
 
 
 def _roots_of(modules: Sequence[str]) -> list[str]:
     """An editable install need not be under any entry of `sys.path`."""
-    specs = filter(None, map(template.top_level_spec, modules))
+    specs = filter(None, map(_top_level_spec, modules))
     folders = (folder for spec in specs for folder in spec.submodule_search_locations or ())
     return [os.path.dirname(folder) for folder in folders]
+
+
+def _is_installed(module: str) -> bool:
+    spec = _top_level_spec(module)
+    if spec is None or not spec.origin:
+        return False
+    return not (spec.has_location and pinned_sources.is_users(spec.origin))
+
+
+def _top_level_spec(module: str) -> ModuleSpec | None:
+    """Finds the module's top-level package, and imports nothing."""
+    try:
+        return importlib.util.find_spec(module.partition(".")[0])
+    except (ImportError, ValueError):
+        return None

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from monarch._bootstrap import WORKSPACE_VARIABLE
+from monarch._base.proc_variables import WORKSPACE_VARIABLE
 from monarch._native import Members, Target, Ticket
 from monarch._runtime.context import context
 from monarch._runtime.future import future_of

@@ -8,7 +8,8 @@ import stat
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-_BACKLOG = 65535  # the kernel lowers it to net.core.somaxconn
+from monarch._base import sockets
+
 _PORT_MAX = 65535
 _UNIX_NAME_BYTES_MAX = 107
 
@@ -122,14 +123,7 @@ def _parse_host(host: str) -> str:
 def _listen_tcp(address: _Tcp) -> socket.socket:
     if address.descriptor is not None:
         return _inherit(address.descriptor)
-    *candidates, last = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-    for family, *_, place in candidates:
-        try:
-            return _listen_at(family, place)
-        except OSError as error:
-            if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
-                raise
-    return _listen_at(last[0], last[-1])
+    return sockets.listen(address.host, address.port)
 
 
 def _inherit(descriptor: int) -> socket.socket:
@@ -139,7 +133,7 @@ def _inherit(descriptor: int) -> socket.socket:
         is_ip = listener.family in (socket.AF_INET, socket.AF_INET6)
         if not is_ip or listener.type != socket.SOCK_STREAM or listener.getsockname()[1] == 0:
             raise OSError(errno.EINVAL, f"descriptor {descriptor} is not a bound TCP socket")
-        listener.listen(_BACKLOG)
+        listener.listen(sockets.BACKLOG)
         on_failure.pop_all()
     listener.set_inheritable(False)
     return listener
@@ -147,7 +141,7 @@ def _inherit(descriptor: int) -> socket.socket:
 
 def _listen_unix(name: str) -> socket.socket:
     if name.startswith("@"):
-        return _listen_at(socket.AF_UNIX, "\0" + name[1:])
+        return _listen_at_unix_name("\0" + name[1:])
     with suppress(FileNotFoundError):
         if not stat.S_ISSOCK(os.lstat(name).st_mode):
             raise OSError(errno.EEXIST, "that file exists and is not a socket")
@@ -155,19 +149,14 @@ def _listen_unix(name: str) -> socket.socket:
             probe.setblocking(False)
             if probe.connect_ex(name) == errno.ECONNREFUSED:
                 os.unlink(name)
-    return _listen_at(socket.AF_UNIX, name)
+    return _listen_at_unix_name(name)
 
 
-def _listen_at(family: socket.AddressFamily, place: str | tuple[object, ...]) -> socket.socket:
+def _listen_at_unix_name(name: str) -> socket.socket:
     with ExitStack() as on_failure:
-        listener = on_failure.enter_context(socket.socket(family))
-        if family == socket.AF_UNIX:
-            os.fchmod(listener.fileno(), 0o600)  # bind gives the file this mode
-        else:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if family == socket.AF_INET6:  # [::] is advertised by a name, which may resolve to IPv4
-            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        listener.bind(place)
-        listener.listen(_BACKLOG)
+        listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+        os.fchmod(listener.fileno(), 0o600)  # bind gives the file this mode
+        listener.bind(name)
+        listener.listen(sockets.BACKLOG)
         on_failure.pop_all()
     return listener

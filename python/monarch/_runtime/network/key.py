@@ -7,6 +7,8 @@ import stat
 import tempfile
 from dataclasses import dataclass, field
 
+from monarch import _native
+
 _DEFAULT_FILE = "~/.monarch/key"
 _CHARACTERS_MIN = 16
 _BYTES_MAX = 64 << 10
@@ -60,6 +62,10 @@ def derive(text: bytes, origin: str) -> Key:
     secret = hashlib.sha256(b"monarch key\0" + text).digest()
     fingerprint = hashlib.sha256(b"monarch fingerprint\0" + secret).hexdigest()[:12]
     return Key(secret, fingerprint, origin)
+
+
+def native_key(key: Key) -> _native.Key:
+    return _native.Key(key.secret, key.fingerprint, os.fsencode(key.origin))
 
 
 def _create(path: str) -> None:

@@ -4,8 +4,8 @@ import os
 import ssl  # noqa: F401 - the runtime then shares Python's OpenSSL, and loads no older one first
 
 from monarch._native import HOST_ADDRESS_VARIABLE
-from monarch._runtime.command import native_key
 from monarch._runtime.network import key
+from monarch._runtime.network.key import native_key
 from monarch._runtime.process import Process
 
 __all__ = ["host_address", "job_key", "native_key"]

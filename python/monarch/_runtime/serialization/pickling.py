@@ -10,6 +10,7 @@ from typing import Any
 import cloudpickle
 
 from monarch import _native
+from monarch._runtime.hooks import NeedsInterceptor
 from monarch._runtime.serialization import (
     arrays,
     class_cache,
@@ -20,7 +21,7 @@ from monarch._runtime.serialization import (
 )
 
 
-class HasDistributedTensors(TypeError):
+class HasDistributedTensors(NeedsInterceptor):
     """Such a value has to go through `monarch.tensor_engine`."""
 
 
@@ -77,7 +78,7 @@ def dump(
     buffers: list[pickle.PickleBuffer] = []
     try:
         places = pickler(chunks, 5, buffers.append).dump_and_find_overlaps(value)
-    except HasDistributedTensors:
+    except NeedsInterceptor:
         raise
     except (TypeError, pickle.PicklingError) as error:
         if place := unpicklable.find(value):

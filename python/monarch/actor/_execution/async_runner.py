@@ -5,10 +5,11 @@ import contextvars
 import inspect
 import selectors
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from monarch._native import Failure, Kind, Mail
-from monarch._runtime import context, preemption, wakeups
+from monarch._runtime import context, hooks, preemption, wakeups
 from monarch._runtime.callbacks import NOT_STARTED, awaited
 from monarch._runtime.channel import Port
 from monarch._runtime.context import Instance
@@ -144,11 +145,15 @@ class AsyncRunner(Runner):
         context.current.set(handler.context)
         port_given = False
         try:
+            function = handler.function
             args, kwargs = mail.load()
+            if kwargs is None:
+                function = partial(_apply_wrapped, args, function)
+                args, kwargs = (), {}
             if handler.takes_port:
                 port_given = True
                 args = Port(mail.port()), *args
-            result = await handler.function(*args, **kwargs)
+            result = await function(*args, **kwargs)
             if isinstance(result, NOT_STARTED):
                 result = await awaited(result)
             if not port_given:
@@ -170,9 +175,9 @@ class AsyncRunner(Runner):
         return call_decorated
 
     async def _call_with_tensors(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        from monarch.tensor_engine._controller.endpoint_calls import await_offer
+        from monarch.tensor_engine._controller import endpoint_calls as old
 
-        await await_offer(arguments[-1])
+        await vars(old)["await_offer"](arguments[-1])
         return await super()._call_with_tensors(function, *arguments)
 
     async def complete(self, result: Any) -> Any:
@@ -200,6 +205,13 @@ class AsyncRunner(Runner):
         task = self._start(hook)
         self._supervising.add(task)
         task.add_done_callback(self._supervising.discard)
+
+
+async def _apply_wrapped(
+    arguments: hooks.WrappedArguments, function: Callable[..., Any], *port: Port[Any]
+) -> Any:
+    await arguments.wait_until_ready()
+    return await awaited(arguments.apply(function, *port))
 
 
 async def _outlast(awaited: list[Any]) -> None:

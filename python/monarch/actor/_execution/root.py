@@ -191,7 +191,7 @@ class Root(Runner):
         if self._bootstrap_error:
             raise self._bootstrap_error
         cls, args, kwargs = recipe.open()
-        actor = cls(*args, **kwargs)
+        actor = args.apply(cls) if kwargs is None else cls(*args, **kwargs)
         constructed.set()
         return actor
 

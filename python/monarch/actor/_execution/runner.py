@@ -103,12 +103,16 @@ class Runner:
         _context.current.set(handler.context)
         port_given = False
         try:
+            function = handler.function
             args, kwargs = mail.load()
+            if kwargs is None:
+                function, args, kwargs = args.apply, (), {}
+                function = partial(function, handler.function)
             if handler.takes_port:
                 port_given = True
-                completed(handler.function(Port(mail.port()), *args, **kwargs))
+                completed(function(Port(mail.port()), *args, **kwargs))
             else:
-                mail.reply(completed(handler.function(*args, **kwargs)))
+                mail.reply(completed(function(*args, **kwargs)))
         except BaseException as error:
             self.raised(mail, handler, error, port_given)
 
@@ -143,9 +147,9 @@ class Runner:
         return self.complete(getattr(self.actor, name)(*args, **kwargs))
 
     def _call_with_tensors(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        from monarch.tensor_engine._controller.endpoint_calls import serve
+        from monarch.tensor_engine._controller import endpoint_calls as old
 
-        return self.complete(serve(function, *arguments))
+        return self.complete(vars(old)["serve"](function, *arguments))
 
     def complete(self, result: Any) -> Any:
         """Lets a hook or a plain method be async, whatever the endpoints are."""
