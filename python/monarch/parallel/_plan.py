@@ -1,4 +1,4 @@
-"""A plan, and its file."""
+"""This module defines a plan, which is the planner's result, and the JSON file that stores one."""
 
 import dataclasses
 import json
@@ -10,6 +10,7 @@ from typing import Any
 from monarch._base.checks import check_int, check_positive
 from monarch._base.errors import UsageError
 from monarch._training.checkpoint.directory import local_path
+from monarch.parallel._plan_display import format_plan
 from monarch.parallel._strategy import DIMENSIONS, Strategy
 
 FORMAT = 1
@@ -18,6 +19,8 @@ _FILE_BYTES_MAX = 64 << 20
 
 @dataclass(frozen=True)
 class Block:
+    """A block is one module that a plan treats as a whole, such as a transformer layer."""
+
     name: str
     recompute: bool
     reshard: bool
@@ -25,13 +28,18 @@ class Block:
 
 @dataclass(frozen=True)
 class Stage:
+    """A stage is a run of consecutive blocks that the same procs execute in a pipeline."""
+
     blocks: list[Block]
     seconds: float
-    memory: dict[str, float]  # at its peak, on its fullest proc
+    #: The bytes of each kind, at the peak of the stage's fullest proc.
+    memory: dict[str, float]
 
 
 @dataclass(frozen=True)
 class RunnerUp:
+    """A runner-up is a strategy that the planner has considered, with the reason that it lost."""
+
     strategy: Strategy
     seconds: float
     memory: float
@@ -41,20 +49,24 @@ class RunnerUp:
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """All that the planner has chosen, and what it expects of one step."""
+    """A plan holds all that the planner has chosen, and what it expects of one step."""
 
     strategy: Strategy
-    rows: list[int]  # of the sample, on each data rank
+    #: How many rows of the sample each data rank takes.
+    rows: list[int]
     stages: list[Stage]
-    tables: dict[str, int | None]  # the shard rank that has all of one, or None if split by row
+    #: For each embedding table, the shard rank that has all of it, or None if it is split by row.
+    tables: dict[str, int | None]
     splits: dict[str, str]
-    breakdown: dict[str, float]  # of the seconds
+    #: The seconds of one step, by what they are spent on.
+    breakdown: dict[str, float]
     sent_bytes: float
     cluster: str
-    capacity: float  # the bytes that its smallest device has
+    #: The bytes of memory that the cluster's smallest device has.
+    capacity: float
     search_seconds: float
     runners_up: list[RunnerUp]
-    #: What it means for the quantities of a whole batch. They come from the model, not from a file.
+    #: What the plan means for statistics of the whole batch. These are not saved in the file.
     notes: list[str] = dataclasses.field(default_factory=list, compare=False)
 
     @property
@@ -69,7 +81,8 @@ class Plan:
     def save(self, path: str | os.PathLike[str]) -> None:
         fields = dataclasses.asdict(self)
         del fields["notes"]
-        text, path = json.dumps({"format": FORMAT} | fields, indent=1), local_path(path)
+        text = json.dumps({"format": FORMAT} | fields, indent=1)
+        path = local_path(path)
         partial = path.with_name(f".partial-{uuid.uuid4().hex}")
         try:
             partial.write_text(text + "\n", encoding="utf-8")
@@ -97,9 +110,7 @@ class Plan:
         return f"<Plan for {self.strategy}>"
 
     def __str__(self) -> str:
-        from monarch.parallel._plan_display import show
-
-        return show(self)
+        return format_plan(self)
 
 
 def _from_fields(fields: dict[str, Any]) -> Plan:
@@ -116,7 +127,7 @@ def _from_fields(fields: dict[str, Any]) -> Plan:
 
 
 def _checked(plan: Plan) -> Plan:
-    """It may have been edited by hand."""
+    """Validates a plan that was read from a file, which may have been edited by hand."""
     data, shard, _, pipeline, _ = (
         check_int(name, getattr(plan.strategy, name)) for name in (*DIMENSIONS, "micro_batches")
     )
@@ -124,12 +135,14 @@ def _checked(plan: Plan) -> Plan:
         raise ValueError(f"rows needs a number for each of {data * shard} data ranks, not all 0")
     if len(plan.stages) != pipeline or not all(stage.blocks for stage in plan.stages):
         raise ValueError(f"pipeline={pipeline} needs so many stages, each with a block")
-    for block in (block for stage in plan.stages for block in stage.blocks):
+    blocks = [block for stage in plan.stages for block in stage.blocks]
+    for block in blocks:
         if [*map(type, dataclasses.astuple(block))] != [str, bool, bool]:
             raise ValueError(f"a block has a name, and true or false twice, unlike {block}")
     for name, owner in plan.tables.items():
         if owner is not None:
             check_int(f"the shard rank of {name}", owner, 0, shard - 1)
     check_positive("capacity", plan.capacity)
-    str(plan)  # which does arithmetic on all the figures
+    # Formatting does arithmetic on all figures, and so raises for one that is no number.
+    str(plan)
     return plan

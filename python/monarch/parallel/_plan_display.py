@@ -1,25 +1,29 @@
-"""A plan as text: tables, and a picture of who holds what and when it works."""
+"""This module formats a plan as text: tables, and pictures of the procs and of the schedule."""
 
 import collections
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from monarch._native import in_units
-from monarch.parallel._plan import Plan
+from monarch.parallel._strategy import Strategy
+
+if TYPE_CHECKING:
+    from monarch.parallel._plan import Plan
 
 _RUNNERS_UP_MAX = 8
 _LINES_MAX = 12  # of a picture or a list
 _WIDTH = 72
 
 
-def show(plan: Plan) -> str:
+def format_plan(plan: "Plan") -> str:
     times = sorted(plan.breakdown.items(), key=lambda item: -item[1])
-    parts = ", ".join(f"{name} {_time(value)}" for name, value in times if value > 0)
+    breakdown = ", ".join(f"{name} {_time(value)}" for name, value in times if value > 0)
     sections = [
         f"{plan.strategy}\n"
         f"for {plan.cluster}\n"
-        f"A step takes {_time(plan.seconds)}: {parts}\n"
+        f"A step takes {_time(plan.seconds)}: {breakdown}\n"
         f"All procs together send {in_units(plan.sent_bytes)}, and one needs up to "
         f"{in_units(plan.memory)}",
         "\n".join(plan.notes),
@@ -48,7 +52,7 @@ def _shortened(lines: list[str]) -> list[str]:
     return [*lines[: _LINES_MAX - 2], f"... {len(lines) - _LINES_MAX + 1} more", lines[-1]]
 
 
-def _stages(plan: Plan) -> str:
+def _stages(plan: "Plan") -> str:
     kinds = "weights", "optimizer", "gradients", "activations"
     rows: list[Sequence[object]] = [("Stage", "Blocks", "Recomputed", "Resharded", "Busy", *kinds)]
     for number, stage in enumerate(plan.stages):
@@ -61,23 +65,23 @@ def _stages(plan: Plan) -> str:
     return _table([[str(cell).capitalize() for cell in rows[0]], *rows[1:]])
 
 
-def _procs(plan: Plan) -> str:
+def _procs(plan: "Plan") -> str:
     tensor, shard = plan.strategy.tensor or 1, plan.strategy.shard or 1
     width = len(plan.rows) * tensor
 
-    def few(items: range, describe: Callable[[int], str]) -> str:
+    def abbreviated(items: range, describe: Callable[[int], str]) -> str:
         shown = [describe(items[0]), "...", describe(items[-1])]
         return " ".join(shown if len(items) > 3 else map(describe, items))
 
     def tp_group(first: int) -> str:
         return f"({first}-{first + tensor - 1})" if tensor > 1 else str(first)
 
-    def copy(first: int) -> str:
-        return f"[{few(range(first, first + shard * tensor, tensor), tp_group)}]"
+    def model_copy(first: int) -> str:
+        return f"[{abbreviated(range(first, first + shard * tensor, tensor), tp_group)}]"
 
     lines = [
-        f"stage {stage:<3} {few(range(stage * width, (stage + 1) * width, shard * tensor), copy)}"
-        for stage in range(len(plan.stages))
+        f"stage {stage:<3} {abbreviated(range(first, first + width, shard * tensor), model_copy)}"
+        for stage, first in enumerate(range(0, len(plan.stages) * width, width))
     ]
     legend = "Procs: [one copy, sharded]" + (", (a tensor group)" if tensor > 1 else "")
     counts = collections.Counter(plan.rows)
@@ -85,8 +89,9 @@ def _procs(plan: Plan) -> str:
     return "\n".join([f"{legend}. Samples on each data rank: {rows}", *_shortened(lines)])
 
 
-def _schedule(plan: Plan) -> str:
-    """1F1B with equal stages, where a backward pass takes twice a forward pass."""
+def _schedule(plan: "Plan") -> str:
+    """Draws the 1F1B schedule, as if stages were equal and backward took twice as long as
+    forward."""
     stages, count = len(plan.stages), plan.strategy.micro_batches or 1
     if stages == 1:
         return ""
@@ -109,7 +114,7 @@ def _schedule(plan: Plan) -> str:
     return "\n".join(["Time: f forward, B backward, . waiting", *_shortened(lines)])
 
 
-def _weights(plan: Plan) -> str:
+def _weights(plan: "Plan") -> str:
     owners = {
         name: "by row" if owner is None else "whole, on one shard rank"
         for name, owner in plan.tables.items()
@@ -121,9 +126,11 @@ def _weights(plan: Plan) -> str:
     return _table([("Weight", "Count", "Split"), *rows]) if rows else ""
 
 
-def _runners_up(plan: Plan) -> str:
-    def is_simple(strategy: object) -> bool:
-        return sum(size != 1 for size in dataclasses.astuple(strategy)[:4]) == 1  # type: ignore[call-overload]
+def _runners_up(plan: "Plan") -> str:
+    def is_simple(strategy: Strategy) -> bool:
+        """Whether it uses only one kind of parallelism."""
+        sizes = strategy.data, strategy.shard, strategy.tensor, strategy.pipeline
+        return sum(size != 1 for size in sizes) == 1
 
     rows = [
         (
@@ -132,7 +139,7 @@ def _runners_up(plan: Plan) -> str:
             in_units(each.memory),
             each.reason,
         )
-        for place, each in enumerate(plan.runners_up)
-        if place < _RUNNERS_UP_MAX or is_simple(each.strategy)
+        for position, each in enumerate(plan.runners_up)
+        if position < _RUNNERS_UP_MAX or is_simple(each.strategy)
     ]
     return _table([("Runner-up", "Step", "Memory", "Why not"), *rows]) if rows else ""

@@ -56,6 +56,11 @@ class Weight:
     #: What the user has set on the parameter, by which an optimizer may group it.
     attributes: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def is_table(self) -> bool:
+        """Whether it is an embedding table with sparse gradients."""
+        return self.storage == "table"
+
 
 @dataclass
 class ModelAnalysis:

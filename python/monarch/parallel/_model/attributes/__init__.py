@@ -1,0 +1,12 @@
+"""This package saves, restores and transfers the plain attributes of a model's modules.
+
+A plain attribute is one that is no parameter, buffer or submodule: a counter, a cache, a config.
+`records` copies the objects that such attributes lead to, `snapshots` undoes changes to them, and
+`changes` carries changes to the same model in another process.
+"""
+
+from monarch.parallel._model.attributes.changes import Changes, Origin
+from monarch.parallel._model.attributes.records import are_equal
+from monarch.parallel._model.attributes.snapshots import Snapshot, generators_of, restore, snapshot
+
+__all__ = ["Changes", "Origin", "Snapshot", "are_equal", "generators_of", "restore", "snapshot"]

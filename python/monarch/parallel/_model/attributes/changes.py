@@ -1,0 +1,189 @@
+"""This module carries changes to a model's plain attributes into another process.
+
+An `AttributeBaseline` records a newly built model. What has changed since then can be pickled, and
+applied to another model that the same function has built.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from monarch._base.errors import UsageError
+from monarch._training.tensor_tree import dumps, loads
+from monarch.parallel._model.attributes.records import ObjectRecord, Path, are_equal, walk
+from monarch.parallel._model.wrapper_tensor import WrapperTensor
+
+
+@dataclass
+class Changes:
+    """This is a pickle of edits, in which paths stand for the objects that a new model has too."""
+
+    skeleton: bytes = b""
+    #: A CPU copy of each tensor in the edits, and whether the tensor was on a GPU.
+    tensors: list[tuple[Tensor, bool]] = field(default_factory=list)
+    #: The names of the attributes that cannot be pickled, and so are left out.
+    unportable: list[str] = field(default_factory=list)
+    #: The edits of those attributes, which never leave this process.
+    local: list["_Edit"] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.skeleton or self.unportable)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"local": []}
+
+    def require_portable(self, setter: str) -> None:
+        if self.unportable:
+            raise UsageError(
+                f"{setter} has set {self.unportable[0]} to something that cannot be pickled, so it "
+                "cannot move to other ranks. Set it in build_model, or keep it outside the model"
+            )
+
+
+class _DependsOnPlan(Exception):
+    """An edit refers to a weight, a weak reference, or a tensor that is split or on another stage.
+
+    Such an edit is dropped, since the model's next call sets the attribute again.
+    """
+
+
+class _Edit(NamedTuple):
+    """An edit sets or deletes one attribute, or replaces all contents of a container."""
+
+    path: Path
+    #: Which of the records at that path it is for.
+    record_index: int
+    #: The name of the attribute, or None for all contents.
+    key: Any
+    #: The new value as the only item, or no item for a deletion.
+    value: tuple[Any, ...]
+
+
+class Origin:
+    """A baseline records a model's attributes as they were built, to tell what has changed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        walked = list(walk(model.named_modules()))
+        self._subjects = {path: subject for path, subject, _ in walked}
+        self._paths = {id(subject): path for path, subject, _ in walked}
+        self._records = {path: records for path, _, records in walked if records}
+
+    def reaches(self, subject: object) -> bool:
+        """Returns whether an attribute led to this object when the baseline was made."""
+        return id(subject) in self._paths
+
+    def edited_objects(self) -> dict[str, Any]:
+        """Returns the name of each change, such as "model.config.rate", and the changed object.
+
+        An attribute that has been set to an equal value does not count.
+        """
+        found = {}
+        for path, record_index, key, value in self._edits(None):
+            record = self._records[path][record_index]
+            if key and value and key in record.held and are_equal(value[0], record.held[key]):
+                continue
+            name = ".".join(str(each) for each in ("model", *path, key) if each not in ("", None))
+            found[name] = record.subject
+        return found
+
+    def changes(self, modules: Collection[str] | None = None) -> Changes:
+        """Returns the changes to the modules with these names, or else to all modules."""
+        edits = list(self._edits(modules))
+        with contextlib.suppress(Exception):
+            return self._pickled(edits)
+        portable, local, unportable = [], [], []
+        for edit in edits:
+            try:
+                self._pickled([edit])
+                portable.append(edit)
+            except _DependsOnPlan:
+                pass
+            except Exception:
+                local.append(edit)
+                unportable.append(".".join(map(str, (*edit.path, edit.key or ""))).strip("."))
+        changes = self._pickled(portable)
+        changes.unportable = unportable
+        changes.local = local
+        return changes
+
+    def adopt(self, changes: Changes, device: torch.device) -> None:
+        """Applies the changes to this model. Tensors that were on a GPU go to `device`."""
+        tensors = [
+            each.to(device if was_on_gpu else "cpu", copy=True)
+            for each, was_on_gpu in changes.tensors
+        ]
+
+        def look_up(key: Path | int) -> Any:
+            return tensors[key] if isinstance(key, int) else self._subjects[key]
+
+        self._apply(loads(changes.skeleton, look_up) if changes.skeleton else [])
+        self._apply(changes.local)
+
+    def replace(self, changes: Changes, device: torch.device) -> None:
+        """Undoes this model's changes, apart from those that cannot be pickled, and adopts
+        these."""
+        local = self.changes().local
+        for records in self._records.values():
+            for record in records:
+                if record.has_changed():
+                    record.put(record.held)
+        self.adopt(changes, device)
+        self._apply(local)
+
+    def _edits(self, modules: Collection[str] | None) -> Iterator[_Edit]:
+        for path, records in self._records.items():
+            if modules is not None and path[0] not in modules:
+                continue
+            for index, record in enumerate(records):
+                if not record.has_changed():
+                    continue
+                now, before = record.contents(), record.held
+                if not isinstance(record, ObjectRecord):
+                    yield _Edit(path, index, None, (now,))
+                    continue
+                yield from (_Edit(path, index, key, ()) for key in before if key not in now)
+                for key, value in now.items():
+                    if key not in before or value is not before[key]:
+                        yield _Edit(path, index, key, (value,))
+
+    def _apply(self, edits: list[_Edit]) -> None:
+        for path, record_index, key, value in edits:
+            if path not in self._records and isinstance(path[1], tuple):
+                continue  # a stage has no hooks on another stage's blocks
+            record = self._records[path][record_index]
+            if key is None:
+                record.put(*value)
+                continue
+            assert isinstance(record, ObjectRecord)
+            if not value:
+                record.edit({}, [key])
+                continue
+            if isinstance(key, tuple):
+                # A hook gets a negative id, since its own may be that of another hook here.
+                registry, handle_id = key
+                key = registry, min(handle_id, -1 - handle_id)
+            record.edit({key: value[0]}, [])
+
+    def _pickled(self, edits: list[_Edit]) -> Changes:
+        changes = Changes()
+        numbers: dict[int, int] = {}
+
+        def persistent_id(value: Any) -> Path | int | None:
+            if isinstance(value, nn.Parameter | WrapperTensor | DTensor | weakref.ref):
+                raise _DependsOnPlan
+            if id(value) in self._paths and not isinstance(value, tuple | frozenset | type | str):
+                return self._paths[id(value)]
+            if type(value) is not Tensor:
+                return None
+            if numbers.setdefault(id(value), len(numbers)) == len(changes.tensors):
+                changes.tensors.append((value.detach().to("cpu", copy=True), not value.is_cpu))
+            return numbers[id(value)]
+
+        changes.skeleton = dumps(edits, persistent_id) if edits else b""
+        return changes

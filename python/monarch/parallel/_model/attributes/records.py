@@ -1,0 +1,363 @@
+"""This module walks the objects that a model's attributes lead to, and copies the mutable ones.
+
+A record holds a shallow copy of one object's contents, and can put them back in place. So an object
+that several modules share, such as a config, stays shared.
+"""
+
+import ast
+import collections
+import contextlib
+import enum
+import functools
+import itertools
+import operator
+import random
+import types
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from monarch._base.errors import UsageError
+from monarch._native import mix_seed
+from monarch._training.tensor_tree import dumps, fingerprint
+from monarch.parallel._deferred_init.recorder import DeferredTensor
+
+_T = TypeVar("_T")
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+#: These attributes are never recorded: torch's own, those that a plan wraps, and the flag by which
+#: Transformers knows that it has installed its hooks, since those hooks stay in place.
+_NOT_PLAIN = frozenset(
+    {*vars(nn.Module()), "forward", "_compiled_call_impl", "_output_capturing_hooks_installed"}
+    - {"training"}
+)
+#: The objects of these packages are handles to something else, and not the state of a model.
+_FOREIGN_PACKAGES = (
+    *("monarch.", "torch.distributed.", "torch._dynamo.", "torch.fx.", "torch.jit."),
+    *("logging.", "threading.", "queue.", "multiprocessing.", "concurrent.", "asyncio."),
+)
+_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+_FOREIGN_HOOKS = "monarch.", "torch.distributed.", "transformers.utils.output_capturing."
+_CODE = type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum
+
+#: A path is a module's name, followed by the keys that lead from that module to an object.
+Path = tuple[Any, ...]
+
+
+class Record:
+    """A record refers to one mutable object, its `subject`, and keeps the contents that it had.
+
+    This base class serves lists, deques and bytearrays.
+    """
+
+    def __init__(self, subject: Any) -> None:
+        self.subject = subject
+        self.held = self.contents()
+
+    def contents(self) -> Any:
+        """Returns a shallow copy of the present contents."""
+        return list(self.subject)
+
+    def put(self, contents: Any) -> None:
+        """Overwrites the contents, in place."""
+        self.subject.clear()
+        self.subject.extend(contents)
+
+    def has_changed(self) -> bool:
+        return not _are_identical(self.subject, self.held)
+
+    def members(self) -> Iterable[tuple[Any, Any]]:
+        """Returns the saved members that may be mutable themselves, each with its key."""
+        return () if _ATOMS.issuperset(map(type, self.held)) else enumerate(self.held)
+
+
+class _TupleRecord(Record):
+    """A tuple never changes, but its members may."""
+
+    def has_changed(self) -> bool:
+        return False
+
+
+class _SetRecord(Record):
+    """This records a set. Its members are hashable, so the walk does not look into them."""
+
+    def put(self, contents: Any) -> None:
+        self.subject.clear()
+        self.subject.update(contents)
+
+    def members(self) -> Iterable[tuple[Any, Any]]:
+        return ()
+
+
+class DictRecord(Record):
+    """This records a dict. In a path, an item whose key is no plain value goes by its position."""
+
+    def contents(self) -> Any:
+        return dict(self.subject)
+
+    def put(self, contents: Any) -> None:
+        self.subject.clear()
+        for key, value in contents.items():
+            self.subject[key] = value
+
+    def has_changed(self) -> bool:
+        now, held = self.subject, self.held
+        return not (_are_identical(now, held) and _are_identical(now.values(), held.values()))
+
+    def members(self) -> Iterable[tuple[Any, Any]]:
+        if _ATOMS.issuperset(map(type, self.held.values())):
+            return ()
+        numbered = enumerate(self.held.items())
+        return ((key if type(key) in _ATOMS else n, value) for n, (key, value) in numbered)
+
+
+class ObjectRecord(DictRecord):
+    """This records an object's `__dict__`, whose entries can be edited one by one."""
+
+    def contents(self) -> Any:
+        return vars(self.subject).copy()
+
+    def put(self, contents: Any) -> None:
+        self.edit(contents, self.contents().keys() - contents.keys())
+
+    def edit(self, values: dict[str, Any], deleted: Iterable[str]) -> None:
+        vars(self.subject).update(values)
+        for key in deleted:
+            vars(self.subject).pop(key, None)
+
+    def has_changed(self) -> bool:
+        now, held = self.contents(), self.held
+        return now.keys() != held.keys() or not _are_identical(now.values(), held.values())
+
+
+class _Count(str):
+    """This text stands for an `itertools.count`, which cannot be set back and so is made anew."""
+
+    __slots__ = ()
+
+    def rebuild(self) -> Iterator[Any]:
+        return itertools.count(*ast.literal_eval(f"[{self.removeprefix('count(')[:-1]}]"))
+
+
+# Records compare by identity, so equal texts must be the same object.
+_count_of = functools.lru_cache(1024)(_Count)
+
+
+class ModuleRecord(ObjectRecord):
+    """This records a module's plain attributes, and the user's forward hooks.
+
+    Hooks count because a model may add one in its first call, and set a flag to say so. The key of
+    a hook is a pair: the name of its registry, and the id of its handle.
+    """
+
+    def contents(self) -> Any:
+        own = vars(self.subject)
+        found: dict[Any, Any] = {key: each for key, each in own.items() if key not in _NOT_PLAIN}
+        if itertools.count in map(type, found.values()):
+            found |= {k: _count_of(repr(v)) for k, v in found.items() if type(v) is itertools.count}
+        for registry in _HOOKS:
+            if not own.get(registry):
+                continue
+            for handle_id, hook in own[registry].items():
+                defining_module = getattr(getattr(hook, "func", hook), "__module__", None)
+                if not f"{defining_module}.".startswith(_FOREIGN_HOOKS):
+                    found[registry, handle_id] = hook
+                    if handle_id in own[f"{registry}_with_kwargs"]:
+                        found[f"{registry}_with_kwargs", handle_id] = True
+        return found
+
+    def members(self) -> Iterable[tuple[Any, Any]]:
+        """In a path a hook goes by its position, since its handle's id differs between models."""
+        positions: dict[str, int] = {}
+        for key, value in self.held.items():
+            if type(value) in _ATOMS:
+                continue
+            if isinstance(key, tuple):
+                registry = key[0]
+                positions[registry] = positions.get(registry, -1) + 1
+                key = registry, positions[registry]
+            yield key, value
+
+    def edit(self, values: dict[Any, Any], deleted: Iterable[Any]) -> None:
+        def locate(key: Any) -> tuple[dict[Any, Any], Any]:
+            own = vars(self.subject)
+            return (own[key[0]], key[1]) if isinstance(key, tuple) else (own, key)
+
+        for key, value in values.items():
+            holder, key = locate(key)
+            holder[key] = value.rebuild() if isinstance(value, _Count) else value
+        for holder, key in map(locate, deleted):
+            holder.pop(key, None)
+
+
+class _SlotsRecord(ObjectRecord):
+    """This records the attributes that an object keeps in `__slots__`."""
+
+    def contents(self) -> Any:
+        names = _slots_of(type(self.subject))
+        return {name: getattr(self.subject, name) for name in names if hasattr(self.subject, name)}
+
+    def edit(self, values: dict[str, Any], deleted: Iterable[str]) -> None:
+        for key, value in values.items():
+            object.__setattr__(self.subject, key, value)
+        for key in deleted:
+            object.__delattr__(self.subject, key)
+
+
+class TensorRecord(Record):
+    """This records a tensor's values. Its version would not show a change through `.data`."""
+
+    def contents(self) -> Any:
+        return self.subject.detach().clone()
+
+    def put(self, contents: Any) -> None:
+        own = self.subject.data
+        if (own.shape, own.dtype) == (contents.shape, contents.dtype):
+            own.copy_(contents)
+        else:
+            self.subject.data = contents.to(own.device, copy=True)
+
+    def has_changed(self) -> bool:
+        return not are_equal(self.subject, self.held)
+
+    def members(self) -> Iterable[tuple[Any, Any]]:
+        return ()
+
+
+class _ArrayRecord(TensorRecord):
+    """This records the values of a NumPy array."""
+
+    def contents(self) -> Any:
+        return self.subject.copy()
+
+    def put(self, contents: Any) -> None:
+        self.subject[...] = contents
+
+
+class GeneratorRecord(TensorRecord):
+    """This records the state of a random generator.
+
+    Restoring a snapshot never sets it back, or else all micro-batches would draw the same numbers.
+    """
+
+    def contents(self) -> Any:
+        if isinstance(self.subject, numpy.random.Generator):
+            return self.subject.bit_generator.state
+        is_python = isinstance(self.subject, random.Random)
+        return self.subject.getstate() if is_python else self.subject.get_state()
+
+    def put(self, contents: Any) -> None:
+        if isinstance(self.subject, numpy.random.Generator):
+            self.subject.bit_generator.state = contents
+        elif isinstance(self.subject, random.Random):
+            self.subject.setstate(contents)
+        else:
+            self.subject.set_state(contents)
+
+    def branch(self, number: int) -> None:
+        """Switches to another stream, which depends on the present state and on `number`."""
+        seed = mix_seed(fingerprint(self.contents()), number)
+        if isinstance(self.subject, numpy.random.Generator):
+            self.put(type(self.subject.bit_generator)(seed).state)
+        elif isinstance(self.subject, torch.Generator):
+            self.subject.manual_seed(seed)
+        else:
+            self.subject.seed(seed % 2**32)
+
+    def has_changed(self) -> bool:
+        return not are_equal(self.contents(), self.held)
+
+
+def _are_identical(one: Collection[Any], other: Collection[Any]) -> bool:
+    return len(one) == len(other) and all(map(operator.is_, one, other))
+
+
+def are_equal(one: Any, other: Any) -> bool:
+    """By value, through containers and objects. NaN equals NaN."""
+    if one is other:
+        return True
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        if (one.shape, one.dtype) != (other.shape, other.dtype):
+            return False
+        one, other = one.detach().to_dense(), other.detach().to_dense().to(one.device)
+        return torch.equal(one, other) or bool(((one == other) | one.isnan() & other.isnan()).all())
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, numpy.ndarray):
+        return bool(one.shape == other.shape and one.tobytes() == other.tobytes())
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(are_equal(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple | collections.deque):
+        return len(one) == len(other) and all(map(are_equal, one, other))
+    if isinstance(one, set | frozenset | str):
+        return bool(one == other)
+    if _kinds_of(type(one)) == (ObjectRecord,) and vars(one):
+        return are_equal(vars(one), vars(other))
+    return dumps(one, lambda _: None) == dumps(other, lambda _: None)
+
+
+def _cached_by_class(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
+    return functools.lru_cache(1024)(function)
+
+
+@_cached_by_class
+def _slots_of(kind: Any) -> list[str]:
+    return [
+        name
+        for base in kind.__mro__
+        for name, each in vars(base).items()
+        if isinstance(each, types.MemberDescriptorType) and hasattr(base, "__slots__")
+    ]
+
+
+@_cached_by_class
+def _kinds_of(kind: Any) -> tuple[type[Record], ...]:
+    """Returns the kinds of record that an object of this class needs."""
+    generators = torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState
+    if issubclass(kind, generators):
+        return () if issubclass(kind, random.SystemRandom) else (GeneratorRecord,)
+    if issubclass(kind, Tensor):
+        return (TensorRecord,) if kind is Tensor else ()
+    if issubclass(kind, _CODE) or f"{kind.__module__}.".startswith(_FOREIGN_PACKAGES):
+        return ()
+    if issubclass(kind, nn.Module):
+        return (ModuleRecord,)
+    found: list[type[Record]] = []
+    if issubclass(kind, dict):
+        found.append(DictRecord)
+    elif issubclass(kind, list | collections.deque | bytearray):
+        found.append(Record)
+    elif issubclass(kind, tuple):
+        found.append(_TupleRecord)
+    elif issubclass(kind, set):
+        found.append(_SetRecord)
+    elif kind is numpy.ndarray:
+        found.append(_ArrayRecord)
+    if kind.__dictoffset__:
+        found.append(ObjectRecord)
+    return (*found, _SlotsRecord) if _slots_of(kind) else tuple(found)
+
+
+def walk(roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[Path, Any, list[Record]]]:
+    """Yields each object that the roots lead to once, with its shortest path and its records."""
+    queue: list[tuple[Path, Any]] = [((name,), each) for name, each in roots]
+    seen = {id(each) for _, each in queue}
+    for path, subject in queue:
+        own = subject
+        # A partition replaces deferred tensors that are attributes, but not those in containers.
+        if type(subject) is DeferredTensor:
+            with contextlib.suppress(UsageError):
+                own = subject._settled()
+        kinds = (ModuleRecord,) if isinstance(own, nn.Module) else _kinds_of(type(own))
+        if type(own) is Tensor and (own.grad_fn or own.is_meta or own.layout != torch.strided):
+            kinds = ()
+        records = [kind(own) for kind in kinds]
+        yield path, subject, records
+        for record in records:
+            for key, member in record.members():
+                if type(member) not in _ATOMS and id(member) not in seen:
+                    seen.add(id(member))
+                    queue.append(((*path, key), member))
