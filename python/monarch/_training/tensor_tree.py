@@ -1,11 +1,14 @@
-"""Copies a nest of tensors and other values into one block of CPU memory, and back."""
+"""A tensor tree is any picklable value, split into its tensors and a pickle of all the rest.
+
+That lets a caller move, cut or replace the tensors without knowing the objects that hold them.
+"""
 
 import io
 import pickle
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy
@@ -13,25 +16,136 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-_ALIGNMENT = 64
+from monarch._training.equality import are_equal
+
+_ALIGNMENT_BYTES = 64
+
+
+@dataclass
+class TensorTree:
+    """A `TensorTree` is a value whose tensors are taken out, so that others can replace them."""
+
+    #: A pickle of the value, in which each leaf is replaced by its index in `leaves`.
+    skeleton: bytes
+    #: A leaf that occurs several times in the value is listed once.
+    leaves: list[Any]
+
+    @classmethod
+    def of(cls, value: Any, is_leaf: Callable[[Any], bool] = torch.is_tensor) -> "TensorTree":
+        indices: dict[int, int] = {}
+        found: list[Any] = []
+
+        def index_of(member: Any) -> int | None:
+            if not is_leaf(member):
+                return None
+            if id(member) not in indices:
+                indices[id(member)] = len(found)
+                found.append(member)
+            return indices[id(member)]
+
+        return cls(dumps(value, index_of), found)
+
+    def open(self) -> Any:
+        """Builds a new copy of the value around the present leaves."""
+        return loads(self.skeleton, self.leaves.__getitem__)
+
+    def map(self, function: Callable[[Any], Any]) -> "TensorTree":
+        return TensorTree(self.skeleton, [*map(function, self.leaves)])
+
+    def is_like(self, other: "TensorTree") -> bool:
+        """Tells whether the two values are equal apart from their leaves."""
+        if len(self.leaves) != len(other.leaves):
+            return False
+        if self.skeleton == other.skeleton:
+            return True
+        # Equal values may have different pickles.
+        return are_equal(TensorTree(other.skeleton, self.leaves).open(), self.open())
+
+    def pack(self) -> "Packed":
+        """Copies the leaves, which must all be plain tensors, into one block of CPU memory."""
+        shards = [local(leaf).detach() for leaf in self.leaves]
+        locations = []
+        size_bytes = 0
+        for leaf, shard in zip(self.leaves, shards, strict=True):
+            spec = leaf._spec if isinstance(leaf, DTensor) else None
+            shape, strides = tuple(shard.shape), strides_like(shard)
+            locations.append(_Location(size_bytes, shard.dtype, shape, strides, shard.is_cpu, spec))
+            size_bytes += -(-shard.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        block = new_block(max(size_bytes, _ALIGNMENT_BYTES))
+        for location, shard in zip(locations, shards, strict=True):
+            location.view(block).copy_(shard)
+        return Packed(cloudpickle.dumps((self.skeleton, locations)), block)
+
+
+class _Location(NamedTuple):
+    """A `_Location` says where a tensor lies in a packed tree's block, and where it came from."""
+
+    offset_bytes: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    was_on_cpu: bool
+    #: The `DTensorSpec`, if the tensor is the local shard of a DTensor.
+    spec: Any
+
+    def view(self, block: Tensor) -> Tensor:
+        # The block may itself be a view of another packed tree's block.
+        start = (block.storage_offset() + self.offset_bytes) // self.dtype.itemsize
+        return block.view(self.dtype).as_strided(self.shape, self.strides, int(start))
+
+
+@dataclass
+class Packed:
+    """A `PackedTree` is a copy of a `TensorTree` in two buffers, which can be kept or sent."""
+
+    #: A pickle of the tree's skeleton, and of each leaf's location in the block.
+    skeleton: bytes
+    block: Tensor
+
+    @classmethod
+    def of(cls, value: Any) -> "Packed":
+        """Packs the plain tensors of `value`. Other kinds are pickled with the skeleton."""
+        return TensorTree.of(value, is_plain).pack()
+
+    def open(self, device: torch.device | None = None) -> Any:
+        """Builds the value, whose tensors are views of the block.
+
+        With a `device` they are copies instead, and those that came from a GPU go to that device.
+        """
+        skeleton, locations = pickle.loads(self.skeleton)
+
+        def tensor_at(location: _Location) -> Tensor:
+            shard = location.view(self.block)
+            if device is not None:
+                shard = shard.to("cpu" if location.was_on_cpu else device, copy=True)
+            return DTensor(shard, location.spec, requires_grad=False) if location.spec else shard
+
+        return TensorTree(skeleton, locations).map(tensor_at).open()
+
+
+def new_block(size_bytes: int) -> Tensor:
+    return torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
 
 
 def local(tensor: Tensor) -> Tensor:
+    """Returns this rank's shard of a DTensor, and any other tensor as it is."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def shaped_like(model: Tensor, shard: Tensor) -> Tensor:
-    """`shard`, as this rank's part of a tensor that is laid out as `model` is."""
-    return DTensor(shard, model._spec, requires_grad=False) if isinstance(model, DTensor) else shard
+def shaped_like(example: Tensor, shard: Tensor) -> Tensor:
+    """Returns `shard` as this rank's part of a tensor that is distributed as `example` is."""
+    if isinstance(example, DTensor):
+        return DTensor(shard, example._spec, requires_grad=False)
+    return shard
 
 
 def strides_like(tensor: Tensor) -> tuple[int, ...]:
-    """Without gaps, and in the same order: fused optimizers count on that."""
+    """Returns strides without gaps but in the tensor's order, which fused optimizers count on."""
     return torch.empty_like(tensor, device="meta").stride()
 
 
 def is_plain(value: object) -> bool:
-    """Whether it is a tensor that has nothing but its elements, or a DTensor of one."""
+    """Tells whether this is a dense tensor of no special class, or a DTensor of such tensors."""
     if not isinstance(value, Tensor):
         return False
     shard = local(value)
@@ -40,43 +154,51 @@ def is_plain(value: object) -> bool:
 
 
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields all that nested mappings, lists and tuples hold, each with its dotted path."""
     if isinstance(tree, Mapping | list | tuple):
-        for key, branch in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+        branches = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+        for key, branch in branches:
             yield from leaves(branch, f"{path}.{key}" if path else str(key))
     else:
         yield path, tree
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, stand_in: Callable[[Any], Any]) -> None:
-        self._stand_in = stand_in
+    """This pickler writes a reference in the place of each object for which it is given one."""
+
+    def __init__(self, file: io.BytesIO, reference_to: Callable[[Any], Any]) -> None:
+        self._reference_to = reference_to
         super().__init__(file)
 
     def persistent_id(self, value: Any) -> Any:
-        return self._stand_in(value)
+        return self._reference_to(value)
 
 
 class _Unpickler(pickle.Unpickler):
+    """This unpickler looks up the references that `_Pickler` has written."""
+
     look_up: Callable[[Any], Any]
 
-    def persistent_load(self, stand_in: Any) -> Any:
-        return self.look_up(stand_in)
+    def persistent_load(self, reference: Any) -> Any:
+        return self.look_up(reference)
 
 
-def dumps(tree: Any, stand_in: Callable[[Any], Any]) -> bytes:
-    """A pickle, with `stand_in(value)` in the place of each value for which that is not None."""
-    _Pickler(file := io.BytesIO(), stand_in).dump(tree)
+def dumps(tree: Any, reference_to: Callable[[Any], Any]) -> bytes:
+    """Pickles `tree`, with `reference_to(value)` in the place of each value unless that is None."""
+    file = io.BytesIO()
+    _Pickler(file, reference_to).dump(tree)
     return file.getvalue()
 
 
 def loads(data: bytes, look_up: Callable[[Any], Any]) -> Any:
+    """Opens a pickle from `dumps`, with `look_up(reference)` in the place of each reference."""
     unpickler = _Unpickler(io.BytesIO(data))
     unpickler.look_up = look_up
     return unpickler.load()
 
 
 def checksum(tree: Any) -> int:
-    """Of tensors, arrays and plain values. Other objects have no one form to compare."""
+    """Sums up the tensors, arrays and plain values. Other objects have no one form to compare."""
     total = 0
     for path, leaf in leaves(tree):
         data: Any
@@ -94,71 +216,14 @@ def checksum(tree: Any) -> int:
 
 
 def fingerprint(value: Any) -> int:
-    """A checksum of anything that can be pickled. Unlike a pickle, it depends on no address."""
+    """Returns a checksum of anything that can be pickled. It depends on no object's address."""
 
-    def stand_in(each: Any) -> Any:
-        if is_plain(each):
-            return f"{each.dtype} {tuple(each.shape)} {checksum(each)}".encode()
-        if isinstance(each, set | frozenset):
-            return repr(sorted(map(fingerprint, each))).encode()
-        # A pickle tells whether two equal strings are one object.
-        return each.encode(errors="surrogatepass") if type(each) is str else None
+    def canonical_form(member: Any) -> bytes | None:
+        if is_plain(member):
+            return f"{member.dtype} {tuple(member.shape)} {checksum(member)}".encode()
+        if isinstance(member, set | frozenset):
+            return repr(sorted(map(fingerprint, member))).encode()
+        # A pickle would show whether two equal strings are one object.
+        return member.encode(errors="surrogatepass") if type(member) is str else None
 
-    return zlib.crc32(dumps(value, stand_in))
-
-
-@dataclass
-class Packed:
-    skeleton: bytes
-    block: Tensor
-
-    @classmethod
-    def of(cls, tree: Any) -> "Packed":
-        copies: list[tuple[tuple[Any, ...], Tensor]] = []
-        known: dict[int, tuple[Tensor, Any]] = {}  # a tensor that occurs twice stays one
-        size = 0
-
-        def stand_in(value: Any) -> Any:
-            nonlocal size
-            if not is_plain(value):
-                return None
-            if id(value) in known:
-                return known[id(value)][1]
-            shard = local(value).detach()
-            place = size, shard.dtype, tuple(shard.shape), strides_like(shard)
-            size += -(-shard.nbytes // _ALIGNMENT) * _ALIGNMENT
-            copies.append((place, shard))
-            spec = value._spec if isinstance(value, DTensor) else None
-            known[id(value)] = value, (len(copies), place, shard.is_cpu, spec)
-            return known[id(value)][1]
-
-        skeleton = dumps(tree, stand_in)
-        packed = cls(skeleton, new_block(max(size, _ALIGNMENT)))
-        for place, shard in copies:
-            packed._view(*place).copy_(shard)
-        return packed
-
-    def open(self, gpu: torch.device | None = None) -> Any:
-        """Its tensors are views of the block. With `gpu` they are copies, and those that came
-        from a GPU go there."""
-
-        opened: dict[int, Tensor] = {}
-
-        def look_up(stand_in: Any) -> Tensor:
-            number, place, was_on_cpu, spec = stand_in
-            if number not in opened:
-                shard = self._view(*place)
-                if gpu is not None:
-                    shard = shard.to("cpu" if was_on_cpu else gpu, copy=True)
-                opened[number] = DTensor(shard, spec, requires_grad=False) if spec else shard
-            return opened[number]
-
-        return loads(self.skeleton, look_up)
-
-    def _view(self, offset: int, dtype: torch.dtype, shape: Any, strides: Any) -> Tensor:
-        start = (self.block.storage_offset() + offset) // dtype.itemsize  # it may be in another
-        return self.block.view(dtype).as_strided(shape, strides, int(start))
-
-
-def new_block(size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu")
+    return zlib.crc32(dumps(value, canonical_form))

@@ -1,10 +1,10 @@
-"""Any picklable value, with its tensors taken out so that others can take their places."""
+"""A `Batch` is the input of a step, which can be cut into rows. `joined` joins their results."""
 
 import collections
 import dataclasses
 import types
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,44 +13,9 @@ import torch
 from torch import Tensor
 
 from monarch._base.errors import UsageError
-from monarch._training.tensor_tree import dumps, loads
-from monarch.parallel._model.attributes import are_equal
+from monarch._training.tensor_tree import TensorTree as TensorTree
 
 _ATOMS = type(None), bool, int, float, str, bytes, type, types.ModuleType
-
-
-@dataclass
-class TensorTree:
-    skeleton: bytes
-    leaves: list[Any]
-
-    @classmethod
-    def of(cls, value: Any, is_leaf: Callable[[Any], bool] = torch.is_tensor) -> "TensorTree":
-        places: dict[int, int] = {}
-        found: list[Any] = []
-
-        def stand_in(each: Any) -> int | None:
-            if not is_leaf(each):
-                return None
-            if places.setdefault(id(each), len(found)) == len(found):
-                found.append(each)
-            return places[id(each)]
-
-        return cls(dumps(value, stand_in), found)
-
-    def open(self) -> Any:
-        return loads(self.skeleton, self.leaves.__getitem__)
-
-    def is_like(self, other: "TensorTree") -> bool:
-        """Whether all but the tensors is equal. Equal values may have different pickles."""
-        if len(self.leaves) != len(other.leaves):
-            return False
-        if self.skeleton == other.skeleton:
-            return True
-        return are_equal(TensorTree(other.skeleton, self.leaves).open(), self.open())
-
-    def map(self, function: Callable[[Any], Any]) -> "TensorTree":
-        return TensorTree(self.skeleton, [*map(function, self.leaves)])
 
 
 @dataclass
