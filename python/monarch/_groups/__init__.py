@@ -1,1 +1,1 @@
-"""Forms process groups that need no default group, through a store that an actor serves."""
+"""This package forms process groups that need no default group, through a store in an actor."""
