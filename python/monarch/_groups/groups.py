@@ -107,7 +107,7 @@ class Groups:
         return self._formed[name].members
 
     def mesh(self, device: torch.device, groups: dict[str, Any], members: Sequence[int]) -> Any:
-        """Makes a `DeviceMesh` with a dimension for each group. `members` are in row-major order."""
+        """Makes a `DeviceMesh` with a dimension for each group, of `members` in row-major order."""
         ranks = torch.tensor([*map(self._alias, members)], device="cpu")
         shape = [group.size() for group in groups.values()]
         return DeviceMesh.from_group(
@@ -127,6 +127,11 @@ class Groups:
         chosen = list(self._formed.values()) if names is None else [self._formed[n] for n in names]
         for formed in chosen:
             formed.group.abort()
+
+    def failures(self) -> list[str]:
+        """Returns the cause that each group that has ended gives in the errors that it raises."""
+        errors = (formed.group.errored() for formed in self._formed.values())
+        return [str(error) for error in errors if error]
 
     def close_all_but(self, kept: str | None) -> None:
         """Leaves the other groups, the newest first, and makes torch forget them."""

@@ -11,6 +11,9 @@ from monarch.actor import Actor, Future, SupervisionError, concurrent_endpoint, 
 
 _T = TypeVar("_T")
 
+#: Ends the message of every `ScopeClosed`, and so identifies one whose type torch's C++ has erased.
+SCOPE_CLOSED_MARKER = "that was needed has gone"
+
 
 class ScopeClosed(RuntimeError):
     """The keys that a rank needs will never come, because their scope was closed."""
@@ -27,7 +30,7 @@ class StoreActor(Actor):
     """
 
     def __init__(self, member: str) -> None:
-        self._closed_message = f"a {member} that was needed has gone"
+        self._closed_message = f"a {member} {SCOPE_CLOSED_MARKER}"
         self._scopes: dict[int, dict[str, Any]] = {}
         self._key_waiters: dict[int, dict[str, asyncio.Event]] = {}
         self._closed_scopes: set[int] = set()
@@ -103,7 +106,7 @@ def store_answer(call: Future[_T | ScopeClosed]) -> _T:
     try:
         answer = call.get()
     except SupervisionError as error:
-        raise ScopeClosed("the proc that serves the store has gone") from error
+        raise ScopeClosed(f"a store {SCOPE_CLOSED_MARKER}") from error
     if isinstance(answer, ScopeClosed):
         raise answer
     return answer

@@ -140,7 +140,7 @@ class Rendezvous:
 
 def _node(process: _process.Process | None) -> str:
     """Two workers are two hosts even on one machine, and so are two of torchrun's nodes."""
-    if process is None or isinstance(process, _process.Controller):
+    if process is None or process.is_controller:
         return os.environ.get("GROUP_RANK", "")
     host = process.runtime.root().address.host
     return "" if host == process.controller.host else str(host)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from monarch._base.errors import JobError
+
 Kind = Literal["died", "raised", "stalled", "diverged", "link", "non_finite", "checkpoint"]
 
 
@@ -54,7 +56,7 @@ class Result:
         )
 
 
-class TrainingError(RuntimeError):
+class TrainingError(JobError, RuntimeError):
     """The run could not go on. `result` has what it had done."""
 
     def __init__(self, message: str, result: Result | None = None) -> None:

@@ -23,8 +23,9 @@ from transformers.trainer_utils import number_of_arguments
 
 from monarch._base.errors import UsageError
 from monarch._runtime.serialization import pickling
+from monarch._training.tensor_tree import TensorTree
 from monarch.actor import HostMesh, ProcMesh
-from monarch.parallel._batch.batch import Batch, TensorTree
+from monarch.parallel._batch.batch import Batch
 from monarch.parallel._controller.trainer import StrategyLike, parallelize
 from monarch.parallel._controller.trainer import Trainer as Parallel
 from monarch.parallel._deferred_init.deferred_model import DeferredModel, keeping_generators

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
+
 from monarch._groups.groups import Groups, any_rank, is_same_on_all_ranks
 from monarch._groups.store_actor import ScopeClosed, StoreActor
 from monarch._groups.store_client import ActorStore

@@ -15,6 +15,7 @@ from monarch._base.errors import UsageError
 from monarch._base.paths import PACKAGE_FOLDER
 from monarch._groups.actor_store import ActorStore
 from monarch._runtime.serialization.pickling import Sealed
+from monarch._torchrun import env
 from monarch._training.rng import seed_all
 from monarch.actor import current_rank
 from monarch.ft._protocol import RankConfig
@@ -57,7 +58,7 @@ def _set_up(rank_config: RankConfig, client: SupervisorClient) -> torch.device:
         torch.set_num_threads(1)  # the number decides how sums round, so all must have the same
     logging.getLogger("monarch.rdma").setLevel(logging.WARNING)  # healing is no news
     ranks = rank_config.options.ranks
-    os.environ.update(RANK=str(client.rank), WORLD_SIZE=str(ranks), LOCAL_RANK=str(gpu))
+    env.export_rank(rank=client.rank, world_size=ranks, local_rank=gpu)
     _stores.append(ActorStore(client.store, rank_config.replica_id))
     dist.init_process_group("monarch", store=_stores[-1], rank=client.rank, world_size=ranks)
     seed_all(rank_config.options.seed, device)  # so that all ranks build one model and one data set

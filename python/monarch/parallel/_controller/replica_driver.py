@@ -212,9 +212,7 @@ class _Shards(Shards):
         self.holders = nn.ModuleList()
         for name, shard in engine.stage.shards.items():
             # It sums a sparse Embedding's gradient as a sparse one.
-            self.holders.append(
-                holder := nn.Embedding(0, 0, sparse=weights[name].storage == "table")
-            )
+            self.holders.append(holder := nn.Embedding(0, 0, sparse=weights[name].is_table))
             self._weights[name] = holder.weight = nn.Parameter(shard, weights[name].is_trained)
         self._trained = sum(each.is_trained for each in weights.values())
         # Its gradient carries the totals, the rows and the number of replicas that gave them.

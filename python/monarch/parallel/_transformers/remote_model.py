@@ -16,8 +16,8 @@ from torch import nn
 from torch._dynamo import OptimizedModule
 
 from monarch._base.errors import UsageError
-from monarch.parallel._model.attributes import Changes, Origin, are_equal
-from monarch.parallel._model.side_effects import outer_variables, plain_values
+from monarch.parallel._model.attributes import Changes, Origin
+from monarch.parallel._model.python_values import outer_variables, plain_values
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._transformers.remote_tensors import OnRanks, RemoteTensors
 
@@ -66,7 +66,7 @@ class RemoteModel:
             )
         found = dict.fromkeys(self.tensors.edited(), self.model)
         found |= {f"{name}.requires_grad": self.model for name in self.frozen() ^ self._frozen}
-        return found | _changed_attributes(self._origin)
+        return found | self._origin.edited_objects()
 
     def frozen(self) -> set[str]:
         """The parameters that were built to be trained, and need no gradient now."""
@@ -104,7 +104,7 @@ class RemoteModel:
 
     def has(self, subject: Any) -> bool:
         """Whether an attribute leads to this object."""
-        return id(subject) in self._origin._paths
+        return self._origin.reaches(subject)
 
     def retire(self) -> None:
         self._is_retired = True
@@ -144,16 +144,6 @@ def _structure(model: nn.Module) -> dict[tuple[str, int], Any]:
     for kind in kinds:
         for (_, name), get in outer_variables(kind).items():
             found[f"the variable {name}", hash(repr(plain_values(get())))] = None
-    return found
-
-
-def _changed_attributes(origin: Origin) -> dict[str, Any]:
-    found = {}
-    for path, place, key, value in origin._edits(None):
-        record = origin._records[path][place]
-        if not (key and value and key in record.held and are_equal(value[0], record.held[key])):
-            name = ".".join(str(each) for each in ("model", *path, key) if each not in ("", None))
-            found[name] = record.subject
     return found
 
 

@@ -15,8 +15,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from monarch._base.errors import UsageError
+from monarch._training.equality import are_equal
 from monarch._training.tensor_tree import dumps, loads
-from monarch.parallel._model.attributes import are_equal
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._transformers.remote_tensors import RemoteTensor
 
