@@ -1,4 +1,4 @@
-"""Running `torch.distributed` code on a mesh of procs."""
+"""This package runs `torch.distributed` code on a mesh of procs."""
 
 from monarch.spmd._actor import SPMDActor
 from monarch.spmd._elastic import setup_torch_elastic_env, setup_torch_elastic_env_async

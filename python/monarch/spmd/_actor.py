@@ -1,34 +1,40 @@
-"""The actor that runs a script written for torchrun."""
+"""This module defines the actor that runs a script written for torchrun."""
 
 import contextvars
 import queue
 
 from monarch._runtime import main_thread
+from monarch._torchrun import master_port as port_reservation
 from monarch.actor import Actor, ActorError, Port, current_rank, delay_preemption, endpoint
-from monarch.spmd import _elastic, _master_port, _script
+from monarch.spmd import _elastic, _script
 from monarch.tools.network import AddrType
 
 
 class SPMDActor(Actor):
-    """One rank. The mesh's last dimension counts the ranks of one node."""
+    """This actor is one rank of a torchrun script.
+
+    The last dimension of its mesh counts the ranks of one node.
+    """
 
     def __init__(self) -> None:
-        self._point = point = current_rank()
+        point = current_rank()
         if not len(point):
             raise ValueError('SPMDActor needs a mesh with a dimension, such as {"gpus": 1}')
-        self.rank, self.world_size = point.rank, point.extent.nelements
+        self._point = point
+        self.rank = point.rank
+        self.world_size = point.extent.nelements
         self.nproc_per_node = self.local_world_size = point.extent.sizes[-1]
         self.group_rank, self.local_rank = divmod(self.rank, self.local_world_size)
         self.group_world_size = self.world_size // self.local_world_size
-        self._picked: int | None = None
+        self._reserved_port: int | None = None
 
     @endpoint
     def get_host_port(self, use_ipaddr: AddrType | None = None) -> tuple[str, int]:
-        """This host's name or address, and a free port, which this proc keeps for torch's store."""
-        _elastic.check(None, None, use_ipaddr)
-        address = _elastic.master_address(use_ipaddr, local=False)
-        self._picked = _master_port.hold(address)
-        return address, self._picked
+        """Returns this host's name or address, and a free port that it reserves for the store."""
+        _elastic.check_arguments(None, None, use_ipaddr)
+        address = _elastic.master_address(use_ipaddr, is_local=False)
+        self._reserved_port = port_reservation.reserve()
+        return address, self._reserved_port
 
     @endpoint
     def setup_env(self, master_addr: str, master_port: int) -> None:
@@ -55,6 +61,6 @@ class SPMDActor(Actor):
                 port.send(True)
 
     def _set_variables(self, master_addr: str, master_port: int) -> None:
-        _elastic.check(master_addr, master_port, None)
-        picked = int(master_port) == self._picked
-        _elastic.set_variables(self._point, master_addr, int(master_port), picked)
+        _elastic.check_arguments(master_addr, master_port, None)
+        is_reserved = int(master_port) == self._reserved_port
+        _elastic.set_variables(self._point, master_addr, int(master_port), is_reserved)

@@ -1,11 +1,12 @@
-"""Gives the procs of a mesh the environment variables that torchrun would."""
+"""This module gives the procs of a mesh the environment variables that torchrun would."""
 
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
 
 from monarch._native import PREPARER
-from monarch._torchrun import env
+from monarch._torchrun import env, loopback
+from monarch._torchrun import master_port as port_reservation
 from monarch.actor import (
     Actor,
     Point,
@@ -16,7 +17,7 @@ from monarch.actor import (
     endpoint,
     this_proc,
 )
-from monarch.spmd import _loopback, _master_port
+from monarch.spmd import _confinement
 from monarch.tools.network import AddrType, own_address
 
 
@@ -31,21 +32,21 @@ def setup_torch_elastic_env(
     Give both `master_addr` and `master_port`, or neither. With neither, rank 0 picks a free port
     and an address: one of the kind `use_ipaddr` if that is given; else 127.0.0.1 if the caller and
     all procs share a machine; else its host name. With 127.0.0.1, torch listens on loopback only.
-    Rank 0 keeps the port that it picked from other processes, until it ends or is set up again.
+    Rank 0 reserves the port that it picked, until it ends or is set up again.
     """
-    check(master_addr, master_port, use_ipaddr)
-    helpers = proc_mesh.spawn("torch_elastic_env", _Helper)
+    check_arguments(master_addr, master_port, use_ipaddr)
+    pickers = proc_mesh.spawn("torch_elastic_env", _MasterPicker)
     try:
-        master: str | _Master | None = master_addr
-        picked = master_port is None
+        master: str | _MasterAddress | None = master_addr
+        is_reserved = master_port is None
         if master is None or master_port is None:
-            local = _all_here(helpers.loopback_id.call().get().values())
-            first = helpers.slice(**dict.fromkeys(helpers.sizes, 0))
-            master, master_port = first.pick_master.call_one(use_ipaddr, local).get()
-            master = _follow_rank_0(proc_mesh, master, use_ipaddr, local)
-        proc_mesh.spawn(PREPARER, _Variables, master, master_port, picked).confirm.call().get()
+            is_local = _share_our_loopback(pickers.loopback_id.call().get().values())
+            first = pickers.slice(**dict.fromkeys(pickers.sizes, 0))
+            master, master_port = first.pick_master.call_one(use_ipaddr, is_local).get()
+            master = _follow_rank_0(proc_mesh, master, use_ipaddr, is_local)
+        proc_mesh.spawn(PREPARER, _VariableSetter, master, master_port, is_reserved).confirm.call().get()
     finally:
-        helpers.stop().get()
+        pickers.stop().get()
 
 
 async def setup_torch_elastic_env_async(
@@ -55,79 +56,88 @@ async def setup_torch_elastic_env_async(
     use_ipaddr: AddrType | None = None,
 ) -> None:
     """`setup_torch_elastic_env` for callers on an event loop."""
-    check(master_addr, master_port, use_ipaddr)
-    helpers = proc_mesh.spawn("torch_elastic_env", _Helper)
+    check_arguments(master_addr, master_port, use_ipaddr)
+    pickers = proc_mesh.spawn("torch_elastic_env", _MasterPicker)
     try:
-        master: str | _Master | None = master_addr
-        picked = master_port is None
+        master: str | _MasterAddress | None = master_addr
+        is_reserved = master_port is None
         if master is None or master_port is None:
-            local = _all_here((await helpers.loopback_id.call()).values())
-            first = helpers.slice(**dict.fromkeys(helpers.sizes, 0))
-            master, master_port = await first.pick_master.call_one(use_ipaddr, local)
-            master = _follow_rank_0(proc_mesh, master, use_ipaddr, local)
-        await proc_mesh.spawn(PREPARER, _Variables, master, master_port, picked).confirm.call()
+            is_local = _share_our_loopback((await pickers.loopback_id.call()).values())
+            first = pickers.slice(**dict.fromkeys(pickers.sizes, 0))
+            master, master_port = await first.pick_master.call_one(use_ipaddr, is_local)
+            master = _follow_rank_0(proc_mesh, master, use_ipaddr, is_local)
+        await proc_mesh.spawn(PREPARER, _VariableSetter, master, master_port, is_reserved).confirm.call()
     finally:
-        await helpers.stop()
+        await pickers.stop()
 
 
-class _Helper(Actor):
+class _MasterPicker(Actor):
+    """This actor finds out where each proc is, and picks the store's address on rank 0."""
+
     @endpoint
     def loopback_id(self) -> str:
-        return _loopback.identity()
+        return loopback.interface_id()
 
     @endpoint
-    def pick_master(self, use_ipaddr: AddrType | None, local: bool) -> tuple[str, int]:
-        address = master_address(use_ipaddr, local)
-        return address, _master_port.hold(address)
+    def pick_master(self, use_ipaddr: AddrType | None, is_local: bool) -> tuple[str, int]:
+        address = master_address(use_ipaddr, is_local)
+        return address, port_reservation.reserve()
 
 
-class _Master(Actor):
-    """Lives on rank 0, so that replacements find it if a spare takes its host's place."""
+class _MasterAddress(Actor):
+    """This actor tells restarted procs the address of rank 0.
+
+    It lives on rank 0, so it moves with that rank if a spare takes its host's place.
+    """
 
     def __init__(self, use_ipaddr: AddrType | None) -> None:
-        self._address = master_address(use_ipaddr, local=False)
+        self._address = master_address(use_ipaddr, is_local=False)
 
     @endpoint
     def address(self) -> str:
         return self._address
 
 
-def master_address(use_ipaddr: AddrType | None, local: bool) -> str:
+def master_address(use_ipaddr: AddrType | None, is_local: bool) -> str:
     if use_ipaddr is not None:
         return own_address(use_ipaddr)
-    return _loopback.ADDRESS if local else socket.gethostname()
+    return loopback.LOOPBACK if is_local else socket.gethostname()
 
 
 def _follow_rank_0(
-    procs: ProcMesh, address: str, use_ipaddr: AddrType | None, local: bool
-) -> str | _Master:
-    if local or not procs._members.restartable:
+    procs: ProcMesh, address: str, use_ipaddr: AddrType | None, is_local: bool
+) -> str | _MasterAddress:
+    """Returns `address`, or an actor to ask for it if rank 0 can move to another host."""
+    if is_local or not procs._members.restartable:
         return address
-    return procs.slice(**dict.fromkeys(procs.sizes, 0)).spawn(PREPARER, _Master, use_ipaddr)
+    return procs.slice(**dict.fromkeys(procs.sizes, 0)).spawn(PREPARER, _MasterAddress, use_ipaddr)
 
 
-def _ask(master: _Master) -> str:
-    # The news of the old rank 0's death can still be on its way here, and would fail one call.
+def _current_address(master: _MasterAddress) -> str:
+    # The report of the old rank 0's death can still be on its way here, and would fail one call.
     with suppress(SupervisionError):
         return master.address.call_one().get()
     return master.address.call_one().get()
 
 
-class _Variables(Actor):
-    """Where procs restart it stays, so that a replacement gets its variables again."""
+class _VariableSetter(Actor):
+    """This actor sets torchrun's variables in its proc.
+
+    In a mesh whose procs restart it stays alive, so that a restarted proc gets them again.
+    """
+
+    def __init__(self, master: str | _MasterAddress, master_port: int, is_reserved: bool) -> None:
+        master_addr = master if isinstance(master, str) else _current_address(master)
+        set_variables(current_rank(), master_addr, master_port, is_reserved)
 
     @endpoint
     def confirm(self) -> None:
         if not this_proc()._members.restartable:
             context().actor_instance.stop()
 
-    def __init__(self, master: str | _Master, master_port: int, picked: bool) -> None:
-        master_addr = master if isinstance(master, str) else _ask(master)
-        set_variables(current_rank(), master_addr, master_port, picked)
 
-
-def set_variables(point: Point, master_addr: str, master_port: int, picked: bool) -> None:
-    """If rank 0 has `picked` the port, it goes on holding it."""
+def set_variables(point: Point, master_addr: str, master_port: int, is_reserved: bool) -> None:
+    """Sets up this process. If `is_reserved`, rank 0 picked the port, and keeps it reserved."""
     env.export_mesh_rank(
         rank=point.rank,
         world_size=point.extent.nelements,
@@ -135,23 +145,23 @@ def set_variables(point: Point, master_addr: str, master_port: int, picked: bool
         master_address=master_addr,
         master_port=master_port,
     )
-    if master_addr == _loopback.ADDRESS:
-        _loopback.confine_torch()
+    if master_addr == loopback.LOOPBACK:
+        _confinement.confine_torch()
     else:
-        _loopback.release_torch()
-    if picked and point.rank == 0:
-        # A replacement may find the port taken. Torch reports that, if it still is by then.
+        _confinement.release_torch()
+    if is_reserved and point.rank == 0:
+        # A restarted rank 0 may find the port taken. Torch reports that, if it still is by then.
         with suppress(OSError):
-            _master_port.hold(master_addr, master_port)
+            port_reservation.reserve(master_port)
     else:
-        _master_port.release()
+        port_reservation.release()
 
 
-def _all_here(loopback_ids: Iterable[str]) -> bool:
-    return set(loopback_ids) == {_loopback.identity()}
+def _share_our_loopback(loopback_ids: Iterable[str]) -> bool:
+    return set(loopback_ids) == {loopback.interface_id()}
 
 
-def check(master_addr: str | None, master_port: int | None, use_ipaddr: AddrType | None) -> None:
+def check_arguments(master_addr: str | None, master_port: int | None, use_ipaddr: AddrType | None) -> None:
     if (master_addr is None) != (master_port is None):
         raise AssertionError("give both master_addr and master_port, or neither")
     if master_addr is not None and not (isinstance(master_addr, str) and master_addr):

@@ -1,20 +1,32 @@
-"""Makes the nodes of a torchrun job into a mesh of hosts."""
+"""This module makes the nodes of a torchrun job into a mesh of hosts."""
 
 import json
 import os
 import socket
 import threading
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from monarch._runtime.network import key as _key
-from monarch.actor import HostMesh, _worker_loop, attach_to_workers
-from monarch.spmd import _loopback
+from monarch._runtime import worker_process
+from monarch._runtime.network import key
+from monarch.actor import HostMesh, attach_to_workers
+from monarch._torchrun import loopback
 
 
 class Store(Protocol):
+    """This is the part of `torch.distributed.Store` that is needed here."""
+
     def set(self, key: str, value: str, /) -> None: ...
 
     def get(self, key: str, /) -> bytes: ...
+
+
+class _WorkerRecord(NamedTuple):
+    """Each node leaves this record in the store, to tell rank 0 about its worker."""
+
+    address: str = ""
+    loopback_id: str = ""
+    #: Why the worker could not start, if it could not.
+    error: str | None = None
 
 
 def host_mesh_from_store(
@@ -28,13 +40,14 @@ def host_mesh_from_store(
     world_size: int | None = None,
     local_world_size: int | None = None,
 ) -> HostMesh | None:
-    """Every rank calls it. Rank 0 gets `{hosts: nodes}`, and the others None.
+    """Returns `{hosts: nodes}` on rank 0, and None on the others. Every rank must call it.
 
     Each local rank 0 starts a worker, which ends when that rank does.
     """
-    rank, local_rank = _number("rank", rank), _number("local_rank", local_rank)
-    world_size = _number("world_size", world_size)
-    local_size = _number("local_world_size", local_world_size)
+    rank = _given_or_variable("rank", rank)
+    local_rank = _given_or_variable("local_rank", local_rank)
+    world_size = _given_or_variable("world_size", world_size)
+    local_size = _given_or_variable("local_world_size", local_world_size)
     if local_size < 1 or world_size % local_size:
         raise ValueError(
             f"world_size {world_size} is not divisible by local_world_size {local_size}"
@@ -46,40 +59,44 @@ def host_mesh_from_store(
     # The store may still hold the addresses from before a restart.
     prefix = f"{name}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     if local_rank == 0:
-        card = _start_worker(monarch_port if transport == "tcp" else None)
-        store.set(f"{prefix}/{rank // local_size}", json.dumps(card))
+        record = _start_worker(monarch_port if transport == "tcp" else None)
+        store.set(f"{prefix}/{rank // local_size}", json.dumps(record))
     if rank != 0:
         return None
-    cards = [json.loads(store.get(f"{prefix}/{n}")) for n in range(world_size // local_size)]
-    for node, card in enumerate(cards):
-        if "error" in card:
-            raise RuntimeError(f"node {node} could not start its worker: {card['error']}")
-        if transport == "ipc" and card["machine"] != _loopback.identity():
+    nodes = range(world_size // local_size)
+    records = [_WorkerRecord(*json.loads(store.get(f"{prefix}/{node}"))) for node in nodes]
+    for node, record in enumerate(records):
+        if record.error is not None:
+            raise RuntimeError(f"node {node} could not start its worker: {record.error}")
+        if transport == "ipc" and record.loopback_id != loopback.interface_id():
             raise ValueError(
                 f'node {node} is another machine: give transport="tcp" and monarch_port'
             )
-    return attach_to_workers(workers=[card["address"] for card in cards])
+    return attach_to_workers(workers=[record.address for record in records])
 
 
-def _number(name: str, given: int | None) -> int:
+def _given_or_variable(name: str, given: int | None) -> int:
     if given is None and name.upper() not in os.environ:
         raise RuntimeError(f"{name.upper()} is not set: run this under torchrun, or give {name}=")
     return int(os.environ[name.upper()]) if given is None else given
 
 
-def _start_worker(port: int | None) -> dict[str, str]:
-    """An error goes to rank 0, which would otherwise wait for the store's timeout."""
+def _start_worker(port: int | None) -> _WorkerRecord:
+    """Records an error too, since rank 0 would otherwise wait for the store's timeout."""
     try:
-        place = f"ipc://@monarch-worker-{os.urandom(8).hex()}" if port is None else _place(port)
-        worker, address = _worker_loop.start(place, _key.load(None))
+        if port is None:
+            wanted = f"ipc://@monarch-worker-{os.urandom(8).hex()}"
+        else:
+            wanted = _tcp_address(port)
+        worker, address = worker_process.start(wanted, key.load(None))
     except (OSError, ValueError, RuntimeError) as error:
-        return {"error": str(error)}
+        return _WorkerRecord(error=str(error))
     threading.Thread(target=worker.wait, name="monarch-worker", daemon=True).start()
-    return {"address": address, "machine": _loopback.identity()}
+    return _WorkerRecord(address, loopback.interface_id())
 
 
-def _place(port: int) -> str:
-    """Only the address by which this node reaches the store's, if that is known."""
+def _tcp_address(port: int) -> str:
+    """Returns the address by which this node reaches MASTER_ADDR, or else every address."""
     if not (master := os.environ.get("MASTER_ADDR")):
         return f"tcp://0.0.0.0:{port}"
     family, *_, peer = socket.getaddrinfo(master, port, type=socket.SOCK_DGRAM)[0]

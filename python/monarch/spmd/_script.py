@@ -1,4 +1,4 @@
-"""Runs a script in this process as `python` would."""
+"""This module runs a script inside this proc, as `python` would run it."""
 
 import contextlib
 import os
@@ -27,19 +27,17 @@ def check(arguments: list[str]) -> None:
 
 
 def run(arguments: list[str]) -> Exception | None:
-    """On the main thread. Returns why the script failed, if it did."""
+    """Runs the script, and returns why it failed, if it did. Call it on the main thread."""
     failure: Exception | None = None
     pid = os.getpid()
     try:
         with _default_signals(), _plain_multiprocessing():
             _execute(*arguments)
     except SystemExit as exit:
-        if not isinstance(exit.code, int | None):
-            print(exit.code, file=sys.stderr)
-        if status := exit.code % 256 if isinstance(exit.code, int) else int(exit.code is not None):
+        if status := _exit_status(exit):
             failure = subprocess.CalledProcessError(status, arguments)
     except BaseException as error:
-        # At once, since the caller hears only when all ranks have ended, and of the lowest.
+        # The caller hears only when all ranks have ended, and only of the lowest that failed.
         traceback.print_exception(error.with_traceback(_from_script(error)))
         failure = error if isinstance(error, Exception) else RuntimeError(f"it raised {error!r}")
     for stream in sys.stdout, sys.stderr:
@@ -53,18 +51,33 @@ def run(arguments: list[str]) -> Exception | None:
     return failure
 
 
+def _exit_status(exit: SystemExit) -> int:
+    """Returns the status that Python would exit with, and prints a message as Python does."""
+    if exit.code is None:
+        return 0
+    if isinstance(exit.code, int):
+        return exit.code % 256
+    print(exit.code, file=sys.stderr)
+    return 1
+
+
 def _execute(first: str, *rest: str) -> None:
-    sys.argv = [*rest] if first == "-m" else [workspace.locate(first), *rest]
-    own = os.path.dirname(os.path.realpath(sys.argv[0]))
-    ahead = [*workspace.folders(), os.getcwd()] if first == "-m" else [own]
-    sys.path[:] = ahead + [entry for entry in sys.path if entry not in ahead]
     if first == "-m":
+        sys.argv = [*rest]
+        _put_first_in_path([*workspace.folders(), os.getcwd()])
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
     else:
+        sys.argv = [workspace.locate(first), *rest]
+        _put_first_in_path([os.path.dirname(os.path.realpath(sys.argv[0]))])
         pinned_sources.run_script(sys.argv[0])
 
 
+def _put_first_in_path(folders: list[str]) -> None:
+    sys.path[:] = folders + [entry for entry in sys.path if entry not in folders]
+
+
 def _from_script(error: BaseException) -> TracebackType | None:
+    """Returns the error's traceback without the frames that lead up to the script."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__") in _OUR_MODULES:
         frames = frames.tb_next
@@ -73,7 +86,7 @@ def _from_script(error: BaseException) -> TracebackType | None:
 
 @contextlib.contextmanager
 def _default_signals() -> Iterator[None]:
-    """The script's handlers last as long as it does."""
+    """Gives the script default signal handlers, and restores the proc's when it has ended."""
     before = {number: signal.getsignal(number) for number in preemption.SIGNALS}
     for number, handler in before.items():
         if handler is preemption._on_signal:
@@ -82,13 +95,17 @@ def _default_signals() -> Iterator[None]:
         yield
     finally:
         # After a notice, its signal may still be on its way, and the default would kill the proc.
-        for number, handler in () if preemption.notice else before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+        if not preemption.notice:
+            for number, handler in before.items():
+                signal.signal(number, handler or signal.SIG_DFL)
 
 
 @contextlib.contextmanager
 def _plain_multiprocessing() -> Iterator[None]:
-    """With a proc's `forkserver`, each worker of a DataLoader would run the script again."""
+    """Gives the script the start method and the pickler that Python has by default.
+
+    With a proc's `forkserver`, each worker of a DataLoader would run the script again.
+    """
     from multiprocessing import context, get_context, reduction
 
     default: Any = context._default_context

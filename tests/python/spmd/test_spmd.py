@@ -15,8 +15,9 @@ from datetime import timedelta
 import cloudpickle
 import pytest
 
+from monarch._torchrun import loopback
 from monarch.actor import Actor, Restart, endpoint, this_host
-from monarch.spmd import _loopback, setup_torch_elastic_env, setup_torch_elastic_env_async
+from monarch.spmd import setup_torch_elastic_env, setup_torch_elastic_env_async
 from monarch.tools.network import AddrType, own_address
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -129,9 +130,8 @@ def port_of(probes):
     return int(port)
 
 
-def can_take(port, reuse_address=True):
+def can_take(port):
     with socket.socket() as rival:
-        rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse_address)
         try:
             rival.bind(("127.0.0.1", port))
             rival.listen()
@@ -139,6 +139,17 @@ def can_take(port, reuse_address=True):
             assert error.errno == errno.EADDRINUSE
             return False
     return True
+
+
+def is_given_out_as_free(port):
+    """Asks for free ports as servers do, often enough to be given each of the kernel's."""
+    for _ in range(60_000):
+        with socket.socket() as rival:
+            rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+            rival.bind(("127.0.0.1", 0))
+            if rival.getsockname()[1] == port:
+                return True
+    return False
 
 
 @contextmanager
@@ -159,7 +170,7 @@ def never_taken(port):
 
 
 def test_ranks_follow_the_last_dimension(start):
-    procs, probes = start(nodes=2, lanes=3)
+    procs, probes = start(nodes=2, gpus=3)
     setup_torch_elastic_env(procs, "head", 1234)
     ranks = read(probes, "RANK", "ROLE_RANK", "GROUP_RANK", "LOCAL_RANK")
     assert ["".join(each) for each in ranks] == ["0000", "1101", "2202", "3310", "4411", "5512"]
@@ -204,7 +215,7 @@ def test_the_users_interface_stays_and_ours_goes_with_a_remote_master(start):
 
 def test_procs_on_another_machine_meet_at_a_host_name(start, monkeypatch):
     procs, probes = start(gpus=1)
-    monkeypatch.setattr(_loopback, "identity", lambda: "the caller is elsewhere")
+    monkeypatch.setattr(loopback, "interface_id", lambda: "the caller is elsewhere")
     setup_torch_elastic_env(procs)
     assert read(probes, "MASTER_ADDR") == [(socket.gethostname(),)]
 
@@ -274,6 +285,33 @@ def test_the_port_is_held_without_torch_and_through_its_import(start):
     assert probes.run.call_one(listening_addresses).get() == []
     assert probes.run.call_one(sum_in_a_group, 1).get() == 1
     assert not can_take(port_of(probes))
+
+
+def test_the_kernel_gives_the_port_to_nobody_who_asks_for_a_free_one(start):
+    procs, probes = start(gpus=1)
+    setup_torch_elastic_env(procs)
+    assert not is_given_out_as_free(port_of(probes))
+
+
+def test_the_ways_to_start_a_child_are_left_as_they_are(start):
+    def wrapped():
+        starters = subprocess.Popen.__init__, os.system, os.posix_spawn, os.posix_spawnp
+        return [each.__name__ for each in starters if hasattr(each, "__wrapped__")]
+
+    procs, probes = start(gpus=1)
+    setup_torch_elastic_env(procs)
+    assert probes.run.call_one(wrapped).get() == []
+
+
+def test_a_store_on_a_port_of_its_own_listens_only_on_loopback(new_world):
+    def use_store():
+        from torch.distributed import TCPStore
+
+        store = TCPStore("127.0.0.1", 0, 1, True)
+        store.set("key", "value")
+        return TCPStore("127.0.0.1", store.port).get("key"), listening_addresses()
+
+    assert new_world(1).run.call_one(use_store).get() == (b"value", ["127.0.0.1"])
 
 
 def test_the_users_own_stores_get_the_port_and_no_stale_keys(new_world):
@@ -360,7 +398,7 @@ def test_the_port_stays_bound_after_a_child_has_started(start):
     procs, probes = start(gpus=1)
     setup_torch_elastic_env(procs)
     assert probes.run.call_one(subprocess.call, ["true"]).get() == 0
-    assert not can_take(port_of(probes), reuse_address=False)
+    assert not can_take(port_of(probes))
 
 
 def test_only_the_last_port_is_held_and_never_the_users(start):
