@@ -45,6 +45,8 @@ class Starter:
 
     def begin_round(self) -> None:
         self._restoring = self._code.interpreter_arguments()
+        if self._template:
+            self._template.begin_round()
 
     def start_rank(
         self, local_rank: int, variables: dict[str, str], outputs: list[str | None]

@@ -1,4 +1,4 @@
-"""The launcher's side of the template that is in `_programs/sitecustomize.py`."""
+"""This module is the launcher's side of the fork template in `_programs/sitecustomize.py`."""
 
 import asyncio
 import json
@@ -14,45 +14,61 @@ _FORK_TIMEOUT_S = 30  # past it, the template is killed and the ranks start fres
 
 
 class Template:
+    """This is a child process that has imported torch, and forks ranks and stores on request."""
+
     def __init__(
         self,
         children: Children,
         command: list[str],
         environment: dict[str, str],
         preload: Preload,
-        on_settled: Callable[[], None],
+        on_loaded: Callable[[], None],
     ) -> None:
-        """`on_settled` is called when it has done its imports, or has turned out to be unfit."""
-        self._children, self._on_settled = children, on_settled
-        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        """`on_loaded` is called when the template has done its imports, or has given up."""
+        self._children = children
+        self._on_loaded = on_loaded
+        self._socket, their_socket = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._socket.settimeout(_FORK_TIMEOUT_S)
+        self._should_check_files = False
         self.is_loading = True
         path = environment.get("PYTHONPATH")
-        with theirs:
-            orders = [str(theirs.fileno()), " ".join(preload.modules), preload.folder]
+        with their_socket:
+            lines = [str(their_socket.fileno()), " ".join(preload.modules), preload.folder]
             variables = {
-                "MONARCH_RUN_TEMPLATE": "\n".join(orders),
+                "MONARCH_RUN_TEMPLATE": "\n".join(lines),
                 "PYTHONPATH": os.pathsep.join([PROGRAMS, path]) if path else PROGRAMS,
             }
             self.child = children.start(
-                command, env=environment | variables, pass_fds=[theirs.fileno()]
+                command, env=environment | variables, pass_fds=[their_socket.fileno()]
             )
-        asyncio.get_running_loop().add_reader(self._socket, self._settle)
+        asyncio.get_running_loop().add_reader(self._socket, self._finish_loading)
 
-    def _settle(self) -> None:
+    def begin_round(self) -> None:
+        """Makes the template end at the next request if a file that it imported has changed.
+
+        It checks once a round, so that the ranks of a node all run the same code.
+        """
+        self._should_check_files = True
+
+    def fork_rank(self, variables: dict[str, str], outputs: Sequence[str | None]) -> Child | None:
+        """Returns None if the template has ended."""
+        return self._fork(variables, outputs, [])
+
+    def fork_store(self, listener: socket.socket) -> Child | None:
+        """Returns None if the template has ended."""
+        return self._fork({}, [], [listener.fileno()])
+
+    def _finish_loading(self) -> None:
         asyncio.get_running_loop().remove_reader(self._socket)
         self._socket.recv(32)
         self.is_loading = False
-        self._on_settled()
+        self._on_loaded()
 
-    def fork_rank(self, variables: dict[str, str], outputs: Sequence[str | None]) -> Child | None:
-        return self._fork(json.dumps([variables, outputs]).encode(), [])
-
-    def fork_store(self, listener: socket.socket) -> Child | None:
-        return self._fork(b"store", [listener.fileno()])
-
-    def _fork(self, request: bytes, descriptors: list[int]) -> Child | None:
-        """None if the template has ended."""
+    def _fork(
+        self, variables: dict[str, str], outputs: Sequence[str | None], descriptors: list[int]
+    ) -> Child | None:
+        request = json.dumps([self._should_check_files, variables, outputs]).encode()
+        self._should_check_files = False
         try:
             socket.send_fds(self._socket, [request], descriptors)
             return self._children.adopt(int(self._socket.recv(32)))

@@ -44,7 +44,9 @@ def setup_torch_elastic_env(
             first = pickers.slice(**dict.fromkeys(pickers.sizes, 0))
             master, master_port = first.pick_master.call_one(use_ipaddr, is_local).get()
             master = _follow_rank_0(proc_mesh, master, use_ipaddr, is_local)
-        proc_mesh.spawn(PREPARER, _VariableSetter, master, master_port, is_reserved).confirm.call().get()
+        proc_mesh.spawn(
+            PREPARER, _VariableSetter, master, master_port, is_reserved
+        ).confirm.call().get()
     finally:
         pickers.stop().get()
 
@@ -66,7 +68,9 @@ async def setup_torch_elastic_env_async(
             first = pickers.slice(**dict.fromkeys(pickers.sizes, 0))
             master, master_port = await first.pick_master.call_one(use_ipaddr, is_local)
             master = _follow_rank_0(proc_mesh, master, use_ipaddr, is_local)
-        await proc_mesh.spawn(PREPARER, _VariableSetter, master, master_port, is_reserved).confirm.call()
+        await proc_mesh.spawn(
+            PREPARER, _VariableSetter, master, master_port, is_reserved
+        ).confirm.call()
     finally:
         await pickers.stop()
 
@@ -161,7 +165,9 @@ def _share_our_loopback(loopback_ids: Iterable[str]) -> bool:
     return set(loopback_ids) == {loopback.interface_id()}
 
 
-def check_arguments(master_addr: str | None, master_port: int | None, use_ipaddr: AddrType | None) -> None:
+def check_arguments(
+    master_addr: str | None, master_port: int | None, use_ipaddr: AddrType | None
+) -> None:
     if (master_addr is None) != (master_port is None):
         raise AssertionError("give both master_addr and master_port, or neither")
     if master_addr is not None and not (isinstance(master_addr, str) and master_addr):

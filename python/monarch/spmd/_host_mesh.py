@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 
 from monarch._runtime import worker_process
 from monarch._runtime.network import key
-from monarch.actor import HostMesh, attach_to_workers
 from monarch._torchrun import loopback
+from monarch.actor import HostMesh, attach_to_workers
 
 
 class Store(Protocol):

@@ -44,7 +44,11 @@ def parse(monkeypatch, tmp_path):
 )
 def test_a_flag_has_all_of_torchruns_spellings(parse, flag):
     options = parse(f"{flag} -r3 -m package --nproc_per_node 7 -h -- x")
-    assert (options.nproc_per_node, options.is_module, options.logging.redirects) == ("3", True, {None: 3})
+    assert (options.nproc_per_node, options.is_module, options.logging.redirects) == (
+        "3",
+        True,
+        {None: 3},
+    )
     assert options.arguments == ["--nproc_per_node", "7", "-h", "--", "x"]
 
 
@@ -189,6 +193,45 @@ def test_a_torch_that_a_fork_would_break_is_imported_by_each_rank(site):
     site.write("import torch")
     launch = site.start("--nproc-per-node 2 script.py", PYTHONPATH="site")
     assert launch.lines() == ["0", "1", "template"]
+
+
+FAKE_TORCH = """
+import sys, threading, types
+if sys.argv[0].endswith("store.py"):
+    threading.Event().wait()
+class TCPStore:
+    def __init__(self, *arguments, **options): pass
+sys.modules["torch._C._distributed_c10d"] = types.SimpleNamespace(TCPStore=TCPStore)
+cuda = types.SimpleNamespace(is_initialized=lambda: False)
+default_generator = types.SimpleNamespace(seed=lambda: None)
+"""
+
+
+def test_forked_ranks_have_authkeys_of_their_own(site):
+    site.write(FAKE_TORCH, "site/torch.py")
+    site.write("""
+        import torch
+        import multiprocessing, os
+        assert "MONARCH_RUN_TEMPLATE" in open("/proc/self/environ").read()
+        os.write(1, multiprocessing.current_process().authkey.hex().encode() + b"\\n")
+    """)
+    assert len(set(site.start("--nproc-per-node 2 script.py", PYTHONPATH="site").lines())) == 2
+
+
+def test_ranks_start_fresh_once_an_installed_file_of_the_template_has_changed(site):
+    site.write(FAKE_TORCH + "import helper.version", "site-packages/torch.py")
+    site.write("NUMBER = 1", "site-packages/helper/version.py")
+    site.write("""
+        import torch
+        import os
+        is_forked = "MONARCH_RUN_TEMPLATE" in open("/proc/self/environ").read()
+        print(torch.helper.version.NUMBER, is_forked)
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            open(torch.helper.version.__file__, "w").write("NUMBER = 22")
+            os._exit(1)
+    """)
+    variables = {"PYTHONPATH": "site-packages", "PYTHONDONTWRITEBYTECODE": "1"}
+    assert site.start("--max-restarts 1 script.py", **variables).lines() == ["1 True", "22 False"]
 
 
 def test_a_failed_rank_is_named_and_stops_the_others(site):

@@ -6,6 +6,7 @@ import os
 import random
 import re
 import sys
+import threading
 
 import fake_gpu
 import pytest
@@ -55,6 +56,22 @@ def test_a_forked_proc_looks_like_a_fresh_one(spawn_procs):
     forked = ask(spawn_procs(), look)
     assert forked == ask(spawn_procs(bootstrap_command=default_bootstrap_cmd()), look)
     assert forked[0][-1] == "forkserver"
+
+
+def test_each_proc_has_an_authkey_and_a_native_thread_id_of_its_own(spawn_procs, module):
+    def look():
+        authkey = bytes(multiprocessing.current_process().authkey)
+        return authkey, threading.main_thread().native_id == os.getpid()
+
+    module.write_text("import multiprocessing")
+    (first, is_right), (second, _) = ask(spawn_procs({"gpus": 2}, preload=["warm"]), look)
+    assert first != second and is_right
+
+
+def test_an_authkey_that_a_preloaded_module_sets_holds(spawn_procs, module):
+    module.write_text("import multiprocessing as m; m.current_process().authkey = b'k' * 32")
+    procs = spawn_procs(preload=["warm"])
+    assert ask(procs, lambda: bytes(multiprocessing.current_process().authkey)) == [b"k" * 32]
 
 
 def test_a_template_is_reused_until_a_file_or_the_environment_changes(

@@ -1,80 +1,91 @@
-"""The template of `monarch run`: the ranks' own command, held up before it opens the script.
+"""This program is the fork template of `monarch run`.
 
-Each fork returns from this import, and the interpreter then runs the script as it always does. So
-`__main__`, `sys.argv`, tracebacks and exit statuses need no imitation. It imports none of Monarch.
+The launcher runs the ranks' own command with this folder first in PYTHONPATH, so Python imports
+this file before it opens the script. The template stays inside that import. Each fork returns from
+it, and the interpreter then runs the script as it always does. So `__main__`, `sys.argv`,
+tracebacks and exit statuses need no imitation.
+
+A rank must not find Monarch imported, so this file loads what it needs by path.
 """
 
 import os
 import sys
+from types import ModuleType
 
-# Set by `monarch._launch.template`: the socket, the modules and their first folder, one on a line.
+TYPE_CHECKING = False  # this saves the import of `typing`
+if TYPE_CHECKING:
+    from monarch._base import fork
+
+# `_launch/template.py` sets it to three lines: the socket, the modules and the script's folder.
 _VARIABLE = "MONARCH_RUN_TEMPLATE"
 _HERE = os.path.dirname(__file__)
-_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"  # or `torch.cuda.is_available()` initialises CUDA
+_REQUEST_BYTES_MAX = 1 << 17
 
 
-def _step_aside() -> None:
+def _load(*path: str) -> ModuleType:
+    """Runs a file near this one as a module, without adding that to `sys.modules`."""
+    from importlib.machinery import SourceFileLoader
+
+    file = os.path.normpath(os.path.join(_HERE, *path))
+    module = ModuleType(os.path.basename(file).removesuffix(".py"))
+    SourceFileLoader(module.__name__, file).exec_module(module)
+    return module
+
+
+def _restore_site() -> None:
+    """Takes this folder out of the paths, and runs the `sitecustomize` that it has hidden."""
     import site
 
     _, separator, rest = os.environ.pop("PYTHONPATH").partition(os.pathsep)
     if separator:
         os.environ["PYTHONPATH"] = rest
     sys.path.remove(_HERE)
-    ours = sys.modules.pop(__name__)
+    this_module = sys.modules.pop(__name__)
     site.execsitecustomize()
     if site.ENABLE_USER_SITE:
         site.execusercustomize()
-    sys.modules.setdefault(__name__, ours)  # the import that is under way looks for it
+    sys.modules.setdefault(__name__, this_module)  # the import that is under way looks for it
 
 
 def _preload(modules: list[str], folder: str) -> None:
-    was_set = _ASK_NVML in os.environ
-    os.environ.setdefault(_ASK_NVML, "1")
     sys.path.insert(0, folder)
     for module in modules:
         __import__(module)
     sys.path.remove(folder)
-    if not was_set:
-        del os.environ[_ASK_NVML]
 
 
-def _can_fork() -> bool:
-    import ctypes
-    import threading
+def _serve(descriptor: int, state: "fork.TemplateState") -> None:
+    """Serves fork requests, and returns only in a rank.
 
-    if threading.active_count() > 1 or sys.modules["torch"].cuda.is_initialized():
-        return False
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-    except OSError:
-        return True
-    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != 0)
-
-
-def _serve(descriptor: int) -> None:
-    """Returns only in a rank."""
+    A request with a socket is for torch's store. Any other is for a rank.
+    """
     import json
     import socket
 
     with socket.socket(fileno=descriptor) as control:
         control.send(b"ready")
         while True:
-            request, listeners, *_ = socket.recv_fds(control, 1 << 17, 1)
+            request, listeners, *_ = socket.recv_fds(control, _REQUEST_BYTES_MAX, 1)
             if not request:
                 os._exit(0)
+            checks_files, variables, outputs = json.loads(request)
+            if checks_files and state.has_changed_files():
+                os._exit(0)  # the launcher then starts fresh processes
             if _fork(control.fileno()):
                 break
             for listener in listeners:
                 os.close(listener)
+    state.reset_after_fork()
     if listeners:
-        import runpy
-
-        runpy.run_path(os.path.join(_HERE, "store.py"))["serve"](*listeners)
-    _become_fresh(*json.loads(request))
+        _load("store.py").serve(*listeners)
+    _become_rank(variables, outputs)
 
 
 def _fork(control: int) -> bool:
-    """True in the new process. The launcher learns its pid once it has a session and is adopted."""
+    """Returns True in the new process. It forks twice, so that the launcher adopts that.
+
+    The launcher signals process groups, so it is sent the pid only when the process has its own.
+    """
     reader, writer = os.pipe()
     if middle := os.fork():
         os.close(writer)
@@ -91,38 +102,38 @@ def _fork(control: int) -> bool:
     return True
 
 
-def _become_fresh(variables: dict[str, str], outputs: list[str | None]) -> None:
-    import importlib
-    import threading
-
+def _become_rank(variables: dict[str, str], outputs: list[str | None]) -> None:
     os.environ.update(variables)
     for standard, path in enumerate(outputs, start=1):
         if path:
-            os.dup2(opened := os.open(path, os.O_WRONLY | os.O_APPEND), standard)
-            os.close(opened)
-    frozen, main = sys.modules["__main__"], type(sys)("__main__")
-    vars(main).update(vars(frozen))
-    sys.modules.update({name: main for name, each in sys.modules.items() if each is frozen})
-    importlib.invalidate_caches()
-    vars(threading.main_thread())["_native_id"] = threading.get_native_id()
-    if multiprocessing := sys.modules.get("multiprocessing"):
-        multiprocessing.current_process().authkey = os.urandom(32)
-    # Python's own `random` reseeds itself after a fork.
+            fork.redirect(standard, os.open(path, os.O_WRONLY | os.O_APPEND))
+    _replace_main_module()
+    # Python's own `random` reseeds itself after a fork. No module of the user's has been preloaded,
+    # so there is no seed to keep.
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     sys.modules["torch"].default_generator.seed()
 
 
-def _thaw_for_finalizers() -> None:
-    """Frozen objects could keep the script's alive at exit, with their files unflushed.
+def _replace_main_module() -> None:
+    """Gives the script a `__main__` that is not frozen, so that its globals are collected."""
+    frozen = sys.modules["__main__"]
+    main = ModuleType("__main__")
+    vars(main).update(vars(frozen))
+    sys.modules.update({name: main for name, each in sys.modules.items() if each is frozen})
 
-    To collect them all takes a fifth of a second, so it is done only if there is such a risk.
+
+def _unfreeze_for_finalizers() -> None:
+    """Lets frozen objects be collected at exit, if they may keep one with a finalizer alive.
+
+    Such an object may be a file that is not flushed yet. To collect everything takes a fifth of a
+    second, so it is not done otherwise.
     """
     import gc
 
-    young = gc.get_objects()
-    kinds = {id(type(each)): type(each) for each in young}  # a metaclass may forbid hashing
-    if any(hasattr(kind, "__del__") for kind in kinds.values()):
+    unfrozen = gc.get_objects()
+    types = {id(type(each)): type(each) for each in unfrozen}  # a metaclass may forbid hashing
+    if any(hasattr(each, "__del__") for each in types.values()):
         gc.unfreeze()
 
 
@@ -131,22 +142,25 @@ def _main() -> None:
     import gc
 
     descriptor, modules, folder = os.environ.pop(_VARIABLE).split("\n", 2)
-    _step_aside()
+    _restore_site()
     gc.disable()  # imports make many objects and little garbage
-    atexit.register(_thaw_for_finalizers)  # before torch's, so that it runs after them
+    atexit.register(_unfreeze_for_finalizers)  # before torch's, so that it runs after them
+    state = fork.TemplateState()
     try:
-        _preload(modules.split(), folder)
-    except Exception:  # the ranks then start fresh, and show it as their own
+        with state.preloading(modules.split()):
+            _preload(modules.split(), folder)
+    except Exception:  # the ranks then start fresh, and show the error as their own
         os._exit(1)
-    if not _can_fork():
+    if not fork.can_fork():
         os._exit(1)
-    gc.freeze()  # the collector would otherwise copy every page that the forks share
-    _serve(int(descriptor))
+    _serve(int(descriptor), state)
     gc.enable()
 
 
 if _VARIABLE in os.environ:
     try:
+        if not TYPE_CHECKING:
+            fork = _load("..", "..", "_base", "fork.py")
         _main()
     except BaseException:  # `site` would go on, and run the script in the template
         sys.excepthook(*sys.exc_info())
