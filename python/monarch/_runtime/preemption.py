@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from monarch._native import Target
-from monarch._runtime import faults
 from monarch._runtime import process as _process
 from monarch._runtime.channel import Channel, Port
+from monarch._runtime.controller import faults
 from monarch._runtime.future import Future
 from monarch._settings import store
 

@@ -14,8 +14,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from monarch._native import Cause, Extent, Limits, Members, Point, Runtime, Ticket, keep_history
-from monarch._runtime import command, faults, output
+from monarch._runtime import command, output
 from monarch._runtime.callbacks import completed
+from monarch._runtime.controller import faults
 from monarch._runtime.errors import MeshFailure, describe
 from monarch._runtime.future import Future, Outcome, future_of
 from monarch._runtime.network.host_replacement import Vacancies
@@ -57,7 +58,7 @@ class Process:
 
     def __init__(self, runtime: Runtime, setup: Setup) -> None:
         from monarch._runtime import context
-        from monarch.actor._execution import root as _root
+        from monarch._runtime.execution import root as _root
 
         self.runtime = runtime
         self.setup = setup

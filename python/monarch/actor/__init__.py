@@ -12,8 +12,9 @@ from monarch._runtime.context import (
     current_rank,
     current_size,
 )
+from monarch._runtime.controller.faults import exit_on_fault
 from monarch._runtime.errors import ActorError, MeshFailure, SupervisionError
-from monarch._runtime.faults import exit_on_fault
+from monarch._runtime.execution.root import get_or_spawn_controller
 from monarch._runtime.future import Future
 from monarch._runtime.ids import ProcId, Uid
 from monarch._runtime.preemption import Preempted, delay_preemption
@@ -25,7 +26,6 @@ from monarch.actor._actor_mesh import ActorMesh
 from monarch.actor._actor_mesh import MeshOfActors as MeshOfActors
 from monarch.actor._definition import Actor, concurrent_endpoint, endpoint
 from monarch.actor._endpoint import Accumulator, Endpoint, as_endpoint, send
-from monarch.actor._execution.root import get_or_spawn_controller
 from monarch.actor._host_mesh import HostMesh, this_host
 from monarch.actor._proc_mesh import ProcMesh, this_proc
 from monarch.actor._restart import Restart

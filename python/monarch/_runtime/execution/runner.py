@@ -15,8 +15,8 @@ from monarch._runtime import failure_reports, ids, preemption
 from monarch._runtime.callbacks import completed
 from monarch._runtime.channel import Port
 from monarch._runtime.context import Context, Instance
+from monarch._runtime.controller.faults import Hook
 from monarch._runtime.errors import ActorError, MeshFailure, describe, summarize
-from monarch._runtime.faults import Hook
 from monarch.actor._definition import EndpointProperty
 from monarch.actor._endpoint import WITH_PORT, WITH_TENSORS
 

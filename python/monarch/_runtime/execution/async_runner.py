@@ -13,11 +13,11 @@ from monarch._runtime import context, hooks, preemption, wakeups
 from monarch._runtime.callbacks import NOT_STARTED, awaited
 from monarch._runtime.channel import Port
 from monarch._runtime.context import Instance
+from monarch._runtime.controller.faults import Hook
 from monarch._runtime.errors import MeshFailure
-from monarch._runtime.faults import Hook
+from monarch._runtime.execution.runner import Handler, Runner, Undeliverable
 from monarch._runtime.future import future_of, reads_as
 from monarch._settings import store
-from monarch.actor._execution.runner import Handler, Runner, Undeliverable
 
 #: With this many concurrent calls running, further messages wait in the mailbox.
 CONCURRENT_CALLS_MAX = 65536

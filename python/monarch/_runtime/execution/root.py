@@ -7,17 +7,18 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from monarch import _native
 from monarch._native import Cause, Failure, Kind, Mail, Members, Point, Target, Ticket
-from monarch._runtime import context, import_lock, main_thread, output, preemption
+from monarch._runtime import context, main_thread, output, preemption
 from monarch._runtime import process as _process
 from monarch._runtime.channel import Port
 from monarch._runtime.code import workspace
 from monarch._runtime.context import Context, Instance
+from monarch._runtime.controller.faults import Hook
 from monarch._runtime.errors import ActorError, MeshFailure, SupervisionError
-from monarch._runtime.faults import Hook
+from monarch._runtime.execution import import_lock
+from monarch._runtime.execution.runner import Runner, Undeliverable
 from monarch._runtime.future import Future, future_of
 from monarch._runtime.serialization.pickling import Sealed
 from monarch.actor._definition import Actor, endpoint
-from monarch.actor._execution.runner import Runner, Undeliverable
 from monarch.actor._proc_mesh import this_proc
 
 if TYPE_CHECKING:
@@ -199,7 +200,7 @@ class Root(Runner):
 def _runner_class(is_async: bool) -> type[Runner]:
     if not is_async:
         return Runner
-    from monarch.actor._execution.async_runner import AsyncRunner
+    from monarch._runtime.execution.async_runner import AsyncRunner
 
     return AsyncRunner
 

@@ -1,0 +1,1 @@
+"""These modules run only in the controller, which is the process of the user's script."""
