@@ -1,6 +1,8 @@
-"""PyTorch Monarch's programming model on a C++ runtime. Most programs start at `monarch.actor`."""
+"""This package is PyTorch Monarch's programming model on a C++ runtime.
 
-import importlib
+Most programs start at `monarch.actor`.
+"""
+
 from typing import TYPE_CHECKING, Any
 
 from monarch import _private_paths
@@ -30,7 +32,7 @@ __all__ = [
     "get_runtime_config",
 ]
 
-# Of `monarch.tensor_engine`, which imports torch.
+# These names come from `monarch.tensor_engine` on first use, because that imports torch.
 _TENSOR_NAMES = """DeviceMesh OpaqueRef RemoteException RemoteProcessGroup Stream Tensor
 call_on_shard_and_fetch coalescing fetch_shard get_active_mesh get_active_stream grad_function
 inspect no_mesh reduce reduce_ remote replayed replicate slice_mesh to_mesh"""
@@ -39,15 +41,38 @@ inspect no_mesh reduce reduce_ remote replayed replicate slice_mesh to_mesh"""
 def __getattr__(name: str) -> Any:
     if name not in _TENSOR_NAMES.split():
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return globals().setdefault(
-        name, getattr(importlib.import_module("monarch.tensor_engine"), name)
-    )
+    import monarch.tensor_engine
+
+    return globals().setdefault(name, getattr(monarch.tensor_engine, name))
+
+
+# The rest connects the runtime to the higher layers that extend it. Each is imported on first use,
+# because most processes need only some of them, and all would start later.
+
+
+def _import_actor_api() -> None:
+    import monarch.actor  # noqa: F401 - it registers itself
 
 
 def _import_tensor_engine() -> None:
-    import monarch.tensor_engine  # noqa: F401
+    import monarch.tensor_engine  # noqa: F401 - it registers itself
 
 
+def _register_inspection_answers() -> None:
+    from monarch._inspection.proc import answers
+
+    _hooks.answer_inspection.register(answers.answer)
+
+
+def _register_post_mortem() -> None:
+    from monarch._inspection.controller import post_mortem
+
+    _hooks.save_history.register(post_mortem.save)
+
+
+_hooks.start_controller.load_with(_import_actor_api)
 _hooks.call_interceptor.load_with(_import_tensor_engine)
 _hooks.handle_methods.load_with(_import_tensor_engine)
+_hooks.answer_inspection.load_with(_register_inspection_answers)
+_hooks.save_history.load_with(_register_post_mortem)
 _private_paths.install()

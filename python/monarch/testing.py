@@ -1,4 +1,4 @@
-"""Faults on demand, for testing what a program does about them.
+"""These functions inject faults, for testing what a program does about them.
 
 Each function takes a proc mesh or an actor mesh, usually a slice, and affects every proc in it:
 `kill(trainers.slice(gpus=2))`. It returns when the fault has been delivered. A signal misses a proc
@@ -8,9 +8,12 @@ that has not started yet, so wait for `initialized` first.
 import signal
 import warnings
 
-from monarch._native import Members
+from monarch import _native
+from monarch._native import Members, Ticket
 from monarch._runtime import process
-from monarch.actor import MeshOfActors, ProcMesh
+from monarch._runtime.future import future_of
+from monarch._runtime.root_calls import call_root_with_port
+from monarch.actor import MeshOfActors, Port, ProcMesh, context
 
 __all__ = ["crash", "freeze", "hold_gil", "kill", "resume"]
 
@@ -18,31 +21,38 @@ Mesh = ProcMesh | MeshOfActors
 
 
 def crash(mesh: Mesh) -> None:
-    """A segmentation fault."""
+    """Causes a segmentation fault."""
     _signal(mesh, signal.SIGSEGV)
 
 
 def kill(mesh: Mesh) -> None:
-    """SIGKILL, as from the out-of-memory killer."""
+    """Sends SIGKILL, as the out-of-memory killer does."""
     _signal(mesh, signal.SIGKILL)
 
 
 def freeze(mesh: Mesh) -> None:
-    """SIGSTOP. Calls wait until `resume`, `kill` or a stop."""
+    """Sends SIGSTOP. Calls wait until `resume`, `kill` or a stop."""
     _signal(mesh, signal.SIGSTOP)
 
 
 def resume(mesh: Mesh) -> None:
+    """Sends SIGCONT, which ends a `freeze`."""
     _signal(mesh, signal.SIGCONT)
 
 
 def hold_gil(mesh: Mesh, seconds: float) -> None:
-    """No Python code runs in the procs for that long, as during a long call into an extension."""
+    """Keeps all Python code in the procs from running, as a long call into an extension does."""
     if not 0 <= seconds < float("inf"):
         raise ValueError(f"seconds must be a finite number from 0, not {seconds!r}")
+    ticket = call_root_with_port(context()._mailbox, _procs_of(mesh), _hold_gil, seconds)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about blocking an event loop, which is brief here
-        ProcMesh(_procs_of(mesh))._ask_roots("hold_gil", seconds).get()
+        future_of(ticket, Ticket.outcome_by_rank, "Reaching the procs").get()
+
+
+def _hold_gil(port: Port[None], seconds: float) -> None:
+    port.send(None)
+    _native.hold_gil(seconds)
 
 
 def _procs_of(mesh: Mesh) -> Members:

@@ -1,1 +1,1 @@
-"""Looks inside a running job, for the `monarch` command and the dashboard."""
+"""This package looks inside a running job, for the `monarch` command and the dashboard."""

@@ -1,1 +1,1 @@
-"""The main thread of a proc, and of the template that procs are forked from."""
+"""These modules run on the main thread of a proc, and of the template that forks procs."""

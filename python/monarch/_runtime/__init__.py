@@ -1,1 +1,1 @@
-"""The Python side of the native runtime, which the controller and every proc have one of."""
+"""This package is the Python side of the native runtime, in the controller and in every proc."""

@@ -1,7 +1,8 @@
-"""What a failed call raises, and what an owner is told."""
+"""These classes tell of failures: to the caller of an endpoint, and to the owner of a mesh."""
 
 import pickle
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from monarch._base.errors import JobError
@@ -9,15 +10,18 @@ from monarch._base.paths import PACKAGE_FOLDER
 from monarch._native import Failure
 from monarch._runtime.serialization import pickling
 
-_ACTOR_LAYER = f"{PACKAGE_FOLDER}_runtime/", f"{PACKAGE_FOLDER}actor/", f"{PACKAGE_FOLDER}_proc/"
+# Tracebacks leave out the frames of these folders, which only lead to the user's code.
+_ACTOR_LAYER = tuple(f"{PACKAGE_FOLDER}{folder}/" for folder in ("_runtime", "_proc", "actor"))
+_REMOTE_HEADING = "Traceback of where the remote call failed"
 
 
 def is_ours(filename: str) -> bool:
+    """Tells whether the file is part of the runtime or of the actor API."""
     return filename.startswith(_ACTOR_LAYER)
 
 
 def describe(error: BaseException, ours: str | tuple[str, ...] = _ACTOR_LAYER) -> str:
-    """The traceback as Python prints it, from the first frame outside the folder `ours`."""
+    """Formats a traceback as Python does, from its first frame outside the folders `ours`."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
         frames = frames.tb_next
@@ -40,7 +44,7 @@ class ActorError(JobError):
         self.exception_formatted = describe(exception)
 
     def __str__(self) -> str:
-        remote = self.exception_formatted.replace("Traceback (most", f"{_HEADING} (most")
+        remote = self.exception_formatted.replace("Traceback (most", f"{_REMOTE_HEADING} (most")
         return f"{self.message}\n{remote}"
 
     def __repr__(self) -> str:
@@ -54,9 +58,6 @@ class ActorError(JobError):
             original = b""
         state = {name: value for name, value in vars(self).items() if name != "exception"}
         return _rebuild_actor_error, (original, summarize(self.exception)), state
-
-
-_HEADING = "Traceback of where the remote call failed"
 
 
 def _rebuild_actor_error(original: bytes, summary: str) -> ActorError:
@@ -73,7 +74,7 @@ class SupervisionError(JobError, RuntimeError):
 
 
 class MeshFailure:
-    """One failed member of a mesh, as its owner hears of it."""
+    """This tells the owner of a mesh that one of its members has failed."""
 
     mesh = None
 
@@ -96,3 +97,7 @@ class MeshFailure:
             f"MeshFailure(mesh_name={self.mesh_name}, crashed_ranks={self.crashed_ranks}, "
             f"event={self.report()})"
         )
+
+
+#: `unhandled_fault_hook` and `Restart.on_restart` are of this type.
+FaultHook = Callable[[MeshFailure], object]

@@ -6,9 +6,17 @@ monarch`, so it imports nothing else of the runtime.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
-from monarch._native import Members, PortAddress, Ticket
+from monarch._native import Members, PortAddress, Runtime, Ticket
+
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
+    from monarch._runtime.channel import Port
+    from monarch._runtime.errors import FaultHook
+    from monarch._runtime.proc_setup import WorkspaceSync
+    from monarch._runtime.process import Process
 
 _T = TypeVar("_T")
 
@@ -89,7 +97,7 @@ class HandleMethods(Protocol):
 
     def rref(self, call: Call, propagate: Any) -> Any: ...
 
-    def activate(self, procs: Any) -> Any: ...
+    def activate(self, procs: Any) -> "AbstractContextManager[Any]": ...
 
     def rank_tensor(self, procs: Any, dim: str | Sequence[str]) -> Any: ...
 
@@ -102,3 +110,26 @@ call_interceptor: ExtensionPoint[CallInterceptor] = ExtensionPoint()
 handle_methods: ExtensionPoint[HandleMethods] = ExtensionPoint()
 #: `ProcMesh.stop` calls each of these with its procs, before it stops them.
 before_procs_stop: list[Callable[[Members], None]] = []
+
+# `monarch/__init__.py` registers these, from `monarch._inspection`.
+
+#: It takes a question from an inspecting command, and returns the answer. Both are JSON.
+answer_inspection: ExtensionPoint[Callable[[str], str]] = ExtensionPoint()
+#: It saves the last events of a job that has failed, in the given folder.
+save_history: ExtensionPoint[Callable[[Runtime, str], None]] = ExtensionPoint()
+
+# `monarch.actor` registers these.
+
+#: It starts the runtime in a process that has none, which makes that process a controller.
+start_controller: "ExtensionPoint[Callable[[], Process]]" = ExtensionPoint()
+#: It makes a `ProcMesh`.
+make_proc_mesh: ExtensionPoint[Callable[[Members], Any]] = ExtensionPoint()
+#: It makes a `HostMesh`.
+make_host_mesh: ExtensionPoint[Callable[[Members], Any]] = ExtensionPoint()
+#: It calls whatever `monarch.actor.unhandled_fault_hook` is at the time.
+unhandled_fault: "ExtensionPoint[FaultHook]" = ExtensionPoint()
+#: It reads `monarch.actor.config.prefix_python_logs_with_actor`.
+wants_log_prefix: ExtensionPoint[Callable[[], bool]] = ExtensionPoint()
+#: It repeats a sync of a workspace for one host, and then sends the port every synced path.
+resend_workspace: "ExtensionPoint[Callable[[Port[list[str]], Members, WorkspaceSync], None]]"
+resend_workspace = ExtensionPoint()

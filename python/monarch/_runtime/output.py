@@ -1,4 +1,4 @@
-"""Shows the procs' output in the controller, and names the actor in log records."""
+"""This module shows the procs' output in the controller, and names the actor in log records."""
 
 import codecs
 import contextlib
@@ -11,13 +11,17 @@ from collections.abc import Callable
 from typing import Any
 
 from monarch._native import Runtime, note_output
+from monarch._runtime import hooks
 
 # A flush gives up on a terminal or a pipe that takes nothing for this long.
 _FLUSH_TIMEOUT_S = 5
 
 
 class Printer:
-    """Writes to whatever `sys.stdout` and `sys.stderr` are at the time, as notebooks need."""
+    """The printer writes the procs' output, on a thread of its own.
+
+    It uses whatever `sys.stdout` and `sys.stderr` are at the time, as notebooks need.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -45,7 +49,10 @@ class Printer:
 
 
 def prepare_proc_streams() -> None:
-    """Shows INFO as Monarch does, sends each line at once, and lets a reply tell of it."""
+    """Logs from INFO up, as Monarch does, and sends each line of output at once.
+
+    Each write is noted, so that a reply can say that its endpoint has printed.
+    """
     set_log_level(logging.INFO)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -54,7 +61,7 @@ def prepare_proc_streams() -> None:
 
 
 def set_log_level(level: int) -> None:
-    """Adds no handler, so that the program's own `logging.basicConfig` still takes effect."""
+    """Sets the level but adds no handler, so that `logging.basicConfig` still takes effect."""
     logging.getLogger().setLevel(level)
     if logging.lastResort:
         logging.lastResort.setLevel(level)
@@ -67,16 +74,17 @@ def _write(write: Callable[[str], int], text: str) -> int:
 
 @functools.cache
 def prefix_log_records(current_actor: Callable[[], object | None]) -> None:
+    """Starts each later record's message with the actor that logs it."""
     make_record = logging.getLogRecordFactory()
 
     def make_prefixed(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
-        from monarch.actor import config
-
-        wanted = config.prefix_python_logs_with_actor and isinstance(record.msg, str) and record.msg
-        if wanted and (actor := current_actor()) is not None:
+        has_text = isinstance(record.msg, str) and record.msg
+        if has_text and hooks.wants_log_prefix.get()() and (actor := current_actor()) is not None:
             prefix = f"[actor={actor}] "
-            record.msg = (prefix.replace("%", "%%") if record.args else prefix) + record.msg
+            if record.args:  # then the message is a format
+                prefix = prefix.replace("%", "%%")
+            record.msg = prefix + record.msg
         return record
 
     logging.setLogRecordFactory(make_prefixed)

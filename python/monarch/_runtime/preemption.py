@@ -1,8 +1,8 @@
-"""Tells a program that it is about to be ended, and keeps the job alive while it saves.
+"""This module tells a program that a scheduler will end it, and keeps the job alive as it saves.
 
-A worker's signal reaches its procs as a notice from their agent, and they tell the controller. The
-controller's own signal goes to every agent. A host lets its procs go when their `delay_preemption`
-blocks and the controller's have ended.
+A worker's signal reaches its procs as a *notice* from their agent, and they tell the controller.
+The controller's own signal goes to every agent. A host lets its procs go when their
+`delay_preemption` blocks and the controller's have ended.
 """
 
 import contextlib
@@ -12,31 +12,33 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from monarch._native import Target
-from monarch._runtime import process as _process
+from monarch._native import Ticket
+from monarch._runtime import process
 from monarch._runtime.channel import Channel, Port
-from monarch._runtime.controller import faults
 from monarch._runtime.future import Future
+from monarch._runtime.network.host_replacement import replacer_of
+from monarch._runtime.process import Process
+from monarch._runtime.root_calls import call_root, call_root_with_port
 from monarch._settings import store
 
-if TYPE_CHECKING:
-    from monarch._native import Ticket
-
+#: It is set in a controller that runs inside a scheduler's job, and so can be pre-empted itself.
 BATCH_VARIABLE = "MONARCH_BATCH_JOB"
 SIGNALS = signal.SIGTERM, signal.SIGUSR1
 # A proc goes on to its cleanup if the controller has not answered by then.
 _CONTROLLER_TIMEOUT_S = 2
-# Slurm signals every process. A proc that hears nothing from its agent by then was meant alone.
+# Slurm signals every process. If a proc's agent sends no notice this soon after a signal, the
+# signal was meant for that proc alone.
 _NOTICE_LAG_S = 5
 
 
 class Preempted(Exception):
-    """A scheduler's notice. Whatever is still at work after `seconds_left` is killed."""
+    """This is a scheduler's notice. Whatever is still at work after `seconds_left` is killed."""
 
     def __init__(self, number: int, host: str, grace_s: float, ends_controller: bool) -> None:
-        self.signal, self.host = signal.Signals(number), host
+        self.signal = signal.Signals(number)
+        self.host = host
         self._ends_controller = ends_controller
         self._deadline = time.monotonic() + grace_s
         super().__init__(f"{host} got {self.signal.name}")
@@ -50,20 +52,29 @@ class Preempted(Exception):
 
 
 @dataclass(eq=False)
-class _Block:
-    port: Port[Preempted] | None  # until it is told
-    awaited_by: set[str] = field(default_factory=set)  # hosts
+class _Delay:
+    """A delay is one `with delay_preemption()` block that has been entered and has not ended."""
+
+    #: It completes the block's future, and is None once it has.
+    port: Port[Preempted] | None
+    waiting_hosts: set[str] = field(default_factory=set)
+
+    def notify(self, new_notice: Preempted) -> None:
+        if self.port:
+            self.port.send(new_notice)
+        self.port = None
 
 
 _changed = threading.Condition()
-_blocks: set[_Block] = set()
-_hosts_heard: set[str] = set()
-_askers: list[tuple[str, Port[None]]] = []
-#: For this process itself.
+_delays: set[_Delay] = set()
+_preempted_hosts: set[str] = set()
+# In the controller, these are the procs that wait for its delays to end, each with its host.
+_waiting_procs: list[tuple[str, Port[None]]] = []
+#: This is the notice that this process itself has been given, if any.
 notice: Preempted | None = None
-#: Whether any actor here has had a `__cleanup__`.
+#: Whether any actor of this process has had a `__cleanup__`.
 has_cleanups = False
-_procs_ready: "Ticket | None" = None
+_procs_ready: Ticket | None = None
 _may_exit = False
 
 
@@ -74,46 +85,62 @@ def delay_preemption() -> Iterator[Future[Preempted]]:
     A proc hears of its own host, and the controller of itself and of every host. A controller that
     was signalled itself exits afterwards.
     """
-    process = _process.current()
+    is_controller = process.current().is_controller
     port, receiver = Channel[Preempted].open(once=True)
     port.return_undeliverable = False
-    block = _Block(port)
-    if isinstance(process, _process.Controller):
+    delay = _Delay(port)
+    if is_controller:
         catch_signals()
     with _changed:
-        _blocks.add(block)
+        _delays.add(delay)
         if notice:
-            _tell(block, notice)
+            delay.notify(notice)
     try:
         yield receiver.recv()
     finally:
         with _changed:
-            _blocks.remove(block)
-            is_last = not _blocks
-            _answer_askers()
+            _delays.remove(delay)
+            is_last = not _delays
+            _release_waiting_procs()
             _changed.notify_all()
     if notice and notice._ends_controller and is_last and _is_main_thread():
         _exit_controller()
 
 
-def _tell(block: _Block, news: Preempted) -> None:
-    if block.port:
-        block.port.send(news)
-    block.port = None
+def catch_signals() -> None:
+    """Handles those of `SIGNALS` that the program has left alone, if this is the main thread."""
+    for number in SIGNALS:
+        if _is_main_thread() and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _on_signal)
 
 
-def _announce(news: Preempted) -> None:
+def is_our_handler(handler: object) -> bool:
+    """Tells whether a result of `signal.getsignal` comes from `catch_signals`."""
+    return handler is _on_signal
+
+
+def _on_signal(number: int, frame: object) -> None:
+    own_process = process.own()
+    if own_process is None:
+        _die_of(number)
+    elif own_process.is_controller:
+        _on_signal_in_controller(own_process, number)
+    else:
+        _on_signal_in_proc(number)
+
+
+def _set_notice(new_notice: Preempted) -> None:
     global notice
     with _changed:
-        notice = news
-        for block in _blocks:
-            _tell(block, news)
+        notice = new_notice
+        for delay in _delays:
+            delay.notify(new_notice)
         _changed.notify_all()
 
 
-def _await_blocks(news: Preempted) -> None:
+def _wait_for_delays(new_notice: Preempted) -> None:
     with _changed:
-        _changed.wait_for(lambda: not _blocks, news.seconds_left)
+        _changed.wait_for(lambda: not _delays, new_notice.seconds_left)
 
 
 def _is_main_thread() -> bool:
@@ -124,124 +151,117 @@ def _in_background(work: Callable[..., object], *arguments: object) -> None:
     threading.Thread(target=work, args=arguments, name="monarch-preemption", daemon=True).start()
 
 
-def signal_main_thread(number: int) -> None:
+def _signal_main_thread(number: int) -> None:
     signal.pthread_kill(threading.main_thread().ident or 0, number)
 
 
-def _die_by(number: int) -> None:
+def _die_of(number: int) -> None:
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
 
 
-def catch_signals() -> None:
-    """Only those that the program has left alone, and only from the main thread."""
-    for number in SIGNALS:
-        if _is_main_thread() and signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, _on_signal)
+# These run in a proc.
 
 
-def _on_signal(number: int, frame: object) -> None:
-    global notice
-    process = _process.own()
-    if process is None:
-        _die_by(number)
-    elif not isinstance(process, _process.Controller):
-        if not notice:
-            _in_background(_await_notice, number)
-        if _may_exit:
-            _die_by(number)
-    elif _may_exit:
-        _exit_controller()
-    elif not notice:
-        if not (_blocks or os.environ.get(BATCH_VARIABLE)):
-            _die_by(number)
-        notice = Preempted(number, os.uname().nodename, store.effective()["preemption_grace"], True)
-        _in_background(_wind_up_controller, process, notice)
+def _on_signal_in_proc(number: int) -> None:
+    if not notice:
+        _in_background(_die_unless_notice_comes, number)
+    if _may_exit:
+        _die_of(number)
 
 
-def _await_notice(number: int) -> None:
+def _die_unless_notice_comes(number: int) -> None:
     global _may_exit
     with _changed:
         _may_exit = not _changed.wait_for(lambda: notice, _NOTICE_LAG_S)
     if _may_exit:
-        signal_main_thread(number)
+        _signal_main_thread(number)
 
 
-# In a proc.
+def on_agents_notice(proc: Process, number: int, grace_s: float) -> None:
+    new_notice = Preempted(number, os.uname().nodename, grace_s, ends_controller=False)
+    _set_notice(new_notice)
+    _in_background(_prepare_proc_to_end, proc, new_notice)
 
 
-def hear_agent(process: _process.Process, number: int, grace_s: float) -> None:
-    news = Preempted(number, os.uname().nodename, grace_s, False)
-    _announce(news)
-    _in_background(_wind_up_proc, process, news)
+def _prepare_proc_to_end(proc: Process, new_notice: Preempted) -> None:
+    """Tells the agent that this proc is ready once its delays and the controller's have ended."""
+    handler = signal.getsignal(new_notice.signal)
+    has_users_handler = callable(handler) and not is_our_handler(handler)
+    if has_users_handler:
+        _signal_main_thread(new_notice.signal)
+
+    mailbox = proc.context._mailbox
+    host = f"{new_notice.host} {os.getppid()}"  # the agent's pid tells apart a machine's hosts
+    reported = call_root(mailbox, proc.controller, _report_preemption, host, new_notice)
+    if reported.wait(min(_CONTROLLER_TIMEOUT_S, new_notice.seconds_left / 4)):
+        released = call_root_with_port(mailbox, proc.controller, _await_preemption_delays, host)
+        released.wait(new_notice.seconds_left)
+    _wait_for_delays(new_notice)
+    if new_notice.seconds_left:
+        proc.runtime.ready_to_leave(has_cleanups or has_users_handler)
 
 
-def _wind_up_proc(process: _process.Process, news: Preempted) -> None:
-    handler = signal.getsignal(news.signal)
-    if has_handler := callable(handler) and handler is not _on_signal:
-        signal_main_thread(news.signal)
-    mailbox = process.context._mailbox
-
-    def ask(method: str, *arguments: object) -> "Ticket":
-        return mailbox.call(Target(process.controller, method), (arguments, {}), False)
-
-    host = f"{news.host} {os.getppid()}"  # its agent
-    if ask("hear_of_preemption", host, news).wait(
-        min(_CONTROLLER_TIMEOUT_S, news.seconds_left / 4)
-    ):
-        ask("await_preemption_blocks", host).wait(news.seconds_left)
-    _await_blocks(news)
-    if news.seconds_left:
-        process.runtime.ready_to_leave(has_cleanups or has_handler)
+# These run in the controller.
 
 
-# In the controller.
-
-
-def hear_host(host: str, news: Preempted) -> None:
-    """Each of a host's procs tells of it, and only the blocks that the first finds are told."""
+def _report_preemption(host: str, new_notice: Preempted) -> None:
+    """Each proc of the host calls this. The host waits only for the delays that the first finds."""
     with _changed:
-        if host not in _hosts_heard:
-            _hosts_heard.add(host)
-            for block in _blocks:
-                block.awaited_by.add(host)
-                _tell(block, news)
+        if host not in _preempted_hosts:
+            _preempted_hosts.add(host)
+            for delay in _delays:
+                delay.waiting_hosts.add(host)
+                delay.notify(new_notice)
 
 
-def answer_after_blocks(host: str, port: Port[None]) -> None:
+def _await_preemption_delays(port: Port[None], host: str) -> None:
+    """Answers when the delays that this host waits for have ended."""
     port.return_undeliverable = False
     with _changed:
-        _askers.append((host, port))
-        _answer_askers()
+        _waiting_procs.append((host, port))
+        _release_waiting_procs()
 
 
-def _answer_askers() -> None:
-    awaited = {host for block in _blocks for host in block.awaited_by}
-    for host, port in _askers:
-        if host not in awaited:
+def _release_waiting_procs() -> None:
+    delayed_hosts = {host for delay in _delays for host in delay.waiting_hosts}
+    for host, port in _waiting_procs:
+        if host not in delayed_hosts:
             port.send(None)
-    _askers[:] = [asker for asker in _askers if asker[0] in awaited]
+    _waiting_procs[:] = [(host, port) for host, port in _waiting_procs if host in delayed_hosts]
 
 
-def _wind_up_controller(process: _process.Controller, news: Preempted) -> None:
+def _on_signal_in_controller(controller: Process, number: int) -> None:
+    global notice
+    if _may_exit:
+        _exit_controller()
+    elif not notice:
+        if not (_delays or os.environ.get(BATCH_VARIABLE)):
+            _die_of(number)
+        grace_s = store.effective()["preemption_grace"]
+        notice = Preempted(number, os.uname().nodename, grace_s, ends_controller=True)
+        _in_background(_prepare_controller_to_end, controller, notice)
+
+
+def _prepare_controller_to_end(controller: Process, new_notice: Preempted) -> None:
     global _procs_ready, _may_exit
-    process.vacancies.are_filled = False
-    _procs_ready = process.runtime.preempt(news.signal)
-    _announce(news)
-    _await_blocks(news)
-    _procs_ready.wait(news.seconds_left)
+    replacer_of(controller).is_enabled = False
+    _procs_ready = controller.runtime.preempt(new_notice.signal)
+    _set_notice(new_notice)
+    _wait_for_delays(new_notice)
+    _procs_ready.wait(new_notice.seconds_left)
     _may_exit = True
-    if not faults.exiting.is_set():  # an exiting interpreter takes the handler away
-        signal_main_thread(news.signal)
+    if not process.exiting.is_set():  # an exiting interpreter takes the handler away
+        _signal_main_thread(new_notice.signal)
 
 
 def _exit_controller() -> None:
-    if notice and not faults.exiting.is_set():
-        faults.exiting.set()  # a second interruption would cut the program's own unwinding short
+    if notice and not process.exiting.is_set():
+        process.exiting.set()  # a second interruption would cut the program's own unwinding short
         raise SystemExit(128 + notice.signal)
 
 
-def await_procs() -> None:
-    """Before the controller stops them."""
+def wait_for_procs() -> None:
+    """Lets the procs of a pre-empted controller finish saving, before it stops them."""
     if notice and _procs_ready:
         _procs_ready.wait(notice.seconds_left)

@@ -74,7 +74,7 @@ def subscribe(callback: Callable[[], None]) -> None:
     _subscribers.append(callback)
 
 
-def adopt(overrides: dict[str, object]) -> None:
+def inherit(overrides: dict[str, object]) -> None:
     """Takes over the parent's `get_runtime_config()`, and repeats none of its warnings."""
     for key, (_, _, variable) in WITHOUT_EFFECT.items():
         if key in overrides or (variable and variable in os.environ):

@@ -1,9 +1,9 @@
-"""The handle to a mesh of actors."""
+"""This module has the handle to a mesh of actors."""
 
 from typing import Any, Generic, TypeVar
 
 from monarch._native import Mailbox, Members, Shape, Ticket
-from monarch._runtime import process as _process
+from monarch._runtime import process
 from monarch._runtime.context import context
 from monarch._runtime.future import Future, Outcome, future_of, reads_as
 from monarch._runtime.mesh_view import MeshView
@@ -14,14 +14,14 @@ _T = TypeVar("_T")
 
 
 def read_stop(ticket: Ticket) -> Outcome:
-    """Whoever has waited for a stop has seen the last output too."""
-    if process := _process.started():
-        process.flush_output()
+    """Reads the outcome of a stop, after the last output of what has stopped has been shown."""
+    if started := process.started():
+        started.flush_output()
     return True, None
 
 
 class MeshOfActors(MeshView):
-    """What a handle has besides its endpoints. No endpoint may have one of these names."""
+    """This base class has what a handle offers besides endpoints, which may not take its names."""
 
     _members: Members
     _mesh_name: str
@@ -34,7 +34,7 @@ class MeshOfActors(MeshView):
         return future_of(ticket, reads_as(None), f"Spawning {self._mesh_name}")
 
     def stop(self, reason: str = "stopped by client") -> Future[None]:
-        """Lets the actors read their mail, stops what they own and runs their `__cleanup__`."""
+        """Lets the actors read their messages, stops what they own and runs their `__cleanup__`."""
         if self._owner is None:
             raise NotImplementedError(
                 f"only the handle from spawn can stop {self._mesh_name}, not a slice or a copy"
@@ -44,7 +44,10 @@ class MeshOfActors(MeshView):
 
 
 class ActorMesh(MeshOfActors, Generic[_T]):
-    """Each endpoint of the class is an attribute. It can be sent, and dropping it stops nothing."""
+    """This handle to a mesh of actors has each of their endpoints as an attribute.
+
+    It can be sent, and dropping it stops nothing.
+    """
 
     def __init__(
         self, members: Members, name: str, interface: Interface, owner: Mailbox | None = None
@@ -82,8 +85,9 @@ class ActorMesh(MeshOfActors, Generic[_T]):
 
 
 def check_endpoint_names(interface: Interface) -> None:
-    own = {*dir(ActorMesh), *MeshOfActors.__annotations__, "_shape", "_interface"}
-    for name in sorted(own & interface.endpoints.keys()):
+    reserved = {*dir(ActorMesh), *MeshOfActors.__annotations__, "_shape", "_interface"}
+    if collisions := reserved & interface.endpoints.keys():
+        name = min(collisions)
         raise ValueError(
             f"the mesh's own {name!r} collides with an endpoint name of {interface.class_name}: "
             "rename the endpoint"

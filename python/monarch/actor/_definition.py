@@ -1,4 +1,4 @@
-"""How actor classes are written, and what callers need to know of them."""
+"""This module has what actor classes are written with, and what callers need to know of them."""
 
 import inspect
 import logging
@@ -12,6 +12,7 @@ from typing import (
     Concatenate,
     Generic,
     Literal,
+    NamedTuple,
     ParamSpec,
     Protocol,
     TypeVar,
@@ -19,6 +20,7 @@ from typing import (
 )
 
 from monarch._runtime.callbacks import is_async, layers, refuse_generator
+from monarch._runtime.execution.runner import EndpointMethod
 from monarch._runtime.serialization.pickling import dumps
 
 if TYPE_CHECKING:
@@ -36,7 +38,7 @@ _HOOKS = "__cleanup__", "__supervise__", "_handle_undeliverable_message"
 
 # To a type checker, `spawn` returns the class itself, so the class also has a mesh's methods.
 class Actor(_Handle):
-    """The base of actor classes. Subclasses need not call `super().__init__()`."""
+    """Actor classes derive from this one. They need not call `super().__init__()`."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -50,12 +52,9 @@ class Actor(_Handle):
 
 
 @dataclass(eq=False)
-class EndpointProperty(Generic[_P, _R]):
-    """A method that other actors can call. On a mesh of the class, it is an `Endpoint`."""
+class EndpointProperty(EndpointMethod, Generic[_P, _R]):
+    """This is a method that other actors can call. On a mesh of the class, it is an `Endpoint`."""
 
-    _method: Callable[..., Any]
-    _explicit_response_port: bool = False
-    _concurrent: bool = False
     _propagate: Any = None
 
     def __get__(self, instance: object, owner: type | None = None) -> "Endpoint[_P, _R]":
@@ -63,7 +62,9 @@ class EndpointProperty(Generic[_P, _R]):
 
 
 def _attributes_of(cls: type) -> dict[str, Any]:
-    return {name: value for base in cls.__mro__[-2::-1] for name, value in vars(base).items()}
+    """Returns the attributes of the class and its bases, apart from those of `object`."""
+    bases = reversed(cls.__mro__[:-1])
+    return {name: value for base in bases for name, value in vars(base).items()}
 
 
 def _check_attributes(cls: type, attributes: dict[str, Any]) -> None:
@@ -79,6 +80,8 @@ def _check_attributes(cls: type, attributes: dict[str, Any]) -> None:
 
 
 class _Decorator(Protocol):
+    """This is the type of `endpoint(...)` without a response port."""
+
     @overload
     def __call__(
         self, method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _R]], /
@@ -90,14 +93,17 @@ class _Decorator(Protocol):
 
 
 class _PortDecorator(Protocol):
+    """This is the type of `endpoint(explicit_response_port=True)`."""
+
     def __call__(
         self, method: Callable[Concatenate[Any, "Port[_R]", _P], Awaitable[None] | None], /
     ) -> EndpointProperty[_P, _R]: ...
 
 
 class _EndpointDecorator:
-    """`@endpoint`, or `@endpoint(explicit_response_port=True)` to answer through a `Port`.
+    """`@endpoint` lets other actors call a method.
 
+    With `explicit_response_port=True`, the method answers through a `Port`, its first argument.
     `@concurrent_endpoint` runs each call as a task, and lets the next message start meanwhile.
     """
 
@@ -157,7 +163,7 @@ class _EndpointDecorator:
 endpoint = _EndpointDecorator(concurrent=False)
 concurrent_endpoint = _EndpointDecorator(concurrent=True)
 
-#: For each parameter: its name, its kind and whether it has a default.
+#: Each entry has a parameter's name, its kind and whether it has a default.
 Parameters = tuple[tuple[str, int, bool], ...]
 
 
@@ -167,19 +173,22 @@ def parameters_of(method: Callable[..., Any]) -> Parameters:
 
 
 def _has_one_kind(method: object) -> bool:
-    """An `async def` under a sync decorator suits both kinds of actor: that may run it, or not."""
+    """Tells whether the method is surely sync, or surely async.
+
+    An `async def` under a sync decorator suits both kinds of actor, since the decorator may run it.
+    """
     return inspect.iscoroutinefunction(method) or not is_async(method)
 
 
-def pickled(propagate: object) -> bytes:
-    """So that a handle can be unpickled without torch."""
+def pickle_propagate(propagate: object) -> bytes:
+    """Pickles it on its own, so that a handle can be unpickled without torch."""
     return b"" if propagate is None else dumps(propagate)
 
 
 def check_arguments(
     what: str, parameters: Parameters, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
-    """`args` include `self`."""
+    """Raises TypeError if the arguments, which include `self`, do not fit the parameters."""
     signature = inspect.Signature(
         [
             inspect.Parameter(name, kind, default=None if optional else inspect.Parameter.empty)  # type: ignore[arg-type]
@@ -192,26 +201,42 @@ def check_arguments(
         raise TypeError(f"{what}: {error}") from None
 
 
+class EndpointSpec(NamedTuple):
+    """This is what a caller needs to know of one endpoint."""
+
+    parameters: Parameters
+    takes_port: bool
+    pickled_propagate: bytes
+
+
 @dataclass(frozen=True)
 class Interface:
-    """A class as its callers see it. Handles carry this, so holders need not import the class."""
+    """An interface is an actor class as its callers see it.
+
+    Handles carry it, so that their holders need not import the class.
+    """
 
     class_name: str
     is_async: bool
-    endpoints: dict[str, tuple[Parameters, bool, bytes]]  # whether it takes a port; its `propagate`
-    others: dict[str, Parameters | None]  # None for what is not a plain method
+    endpoints: dict[str, EndpointSpec]
+    #: The class's other attributes. Only plain methods have parameters.
+    others: dict[str, Parameters | None]
 
     @staticmethod
     def of(cls: type) -> "Interface":
-        """Raises ValueError for a class that mixes sync and async."""
+        """Describes a class, or raises ValueError if it mixes sync and async."""
         attributes = _attributes_of(cls)
         _check_attributes(cls, attributes)  # some may have been set since its definition
-        endpoints, others = {}, {}
-        kinds = {}
+        endpoints = {}
+        others = {}
+        kinds: dict[bool, str] = {}  # under True an async endpoint, under False a sync one
         for name, value in attributes.items():
             if isinstance(value, EndpointProperty):
-                port, propagate = value._explicit_response_port, pickled(value._propagate)
-                endpoints[name] = parameters_of(value._method), port, propagate
+                endpoints[name] = EndpointSpec(
+                    parameters_of(value._method),
+                    value._explicit_response_port,
+                    pickle_propagate(value._propagate),
+                )
                 if value._concurrent or _has_one_kind(value._method):
                     kinds[is_async(value._method)] = name
             elif not name.startswith("__"):

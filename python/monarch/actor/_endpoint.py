@@ -1,27 +1,31 @@
-"""The ways to call a method on a mesh of actors."""
+"""This module has the ways to call a method on a mesh of actors."""
 
+import inspect
+import pickle
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, ParamSpec, TypeVar
+from typing import Any, Generic, Literal, NoReturn, ParamSpec, TypeVar
 
-from monarch._native import Members, Shape, Slice, Target, Ticket
+from monarch._native import Members, PortAddress, Shape, Slice, Target, Ticket
 from monarch._runtime import hooks
+from monarch._runtime.channel import PORT_SUFFIX, Port
 from monarch._runtime.context import context
 from monarch._runtime.future import Future, Outcome, future_of
-from monarch.actor._definition import Parameters, check_arguments, pickled
+from monarch.actor._definition import Parameters, check_arguments, pickle_propagate
 from monarch.actor._value_mesh import ValueMesh
-
-if TYPE_CHECKING:
-    from monarch._runtime.channel import Port
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _A = TypeVar("_A")
 
-#: Ends the name of a method that is not an endpoint, if it is to be given the response port.
-WITH_PORT = "+port"
 #: Begins the name of a method whose arguments are lent by `monarch.tensor_engine`.
 WITH_TENSORS = "tensors+"
-_FORMS_MAX = 64
+WITH_PORT = PORT_SUFFIX
+_GOOD_FORMS_MAX = 64
+# `as_endpoint` uses these for an attribute that is no plain method.
+_ANY_PARAMETERS: Parameters = (
+    ("args", int(inspect.Parameter.VAR_POSITIONAL), False),
+    ("kwargs", int(inspect.Parameter.VAR_KEYWORD), False),
+)
 
 
 def _old_engine() -> bool:
@@ -33,7 +37,10 @@ def _old_engine() -> bool:
 
 
 class Endpoint(Generic[_P, _R]):
-    """One method on one view. Every adverb checks and pickles the arguments, and sends at once."""
+    """An endpoint is one method on one view of an actor mesh.
+
+    Each way to call it checks and pickles the arguments, and sends them at once.
+    """
 
     def __init__(
         self,
@@ -41,17 +48,23 @@ class Endpoint(Generic[_P, _R]):
         mesh_name: str,
         method: str,
         parameters: Parameters,
-        port: bool,
+        takes_port: bool,
         propagate: bytes = b"",
     ) -> None:
         self._propagate = propagate
-        self._arguments = members, mesh_name, method, parameters, port
+        self._arguments = members, mesh_name, method, parameters, takes_port
+        self._members = members
+        self._mesh_name = mesh_name
+        self._method = method
+        self._parameters = parameters
+        self._takes_port = takes_port
         self._target = Target(members, method)
         view = members.view
         self._count = len(view)
-        self._results = Shape(view.labels, Slice.new_row_major(view.extent.sizes))
-        self._name = f"{mesh_name}.{method.removesuffix(WITH_PORT)}()"
+        self._result_shape = Shape(view.labels, Slice.new_row_major(view.extent.sizes))
+        self._name = f"{mesh_name}.{method.removesuffix(PORT_SUFFIX)}()"
         self._what = f"Endpoint call {self._name}"
+        # A form is a call's number of positional arguments and its keywords. These have passed.
         self._good_forms: set[object] = set()
 
     def call(self, /, *args: _P.args, **kwargs: _P.kwargs) -> Future[ValueMesh[_R]]:
@@ -62,7 +75,7 @@ class Endpoint(Generic[_P, _R]):
         """Calls the only member."""
         if self._count != 1:
             raise ValueError(
-                f"call_one needs one actor, but {self._name} has {self._results.extent}: "
+                f"call_one needs one actor, but {self._name} has {self._result_shape.extent}: "
                 "slice the mesh, or use call"
             )
         return future_of(self._call(args, kwargs, False), Ticket.outcome, self._what)
@@ -84,8 +97,6 @@ class Endpoint(Generic[_P, _R]):
 
     def rref(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         """Calls every member, and gives the results as distributed tensors at once."""
-        import pickle
-
         self._check(args, kwargs)
         propagate = pickle.loads(self._propagate) if self._propagate else None
         if _old_engine():
@@ -98,7 +109,14 @@ class Endpoint(Generic[_P, _R]):
         raise TypeError(f"{self._name} is an endpoint: use .call(), .call_one() or .broadcast()")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Endpoint, (*self._arguments, self._propagate)
+        return Endpoint, (
+            self._members,
+            self._mesh_name,
+            self._method,
+            self._parameters,
+            self._takes_port,
+            self._propagate,
+        )
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], choose: bool) -> Ticket:
         if kwargs or len(args) not in self._good_forms:
@@ -113,7 +131,14 @@ class Endpoint(Generic[_P, _R]):
             return vars(old)["send"](self, args, kwargs, choose, True)  # type: ignore[no-any-return]
         return hooks.call_interceptor.get().call(self._describe(args, kwargs), choose)
 
-    def _post(self, target: Target, args: Any, kwargs: Any, choose: bool, port: Any) -> None:
+    def _post(
+        self,
+        target: Target,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        choose: bool,
+        port: PortAddress | None,
+    ) -> None:
         try:
             return context()._mailbox.post(target, (args, kwargs), choose)
         except hooks.NeedsInterceptor:
@@ -126,34 +151,38 @@ class Endpoint(Generic[_P, _R]):
         return hooks.call_interceptor.get().post(self._describe(args, kwargs), choose, port)
 
     def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> hooks.Call:
-        members, _, method, _, takes_port = self._arguments
-        return hooks.Call(self._name, members, method, takes_port, args, kwargs)
+        return hooks.Call(self._name, self._members, self._method, self._takes_port, args, kwargs)
 
     def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         form = (len(args), *kwargs) if kwargs else len(args)
         if form not in self._good_forms:
-            *_, parameters, port = self._arguments
-            check_arguments(self._name, parameters, (None,) * (1 + port) + args, kwargs)
-            if len(self._good_forms) < _FORMS_MAX:
+            self_and_port = (None, None) if self._takes_port else (None,)
+            check_arguments(self._name, self._parameters, self_and_port + args, kwargs)
+            if len(self._good_forms) < _GOOD_FORMS_MAX:
                 self._good_forms.add(form)
 
     def _read_all(self, ticket: Ticket) -> Outcome:
         succeeded, values = ticket.outcome_by_rank()
-        return succeeded, ValueMesh._over(self._results, values) if succeeded else values
+        if not succeeded:
+            return False, values
+        return True, ValueMesh._over(self._result_shape, values)
 
 
 class NotAnEndpoint:
-    """What a mesh gives for any other attribute of its class."""
+    """A mesh gives this for any attribute of its class that is not an endpoint."""
 
     def __init__(
         self, members: Members, mesh_name: str, name: str, parameters: Parameters | None
     ) -> None:
-        self._arguments = members, mesh_name, name, parameters
+        self._members = members
+        self._mesh_name = mesh_name
+        self._name = name
+        self._parameters = parameters
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
-        _, mesh_name, name, _ = self._arguments
         raise RuntimeError(
-            f"{mesh_name}.{name} is not an endpoint: decorate it with @endpoint, or use as_endpoint"
+            f"{self._mesh_name}.{self._name} is not an endpoint: "
+            "decorate it with @endpoint, or use as_endpoint"
         )
 
     call = call_one = choose = stream = broadcast = __call__
@@ -165,11 +194,14 @@ def as_endpoint(
     """Makes an endpoint of `mesh.method`, where the class did not decorate it."""
     if not isinstance(method, NotAnEndpoint):
         raise ValueError("as_endpoint takes a method of an actor mesh that is not an endpoint")
-    members, mesh_name, name, parameters = method._arguments
-    anything = (("args", 2, False), ("kwargs", 4, False))
-    name += WITH_PORT if explicit_response_port else ""
+    name = method._name + PORT_SUFFIX if explicit_response_port else method._name
     return Endpoint(
-        members, mesh_name, name, parameters or anything, explicit_response_port, pickled(propagate)
+        method._members,
+        method._mesh_name,
+        name,
+        method._parameters or _ANY_PARAMETERS,
+        explicit_response_port,
+        pickle_propagate(propagate),
     )
 
 
@@ -177,21 +209,20 @@ def send(
     endpoint: Endpoint[..., _R],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    port: "Port[_R] | None" = None,
+    port: Port[_R] | None = None,
     selection: Literal["all", "choose"] = "all",
 ) -> None:
     """Calls `endpoint`, and has each result or ActorError sent to `port`, if there is one."""
     if selection not in ("all", "choose"):
         raise ValueError(f"selection must be 'all' or 'choose', not {selection!r}")
     endpoint._check(tuple(args), kwargs)
-    members, _, method, _, _ = endpoint._arguments
     address = port._address if port else None
-    target = Target(members, method, address)
+    target = Target(endpoint._members, endpoint._method, address)
     endpoint._post(target, tuple(args), kwargs, selection == "choose", address)
 
 
 class Accumulator(Generic[_P, _R, _A]):
-    """Folds an endpoint's results, in the order of their arrival, starting from `identity`."""
+    """An accumulator folds an endpoint's results into `identity`, in the order of their arrival."""
 
     def __init__(
         self, endpoint: Endpoint[_P, _R], identity: _A, combine: Callable[[_A, _R], _A]

@@ -1,25 +1,24 @@
-"""The handle to a mesh of processes."""
+"""This module has the handle to a mesh of processes."""
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
-from monarch._native import Mailbox, Members, Shape, Target, Ticket
-from monarch._runtime import hooks
-from monarch._runtime import process as _process
+from monarch._native import Mailbox, Members, Shape, Ticket
+from monarch._runtime import hooks, output, process
+from monarch._runtime.channel import Port
 from monarch._runtime.context import context
 from monarch._runtime.future import Future, Outcome, future_of
 from monarch._runtime.mesh_view import MeshView, table_of
+from monarch._runtime.root_calls import call_root, call_root_with_port
 from monarch._runtime.serialization.pickling import Sealed
 from monarch.actor._actor_mesh import ActorMesh, check_endpoint_names, read_stop
 from monarch.actor._definition import Actor, Interface, check_arguments, parameters_of
 from monarch.actor._endpoint import _old_engine
 
 if TYPE_CHECKING:
-    from contextlib import AbstractContextManager
-
     from monarch.actor._host_mesh import HostMesh
-    from monarch.tensor_engine import DeviceMesh, Tensor
 
 _P = ParamSpec("_P")
 _A = TypeVar("_A", bound=Actor)
@@ -28,13 +27,23 @@ _A = TypeVar("_A", bound=Actor)
 before_stop = hooks.before_procs_stop
 
 
+def _old_mesh(procs: Any) -> Any:
+    from monarch.tensor_engine import DeviceMesh
+
+    return DeviceMesh.of(procs)
+
+
 class ProcMesh(MeshView):
-    """It can be sent, and dropping it stops nothing: it lives until `stop`, or its owner's end."""
+    """This handle to a mesh of processes spawns actors on them.
+
+    It can be sent, and dropping it stops nothing: the procs live until `stop` or their owner ends.
+    """
 
     def __init__(
         self, members: Members, owner: Mailbox | None = None, whole: Members | None = None
     ) -> None:
-        self._whole = whole or members  # that it is a slice of
+        #: The mesh that this one is a slice of.
+        self._whole = whole or members
         self._members = members
         self._shape = members.view
         self._owner = owner
@@ -52,10 +61,10 @@ class ProcMesh(MeshView):
         self._require_running()
         interface = Interface.of(Class)
         check_endpoint_names(interface)
-        constructor = Class.__init__
-        parameters = (
-            (("self", 0, False),) if constructor is object.__init__ else parameters_of(constructor)
-        )
+        if Class.__init__ is object.__init__:  # whose signature accepts anything
+            parameters = parameters_of(lambda self, /: None)
+        else:
+            parameters = parameters_of(Class.__init__)
         check_arguments(f"{Class.__name__}()", parameters, (None, *args), kwargs)
         owner = context().actor_instance
 
@@ -67,7 +76,7 @@ class ProcMesh(MeshView):
             return spawn_with(Sealed.of((Class, *hooks.message_of(arguments))))
 
         try:
-            recipe = Sealed.of((Class, args, kwargs))
+            constructor = Sealed.of((Class, args, kwargs))
         except hooks.NeedsInterceptor:
             call = hooks.Call(f"{Class.__name__}()", self._members, "__init__", False, args, kwargs)
             if _old_engine():
@@ -79,13 +88,13 @@ class ProcMesh(MeshView):
             else:
                 members = hooks.call_interceptor.get().spawn(call, spawn_wrapped)
         else:
-            members = spawn_with(recipe)
+            members = spawn_with(constructor)
         return cast(_A, ActorMesh(members, name, interface, owner._mailbox))
 
     @property
     def initialized(self) -> Future[bool]:
-        """True once every proc is up and its `bootstrap` has returned."""
-        return self._ask_roots("ready")
+        """Completes with True once every proc is up and its `bootstrap` has returned."""
+        return future_of_all(call_root_with_port(context()._mailbox, self._members, _ready))
 
     async def logging_option(
         self,
@@ -103,10 +112,11 @@ class ProcMesh(MeshView):
             raise RuntimeError("aggregate_window_sec needs stream_to_client=True")
         if not (aggregate_window_sec or 0) >= 0:
             raise ValueError(f"aggregate_window_sec cannot be {aggregate_window_sec}")
-        process = _process.current()
-        process.runtime.merge_lines(self._members, aggregate_window_sec or 0)
-        process.flush_output()
-        await self._ask_roots("set_log_level", level)
+        this_process = process.current()
+        this_process.runtime.merge_lines(self._members, aggregate_window_sec or 0)
+        this_process.flush_output()
+        ticket = call_root(context()._mailbox, self._members, output.set_log_level, level)
+        await future_of_all(ticket)
 
     def stop(self, reason: str = "stopped by client") -> Future[None]:
         """Stops the actors, and completes when the processes and their descendants have ended."""
@@ -114,41 +124,41 @@ class ProcMesh(MeshView):
             raise ValueError(
                 "only the mesh that spawn_procs returned can stop, not a slice or copy"
             )
-        for hook in before_stop:
+        for hook in hooks.before_procs_stop:
             hook(self._members)
         self._stopped = True
         ticket = self._owner.stop_mesh(self._members, reason)
         context().actor_instance._on_restart.pop(self._members.mesh, None)
         return future_of(ticket, read_stop, "Stopping the procs")
 
-    def activate(self) -> "AbstractContextManager[DeviceMesh]":
-        """From now on, torch makes each new tensor on every proc."""
-        return self._for_tensors().activate()
+    def activate(self) -> AbstractContextManager[Any]:
+        """Has torch make each new tensor on every proc, until the returned context is left."""
+        if _old_engine():
+            return _old_mesh(self).activate()  # type: ignore[no-any-return]
+        return hooks.handle_methods.get().activate(self)
 
-    def rank_tensor(self, dim: str | Sequence[str]) -> "Tensor":
-        """An int64 scalar with each proc's index in these dimensions."""
-        return self._for_tensors().rank(dim)
+    def rank_tensor(self, dim: str | Sequence[str]) -> Any:
+        """Returns a distributed int64 scalar with each proc's index in these dimensions."""
+        if _old_engine():
+            return _old_mesh(self).rank(dim)
+        return hooks.handle_methods.get().rank_tensor(self, dim)
 
-    def rank_tensors(self) -> "dict[str, Tensor]":
-        return self._for_tensors().ranks
+    def rank_tensors(self) -> dict[str, Any]:
+        """Returns the `rank_tensor` of each dimension."""
+        if _old_engine():
+            return _old_mesh(self).ranks  # type: ignore[no-any-return]
+        return hooks.handle_methods.get().rank_tensors(self)
 
     def to_table(self) -> str:
-        """The procs' ranks, with a column for each index of the last dimension."""
+        """Lists the procs' ranks, with a column for each index of the last dimension."""
         return table_of(self._shape)
-
-    def _for_tensors(self) -> "DeviceMesh":
-        from monarch.tensor_engine import DeviceMesh
-
-        return DeviceMesh.of(self)
 
     @property
     def host_mesh(self) -> "HostMesh":
         """The host of a mesh of one proc."""
-        from monarch.actor._host_mesh import HostMesh
-
         if len(self) != 1:
             raise NotImplementedError(f"host_mesh needs a mesh of one proc, not {self.extent}")
-        return HostMesh(self._members.first_host())
+        return cast("HostMesh", hooks.make_host_mesh.get()(self._members.first_host()))
 
     async def __aenter__(self) -> "ProcMesh":
         self._require_running()
@@ -157,10 +167,6 @@ class ProcMesh(MeshView):
     async def __aexit__(self, *exception: object) -> None:
         if not self._stopped:
             await self.stop()
-
-    def _ask_roots(self, method: str, *args: object) -> Future[bool]:
-        ticket = context()._mailbox.call(Target(self._members, method), (args, {}), False)
-        return future_of(ticket, _read_readiness, "Reaching the procs")
 
     def _require_running(self) -> None:
         if self._stopped:
@@ -173,11 +179,29 @@ class ProcMesh(MeshView):
         return f"ProcMesh({self.extent})"
 
 
-def _read_readiness(ticket: Ticket) -> Outcome:
-    succeeded, error = ticket.outcome_by_rank()
-    return succeeded, succeeded or error
+def _ready(port: Port[None]) -> None:
+    """This runs on a proc's root actor, and answers once the proc's `bootstrap` has returned."""
+    startup = process.current().startup
+
+    def answer() -> None:
+        if startup.error:
+            port.exception(startup.error)
+        else:
+            port.send(None)
+
+    startup.when_finished(answer)
+
+
+def future_of_all(ticket: Ticket) -> Future[bool]:
+    """Returns a future for a call to the root actors of procs, which is True if none raises."""
+
+    def read(ticket: Ticket) -> Outcome:
+        succeeded, error = ticket.outcome_by_rank()
+        return (True, True) if succeeded else (False, error)
+
+    return future_of(ticket, read, "Reaching the procs")
 
 
 def this_proc() -> ProcMesh:
-    """The caller's own process, as a mesh with no dimensions."""
-    return context().actor_instance.proc
+    """Returns the caller's own process, as a mesh with no dimensions."""
+    return cast(ProcMesh, context().actor_instance.proc)

@@ -1,4 +1,4 @@
-"""Starts workers, which are native processes."""
+"""These public functions run workers, the native processes that make a machine a host."""
 
 import os
 import sys
@@ -20,19 +20,20 @@ def run_worker_loop_forever(
 
     It raises SystemExit when one of them calls `HostMesh.shutdown()`.
     """
-    from monarch._runtime.network import key as _key
+    from monarch._runtime.network import key
 
     check_ca(ca)
-    worker, _ = start(address, _key.load(private_key), announce=True)
-    sys.exit(wait_for(worker)[0])
+    worker, _ = start(address, key.load(private_key), announce=True)
+    status, _ = wait_for(worker)
+    sys.exit(status)
 
 
 def hosts_from_config(name: str) -> HostMesh:
-    """Two workers on this machine, which end with the controller. `name` makes no difference."""
-    from monarch._runtime.network import key as _key
+    """Starts two workers on this machine, which end with the controller. `name` is ignored."""
+    from monarch._runtime.network import key
 
-    key = _key.load(os.urandom(32).hex().encode())
-    started = [start(f"ipc://@monarch-worker-{os.urandom(8).hex()}", key) for _ in range(2)]
+    secret = key.load(os.urandom(32).hex().encode())
+    started = [start(f"ipc://@monarch-worker-{os.urandom(8).hex()}", secret) for _ in range(2)]
     for worker, _ in started:
         threading.Thread(target=worker.wait, name="monarch-worker", daemon=True).start()
-    return attach_with_key([address for _, address in started], [], key)
+    return attach_with_key([address for _, address in started], [], secret)

@@ -1,4 +1,4 @@
-"""Attaches the controller to workers on other machines."""
+"""This module attaches the controller to workers on other machines."""
 
 import os
 import threading
@@ -7,11 +7,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from monarch._native import Cause, Failure, Members
-from monarch._runtime import process as _process
-from monarch._runtime import worker_process
+from monarch._native import Cause, Failure
+from monarch._runtime import process, worker_process
 from monarch._runtime.future import Future
-from monarch._runtime.network.host_replacement import Replace
+from monarch._runtime.network.host_replacement import Replace, replacer_of
 from monarch._settings import kinds, store
 from monarch.actor._host_mesh import Attachment, HostMesh
 from monarch.config import ChannelTransport
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 PrivateKey = bytes | str | os.PathLike[str] | None
 Address: TypeAlias = "str | Future[str] | concurrent.futures.Future[str]"
 
-_ALIASES = {
+_TRANSPORT_ALIASES = {
     "ipc": ChannelTransport.Unix,
     "metatls": ChannelTransport.MetaTlsWithIpV6,
     "metatls-hostname": ChannelTransport.MetaTlsWithHostname,
@@ -46,15 +45,16 @@ def attach_to_workers(
     Each of `spares` can take the place of one host that is lost, for meshes with a `Restart`.
     When none is left, `replace` is called with that host's index, and returns another address.
     """
-    from monarch._runtime.network import key as _key
+    from monarch._runtime.network import key
 
     check_ca(ca)
-    hosts, extra = _listed("workers", workers), _listed("spares", spares)
+    hosts = _address_list("workers", workers)
+    spare_hosts = _address_list("spares", spares)
     if not hosts:
         raise ValueError("workers is empty: give at least one address")
     if not (replace is None or callable(replace)):
         raise TypeError(f"replace takes a function from an index to an address, not {replace!r}")
-    return attach_with_key(hosts, extra, _key.load(private_key), replace)
+    return attach_with_key(hosts, spare_hosts, key.load(private_key), replace)
 
 
 def attach_with_key(
@@ -64,51 +64,59 @@ def attach_with_key(
     replace: Replace | None = None,
     via: HostMesh | None = None,
 ) -> HostMesh:
-    """With `via`, that one host dials them."""
+    """Does the work of `attach_to_workers` with a loaded key. With `via`, that host dials them."""
     from monarch._runtime.network.addresses import to_dial
     from monarch._runtime.network.key import native_key
 
-    entries = [to_dial(e) if isinstance(e, str) else e for e in workers + spares]
+    entries = [to_dial(entry) if isinstance(entry, str) else entry for entry in workers + spares]
     _require_distinct([entry for entry in entries if isinstance(entry, str)])
     settings = store.effective()
-    timeout = settings["mesh_attach_config_timeout"]
+    timeout_s = settings["mesh_attach_config_timeout"]
     setup = worker_process.gateway_setup(None)
-    process = _process.current()
-    runtime, relay = process.runtime, via._members if via else process.relay
-    everyone = runtime.reserve_hosts(len(entries), setup)
+    this_process = process.current()
+    runtime = this_process.runtime
+    relay = via._members if via else this_process.relay
+    hosts_and_spares = runtime.reserve_hosts(len(entries), setup)
     if replace:
-        first = everyone.view.ndslice.offset
-        process.vacancies.add_source(range(first, first + len(workers)), replace)
+        first = hosts_and_spares.view.ndslice.offset
+        replacer_of(this_process).add_source(range(first, first + len(workers)), replace)
 
     def attach() -> None:
-        deadline = time.monotonic() + timeout
+        deadline = time.monotonic() + timeout_s
+        addresses = []
         try:
-            addresses = [
-                e if isinstance(e, str) else to_dial(e.result(max(0, deadline - time.monotonic())))
-                for e in entries
-            ]
+            for entry in entries:
+                if not isinstance(entry, str):
+                    entry = to_dial(entry.result(max(0, deadline - time.monotonic())))
+                addresses.append(entry)
             _require_distinct(addresses)
         except Exception as error:
             report = f"attach failed: the futures of the workers' addresses gave {error!r}"
-            runtime.release_hosts(everyone, Failure(Cause.NEVER_STARTED, report, "had no address"))
+            failure = Failure(Cause.NEVER_STARTED, report, "had no address")
+            runtime.release_hosts(hosts_and_spares, failure)
             return
-        lines = os.fsencode("\n".join(addresses))
-        liveness = settings["liveness_timeout"]
-        native = native_key(key)
-        process.key = process.key or key
+        if this_process.workers_key is None:
+            this_process.workers_key = native_key(key)
         runtime.attach_hosts(
-            everyone, lines, len(spares), native, liveness, timeout, bool(replace), relay
+            hosts_and_spares,
+            os.fsencode("\n".join(addresses)),
+            len(spares),
+            native_key(key),
+            settings["liveness_timeout"],
+            timeout_s,
+            bool(replace),
+            relay,
         )
 
     if all(isinstance(entry, str) for entry in entries):
         attach()
     else:
         threading.Thread(target=attach, name="monarch-attach", daemon=True).start()
-    members: Members = everyone.with_view(everyone.view.select("hosts", slice(len(workers))))
-    return HostMesh(members, attachment=Attachment(runtime, everyone), is_owner=True)
+    hosts = hosts_and_spares.with_view(hosts_and_spares.view.select("hosts", slice(len(workers))))
+    return HostMesh(hosts, attachment=Attachment(runtime, hosts_and_spares), is_owner=True)
 
 
-def _listed(what: str, entries: Iterable[Any]) -> list[Address]:
+def _address_list(what: str, entries: Iterable[Any]) -> list[Address]:
     import concurrent.futures
 
     if isinstance(entries, str | bytes) or not isinstance(entries, Iterable):
@@ -137,13 +145,13 @@ def attach(addr: str) -> None:
     """Sends all later traffic to workers through one connection, to the worker at `addr`."""
     _require_unstarted("attach")
     hosts = attach_to_workers(workers=[addr])
-    _process.current().relay = hosts._members
+    process.current().relay = hosts._members
 
 
 def enable_transport(transport: ChannelTransport | str) -> None:
     """Checks its argument as Monarch does. Our controller only dials, so any transport works."""
     global _transport
-    alias = _ALIASES.get(transport) if isinstance(transport, str) else None
+    alias = _TRANSPORT_ALIASES.get(transport) if isinstance(transport, str) else None
     wanted = alias or kinds.transport(transport)
     if _transport is None:
         _require_unstarted("enable_transport")
@@ -153,5 +161,5 @@ def enable_transport(transport: ChannelTransport | str) -> None:
 
 
 def _require_unstarted(what: str) -> None:
-    if _process.started():
+    if process.started():
         raise RuntimeError(f"call {what} before anything else of monarch's, such as this_host()")

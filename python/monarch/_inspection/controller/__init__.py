@@ -1,1 +1,1 @@
-"""The parts of inspection that run in the job's controller."""
+"""These modules are the parts of inspection that run in the job's controller."""

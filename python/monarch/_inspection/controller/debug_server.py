@@ -1,4 +1,4 @@
-"""In the controller: announces breakpoints, and lets in a debugger that has the job's key."""
+"""This module announces breakpoints in the controller, and serves `monarch debug` over TLS."""
 
 import contextlib
 import json
@@ -11,71 +11,88 @@ from typing import Any
 
 from monarch._base.say import say
 from monarch._inspection.client.probe import Job, JobEnded
+from monarch._inspection.protocol import Question
 from monarch._native import Inspect, Intercom, News, Topic
-from monarch._runtime.network import addresses, links
+from monarch._runtime import process
+from monarch._runtime.network import addresses
 from monarch._runtime.process import Process
 from monarch._settings import store
 
-HOST_VARIABLE, PORT_VARIABLE = "MONARCH_DEBUG_SERVER_HOST", "MONARCH_DEBUG_SERVER_PORT"
-DEFAULT_HOST, DEFAULT_PORT = "localhost", 27000
+HOST_VARIABLE = "MONARCH_DEBUG_SERVER_HOST"
+PORT_VARIABLE = "MONARCH_DEBUG_SERVER_PORT"
+DEFAULT_HOST = "localhost"
+DEFAULT_PORT = 27000
 _QUIET_S = 5  # further ranks that pause within so long of each other are not announced
-_heard: dict[str, float] = {}
-_doors: dict[Process, str] = {}
+
+_recent_pauses: dict[str, float] = {}  # when each was heard of, by its text
+_remote_advice: dict[Process, str] = {}  # how to connect from another machine
 
 
 def address(host: str, port: object) -> str:
-    return f"tcp://{f'[{host}]' if ':' in host and host[0] != '[' else host}:{port}"
+    if ":" in host and not host.startswith("["):
+        host = f"[{host}]"
+    return f"tcp://{host}:{port}"
 
 
 def relay(job: Job, order: dict[str, Any], place: list[int] | None) -> list[dict[str, Any]]:
-    """Gives the order to one proc, which is named by its host, mesh and rank, or else to all."""
-    question = json.dumps(order | {"ask": "debug"})
+    """Gives an order to the proc whose host, mesh and rank are `place`, or else to all procs."""
+    question = json.dumps(order | {"ask": Question.DEBUG})
     if place:
         host, mesh, rank = place
         survey = job.survey(Inspect(Topic.PROCS, mesh, [(rank, rank + 1)], question), host)
     else:
         survey = job.survey(Inspect(Topic.PROCS, question=question))
     answers = []
-    for each in survey.findings:
-        is_silent = each.inside and not each.data
-        answer = {"busy": True} if is_silent else json.loads(each.data or "{}")
+    for finding in survey.findings:
+        is_silent = finding.inside and not finding.data
+        answer = {"busy": True} if is_silent else json.loads(finding.data or "{}")
         if any(answer.values()):
-            answers.append(answer | {"place": [each.host, each.mesh, each.rank]})
+            answers.append(answer | {"place": [finding.host, finding.mesh, finding.rank]})
     return answers
 
 
-def hear(process: Process, news: str, wanted_file: str) -> list[str]:
-    if process not in _doors:
-        _doors[process] = _open_door(process) if process.key else ""
-    if news in _heard or time.monotonic() - max(_heard.values(), default=-_QUIET_S) > _QUIET_S:
-        _heard.clear()
-        advice = f"Run `monarch debug --job {process.pid}`{_doors[process]}"
-        say(f"{news}. {advice}")
-    _heard[news] = time.monotonic()
+def hear_of_breakpoint(text: str, wanted_file: str) -> list[str]:
+    """Tells the user that a proc has paused, and returns the lines of a file that it lacks.
+
+    A proc calls this on the controller's root actor.
+    """
+    controller = process.current()
+    if controller not in _remote_advice:
+        _remote_advice[controller] = _start_server(controller)
+    quiet_s = time.monotonic() - max(_recent_pauses.values(), default=-_QUIET_S)
+    if text in _recent_pauses or quiet_s > _QUIET_S:
+        _recent_pauses.clear()
+        say(f"{text}. Run `monarch debug --job {controller.pid}`{_remote_advice[controller]}")
+    _recent_pauses[text] = time.monotonic()
     return linecache.getlines(wanted_file)
 
 
-def _open_door(process: Process) -> str:
-    assert process.key
+def _start_server(controller: Process) -> str:
+    """Listens for debuggers if the job has a key. Returns the end of the advice to the user."""
+    if controller.workers_key is None:
+        return ""
+    import ssl  # noqa: F401 - the runtime then shares Python's OpenSSL, as in `network/links.py`
+
     host = os.environ.get(HOST_VARIABLE) or DEFAULT_HOST
     try:
         listener, _ = addresses.listen(address(host, os.environ.get(PORT_VARIABLE) or DEFAULT_PORT))
     except (OSError, ValueError) as error:
         return f" on this machine. Others cannot: {error}"
     with listener:
-        intercom = Intercom(links.native_key(process.key), store.effective()["liveness_timeout"])
+        intercom = Intercom(controller.workers_key, store.effective()["liveness_timeout"])
         intercom.open_door(listener.fileno())
         port = listener.getsockname()[1]
-    process.before_closing.append(intercom.close_door)
-    threading.Thread(None, _serve, "monarch-debug", (process, intercom), daemon=True).start()
+    controller.before_closing.append(intercom.close_door)
+    arguments = controller, intercom
+    threading.Thread(target=_serve, name="monarch-debug", args=arguments, daemon=True).start()
     return f", or with the job's key, `monarch debug --host {host} --port {port}`"
 
 
-def _serve(process: Process, intercom: Intercom) -> None:
+def _serve(controller: Process, intercom: Intercom) -> None:
     with contextlib.suppress(JobEnded):
-        job = Job.own(process.runtime)
-        while not process.runtime.closed().ready():
+        job = Job.own(controller.runtime)
+        while not controller.runtime.closed().ready():
             select.select([intercom], [], [], 1)
-            for kind, line, text in intercom.take_news():
+            for kind, connection, text in intercom.take_news():
                 if kind is News.MESSAGE:
-                    intercom.send(line, json.dumps(relay(job, *json.loads(text))))
+                    intercom.send(connection, json.dumps(relay(job, *json.loads(text))))

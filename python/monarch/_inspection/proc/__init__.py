@@ -1,1 +1,1 @@
-"""Answers an inspection from inside an inspected process."""
+"""These modules answer an inspection from inside the inspected process."""

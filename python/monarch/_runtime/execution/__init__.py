@@ -1,1 +1,1 @@
-"""Runs actors on their threads, in a proc or in the controller."""
+"""These modules run actors on their threads, in a proc or in the controller."""

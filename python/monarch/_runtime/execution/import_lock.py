@@ -1,4 +1,4 @@
-"""Lets the actors of one process import modules only one at a time.
+"""This module lets the actors of one process import modules only one at a time.
 
 When two threads enter a package such as torch through different modules, each soon waits for a
 module that the other is loading. Python ends that deadlock by handing out a half-loaded module, and
@@ -20,21 +20,25 @@ _STALL_S = 2.0
 _machinery: Any = importlib._bootstrap
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
+    """This holds what the lock needs to know about the calling thread."""
+
     is_actor = False
     is_importing = False
 
 
-class _Turns:
+class _StallingLock:
+    """This lock can be passed by when its holder has stopped making progress."""
+
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self._lock = threading.Lock()
-        self._stalled_at: int | None = None  # the number of modules
+        self._stalled_at: int | None = None  # how many modules there were at a stall
 
-    def take(self) -> "threading.Lock | None":
-        """The lock to release, or None if the actor whose turn it is has stalled."""
+    def acquire(self) -> "threading.Lock | None":
+        """Returns the lock to release later, or None if its holder has stalled."""
         while True:
             count = len(sys.modules)
             if self._lock.acquire(timeout=0 if count == self._stalled_at else _STALL_S):
@@ -45,7 +49,8 @@ class _Turns:
                 return None
 
 
-_thread, _turns = _Thread(), _Turns()
+_thread = _ThreadState()
+_import_lock = _StallingLock()
 
 
 class _ModuleLock(_machinery._ModuleLockManager):  # type: ignore[misc]
@@ -55,34 +60,35 @@ class _ModuleLock(_machinery._ModuleLockManager):  # type: ignore[misc]
     """
 
     _is_outermost = False
-    _turn: "threading.Lock | None" = None
+    _held: "threading.Lock | None" = None
 
     def __enter__(self) -> None:
         try:
             if _thread.is_actor and not _thread.is_importing:
-                self._is_outermost = _thread.is_importing = True
-                self._turn = _turns.take()
+                self._is_outermost = True
+                _thread.is_importing = True
+                self._held = _import_lock.acquire()
                 _machinery._lock_unlock_module(self._name.partition(".")[0])
             super().__enter__()
         except BaseException:
-            self._end_turn()
+            self._release()
             raise
 
     def __exit__(self, *error: object) -> None:
         try:
             super().__exit__(*error)
         finally:
-            self._end_turn()
+            self._release()
 
-    def _end_turn(self) -> None:
+    def _release(self) -> None:
         if self._is_outermost:
             _thread.is_importing = False
-        if self._turn:
-            self._turn.release()
+        if self._held:
+            self._held.release()
 
 
-def take_turns() -> None:
-    """For the thread of an actor."""
+def enable_for_this_thread() -> None:
+    """Makes the calling thread, which is an actor's, take the lock for each import."""
     _install()
     _thread.is_actor = True
 
@@ -90,4 +96,4 @@ def take_turns() -> None:
 @functools.cache
 def _install() -> None:
     _machinery._ModuleLockManager = _ModuleLock
-    os.register_at_fork(after_in_child=_turns.reset)
+    os.register_at_fork(after_in_child=_import_lock.reset)

@@ -1,4 +1,4 @@
-"""Runs one actor on its thread: construction, mail, failure and cleanup."""
+"""A runner is the life of one actor on its thread: construction, messages, failure and cleanup."""
 
 import inspect
 import time
@@ -10,33 +10,39 @@ from types import MethodType
 from typing import Any
 
 from monarch._native import Cause, Failure, Kind, Mail, Members, Point
-from monarch._runtime import context as _context
-from monarch._runtime import failure_reports, ids, preemption
-from monarch._runtime.callbacks import completed
-from monarch._runtime.channel import Port
-from monarch._runtime.context import Context, Instance
-from monarch._runtime.controller.faults import Hook
-from monarch._runtime.errors import ActorError, MeshFailure, describe, summarize
-from monarch.actor._definition import EndpointProperty
-from monarch.actor._endpoint import WITH_PORT, WITH_TENSORS
+from monarch._runtime import context, failure_reports, ids, preemption
+from monarch._runtime.callbacks import run_to_completion
+from monarch._runtime.channel import PORT_SUFFIX, Port
+from monarch._runtime.errors import ActorError, FaultHook, MeshFailure, describe, summarize
+from monarch._runtime.instance import Context, Instance, actor_path
 
 _HANDLERS_MAX = 4096  # past it, the cache starts again
-_NOTICE_POLL_S = 0.005
+_ERROR_OBSERVERS_MAX = 64  # past it, the oldest is dropped
+_FAILURE_POLL_S = 0.005
+
+
+@dataclass(eq=False)
+class EndpointMethod:
+    """This is what `@endpoint` leaves in an actor's class, as far as a runner needs to know it."""
+
+    _method: Callable[..., Any]
+    _explicit_response_port: bool = False
+    _concurrent: bool = False
 
 
 @dataclass(slots=True)
 class Handler:
-    """How to serve the requests for one method that come through one view."""
+    """A handler serves the requests for one method that come through one view of the mesh."""
 
     name: str
     function: Callable[..., Any]
     context: Context
-    takes_port: bool
-    concurrent: bool
+    takes_port: bool = False
+    concurrent: bool = False
 
 
 class Undeliverable:
-    """A message that came back, as `_handle_undeliverable_message` gets it."""
+    """This describes a message that came back, for `_handle_undeliverable_message`."""
 
     def __init__(self, sender: Instance, destination: Members, reason: str) -> None:
         self._sender = sender
@@ -57,203 +63,227 @@ class Undeliverable:
 
 
 class Runner:
-    """Runs an actor whose endpoints are sync."""
+    """This runner serves an actor whose endpoints are sync. It is the base of the other runners.
+
+    A *request* calls an endpoint. Any other message is a *system message*, such as a stop or the
+    failure of a mesh that the actor owns.
+    """
 
     def __init__(self, instance: Instance) -> None:
         self.instance = instance
         self.mailbox = instance._mailbox
         self.actor: Any = None
-        self._failed_for_another = False
+        self._has_escalated = False
         self._handlers: dict[bytes, Handler] = {}
-        self.debugged: deque[int] = deque(maxlen=64)  # the turns of calls that met a breakpoint
+        self._error_observers: deque[tuple[int, Callable[[BaseException], None]]]
+        self._error_observers = deque(maxlen=_ERROR_OBSERVERS_MAX)
 
-    def live(self, construct: Callable[[], object]) -> None:
-        ending = self.serve() if self.construct(construct) else None
+    def run(self, construct: Callable[[], object]) -> None:
+        """Constructs the actor, and returns when it has ended."""
+        stop_reason = self.serve() if self.construct(construct) else None
         self.mailbox.stop_owned().wait(None)
-        if ending is None:
+        if stop_reason is None:
             return
-        self.read_last_notices()
+        self.handle_last_system_messages()
         try:
-            if cleanup := self.begin_cleanup(ending):
-                completed(cleanup())
+            if cleanup := self.begin_cleanup(stop_reason):
+                run_to_completion(cleanup())
         except BaseException as error:
             self.fail_in("__cleanup__", error)
 
     def construct(self, construct: Callable[[], object]) -> bool:
+        """Returns False if the constructor has raised, which fails the actor."""
         try:
             self.actor = construct()
         except BaseException as error:
             self.fail_in("__init__", error)
-        preemption.has_cleanups |= hasattr(type(self.actor), "__cleanup__")
+        if hasattr(type(self.actor), "__cleanup__"):
+            preemption.has_cleanups = True
         return self.actor is not None
 
+    def begin_cleanup(self, stop_reason: Failure) -> Callable[[], Any] | None:
+        """Starts the clock for `__cleanup__`, and returns the call to make, if there is one."""
+        context.current.set(Context(self.instance, self.instance.rank))
+        self.mailbox.begin_cleanup()
+        hook = getattr(self.actor, "__cleanup__", None)
+        if not hook:
+            return None
+        if stop_reason.cause is Cause.STOPPED:
+            return partial(hook, preemption.notice)
+        return partial(hook, Exception(stop_reason.report))
+
+    def fail_in(self, method: str, error: BaseException) -> None:
+        what = f"failed in {method}:"
+        self.instance._fail(f"{what}\n{describe(error)}", f"{what} {summarize(error)}")
+
+    # Requests.
+
     def serve(self) -> Failure:
-        """Returns why the actor ends."""
-        take, handlers = self.mailbox.take, self._handlers
+        """Handles messages until the actor is to end, and returns why."""
+        take = self.mailbox.take
+        handlers = self._handlers
         while True:
             mail = take()
             if (key := mail.request_key()) is not None:
-                self._run(mail, handlers.get(key) or self.handler_for(mail, key))
+                self._handle_request(mail, handlers.get(key) or self.handler_for(mail, key))
             elif mail.kind is Kind.STOP:
                 return mail.failure()
             else:
-                self.notice(mail)
+                self.handle_system_message(mail)
 
-    def _run(self, mail: Mail, handler: Handler) -> None:
-        _context.current.set(handler.context)
+    def _handle_request(self, mail: Mail, handler: Handler) -> None:
+        context.current.set(handler.context)
         port_given = False
         try:
             function = handler.function
             args, kwargs = mail.load()
-            if kwargs is None:
-                function, args, kwargs = args.apply, (), {}
-                function = partial(function, handler.function)
+            if kwargs is None:  # `args` is a `hooks.WrappedArguments`
+                function = partial(args.apply, function)
+                args, kwargs = (), {}
             if handler.takes_port:
                 port_given = True
-                completed(function(Port(mail.port()), *args, **kwargs))
+                run_to_completion(function(Port(mail.port()), *args, **kwargs))
             else:
-                mail.reply(completed(function(*args, **kwargs)))
+                mail.reply(run_to_completion(function(*args, **kwargs)))
         except BaseException as error:
-            self.raised(mail, handler, error, port_given)
+            self.handle_error(mail, handler, error, port_given)
 
     def handler_for(self, mail: Mail, key: bytes) -> Handler:
         if handler := self._handlers.get(key):
             return handler
         method, point = mail.method_and_point()
-        has_tensors, method = method.startswith(WITH_TENSORS), method.removeprefix(WITH_TENSORS)
-        name = method.removesuffix(WITH_PORT)
-        context = Context(self.instance, point)
-        found = inspect.getattr_static(type(self.actor), name, None)
-        if isinstance(found, EndpointProperty):
-            function = self.bind(found._method)
-            handler = Handler(
-                name, function, context, found._explicit_response_port, found._concurrent
-            )
-        else:
-            handler = Handler(name, partial(self._call_plain, name), context, name != method, False)
-        if has_tensors:
-            handler.function = partial(self._call_with_tensors, handler.function)
+        handler = self.make_handler(method, Context(self.instance, point))
         if len(self._handlers) >= _HANDLERS_MAX:
             self._handlers.clear()
         self._handlers[key] = handler
         return handler
 
-    def bind(self, method: Any) -> Any:
-        """A decorator may have made it an object that does not bind itself as a function does."""
-        binds_itself = hasattr(type(method), "__get__") and not isinstance(method, partial)
-        return method.__get__(self.actor) if binds_itself else MethodType(method, self.actor)
-
-    def _call_plain(self, name: str, /, *args: object, **kwargs: object) -> Any:
-        return self.complete(getattr(self.actor, name)(*args, **kwargs))
+    def make_handler(self, method: str, call_context: Context) -> Handler:
+        if method.startswith("tensors+"):
+            handler = self.make_handler(method.removeprefix("tensors+"), call_context)
+            handler.function = partial(self._call_with_tensors, handler.function)
+            return handler
+        name = method.removesuffix(PORT_SUFFIX)
+        found = inspect.getattr_static(type(self.actor), name, None)
+        if not isinstance(found, EndpointMethod):  # the caller has used `as_endpoint`
+            function = partial(self._call_undecorated, name)
+            return Handler(name, function, call_context, takes_port=name != method)
+        bound = self.bind(found._method)
+        return Handler(name, bound, call_context, found._explicit_response_port, found._concurrent)
 
     def _call_with_tensors(self, function: Callable[..., Any], *arguments: Any) -> Any:
         from monarch.tensor_engine._controller import endpoint_calls as old
 
         return self.complete(vars(old)["serve"](function, *arguments))
 
+    def bind(self, method: Any) -> Any:
+        """Binds a method to the actor, even if a decorator has made it some other callable."""
+        binds_itself = hasattr(type(method), "__get__") and not isinstance(method, partial)
+        return method.__get__(self.actor) if binds_itself else MethodType(method, self.actor)
+
+    def _call_undecorated(self, name: str, /, *args: object, **kwargs: object) -> Any:
+        return self.complete(getattr(self.actor, name)(*args, **kwargs))
+
     def complete(self, result: Any) -> Any:
-        """Lets a hook or a plain method be async, whatever the endpoints are."""
-        return completed(result)
+        """Finishes a hook or an undecorated method, which may be async in any kind of actor."""
+        return run_to_completion(result)
 
-    def raised(self, mail: Mail, handler: Handler, error: BaseException, port_given: bool) -> None:
-        """Gives the error to the caller. If it cannot go there, the actor fails."""
-        if mail.turn in self.debugged:
-            from monarch._inspection.proc.debugger import examine
+    def observe_error(self, mail: Mail, observer: Callable[[BaseException], None]) -> None:
+        """Has `observer` called, before the caller is answered, if this running request raises."""
+        self._error_observers.append((mail.turn, observer))
 
-            examine(error)
+    def handle_error(
+        self, mail: Mail, handler: Handler, error: BaseException, port_given: bool
+    ) -> None:
+        """Gives an endpoint's error to its caller. If it cannot go there, the actor fails."""
+        if observer := dict(self._error_observers).get(mail.turn):
+            observer(error)
         if isinstance(error, Exception) and not port_given and not mail.port().discards:
             message = f"Actor call {self.instance.name}.{handler.name} failed."
             try:
-                return mail.reply(ActorError(error, message), raised=True)
+                mail.reply(ActorError(error, message), raised=True)
+                return
             except Exception as unsendable:
                 error = unsendable
-        return self.fail_in(handler.name, error)
+        self.fail_in(handler.name, error)
 
-    def fail_in(self, method: str, error: BaseException) -> None:
-        what = f"failed in {method}:"
-        self.instance._fail(f"{what}\n{describe(error)}", f"{what} {summarize(error)}")
+    # System messages.
 
-    def notice(self, mail: Mail) -> None:
+    def handle_system_message(self, mail: Mail) -> None:
         if mail.kind is Kind.FAILED:
-            failure = self._failure_in(mail)
+            failure = self._read_failure(mail)
             if not failure._failure.restarting:
                 self.supervise(failure)
-            elif hook := self.instance._on_restart.get(mail.inbox):
-                self.supervise(failure, hook)
+            elif on_restart := self.instance._on_restart.get(mail.inbox):
+                self.supervise(failure, on_restart)
         elif mail.kind is Kind.RETURNED:
-            self.take_back(Undeliverable(self.instance, *mail.returned()))
+            self.handle_undeliverable(Undeliverable(self.instance, *mail.returned()))
 
-    def read_last_notices(self) -> None:
+    def handle_last_system_messages(self) -> None:
         while (mail := self.mailbox.try_take(False, True)) and mail.kind is not Kind.STOP:
-            self.notice(mail)
+            self.handle_system_message(mail)
 
-    def _failure_in(self, mail: Mail) -> MeshFailure:
-        birth, why = mail.birth(), mail.failure()
-        if birth.type and why.cause in (Cause.DIED, Cause.NEVER_STARTED):
-            point = Point(mail.rank, birth.view)
-            path = _context.path_below(self.instance, birth.type, birth.name, point)
-            why = why.reworded(why.cause, f"actor {path} died: {why.report}")
-        return MeshFailure(birth.name, [mail.rank], why)
+    def _read_failure(self, mail: Mail) -> MeshFailure:
+        spawn = mail.birth()
+        failure = mail.failure()
+        if spawn.type and failure.cause in (Cause.DIED, Cause.NEVER_STARTED):
+            path = actor_path(self.instance, spawn.type, spawn.name, Point(mail.rank, spawn.view))
+            failure = failure.reworded(failure.cause, f"actor {path} died: {failure.report}")
+        return MeshFailure(spawn.name, [mail.rank], failure)
 
-    def supervise(self, failure: MeshFailure, on_restart: Hook | None = None) -> None:
+    def supervise(self, failure: MeshFailure, on_restart: FaultHook | None = None) -> None:
         try:
-            self.judged(failure, self.complete(self.ask_supervisor(failure, on_restart)))
+            handled = self.complete(self.call_supervision_hook(failure, on_restart))
+            self.escalate_unless_handled(failure, handled)
         except BaseException as error:
-            self.judged(failure, False, error)
+            self.escalate_unless_handled(failure, False, error)
 
-    def ask_supervisor(self, failure: MeshFailure, on_restart: Hook | None) -> Any:
-        _context.current.set(Context(self.instance, self.instance.rank))
+    def call_supervision_hook(self, failure: MeshFailure, on_restart: FaultHook | None) -> Any:
+        context.current.set(Context(self.instance, self.instance.rank))
         hook = on_restart or getattr(self.actor, "__supervise__", None)
-        return hook and hook(failure)
+        return hook(failure) if hook else None
 
-    def judged(
-        self, failure: MeshFailure, handled: object, error: BaseException | None = None
+    def escalate_unless_handled(
+        self, failure: MeshFailure, handled: object, hook_error: BaseException | None = None
     ) -> None:
+        """Fails this actor for the failure of a mesh that it owns, which tells its own owner."""
         restarting = failure._failure.restarting
-        if self._failed_for_another or handled or (restarting and error is None):
+        if self._has_escalated or handled or (restarting and hook_error is None):
             return
-        self._failed_for_another = True
-        report = failure_reports.with_consequences(
-            failure, failure_reports.gather(self._next_failure)
-        )
+        self._has_escalated = True
+        later_failures = failure_reports.gather(self._next_failure)
+        report = failure_reports.with_consequences(failure, later_failures)
         report += f"\n  Its owner {self.instance} "
-        if error:
+        if hook_error:
             hook = "on_restart" if restarting else "__supervise__"
-            report += f"then raised in {hook}:\n{describe(error)}"
+            report += f"then raised in {hook}:\n{describe(hook_error)}"
         else:
             report += "did not handle that, so it failed too, and its other ranks are stopped."
         self.mailbox.fail(failure._failure.reworded(Cause.ERROR, report))
 
-    def _next_failure(self, timeout: float) -> MeshFailure | None:
-        deadline = time.monotonic() + timeout
+    def _next_failure(self, timeout_s: float) -> MeshFailure | None:
+        deadline = time.monotonic() + timeout_s
         while time.monotonic() < deadline:
             mail = self.mailbox.try_take(False, True)
             if mail is None:
-                time.sleep(_NOTICE_POLL_S)
+                time.sleep(_FAILURE_POLL_S)
             elif mail.kind is Kind.FAILED:
-                return self._failure_in(mail)
+                return self._read_failure(mail)
             elif mail.kind is Kind.STOP:
                 break
         return None
 
-    def take_back(self, message: Undeliverable) -> None:
+    def handle_undeliverable(self, message: Undeliverable) -> None:
         try:
-            self.taken_back(message, completed(self.offer_back(message)))
+            handled = run_to_completion(self.call_undeliverable_hook(message))
+            self.fail_unless_handled(message, handled)
         except BaseException as error:
             self.fail_in("_handle_undeliverable_message", error)
 
-    def offer_back(self, message: Undeliverable) -> Any:
+    def call_undeliverable_hook(self, message: Undeliverable) -> Any:
         hook = getattr(self.actor, "_handle_undeliverable_message", None)
-        return hook and hook(message)
+        return hook(message) if hook else None
 
-    def taken_back(self, message: Undeliverable, handled: object) -> None:
+    def fail_unless_handled(self, message: Undeliverable, handled: object) -> None:
         if not handled:
             self.instance._fail(f"sent an {message}", cause=Cause.UNDELIVERABLE)
-
-    def begin_cleanup(self, ending: Failure) -> Callable[[], Any] | None:
-        """Starts the clock for `__cleanup__`, and returns the call to make, if there is one."""
-        _context.current.set(Context(self.instance, self.instance.rank))
-        self.mailbox.begin_cleanup()
-        hook = getattr(self.actor, "__cleanup__", None)
-        error = preemption.notice if ending.cause is Cause.STOPPED else Exception(ending.report)
-        return partial(hook, error) if hook else None

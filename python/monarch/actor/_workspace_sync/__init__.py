@@ -1,1 +1,1 @@
-"""Copies a workspace's files from the controller to the hosts."""
+"""These modules copy a workspace's files from the controller to the hosts."""

@@ -1,4 +1,4 @@
-"""Writes a workspace's files on one host."""
+"""This module writes a workspace's files on one host."""
 
 import contextlib
 import fcntl
@@ -10,31 +10,38 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from monarch._runtime.code.workspace import RECORDS, ROOT_VARIABLE, Copy, root_of
+from monarch._runtime.code.workspace import RECORDS_FOLDER, ROOT_VARIABLE, root_of, time_file
+from monarch._runtime.proc_setup import WorkspaceSync
 from monarch.actor._definition import Actor, endpoint
-from monarch.actor._workspace_sync.files import LINK, signature, stamp
+from monarch.actor._workspace_sync.files import LINK_PREFIX, signature, stamp
 
-#: A file's path, some of its bytes, and whether they are the last.
+#: A piece is a file's path, some of its bytes, and whether they are the last.
 Piece = tuple[str, bytes, bool]
 
-_LOCK_WAIT_S, _LOCK_POLL_S = 300, 0.02
+_LOCK_WAIT_S = 300
+_LOCK_POLL_S = 0.02
 
 
 class Receiver(Actor):
-    """Takes one folder at a time: `begin`, any number of `write`, and `end`."""
+    """This actor receives one folder at a time: `begin`, any number of `write`, and `end`."""
 
-    def __init__(self, copy: Copy, token: str) -> None:
-        self._copy, self._token, self._root = copy, token, root_of(copy.project)
+    def __init__(self, sync: WorkspaceSync, token: str) -> None:
+        """`token` is the same for all receivers of one sync, and differs between syncs."""
+        self._sync = sync
+        self._token = token
+        self._root = root_of(sync.project)
+        # The receiver that has made this folder writes for all that share its file system.
         self._claim: str | None = None
+        # A file is written under this path, and renamed when it is whole.
         self._draft: str | None = None
         self._wanted: dict[str, str] = {}
-        #: What we have put in the folder: the signature of each, and its stamp if it is there yet.
-        self._ours: dict[str, tuple[str | None, list[int]]] = {}
+        # Syncs have put these files in the folder. Each has a signature, and later a stamp.
+        self._synced_files: dict[str, tuple[str | None, list[int]]] = {}
 
     @endpoint
     def claim(self) -> bool:
-        """True on one of the hosts that share a file system, which writes for them all."""
-        claim = os.path.join(self._root, RECORDS, self._token)
+        """Returns True on one of the hosts that share a file system, which writes for them all."""
+        claim = os.path.join(self._root, RECORDS_FOLDER, self._token)
         try:
             for folder in os.path.dirname(self._root), self._root, os.path.dirname(claim), claim:
                 os.makedirs(folder, mode=0o700, exist_ok=folder != claim)
@@ -48,8 +55,10 @@ class Receiver(Actor):
         return True
 
     def _await_other_syncs(self) -> None:
-        """The lock is held until this proc ends."""
-        lock = os.open(os.path.join(self._root, RECORDS, "lock"), os.O_RDWR | os.O_CREAT, 0o600)
+        """Takes the root's lock, which is then held until this proc ends."""
+        lock = os.open(
+            os.path.join(self._root, RECORDS_FOLDER, "lock"), os.O_RDWR | os.O_CREAT, 0o600
+        )
         deadline = time.monotonic() + _LOCK_WAIT_S
         while time.monotonic() < deadline:
             try:
@@ -64,23 +73,29 @@ class Receiver(Actor):
         )
 
     @endpoint
-    def begin(self, place: str, listing: dict[str, str]) -> list[str]:
+    def begin(self, destination: str, listing: dict[str, str]) -> list[str]:
         """Removes what has been deleted, and returns the paths that differ."""
         if not self._claim:
             return []
-        self._folder = os.path.realpath(os.path.join(self._root, place))
-        name = hashlib.sha256(os.fsencode(place)).hexdigest()[:16]
-        self._record = Path(self._root, RECORDS, f"{name}.json")
-        self._ours = {}
+        self._folder = os.path.realpath(os.path.join(self._root, destination))
+        name = hashlib.sha256(os.fsencode(destination)).hexdigest()[:16]
+        self._record = Path(self._root, RECORDS_FOLDER, f"{name}.json")
+        self._synced_files = {}
         with contextlib.suppress(FileNotFoundError, ValueError):
-            self._ours = json.loads(self._record.read_bytes())
-        for path in self._ours.keys() - listing.keys():
-            if self._present(path) == self._ours.pop(path)[0]:
+            self._synced_files = json.loads(self._record.read_bytes())
+        for path in self._synced_files.keys() - listing.keys():
+            present = self._signature_here(path)
+            synced, _ = self._synced_files.pop(path)
+            if present == synced:  # otherwise somebody has edited it on this host
                 self._remove(path)
-        self._wanted = {path: own for path, own in listing.items() if own != self._present(path)}
-        # Noted first, so that what an interrupted sync has written is still removed one day.
-        self._ours = {path: (own, []) for path, own in self._wanted.items()} | self._ours
-        self._save(self._record, json.dumps(self._ours))
+        self._wanted = {
+            path: new for path, new in listing.items() if new != self._signature_here(path)
+        }
+        # They are recorded first, so that a later sync can remove what an interrupted one wrote.
+        self._synced_files = {
+            path: (new, []) for path, new in self._wanted.items()
+        } | self._synced_files
+        self._save(self._record, json.dumps(self._synced_files))
         return list(self._wanted)
 
     @endpoint
@@ -94,27 +109,31 @@ class Receiver(Actor):
                 with open(self._draft, "ab") as draft:
                     draft.write(data)
             if is_last:
-                if not wanted.startswith(LINK):
-                    os.chmod(self._draft, int(wanted.partition(" ")[0], 8))
-                _outdate_bytecode(file, self._draft)
+                if not wanted.startswith(LINK_PREFIX):
+                    mode, _, _ = wanted.partition(" ")
+                    os.chmod(self._draft, int(mode, 8))
+                _invalidate_bytecode(file, self._draft)
                 written = signature(self._draft)  # the original may have changed meanwhile
                 os.replace(self._draft, file)
-                self._ours[path], self._draft = (written, stamp(os.lstat(file))), None
+                self._synced_files[path] = written, stamp(os.lstat(file))
+                self._draft = None
 
     @endpoint
     def end(self) -> None:
         if self._claim:
-            self._save(self._record, json.dumps(self._ours))
+            self._save(self._record, json.dumps(self._synced_files))
 
     @endpoint
     def note_time(self) -> None:
         if self._claim:
-            self._save(Path(self._copy.time_file()), str(self._copy.time_ns))
+            self._save(Path(time_file(self._sync)), str(self._sync.time_ns))
 
     @endpoint
-    def look_again(self, folders: Iterable[str]) -> None:
-        """Opening a folder makes NFS forget what it has cached of it."""
-        for folder in () if self._claim else (RECORDS, *folders):
+    def refresh_caches(self, folders: Iterable[str]) -> None:
+        """Opens the folders that another host has written, so that NFS forgets its cache."""
+        if self._claim:
+            return
+        for folder in RECORDS_FOLDER, *folders:
             with contextlib.suppress(OSError):
                 os.listdir(os.path.join(self._root, folder))
 
@@ -124,11 +143,12 @@ class Receiver(Actor):
         if self._claim:
             os.rmdir(self._claim)
 
-    def _present(self, path: str) -> str | None:
+    def _signature_here(self, path: str) -> str | None:
+        """Returns the signature of what this host has at `path`, if anything."""
         file = os.path.join(self._folder, path)
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             if not _is_behind_link(file):
-                known, known_stamp = self._ours.get(path, (None, []))
+                known, known_stamp = self._synced_files.get(path, (None, []))
                 return known if known_stamp == stamp(os.lstat(file)) else signature(file)
         return None
 
@@ -138,17 +158,19 @@ class Receiver(Actor):
                 f"{file} on {os.uname().nodename} is a folder with other files in it, or lies "
                 "behind a link that was not synced: remove that, or exclude it"
             )
-        os.makedirs(folder := os.path.dirname(file), exist_ok=True)
+        folder = os.path.dirname(file)
+        os.makedirs(folder, exist_ok=True)
         draft = os.path.join(folder, f".monarch-{self._token}")
-        if wanted.startswith(LINK):
-            os.symlink(wanted.removeprefix(LINK), draft)
+        if wanted.startswith(LINK_PREFIX):
+            os.symlink(wanted.removeprefix(LINK_PREFIX), draft)
         else:
             Path(draft).touch(0o600, exist_ok=False)
         return draft
 
     def _remove(self, path: str) -> None:
-        """With the folders that this empties, each of which could be imported."""
-        _outdate_bytecode(file := os.path.join(self._folder, path))
+        """Removes a file and the folders that this empties, which could still be imported."""
+        file = os.path.join(self._folder, path)
+        _invalidate_bytecode(file)
         os.unlink(file)
         with contextlib.suppress(OSError):
             os.rmdir(os.path.join(os.path.dirname(file), "__pycache__"))
@@ -166,12 +188,18 @@ def _is_behind_link(file: str) -> bool:
     return os.path.realpath(os.path.dirname(file)) != os.path.dirname(file)
 
 
-def _outdate_bytecode(file: str, successor: str | None = None) -> None:
-    """Python takes bytecode for current if the source has the same size and second."""
+def _invalidate_bytecode(file: str, successor: str | None = None) -> None:
+    """Keeps Python from running the cached bytecode of a file that is replaced or removed.
+
+    It would, if the successor had the same size and the same second as its time.
+    """
     if not file.endswith(".py"):
         return
     for cached in Path(file).parent.glob(f"__pycache__/{glob.escape(Path(file).stem)}.*.pyc"):
         cached.unlink(missing_ok=True)
-    with contextlib.suppress(FileNotFoundError):  # for PYTHONPYCACHEPREFIX
-        if successor and os.lstat(successor).st_mtime < (later := os.lstat(file).st_mtime + 1):
+    if successor is None:
+        return
+    with contextlib.suppress(FileNotFoundError):  # with PYTHONPYCACHEPREFIX, the cache is elsewhere
+        later = os.lstat(file).st_mtime + 1
+        if os.lstat(successor).st_mtime < later:
             os.utime(successor, (later, later), follow_symlinks=False)
