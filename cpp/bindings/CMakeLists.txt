@@ -2,7 +2,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB binding_sources CONFIGURE_DEPENDS *.cc)
+file(GLOB binding_sources CONFIGURE_DEPENDS *.cc ../python_dispatch/*.cc)
 nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_native PRIVATE monarch)
 nanobind_add_stub(native_stub MODULE _native OUTPUT _native.pyi DEPENDS _native

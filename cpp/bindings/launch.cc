@@ -1,4 +1,4 @@
-#include "monarch/tls/intercom.h"
+#include "monarch/tls/control_channel.h"
 #include "python.h"
 
 namespace monarch::python {

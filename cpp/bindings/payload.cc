@@ -3,7 +3,7 @@
 #include <cstring>
 #include <deque>
 
-#include "monarch/shape/overlap.h"
+#include "monarch/sharding/memory_overlap.h"
 #include "monarch/wire/payload.h"
 
 namespace monarch::python {

@@ -1,8 +1,8 @@
-#include "monarch/planner/dealing.h"
+#include "monarch/planner/batch_partition.h"
 #include "monarch/planner/search.h"
 #include "monarch/planner/stragglers.h"
 #include "monarch/planner/tables.h"
-#include "monarch/rdma/reshard.h"
+#include "monarch/sharding/reshard.h"
 #include "python.h"
 
 namespace monarch::python {

@@ -1,7 +1,7 @@
 #include <array>
 
 #include "monarch/quorum/coordinator.h"
-#include "monarch/quorum/samples.h"
+#include "monarch/sampling/samples.h"
 #include "python.h"
 
 namespace monarch::python {

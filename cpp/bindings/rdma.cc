@@ -1,6 +1,6 @@
 #include <cstring>
 
-#include "monarch/rdma/catalogue.h"
+#include "monarch/weights/version_catalog.h"
 #include "monarch/rdma/service.h"
 #include "python.h"
 

@@ -5,11 +5,11 @@
 #include <random>
 
 #include "monarch/base/error.h"
-#include "monarch/planner/dealing.h"
+#include "monarch/planner/batch_partition.h"
 #include "monarch/planner/search.h"
 #include "monarch/planner/stragglers.h"
 #include "monarch/planner/tables.h"
-#include "monarch/rdma/reshard.h"
+#include "monarch/sharding/reshard.h"
 
 namespace monarch::planner {
 namespace {

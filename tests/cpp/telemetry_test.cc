@@ -3,8 +3,8 @@
 #include <cstring>
 #include <thread>
 
-#include "monarch/host/dossier.h"
-#include "monarch/telemetry/witness.h"
+#include "monarch/host/proc_record.h"
+#include "monarch/telemetry/status_provider.h"
 
 namespace monarch::telemetry {
 namespace {

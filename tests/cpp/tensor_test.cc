@@ -2,9 +2,9 @@
 
 #include <map>
 
-#include "monarch/tensor/ledger.h"
+#include "monarch/tensor/tensor_table.h"
 #include "monarch/tensor/log.h"
-#include "monarch/tensor/tape.h"
+#include "monarch/tensor/recording.h"
 
 namespace monarch::tensor {
 namespace {

@@ -18,7 +18,7 @@
 #include "monarch/base/error.h"
 #include "monarch/io/process.h"
 #include "monarch/tls/dial.h"
-#include "monarch/tls/doorman.h"
+#include "monarch/tls/tls_acceptor.h"
 
 namespace monarch {
 namespace {

@@ -3,7 +3,7 @@
 #include <sys/socket.h>
 
 #include "invent.h"
-#include "monarch/cluster/link.h"
+#include "monarch/cluster/resumable_link.h"
 #include "monarch/transport/link.h"
 
 namespace monarch {

@@ -4,7 +4,7 @@
 
 #include "fuzzer.h"
 #include "monarch/host/reports.h"
-#include "monarch/host/screen.h"
+#include "monarch/host/line_formatting.h"
 #include "monarch/io/binding.h"
 #include "monarch/tls/dial.h"
 

@@ -5,8 +5,8 @@
 #include <optional>
 #include <set>
 
-#include "monarch/actor/surroundings.h"
-#include "monarch/actor/worklog.h"
+#include "monarch/actor/node_context.h"
+#include "monarch/actor/handler_stats.h"
 #include "monarch/base/recent.h"
 #include "monarch/wire/failure.h"
 

@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "monarch/actor/call.h"
-#include "monarch/actor/gone.h"
-#include "monarch/actor/lanes.h"
+#include "monarch/actor/tombstones.h"
+#include "monarch/actor/send_queues.h"
 #include "monarch/telemetry/json.h"
 
 namespace monarch {

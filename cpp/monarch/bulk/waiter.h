@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "monarch/bulk/pipe.h"
-#include "monarch/transport/board.h"
+#include "monarch/transport/doorbell.h"
 
 namespace monarch::bulk {
 

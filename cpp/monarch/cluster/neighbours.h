@@ -4,7 +4,7 @@
 #include <set>
 #include <vector>
 
-#include "monarch/cluster/link.h"
+#include "monarch/cluster/resumable_link.h"
 #include "monarch/cluster/routes.h"
 
 namespace monarch::cluster {

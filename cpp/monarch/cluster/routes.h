@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "monarch/cluster/roster.h"
-#include "monarch/cluster/vigil.h"
+#include "monarch/cluster/membership_log.h"
+#include "monarch/cluster/peer_liveness.h"
 
 namespace monarch::cluster {
 

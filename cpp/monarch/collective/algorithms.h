@@ -1,7 +1,7 @@
 #pragma once
 
-#include "monarch/collective/courier.h"
-#include "monarch/collective/layout.h"
+#include "monarch/collective/frame_transport.h"
+#include "monarch/collective/topology.h"
 
 namespace monarch::collective {
 

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "monarch/collective/courier.h"
-#include "monarch/collective/layout.h"
-#include "monarch/collective/pace.h"
-#include "monarch/collective/post.h"
-#include "monarch/telemetry/witness.h"
+#include "monarch/collective/frame_transport.h"
+#include "monarch/collective/topology.h"
+#include "monarch/collective/progress_stats.h"
+#include "monarch/collective/point_to_point.h"
+#include "monarch/telemetry/status_provider.h"
 
 namespace monarch::collective {
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <deque>
 
-#include "monarch/bulk/station.h"
+#include "monarch/bulk/pipe_connector.h"
 #include "monarch/bulk/waiter.h"
 
 namespace monarch::collective {

@@ -4,7 +4,7 @@
 #include <map>
 #include <memory>
 
-#include "monarch/cluster/exchange.h"
+#include "monarch/cluster/gateway_protocol.h"
 #include "monarch/mesh/agents.h"
 #include "monarch/tls/dial.h"
 #include "monarch/transport/local_network.h"

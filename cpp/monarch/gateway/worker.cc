@@ -9,7 +9,7 @@
 #include "monarch/base/recent.h"
 #include "monarch/gateway/gateway.h"
 #include "monarch/gateway/greetings.h"
-#include "monarch/tls/doorman.h"
+#include "monarch/tls/tls_acceptor.h"
 
 namespace monarch {
 namespace {

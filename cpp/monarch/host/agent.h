@@ -8,7 +8,7 @@
 #include "monarch/host/inspector.h"
 #include "monarch/host/launcher.h"
 #include "monarch/host/output.h"
-#include "monarch/host/switchboard.h"
+#include "monarch/host/link_broker.h"
 #include "monarch/io/black_box.h"
 #include "monarch/supervision/restarts.h"
 

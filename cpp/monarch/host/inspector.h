@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "monarch/host/dossier.h"
+#include "monarch/host/proc_record.h"
 #include "monarch/io/event_loop.h"
 
 namespace monarch {

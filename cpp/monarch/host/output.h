@@ -9,7 +9,7 @@
 #include <string>
 #include <utility>
 
-#include "monarch/host/screen.h"
+#include "monarch/host/line_formatting.h"
 #include "monarch/io/connection.h"
 #include "monarch/wire/control.h"
 

@@ -9,7 +9,7 @@
 #include "monarch/base/error.h"
 #include "monarch/io/black_box.h"
 #include "monarch/mesh/agents.h"
-#include "monarch/mesh/spokesman.h"
+#include "monarch/mesh/inspection_responder.h"
 #include "monarch/mesh/watchers.h"
 #include "monarch/mesh/workers.h"
 #include "monarch/supervision/node.h"

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "monarch/io/fd.h"
-#include "monarch/transport/board.h"
+#include "monarch/transport/doorbell.h"
 
 namespace monarch {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "monarch/planner/problem.h"
-#include "monarch/planner/seating.h"
+#include "monarch/planner/placement.h"
 
 // The cost model: what one stage of a pipeline needs, in time, traffic and memory.
 namespace monarch::planner {

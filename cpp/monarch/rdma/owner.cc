@@ -4,7 +4,7 @@
 
 #include "monarch/base/overloaded.h"
 #include "monarch/io/addresses.h"
-#include "monarch/rdma/link.h"
+#include "monarch/rdma/data_connection.h"
 
 namespace monarch::rdma {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "monarch/rdma/site.h"
+#include "monarch/rdma/proc_state.h"
 
 // The owner's side. It runs on threads of its own, and checks every access against the registry.
 namespace monarch::rdma {

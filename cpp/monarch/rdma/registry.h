@@ -7,7 +7,7 @@
 #include <set>
 
 #include "monarch/device/memory.h"
-#include "monarch/rdma/journal.h"
+#include "monarch/rdma/completion_queue.h"
 
 namespace monarch::rdma {
 

@@ -3,7 +3,7 @@
 #include <deque>
 
 #include "monarch/base/recent.h"
-#include "monarch/rdma/mover.h"
+#include "monarch/rdma/transfer_client.h"
 
 namespace monarch::rdma {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "monarch/cluster/exchange.h"
+#include "monarch/cluster/gateway_protocol.h"
 #include "monarch/sim/process.h"
 
 namespace monarch::sim {

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "monarch/quorum/coordinator.h"
-#include "monarch/quorum/samples.h"
+#include "monarch/sampling/samples.h"
 #include "monarch/sim/timeline.h"
 
 namespace monarch::sim {

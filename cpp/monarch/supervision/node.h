@@ -5,7 +5,7 @@
 
 #include "monarch/supervision/cause_order.h"
 #include "monarch/supervision/local_actors.h"
-#include "monarch/supervision/placements.h"
+#include "monarch/supervision/remote_proc_meshes.h"
 
 namespace monarch {
 

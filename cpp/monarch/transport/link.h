@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "monarch/io/connection.h"
-#include "monarch/transport/board.h"
+#include "monarch/transport/doorbell.h"
 #include "monarch/transport/segment_pool.h"
 #include "monarch/wire/message.h"
 

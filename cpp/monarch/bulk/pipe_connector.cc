@@ -1,0 +1,159 @@
+#include "monarch/bulk/pipe_connector.h"
+
+#include "monarch/io/addresses.h"
+#include "monarch/io/process.h"
+#include "monarch/wire/codec.h"
+
+namespace monarch::bulk {
+namespace {
+
+constexpr std::string_view kLocalScheme = "ipc://@";
+
+std::string versioned(const std::string& greeting = {}) { return encode(kWireVersion) + greeting; }
+
+std::string unversioned(std::string_view bytes) {
+  const auto version = Reader(bytes).get<std::uint32_t>();
+  if (version == kWireVersion) return std::string(bytes.substr(sizeof version));
+  throw Error(Code::protocol, "it speaks version ", version, " of the protocol, and this process ",
+              kWireVersion, ": use the same monarch-cpp everywhere");
+}
+
+}  // namespace
+
+Station::Station(OnGuest on_guest)
+    : on_guest_(std::move(on_guest)),
+      local_address_(text(kLocalScheme, "monarch-data-", random_number())),
+      listener_(loop_, listen_local(local_address_.substr(kLocalScheme.size()))),
+      not_inherited_(listener_.fd()),
+      accept_again_(loop_, [this] { listener_.when_readable([this] { accept(); }); }),
+      requests_watch_(loop_, requested_.duplicate()) {
+  allow_many_descriptors();
+  listener_.when_readable([this] { accept(); });
+  requests_watch_.when_readable([this] { take_requests(); });
+  thread_ = start_thread("monarch-station", [this] { loop_.run(); });
+}
+
+Station::~Station() {
+  loop_.stop();
+  thread_.join();
+}
+
+void Station::accept() {
+  Fd socket = accept_local(listener_.fd());
+  // Without a descriptor to spare the listener stays readable, and to watch it at once would spin.
+  accept_again_.fire_by(Clock::now() + std::chrono::milliseconds(socket ? 0 : 10));
+  if (!socket) return;
+  const auto guest = attempts_.emplace(attempts_.end());
+  guest->connection.emplace(loop_, std::move(socket), [this, guest] { greet(guest); });
+}
+
+// A guest that cannot be taken sees its connection close.
+void Station::greet(Attempts::iterator guest) {
+  const std::optional<Packet> packet = guest->connection->receive();
+  if (!packet && !guest->connection->closed()) return;
+  try {
+    if (packet && packet->fds.size() == 1) {
+      auto pipe = share_pipe(Fd::copy_of(guest->connection->fd()), packet->fds[0], false);
+      guest->connection->send({versioned()});
+      on_guest_(unversioned(packet->bytes), std::move(pipe));
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): see above
+  }
+  attempts_.erase(guest);
+}
+
+std::string Station::listen(const std::string& address, const Network& network) {
+  const std::scoped_lock lock(loop_.mutex());
+  if (const auto known = doors_.find(address); known != doors_.end()) return known->second.address;
+  const auto admit = [this, network](std::unique_ptr<TlsStream> stream, const std::string& bytes) {
+    stream->write_greeting(versioned());
+    try {
+      auto pipe = encrypt_pipe(std::move(stream), network.liveness_timeout);
+      on_guest_(unversioned(bytes), std::move(pipe));
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): as in `greet`
+    }
+  };
+  auto [listener, dialled] = listen_at(address);
+  const int fd = listener.get();
+  Door& door = doors_[address];
+  door.doorman.emplace(loop_, std::move(listener), network.key, admit, [](const std::string&) {});
+  door.not_inherited.emplace(fd);
+  return door.address = dialled;
+}
+
+void Station::dial(std::string address, std::string greeting, const Network& network,
+                   Duration timeout, OnDialled on_dialled) {
+  const std::scoped_lock lock(requests_mutex_);
+  requests_.push_back(
+      {std::move(address), std::move(greeting), network, timeout, std::move(on_dialled)});
+  raise_event(requested_);
+}
+
+void Station::take_requests() {
+  clear_event(requested_);
+  requests_watch_.when_readable([this] { take_requests(); });
+  std::unique_lock lock(requests_mutex_);
+  std::vector<Request> requests = std::exchange(requests_, {});
+  lock.unlock();
+  for (Request& request : requests) {
+    const auto attempt = attempts_.emplace(attempts_.end());
+    attempt->request = std::move(request);
+    try {
+      start(attempt);
+    } catch (const Error& error) {
+      finish(attempt, [&]() -> std::unique_ptr<Pipe> { throw error; });
+    }
+  }
+}
+
+void Station::start(Attempts::iterator attempt) {
+  const Request& request = attempt->request;
+  if (!request.address.starts_with(kLocalScheme)) {
+    const auto dialled = [this, attempt](Dial::Result result) {
+      finish(attempt, [&] {
+        if (!result.stream) throw Error(Code::unreachable, result.reason);
+        unversioned(result.answer);
+        return encrypt_pipe(std::move(result.stream), attempt->request.network.liveness_timeout);
+      });
+    };
+    attempt->dial.emplace(loop_, request.address, request.network.key, versioned(request.greeting),
+                          request.timeout, dialled, request.network.source);
+    return;
+  }
+  attempt->memory = make_pipe_memory();
+  Fd socket = connect_local(request.address.substr(kLocalScheme.size()));
+  attempt->connection.emplace(loop_, std::move(socket), [this, attempt] {
+    const std::optional<Packet> answer = attempt->connection->receive();
+    if (!answer && !attempt->connection->closed()) return;
+    finish(attempt, [&] {
+      if (!answer) throw Error(Code::unreachable, "the peer closed the connection");
+      unversioned(answer->bytes);
+      return share_pipe(Fd::copy_of(attempt->connection->fd()), attempt->memory, true);
+    });
+  });
+  Packet packet{versioned(request.greeting)};
+  packet.fds.push_back(attempt->memory.duplicate());
+  attempt->connection->send(std::move(packet));
+  attempt->deadline.emplace(loop_, [this, attempt] {
+    finish(attempt, [&]() -> std::unique_ptr<Pipe> {
+      throw Error(Code::timeout, "no answer within ", in_seconds(attempt->request.timeout), " s");
+    });
+  });
+  attempt->deadline->fire_by(Clock::now() + request.timeout);
+}
+
+void Station::finish(Attempts::iterator attempt,
+                     const std::function<std::unique_ptr<Pipe>()>& make) {
+  std::unique_ptr<Pipe> pipe;
+  std::string reason;
+  try {
+    pipe = make();
+  } catch (const Error& error) {
+    reason = error.what();
+  }
+  const OnDialled on_dialled = std::move(attempt->request.on_dialled);
+  attempts_.erase(attempt);
+  on_dialled(std::move(pipe), reason);
+}
+
+}  // namespace monarch::bulk

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <list>
+#include <map>
+
+#include "monarch/bulk/pipe.h"
+#include "monarch/io/connection.h"
+#include "monarch/tls/dial.h"
+#include "monarch/tls/tls_acceptor.h"
+
+namespace monarch::bulk {
+
+/// How a process reaches other hosts.
+struct Network {
+  Key key;
+  std::string source;  // the address to dial from, if that matters
+  Duration liveness_timeout = std::chrono::seconds(10);
+};
+
+/// Opens pipes, and takes those that others open: from processes of this user on this host, and
+/// from other hosts that prove the key. Any thread. Callbacks run on a thread of its own.
+class Station {
+ public:
+  using OnGuest = std::function<void(const std::string& greeting, std::unique_ptr<Pipe>)>;
+  /// With a pipe, or else with the reason.
+  using OnDialled = std::function<void(std::unique_ptr<Pipe>, const std::string& reason)>;
+
+  explicit Station(OnGuest on_guest);
+  /// No callback runs after it.
+  ~Station();
+
+  /// For processes of this host.
+  const std::string& local_address() const { return local_address_; }
+  /// Listens on the IP address, if it does not yet, and returns what to dial. Not from a callback.
+  std::string listen(const std::string& address, const Network& network);
+  void dial(std::string address, std::string greeting, const Network& network, Duration timeout,
+            OnDialled on_dialled);
+
+ private:
+  struct Request {
+    std::string address;
+    std::string greeting;
+    Network network;
+    Duration timeout;
+    OnDialled on_dialled;
+  };
+  struct Attempt {
+    Request request;
+    std::optional<Dial> dial;
+    std::optional<Connection> connection;
+    std::optional<Timer> deadline;
+    Fd memory;
+  };
+  using Attempts = std::list<Attempt>;
+  struct Door {
+    std::string address;
+    std::optional<Doorman> doorman;
+    std::optional<NotInherited> not_inherited;
+  };
+
+  void accept();
+  void greet(Attempts::iterator guest);
+  void take_requests();
+  void start(Attempts::iterator attempt);
+  void finish(Attempts::iterator attempt, const std::function<std::unique_ptr<Pipe>()>& make);
+
+  OnGuest on_guest_;
+  const std::string local_address_;
+  EventLoop loop_;
+  Watch listener_;
+  NotInherited not_inherited_;
+  Timer accept_again_;
+  std::map<std::string, Door> doors_;
+  Attempts attempts_;  // and guests that have yet to greet
+  std::mutex requests_mutex_;
+  std::vector<Request> requests_;
+  Fd requested_ = make_event();
+  Watch requests_watch_;
+  std::thread thread_;
+};
+
+}  // namespace monarch::bulk

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "monarch/cluster/gateway_environment.h"
+
+namespace monarch::cluster {
+
+/// What each span of silence leads to, as parts of `liveness_timeout`.
+///
+/// A host that is cut off leaves before it is accused, so its procs are gone when their
+/// replacements start. Each level of a silent subtree is dialled one `suspicion` after the last, so
+/// four levels are accused within the time-out.
+struct Patience {
+  static constexpr std::uint32_t kLeaseBeats = 17;
+
+  Duration timeout;
+
+  Duration beat() const { return timeout / 20; }
+  /// Traffic goes around the peer, and the hosts below it are dialled.
+  Duration suspicion() const { return timeout / 7; }
+  /// The connection is replaced, since TCP backs off for longer and longer.
+  Duration redial() const { return timeout / 3; }
+  /// Since the controller was heard, through any number of hosts.
+  Duration lease() const { return kLeaseBeats * beat(); }
+  Duration accusation() const { return timeout * 18 / 20; }
+  /// The same for an adopted host that has not answered yet.
+  Duration first_answer() const { return timeout / 2; }
+};
+
+/// What is known of the peer of one link, and what to make of it.
+class Vigil {
+ public:
+  enum class Duty : std::uint8_t {
+    none,    // another host watches it
+    watch,   // it is a child
+    open,    // the same, and its worker has yet to be told which host it is
+    attach,  // the same, and its worker may not have been started yet
+  };
+
+  Vigil(Instant now, Duration liveness_timeout, Duration attach_timeout = {})
+      : patience_{liveness_timeout},
+        attach_timeout_(attach_timeout),
+        heard_(now),
+        redial_at_(now) {}
+
+  void assign(Duty duty) { duty_ = duty; }
+  bool may_open() const { return !met_ && duty_ >= Duty::open; }
+  bool may_have_procs() const { return duty_ != Duty::none && !may_open(); }
+  bool has_met() const { return met_; }
+  const Patience& patience() const { return patience_; }
+
+  void connected(Instant now);
+  void heard(Instant now) { heard_ = now; }
+  void disconnected(Instant now, std::string reason);
+  void dial_failed(Instant now, Trouble trouble, std::string reason);
+  /// This process did not run for that long, which is not the peer's fault.
+  void excuse(Duration pause, Instant now);
+
+  Instant redial_at() const { return redial_at_; }
+  bool is_stalled(Instant now) const { return now - heard_ >= patience_.redial(); }
+  bool is_suspect(Instant now) const;
+  /// Completes "the host ...", once it is to be accused.
+  std::optional<std::string> charge(Instant now) const;
+  bool is_attaching() const { return !met_ && duty_ == Duty::attach; }
+  /// True once for each interval.
+  bool take_beat(Instant now);
+  Instant next_beat() const { return next_beat_; }
+
+ private:
+  Patience patience_;
+  Duration attach_timeout_;
+  Duty duty_ = Duty::none;
+  bool met_ = false;
+  Instant heard_;
+  Instant next_beat_;
+  Instant redial_at_;
+  Duration redial_delay_{};
+  std::optional<Trouble> trouble_;  // of the last dial, if it failed
+  std::string reason_;
+};
+
+}  // namespace monarch::cluster
