@@ -47,12 +47,12 @@ std::optional<nb::str> run(const Group& self, Verb verb, const collective::DataT
   const auto operation = self->start({verb, type, bytes_of(inputs), bytes_of(outputs), root,
                                       reduction, factor, 0, seconds(timeout)},
                                      true);
-  const auto interrupt = patience({}).interrupt != nullptr ? check_ctrl_c : nullptr;
+  const auto interrupt = wait_options({}).interrupt != nullptr ? check_ctrl_c : nullptr;
   without_gil([&] {
     try {
       self->wait(operation, kNever, interrupt);
     } catch (const std::exception&) {
-      if (!operation->done) self->abort("was interrupted in " + operation->label.describe());
+      if (!operation->done) self->abort("was interrupted in " + operation->fingerprint.describe());
       throw;
     }
   });
@@ -148,11 +148,11 @@ void bind_collective(nb::module_& module) {
       .def(
           "wait",
           [](const Group& self, const Shared<Operation>& operation, std::optional<double> timeout) {
-            const Patience patient = patience(timeout);
+            const WaitOptions options = wait_options(timeout);
             bool done = false;
             without_gil([&] {
-              done = self->wait(operation.get, patient.deadline,
-                                patient.interrupt != nullptr ? check_ctrl_c : nullptr);
+              done = self->wait(operation.get, options.deadline,
+                                options.interrupt != nullptr ? check_ctrl_c : nullptr);
             });
             return done;
           },

@@ -9,27 +9,28 @@ void bind_launch(nb::module_& module) {
     end_descendants([&](pid_t child) { return std::ranges::count(spared, child) != 0; });
   });
 
-  nb::enum_<Intercom::Kind>(module, "News")
-      .value("OPENED", Intercom::Kind::opened)
-      .value("MESSAGE", Intercom::Kind::message)
-      .value("CLOSED", Intercom::Kind::closed)
-      .value("WRONG_KEY", Intercom::Kind::wrong_key)
-      .value("COMPLAINT", Intercom::Kind::complaint);
-  nb::class_<Intercom>(module, "Intercom")
+  nb::enum_<ControlChannel::Kind>(module, "News")
+      .value("OPENED", ControlChannel::Kind::opened)
+      .value("MESSAGE", ControlChannel::Kind::message)
+      .value("CLOSED", ControlChannel::Kind::closed)
+      .value("WRONG_KEY", ControlChannel::Kind::wrong_key)
+      .value("COMPLAINT", ControlChannel::Kind::complaint);
+  nb::class_<ControlChannel>(module, "Intercom")
       .def("__init__",
-           [](Intercom* self, const Key& key, double liveness_timeout) {
-             new (self) Intercom(key, seconds(liveness_timeout));
+           [](ControlChannel* self, const Key& key, double liveness_timeout) {
+             new (self) ControlChannel(key, seconds(liveness_timeout));
            })
-      .def("open_door", [](Intercom& self, int listener) { self.set_door(Fd::copy_of(listener)); })
-      .def("close_door", [](Intercom& self) { self.set_door({}); })
-      .def("dial", [](Intercom& self, const std::string& address,
+      .def("open_door",
+           [](ControlChannel& self, int listener) { self.set_listener(Fd::copy_of(listener)); })
+      .def("close_door", [](ControlChannel& self) { self.set_listener({}); })
+      .def("dial", [](ControlChannel& self, const std::string& address,
                       double timeout) { return self.dial(address, seconds(timeout)); })
-      .def("send", &Intercom::send)
-      .def("fileno", &Intercom::fd)
-      .def("take_news", [](Intercom& self) {
-        std::vector<std::tuple<Intercom::Kind, Intercom::Line, nb::str>> all;
-        for (const auto& [kind, line, text] : self.take_news())
-          all.emplace_back(kind, line, to_text(text));
+      .def("send", &ControlChannel::send)
+      .def("fileno", &ControlChannel::fd)
+      .def("take_news", [](ControlChannel& self) {
+        std::vector<std::tuple<ControlChannel::Kind, ControlChannel::ConnectionId, nb::str>> all;
+        for (const auto& [kind, connection, text] : self.take_events())
+          all.emplace_back(kind, connection, to_text(text));
         return all;
       });
 }

@@ -64,7 +64,7 @@ void bind_mail(nb::module_& module, nb::class_<Mailbox>& mailbox) {
       .def_prop_ro("kind", [](const Mail& self) { return self.header().kind; })
       .def_prop_ro("rank", [](const Mail& self) { return self.header().rank; })
       .def_prop_ro("inbox", [](const Mail& self) { return std::uint64_t(self.header().inbox); })
-      .def_prop_ro("turn", [](const Mail& self) { return self.delivery.turn; })
+      .def_prop_ro("turn", [](const Mail& self) { return self.delivery.handler_id; })
       .def_prop_ro("call", [](const Mail& self) { return std::uint64_t(self.header().call); })
       .def_prop_ro(
           "is_local",
@@ -93,7 +93,7 @@ void bind_mail(nb::module_& module, nb::class_<Mailbox>& mailbox) {
       .def(
           "reply",
           [](const Mail& self, nb::handle value, bool raised) {
-            self.mailbox.runtime->lock()->inboxes.handled(self.mailbox.id, self.delivery.turn,
+            self.mailbox.runtime->lock()->inboxes.handled(self.mailbox.id, self.delivery.handler_id,
                                                           raised);
             answer(self.mailbox, port_of(self), value, raised,
                    writes == self.writes_before ? 0 : kPrinted);
@@ -107,16 +107,16 @@ void bind_mail(nb::module_& module, nb::class_<Mailbox>& mailbox) {
           "Its handler runs beside later ones, until `reply` or `finish`.")
       .def("finish",
            [](const Mail& self) {
-             self.mailbox.runtime->lock()->inboxes.handled(self.mailbox.id, self.delivery.turn,
-                                                           false);
+             self.mailbox.runtime->lock()->inboxes.handled(self.mailbox.id,
+                                                           self.delivery.handler_id, false);
            })
       .def("question", [](const Mail& self) { return self.route(); })
       .def("failure", [](const Mail& self) { return decode<Failure>(self.route()); })
       .def("birth",
            [](const Mail& self) {
-             return decode<Birth>(self.header().kind == Kind::spawn
-                                      ? self.route()
-                                      : self.delivery.message.body.view());
+             return decode<SpawnInfo>(self.header().kind == Kind::spawn
+                                          ? self.route()
+                                          : self.delivery.message.body.view());
            })
       .def("returned",
            [](const Mail& self) {

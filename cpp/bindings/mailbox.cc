@@ -18,9 +18,9 @@ bool on_event_loop() {
 
 // Sends at once if flow control allows. If not, an event loop must not be held up.
 template <class Send>
-void send_or_wait(const Mailbox& from, const Audience& audience, const Message& message,
+void send_or_wait(const Mailbox& from, const Recipients& recipients, const Message& message,
                   Send send) {
-  if (const auto node = from.runtime->lock(); node->outbox.has_room(audience, message)) {
+  if (const auto node = from.runtime->lock(); node->outbox.has_room(recipients, message)) {
     return send(*node);
   }
   if (on_event_loop()) {
@@ -28,7 +28,8 @@ void send_or_wait(const Mailbox& from, const Audience& audience, const Message& 
                 "the receiver's mailbox and this process's send queue are full: await earlier "
                 "calls before sending more, or raise send_queue_bytes");
   }
-  without_gil([&] { from.runtime->when_room(audience, message, patience({}).interrupt, send); });
+  without_gil(
+      [&] { from.runtime->when_room(recipients, message, wait_options({}).interrupt, send); });
 }
 
 std::optional<Ticket> request(const Mailbox& from, const Target& target, nb::handle arguments,
@@ -36,14 +37,14 @@ std::optional<Ticket> request(const Mailbox& from, const Target& target, nb::han
   const Message message{.header = {.flags = kReturnable, .sender = from.id},
                         .route = target.route,
                         .body = pack(*from.runtime, arguments)};
-  const Audience audience =
-      choose ? from.runtime->lock()->outbox.pick(target.members) : Audience::all(target.members);
+  const Recipients recipients =
+      choose ? from.runtime->lock()->outbox.pick(target.members) : Recipients::all(target.members);
   std::optional<Ticket> ticket;
-  send_or_wait(from, audience, message, [&](Node& node) {
+  send_or_wait(from, recipients, message, [&](Node& node) {
     if (wants_reply) {
-      ticket.emplace(from.runtime, node.outbox.call(audience, message));
+      ticket.emplace(from.runtime, node.outbox.call(recipients, message));
     } else {
-      node.outbox.post(audience, message);
+      node.outbox.post(recipients, message);
     }
   });
   return ticket;
@@ -63,9 +64,9 @@ void bind_messaging(nb::class_<Mailbox>& type) {
           "port"_a, "value"_a.none(), "raised"_a, "returnable"_a)
       .def("probe",
            [](const Mailbox& self, const Members& members) {
-             const auto audience = Audience::all(std::make_shared<Members>(members));
+             const auto recipients = Recipients::all(std::make_shared<Members>(members));
              return Ticket(self.runtime, self.runtime->lock()->outbox.call(
-                                             audience, {.header = {.kind = Kind::probe}}));
+                                             recipients, {.header = {.kind = Kind::probe}}));
            })
       .def("open_channel", [](const Mailbox& self, bool once) {
         return Shared<Channel>{std::make_shared<Channel>(self.runtime, once)};
@@ -126,9 +127,10 @@ void answer(const Mailbox& from, const Port& port, nb::handle value, bool raised
   const Message message{
       .header = {.status = status, .flags = flags, .rank = port.rank, .sender = from.id},
       .body = std::move(body)};
-  const auto audience =
-      Audience::all(std::make_shared<Members>(Members::only({port.proc, *port.channel})));
-  send_or_wait(from, audience, message, [&](Node& node) { node.outbox.post(audience, message); });
+  const auto recipients =
+      Recipients::all(std::make_shared<Members>(Members::only({port.proc, *port.channel})));
+  send_or_wait(from, recipients, message,
+               [&](Node& node) { node.outbox.post(recipients, message); });
 }
 
 void bind_mailbox(nb::module_& module) {

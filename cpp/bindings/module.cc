@@ -35,7 +35,7 @@ Duration seconds(double count) {
   return std::chrono::ceil<Duration>(std::chrono::duration<double>(std::min(count, kCentury)));
 }
 
-Patience patience(std::optional<double> timeout) {
+WaitOptions wait_options(std::optional<double> timeout) {
   thread_local const bool is_main_thread = gettid() == getpid();
   return {timeout ? Clock::now() + seconds(*timeout) : kNever,
           is_main_thread ? check_signals : nullptr};

@@ -19,20 +19,21 @@ nb::handle protocol;
 nb::handle dump_anything;
 
 // Memory that Python sees through the buffer protocol.
-struct Block {
+struct ExportedMemory {
   char* data;
   std::size_t size;
   Buffer body;
   nb::object owner;
 };
 
-int export_block(PyObject* self, Py_buffer* view, int flags) {
-  const Block& block = *nb::inst_ptr<Block>(self);
-  return PyBuffer_FillInfo(view, self, block.data, static_cast<Py_ssize_t>(block.size), 0, flags);
+int export_memory(PyObject* self, Py_buffer* view, int flags) {
+  const ExportedMemory& exported = *nb::inst_ptr<ExportedMemory>(self);
+  return PyBuffer_FillInfo(view, self, exported.data, static_cast<Py_ssize_t>(exported.size), 0,
+                           flags);
 }
 
-nb::object view_of(Block block) {
-  return nb::steal(PyMemoryView_FromObject(nb::cast(std::move(block)).ptr()));
+nb::object view_of(ExportedMemory exported) {
+  return nb::steal(PyMemoryView_FromObject(nb::cast(std::move(exported)).ptr()));
 }
 
 class Bytes {
@@ -116,7 +117,7 @@ std::vector<std::tuple<std::vector<std::size_t>, std::int64_t, std::int64_t>> ov
     views.push_back({address, element_bytes, std::move(sizes), std::move(strides)});
   }
   decltype(overlaps_among({})) groups;
-  for (Overlap& group : find_overlaps(views)) {
+  for (MemoryOverlap& group : find_memory_overlaps(views)) {
     groups.emplace_back(std::move(group.members), group.begin, group.end);
   }
   return groups;
@@ -147,7 +148,7 @@ Buffer pack(Runtime& runtime, nb::handle value) {
 
   Buffer body;
   const auto fill = [&] {
-    const auto interrupt = patience({}).interrupt;
+    const auto interrupt = wait_options({}).interrupt;
     body = runtime.allocate(end, interrupt);
     std::memcpy(body.data(), table.data(), table.size() * sizeof(Word));
     for (std::size_t i = 0; i < pieces.size(); ++i) {
@@ -185,8 +186,8 @@ void bind_payload(nb::module_& module) {
   pickle_loads = nb::object(pickle.attr("loads")).release();
   protocol = nb::int_(5).release();
 
-  static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_block)}, {}};
-  const nb::class_<Block> block(module, "Block", nb::type_slots(slots));
+  static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_memory)}, {}};
+  const nb::class_<ExportedMemory> exported(module, "Block", nb::type_slots(slots));
   module.def(
       "memory_at",
       [](std::uintptr_t address, std::size_t size, nb::object owner) {

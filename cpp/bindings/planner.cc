@@ -15,10 +15,10 @@ using Flag = std::optional<bool>;
 void bind_problem(nb::module_& module) {
   nb::class_<Device>(module, "Device")
       .def(nb::init<std::uint32_t, double, double, double, double, bool>());
-  nb::class_<planner::Link>(module, "Link").def(nb::init<double, double>());
+  nb::class_<planner::Interconnect>(module, "Link").def(nb::init<double, double>());
   nb::class_<Cluster>(module, "Cluster")
-      .def(nb::init<std::vector<Device>, planner::Link, planner::Link, decltype(Cluster::links),
-                    double>());
+      .def(nb::init<std::vector<Device>, planner::Interconnect, planner::Interconnect,
+                    decltype(Cluster::links), double>());
   nb::class_<Pass>(module, "Pass").def(nb::init<double, double, double, double, double, double>());
   nb::class_<Block>(module, "BlockProfile")
       .def(nb::init<Pass, Pass, double, double, double, double, double, double, bool>());
@@ -30,10 +30,11 @@ void bind_problem(nb::module_& module) {
   nb::class_<Weight>(module, "Weight")
       .def(nb::init<Storage, std::vector<std::uint32_t>, double, bool, double, double>());
   nb::class_<Profile>(module, "Profile").def(nb::init<std::vector<Block>, std::vector<Weight>>());
-  nb::class_<Wishes>(module, "Wishes")
+  nb::class_<Constraints>(module, "Wishes")
       .def(nb::init<Count, Count, Count, Count, Count, Flag, Flag>());
   nb::class_<Problem>(module, "Problem")
-      .def(nb::init<Cluster, decltype(Problem::profiles), std::uint32_t, std::uint32_t, Wishes>());
+      .def(nb::init<Cluster, decltype(Problem::profiles), std::uint32_t, std::uint32_t,
+                    Constraints>());
 }
 
 void bind_search(nb::module_& module) {
@@ -82,7 +83,7 @@ void bind_search(nb::module_& module) {
   module.def("what_is_missing", what_is_missing);
   module.def("in_units", in_units);
   module.def("place_tables", place_tables);
-  module.def("deal", deal);
+  module.def("deal", partition_batch);
   nb::class_<StragglerWatch>(module, "StragglerWatch")
       .def(nb::init<>())
       .def("observe", &StragglerWatch::observe);
@@ -90,24 +91,24 @@ void bind_search(nb::module_& module) {
 
 void bind_resharding(nb::module_& module) {
   using namespace rdma;
-  nb::class_<Cut>(module, "Cut").def(nb::init<std::uint32_t, std::uint32_t, rdma::Index>());
+  nb::class_<AxisSplit>(module, "Cut").def(nb::init<std::uint32_t, std::uint32_t, Indices>());
   nb::class_<Piece>(module, "Piece")
       .def_ro("offset", &Piece::offset)
       .def_ro("size", &Piece::size)
       .def_ro("local_offset", &Piece::local_offset);
   nb::class_<Sharding>(module, "Sharding")
-      .def(nb::init<rdma::Index, std::vector<Cut>, std::vector<std::uint32_t>>())
+      .def(nb::init<Indices, std::vector<AxisSplit>, std::vector<std::uint32_t>>())
       .def_prop_ro("shape", &Sharding::shape)
       .def("holds", &Sharding::holds)
       .def("local_shape", &Sharding::local_shape)
       .def("pieces", &Sharding::pieces)
       .def("is_first_holder", &Sharding::is_first_holder);
-  nb::class_<Move>(module, "Move")
-      .def_ro("sender", &Move::sender)
-      .def_ro("receiver", &Move::receiver)
-      .def_ro("sender_offset", &Move::sender_offset)
-      .def_ro("receiver_offset", &Move::receiver_offset)
-      .def_ro("size", &Move::size);
+  nb::class_<PieceTransfer>(module, "Move")
+      .def_ro("sender", &PieceTransfer::sender)
+      .def_ro("receiver", &PieceTransfer::receiver)
+      .def_ro("sender_offset", &PieceTransfer::sender_offset)
+      .def_ro("receiver_offset", &PieceTransfer::receiver_offset)
+      .def_ro("size", &PieceTransfer::size);
   module.def("reshard", reshard);
 }
 

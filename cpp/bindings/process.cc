@@ -56,7 +56,7 @@ void bind_process(nb::module_& module) {
       .def("owns", [](const Process& self,
                       std::uint64_t mesh) { return self.get->lock()->owned.owns(MeshId{mesh}); })
       .def("set_limits", [](const Process& self,
-                            const Limits& limits) { self.get->lock()->around.limits = limits; })
+                            const Limits& limits) { self.get->lock()->context.limits = limits; })
       .def(
           "stop",
           [](const Process& self, const std::string& reason, std::optional<double> hurry) {

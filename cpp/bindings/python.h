@@ -97,7 +97,7 @@ void without_gil(Action action) {
 }
 
 /// For `without_gil`: up to `timeout` seconds, and on the main thread until Ctrl-C.
-Patience patience(std::optional<double> timeout);
+WaitOptions wait_options(std::optional<double> timeout);
 Duration seconds(double count);
 
 inline nb::bytes to_bytes(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }

@@ -24,14 +24,14 @@ nb::dict to_dict(const Order& order) {
   fields["act"] = kActs.at(std::size_t(order.act));
   fields["replica"] = order.replica;
   fields["replica_index"] = order.index;
-  fields["ticket"] = order.ticket;
+  fields["ticket"] = order.order_id;
   fields["scope"] = order.scope;
   fields["step"] = order.step;
   fields["until"] = order.until;
   fields["position"] = order.position;
   fields["members"] = order.members;
   fields["digest"] = order.digest;
-  fields["careful"] = order.careful;
+  fields["careful"] = order.check_each_part;
   fields["total_count"] = order.count;
   fields["cause"] = kCauses.at(std::size_t(order.cause));
   fields["text"] = to_text(order.text);
@@ -103,12 +103,12 @@ void bind_quorum(nb::module_& module) {
              self.ready(id, rank, {total, stride, backlog_max, description});
            })
       .def("report",
-           [](Coordinator& self, ReplicaId id, std::uint32_t rank, std::uint64_t ticket,
+           [](Coordinator& self, ReplicaId id, std::uint32_t rank, std::uint64_t order_id,
               bool failed, bool finite, const std::string& text, double count, Step step,
               const std::string& digest, double digest_took) {
              const Result unless_failed = finite ? Result::done : Result::non_finite;
              self.report(id, rank,
-                         {ticket, failed ? Result::failed : unless_failed, text, count, step,
+                         {order_id, failed ? Result::failed : unless_failed, text, count, step,
                           digest, seconds(digest_took)});
            })
       .def("pulse",

@@ -1,7 +1,7 @@
 #include <cstring>
 
-#include "monarch/weights/version_catalog.h"
 #include "monarch/rdma/service.h"
+#include "monarch/weights/version_catalog.h"
 #include "python.h"
 
 namespace monarch::python {
@@ -85,12 +85,13 @@ void bind_values(nb::module_& module) {
       .value("ucx", rdma::Route::ucx)
       .value("tls", rdma::Route::tls)
       .value("relay", rdma::Route::relay);
-  nb::class_<rdma::Passage>(module, "RdmaPassage")
-      .def_ro("route", &rdma::Passage::route)
-      .def_ro("way", &rdma::Passage::way)
-      .def_ro("writes", &rdma::Passage::writes)
-      .def_ro("bytes", &rdma::Passage::bytes)
-      .def_prop_ro("seconds", [](const rdma::Passage& self) { return in_seconds(self.time); });
+  nb::class_<rdma::TransferStats>(module, "RdmaPassage")
+      .def_ro("route", &rdma::TransferStats::route)
+      .def_ro("way", &rdma::TransferStats::path)
+      .def_ro("writes", &rdma::TransferStats::writes)
+      .def_ro("bytes", &rdma::TransferStats::bytes)
+      .def_prop_ro("seconds",
+                   [](const rdma::TransferStats& self) { return in_seconds(self.time); });
 }
 
 // In steps, which glibc copies about a tenth faster than runs of some MiB.
@@ -108,7 +109,7 @@ void copy_runs(const std::vector<std::tuple<std::uintptr_t, std::uintptr_t, std:
 
 // It throws in a forked child, before that can touch a lock which a thread of its parent held.
 rdma::Service& usable(const Service& service) {
-  service.get->site().runtime->lock();
+  service.get->state().runtime->lock();
   return *service.get;
 }
 
@@ -116,15 +117,15 @@ rdma::Service& usable(const Service& service) {
 
 void bind_rdma(nb::module_& module) {
   bind_values(module);
-  nb::class_<rdma::Catalogue>(module, "Catalogue")
+  nb::class_<rdma::VersionCatalog>(module, "Catalogue")
       .def(nb::init<>())
-      .def_prop_ro("newest", &rdma::Catalogue::newest)
-      .def("needed", &rdma::Catalogue::needed)
-      .def("commit", &rdma::Catalogue::commit)
-      .def("pin", &rdma::Catalogue::pin)
-      .def("unpin", &rdma::Catalogue::unpin)
-      .def("lose", &rdma::Catalogue::lose)
-      .def("source", &rdma::Catalogue::source);
+      .def_prop_ro("newest", &rdma::VersionCatalog::newest)
+      .def("needed", &rdma::VersionCatalog::needed)
+      .def("commit", &rdma::VersionCatalog::commit)
+      .def("pin", &rdma::VersionCatalog::pin)
+      .def("unpin", &rdma::VersionCatalog::unpin)
+      .def("lose", &rdma::VersionCatalog::lose)
+      .def("source", &rdma::VersionCatalog::source);
   module.def("copy_runs", copy_runs, "Each is the addresses of a target and a source, and a size.");
   module.def("has_rdma_device", rdma::has_rdma_device);
   module.def("try_rdma_device",
@@ -142,7 +143,7 @@ void bind_rdma(nb::module_& module) {
            })
       .def("configure",
            [](const Service& self, const rdma::Settings& settings) {
-             usable(self).site().configure(settings);
+             usable(self).state().configure(settings);
            })
       .def("expose",
            [](const Service& self, const device::Span& memory, bool writable, const Words& guarded,
@@ -160,20 +161,20 @@ void bind_rdma(nb::module_& module) {
                       const rdma::Handle& buffer) { return usable(self).drop(buffer); })
       .def("totals",
            [](const Service& self) {
-             const auto totals = usable(self).site().registry.totals();
+             const auto totals = usable(self).state().registry.totals();
              return std::pair(totals.buffers, totals.bytes);
            })
       .def("await_news",
            [](const Service& self) {
              bool any = false;
-             without_gil([&] { any = self.get->site().journal.wait(); });
+             without_gil([&] { any = self.get->state().completions.wait(); });
              return any;
            })
       .def("take_news",
            [](const Service& self) {
-             auto news = usable(self).site().journal.take();
-             return std::tuple(std::move(news.released), std::move(news.passages),
-                               std::move(news.notices));
+             auto events = usable(self).state().completions.take();
+             return std::tuple(std::move(events.released), std::move(events.stats),
+                               std::move(events.notices));
            })
       .def("close", [](const Service& self) { without_gil([&] { self.get->close(); }); });
 }

@@ -66,14 +66,19 @@ void bind_telemetry(nb::module_& module, nb::class_<Process>& runtime) {
           },
           "topic"_a, "mesh"_a = nb::none(), "ranks"_a = Spans(), "question"_a = "",
           "wants_stacks"_a = false, "reader"_a = 0, "count_max"_a = UINT32_MAX);
-  nb::class_<control::Finding>(module, "Finding")
-      .def_prop_ro("host", [](const control::Finding& self) { return index_of(self.proc.host); })
-      .def_prop_ro("mesh",
-                   [](const control::Finding& self) { return std::uint64_t(self.proc.mesh); })
-      .def_prop_ro("rank", [](const control::Finding& self) { return self.proc.rank; })
-      .def_prop_ro("outside", [](const control::Finding& self) { return to_text(self.outside); })
-      .def_prop_ro("inside", [](const control::Finding& self) { return to_text(self.inside); })
-      .def_prop_ro("data", [](const control::Finding& self) { return to_bytes(self.data); });
+  nb::class_<control::InspectionResult>(module, "Finding")
+      .def_prop_ro("host",
+                   [](const control::InspectionResult& self) { return index_of(self.proc.host); })
+      .def_prop_ro(
+          "mesh",
+          [](const control::InspectionResult& self) { return std::uint64_t(self.proc.mesh); })
+      .def_prop_ro("rank", [](const control::InspectionResult& self) { return self.proc.rank; })
+      .def_prop_ro("outside",
+                   [](const control::InspectionResult& self) { return to_text(self.outside); })
+      .def_prop_ro("inside",
+                   [](const control::InspectionResult& self) { return to_text(self.inside); })
+      .def_prop_ro("data",
+                   [](const control::InspectionResult& self) { return to_bytes(self.data); });
 
   runtime
       .def_static("visit",
@@ -85,15 +90,17 @@ void bind_telemetry(nb::module_& module, nb::class_<Process>& runtime) {
             return Ticket(self.get, self.get->inspect(HostId{job}, {first, end}, request));
           },
           "Asks a run of a job's workers, or its host 0 alone.")
-      .def("roll", [](const Process& self,
-                      std::uint64_t job) { return Ticket(self.get, self.get->roll(HostId{job})); })
+      .def("roll",
+           [](const Process& self, std::uint64_t job) {
+             return Ticket(self.get, self.get->list_workers(HostId{job}));
+           })
       .def_static(
           "findings",
           [](const Ticket& ticket) {
-            std::vector<control::Finding> all;
+            std::vector<control::InspectionResult> all;
             for (const Reply& reply : ticket.replies_so_far()) {
               if (reply.body.size() == 0) continue;
-              auto some = decode<std::vector<control::Finding>>(reply.body.view());
+              auto some = decode<std::vector<control::InspectionResult>>(reply.body.view());
               std::ranges::move(some, std::back_inserter(all));
             }
             return all;
@@ -101,16 +108,19 @@ void bind_telemetry(nb::module_& module, nb::class_<Process>& runtime) {
           "Of the hosts that have answered by now.")
       .def("introduce_program",
            [](const Process& self, int signal) {
-             return self.get->with_spokesman(
-                 [&](Spokesman& spokesman) { return spokesman.introduce_program(signal); });
+             return self.get->with_responder([&](InspectionResponder& responder) {
+               return responder.introduce_program(signal);
+             });
            })
       .def("name_thread",
            [](const Process& self, const std::string& name) {
-             self.get->with_spokesman([&](Spokesman& spokesman) { spokesman.name_thread(name); });
+             self.get->with_responder(
+                 [&](InspectionResponder& responder) { responder.name_thread(name); });
            })
       .def("answer_question", [](const Process& self, std::uint64_t call, const std::string& text) {
-        self.get->with_spokesman(
-            [&](Spokesman& spokesman) { spokesman.program_answered(CallId{call}, text); });
+        self.get->with_responder([&](InspectionResponder& responder) {
+          responder.program_answered(CallId{call}, text);
+        });
       });
 }
 

@@ -5,7 +5,7 @@ namespace {
 
 bool wait(const Ticket& ticket, std::optional<double> timeout) {
   bool ready = ticket.ready();
-  if (!ready) without_gil([&] { ready = ticket.wait(patience(timeout)); });
+  if (!ready) without_gil([&] { ready = ticket.wait(wait_options(timeout)); });
   return ready;
 }
 

@@ -136,10 +136,10 @@ void bind_wire(nb::module_& module) {
   bind_command(module);
 
   module.attr("PREPARER") = kPreparerName;
-  nb::class_<Birth>(module, "Birth")
-      .def_ro("name", &Birth::name)
-      .def_ro("type", &Birth::type)
-      .def_ro("view", &Birth::view, nb::rv_policy::copy);
+  nb::class_<SpawnInfo>(module, "Birth")
+      .def_ro("name", &SpawnInfo::name)
+      .def_ro("type", &SpawnInfo::type)
+      .def_ro("view", &SpawnInfo::view, nb::rv_policy::copy);
 
   nb::class_<Limits>(module, "Limits")
       .def(

@@ -44,7 +44,7 @@ void bind_workers(nb::module_& module, nb::class_<Shared<Runtime>>& runtime) {
           "refillable"_a, "via"_a.none())
       .def("keep_hosts",
            [](const Process& self, const Members& hosts) {
-             self.get->lock()->around.keep_hosts_of(hosts);
+             self.get->lock()->context.keep_hosts_of(hosts);
            })
       .def("is_vacant", [](const Process& self,
                            HostIndex host) { return self.get->lock()->vacancies.contains(host); })

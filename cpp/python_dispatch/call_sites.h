@@ -2,8 +2,8 @@
 
 #include <unordered_map>
 
-#include "monarch/tensor/instruction.h"
 #include "bindings/python.h"
+#include "monarch/tensor/instruction.h"
 
 #if PY_VERSION_HEX < 0x030B0000
 #include <frameobject.h>
@@ -13,7 +13,7 @@ inline int PyFrame_GetLasti(PyFrameObject* frame) { return frame->f_lasti; }
 namespace monarch::python {
 
 /// Numbers the Python stacks from which operations are issued.
-class Sites {
+class CallSites {
  public:
   /// Of the caller. Past `kCountMax` different ones it is 0, which has no frames.
   tensor::Word current() {

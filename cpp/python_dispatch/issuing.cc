@@ -2,9 +2,9 @@
 
 #include <bit>
 
+#include "call_sites.h"
 #include "monarch/tensor/log.h"
 #include "monarch/tensor/recording.h"
-#include "call_sites.h"
 
 // The controller's side of distributed tensors. The GIL is its lock, so nothing here calls Python
 // between a look at the state and a change to it.
@@ -14,7 +14,7 @@ namespace {
 using namespace tensor;
 
 // As in monarch.tensor_engine._layout.
-struct Layout {
+struct TensorLayout {
   nb::object description;
   nb::object make;  // a tensor that has no elements
   std::string key;
@@ -22,7 +22,7 @@ struct Layout {
 };
 
 struct Output {
-  std::shared_ptr<Layout> layout;
+  std::shared_ptr<TensorLayout> layout;
   Word base = Instruction::kFresh;
 };
 
@@ -34,19 +34,19 @@ struct Inference {
   nb::object assemble;  // takes the inputs and outputs. None if the result is the one output
 };
 
-struct Lane {
+struct StreamState {
   std::shared_ptr<Log> log = std::make_shared<Log>();
   nb::object stream;
   std::size_t length_max = 0;
   std::unordered_map<std::string, std::shared_ptr<Inference>> inferences;
   nb::list tasks;
-  nb::list taped_tasks;
+  nb::list recorded_tasks;
 };
 
 struct Ref {
   Handle handle;
-  std::shared_ptr<Layout> layout;
-  std::shared_ptr<Lane> lane;
+  std::shared_ptr<TensorLayout> layout;
+  std::shared_ptr<StreamState> stream_state;
   nb::object mesh;
   nb::object constant = nb::none();
 };
@@ -58,26 +58,26 @@ struct Traits {
 };
 
 // Never destroyed, since it holds Python objects.
-struct Shares {
+struct Globals {
   nb::object tensor_type;
   nb::object traits_of;
   nb::object active_stream;  // a ContextVar
   nb::object ref_name = nb::steal(PyUnicode_InternFromString("_ref"));
   std::unordered_map<PyObject*, Traits> traits;
-  Sites sites;
+  CallSites sites;
 };
-Shares& shares() {
-  static auto* const all = new Shares;
+Globals& globals() {
+  static auto* const all = new Globals;
   return *all;
 }
 
 // An operator's arguments: what its inference depends on, and what varies from call to call.
-struct Call {
-  Call(nb::handle op, nb::handle args, nb::handle kwargs) {
-    auto known = shares().traits.find(op.ptr());
-    if (known == shares().traits.end()) {
-      const auto [immediates, storage] = nb::cast<std::pair<bool, bool>>(shares().traits_of(op));
-      known = shares().traits.emplace(op.ptr(), Traits{nb::borrow(op), immediates, storage}).first;
+struct OperatorCall {
+  OperatorCall(nb::handle op, nb::handle args, nb::handle kwargs) {
+    auto known = globals().traits.find(op.ptr());
+    if (known == globals().traits.end()) {
+      const auto [immediates, storage] = nb::cast<std::pair<bool, bool>>(globals().traits_of(op));
+      known = globals().traits.emplace(op.ptr(), Traits{nb::borrow(op), immediates, storage}).first;
     }
     traits = &known->second;
     put('o', op.ptr());
@@ -97,9 +97,9 @@ struct Call {
 
   bool add(nb::handle value) {
     PyObject* object = value.ptr();
-    if (PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(shares().tensor_type.ptr()))) {
+    if (PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(globals().tensor_type.ptr()))) {
       const Ref& ref = *refs.emplace_back(nb::cast<Ref*>(
-          holds.emplace_back(nb::getattr(tensors.emplace_back(value), shares().ref_name))));
+          holds.emplace_back(nb::getattr(tensors.emplace_back(value), globals().ref_name))));
       if (!ref.layout) return false;
       key += ref.layout->key;
       if (traits->sees_storage) key += ref.layout->place_key;
@@ -144,7 +144,7 @@ struct Call {
   std::vector<Ref*> refs;
 };
 
-std::vector<Ref> append(const std::shared_ptr<Lane>& lane, Instruction instruction,
+std::vector<Ref> append(const std::shared_ptr<StreamState>& stream_state, Instruction instruction,
                         const std::vector<Ref*>& inputs, const std::vector<bool>& written,
                         const std::vector<Output>& outputs, nb::handle mesh, Word output_mesh) {
   Words words;
@@ -156,48 +156,54 @@ std::vector<Ref> append(const std::shared_ptr<Lane>& lane, Instruction instructi
   made.reserve(outputs.size());
   for (const auto& [layout, base] : outputs) {
     auto storage = base == Instruction::kFresh ? nullptr : inputs.at(base)->handle.storage;
-    made.push_back({{lane->log, output_mesh, std::move(storage)}, layout, lane, nb::borrow(mesh)});
+    made.push_back({{stream_state->log, output_mesh, std::move(storage)},
+                    layout,
+                    stream_state,
+                    nb::borrow(mesh)});
     words.insert(words.end(), {made.back().handle.id, base});
   }
   instruction.inputs = std::span(words).first(inputs.size());
   instruction.outputs = std::span(words).subspan(inputs.size());
-  lane->log->append(instruction);
+  stream_state->log->append(instruction);
   return made;
 }
 
 nb::object wrap(Ref&& ref) {
   nb::object tensor = ref.layout->make();
-  nb::setattr(tensor, shares().ref_name, nb::cast(std::move(ref)));
+  nb::setattr(tensor, globals().ref_name, nb::cast(std::move(ref)));
   return tensor;
 }
 
 // Gives NotImplemented for whatever needs more thought. Once that is done, `mesh` says where.
-nb::object issue(nb::handle op, nb::handle args, nb::handle kwargs, std::shared_ptr<Lane> lane,
-                 nb::object mesh) {
-  const Call call(op, args, kwargs);
-  const bool is_vouched_for = lane != nullptr;
-  if (!call.is_plain || (!lane && call.refs.empty())) return nb::not_implemented();
-  const Word mesh_id = lane ? nb::cast<Word>(mesh.attr("_id")) : call.refs[0]->handle.mesh;
-  const Word site = shares().sites.current();
-  if (!lane) std::tie(lane, mesh) = std::tie(call.refs[0]->lane, call.refs[0]->mesh);
-  const auto found = lane->inferences.find(call.key);
-  if (found == lane->inferences.end()) return nb::not_implemented();
+nb::object issue(nb::handle op, nb::handle args, nb::handle kwargs,
+                 std::shared_ptr<StreamState> stream_state, nb::object mesh) {
+  const OperatorCall call(op, args, kwargs);
+  const bool is_vouched_for = stream_state != nullptr;
+  if (!call.is_plain || (!stream_state && call.refs.empty())) return nb::not_implemented();
+  const Word mesh_id = stream_state ? nb::cast<Word>(mesh.attr("_id")) : call.refs[0]->handle.mesh;
+  const Word site = globals().sites.current();
+  if (!stream_state)
+    std::tie(stream_state, mesh) = std::tie(call.refs[0]->stream_state, call.refs[0]->mesh);
+  const auto found = stream_state->inferences.find(call.key);
+  if (found == stream_state->inferences.end()) return nb::not_implemented();
   const std::shared_ptr<Inference> known = found->second;
   if (!is_vouched_for) {
     PyObject* active = nullptr;
-    PyContextVar_Get(shares().active_stream.ptr(), nullptr, &active);
-    if (!lane->stream.is(nb::steal(active)) || lane->log->length() >= lane->length_max)
+    PyContextVar_Get(globals().active_stream.ptr(), nullptr, &active);
+    if (!stream_state->stream.is(nb::steal(active)) ||
+        stream_state->log->length() >= stream_state->length_max)
       return nb::not_implemented();
     for (std::size_t i = 0; i < call.refs.size(); ++i) {
       const Handle& input = call.refs[i]->handle;
-      if (input.log != lane->log || input.mesh != mesh_id || input.storage->is_watched ||
+      if (input.log != stream_state->log || input.mesh != mesh_id || input.storage->is_watched ||
           input.storage->objection(known->written[i]) != nullptr)
         return nb::not_implemented();
     }
   }
-  auto made = append(
-      lane, {.form = known->form, .mesh = mesh_id, .site = site, .immediates = call.immediates},
-      call.refs, known->written, known->outputs, mesh, mesh_id);
+  auto made =
+      append(stream_state,
+             {.form = known->form, .mesh = mesh_id, .site = site, .immediates = call.immediates},
+             call.refs, known->written, known->outputs, mesh, mesh_id);
   if (known->assemble.is_none()) return wrap(std::move(made.at(0)));
   nb::list all;
   for (const nb::handle input : call.tensors) all.append(input);
@@ -209,7 +215,7 @@ nb::bytes bytes_of(const Words& words) {
   return nb::bytes(words.data(), words.size() * sizeof(Word));
 }
 
-using Outputs = std::vector<std::pair<std::optional<std::shared_ptr<Layout>>, Word>>;
+using Outputs = std::vector<std::pair<std::optional<std::shared_ptr<TensorLayout>>, Word>>;
 std::vector<Output> outputs_of(const Outputs& pairs) {
   std::vector<Output> outputs;
   for (const auto& [layout, base] : pairs) outputs.push_back({layout.value_or(nullptr), base});
@@ -217,11 +223,11 @@ std::vector<Output> outputs_of(const Outputs& pairs) {
 }
 
 void bind_refs(nb::module_& module) {
-  nb::class_<Layout>(module, "TensorLayout")
-      .def("__init__", [](Layout* self, nb::object description, nb::object make, std::string key,
-                          std::string place_key) {
-        new (self)
-            Layout{std::move(description), std::move(make), std::move(key), std::move(place_key)};
+  nb::class_<TensorLayout>(module, "TensorLayout")
+      .def("__init__", [](TensorLayout* self, nb::object description, nb::object make,
+                          std::string key, std::string place_key) {
+        new (self) TensorLayout{std::move(description), std::move(make), std::move(key),
+                                std::move(place_key)};
       });
   nb::class_<Storage>(module, "TensorStorage")
       .def_ro("dropped_at", &Storage::dropped_at)
@@ -240,7 +246,7 @@ void bind_refs(nb::module_& module) {
           "mesh", [](const Ref& self) { return self.mesh; },
           nb::sig("def mesh(self) -> typing.Any"))
       .def_prop_ro(
-          "stream", [](const Ref& self) { return self.lane->stream; },
+          "stream", [](const Ref& self) { return self.stream_state->stream; },
           nb::sig("def stream(self) -> typing.Any"))
       .def_prop_ro(
           "layout",
@@ -252,52 +258,52 @@ void bind_refs(nb::module_& module) {
           "make", [](const Ref& self) { return self.layout->make(); },
           nb::sig("def make(self) -> typing.Any"))
       .def("set_layout",
-           [](Ref& self, std::shared_ptr<Layout> layout) { self.layout = std::move(layout); })
+           [](Ref& self, std::shared_ptr<TensorLayout> layout) { self.layout = std::move(layout); })
       .def("drop", [](const Ref& self, std::string where) { self.handle.drop(std::move(where)); });
-  nb::class_<Tape>(module, "Tape")
-      .def("does_the_same_as", &Tape::does_the_same_as)
-      .def_prop_ro("words", [](const Tape& self) { return bytes_of(self.words); })
-      .def_ro("length", &Tape::length)
-      .def_ro("inputs", &Tape::inputs)
-      .def_ro("written", &Tape::written)
-      .def_ro("results", &Tape::results)
-      .def_ro("made", &Tape::made);
+  nb::class_<Recording>(module, "Tape")
+      .def("does_the_same_as", &Recording::does_the_same_as)
+      .def_prop_ro("words", [](const Recording& self) { return bytes_of(self.words); })
+      .def_ro("length", &Recording::length)
+      .def_ro("inputs", &Recording::inputs)
+      .def_ro("written", &Recording::written)
+      .def_ro("results", &Recording::results)
+      .def_ro("made", &Recording::made);
 }
 
 }  // namespace
 
 void bind_tensor_issuing(nb::module_& module) {
   bind_refs(module);
-  using Self = const std::shared_ptr<Lane>&;
-  nb::class_<Lane>(module, "TensorLane", "One stream of one engine.")
+  using Self = const std::shared_ptr<StreamState>&;
+  nb::class_<StreamState>(module, "TensorLane", "One stream of one engine.")
       .def("__init__",
-           [](Lane* self, nb::object stream, std::size_t length_max) {
-             new (self) Lane{.stream = std::move(stream), .length_max = length_max};
+           [](StreamState* self, nb::object stream, std::size_t length_max) {
+             new (self) StreamState{.stream = std::move(stream), .length_max = length_max};
            })
-      .def_rw("length_max", &Lane::length_max)
-      .def_prop_ro("length", [](const Lane& self) { return self.log->length(); })
+      .def_rw("length_max", &StreamState::length_max)
+      .def_prop_ro("length", [](const StreamState& self) { return self.log->length(); })
       .def(
           "learn",
-          [](Lane& self, nb::handle op, nb::handle args, nb::handle kwargs, Word form,
+          [](StreamState& self, nb::handle op, nb::handle args, nb::handle kwargs, Word form,
              std::vector<bool> written, const Outputs& outputs, nb::object assemble) {
-            self.inferences[Call(op, args, kwargs).key] = std::make_shared<Inference>(
+            self.inferences[OperatorCall(op, args, kwargs).key] = std::make_shared<Inference>(
                 Inference{form, std::move(written), outputs_of(outputs), std::move(assemble)});
           },
           "op"_a, "args"_a, "kwargs"_a, "form"_a, "written"_a, "outputs"_a, "assemble"_a.none())
-      .def("forget", [](Lane& self) { self.inferences.clear(); })
+      .def("forget", [](StreamState& self) { self.inferences.clear(); })
       .def("add_task",
            [](Self self, nb::handle task, Word mesh, const std::vector<Ref*>& inputs,
               const std::vector<bool>& written, const Outputs& outputs, nb::handle output_mesh) {
              const Word output_id = nb::cast<Word>(output_mesh.attr("_id"));
-             const Instruction head{.form = kTask, .mesh = mesh, .site = shares().sites.current()};
+             const Instruction head{.form = kTask, .mesh = mesh, .site = globals().sites.current()};
              self->tasks.append(task);
-             if (self->log->is_taping()) self->taped_tasks.append(task);
+             if (self->log->is_recording()) self->recorded_tasks.append(task);
              return append(self, head, inputs, written, outputs_of(outputs), output_mesh,
                            output_id);
            })
       .def(
           "take",
-          [](Lane& self) {
+          [](StreamState& self) {
             nb::list fresh;
             const std::size_t length = self.log->length();
             const Words words = self.log->take();
@@ -305,33 +311,33 @@ void bind_tensor_issuing(nb::module_& module) {
             return nb::make_tuple(bytes_of(words), fresh, length);
           },
           nb::sig("def take(self) -> tuple[bytes, list[object], int]"))
-      .def("mark", [](Lane& self) { return std::pair(self.log->mark(), self.tasks.size()); })
+      .def("mark", [](StreamState& self) { return std::pair(self.log->mark(), self.tasks.size()); })
       .def("discard_from",
-           [](Lane& self, std::size_t words, Py_ssize_t tasks) {
+           [](StreamState& self, std::size_t words, Py_ssize_t tasks) {
              self.log->discard_from(words);
              PyList_SetSlice(self.tasks.ptr(), tasks, PY_SSIZE_T_MAX, nullptr);
            })
       .def("await_work",
-           [](const Lane& self) {
+           [](const StreamState& self) {
              bool is_open = false;
              without_gil([&] { is_open = self.log->await_work(); });
              return is_open;
            })
-      .def("close", [](Lane& self) { self.log->close(); })
-      .def("begin_tape", [](Lane& self) { self.log->begin_tape(); })
+      .def("close", [](StreamState& self) { self.log->close(); })
+      .def("begin_tape", [](StreamState& self) { self.log->begin_recording(); })
       .def("end_tape",
-           [](Lane& self, const std::vector<Id>& arguments, const std::vector<Id>& results) {
-             Tape tape = Tape::of(self.log->end_tape(), arguments, results);
-             return std::pair(std::move(tape),
-                              nb::object(std::exchange(self.taped_tasks, nb::list())));
+           [](StreamState& self, const std::vector<Id>& arguments, const std::vector<Id>& results) {
+             Recording recording = Recording::of(self.log->end_recording(), arguments, results);
+             return std::pair(std::move(recording),
+                              nb::object(std::exchange(self.recorded_tasks, nb::list())));
            })
       .def("replay",
-           [](Self self, Word id, const Tape& tape, const std::vector<Ref*>& inputs,
-              const std::vector<std::tuple<std::shared_ptr<Layout>, nb::object, Word, Word>>&
+           [](Self self, Word id, const Recording& recording, const std::vector<Ref*>& inputs,
+              const std::vector<std::tuple<std::shared_ptr<TensorLayout>, nb::object, Word, Word>>&
                   results) {
              // Each result has a layout, a mesh and its id, and the input or result that it shares
              // memory with.
-             const Instruction head{.form = kReplay, .site = shares().sites.current()};
+             const Instruction head{.form = kReplay, .site = globals().sites.current()};
              Words reads;
              std::vector<std::shared_ptr<Storage>> storages;
              for (const Ref* input : inputs) {
@@ -347,18 +353,18 @@ void bind_tensor_issuing(nb::module_& module) {
                outputs.insert(outputs.end(), {made.back().handle.id, Instruction::kFresh});
              }
              self->log->append({head.form, 0, head.site, reads, outputs, {&id, 1}});
-             self->log->add_length(tape.length);
+             self->log->add_length(recording.length);
              return made;
            });
 
   module.def("set_up_tensors", [](nb::object type, nb::object traits_of) {
-    shares().tensor_type = std::move(type);
-    shares().traits_of = std::move(traits_of);
+    globals().tensor_type = std::move(type);
+    globals().traits_of = std::move(traits_of);
   });
   module.def("find_active_stream_in",
-             [](nb::object variable) { shares().active_stream = std::move(variable); });
+             [](nb::object variable) { globals().active_stream = std::move(variable); });
   module.def(
-      "stack_of_site", [](Word site) { return shares().sites.stack(site); },
+      "stack_of_site", [](Word site) { return globals().sites.stack(site); },
       nb::sig("def stack_of_site(site: int, /) -> list[tuple[types.CodeType, int]]"));
   module.def(
       "issue",

@@ -1,17 +1,17 @@
 #include <bit>
 #include <set>
 
-#include "monarch/tensor/tensor_table.h"
 #include "bindings/python.h"
+#include "monarch/tensor/tensor_table.h"
 
-// A worker's side of distributed tensors: it calls torch's operators for a ledger.
+// A worker's side of distributed tensors: it calls torch's operators for a tensor table.
 namespace monarch::python {
 namespace {
 
 using namespace tensor;
 using Items = nb::typed<nb::list, nb::any>;
 constexpr const char* kChanged = "_changed_inputs";  // as in monarch.tensor_engine._results
-using Book = Ledger<nb::object, nb::object>;
+using Table = TensorTable<nb::object, nb::object>;
 
 nb::object call(nb::handle function, std::span<PyObject* const> arguments, nb::handle names = {}) {
   const std::size_t positional = arguments.size() - (names ? nb::len(names) : 0);
@@ -57,32 +57,32 @@ struct Operator {
 };
 using Operators = std::unordered_map<Word, std::shared_ptr<Operator>>;
 
-struct Recording {
+struct StoredRecording {
   Words words;
   std::vector<Id> results;
   nb::list tasks;
   Operators operators;
 };
 
-struct Machine {
+struct WorkerState {
   nb::object fault_of;  // takes an exception, a site and a count of instructions
   std::set<Word> own_meshes;
   Operators operators;
-  std::unordered_map<Word, Recording> recordings;
-  Book ledger;
+  std::unordered_map<Word, StoredRecording> recordings;
+  Table table;
   Word count = 0;
 };
 
-class Executor final : public Book::Executor {
+class Executor final : public Table::Executor {
  public:
-  Executor(Machine& machine, const Operators& operators, nb::list tasks, nb::handle worker)
-      : machine_(machine), operators_(operators), tasks_(std::move(tasks)), worker_(worker) {}
+  Executor(WorkerState& state, const Operators& operators, nb::list tasks, nb::handle worker)
+      : state_(state), operators_(operators), tasks_(std::move(tasks)), worker_(worker) {}
 
   std::optional<nb::object> execute(const Instruction& next, std::span<const nb::object> inputs,
                                     const nb::object* cause,
                                     std::vector<nb::object>& outputs) override {
-    ++machine_.count;
-    const bool is_own = machine_.own_meshes.contains(next.mesh);
+    ++state_.count;
+    const bool is_own = state_.own_meshes.contains(next.mesh);
     try {
       if (next.form != kTask) {
         if (is_own && cause == nullptr) operate(next, inputs, outputs);
@@ -104,20 +104,20 @@ class Executor final : public Book::Executor {
         spoiled_ = nb::cast<std::vector<std::size_t>>(error.value().attr(kChanged));
         nb::delattr(error.value(), kChanged);
       }
-      return machine_.fault_of(error.value(), next.site, machine_.count);
+      return state_.fault_of(error.value(), next.site, state_.count);
     }
   }
 
   std::vector<std::size_t> take_spoiled() override { return std::exchange(spoiled_, {}); }
 
   nb::object discarded(const Instruction& next) override {
-    return machine_.fault_of(nb::none(), next.site, ++machine_.count);
+    return state_.fault_of(nb::none(), next.site, ++state_.count);
   }
 
-  Routine tape(Word id) override {
-    const Recording& own = machine_.recordings.at(id);
+  Routine recording(Word id) override {
+    const StoredRecording& own = state_.recordings.at(id);
     return {own.words, own.results,
-            std::make_unique<Executor>(machine_, own.operators, own.tasks, worker_)};
+            std::make_unique<Executor>(state_, own.operators, own.tasks, worker_)};
   }
 
  private:
@@ -139,7 +139,7 @@ class Executor final : public Book::Executor {
     op.is_plain = nb::cast<bool>(sorted[1]);
   }
 
-  Machine& machine_;
+  WorkerState& state_;
   const Operators& operators_;
   nb::list tasks_;
   nb::handle worker_;
@@ -157,38 +157,38 @@ Words words_of(const nb::bytes& bytes) {
 }  // namespace
 
 void bind_tensor_running(nb::module_& module) {
-  nb::class_<Machine>(module, "TensorMachine")
-      .def("__init__",
-           [](Machine* self, nb::object fault_of) { new (self) Machine{std::move(fault_of)}; })
-      .def("__len__", [](const Machine& self) { return self.ledger.size(); })
-      .def("join_mesh", [](Machine& self, Word mesh) { self.own_meshes.insert(mesh); })
+  nb::class_<WorkerState>(module, "TensorMachine")
+      .def("__init__", [](WorkerState* self,
+                          nb::object fault_of) { new (self) WorkerState{std::move(fault_of)}; })
+      .def("__len__", [](const WorkerState& self) { return self.table.size(); })
+      .def("join_mesh", [](WorkerState& self, Word mesh) { self.own_meshes.insert(mesh); })
       .def("define",
-           [](Machine& self, Word form, nb::object function, Items patterns,
+           [](WorkerState& self, Word form, nb::object function, Items patterns,
               const nb::typed<nb::tuple, nb::str, nb::ellipsis>& names, nb::object sort_out) {
              self.operators[form] = std::make_shared<Operator>(
                  Operator{std::move(function), std::move(patterns),
                           names.empty() ? nb::object() : nb::object(names), std::move(sort_out)});
            })
       .def("forget_before",
-           [](Machine& self, Word form) {
+           [](WorkerState& self, Word form) {
              std::erase_if(self.operators, [&](const auto& entry) { return entry.first < form; });
            })
-      .def(
-          "define_tape",
-          [](Machine& self, Word id, const nb::bytes& words, std::vector<Id> results, Items tasks) {
-            Recording& made =
-                self.recordings[id] = {words_of(words), std::move(results), std::move(tasks)};
-            for (std::span<const Word> rest = made.words; !rest.empty();) {
-              const Word form = Instruction::take(rest).form;
-              if (form >= 0) made.operators[form] = self.operators.at(form);
-            }
-          })
-      .def("forget_tape", [](Machine& self, Word id) { self.recordings.erase(id); })
+      .def("define_tape",
+           [](WorkerState& self, Word id, const nb::bytes& words, std::vector<Id> results,
+              Items tasks) {
+             StoredRecording& made =
+                 self.recordings[id] = {words_of(words), std::move(results), std::move(tasks)};
+             for (std::span<const Word> rest = made.words; !rest.empty();) {
+               const Word form = Instruction::take(rest).form;
+               if (form >= 0) made.operators[form] = self.operators.at(form);
+             }
+           })
+      .def("forget_tape", [](WorkerState& self, Word id) { self.recordings.erase(id); })
       .def(
           "run",
-          [](Machine& self, const nb::bytes& words, Items tasks, nb::handle worker) {
+          [](WorkerState& self, const nb::bytes& words, Items tasks, nb::handle worker) {
             Executor executor(self, self.operators, std::move(tasks), worker);
-            self.ledger.run(words_of(words), executor);
+            self.table.run(words_of(words), executor);
           },
           "`worker(task, is_own, inputs, cause)` gives a list of outputs, a fault or None.");
 }

@@ -12,7 +12,7 @@ namespace monarch {
 namespace {
 
 using namespace std::chrono_literals;
-using cluster::Link;
+using cluster::ResumableLink;
 
 TEST(Ranges, BehaveAsSetsDo) {
   std::mt19937 random(1);
@@ -55,7 +55,7 @@ TEST(Members, NameExactlyTheHostsOfAnyView) {
   }
 }
 
-std::string next_frame(Link& link) {
+std::string next_frame(ResumableLink& link) {
   std::string bytes;
   link.write_next([&](std::string_view piece) { bytes += piece; });
   return bytes;
@@ -63,8 +63,8 @@ std::string next_frame(Link& link) {
 
 TEST(HostLinks, ItemsArriveOnceAndWholeThroughResetsAtAnyByte) {
   std::mt19937 random(2);
-  Link sender;
-  Link receiver;
+  ResumableLink sender;
+  ResumableLink receiver;
   std::multiset<std::string> expected;
   for (std::size_t i = 0; i < 60; ++i) {
     const std::string head = sample_bytes(random() % 100'000, i);
@@ -90,9 +90,9 @@ TEST(HostLinks, ItemsArriveOnceAndWholeThroughResetsAtAnyByte) {
 }
 
 TEST(HostLinks, BeatsAndOtherStreamsPassALargeItem) {
-  Link sender;
-  Link receiver;
-  sender.send({"large", Buffer::copy_of(sample_bytes(100 * Link::kFrameBytes, 0))}, 1);
+  ResumableLink sender;
+  ResumableLink receiver;
+  sender.send({"large", Buffer::copy_of(sample_bytes(100 * ResumableLink::kFrameBytes, 0))}, 1);
   receiver.read(next_frame(sender), Buffer::allocate);
   sender.send({"medium", Buffer::copy_of("body")}, 2);
   sender.send({"small", {}}, 0);
@@ -109,35 +109,35 @@ class Liveness : public testing::Test, public sim::Cluster::Program {
   static constexpr Duration kTimeout = sim::Cluster::kLivenessTimeout;
 
   void SetUp() override {
-    world.start_controller();
-    world.attach(600);
+    environment.start_controller();
+    environment.attach(600);
     run(2s);
   }
   void run(Duration duration) {
-    world.time.run_until(duration, [] { return false; });
+    environment.time.run_until(duration, [] { return false; });
   }
-  const Ranges& dead() const { return world.roster().dead(); }
+  const Ranges& dead() const { return environment.membership().dead(); }
   void started(sim::Proc& /*proc*/) override {}
   void signalled(sim::Proc& /*proc*/, Signal /*signal*/) override {}
 
-  sim::Cluster world{0, {}, *this};
+  sim::Cluster environment{0, {}, *this};
 };
 
 TEST_F(Liveness, ASubtreeThatIsCutOffLeavesAndThenIsReportedWithinTheTimeOut) {
   const Ranges cut(1, 76);
-  const Instant start = world.time.now();
-  world.partition(cut, 2 * kTimeout);
-  ASSERT_TRUE(world.time.run_until(kTimeout, [&] { return !dead().empty(); }));
+  const Instant start = environment.time.now();
+  environment.partition(cut, 2 * kTimeout);
+  ASSERT_TRUE(environment.time.run_until(kTimeout, [&] { return !dead().empty(); }));
   for (std::size_t machine = 1; machine < 76; ++machine)
-    EXPECT_TRUE(world.gateways(machine)[0]->departure);
-  run(start + kTimeout - world.time.now());
+    EXPECT_TRUE(environment.gateways(machine)[0]->departure);
+  run(start + kTimeout - environment.time.now());
   EXPECT_EQ(dead(), cut);
   run(2 * kTimeout);
   EXPECT_EQ(dead(), cut);
 }
 
-TEST_F(Liveness, TheHostsBelowSilentRelaysLiveOn) {
-  world.partition({1, 4}, 2 * kTimeout);
+TEST_F(Liveness, TheHostsBelowSilentForwardersLiveOn) {
+  environment.partition({1, 4}, 2 * kTimeout);
   run(kTimeout);
   EXPECT_EQ(dead(), Ranges(1, 4));
   run(2 * kTimeout);
@@ -145,26 +145,26 @@ TEST_F(Liveness, TheHostsBelowSilentRelaysLiveOn) {
 }
 
 TEST_F(Liveness, AnOutageOfHalfTheTimeOutIsSurvived) {
-  world.partition(Ranges::only(0), kTimeout / 2);
+  environment.partition(Ranges::only(0), kTimeout / 2);
   run(kTimeout);
-  world.pause(1, kTimeout / 2);
+  environment.pause(1, kTimeout / 2);
   run(2 * kTimeout);
   EXPECT_TRUE(dead().empty());
 }
 
 TEST_F(Liveness, AClosedPortIsNoProofOfDeath) {
-  world.crash(2);
+  environment.crash(2);
   run(kTimeout / 2);
   EXPECT_TRUE(dead().empty());
   run(kTimeout / 2);
   EXPECT_EQ(dead(), Ranges::only(2));
 }
 
-TEST_F(Liveness, AHostThatWakesAfterItsVerdictLeaves) {
-  world.pause(2, 2 * kTimeout);
+TEST_F(Liveness, AHostThatWakesAfterItWasDeclaredDeadLeaves) {
+  environment.pause(2, 2 * kTimeout);
   run(3 * kTimeout);
   EXPECT_EQ(dead(), Ranges::only(2));
-  EXPECT_TRUE(world.gateways(2)[0]->departure);
+  EXPECT_TRUE(environment.gateways(2)[0]->departure);
 }
 
 TEST(CastTrees, EverySurvivorGetsEveryCastOnceAndInOrder) {
@@ -180,8 +180,8 @@ TEST(CastTrees, TheControllersWorkDoesNotGrowWithTheMesh) {
     EXPECT_EQ(cost.replies, 8 * hosts);
     EXPECT_EQ(cost.reply_messages, 1);
     EXPECT_EQ(cost.controller_messages, 1);
-    EXPECT_EQ(cost.gateway_messages, cluster::Roster::kFanout);
-    EXPECT_LE(cost.links_max, cluster::Roster::kFanout + 1);
+    EXPECT_EQ(cost.gateway_messages, cluster::MembershipLog::kFanout);
+    EXPECT_LE(cost.links_max, cluster::MembershipLog::kFanout + 1);
   }
 }
 

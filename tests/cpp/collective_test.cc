@@ -58,19 +58,19 @@ class Groups : public testing::TestWithParam<Hosts> {
   std::deque<Group> groups;
 };
 
-INSTANTIATE_TEST_SUITE_P(Layouts, Groups,
+INSTANTIATE_TEST_SUITE_P(Topologies, Groups,
                          testing::Values(Hosts{"a", "a", "a"}, Hosts{"a", "b", "c"},
                                          Hosts{"a", "b", "a", "b", "a"}));
 
-TEST_P(Groups, QueuedCollectivesRunInOrderWhileLettersPassThem) {
+TEST_P(Groups, QueuedCollectivesRunInOrderWhileSendsPassThem) {
   on_every_rank([&](Group& group, int rank) {
     const int before = (rank + size - 1) % size;
     Floats own(kManyFrames, static_cast<float>(rank));
-    Floats letter(kManyFrames);
+    Floats operation(kManyFrames);
     Floats all(kManyFrames * size);
     Floats total(kManyFrames);
     const std::vector started{
-        group.start(request(Verb::receive, {}, {bytes_of(letter)}, before)),
+        group.start(request(Verb::receive, {}, {bytes_of(operation)}, before)),
         group.start(request(Verb::all_gather, {bytes_of(own)}, {bytes_of(all)})),
         group.start(request(Verb::reduce_scatter, {bytes_of(all)}, {bytes_of(total)})),
         group.start(request(Verb::send, {bytes_of(own)}, {}, (rank + 1) % size)),
@@ -79,7 +79,7 @@ TEST_P(Groups, QueuedCollectivesRunInOrderWhileLettersPassThem) {
     EXPECT_EQ(group.next_ended(), started.back()->id);
     for (const auto& operation : started) EXPECT_EQ(finish(group, operation), "");
     const int sum = size * size * (size - 1) / 2;
-    EXPECT_TRUE(letter == Floats(kManyFrames, static_cast<float>(before)));
+    EXPECT_TRUE(operation == Floats(kManyFrames, static_cast<float>(before)));
     EXPECT_TRUE(total == Floats(kManyFrames, static_cast<float>(sum)));
   });
 }

@@ -23,7 +23,7 @@ std::set<std::int64_t> bytes_of(const Strided& view) {
   return bytes;
 }
 
-TEST(Overlap, ViewsWithAByteInCommonAreInOneGroup) {
+TEST(MemoryOverlap, ViewsWithAByteInCommonAreInOneGroup) {
   for (unsigned seed = 0; seed < 3000; ++seed) {
     std::mt19937 random(seed);
     const auto below = [&](unsigned end) { return static_cast<std::int64_t>(random() % end); };
@@ -35,7 +35,7 @@ TEST(Overlap, ViewsWithAByteInCommonAreInOneGroup) {
               {16 * (below(5) - 2), below(7) - 2}};
     }
     std::vector<std::size_t> group_of{0, 1, 2, 3};
-    for (const Overlap& group : find_overlaps(views)) {
+    for (const MemoryOverlap& group : find_memory_overlaps(views)) {
       for (const std::size_t member : group.members) {
         group_of[member] = group.members[0];
         const auto bytes = bytes_of(views[member]);
@@ -53,7 +53,7 @@ TEST(Overlap, ViewsWithAByteInCommonAreInOneGroup) {
   }
 }
 
-TEST(Overlap, TheColumnsAndTilesOfAMatrixAreApart) {
+TEST(MemoryOverlap, TheColumnsAndTilesOfAMatrixAreApart) {
   constexpr std::int64_t kWidth = 50'000;
   std::vector<Strided> columns;
   std::vector<Strided> tiles;
@@ -61,8 +61,8 @@ TEST(Overlap, TheColumnsAndTilesOfAMatrixAreApart) {
     columns.push_back({4 * i, 4, {8}, {4 * kWidth}});
     tiles.push_back({(i % 100 * 8) + (i / 100 * 1600), 4, {2, 2}, {800, 4}});
   }
-  EXPECT_TRUE(find_overlaps(columns).empty());
-  EXPECT_TRUE(find_overlaps(tiles).empty());
+  EXPECT_TRUE(find_memory_overlaps(columns).empty());
+  EXPECT_TRUE(find_memory_overlaps(tiles).empty());
 }
 
 }  // namespace

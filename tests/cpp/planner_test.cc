@@ -33,12 +33,12 @@ TEST(Planner, CutsAreAsGoodAsTheBestOfAllCuts) {
     std::vector<double> flops(9);
     for (double& each : flops) each = 1e7 * double(1 + random() % 20);
     Problem problem = chain(flops, 3);
-    problem.wishes = {.pipeline = 3, .micro_batches = 8};
+    problem.constraints = {.pipeline = 3, .micro_batches = 8};
     problem.cluster.devices[random() % 3].flops /= 2;
     const auto barrier = std::uint32_t(1 + random() % 8);
     problem.profiles[1].blocks[barrier].can_begin_stage = false;
-    const Seating seating(problem.cluster, {1, 1, 1, 3}, problem.rows);
-    const CostModel model(problem, seating, 8);
+    const Placement placement(problem.cluster, {1, 1, 1, 3}, problem.rows);
+    const CostModel model(problem, placement, 8);
     const auto slowest = [&](std::uint32_t one, std::uint32_t other) {
       return std::max({model.stage(0, 0, one).seconds.total(),
                        model.stage(1, one, other).seconds.total(),
@@ -58,7 +58,7 @@ TEST(Planner, CutsAreAsGoodAsTheBestOfAllCuts) {
 
 TEST(Planner, RecomputesTheCheapestBlocksAndNoMoreThanItMust) {
   Problem problem = chain({4e7, 1e7, 3e7, 2e7, 5e7}, 1);
-  problem.wishes.micro_batches = 1;
+  problem.constraints.micro_batches = 1;
   problem.cluster.devices[0].memory_bytes = search(problem).at(0).fullest().memory.total() - 4e7;
   const Candidate found = search(problem).at(0);
   ASSERT_TRUE(found.fits());
@@ -78,9 +78,9 @@ TEST(Planner, ListsEachGridOnceAndSaysWhatIsMissing) {
 
 TEST(Planner, CountsTheBytesOfARing) {
   Problem problem = chain({1e7, 1e7}, 4);
-  problem.wishes = {.data = 4};
+  problem.constraints = {.data = 4};
   EXPECT_DOUBLE_EQ(search(problem).at(0).sent_bytes, 4 * 2 * 0.75 * 2e6);
-  problem.wishes = {.shard = 4, .micro_batches = 2, .reshard = true};
+  problem.constraints = {.shard = 4, .micro_batches = 2, .reshard = true};
   EXPECT_DOUBLE_EQ(search(problem).at(0).sent_bytes, 4 * 2 * 3 * 0.75 * 2e6);
 }
 
@@ -91,14 +91,14 @@ TEST(Planner, SmallTablesStayWholeAndAreSpread) {
   EXPECT_EQ(place_tables(weights, 2), expected);
 }
 
-TEST(Dealing, EveryRowIsDealtOnceAndAllRanksGetEquallyManyParts) {
+TEST(BatchPartition, EveryRowIsTakenOnceAndAllRanksGetEquallyManyParts) {
   const std::vector<std::uint32_t> planned{6, 0, 3, 6};
   for (std::uint32_t rows = 1; rows < 70; ++rows) {
     for (const std::uint32_t least : {1U, 2U}) {
       std::uint32_t next = 0;
       for (std::uint32_t rank = 0; rank < planned.size(); ++rank) {
-        const auto parts = deal(rows, planned, 2, least, rank);
-        EXPECT_EQ(parts.size(), deal(rows, planned, 2, least, 0).size());
+        const auto parts = partition_batch(rows, planned, 2, least, rank);
+        EXPECT_EQ(parts.size(), partition_batch(rows, planned, 2, least, 0).size());
         for (const auto& [first, size] : parts) {
           if (size == 0) continue;
           EXPECT_EQ(first, std::exchange(next, next + size));
@@ -127,7 +127,7 @@ TEST(Stragglers, OnlyALastingChangeOfOneRankCounts) {
   EXPECT_EQ(steps_until_noticed({1, 2, 1}, 20), std::pair(8, 0.25));
 }
 
-using rdma::Index;
+using Indices;
 using rdma::Sharding;
 
 /// A rank's own matrix, with each element's place in the whole as its value.
@@ -145,7 +145,7 @@ std::vector<std::int64_t> places(const Sharding& sharding, std::uint32_t rank) {
   return own;
 }
 
-TEST(Resharding, AFusedMatrixIsDealtByHeadsAndThenByRows) {
+TEST(Resharding, AFusedMatrixIsSplitByHeadsAndThenByRows) {
   const Sharding sharding({12, 1}, {{0, 1, {0, 2, 4}}, {0, 2, {0, 3, 6}}}, {0, 1, 2, 3});
   EXPECT_EQ(places(sharding, 1), Index({2, 3, 6}));
   EXPECT_EQ(places(sharding, 2), Index({5, 8, 9}));
@@ -166,10 +166,10 @@ TEST(Resharding, EveryElementArrivesOnceFromAnyShardingToAnyOther) {
     for (const std::uint32_t rank : to.ranks()) {
       const std::int64_t width = to.local_shape(rank)[1];
       Index own(places(to, rank).size(), -1);
-      for (const rdma::Move& move : reshard(from, to, first, first + rank)) {
+      for (const rdma::PieceTransfer& move : reshard(from, to, first, first + rank)) {
         if (move.receiver != first + rank) continue;
         EXPECT_TRUE(&from != &to || first > 0 || move.sender == rank);
-        const auto is_twin = [&](const rdma::Move& other) {
+        const auto is_twin = [&](const rdma::PieceTransfer& other) {
           return other.receiver == move.receiver && other.sender_offset == move.sender_offset;
         };
         EXPECT_TRUE(std::ranges::any_of(reshard(from, to, first, move.sender), is_twin));

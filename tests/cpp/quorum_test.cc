@@ -104,8 +104,8 @@ TEST_P(Victims, MayDieAtEveryPointAndEachSampleStillCountsOnce) {
 TEST(Quorum, AgreesThroughStormsOfFaults) {
   std::map<std::string, std::uint64_t> seen;
   for (std::uint64_t seed = 0; seed < 1000; ++seed) {
-    const Job job{30, 1 + seed % 5 / 3 * (seed % 7), 2 + seed % 4};
-    Training run(seed, policy_of(2 + seed % 4, 1 + seed % 3, seed % 11 != 0), job);
+    const RunParameters parameters{30, 1 + seed % 5 / 3 * (seed % 7), 2 + seed % 4};
+    Training run(seed, policy_of(2 + seed % 4, 1 + seed % 3, seed % 11 != 0), parameters);
     if (seed % 13 == 0) run.break_at = 20;
     int faults = 0;
     run.run([&](std::uint64_t) {
@@ -123,7 +123,7 @@ TEST(Quorum, AgreesThroughStormsOfFaults) {
     const bool is_lost = run.end->text.starts_with("every replica was lost");
     ASSERT_TRUE(is_lost || run.end->text.empty()) << run.end->text << " with seed " << seed;
     ASSERT_TRUE(is_lost || seed % 13 == 0 || seed % 17 == 0 || ended_at(run, 30)) << seed;
-    ASSERT_LE(run.backlog_most, job.backlog_max) << seed;
+    ASSERT_LE(run.backlog_most, parameters.backlog_max) << seed;
     seen["finished"] += is_lost ? 0 : 1;
     seen["total losses"] += run.total_losses;
     seen["evictions"] += run.orders_given[Act::evict];

@@ -89,12 +89,12 @@ TEST_F(Transfers, ClosingEndsWhatIsUnderWayAndReleasesItsMemory) {
   const Ticket ticket = start(true);
   service.close();
   EXPECT_NE(refusal_of(ticket), "it hangs");
-  EXPECT_EQ(service.site().journal.take().released.size(), 1);
+  EXPECT_EQ(service.state().completions.take().released.size(), 1);
 }
 
 TEST(Registry, NoTransferOvertakesAWriteThatIsPastItsDeadline) {
-  Journal journal;
-  Registry registry(journal);
+  CompletionQueue completions;
+  Registry registry(completions);
   std::string bytes(8, 'x');
   const Range range{registry.add({span_of(bytes)}), 0, bytes.size()};
   const auto in_time = registry.announce_write(clock_reading() + kTestTimeout);

@@ -36,39 +36,41 @@ TEST(History, AReaderGetsOnlyWholeEventsWhileThreadsOverwriteThem) {
   }
 }
 
-TEST(Dossier, EachReaderGetsEachEventOnceAndTheLastOutliveTheirProc) {
-  Dossier dossier;
-  dossier.reported_in(open_history());
+TEST(ProcRecord, EachReaderGetsEachEventOnceAndTheLastOutliveTheirProc) {
+  ProcRecord record;
+  record.reported_in(open_history());
   const auto take = [&](std::uint64_t reader) {
     Json ignored;
-    return events_in(dossier.tell_events({.reader = reader}, ignored));
+    return events_in(record.tell_events({.reader = reader}, ignored));
   };
   take(1);
   record_numbers(0, 5);
   EXPECT_EQ(take(1).size(), 5);
   record_numbers(5, 2000);
-  dossier.ended({.cause = Cause::died});
-  EXPECT_EQ(take(1).size(), Dossier::kLastEventsMax);
+  record.ended({.cause = Cause::died});
+  EXPECT_EQ(take(1).size(), ProcRecord::kLastEventsMax);
   EXPECT_TRUE(take(1).empty());
   EXPECT_EQ(take(2).back().other, 1999);
 }
 
-TEST(Dossier, OutputIsBounded) {
-  Dossier dossier;
-  for (int i = 0; i < 100'000; ++i) dossier.wrote(false, text("line ", i, "\n"));
+TEST(ProcRecord, OutputIsBounded) {
+  ProcRecord record;
+  for (int i = 0; i < 100'000; ++i) record.wrote(false, text("line ", i, "\n"));
   Json out;
-  dossier.tell_output({}, out);
-  EXPECT_LT(out.text().size(), 2 * Dossier::kOutputBytesMax);
+  record.tell_output({}, out);
+  EXPECT_LT(out.text().size(), 2 * ProcRecord::kOutputBytesMax);
   EXPECT_NE(out.text().find("line 99999\\u000a"), std::string::npos);
 }
 
-TEST(Witness, IsHeardOnlyWhileItLives) {
-  const std::size_t before = Witness::hear_all().size();
+TEST(StatusProvider, IsHeardOnlyWhileItLives) {
+  const std::size_t before = StatusProvider::describe_all().size();
   {
-    const Witness witness([] { return Json().set("name", "a\"b").set("ranks", Ranges(1, 3)); });
-    EXPECT_EQ(Witness::hear_all().back().text(), R"({"name":"a\u0022b","ranks":[[1,3]]})");
+    const StatusProvider provider(
+        [] { return Json().set("name", "a\"b").set("ranks", Ranges(1, 3)); });
+    EXPECT_EQ(StatusProvider::describe_all().back().text(),
+              R"({"name":"a\u0022b","ranks":[[1,3]]})");
   }
-  EXPECT_EQ(Witness::hear_all().size(), before);
+  EXPECT_EQ(StatusProvider::describe_all().size(), before);
 }
 
 }  // namespace

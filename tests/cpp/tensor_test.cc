@@ -2,20 +2,20 @@
 
 #include <map>
 
-#include "monarch/tensor/tensor_table.h"
 #include "monarch/tensor/log.h"
 #include "monarch/tensor/recording.h"
+#include "monarch/tensor/tensor_table.h"
 
 namespace monarch::tensor {
 namespace {
 
-using Book = Ledger<Word, Word>;
+using Table = TensorTable<Word, Word>;
 constexpr Word kSum = 0;
 constexpr Word kFail = 1;
 constexpr Word kLook = 2;
 
 // Values are sums of the inputs and the site. A fault is the site of the instruction that failed.
-struct Adder final : Book::Executor {
+struct Adder final : Table::Executor {
   std::optional<Word> execute(const Instruction& next, std::span<const Word> inputs,
                               const Word* cause, std::vector<Word>& outputs) override {
     if (next.form == kLook) seen = cause != nullptr ? -*cause : inputs[0];
@@ -26,10 +26,12 @@ struct Adder final : Book::Executor {
     return {};
   }
   Word discarded(const Instruction& next) override { return next.site; }
-  Routine tape(Word /*id*/) override { return {own.words, own.results, std::make_unique<Adder>()}; }
+  Routine recording(Word /*id*/) override {
+    return {own.words, own.results, std::make_unique<Adder>()};
+  }
 
   Word seen = 0;
-  Tape own;
+  Recording own;
 };
 
 class Tensors : public testing::Test {
@@ -49,12 +51,12 @@ class Tensors : public testing::Test {
   /// The value, or minus its fault.
   Word look(const Handle& tensor) {
     issue(kLook, 0, {&tensor});
-    ledger.run(log->take(), adder);
+    table.run(log->take(), adder);
     return adder.seen;
   }
 
   std::shared_ptr<Log> log = std::make_shared<Log>();
-  Book ledger;
+  Table table;
   Adder adder;
 };
 
@@ -78,12 +80,12 @@ TEST_F(Tensors, WorkersFreeWhatTheControllerDrops) {
   const Handle view = issue(kSum, 0, {&base}, false, true);
   issue(kSum, 3);
   look(kept);
-  EXPECT_EQ(ledger.size(), 3U);
+  EXPECT_EQ(table.size(), 3U);
   view.drop("here");
   EXPECT_STREQ(base.storage->objection(false), "DROPPED");
   EXPECT_TRUE(log->await_work());
   look(kept);
-  EXPECT_EQ(ledger.size(), 1U);
+  EXPECT_EQ(table.size(), 1U);
 }
 
 TEST_F(Tensors, DiscardedInstructionsChangeNothing) {
@@ -95,13 +97,13 @@ TEST_F(Tensors, DiscardedInstructionsChangeNothing) {
   EXPECT_EQ(look(lost), -4);
 }
 
-TEST_F(Tensors, ATapeIsAFunctionOfItsArgumentsAndWhatItCaptures) {
+TEST_F(Tensors, ARecordingIsAFunctionOfItsArgumentsAndWhatItCaptures) {
   const Handle captured = issue(kSum, 100);
   const auto record = [&](const Handle& argument, const Handle& other) {
-    log->begin_tape();
+    log->begin_recording();
     const Handle view = issue(kSum, 0, {&other}, false, true);
     const Handle result = issue(kSum, 1, {&view, &argument}, true);
-    return Tape::of(log->end_tape(), {argument.id}, {result.id});
+    return Recording::of(log->end_recording(), {argument.id}, {result.id});
   };
   adder.own = record(issue(kSum, 10), captured);
   EXPECT_TRUE(adder.own.does_the_same_as(record(issue(kSum, 20), captured)));
@@ -118,7 +120,7 @@ TEST_F(Tensors, TornInstructionsAreAnError) {
   issue(kSum, 1);
   Words words = log->take();
   words.pop_back();
-  EXPECT_THROW(ledger.run(words, adder), Error);
+  EXPECT_THROW(table.run(words, adder), Error);
 }
 
 }  // namespace

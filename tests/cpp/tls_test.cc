@@ -111,12 +111,12 @@ struct End {
 class Tls : public testing::Test {
  protected:
   void serve(Fd listener, Duration timeout = 60s) {
-    doorman.emplace(
+    acceptor.emplace(
         loop, std::move(listener), our_key(),
         [this](std::unique_ptr<TlsStream> stream, const std::string& greeting) {
           greetings.push_back(greeting);
           stream->write_greeting("welcome");
-          on_guest(std::move(stream));
+          on_accepted(std::move(stream));
         },
         [this](const std::string& line) { complaints.push_back(line); }, timeout);
   }
@@ -169,11 +169,11 @@ class Tls : public testing::Test {
     EXPECT_EQ(server.received, "ping");
   }
 
-  void expect_trouble(Dial::Trouble trouble, std::string_view words) {
+  void expect_trouble(Dial::DialError dial_error, std::string_view words) {
     EXPECT_FALSE(client.stream);
     EXPECT_TRUE(greetings.empty());
     for (const Dial::Result& result : results) {
-      EXPECT_EQ(result.trouble, trouble) << result.reason;
+      EXPECT_EQ(result.dial_error, dial_error) << result.reason;
       EXPECT_TRUE(has(result.reason, words)) << result.reason;
     }
   }
@@ -185,11 +185,11 @@ class Tls : public testing::Test {
     if (step == steps.size()) loop.stop();
   }};
   Port port;
-  std::optional<Doorman> doorman;
+  std::optional<TlsAcceptor> acceptor;
   std::optional<Dial> dialling;
   End client;
   End server;
-  std::function<void(std::unique_ptr<TlsStream>)> on_guest = [this](auto stream) {
+  std::function<void(std::unique_ptr<TlsStream>)> on_accepted = [this](auto stream) {
     stream->flush();
     server.start(std::move(stream));
   };
@@ -245,7 +245,7 @@ TEST_F(Tls, BulkArrivesWholeAndWaitsForAReader) {
     }
     client.stream->flush();
   };
-  on_guest = [&](auto stream) {
+  on_accepted = [&](auto stream) {
     stream->flush();
     server.stream = std::move(stream);
   };
@@ -276,7 +276,7 @@ TEST_F(Tls, AWriterYieldsEvenIfTheSocketTakesEverything) {
 
 TEST_F(Tls, BytesBehindTheAnswerComeLaterAndBeforeTheEnd) {
   const std::string behind = pattern(30000);
-  on_guest = [&](auto stream) {
+  on_accepted = [&](auto stream) {
     stream->write("first");
     stream->write(behind);
     stream->flush();
@@ -288,10 +288,10 @@ TEST_F(Tls, BytesBehindTheAnswerComeLaterAndBeforeTheEnd) {
   EXPECT_TRUE(client.received == "first" + behind);
 }
 
-TEST_F(Tls, ARefusalArrivesThoughTheStreamAndTheDoormanAreDestroyed) {
-  on_guest = [&](auto stream) {
+TEST_F(Tls, ARefusalArrivesThoughTheStreamAndTheAcceptorAreDestroyed) {
+  on_accepted = [&](auto stream) {
     stream->flush();
-    doorman.reset();
+    acceptor.reset();
   };
   serve(port.listen());
   run({dial(port.address), [&] { return !client.closings.empty(); }});
@@ -332,7 +332,7 @@ TEST_F(Tls, AWrongKeyIsExplainedOnBothSidesAndNotTooOften) {
   const Key other{std::string(32, 'b'), "\x1b[31mfeed", "/keys/other"};
   serve(port.listen());
   run({dial(port.address, other), dial(port.address, other)});
-  expect_trouble(Dial::Trouble::wrong_key, "feed from /keys/other: copy");
+  expect_trouble(Dial::DialError::wrong_key, "feed from /keys/other: copy");
   ASSERT_EQ(complaints.size(), 1);
   EXPECT_TRUE(has(complaints[0], "127.0.0.1"));
   EXPECT_TRUE(has(complaints[0], "0123abcd from /keys/ours: copy"));
@@ -344,7 +344,7 @@ TEST_F(Tls, TheRightFingerprintIsNotEnough) {
   forged.secret.back() = 'b';
   serve(port.listen());
   run({dial(port.address, forged)});
-  expect_trouble(Dial::Trouble::wrong_key, "MONARCH_KEY_FILE");
+  expect_trouble(Dial::DialError::wrong_key, "MONARCH_KEY_FILE");
   EXPECT_EQ(complaints.size(), 1);
 }
 
@@ -376,7 +376,7 @@ TEST_F(Tls, AServerWithACertificateIsRefused) {
   });
   run({dial(port.address)});
   impostor.join();
-  expect_trouble(Dial::Trouble::unreachable, "showed a certificate");
+  expect_trouble(Dial::DialError::unreachable, "showed a certificate");
 }
 
 TEST_F(Tls, AServerThatIsNotTlsIsUnreachable) {
@@ -387,13 +387,13 @@ TEST_F(Tls, AServerThatIsNotTlsIsUnreachable) {
     send(socket.get(), "SSH-2.0-x\r\n", 11, MSG_NOSIGNAL);
   });
   run({dial(port.address)});
-  expect_trouble(Dial::Trouble::unreachable, "does not speak");
+  expect_trouble(Dial::DialError::unreachable, "does not speak");
 }
 
 TEST_F(Tls, ASilentServerTimesOut) {
   const Fd listener = port.listen();
   run({dial(port.address, our_key(), 50ms)});
-  expect_trouble(Dial::Trouble::unreachable, "within 0.05 s");
+  expect_trouble(Dial::DialError::unreachable, "within 0.05 s");
 }
 
 TEST_F(Tls, DestroyingADialEndsItsConnection) {
@@ -415,7 +415,7 @@ TEST_F(Tls, SaysWhenNobodyListens) {
   const std::string directory = make_scratch_directory();
   run({dial(port.address), dial(text("ipc://", directory, "/none")),
        dial(text("ipc://@monarch-tls-test-none-", getpid()))});
-  expect_trouble(Dial::Trouble::nobody_listens, "nothing listens");
+  expect_trouble(Dial::DialError::nobody_listens, "nothing listens");
   remove_scratch_directory(directory);
 }
 
@@ -423,7 +423,7 @@ TEST_F(Tls, AMalformedAddressIsUnreachable) {
   run({dial(""), dial("tcp://"), dial("tcp://:1"), dial("tcp://[]:1"), dial("tcp://127.0.0.1"),
        dial("tcp://127.0.0.1:"), dial("tcp://127.0.0.1:65536"), dial(port.address + "x"),
        dial("ipc://"), dial("ipc:///" + std::string(200, 'x'))});
-  expect_trouble(Dial::Trouble::unreachable, "path");
+  expect_trouble(Dial::DialError::unreachable, "path");
 }
 
 TEST_F(Tls, GarbageAndEndlessHellosAreDroppedAtOnce) {
@@ -448,7 +448,7 @@ TEST_F(Tls, ATrickleDoesNotPutOffTheDeadline) {
   EXPECT_GE(Clock::now() - start, 50ms);
 }
 
-TEST_F(Tls, AFloodKeepsOutNoGuestAndStopsNoStream) {
+TEST_F(Tls, AFloodKeepsOutNoClientAndStopsNoStream) {
   allow_many_descriptors();
   serve(port.listen());
   const std::array<std::string, 3> openings{"", "\x16", client_hello()};
@@ -462,16 +462,16 @@ TEST_F(Tls, AFloodKeepsOutNoGuestAndStopsNoStream) {
   End first;
   run({dial(port.address), then([&] {
          first.stream = std::move(client.stream);
-         on_guest = [](auto stream) { stream->flush(); };
-         pour(kVisitorsMax + 50);
+         on_accepted = [](auto stream) { stream->flush(); };
+         pour(kHandshakesMax + 50);
        }),
-       [&] { return held() == kVisitorsMax; },
+       [&] { return held() == kHandshakesMax; },
        [&, again = dial(port.address)] {
-         if (flood.size() < 2 * kVisitorsMax) pour(2);
+         if (flood.size() < 2 * kHandshakesMax) pour(2);
          return again();
        },
        then([&] { first.say("still here"); }), [&] { return server.received == "still here"; },
-       [&] { return held() <= kVisitorsMax; }});
+       [&] { return held() <= kHandshakesMax; }});
   EXPECT_EQ(results.at(1).answer, "welcome") << results.at(1).reason;
 }
 

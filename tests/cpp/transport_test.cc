@@ -254,8 +254,8 @@ class Links : public Looping {
     bytes.copy(pooled->buffer.data(), bytes.size());
     return std::move(pooled->buffer);
   }
-  // `kOpensLane` has the I/O thread deliver it.
-  void send(std::uint32_t rank, Buffer body, std::uint16_t flags = kOpensLane,
+  // `kFirstToInbox` has the I/O thread deliver it.
+  void send(std::uint32_t rank, Buffer body, std::uint16_t flags = kFirstToInbox,
             std::string route = {}) {
     procs[0].network->send(id(rank), {{.flags = flags}, std::move(route), std::move(body)});
   }
@@ -301,7 +301,7 @@ TEST_F(Links, MessagesOfEverySizeKeepTheirOrder) {
   for (std::size_t round = 0; round < 4; ++round) {
     const auto route = [&](std::size_t i) { return sample_bytes(i == 6 ? 300'000 : i * round, i); };
     for (std::size_t i = 0; i < sizes.size(); ++i) {
-      send(1, body(sample_bytes(sizes[i], i + round), round == 3 ? 0 : kPoolBytes), kOpensLane,
+      send(1, body(sample_bytes(sizes[i], i + round), round == 3 ? 0 : kPoolBytes), kFirstToInbox,
            route(i));
     }
     ASSERT_TRUE(has_mail(1, sizes.size()));
@@ -317,11 +317,11 @@ TEST_F(Links, MessagesOfEverySizeKeepTheirOrder) {
 TEST_F(Links, ARequestWakesItsReceiverWithoutTheIoThread) {
   send(1, {});
   ASSERT_TRUE(has_mail(1, 1));
-  Board& board = procs[1].network->board();
+  Doorbell& doorbell = procs[1].network->doorbell();
   procs[1].network->drain();
   const Signal signal = signal_of(kRootInbox);
-  auto woken = std::async(std::launch::async, [&, epoch = board.epoch(signal)] {
-    return board.sleep(signal, epoch, Clock::now() + kTestTimeout);
+  auto woken = std::async(std::launch::async, [&, epoch = doorbell.epoch(signal)] {
+    return doorbell.sleep(signal, epoch, Clock::now() + kTestTimeout);
   });
   send(1, {}, 0);
   EXPECT_TRUE(woken.get());
@@ -343,8 +343,8 @@ TEST_F(Links, ADeadWritersWholeMessagesArriveAndItsPartialOneDoesNot) {
 TEST_F(Links, ASharedBodyIsEachReceiversOwnUntilAllHaveDroppedIt) {
   const std::string bytes = sample_bytes(kSegment, 3);
   Buffer shared = body(bytes, kSegment);
-  send(1, shared, kOpensLane | kSharedBody);
-  send(2, std::exchange(shared, {}), kOpensLane | kSharedBody);
+  send(1, shared, kFirstToInbox | kSharedBody);
+  send(2, std::exchange(shared, {}), kFirstToInbox | kSharedBody);
   ASSERT_TRUE(has_mail(1, 1) && has_mail(2, 1));
   std::fill_n(procs[1].mail[0].body.data(), kSegment, 'x');
   EXPECT_TRUE(procs[2].mail[0].body.view() == bytes);
@@ -371,8 +371,8 @@ TEST_F(Links, AReaderUnmapsASegmentThatThePoolHasGivenBack) {
 TEST_F(Links, ABodySentTwiceStaysIntactUntilBothAreDropped) {
   const std::string bytes = sample_bytes(kSegment, 4);
   Buffer twice = body(bytes, kSegment);
-  send(1, twice, kOpensLane | kSharedBody);
-  send(1, std::exchange(twice, {}), kOpensLane | kSharedBody);
+  send(1, twice, kFirstToInbox | kSharedBody);
+  send(1, std::exchange(twice, {}), kFirstToInbox | kSharedBody);
   ASSERT_TRUE(has_mail(1, 2));
   procs[1].mail[0] = {};
   body(sample_bytes(kSegment, 5), kSegment);

@@ -239,8 +239,8 @@ struct Pair {
 
 struct Abandoned {};
 
-UcxLink::Check give_up_after(Duration patience) {
-  return [deadline = Clock::now() + patience] {
+UcxLink::Check give_up_after(Duration wait_options) {
+  return [deadline = Clock::now() + wait_options] {
     if (Clock::now() > deadline) throw Abandoned();
   };
 }

@@ -18,7 +18,7 @@ class Script final : public bulk::Pipe {
   bool flush() override { return true; }
   std::optional<bulk::Frame> peek() override {
     if (input_.empty()) throw Error(Code::unreachable, "the input has ended");
-    frame_ = input_.flag() ? turn() : input_.piece(20);
+    frame_ = input_.flag() ? pipe_request() : input_.piece(20);
     return bulk::Frame{0, frame_};
   }
   void pop() override {}
@@ -28,13 +28,14 @@ class Script final : public bulk::Pipe {
   pollfd interest() const override { return {-1, 0, 0}; }
   void disarm(short /*events*/) override {}
 
-  std::string turn() {
-    auto turn = Inventor(input_).get<rdma::Turn>();
-    if (auto* move = std::get_if<rdma::Move>(&turn)) move->deadline += rdma::clock_reading();
-    if (auto* ask = std::get_if<rdma::Ask>(&turn)) {
-      for (rdma::Range& range : ask->ranges) range.id = ids_[range.id % ids_.size()];
+  std::string pipe_request() {
+    auto pipe_request = Inventor(input_).get<rdma::PipeRequest>();
+    if (auto* start_copy = std::get_if<rdma::StartCopy>(&pipe_request))
+      start_copy->deadline += rdma::clock_reading();
+    if (auto* pin_request = std::get_if<rdma::PinRequest>(&pipe_request)) {
+      for (rdma::Range& range : pin_request->ranges) range.id = ids_[range.id % ids_.size()];
     }
-    return encode(turn);
+    return encode(pipe_request);
   }
 
   Input& input_;
@@ -47,16 +48,16 @@ class Script final : public bulk::Pipe {
 void fuzz(Input& input) {
   std::vector<char> open(13);
   std::vector<char> locked(13);
-  rdma::Site site(nullptr, {});
+  rdma::ProcState state(nullptr, {});
   const auto add = [&](std::vector<char>& bytes, bool writable) {
-    return site.registry.add({{bytes.data(), bytes.size(), {}}, writable});
+    return state.registry.add({{bytes.data(), bytes.size(), {}}, writable});
   };
   const std::vector ids{add(open, true), add(locked, false), add(locked, true)};
-  site.registry.drop(ids[2]);
-  rdma::serve_pipe(site, std::make_unique<Script>(input, ids));
+  state.registry.drop(ids[2]);
+  rdma::serve_pipe(state, std::make_unique<Script>(input, ids));
   MONARCH_CHECK(locked == std::vector<char>(13));
-  for (const std::uint64_t id : ids) site.registry.drop(id);
-  MONARCH_CHECK(site.registry.totals().bytes == 0);
+  for (const std::uint64_t id : ids) state.registry.drop(id);
+  MONARCH_CHECK(state.registry.totals().bytes == 0);
 }
 
 }  // namespace monarch

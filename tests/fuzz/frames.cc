@@ -13,7 +13,7 @@ constexpr std::size_t kBodyBytesMax = 1U << 20U;
 
 void between_hosts(Input& input) {
   Inventor invent(input);
-  cluster::Link link;
+  cluster::ResumableLink link;
   const auto allocate = [](std::size_t size) {
     if (size > kBodyBytesMax) throw Error(Code::system, "out of memory");
     return Buffer::allocate(size);
@@ -24,7 +24,7 @@ void between_hosts(Input& input) {
         link.resume(invent.number());
         break;
       case 1:
-        link.send({invent.get<std::string>(), {}}, invent.below(cluster::Link::kStreams));
+        link.send({invent.get<std::string>(), {}}, invent.below(cluster::ResumableLink::kStreams));
         link.write_next([](std::string_view) {});
         break;
       case 2: {

@@ -10,11 +10,11 @@ namespace {
 using namespace cluster;
 using namespace std::chrono_literals;
 
-class Void final : public World {
+class Void final : public GatewayEnvironment {
  public:
   Instant time;
   std::set<LinkId> dialling;
-  std::map<LinkId, Link> connected;  // the peers' ends
+  std::map<LinkId, ResumableLink> connected;  // the peers' ends
 
  private:
   Instant now() override { return time; }
@@ -44,10 +44,12 @@ Buffer body(Inventor& invent) {
   return Buffer::copy_of(invent.bytes_of<control::ToGateway, std::vector<ProcId>>());
 }
 
-void from_peer(Inventor& invent, Void& world, Neighbours& neighbours, const Note& note) {
-  if (world.connected.empty()) return;
-  auto& [id, link] = *std::next(world.connected.begin(), invent.below(world.connected.size()));
-  link.send({encode(note) + invent.bytes_of<Content>(), body(invent)}, 0);
+void from_peer(Inventor& invent, Void& environment, Neighbours& neighbours,
+               const LinkItemHeader& item_header) {
+  if (environment.connected.empty()) return;
+  auto& [id, link] =
+      *std::next(environment.connected.begin(), invent.below(environment.connected.size()));
+  link.send({encode(item_header) + invent.bytes_of<Content>(), body(invent)}, 0);
   std::string bytes;
   while (link.write_next([&](std::string_view piece) { bytes += piece; })) {
   }
@@ -58,10 +60,10 @@ void from_peer(Inventor& invent, Void& world, Neighbours& neighbours, const Note
 
 void fuzz(Input& input) {
   Inventor invent(input);
-  Void world;
+  Void environment;
   const HostIndex self = invent.below(4);
-  Exchange exchange(world, HostId{}, {self, self == 0 ? 0U : 1U}, 10s);
-  Neighbours& neighbours = exchange.neighbours();
+  GatewayProtocol protocol(environment, HostId{}, {self, self == 0 ? 0U : 1U}, 10s);
+  Neighbours& neighbours = protocol.neighbours();
   neighbours.record(control::Group{1, 18, 0, "", 2, 10s, 10s});
   while (!input.empty()) {
     const ProcId proc{HostId{self}, MeshId{invent.get<bool>() ? 1U : 3U}, invent.below(2)};
@@ -69,33 +71,34 @@ void fuzz(Input& input) {
       case 0: {
         const auto greeting = invent.get<Greeting>();
         const LinkId id{greeting.from, false};
-        if (neighbours.admit(greeting).admission == Admission::admitted) world.connected[id] = {};
+        if (neighbours.admit(greeting).admission == Admission::admitted)
+          environment.connected[id] = {};
         break;
       }
       case 1:
-        for (const LinkId& id : std::exchange(world.dialling, {})) {
-          world.connected[id] = {};
+        for (const LinkId& id : std::exchange(environment.dialling, {})) {
+          environment.connected[id] = {};
           neighbours.answered(
               id, invent.below(8) == 7 ? invent.get<Answer>() : Answer{Admission::admitted});
         }
         break;
       case 2:
-        world.time += invent.get<Duration>() / 4;
-        exchange.tick();
+        environment.time += invent.get<Duration>() / 4;
+        protocol.tick();
         break;
       case 3: {
         Message message{invent.get<Header>(), {}, body(invent)};
-        if (invent.get<bool>()) message = relayed(invent.get<FarEnd>(), message);
-        accepts([&] { exchange.receive(proc, message); });
+        if (invent.get<bool>()) message = via_gateway(invent.get<FarEnd>(), message);
+        accepts([&] { protocol.receive(proc, message); });
         break;
       }
       case 4:
-        exchange.proc_lost(proc, invent.get<Failure>());
+        protocol.proc_lost(proc, invent.get<Failure>());
         break;
       default:
-        from_peer(invent, world, neighbours, invent.get<Note>());
+        from_peer(invent, environment, neighbours, invent.get<LinkItemHeader>());
     }
-    exchange.settle();
+    protocol.settle();
   }
 }
 

@@ -32,18 +32,18 @@ void fuzz(Input& input) {
       node.spawn_procs(kRootInbox, Members::gateways({}, {{"hosts"}, {0, {3}, {1}}}),
                        Extent({"n"}, {6}), {.restart = {1, {}, {}, invent.get<bool>()}});
   actors.inbox = node.owned.spawn_actors(kRootInbox, "actors", "Actor", actors, {});
-  const auto audience = Audience::all(std::make_shared<Members>(actors));
-  std::vector<std::shared_ptr<Call>> calls{node.outbox.call(audience, {})};
+  const auto recipients = Recipients::all(std::make_shared<Members>(actors));
+  std::vector<std::shared_ptr<Call>> calls{node.outbox.call(recipients, {})};
   while (!input.empty()) {
     const ProcId from = invent.get<bool>() ? actors.at(invent.below(6)).proc : invent.get<ProcId>();
     Message message{invent.get<Header>(),
-                    invent.bytes_of<Failure, HostLoss, Route, Birth, StopRequest>()};
+                    invent.bytes_of<Failure, HostLoss, Route, SpawnInfo, StopRequest>()};
     if (invent.get<bool>()) message.header.inbox = actors.inbox;
     if (invent.get<bool>()) message.header.call = calls[invent.below(calls.size())]->id;
     if (invent.get<bool>())
-      message = relayed(invent.get<bool>() ? from : invent.get<FarEnd>(), message);
+      message = via_gateway(invent.get<bool>() ? from : invent.get<FarEnd>(), message);
     accepts([&] { node.receive(from, message); });
-    if (invent.get<bool>()) calls.push_back(node.outbox.call(audience, {}));
+    if (invent.get<bool>()) calls.push_back(node.outbox.call(recipients, {}));
     if (invent.get<bool>()) node.inboxes.take(message.header.inbox);
     world.time += invent.get<Duration>();
     node.tick();

@@ -3,21 +3,21 @@
 #include <unistd.h>
 
 #include "fuzzer.h"
-#include "monarch/host/reports.h"
 #include "monarch/host/line_formatting.h"
+#include "monarch/host/reports.h"
 #include "monarch/io/binding.h"
 #include "monarch/tls/dial.h"
 
 namespace monarch {
 
 void fuzz(Input& input) {
-  Screen screen;
+  LinePrefixer prefixer;
   SimilarLines similar;
   const BlackBox box(BlackBox::make_memory());
   std::string text;
   while (!input.empty()) {
     text = input.piece();
-    screen.draw({.rank = input.number() % 3U}, "[mark] ", text);
+    prefixer.draw({.rank = input.number() % 3U}, "[mark] ", text);
     similar.add("[mark] ", text);
     accepts([&] { parse_cpu_list(text); });
     accepts([&] { host_and_port(text); });
@@ -26,7 +26,7 @@ void fuzz(Input& input) {
   MONARCH_CHECK(pwrite(box.fd(), text.data(), text.size(), 0) >= 0);
   MONARCH_CHECK(write(box.fd(), text.data(), text.size()) >= 0);
   describe_activity(box);
-  describe_remains(box, last_lines(text, 3));
+  describe_stack_and_output(box, last_lines(text, 3));
 }
 
 }  // namespace monarch

@@ -19,12 +19,12 @@ struct Reply {
 };
 
 /// The receivers of one request: positions `begin` to `end` of a view.
-struct Audience {
+struct Recipients {
   std::shared_ptr<const Members> members;
   Index begin = 0;
   Index end = 0;
 
-  static Audience all(std::shared_ptr<const Members> members) {
+  static Recipients all(std::shared_ptr<const Members> members) {
     const Index count = members->count();
     return {std::move(members), 0, count};
   }

@@ -6,39 +6,41 @@
 
 namespace monarch {
 
-std::string_view Worklog::latest_method() const {
-  if (current() != kNoTurn) return current_.method();
+std::string_view HandlerStats::latest_method() const {
+  if (current() != kNoHandler) return current_.method();
   return detached_.empty() ? "" : detached_.rbegin()->second.method();
 }
 
-Worklog::Turn Worklog::begin(std::string_view method, CallId call, Instant now) {
-  if (current_.tally == nullptr || current_.method() != method) {
-    auto found = tallies_.find(method);
-    if (found == tallies_.end()) {
-      found = tallies_.emplace(tallies_.size() < kMethodsMax ? method : "(others)", Tally{}).first;
+HandlerStats::HandlerId HandlerStats::begin(std::string_view method, CallId call, Instant now) {
+  if (current_.totals == nullptr || current_.method() != method) {
+    auto found = by_method_.find(method);
+    if (found == by_method_.end()) {
+      found =
+          by_method_.emplace(by_method_.size() < kMethodsMax ? method : "(others)", MethodStats{})
+              .first;
     }
-    current_.tally = &*found;
+    current_.totals = &*found;
   }
-  current_ = {++last_turn_, call, now, current_.tally};
-  return last_turn_;
+  current_ = {++last_id_, call, now, current_.totals};
+  return last_id_;
 }
 
-void Worklog::detach() {
-  if (current() != kNoTurn) detached_.emplace_hint(detached_.end(), current(), current_);
-  current_.turn = kNoTurn;
+void HandlerStats::detach() {
+  if (current() != kNoHandler) detached_.emplace_hint(detached_.end(), current(), current_);
+  current_.handler_id = kNoHandler;
 }
 
-void Worklog::end(Turn turn, bool failed, Instant now) {
-  if (turn == kNoTurn) return;
-  if (turn == current()) {
+void HandlerStats::end(HandlerId handler_id, bool failed, Instant now) {
+  if (handler_id == kNoHandler) return;
+  if (handler_id == current()) {
     count(current_, failed, now);
-    current_.turn = kNoTurn;
-  } else if (const auto entry = detached_.extract(turn)) {
+    current_.handler_id = kNoHandler;
+  } else if (const auto entry = detached_.extract(handler_id)) {
     count(entry.mapped(), failed, now);
   }
 }
 
-void Worklog::end_all(bool failed, Instant now) {
+void HandlerStats::end_all(bool failed, Instant now) {
   detach();
   while (!detached_.empty()) end(detached_.begin()->first, failed, now);
   telemetry::record(telemetry::Event{
@@ -46,16 +48,16 @@ void Worklog::end_all(bool failed, Instant now) {
                         .named({}, name_));
 }
 
-void Worklog::count(const Handler& handler, bool failed, Instant now) {
+void HandlerStats::count(const Handler& handler, bool failed, Instant now) {
   constexpr std::uint64_t kRecentCalls = 8;
-  Tally& tally = handler.tally->second;
+  MethodStats& totals = handler.totals->second;
   const Duration took = now - handler.since;
-  ++tally.calls;
-  tally.errors += failed ? 1 : 0;
-  tally.total += took;
-  tally.last_end = now;
-  tally.longest = std::max(tally.longest, took);
-  tally.recent += (took - tally.recent) / static_cast<int>(std::min(tally.calls, kRecentCalls));
+  ++totals.calls;
+  totals.errors += failed ? 1 : 0;
+  totals.total += took;
+  totals.last_end = now;
+  totals.longest = std::max(totals.longest, took);
+  totals.recent += (took - totals.recent) / static_cast<int>(std::min(totals.calls, kRecentCalls));
   telemetry::record(telemetry::Event{.began = handler.since,
                                      .took = took,
                                      .call = handler.call,
@@ -65,7 +67,7 @@ void Worklog::count(const Handler& handler, bool failed, Instant now) {
                         .named(handler.method(), name_));
 }
 
-telemetry::Json Worklog::report(Instant now) const {
+telemetry::Json HandlerStats::report(Instant now) const {
   using telemetry::Json;
   constexpr std::size_t kListedMax = 32;
   std::vector<Json> running;
@@ -76,22 +78,22 @@ telemetry::Json Worklog::report(Instant now) const {
                           .set("age", now - handler.since)
                           .set("blocks", &handler == &current_));
   };
-  if (current() != kNoTurn) list(current_);
-  for (const auto& [turn, handler] : detached_) {
+  if (current() != kNoHandler) list(current_);
+  for (const auto& [handler_id, handler] : detached_) {
     if (running.size() == kListedMax) break;
     list(handler);
   }
   std::vector<Json> endpoints;
-  for (const auto& [method, tally] : tallies_) {
-    if (tally.calls == 0) continue;
+  for (const auto& [method, totals] : by_method_) {
+    if (totals.calls == 0) continue;
     endpoints.push_back(Json()
                             .set("method", method)
-                            .set("calls", tally.calls)
-                            .set("errors", tally.errors)
-                            .set("total", tally.total)
-                            .set("longest", tally.longest)
-                            .set("recent", tally.recent)
-                            .set("ago", now - tally.last_end));
+                            .set("calls", totals.calls)
+                            .set("errors", totals.errors)
+                            .set("total", totals.total)
+                            .set("longest", totals.longest)
+                            .set("recent", totals.recent)
+                            .set("ago", now - totals.last_end));
   }
   return Json()
       .set("id", actor_)

@@ -8,36 +8,36 @@
 namespace monarch {
 
 /// What one actor is running, and how its endpoints have done.
-class Worklog {
+class HandlerStats {
  public:
-  using Turn = std::uint64_t;
-  static constexpr Turn kNoTurn = 0;
+  using HandlerId = std::uint64_t;
+  static constexpr HandlerId kNoHandler = 0;
   /// Further methods are counted together.
   static constexpr std::size_t kMethodsMax = 256;
 
-  Worklog(InboxId actor, std::string name) : actor_(actor), name_(std::move(name)) {}
-  Worklog(const Worklog&) = delete;
-  Worklog& operator=(const Worklog&) = delete;
+  HandlerStats(InboxId actor, std::string name) : actor_(actor), name_(std::move(name)) {}
+  HandlerStats(const HandlerStats&) = delete;
+  HandlerStats& operator=(const HandlerStats&) = delete;
 
   const std::string& name() const { return name_; }
   /// The handler that keeps the actor from its mail, if one does.
-  Turn current() const { return current_.turn; }
+  HandlerId current() const { return current_.handler_id; }
   Instant since() const { return current_.since; }
   /// Of all that are running. Empty if none is.
   std::string_view latest_method() const;
 
   /// The current one must have ended, or been detached.
-  Turn begin(std::string_view method, CallId call, Instant now);
+  HandlerId begin(std::string_view method, CallId call, Instant now);
   /// The current one goes on beside later ones.
   void detach();
   /// Does nothing the second time.
-  void end(Turn turn, bool failed, Instant now);
+  void end(HandlerId handler_id, bool failed, Instant now);
   void end_all(bool failed, Instant now);
 
   telemetry::Json report(Instant now) const;
 
  private:
-  struct Tally {
+  struct MethodStats {
     std::uint64_t calls = 0;
     std::uint64_t errors = 0;
     Duration total{};
@@ -45,24 +45,24 @@ class Worklog {
     Duration recent{};  // a moving mean
     Instant last_end;
   };
-  using Tallies = std::map<std::string, Tally, std::less<>>;
+  using StatsByMethod = std::map<std::string, MethodStats, std::less<>>;
   struct Handler {
-    Turn turn = kNoTurn;
+    HandlerId handler_id = kNoHandler;
     CallId call = kNoCall;
     Instant since;
-    Tallies::value_type* tally = nullptr;
+    StatsByMethod::value_type* totals = nullptr;
 
-    std::string_view method() const { return tally->first; }
+    std::string_view method() const { return totals->first; }
   };
 
   void count(const Handler& handler, bool failed, Instant now);
 
   InboxId actor_;
   std::string name_;
-  Tallies tallies_;
-  Turn last_turn_ = kNoTurn;
+  StatsByMethod by_method_;
+  HandlerId last_id_ = kNoHandler;
   Handler current_;
-  std::map<Turn, Handler> detached_;
+  std::map<HandlerId, Handler> detached_;
 };
 
 }  // namespace monarch

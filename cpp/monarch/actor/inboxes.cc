@@ -21,7 +21,7 @@ void Inboxes::open(InboxId id) {
     const Kind kind = early.message.header.kind;
     any_request |= kind != Kind::probe && kind != Kind::marker;
     if (kind != Kind::probe && any_request) return false;
-    around_.transmit(early.from, reply_to(early.message.header));
+    context_.transmit(early.from, reply_to(early.message.header));
     return true;
   });
 }
@@ -30,40 +30,42 @@ void Inboxes::open_for_actor(InboxId id, const std::string& name, const ProcId& 
   open(id);
   Inbox& inbox = inboxes_.at(id);
   inbox.senders.insert(owner);
-  begin(id, inbox.work.emplace(id, name.empty() ? "actor" : name), "__init__", kNoCall);
+  begin(id, inbox.stats.emplace(id, name.empty() ? "actor" : name), "__init__", kNoCall);
 }
 
-Worklog::Turn Inboxes::begin(InboxId id, Worklog& work, std::string_view method, CallId call) {
-  around_.environment.show_activity(id, work.name(), method);
-  return work.begin(method, call, around_.environment.now());
+HandlerStats::HandlerId Inboxes::begin(InboxId id, HandlerStats& stats, std::string_view method,
+                                       CallId call) {
+  context_.environment.show_activity(id, stats.name(), method);
+  return stats.begin(method, call, context_.environment.now());
 }
 
-void Inboxes::end(InboxId id, Worklog& work, Worklog::Turn turn, bool failed) {
-  if (turn == Worklog::kNoTurn) return;
-  work.end(turn, failed, around_.environment.now());
-  around_.environment.show_activity(id, work.name(), work.latest_method());
+void Inboxes::end(InboxId id, HandlerStats& stats, HandlerStats::HandlerId handler_id,
+                  bool failed) {
+  if (handler_id == HandlerStats::kNoHandler) return;
+  stats.end(handler_id, failed, context_.environment.now());
+  context_.environment.show_activity(id, stats.name(), stats.latest_method());
 }
 
-void Inboxes::handled(InboxId id, Worklog::Turn turn, bool failed) {
+void Inboxes::handled(InboxId id, HandlerStats::HandlerId handler_id, bool failed) {
   Inbox* inbox = find(inboxes_, id);
-  if (inbox != nullptr && inbox->work) end(id, *inbox->work, turn, failed);
+  if (inbox != nullptr && inbox->stats) end(id, *inbox->stats, handler_id, failed);
 }
 
 void Inboxes::detach_handler(InboxId id) {
   Inbox* inbox = find(inboxes_, id);
-  if (inbox != nullptr && inbox->work) inbox->work->detach();
+  if (inbox != nullptr && inbox->stats) inbox->stats->detach();
 }
 
-void Inboxes::note_end(Worklog& work, const Failure& why) {
+void Inboxes::note_end(HandlerStats& stats, const Failure& why) {
   constexpr std::size_t kFailuresMax = 16;
   constexpr std::size_t kReportBytesMax = 16U << 10U;
-  const Instant now = around_.environment.now();
-  work.end_all(why.cause != Cause::stopped, now);
+  const Instant now = context_.environment.now();
+  stats.end_all(why.cause != Cause::stopped, now);
   if (why.cause == Cause::stopped) return;
   if (failures_.size() == kFailuresMax) failures_.pop_front();
   failures_.push_back(telemetry::Json()
                           .set("at", now.time_since_epoch())
-                          .set("name", work.name())
+                          .set("name", stats.name())
                           .set("summary", why.summary)
                           .set("report", std::string_view(why.report).substr(0, kReportBytesMax)));
 }
@@ -72,14 +74,14 @@ std::vector<telemetry::Json> Inboxes::report() const {
   constexpr std::size_t kListedMax = 16;
   std::vector<telemetry::Json> actors;
   for (const auto& [id, inbox] : inboxes_) {
-    if (!inbox.work) continue;
+    if (!inbox.stats) continue;
     std::size_t queued = 0;
     std::vector<std::string_view> next;
     for (const Delivery& waiting : inbox.mail) {
       if (waiting.message.header.kind != Kind::request || ++queued > kListedMax) continue;
       next.push_back(method_of(waiting.message));
     }
-    actors.push_back(inbox.work->report(around_.environment.now())
+    actors.push_back(inbox.stats->report(context_.environment.now())
                          .set("queued", queued)
                          .set("next", next)
                          .set("stopping", inbox.refusing.has_value()));
@@ -99,9 +101,9 @@ std::string Inboxes::describe(InboxId id) const {
   const Inbox* inbox = find(inboxes_, id);
   if (inbox == nullptr) return "it has ended";
   std::string line = "it has started on all that it has read";
-  if (inbox->work && inbox->work->current() != Worklog::kNoTurn) {
-    const double age = in_seconds(around_.environment.now() - inbox->work->since());
-    line = text("it has been running ", inbox->work->latest_method(), " for ",
+  if (inbox->stats && inbox->stats->current() != HandlerStats::kNoHandler) {
+    const double age = in_seconds(context_.environment.now() - inbox->stats->since());
+    line = text("it has been running ", inbox->stats->latest_method(), " for ",
                 std::round(age * 10) / 10, " s");
   }
   constexpr std::size_t kNamesMax = 3;
@@ -117,8 +119,8 @@ void Inboxes::drain(InboxId id, const Failure& why) {
   Inbox* inbox = find(inboxes_, id);
   if (inbox == nullptr || inbox->refusing) return;
   inbox->refusing = why;
-  inbox->mail.push_back({around_.self, {.header = {.kind = Kind::stop}, .route = encode(why)}});
-  around_.environment.notify(signal_of(id));
+  inbox->mail.push_back({context_.self, {.header = {.kind = Kind::stop}, .route = encode(why)}});
+  context_.environment.notify(signal_of(id));
 }
 
 void Inboxes::close(InboxId id, const Failure& why) {
@@ -126,9 +128,9 @@ void Inboxes::close(InboxId id, const Failure& why) {
   unopened_.erase(id);
   const auto entry = inboxes_.extract(id);
   if (!entry) return;
-  if (auto& work = entry.mapped().work) note_end(*work, why);
+  if (auto& stats = entry.mapped().stats) note_end(*stats, why);
   for (const ProcId& sender : entry.mapped().senders) tell_closed(sender, id, why);
-  around_.environment.notify(signal_of(id));
+  context_.environment.notify(signal_of(id));
 }
 
 void Inboxes::close_all(const Failure& why) {
@@ -144,17 +146,17 @@ void Inboxes::add_notice(InboxId id, Delivery notice) {
   const bool optional = kind == Kind::cancel || kind == Kind::returned;
   if (inbox == nullptr || (optional && inbox->notices.size() >= kNoticesMax)) return;
   inbox->notices.push_back(std::move(notice));
-  around_.environment.notify(signal_of(id));
+  context_.environment.notify(signal_of(id));
 }
 
 std::optional<Delivery> Inboxes::take(InboxId id, bool notices_only) {
   Inbox* inbox = find(inboxes_, id);
   if (inbox == nullptr) {
     const Failure* why = closed_.find(id);
-    return Delivery{around_.self,
+    return Delivery{context_.self,
                     {.header = {.kind = Kind::stop}, .route = encode(why ? *why : Failure{})}};
   }
-  if (!notices_only && inbox->work) end(id, *inbox->work, inbox->work->current(), false);
+  if (!notices_only && inbox->stats) end(id, *inbox->stats, inbox->stats->current(), false);
   auto& queue = notices_only || !inbox->notices.empty() ? inbox->notices : inbox->mail;
   while (!queue.empty()) {
     Delivery next = std::move(queue.front());
@@ -162,10 +164,10 @@ std::optional<Delivery> Inboxes::take(InboxId id, bool notices_only) {
     give_credit(next.from, next.message.header);
     const Kind kind = next.message.header.kind;
     for (; !queue.empty() && queue.front().message.header.kind == Kind::marker; queue.pop_front()) {
-      around_.transmit(queue.front().from, reply_to(queue.front().message.header));
+      context_.transmit(queue.front().from, reply_to(queue.front().message.header));
     }
-    if (kind == Kind::request && inbox->work) {
-      next.turn = begin(id, *inbox->work, method_of(next.message), next.message.header.call);
+    if (kind == Kind::request && inbox->stats) {
+      next.handler_id = begin(id, *inbox->stats, method_of(next.message), next.message.header.call);
     }
     if (kind != Kind::credit) return next;
   }
@@ -191,23 +193,23 @@ void Inboxes::receive(const ProcId& from, Message message) {
       return refuse(from, header, {.report = "its proc was restarted, and has no buffers"});
     }
     inbox = &inboxes_[id];
-    unopened_[id] = around_.environment.now() + around_.limits.actor_spawn_timeout;
-    around_.environment.tick_by(unopened_[id]);
+    unopened_[id] = context_.environment.now() + context_.limits.actor_spawn_timeout;
+    context_.environment.tick_by(unopened_[id]);
   }
   inbox->senders.insert(from);
   if (header.kind == Kind::probe && !unopened_.contains(id)) {
     Message state = reply_to(header);
     state.body = Buffer::copy_of(describe(id));
-    around_.transmit(from, std::move(state));
+    context_.transmit(from, std::move(state));
   } else if (header.kind == Kind::marker && inbox->mail.empty()) {
-    around_.transmit(from, reply_to(header));
+    context_.transmit(from, reply_to(header));
   } else if (inbox->refusing) {
     give_credit(from, header);
     refuse(from, header, *inbox->refusing);
   } else {
     method_of(message);  // so that a malformed route is its sender's fault
     inbox->mail.push_back({from, std::move(message)});
-    around_.environment.notify(signal_of(id));
+    context_.environment.notify(signal_of(id));
   }
 }
 
@@ -216,10 +218,10 @@ void Inboxes::refuse(const ProcId& from, const Header& header, const Failure& wh
     Message refusal = reply_to(header);
     refusal.header.status = Status::refused;
     refusal.route = encode(why);
-    around_.transmit(from, std::move(refusal));
+    context_.transmit(from, std::move(refusal));
   } else if ((header.flags & kReturnable) != 0) {
-    around_.transmit(from, {.header = {.kind = Kind::returned, .inbox = header.sender},
-                            .route = encode(Returned{{around_.self, header.inbox}, why.report})});
+    context_.transmit(from, {.header = {.kind = Kind::returned, .inbox = header.sender},
+                             .route = encode(Returned{{context_.self, header.inbox}, why.report})});
   }
 }
 
@@ -239,12 +241,12 @@ void Inboxes::cancel(Inbox& inbox, const ProcId& from, Message message) {
 
 void Inboxes::give_credit(const ProcId& to, const Header& header) {
   if (header.mark == 0) return;
-  around_.transmit(to,
-                   {.header = {.kind = Kind::credit, .inbox = header.inbox, .mark = header.mark}});
+  context_.transmit(to,
+                    {.header = {.kind = Kind::credit, .inbox = header.inbox, .mark = header.mark}});
 }
 
 void Inboxes::tell_closed(const ProcId& to, InboxId id, const Failure& why) {
-  around_.transmit(to, {.header = {.kind = Kind::closed, .inbox = id}, .route = encode(why)});
+  context_.transmit(to, {.header = {.kind = Kind::closed, .inbox = id}, .route = encode(why)});
 }
 
 void Inboxes::forget_sender(const ProcId& proc) {
@@ -262,7 +264,7 @@ void Inboxes::list_peers(const HostLoss& loss, std::set<ProcId>& found) const {
 void Inboxes::tick(Instant now) {
   for (const auto& [id, deadline] : std::map(unopened_)) {
     if (deadline > now) {
-      around_.environment.tick_by(deadline);
+      context_.environment.tick_by(deadline);
     } else {
       close(id, {.report = "the actor does not exist: it ended long ago, or its owner ended before "
                            "spawning it (see actor_spawn_max_idle)"});

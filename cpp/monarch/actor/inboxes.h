@@ -5,8 +5,8 @@
 #include <optional>
 #include <set>
 
-#include "monarch/actor/node_context.h"
 #include "monarch/actor/handler_stats.h"
+#include "monarch/actor/node_context.h"
 #include "monarch/base/recent.h"
 #include "monarch/wire/failure.h"
 
@@ -15,7 +15,8 @@ namespace monarch {
 struct Delivery {
   ProcId from;
   Message message;
-  Worklog::Turn turn = Worklog::kNoTurn;  // of a request that an actor has taken
+  HandlerStats::HandlerId handler_id =
+      HandlerStats::kNoHandler;  // of a request that an actor has taken
 };
 
 /// The receiving half of a proc: the mail of its actors and channels, and the credit for it.
@@ -24,7 +25,7 @@ class Inboxes {
   /// Past this many, an actor that is not reading them misses cancellations and returned mail.
   static constexpr std::size_t kNoticesMax = 65536;
 
-  explicit Inboxes(Surroundings& around) : around_(around) {}
+  explicit Inboxes(NodeContext& context) : context_(context) {}
 
   /// Mail that came early is kept.
   void open(InboxId id);
@@ -43,7 +44,7 @@ class Inboxes {
   /// Notices come first. A closed inbox always gives a `stop` whose route is the `Failure`.
   std::optional<Delivery> take(InboxId id, bool notices_only = false);
   /// A handler counts as running until its actor asks for more mail, or until this.
-  void handled(InboxId id, Worklog::Turn turn, bool failed);
+  void handled(InboxId id, HandlerStats::HandlerId handler_id, bool failed);
   /// The handler that the actor took last goes on until `handled`, whatever it takes meanwhile.
   void detach_handler(InboxId id);
   /// What its actor is running, for how long, and what waits.
@@ -69,19 +70,20 @@ class Inboxes {
     std::deque<Delivery> mail;
     std::set<ProcId> senders;
     std::optional<Failure> refusing;
-    std::optional<Worklog> work;  // not for a channel or the root
+    std::optional<HandlerStats> stats;  // not for a channel or the root
   };
 
-  Worklog::Turn begin(InboxId id, Worklog& work, std::string_view method, CallId call);
-  void end(InboxId id, Worklog& work, Worklog::Turn turn, bool failed);
-  void note_end(Worklog& work, const Failure& why);
+  HandlerStats::HandlerId begin(InboxId id, HandlerStats& stats, std::string_view method,
+                                CallId call);
+  void end(InboxId id, HandlerStats& stats, HandlerStats::HandlerId handler_id, bool failed);
+  void note_end(HandlerStats& stats, const Failure& why);
 
   void refuse(const ProcId& from, const Header& header, const Failure& why);
   void cancel(Inbox& inbox, const ProcId& from, Message message);
   void give_credit(const ProcId& to, const Header& header);
   void tell_closed(const ProcId& to, InboxId id, const Failure& why);
 
-  Surroundings& around_;
+  NodeContext& context_;
   std::map<InboxId, Inbox> inboxes_;
   std::map<InboxId, Instant> unopened_;  // a handle can outrun the spawn that it refers to
   Recent<InboxId, Failure> closed_;

@@ -12,12 +12,12 @@ ProcId gateway_to(const ProcId& self, HostId host) {
 
 }  // namespace
 
-void Surroundings::transmit(const ProcId& to, Message message) const {
+void NodeContext::transmit(const ProcId& to, Message message) const {
   if (is_near(to.host)) return environment.transmit(to, std::move(message));
-  environment.transmit(gateway_to(self, to.host), relayed(to, std::move(message)));
+  environment.transmit(gateway_to(self, to.host), via_gateway(to, std::move(message)));
 }
 
-void Surroundings::transmit(const Members& to, const Message& message) const {
+void NodeContext::transmit(const Members& to, const Message& message) const {
   const auto to_position = [&](Index position) {
     Message copy = message;
     copy.header.rank += static_cast<std::uint32_t>(position);
@@ -34,17 +34,17 @@ void Surroundings::transmit(const Members& to, const Message& message) const {
     for (Index i = begin; i < end; ++i) to_position(i);
   }
   if (here.count() == to.count()) return;
-  Message cast = relayed(to, message);
+  Message cast = via_gateway(to, message);
   cast.header.flags |= kSharedBody;
   environment.transmit(gateway_to(self, to.host), std::move(cast));
 }
 
-void Surroundings::tell_agents(const Members& procs, const control::ToAgent& request) const {
+void NodeContext::tell_agents(const Members& procs, const control::ToAgent& request) const {
   if (procs.per_host == 0 && procs.host == self.host) return environment.tell_agent(request);
   transmit(procs.gateways(), for_gateway(request));
 }
 
-void Surroundings::keep_hosts_of(const Members& members) const {
+void NodeContext::keep_hosts_of(const Members& members) const {
   const Ranges hosts = members.host_indices().without(Ranges::only(0));
   if (hosts.empty()) return;
   transmit(gateway_of(host_at(members.host, 0)), for_gateway(control::Keep{hosts}));

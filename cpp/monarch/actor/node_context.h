@@ -7,7 +7,7 @@
 namespace monarch {
 
 /// What the state machines of one proc have in common, and the way out for their messages.
-struct Surroundings {
+struct NodeContext {
   Environment& environment;
   ProcId self;
   IdSource ids;

@@ -10,21 +10,21 @@
 
 namespace monarch {
 
-/// Flow control. A lane holds this proc's requests to one inbox, in order, and lets out no more
+/// Flow control. A queue holds this proc's requests to one inbox, in order, and lets out no more
 /// than `mailbox_bytes` and one message beyond what the inbox has read.
 ///
-/// Casts to a view on other hosts have one lane for the view, which goes by its slowest member.
-/// No request passes an earlier one that waits in another lane for one of its receivers.
-class Lanes {
+/// Casts to a view on other hosts have one queue for the view, which goes by its slowest member.
+/// No request passes an earlier one that waits in another queue for one of its receivers.
+class SendQueues {
  public:
-  /// Stands for a body in the queues. The lanes that one message goes to share it.
+  /// Stands for a body in the queues. The queues that one message goes to share it.
   using Charge = std::shared_ptr<void>;
   using View = std::shared_ptr<const Members>;
   /// Must call `credit` once every member of the view has read all that it was sent, or is gone.
   using AskCredit = std::function<void(const View&, std::uint64_t mark)>;
 
-  Lanes(Surroundings& around, AskCredit ask_credit)
-      : around_(around), ask_credit_(std::move(ask_credit)) {}
+  SendQueues(NodeContext& context, AskCredit ask_credit)
+      : context_(context), ask_credit_(std::move(ask_credit)) {}
 
   static std::uint64_t cost(const Message& message);
 
@@ -33,7 +33,7 @@ class Lanes {
   void send(const View& to, Message message);
   template <class To>
   void credit(const To& from, std::uint64_t mark) {
-    if (Lane* lane = lane_to(from)) give_credit(*lane, mark);
+    if (Queue* queue = queue_to(from)) give_credit(*queue, mark);
   }
   /// Sends without credit what is queued for these inboxes, or for procs, for all of theirs, so
   /// that a stop cannot overtake it.
@@ -45,30 +45,30 @@ class Lanes {
   /// True if the call was still queued, and so will never arrive.
   template <class To>
   bool withdraw(const To& to, CallId call) {
-    Lane* lane = lane_to(to);
-    return lane != nullptr && withdraw_from(*lane, call);
+    Queue* queue = queue_to(to);
+    return queue != nullptr && withdraw_from(*queue, call);
   }
   void close(const Address& to);
   /// Returns how many one-way messages are not known to have been read.
   std::uint64_t close_all(const ProcId& proc);
-  /// Sends what has become free to go since a lane was closed or a call withdrawn.
+  /// Sends what has become free to go since a queue was closed or a call withdrawn.
   void advance();
 
   void call_ended(const Address& to, CallId call, bool answered);
   void cast_answered(const View& to, CallId call);
   /// How many calls are unanswered, apart from casts.
   std::int64_t calls(const Address& to) const;
-  bool is_open(const Address& to) const { return lanes_.contains(to); }
+  bool is_open(const Address& to) const { return queues_.contains(to); }
   template <class To>
-  bool has_queue(const To& to) {
-    const Lane* lane = lane_to(to);
-    return lane != nullptr && !lane->queue.empty();
+  bool has_backlog(const To& to) {
+    const Queue* queue = queue_to(to);
+    return queue != nullptr && !queue->backlog.empty();
   }
   /// Grows as the inbox reads.
   template <class To>
   std::uint64_t progress(const To& to) {
-    const Lane* lane = lane_to(to);
-    return lane == nullptr ? 0 : lane->read;
+    const Queue* queue = queue_to(to);
+    return queue == nullptr ? 0 : queue->read;
   }
   std::uint64_t queued_bytes() const { return queued_bytes_; }
   void list_peers(const HostLoss& loss, std::set<ProcId>& found) const;
@@ -77,41 +77,41 @@ class Lanes {
   struct Queued {
     Message message;
     Charge charge;
-    std::uint64_t turn = 0;
+    std::uint64_t sequence = 0;
   };
-  struct Lane {
+  struct Queue {
     Address to;  // of a view, its first member
     View view;
-    std::uint64_t sent = 0;  // these three count cost since the lane opened
+    std::uint64_t sent = 0;  // these three count cost since the queue opened
     std::uint64_t marked = 0;
     std::uint64_t read = 0;
     std::int64_t calls = 0;
     std::uint64_t unconfirmed = 0;  // one-way messages since the last reply that proves them read
     CallId last_call = kNoCall;     // the newest call when the last of those was sent
     CallId newest_call = kNoCall;
-    std::deque<Queued> queue;
+    std::deque<Queued> backlog;
   };
 
-  Lane* lane_to(const Address& to);
-  Lane* lane_to(const View& to);
-  static bool overlap(const Lane& one, const Lane& other);
-  bool may_send(const Lane& lane, std::uint64_t turn) const;
-  void admit(Lane& lane, Message message, Charge& charge);
-  void transmit(Lane& lane, Message message);
-  void give_credit(Lane& lane, std::uint64_t mark);
-  bool withdraw_from(Lane& lane, CallId call);
-  Message dequeue(Lane& lane, const std::deque<Queued>::iterator& entry);
+  Queue* queue_to(const Address& to);
+  Queue* queue_to(const View& to);
+  static bool overlap(const Queue& one, const Queue& other);
+  bool may_send(const Queue& queue, std::uint64_t sequence) const;
+  void admit(Queue& queue, Message message, Charge& charge);
+  void transmit(Queue& queue, Message message);
+  void give_credit(Queue& queue, std::uint64_t mark);
+  bool withdraw_from(Queue& queue, CallId call);
+  Message dequeue(Queue& queue, const std::deque<Queued>::iterator& entry);
   template <class Wanted>
   void send_waiting(Wanted wanted);
 
-  Surroundings& around_;
+  NodeContext& context_;
   AskCredit ask_credit_;
   std::uint64_t queued_bytes_ = 0;
-  std::uint64_t last_turn_ = 0;
-  std::map<Address, Lane> lanes_;
-  std::map<std::string, Lane> casts_;       // by the encoded view
-  std::map<std::uint64_t, Lane*> waiting_;  // by the turn of the first in its queue
-  std::size_t waiting_casts_ = 0;           // messages
+  std::uint64_t last_sequence_ = 0;
+  std::map<Address, Queue> queues_;
+  std::map<std::string, Queue> casts_;       // by the encoded view
+  std::map<std::uint64_t, Queue*> waiting_;  // by the turn of the first in its queue
+  std::size_t waiting_casts_ = 0;            // messages
   std::set<MeshId> paused_;
 };
 

@@ -3,7 +3,7 @@
 namespace monarch {
 namespace {
 
-void add(std::vector<Gone::Run>& runs, const Members& members, const ProcId& proc,
+void add(std::vector<Tombstones::Run>& runs, const Members& members, const ProcId& proc,
          const Failure& why) {
   if (const auto found = members.position(proc)) {
     const auto position = static_cast<std::uint32_t>(*found);
@@ -13,13 +13,13 @@ void add(std::vector<Gone::Run>& runs, const Members& members, const ProcId& pro
 
 }  // namespace
 
-void Gone::revive(const ProcId& proc) {
+void Tombstones::revive(const ProcId& proc) {
   inboxes_.forget_if([&](const auto& inbox, const Failure& closed) {
     return inbox.second == proc && closed.cause != Cause::stopped;
   });
 }
 
-const Failure* Gone::why(const ProcId& proc) const {
+const Failure* Tombstones::why(const ProcId& proc) const {
   if (const Failure* known = procs_.find(proc)) return known;
   for (const HostLoss& loss : hosts_) {
     if (loss.covers(proc.host)) return &loss.failure;
@@ -27,12 +27,12 @@ const Failure* Gone::why(const ProcId& proc) const {
   return nullptr;
 }
 
-const Failure* Gone::why(const Address& inbox) const {
+const Failure* Tombstones::why(const Address& inbox) const {
   const Failure* closed = inboxes_.find({inbox.inbox, inbox.proc});
   return closed != nullptr ? closed : why(inbox.proc);
 }
 
-std::vector<Gone::Run> Gone::lost_procs(const Members& members) const {
+std::vector<Tombstones::Run> Tombstones::lost_procs(const Members& members) const {
   std::vector<Run> runs;
   const auto& all = procs_.entries();
   for (auto at = all.lower_bound({.mesh = members.mesh});
@@ -46,7 +46,7 @@ std::vector<Gone::Run> Gone::lost_procs(const Members& members) const {
   return runs;
 }
 
-std::vector<Gone::Run> Gone::closed_or_lost(const Members& members) const {
+std::vector<Tombstones::Run> Tombstones::closed_or_lost(const Members& members) const {
   std::vector<Run> runs;
   const auto& all = inboxes_.entries();
   for (auto at = all.lower_bound({members.inbox, {}});

@@ -11,7 +11,7 @@ namespace monarch {
 
 /// The inboxes, procs and hosts that this proc knows to have ended for good. What it has forgotten,
 /// it is told again when it next sends there.
-class Gone {
+class Tombstones {
  public:
   /// Positions in a view. The failure is valid until the next change.
   using Run = std::pair<Ranges::Span, const Failure*>;

@@ -20,8 +20,8 @@ std::string unversioned(std::string_view bytes) {
 
 }  // namespace
 
-Station::Station(OnGuest on_guest)
-    : on_guest_(std::move(on_guest)),
+PipeConnector::PipeConnector(OnAccepted on_accepted)
+    : on_accepted_(std::move(on_accepted)),
       local_address_(text(kLocalScheme, "monarch-data-", random_number())),
       listener_(loop_, listen_local(local_address_.substr(kLocalScheme.size()))),
       not_inherited_(listener_.fd()),
@@ -30,66 +30,68 @@ Station::Station(OnGuest on_guest)
   allow_many_descriptors();
   listener_.when_readable([this] { accept(); });
   requests_watch_.when_readable([this] { take_requests(); });
-  thread_ = start_thread("monarch-station", [this] { loop_.run(); });
+  thread_ = start_thread("monarch-pipes", [this] { loop_.run(); });
 }
 
-Station::~Station() {
+PipeConnector::~PipeConnector() {
   loop_.stop();
   thread_.join();
 }
 
-void Station::accept() {
+void PipeConnector::accept() {
   Fd socket = accept_local(listener_.fd());
   // Without a descriptor to spare the listener stays readable, and to watch it at once would spin.
   accept_again_.fire_by(Clock::now() + std::chrono::milliseconds(socket ? 0 : 10));
   if (!socket) return;
-  const auto guest = attempts_.emplace(attempts_.end());
-  guest->connection.emplace(loop_, std::move(socket), [this, guest] { greet(guest); });
+  const auto incoming = attempts_.emplace(attempts_.end());
+  incoming->connection.emplace(loop_, std::move(socket), [this, incoming] { greet(incoming); });
 }
 
 // A guest that cannot be taken sees its connection close.
-void Station::greet(Attempts::iterator guest) {
-  const std::optional<Packet> packet = guest->connection->receive();
-  if (!packet && !guest->connection->closed()) return;
+void PipeConnector::greet(Attempts::iterator incoming) {
+  const std::optional<Packet> packet = incoming->connection->receive();
+  if (!packet && !incoming->connection->closed()) return;
   try {
     if (packet && packet->fds.size() == 1) {
-      auto pipe = share_pipe(Fd::copy_of(guest->connection->fd()), packet->fds[0], false);
-      guest->connection->send({versioned()});
-      on_guest_(unversioned(packet->bytes), std::move(pipe));
+      auto pipe = share_pipe(Fd::copy_of(incoming->connection->fd()), packet->fds[0], false);
+      incoming->connection->send({versioned()});
+      on_accepted_(unversioned(packet->bytes), std::move(pipe));
     }
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): see above
   }
-  attempts_.erase(guest);
+  attempts_.erase(incoming);
 }
 
-std::string Station::listen(const std::string& address, const Network& network) {
+std::string PipeConnector::listen(const std::string& address, const Network& network) {
   const std::scoped_lock lock(loop_.mutex());
-  if (const auto known = doors_.find(address); known != doors_.end()) return known->second.address;
+  if (const auto known = tcp_listeners_.find(address); known != tcp_listeners_.end())
+    return known->second.address;
   const auto admit = [this, network](std::unique_ptr<TlsStream> stream, const std::string& bytes) {
     stream->write_greeting(versioned());
     try {
       auto pipe = encrypt_pipe(std::move(stream), network.liveness_timeout);
-      on_guest_(unversioned(bytes), std::move(pipe));
+      on_accepted_(unversioned(bytes), std::move(pipe));
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): as in `greet`
     }
   };
   auto [listener, dialled] = listen_at(address);
   const int fd = listener.get();
-  Door& door = doors_[address];
-  door.doorman.emplace(loop_, std::move(listener), network.key, admit, [](const std::string&) {});
-  door.not_inherited.emplace(fd);
-  return door.address = dialled;
+  TcpListener& tcp_listener = tcp_listeners_[address];
+  tcp_listener.acceptor.emplace(loop_, std::move(listener), network.key, admit,
+                                [](const std::string&) {});
+  tcp_listener.not_inherited.emplace(fd);
+  return tcp_listener.address = dialled;
 }
 
-void Station::dial(std::string address, std::string greeting, const Network& network,
-                   Duration timeout, OnDialled on_dialled) {
+void PipeConnector::dial(std::string address, std::string greeting, const Network& network,
+                         Duration timeout, OnDialled on_dialled) {
   const std::scoped_lock lock(requests_mutex_);
   requests_.push_back(
       {std::move(address), std::move(greeting), network, timeout, std::move(on_dialled)});
   raise_event(requested_);
 }
 
-void Station::take_requests() {
+void PipeConnector::take_requests() {
   clear_event(requested_);
   requests_watch_.when_readable([this] { take_requests(); });
   std::unique_lock lock(requests_mutex_);
@@ -106,7 +108,7 @@ void Station::take_requests() {
   }
 }
 
-void Station::start(Attempts::iterator attempt) {
+void PipeConnector::start(Attempts::iterator attempt) {
   const Request& request = attempt->request;
   if (!request.address.starts_with(kLocalScheme)) {
     const auto dialled = [this, attempt](Dial::Result result) {
@@ -142,8 +144,8 @@ void Station::start(Attempts::iterator attempt) {
   attempt->deadline->fire_by(Clock::now() + request.timeout);
 }
 
-void Station::finish(Attempts::iterator attempt,
-                     const std::function<std::unique_ptr<Pipe>()>& make) {
+void PipeConnector::finish(Attempts::iterator attempt,
+                           const std::function<std::unique_ptr<Pipe>()>& make) {
   std::unique_ptr<Pipe> pipe;
   std::string reason;
   try {

@@ -19,15 +19,15 @@ struct Network {
 
 /// Opens pipes, and takes those that others open: from processes of this user on this host, and
 /// from other hosts that prove the key. Any thread. Callbacks run on a thread of its own.
-class Station {
+class PipeConnector {
  public:
-  using OnGuest = std::function<void(const std::string& greeting, std::unique_ptr<Pipe>)>;
+  using OnAccepted = std::function<void(const std::string& greeting, std::unique_ptr<Pipe>)>;
   /// With a pipe, or else with the reason.
   using OnDialled = std::function<void(std::unique_ptr<Pipe>, const std::string& reason)>;
 
-  explicit Station(OnGuest on_guest);
+  explicit PipeConnector(OnAccepted on_accepted);
   /// No callback runs after it.
-  ~Station();
+  ~PipeConnector();
 
   /// For processes of this host.
   const std::string& local_address() const { return local_address_; }
@@ -52,25 +52,25 @@ class Station {
     Fd memory;
   };
   using Attempts = std::list<Attempt>;
-  struct Door {
+  struct TcpListener {
     std::string address;
-    std::optional<Doorman> doorman;
+    std::optional<TlsAcceptor> acceptor;
     std::optional<NotInherited> not_inherited;
   };
 
   void accept();
-  void greet(Attempts::iterator guest);
+  void greet(Attempts::iterator incoming);
   void take_requests();
   void start(Attempts::iterator attempt);
   void finish(Attempts::iterator attempt, const std::function<std::unique_ptr<Pipe>()>& make);
 
-  OnGuest on_guest_;
+  OnAccepted on_accepted_;
   const std::string local_address_;
   EventLoop loop_;
   Watch listener_;
   NotInherited not_inherited_;
   Timer accept_again_;
-  std::map<std::string, Door> doors_;
+  std::map<std::string, TcpListener> tcp_listeners_;
   Attempts attempts_;  // and guests that have yet to greet
   std::mutex requests_mutex_;
   std::vector<Request> requests_;

@@ -10,15 +10,15 @@ namespace monarch::cluster {
 
 /// A gateway as a receiver: passes requests to its host's agent, and that agent's output to the
 /// controller's.
-class Desk {
+class AgentProxy {
  public:
   /// Output that the controller has not taken yet. Past it, procs that print wait.
   static constexpr std::size_t kOutputBytesMax = 1U << 20U;
 
   using Send = std::function<void(const ProcId& to, Message message)>;
 
-  Desk(World& world, Neighbours& neighbours, HostId host, Send send)
-      : world_(world), neighbours_(neighbours), host_(host), send_(std::move(send)) {}
+  AgentProxy(GatewayEnvironment& environment, Neighbours& neighbours, HostId host, Send send)
+      : environment_(environment), neighbours_(neighbours), host_(host), send_(std::move(send)) {}
 
   /// Throws `Error` if the message is malformed.
   void serve(const ProcId& from, const Message& message);
@@ -50,10 +50,10 @@ class Desk {
 
   void pass_to_agent(const Asked& asked, control::ToAgent request);
   void reply(const Asked& asked, std::string_view body = {});
-  std::string roll() const;
+  std::string list_workers() const;
   void answer_flushes();
 
-  World& world_;
+  GatewayEnvironment& environment_;
   Neighbours& neighbours_;
   HostId host_;
   Send send_;

@@ -8,13 +8,13 @@ namespace monarch::cluster {
 
 /// Two hosts have a link for each of them that has dialled the other.
 struct LinkId {
-  Seat peer;
+  HostIncarnation peer;
   bool outgoing = false;
 
   auto operator<=>(const LinkId&) const = default;
 };
 
-enum class Trouble : std::uint8_t {
+enum class DialError : std::uint8_t {
   unreachable,   // also if the connection was refused, which a tunnel or a firewall can do
   gone,          // the worker says that it is not that host
   incompatible,  // another key or version, which trying again will not mend
@@ -25,9 +25,9 @@ using Receipt = std::shared_ptr<void>;
 
 /// All that a gateway's protocol code knows of the world: the real gateway provides one, and so
 /// does the simulator. No method blocks or calls back in.
-class World {
+class GatewayEnvironment {
  public:
-  virtual ~World() = default;
+  virtual ~GatewayEnvironment() = default;
 
   virtual Instant now() = 0;
   /// Asks for a `tick` no later than `when`.

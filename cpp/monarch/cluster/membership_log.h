@@ -14,7 +14,7 @@ namespace monarch::cluster {
 /// A group's hosts are cut into `kFanout` runs. The first host of each is the parent of the rest,
 /// which are cut in the same way. That never changes: when a host dies, the nearest living host
 /// above it adopts those below.
-class Roster {
+class MembershipLog {
  public:
   static constexpr HostIndex kFanout = 8;
 
@@ -29,19 +29,21 @@ class Roster {
   std::uint32_t size() const { return static_cast<std::uint32_t>(log_.size()); }
   /// For the controller's gateway. Nothing if it comes too late or from a dead host.
   /// Hosts that are `kept` become vacant when no spare is left.
-  std::optional<Verdict> judge(const Accusation& accusation, const Ranges& kept) const;
+  std::optional<HostsDead> decide(const FailureReport& failure_report, const Ranges& kept) const;
 
   /// Nothing for a host that is dead, or not in the log yet.
-  std::optional<Seat> seat(HostIndex host) const;
-  bool has_ended(const Seat& seat) const;
+  std::optional<HostIncarnation> incarnation(HostIndex host) const;
+  bool has_ended(const HostIncarnation& incarnation) const;
   const Ranges& dead() const { return dead_; }
-  /// It has a seat, whose messages wait, but no address yet.
+  /// It has an incarnation, whose messages wait, but no address yet.
   bool is_vacant(HostIndex host) const;
   /// Alive, and not a spare in another's place, which has no hosts below it.
-  bool relays(HostIndex host) const { return seat(host) && !moved_.contains(host); }
-  /// Whether only the host that now watches `seat` can have dialled it. If not, a worker that does
-  /// not know it may have lost its procs.
-  bool is_untouched(const Seat& seat) const;
+  bool is_forwarder(HostIndex host) const {
+    return incarnation(host) && !replacements_.contains(host);
+  }
+  /// Whether only the host that now watches `incarnation` can have dialled it. If not, a worker
+  /// that does not know it may have lost its procs.
+  bool is_untouched(const HostIncarnation& incarnation) const;
   bool is_spare(HostIndex host) const { return spares_of(*group(host)).contains(host); }
   /// Of the worker that it has now.
   std::string address(HostIndex host) const;
@@ -57,25 +59,25 @@ class Roster {
  private:
   struct Known {
     const control::Group* group = nullptr;
-    std::uint32_t born = 0;
+    std::uint32_t generation = 0;
   };
-  struct Move {
-    std::uint32_t born = 0;
+  struct Replacement {
+    std::uint32_t generation = 0;
     std::string address;  // empty while it is vacant
   };
 
   static Ranges spares_of(const control::Group& group);
   const Known* known(HostIndex host) const;
   void add(const control::Group& group);
-  void add(const Verdict& verdict);
+  void add(const HostsDead& death);
   void add(const control::Refill& refill);
 
   std::deque<Entry> log_;
   std::map<HostIndex, Known> groups_;  // by the first host
   Ranges dead_;
   Ranges used_spares_;
-  std::map<HostIndex, Move> moved_;
-  std::map<HostIndex, std::uint32_t> fell_at_;  // of relays that had joined
+  std::map<HostIndex, Replacement> replacements_;
+  std::map<HostIndex, std::uint32_t> fell_at_;  // of forwarders that had joined
 };
 
 }  // namespace monarch::cluster

@@ -13,54 +13,57 @@ constexpr Duration kRedialDelayMax = 250ms;
 
 }  // namespace
 
-void Vigil::connected(Instant now) {
+void PeerLiveness::connected(Instant now) {
   met_ = true;
   heard_ = now;
-  trouble_.reset();
+  dial_error_.reset();
   reason_.clear();
   redial_delay_ = {};
 }
 
-void Vigil::disconnected(Instant now, std::string reason) {
+void PeerLiveness::disconnected(Instant now, std::string reason) {
   redial_at_ = now;
   reason_ = std::move(reason);
 }
 
-void Vigil::dial_failed(Instant now, Trouble trouble, std::string reason) {
-  trouble_ = trouble;
+void PeerLiveness::dial_failed(Instant now, DialError dial_error, std::string reason) {
+  dial_error_ = dial_error;
   reason_ = std::move(reason);
   // Nothing waits for a link that is nobody's way to anywhere.
-  const Duration longest = duty_ == Duty::none ? patience_.redial() : kRedialDelayMax;
+  const Duration longest = duty_ == Duty::none ? timeouts_.redial() : kRedialDelayMax;
   redial_delay_ = std::min(std::max(2 * redial_delay_, kRedialDelayMin), longest);
   redial_at_ = now + redial_delay_;
 }
 
-void Vigil::excuse(Duration pause, Instant now) { heard_ = std::min(heard_ + pause, now); }
-
-bool Vigil::is_suspect(Instant now) const {
-  return !may_open() && (trouble_.has_value() || now - heard_ >= patience_.suspicion());
+void PeerLiveness::discount_pause(Duration pause, Instant now) {
+  heard_ = std::min(heard_ + pause, now);
 }
 
-std::optional<std::string> Vigil::charge(Instant now) const {
+bool PeerLiveness::is_suspect(Instant now) const {
+  return !may_open() && (dial_error_.has_value() || now - heard_ >= timeouts_.suspicion());
+}
+
+std::optional<std::string> PeerLiveness::failure_reason(Instant now) const {
   if (duty_ == Duty::none) return {};
   const std::string detail = reason_.empty() ? "" : ": " + reason_;
-  if (trouble_ == Trouble::incompatible) return "cannot be used" + detail;
+  if (dial_error_ == DialError::incompatible) return "cannot be used" + detail;
   const Duration silence = now - heard_;
   const double seconds = std::round(in_seconds(silence) * 10) / 10;
   if (is_attaching()) {
     if (silence < attach_timeout_) return {};
     return text("was not reached in ", seconds, " s (see mesh_attach_config_timeout)", detail);
   }
-  if (trouble_ == Trouble::gone && !may_open()) return "has ended" + detail;
-  if (silence < (met_ || duty_ == Duty::open ? patience_.accusation() : patience_.first_answer()))
+  if (dial_error_ == DialError::gone && !may_open()) return "has ended" + detail;
+  if (silence <
+      (met_ || duty_ == Duty::open ? timeouts_.failure_report() : timeouts_.first_answer()))
     return {};
   return text("has been silent for ", seconds, " s (see liveness_timeout)", detail);
 }
 
-bool Vigil::take_beat(Instant now) {
+bool PeerLiveness::take_beat(Instant now) {
   if (now < next_beat_) return false;
   // On a grid, so that one wake-up serves all links.
-  next_beat_ = now + patience_.beat() - (now.time_since_epoch() % patience_.beat());
+  next_beat_ = now + timeouts_.beat() - (now.time_since_epoch() % timeouts_.beat());
   return true;
 }
 

@@ -9,10 +9,10 @@ namespace monarch::cluster {
 
 /// What each span of silence leads to, as parts of `liveness_timeout`.
 ///
-/// A host that is cut off leaves before it is accused, so its procs are gone when their
+/// A host that is cut off leaves before it is reported, so its procs are gone when their
 /// replacements start. Each level of a silent subtree is dialled one `suspicion` after the last, so
-/// four levels are accused within the time-out.
-struct Patience {
+/// four levels are reported within the time-out.
+struct LivenessTimeouts {
   static constexpr std::uint32_t kLeaseBeats = 17;
 
   Duration timeout;
@@ -24,13 +24,13 @@ struct Patience {
   Duration redial() const { return timeout / 3; }
   /// Since the controller was heard, through any number of hosts.
   Duration lease() const { return kLeaseBeats * beat(); }
-  Duration accusation() const { return timeout * 18 / 20; }
+  Duration failure_report() const { return timeout * 18 / 20; }
   /// The same for an adopted host that has not answered yet.
   Duration first_answer() const { return timeout / 2; }
 };
 
 /// What is known of the peer of one link, and what to make of it.
-class Vigil {
+class PeerLiveness {
  public:
   enum class Duty : std::uint8_t {
     none,    // another host watches it
@@ -39,8 +39,8 @@ class Vigil {
     attach,  // the same, and its worker may not have been started yet
   };
 
-  Vigil(Instant now, Duration liveness_timeout, Duration attach_timeout = {})
-      : patience_{liveness_timeout},
+  PeerLiveness(Instant now, Duration liveness_timeout, Duration attach_timeout = {})
+      : timeouts_{liveness_timeout},
         attach_timeout_(attach_timeout),
         heard_(now),
         redial_at_(now) {}
@@ -49,27 +49,27 @@ class Vigil {
   bool may_open() const { return !met_ && duty_ >= Duty::open; }
   bool may_have_procs() const { return duty_ != Duty::none && !may_open(); }
   bool has_met() const { return met_; }
-  const Patience& patience() const { return patience_; }
+  const LivenessTimeouts& timeouts() const { return timeouts_; }
 
   void connected(Instant now);
   void heard(Instant now) { heard_ = now; }
   void disconnected(Instant now, std::string reason);
-  void dial_failed(Instant now, Trouble trouble, std::string reason);
+  void dial_failed(Instant now, DialError dial_error, std::string reason);
   /// This process did not run for that long, which is not the peer's fault.
-  void excuse(Duration pause, Instant now);
+  void discount_pause(Duration pause, Instant now);
 
   Instant redial_at() const { return redial_at_; }
-  bool is_stalled(Instant now) const { return now - heard_ >= patience_.redial(); }
+  bool is_stalled(Instant now) const { return now - heard_ >= timeouts_.redial(); }
   bool is_suspect(Instant now) const;
-  /// Completes "the host ...", once it is to be accused.
-  std::optional<std::string> charge(Instant now) const;
+  /// Completes "the host ...", once it is to be reported.
+  std::optional<std::string> failure_reason(Instant now) const;
   bool is_attaching() const { return !met_ && duty_ == Duty::attach; }
   /// True once for each interval.
   bool take_beat(Instant now);
   Instant next_beat() const { return next_beat_; }
 
  private:
-  Patience patience_;
+  LivenessTimeouts timeouts_;
   Duration attach_timeout_;
   Duty duty_ = Duty::none;
   bool met_ = false;
@@ -77,7 +77,7 @@ class Vigil {
   Instant next_beat_;
   Instant redial_at_;
   Duration redial_delay_{};
-  std::optional<Trouble> trouble_;  // of the last dial, if it failed
+  std::optional<DialError> dial_error_;  // of the last dial, if it failed
   std::string reason_;
 };
 

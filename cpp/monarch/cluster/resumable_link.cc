@@ -19,11 +19,11 @@ void for_parts(Item& item, std::uint64_t offset, std::size_t size, Use use) {
 
 }  // namespace
 
-void Link::send(Item item, std::uint32_t stream) {
+void ResumableLink::send(Item item, std::uint32_t stream) {
   waiting_[stream].push_back({std::make_shared<const Item>(std::move(item)), 0, 0, stream});
 }
 
-void Link::cut_frame() {
+void ResumableLink::cut_frame() {
   auto stream = waiting_.begin();
   if (stream->first != 0) {
     stream = waiting_.upper_bound(last_stream_);
@@ -39,7 +39,7 @@ void Link::cut_frame() {
   if (stream->second.empty()) waiting_.erase(stream);
 }
 
-bool Link::write_next(const Write& write) {
+bool ResumableLink::write_next(const Write& write) {
   const auto write_prefix = [&](const Prefix& prefix) {
     write({reinterpret_cast<const char*>(&prefix), sizeof prefix});
     uncounted_bytes_ = 0;
@@ -60,7 +60,7 @@ bool Link::write_next(const Write& write) {
   return true;
 }
 
-void Link::confirm(std::uint64_t count) {
+void ResumableLink::confirm(std::uint64_t count) {
   if (count < confirmed_ || count - confirmed_ > unconfirmed_.size()) {
     throw Error(Code::protocol, "it has counted ", count, " frames after ", confirmed_);
   }
@@ -68,13 +68,13 @@ void Link::confirm(std::uint64_t count) {
   written_ = std::max(written_, confirmed_);
 }
 
-void Link::resume(std::uint64_t peer_received) {
+void ResumableLink::resume(std::uint64_t peer_received) {
   confirm(peer_received);
   written_ = confirmed_;
   frame_bytes_ = 0;
 }
 
-void Link::begin_frame(const Allocate& allocate) {
+void ResumableLink::begin_frame(const Allocate& allocate) {
   confirm(prefix_.received);
   if (prefix_.stream == kStreams && prefix_.size == 0) {
     age_ = Duration(prefix_.body_bytes >> 62U == 0 ? prefix_.body_bytes : 0);
@@ -97,7 +97,8 @@ void Link::begin_frame(const Allocate& allocate) {
   item.head.resize(std::min(prefix_.head_bytes, filled + prefix_.size));
 }
 
-std::vector<Link::Item> Link::read(std::string_view bytes, const Allocate& allocate) {
+std::vector<ResumableLink::Item> ResumableLink::read(std::string_view bytes,
+                                                     const Allocate& allocate) {
   const auto take = [&](char* space, std::size_t size) {
     const std::size_t taken = bytes.copy(space, size);
     bytes.remove_prefix(taken);

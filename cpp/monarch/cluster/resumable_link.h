@@ -18,7 +18,7 @@ namespace monarch::cluster {
 ///
 /// Items are cut into frames, and each frame is kept until the peer has counted it. Stream 0 goes
 /// first and the others take turns, so a large item delays only those on its own stream.
-class Link {
+class ResumableLink {
  public:
   static constexpr std::uint32_t kStreams = 16;
   static constexpr std::size_t kFrameBytes = 62U << 10U;  // four fill a batch of TLS

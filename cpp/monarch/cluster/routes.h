@@ -16,12 +16,12 @@ struct Routes {
     Ranges hosts;
     LinkId link;
   };
-  /// Makes sure that there is a link to the seat, and returns false if the peer is suspect.
-  using Reach = std::function<bool(const Seat&, Vigil::Duty)>;
+  /// Makes sure that there is a link to the incarnation, and returns false if the peer is suspect.
+  using Reach = std::function<bool(const HostIncarnation&, PeerLiveness::Duty)>;
   /// Whether the peer is healthy, or nothing if there is no such link.
   using Health = std::function<std::optional<bool>(const LinkId&)>;
 
-  static Routes plan(const Roster& roster, HostIndex self, const Reach& reach,
+  static Routes plan(const MembershipLog& membership, HostIndex self, const Reach& reach,
                      const Health& health);
 
   std::vector<Down> down;

@@ -16,13 +16,13 @@ bool is_fence(Kind kind) {
 
 }  // namespace
 
-bool Stamper::waits_for_all(Kind kind) {
+bool Sequencer::waits_for_all(Kind kind) {
   return is_fence(kind) || kind == Kind::closed || kind == Kind::failed || kind == Kind::finished ||
          kind == Kind::returned || kind == Kind::dying;
 }
 
-Stamp Stamper::stamp(const ProcId& from, const Header& header, std::uint32_t epoch,
-                     const Ranges& hosts) {
+Stamp Sequencer::stamp(const ProcId& from, const Header& header, std::uint32_t epoch,
+                       const Ranges& hosts) {
   const Kind kind = header.kind;
   const InboxId inbox = kind == Kind::reply ? header.sender : header.inbox;
   Open open{{{from, is_fence(kind) ? kFences : inbox}}, hosts.first()};
@@ -48,76 +48,79 @@ Stamp Stamper::stamp(const ProcId& from, const Header& header, std::uint32_t epo
   return stamp;
 }
 
-void Stamper::collect(const Stream& stream, const Ranges& hosts, std::vector<Turn>& after) {
+void Sequencer::collect(const Stream& stream, const Ranges& hosts, std::vector<Dependency>& after) {
   for (const auto [begin, end] : hosts.spans()) {
     for (auto at = stream.to_one.lower_bound(begin); at != stream.to_one.end() && at->first < end;
          ++at) {
       after.push_back(at->second);
     }
   }
-  for (const Turn& turn : stream.to_several) {
-    Ranges common = turn.hosts.within(hosts);
-    if (!common.empty()) after.push_back({turn.number, turn.epoch, std::move(common)});
+  for (const Dependency& dependency : stream.to_several) {
+    Ranges common = dependency.hosts.within(hosts);
+    if (!common.empty()) after.push_back({dependency.number, dependency.epoch, std::move(common)});
   }
 }
 
-void Stamper::append(Stream& stream, const Turn& turn) {
-  if (turn.hosts.count() == 1) {
-    stream.to_one[turn.hosts.first()] = turn;
+void Sequencer::append(Stream& stream, const Dependency& dependency) {
+  if (dependency.hosts.count() == 1) {
+    stream.to_one[dependency.hosts.first()] = dependency;
     return;
   }
-  for (const auto [begin, end] : turn.hosts.spans()) {
+  for (const auto [begin, end] : dependency.hosts.spans()) {
     stream.to_one.erase(stream.to_one.lower_bound(begin), stream.to_one.lower_bound(end));
   }
-  std::erase_if(stream.to_several,
-                [&](const Turn& earlier) { return earlier.hosts.without(turn.hosts).empty(); });
-  stream.to_several.push_back(turn);
+  std::erase_if(stream.to_several, [&](const Dependency& earlier) {
+    return earlier.hosts.without(dependency.hosts).empty();
+  });
+  stream.to_several.push_back(dependency);
 }
 
-void Stamper::delivered(std::uint64_t number) {
+void Sequencer::delivered(std::uint64_t number) {
   const Open open = std::move(open_.extract(number).mapped());
   for (const StreamId& id : open.streams) {
     Stream* stream = find(streams_, id);
     if (stream == nullptr) continue;
-    const Turn* single = find(stream->to_one, open.first_host);
+    const Dependency* single = find(stream->to_one, open.first_host);
     if (single != nullptr && single->number == number) stream->to_one.erase(open.first_host);
-    std::erase_if(stream->to_several, [&](const Turn& turn) { return turn.number == number; });
+    std::erase_if(stream->to_several,
+                  [&](const Dependency& dependency) { return dependency.number == number; });
     if (stream->to_one.empty() && stream->to_several.empty()) streams_.erase(id);
   }
 }
 
-void Sorter::add(Router::Parcel parcel, HostIndex self, std::uint32_t first_epoch,
-                 const Deliver& deliver) {
-  Origin& origin = origins_[std::get<Letter>(*parcel.content).origin];
-  std::vector<Router::Parcel> candidates{std::move(parcel)};
+void ReorderBuffer::add(Router::RoutedContent routed, HostIndex self, std::uint32_t first_epoch,
+                        const Deliver& deliver) {
+  Origin& origin = origins_[std::get<Envelope>(*routed.content).origin];
+  std::vector<Router::RoutedContent> candidates{std::move(routed)};
   while (!candidates.empty()) {
-    Router::Parcel next = std::move(candidates.back());
+    Router::RoutedContent next = std::move(candidates.back());
     candidates.pop_back();
-    const auto& letter = std::get<Letter>(*next.content);
-    const Stamp& stamp = letter.stamp;
+    const auto& envelope = std::get<Envelope>(*next.content);
+    const Stamp& stamp = envelope.stamp;
     origin.floor = std::max(origin.floor, stamp.floor);
     origin.delivered.erase(origin.delivered.begin(), origin.delivered.lower_bound(origin.floor));
     if (stamp.epoch < first_epoch || origin.has(stamp.number)) continue;
-    const auto missing = std::ranges::find_if(stamp.after, [&](const Turn& turn) {
-      return turn.epoch >= first_epoch && turn.hosts.contains(self) && !origin.has(turn.number);
+    const auto missing = std::ranges::find_if(stamp.after, [&](const Dependency& dependency) {
+      return dependency.epoch >= first_epoch && dependency.hosts.contains(self) &&
+             !origin.has(dependency.number);
     });
     if (missing != stamp.after.end()) {
       origin.held.emplace(missing->number, std::move(next));
       continue;
     }
     origin.delivered.insert(stamp.number);
-    deliver(letter, next.body);
+    deliver(envelope, next.body);
     while (auto freed = origin.held.extract(stamp.number)) {
       candidates.push_back(std::move(freed.mapped()));
     }
   }
 }
 
-void Sorter::forget(const Ranges& hosts) {
+void ReorderBuffer::forget(const Ranges& hosts) {
   std::erase_if(origins_, [&](const auto& entry) { return hosts.contains(entry.first.host); });
 }
 
-bool Sorter::holds_any() const {
+bool ReorderBuffer::holds_any() const {
   return std::ranges::any_of(origins_,
                              [](const auto& entry) { return !entry.second.held.empty(); });
 }

@@ -18,13 +18,13 @@ void copy(Bytes to, const char* from) {
 }
 
 // The share of the work that one rank owns.
-struct Part {
+struct Chunk {
   int owner = 0;
   Bytes input;   // this rank's contribution to it
   Bytes output;  // where this rank wants it
 
   std::size_t size() const { return std::max(input.size(), output.size()); }
-  Part piece(std::size_t offset, std::size_t size_max) const {
+  Chunk piece(std::size_t offset, std::size_t size_max) const {
     const auto cut = [&](Bytes whole) {
       return offset < whole.size()
                  ? whole.subspan(offset, std::min(size_max, whole.size() - offset))
@@ -33,30 +33,31 @@ struct Part {
     return {owner, cut(input), cut(output)};
   }
 };
-using Parts = std::vector<Part>;
+using Chunks = std::vector<Chunk>;
 
-class Performance {
+class Execution {
  public:
-  Performance(const Operation& operation, const Layout& layout, int rank, Courier& courier)
+  Execution(const Operation& operation, const Topology& topology, int rank,
+            FrameTransport& transport)
       : op_(operation),
-        layout_(layout),
+        topology_(topology),
         rank_(rank),
-        host_(layout.host_of(rank)),
-        neighbours_(layout.members(host_)),
-        courier_(courier) {}
+        host_(topology.host_of(rank)),
+        neighbours_(topology.members(host_)),
+        transport_(transport) {}
 
   void run() {
-    if (op_.verb == Verb::all_reduce && layout_.hosts() == 1 &&
-        op_.label.bytes * layout_.ranks() <= kOneRoundBytesMax) {
+    if (op_.verb == Verb::all_reduce && topology_.hosts() == 1 &&
+        op_.fingerprint.bytes * topology_.ranks() <= kOneRoundBytesMax) {
       return all_reduce_in_one_round(op_.outputs[0]);
     }
     agree();
     if (op_.verb == Verb::barrier) return;
     const std::vector<Bytes> inputs = safe_inputs();
     const std::vector<Bytes>& outputs = op_.outputs;
-    Parts parts;
-    const auto for_each_rank = [&](auto part) {
-      for (int rank = 0; rank < layout_.ranks(); ++rank) parts.push_back(part(rank));
+    Chunks chunks;
+    const auto for_each_rank = [&](auto chunk) {
+      for (int rank = 0; rank < topology_.ranks(); ++rank) chunks.push_back(chunk(rank));
     };
     switch (op_.verb) {
       case Verb::broadcast:
@@ -65,35 +66,35 @@ class Performance {
         return pipeline({{op_.root, outputs[0], outputs[0]}}, false);
       case Verb::all_reduce:
         for_each_rank([&](int rank) {
-          const Bytes own = share(outputs[0], rank, layout_.ranks());
-          return Part{rank, own, own};
+          const Bytes own = share(outputs[0], rank, topology_.ranks());
+          return Chunk{rank, own, own};
         });
-        return pipeline(parts, true);
+        return pipeline(chunks, true);
       case Verb::reduce_scatter:
         for_each_rank([&](int rank) {
-          return Part{rank, inputs[rank], rank == rank_ ? outputs[0] : Bytes()};
+          return Chunk{rank, inputs[rank], rank == rank_ ? outputs[0] : Bytes()};
         });
-        return pipeline(parts, false);
+        return pipeline(chunks, false);
       case Verb::all_gather:
         copy(outputs[rank_], inputs[0].data());
-        for_each_rank([&](int rank) { return Part{rank, {}, outputs[rank]}; });
-        return pipeline(parts, true);
+        for_each_rank([&](int rank) { return Chunk{rank, {}, outputs[rank]}; });
+        return pipeline(chunks, true);
       case Verb::gather:
         if (rank_ != op_.root) return swap({{op_.root, inputs[0], {}}});
         for_each_rank([&](int rank) {
-          return Part{rank, rank == rank_ ? inputs[0] : Bytes(), outputs[rank]};
+          return Chunk{rank, rank == rank_ ? inputs[0] : Bytes(), outputs[rank]};
         });
-        return swap(parts);
+        return swap(chunks);
       case Verb::scatter:
         if (rank_ != op_.root) return swap({{op_.root, {}, outputs[0]}});
         for_each_rank([&](int rank) {
-          return Part{rank, inputs[rank], rank == rank_ ? outputs[0] : Bytes()};
+          return Chunk{rank, inputs[rank], rank == rank_ ? outputs[0] : Bytes()};
         });
-        return swap(parts);
+        return swap(chunks);
       default:
-        for_each_rank([&](int rank) { return Part{rank, inputs[rank], outputs[rank]}; });
-        agree_on_sizes(parts);
-        return swap(parts);
+        for_each_rank([&](int rank) { return Chunk{rank, inputs[rank], outputs[rank]}; });
+        agree_on_sizes(chunks);
+        return swap(chunks);
     }
   }
 
@@ -106,41 +107,43 @@ class Performance {
   }
 
   template <class Action>
-  void for_deputies(Action action) const {
-    for (int host = 0; host < layout_.hosts(); ++host) {
-      if (host != host_) action(layout_.deputy(rank_, host));
+  void for_remote_leaders(Action action) const {
+    for (int host = 0; host < topology_.hosts(); ++host) {
+      if (host != host_) action(topology_.local_leader(rank_, host));
     }
   }
 
-  bool is_deputy_for(int rank) const { return layout_.deputy(rank, host_) == rank_; }
+  bool is_local_leader_for(int rank) const { return topology_.local_leader(rank, host_) == rank_; }
 
-  // A barrier, after which all are known to have called the same. A deputy speaks for its host.
+  // A barrier, after which all are known to have called the same. A local leader speaks for its
+  // host.
   void agree() {
-    for_neighbours([&](int rank) { courier_.send_label(rank); });
-    for_neighbours([&](int rank) { courier_.check_label(rank); });
-    for (int rank = 0; rank < layout_.ranks(); ++rank) {
-      if (layout_.host_of(rank) != host_ && is_deputy_for(rank)) courier_.send_label(rank);
+    for_neighbours([&](int rank) { transport_.send_fingerprint(rank); });
+    for_neighbours([&](int rank) { transport_.check_fingerprint(rank); });
+    for (int rank = 0; rank < topology_.ranks(); ++rank) {
+      if (topology_.host_of(rank) != host_ && is_local_leader_for(rank))
+        transport_.send_fingerprint(rank);
     }
-    for_deputies([&](int rank) { courier_.check_label(rank); });
+    for_remote_leaders([&](int rank) { transport_.check_fingerprint(rank); });
   }
 
   // Only two ranks know each size, so the others learn of a mismatch in a second agreement.
-  void agree_on_sizes(const Parts& parts) {
-    for (const Part& part : parts) {
-      const std::uint64_t size = part.input.size();
-      if (part.owner == rank_) continue;
-      courier_.send(part.owner,
-                    Buffer::copy_of({reinterpret_cast<const char*>(&size), sizeof size}));
+  void agree_on_sizes(const Chunks& chunks) {
+    for (const Chunk& chunk : chunks) {
+      const std::uint64_t size = chunk.input.size();
+      if (chunk.owner == rank_) continue;
+      transport_.send(chunk.owner,
+                      Buffer::copy_of({reinterpret_cast<const char*>(&size), sizeof size}));
     }
-    for (const Part& part : parts) {
+    for (const Chunk& chunk : chunks) {
       std::uint64_t size = 0;
-      if (part.owner == rank_) continue;
-      std::memcpy(&size, courier_.receive(part.owner, sizeof size), sizeof size);
-      courier_.release(part.owner);
-      if (size == part.output.size()) continue;
-      throw Error(Code::invalid_argument, "the ranks disagree about all_to_all: rank ", part.owner,
+      if (chunk.owner == rank_) continue;
+      std::memcpy(&size, transport_.receive(chunk.owner, sizeof size), sizeof size);
+      transport_.release(chunk.owner);
+      if (size == chunk.output.size()) continue;
+      throw Error(Code::invalid_argument, "the ranks disagree about all_to_all: rank ", chunk.owner,
                   " sends ", size / op_.type.bytes, " elements to rank ", rank_, ", which expects ",
-                  part.output.size() / op_.type.bytes);
+                  chunk.output.size() / op_.type.bytes);
     }
     agree();
   }
@@ -176,57 +179,57 @@ class Performance {
 
   void all_reduce_in_one_round(Bytes tensor) {
     for_neighbours([&](int rank) {
-      courier_.send_label(rank);
-      courier_.send(rank, view(tensor));
+      transport_.send_fingerprint(rank);
+      transport_.send(rank, view(tensor));
     });
-    for_neighbours([&](int rank) { courier_.check_label(rank); });
-    courier_.flush();
+    for_neighbours([&](int rank) { transport_.check_fingerprint(rank); });
+    transport_.flush();
     reduce_neighbours(tensor, tensor.data(), false);
   }
 
   void broadcast(Bytes tensor) {
     has_all_ = rank_ == op_.root;
-    if (layout_.hosts() <= 2 || tensor.size() < kSharedBroadcastBytesMin) {
+    if (topology_.hosts() <= 2 || tensor.size() < kSharedBroadcastBytesMin) {
       return pipeline({{op_.root, {}, tensor}}, true);
     }
-    Parts parts;
-    Parts handed;
-    for (int host = 0; host < layout_.hosts(); ++host) {
-      const Part& part = parts.emplace_back(
-          Part{layout_.deputy(op_.root, host), {}, share(tensor, host, layout_.hosts())});
-      if (has_all_ && part.owner != rank_) handed.push_back({part.owner, part.output, {}});
-      if (!has_all_ && part.owner == rank_) handed.push_back({op_.root, {}, part.output});
+    Chunks chunks;
+    Chunks handed;
+    for (int host = 0; host < topology_.hosts(); ++host) {
+      const Chunk& chunk = chunks.emplace_back(Chunk{
+          topology_.local_leader(op_.root, host), {}, share(tensor, host, topology_.hosts())});
+      if (has_all_ && chunk.owner != rank_) handed.push_back({chunk.owner, chunk.output, {}});
+      if (!has_all_ && chunk.owner == rank_) handed.push_back({op_.root, {}, chunk.output});
     }
     swap(handed);
-    pipeline(parts, true);
+    pipeline(chunks, true);
   }
 
-  // Each part's input goes straight to its owner, and its output comes from there.
-  void swap(const Parts& parts) {
-    const auto send = [&](const Part& piece) {
+  // Each chunk's input goes straight to its owner, and its output comes from there.
+  void swap(const Chunks& chunks) {
+    const auto send = [&](const Chunk& piece) {
       if (piece.owner == rank_) return copy(piece.output, piece.input.data());
-      if (!piece.input.empty()) courier_.send(piece.owner, view(piece.input));
+      if (!piece.input.empty()) transport_.send(piece.owner, view(piece.input));
     };
-    const auto receive = [&](const Part& piece) {
+    const auto receive = [&](const Chunk& piece) {
       if (piece.owner != rank_ && !piece.output.empty()) take(piece.owner, piece.output);
     };
-    in_ticks(parts, bulk::kFrameBytesMax, send, receive);
+    in_ticks(chunks, bulk::kFrameBytesMax, send, receive);
   }
 
   // At each tick, every stage works on the piece before that of the stage before it. A frame is
   // always for the next stage, so it is received one tick after it was sent, and in order.
   template <class... Stages>
-  static void in_ticks(const Parts& parts, std::size_t piece_bytes, Stages... stages) {
+  static void in_ticks(const Chunks& chunks, std::size_t piece_bytes, Stages... stages) {
     std::size_t longest = 0;
-    for (const Part& part : parts) longest = std::max(longest, part.size());
+    for (const Chunk& chunk : chunks) longest = std::max(longest, chunk.size());
     const std::size_t pieces = (longest + piece_bytes - 1) / piece_bytes;
     for (std::size_t tick = 0; tick + 1 < pieces + sizeof...(stages); ++tick) {
       std::size_t lag = 0;
       const auto advance = [&](auto& stage) {
         const std::size_t index = tick - lag++;
         if (index >= pieces) return;  // or it has wrapped, before the stage's first
-        for (const Part& part : parts) {
-          if (const Part piece = part.piece(index * piece_bytes, piece_bytes); piece.size() != 0)
+        for (const Chunk& chunk : chunks) {
+          if (const Chunk piece = chunk.piece(index * piece_bytes, piece_bytes); piece.size() != 0)
             stage(piece);
         }
       };
@@ -234,88 +237,90 @@ class Performance {
     }
   }
 
-  // Reduces each part into its owner, if the operation reduces, and with `spreads` gives it to all.
-  // Both go through deputies, so that an element crosses from one host to another only once.
-  void pipeline(const Parts& parts, bool spreads) {
+  // Reduces each chunk into its owner, if the operation reduces, and with `spreads` gives it to
+  // all. Both go through local leaders, so that an element crosses from one host to another only
+  // once.
+  void pipeline(const Chunks& chunks, bool spreads) {
     const bool reduces = op_.reducer.has_value();
-    const bool layered = layout_.hosts() > 1 && layout_.hosts() < layout_.ranks();
-    const auto hand_in = [&](const Part& piece) {
-      if (reduces && !is_deputy_for(piece.owner)) {
-        courier_.send(layout_.deputy(piece.owner, host_), view(piece.input));
+    const bool layered = topology_.hosts() > 1 && topology_.hosts() < topology_.ranks();
+    const auto hand_in = [&](const Chunk& piece) {
+      if (reduces && !is_local_leader_for(piece.owner)) {
+        transport_.send(topology_.local_leader(piece.owner, host_), view(piece.input));
       }
     };
-    const auto reduce_on_host = [&](const Part& piece) {
-      if (reduces && is_deputy_for(piece.owner)) reduce_for_owner(piece);
+    const auto reduce_on_host = [&](const Chunk& piece) {
+      if (reduces && is_local_leader_for(piece.owner)) reduce_for_owner(piece);
     };
-    const auto finish = [&](const Part& piece) {
+    const auto finish = [&](const Chunk& piece) {
       if (piece.owner != rank_) return;
-      if (reduces && layout_.hosts() > 1) reduce_hosts(piece);
-      if (spreads) for_deputies([&](int rank) { courier_.send(rank, view(piece.output)); });
+      if (reduces && topology_.hosts() > 1) reduce_hosts(piece);
+      if (spreads) for_remote_leaders([&](int rank) { transport_.send(rank, view(piece.output)); });
     };
-    const auto pass_on = [&](const Part& piece) {
-      if (!spreads || !is_deputy_for(piece.owner)) return;
+    const auto pass_on = [&](const Chunk& piece) {
+      if (!spreads || !is_local_leader_for(piece.owner)) return;
       if (piece.owner != rank_) take(piece.owner, piece.output);
-      for_neighbours([&](int rank) { courier_.send(rank, view(piece.output)); });
+      for_neighbours([&](int rank) { transport_.send(rank, view(piece.output)); });
     };
-    const auto collect = [&](const Part& piece) {
-      if (spreads && !is_deputy_for(piece.owner))
-        take(layout_.deputy(piece.owner, host_), piece.output);
+    const auto collect = [&](const Chunk& piece) {
+      if (spreads && !is_local_leader_for(piece.owner))
+        take(topology_.local_leader(piece.owner, host_), piece.output);
     };
     const std::size_t widening = reduces && layered ? op_.reducer->widening() : 1;
-    in_ticks(parts, bulk::kFrameBytesMax / widening, hand_in, reduce_on_host, finish, pass_on,
+    in_ticks(chunks, bulk::kFrameBytesMax / widening, hand_in, reduce_on_host, finish, pass_on,
              collect);
   }
 
   void take(int from, Bytes output) {
-    const char* data = courier_.receive(from, output.size());
+    const char* data = transport_.receive(from, output.size());
     if (!has_all_) copy(output, data);
-    courier_.release(from);
+    transport_.release(from);
   }
 
   void reduce_neighbours(Bytes input, char* target, bool partial) {
     sources_.clear();
     for (const int rank : neighbours_) {
-      sources_.push_back({rank == rank_ ? input.data() : courier_.receive(rank, input.size())});
+      sources_.push_back({rank == rank_ ? input.data() : transport_.receive(rank, input.size())});
     }
     op_.reducer->reduce(sources_, input.size(), target, partial);
-    for_neighbours([&](int rank) { courier_.release(rank); });
+    for_neighbours([&](int rank) { transport_.release(rank); });
   }
 
   // A rank that is alone on its host has nothing to combine, and passes on its input as it is.
-  void reduce_for_owner(const Part& piece) {
-    if (layout_.hosts() == 1) return reduce_neighbours(piece.input, piece.output.data(), false);
+  void reduce_for_owner(const Chunk& piece) {
+    if (topology_.hosts() == 1) return reduce_neighbours(piece.input, piece.output.data(), false);
     if (neighbours_.size() == 1) {
-      if (piece.owner != rank_) courier_.send(piece.owner, view(piece.input));
+      if (piece.owner != rank_) transport_.send(piece.owner, view(piece.input));
       return;
     }
     Buffer partial = Buffer::allocate(piece.input.size() * op_.reducer->widening());
     reduce_neighbours(piece.input, partial.data(), true);
     piece.owner == rank_ ? own_partials_.push_back(std::move(partial))
-                         : courier_.send(piece.owner, std::move(partial));
+                         : transport_.send(piece.owner, std::move(partial));
   }
 
-  void reduce_hosts(const Part& piece) {
+  void reduce_hosts(const Chunk& piece) {
     sources_.clear();
-    for (int host = 0; host < layout_.hosts(); ++host) {
-      const bool partial = layout_.members(host).size() > 1;
+    for (int host = 0; host < topology_.hosts(); ++host) {
+      const bool partial = topology_.members(host).size() > 1;
       const std::size_t size = piece.input.size() * (partial ? op_.reducer->widening() : 1);
       if (host != host_) {
-        sources_.push_back({courier_.receive(layout_.deputy(rank_, host), size), partial});
+        sources_.push_back(
+            {transport_.receive(topology_.local_leader(rank_, host), size), partial});
       } else {
         sources_.push_back({partial ? own_partials_.front().data() : piece.input.data(), partial});
       }
     }
     op_.reducer->reduce(sources_, piece.input.size(), piece.output.data(), false);
-    for_deputies([&](int rank) { courier_.release(rank); });
+    for_remote_leaders([&](int rank) { transport_.release(rank); });
     if (neighbours_.size() > 1) own_partials_.erase(own_partials_.begin());
   }
 
   const Operation& op_;
-  const Layout& layout_;
+  const Topology& topology_;
   const int rank_;
   const int host_;
   const std::vector<int>& neighbours_;  // with this rank
-  Courier& courier_;
+  FrameTransport& transport_;
   bool has_all_ = false;  // the root of a broadcast, whose memory need not be writable
   std::vector<Reducer::Source> sources_;
   std::vector<Buffer> own_partials_;
@@ -324,10 +329,11 @@ class Performance {
 
 }  // namespace
 
-void perform(const Operation& operation, const Layout& layout, int rank, Courier& courier) {
-  Performance performance(operation, layout, rank, courier);
-  performance.run();
-  courier.flush();  // while the inputs that it saved still exist
+void execute(const Operation& operation, const Topology& topology, int rank,
+             FrameTransport& transport) {
+  Execution execution(operation, topology, rank, transport);
+  execution.run();
+  transport.flush();  // while the inputs that it saved still exist
 }
 
 }  // namespace monarch::collective

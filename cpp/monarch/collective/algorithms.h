@@ -5,10 +5,11 @@
 
 namespace monarch::collective {
 
-/// Runs one rank's share of a collective, between the courier's `begin` and `end`.
+/// Runs one rank's share of a collective, between the transport's `begin` and `end`.
 ///
-/// Every element is reduced in an order that only the layout decides, and if several ranks want it,
-/// either by one for all or by each in the same way. So all get the same bits.
-void perform(const Operation& operation, const Layout& layout, int rank, Courier& courier);
+/// Every element is reduced in an order that only the topology decides, and if several ranks want
+/// it, either by one for all or by each in the same way. So all get the same bits.
+void execute(const Operation& operation, const Topology& topology, int rank,
+             FrameTransport& transport);
 
 }  // namespace monarch::collective

@@ -12,12 +12,12 @@ namespace monarch::collective {
 /// Carries the frames of one collective at a time. Sends are queued and receives block, so an
 /// algorithm cannot deadlock if each rank receives a peer's frames in the order in which they were
 /// sent. One thread at a time. A failure is an `Error` that names the rank at fault.
-class Courier {
+class FrameTransport {
  public:
-  explicit Courier(Peers& peers) : peers_(peers), lines_(peers.ranks()) {}
+  explicit FrameTransport(Peers& peers) : peers_(peers), peer_states_(peers.ranks()) {}
 
   /// `interrupt`, if there is one, is called during waits and may throw.
-  void begin(const Label& label, Duration timeout, void (*interrupt)());
+  void begin(const Fingerprint& fingerprint, Duration timeout, void (*interrupt)());
   /// Blocks until all that was sent is on its way.
   void end();
   std::uint64_t finished() const { return finished_; }
@@ -29,18 +29,20 @@ class Courier {
   void flush();
   /// The peer's next frame, which must have this size. It is valid until `release`.
   const char* receive(int from, std::size_t size);
-  void release(int from) { lines_[from].pipe->pop(); }
+  void release(int from) { peer_states_[from].pipe->pop(); }
 
-  void send_label(int to) { send(to, {reinterpret_cast<const char*>(&label_), sizeof label_}); }
+  void send_fingerprint(int to) {
+    send(to, {reinterpret_cast<const char*>(&fingerprint_), sizeof fingerprint_});
+  }
   /// Throws unless the peer has begun the same collective.
-  void check_label(int from);
+  void check_fingerprint(int from);
 
  private:
   struct Queued {
     std::string_view bytes;
     Buffer owner;
   };
-  struct Line {
+  struct PeerState {
     bulk::Pipe* pipe = nullptr;
     std::deque<Queued> queue;
     std::size_t owned = 0;
@@ -60,10 +62,10 @@ class Courier {
   void check_time(int peer, Instant now);
 
   Peers& peers_;
-  std::vector<Line> lines_;
+  std::vector<PeerState> peer_states_;
   std::vector<bulk::Pipe*> pipes_;
   std::vector<int> busy_;  // the peers for which something waits
-  Label label_;
+  Fingerprint fingerprint_;
   bool agreeing_ = false;
   std::atomic<std::uint64_t> finished_ = 0;
   Duration timeout_{};

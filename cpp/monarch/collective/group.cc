@@ -28,24 +28,24 @@ void Group::require_open() const {
 std::string Group::listen(const std::string& address, const bulk::Network& network) {
   const std::scoped_lock lock(mutex_);
   require_open();
-  return peers_.station().listen(address, network);
+  return peers_.connector().listen(address, network);
 }
 
 void Group::join(std::vector<Member> members, const bulk::Network& network) {
   const std::scoped_lock lock(mutex_);
   require_open();
-  if (std::ssize(members) != peers_.ranks() || post_) {
+  if (std::ssize(members) != peers_.ranks() || point_to_point_) {
     throw Error(Code::invalid_argument, "a group is joined once, with a member for each rank");
   }
   std::vector<std::string> hosts;
   hosts.reserve(members.size());
   for (const Member& member : members) hosts.push_back(member.host);
-  layout_ = Layout(hosts);
+  topology_ = Topology(hosts);
   name_ = members[0].local_address;
   peers_.introduce(std::move(members), network);
-  post_.emplace(peers_, [this](const Handle& letter, const std::string& error) {
+  point_to_point_.emplace(peers_, [this](const Handle& operation, const std::string& error) {
     const std::scoped_lock held(mutex_);
-    finish(letter, error);
+    finish(operation, error);
   });
   worker_ = start_thread("monarch-group", [this] { work(); });
 }
@@ -54,7 +54,7 @@ telemetry::Json Group::describe() {
   const std::scoped_lock lock(mutex_);
   telemetry::Json out;
   out.set("name", name_).set("rank", peers_.rank()).set("ranks", peers_.ranks());
-  pace_.describe(out.set("in_use", post_ && !closing_ && !peers_.failed()));
+  progress_.describe(out.set("in_use", point_to_point_ && !closing_ && !peers_.failed()));
   return out;
 }
 
@@ -62,12 +62,12 @@ Group::Handle Group::start(Request request, bool awaited) {
   auto operation = std::make_shared<Operation>(std::move(request), peers_.rank(), peers_.ranks());
   const std::scoped_lock lock(mutex_);
   operation->id = ++last_id_;
-  pace_.began(*operation);
+  progress_.began(*operation);
   owed_ += operation->verb != Verb::receive ? 1 : 0;
-  if (closing_ || !post_) {
+  if (closing_ || !point_to_point_) {
     finish(operation, peers_.failed() ? peers_.failure() : "the group was destroyed");
-  } else if (operation->is_letter()) {
-    post_->add(operation);
+  } else if (operation->is_point_to_point()) {
+    point_to_point_->add(operation);
   } else {
     queue_.push_back(operation);
     if (!awaited) queued_.notify_one();
@@ -94,10 +94,10 @@ void Group::run_next(std::unique_lock<std::mutex>& lock, void (*interrupt)()) {
   try {
     if (!peers_.failed()) {
       const bool own_timeout = operation->timeout > Duration::zero();
-      courier_.begin(operation->label, own_timeout ? operation->timeout : timeout_.load(),
-                     interrupt);
-      perform(*operation, layout_, peers_.rank(), courier_);
-      courier_.end();
+      transport_.begin(operation->fingerprint, own_timeout ? operation->timeout : timeout_.load(),
+                       interrupt);
+      execute(*operation, topology_, peers_.rank(), transport_);
+      transport_.end();
       succeeded = true;
     }
   } catch (const Error& error) {
@@ -106,10 +106,10 @@ void Group::run_next(std::unique_lock<std::mutex>& lock, void (*interrupt)()) {
     peers_.fail(peers_.name(peers_.rank()) + " is out of memory");
   } catch (const std::exception&) {
     interruption = std::current_exception();
-    peers_.fail(
-        text(peers_.name(peers_.rank()), " was interrupted in ", operation->label.describe()));
+    peers_.fail(text(peers_.name(peers_.rank()), " was interrupted in ",
+                     operation->fingerprint.describe()));
   }
-  if (!succeeded) post_->await_told();
+  if (!succeeded) point_to_point_->await_told();
   lock.lock();
   running_ = false;
   finish(operation, succeeded ? "" : peers_.failure());
@@ -119,7 +119,7 @@ void Group::run_next(std::unique_lock<std::mutex>& lock, void (*interrupt)()) {
 
 void Group::finish(const Handle& operation, const std::string& error) {
   operation->error = error;
-  pace_.ended(*operation);
+  progress_.ended(*operation);
   operation->done = true;
   owed_ -= operation->verb != Verb::receive ? 1 : 0;
   ended_.notify_all();
@@ -132,15 +132,15 @@ bool Group::wait(const Handle& operation, Instant deadline, void (*interrupt)())
   const Instant began = Clock::now();
   std::unique_lock lock(mutex_);
   while (!operation->done) {
-    if (!operation->is_letter() && !running_ && deadline == kNever) {
+    if (!operation->is_point_to_point() && !running_ && deadline == kNever) {
       run_next(lock, interrupt);
       continue;
     }
     const Instant now = Clock::now();
     if (now >= deadline) return false;
-    if (operation->is_letter() && now - began > timeout_.load()) {
+    if (operation->is_point_to_point() && now - began > timeout_.load()) {
       peers_.fail(text(peers_.name(peers_.rank()), " waited ", in_seconds(timeout_), " s for its ",
-                       operation->label.describe()));
+                       operation->fingerprint.describe()));
     }
     const auto status = ended_.wait_until(lock, std::min(deadline, now + kInterruptInterval));
     if (status == std::cv_status::no_timeout || interrupt == nullptr) continue;
@@ -149,7 +149,8 @@ bool Group::wait(const Handle& operation, Instant deadline, void (*interrupt)())
     lock.lock();
   }
   lock.unlock();
-  if (!operation->error.empty() && operation->is_letter() && peers_.failed()) post_->await_told();
+  if (!operation->error.empty() && operation->is_point_to_point() && peers_.failed())
+    point_to_point_->await_told();
   return true;
 }
 
@@ -178,7 +179,7 @@ bool Group::fail_if_any_died() {
 }
 
 void Group::abort(const std::string& reason) {
-  if (const std::scoped_lock lock(mutex_); post_)
+  if (const std::scoped_lock lock(mutex_); point_to_point_)
     peers_.fail(text(peers_.name(peers_.rank()), " ", reason));
   close();
 }
@@ -193,7 +194,7 @@ void Group::close() {
     }
     lock.unlock();
     if (worker_.joinable()) worker_.join();
-    if (post_) post_->close(courier_.finished());
+    if (point_to_point_) point_to_point_->close(transport_.finished());
     peers_.close();
     lock.lock();
     closed_ = true;

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "monarch/collective/frame_transport.h"
-#include "monarch/collective/topology.h"
-#include "monarch/collective/progress_stats.h"
 #include "monarch/collective/point_to_point.h"
+#include "monarch/collective/progress_stats.h"
+#include "monarch/collective/topology.h"
 #include "monarch/telemetry/status_provider.h"
 
 namespace monarch::collective {
@@ -56,9 +56,9 @@ class Group {
   void finish(const Handle& operation, const std::string& error);
 
   Peers peers_;
-  Layout layout_;
-  Courier courier_{peers_};
-  std::optional<Post> post_;
+  Topology topology_;
+  FrameTransport transport_{peers_};
+  std::optional<PointToPoint> point_to_point_;
   std::atomic<Duration> timeout_;
 
   std::mutex mutex_;
@@ -75,8 +75,8 @@ class Group {
   std::once_flag close_once_;
   std::thread worker_;
   std::string name_;  // the same on every rank
-  Pace pace_;
-  telemetry::Witness witness_{[this] { return describe(); }};
+  ProgressStats progress_;
+  telemetry::StatusProvider status_provider_{[this] { return describe(); }};
 };
 
 }  // namespace monarch::collective

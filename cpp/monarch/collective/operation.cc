@@ -37,21 +37,22 @@ void require_alike(const Request& request, Bytes input, Bytes output) {
           output.size() / request.type.bytes);
 }
 
-void label_parts(Label& label, const std::vector<Bytes>& parts) {
+void fingerprint_parts(Fingerprint& fingerprint, const std::vector<Bytes>& parts) {
   bool equal = true;
   for (const Bytes part : parts) {
-    label.bytes += part.size();
-    label.sizes_digest = (label.sizes_digest + part.size() + 1) * 0x9E3779B97F4A7C15ULL;
+    fingerprint.bytes += part.size();
+    fingerprint.sizes_digest = (fingerprint.sizes_digest + part.size() + 1) * 0x9E3779B97F4A7C15ULL;
     equal &= part.size() == parts[0].size();
   }
-  if (equal) label.sizes_digest = 0;
+  if (equal) fingerprint.sizes_digest = 0;
 }
 
 }  // namespace
 
 Operation::Operation(Request request, int rank, int ranks)
     : Request(std::move(request)),
-      label{.type = type, .factor = factor, .root = root, .verb = verb, .reduction = reduction} {
+      fingerprint{
+          .type = type, .factor = factor, .root = root, .verb = verb, .reduction = reduction} {
   require((root >= 0 && root < ranks) || (verb == Verb::receive && root == kAnyRank), *this,
           "a rank from 0 to ", ranks - 1, ", not ", root);
   require(std::isfinite(factor), *this, "a finite factor");
@@ -67,29 +68,29 @@ Operation::Operation(Request request, int rank, int ranks)
     case Verb::reduce:
     case Verb::all_reduce:
     case Verb::receive:
-      label.bytes = only(outputs).size();
+      fingerprint.bytes = only(outputs).size();
       break;
     case Verb::send:
-      label.bytes = only(inputs).size();
+      fingerprint.bytes = only(inputs).size();
       break;
     case Verb::reduce_scatter:
       one_for_each(*this, inputs, ranks);
       require_alike(*this, inputs[rank], only(outputs));
-      label_parts(label, inputs);
+      fingerprint_parts(fingerprint, inputs);
       break;
     case Verb::all_gather:
       one_for_each(*this, outputs, ranks);
       require_alike(*this, only(inputs), outputs[rank]);
-      label_parts(label, outputs);
+      fingerprint_parts(fingerprint, outputs);
       break;
     case Verb::gather:
-      label.bytes = only(inputs).size();
+      fingerprint.bytes = only(inputs).size();
       if (rank != root) break;
       one_for_each(*this, outputs, ranks);
       for (const Bytes output : outputs) require_alike(*this, inputs[0], output);
       break;
     case Verb::scatter:
-      label.bytes = only(outputs).size();
+      fingerprint.bytes = only(outputs).size();
       if (rank != root) break;
       one_for_each(*this, inputs, ranks);
       for (const Bytes input : inputs) require_alike(*this, input, outputs[0]);
@@ -109,7 +110,7 @@ const char* name_of(Verb verb) {
   return kNames[static_cast<std::size_t>(verb) % kNames.size()];
 }
 
-std::string Label::describe() const {
+std::string Fingerprint::describe() const {
   std::string line = name_of(verb);
   if (verb == Verb::barrier) return line;
   if (reduces(verb)) {

@@ -44,7 +44,7 @@ struct Request {
 };
 
 /// What all ranks of a collective must agree on.
-struct Label {
+struct Fingerprint {
   DataType type;
   std::uint64_t bytes = 0;
   std::uint64_t sizes_digest = 0;  // of the parts, if they differ
@@ -54,7 +54,7 @@ struct Label {
   Reduction reduction = Reduction::sum;
   std::uint16_t padding = 0;
 
-  bool operator==(const Label&) const = default;
+  bool operator==(const Fingerprint&) const = default;
   /// Such as "all_reduce (sum) of 1024 float32".
   std::string describe() const;
 };
@@ -64,9 +64,9 @@ struct Operation : Request {
   /// Throws `Error` if it is not a valid request for this rank.
   Operation(Request request, int rank, int ranks);
 
-  bool is_letter() const { return verb == Verb::send || verb == Verb::receive; }
+  bool is_point_to_point() const { return verb == Verb::send || verb == Verb::receive; }
 
-  Label label;
+  Fingerprint fingerprint;
   std::optional<Reducer> reducer;
   std::uint64_t id = 0;
   bool announces_end = false;

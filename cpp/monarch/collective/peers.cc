@@ -20,15 +20,15 @@ struct Greeting {
 
 Peers::Peers(int rank, int ranks) : rank_(rank), peers_(ranks) {
   const std::scoped_lock lock(mutex_);
-  station_ = std::make_unique<bulk::Station>(std::bind_front(&Peers::admit, this));
-  address_ = station_->local_address();
+  connector_ = std::make_unique<bulk::PipeConnector>(std::bind_front(&Peers::admit, this));
+  address_ = connector_->local_address();
 }
 
 void Peers::close() {
   std::unique_lock lock(mutex_);
-  auto station = std::move(station_);
+  auto connector = std::move(connector_);
   lock.unlock();
-  station.reset();
+  connector.reset();
   lock.lock();
   for (Peer& peer : peers_) peer.pipes = {};
   waiters_.clear();
@@ -56,13 +56,13 @@ bulk::Pipe* Peers::pipe(int peer, Use use) {
 
 void Peers::connect(int peer) {
   Peer& state = peers_[peer];
-  if (state.open || std::exchange(state.wanted, true) || members_.empty() || !station_) return;
+  if (state.open || std::exchange(state.wanted, true) || members_.empty() || !connector_) return;
   state.deadline = Clock::now() + 2 * kConnectTimeout;
   const Member& member = members_[peer];
   const std::string address =
       member.host == members_[rank_].host ? member.local_address : member.tcp_address;
   const auto dial = [&](std::optional<Use> use) {
-    station_->dial(
+    connector_->dial(
         address, encode(Greeting{member.local_address, rank_, use}), network_, kConnectTimeout,
         [=, this](std::unique_ptr<bulk::Pipe> pipe, const std::string& reason) {
           if (pipe && use) install(peer, *use, std::move(pipe));
@@ -72,14 +72,14 @@ void Peers::connect(int peer) {
   };
   if (rank_ > peer) return dial({});
   dial(Use::collectives);
-  dial(Use::post);
+  dial(Use::point_to_point);
 }
 
 void Peers::admit(const std::string& bytes, std::unique_ptr<bulk::Pipe> pipe) {
   const auto greeting = decode<Greeting>(bytes);
   std::unique_lock lock(mutex_);
   if (greeting.to != address_ || greeting.from < 0 || greeting.from >= ranks() ||
-      greeting.from == rank_ || greeting.use > Use::post) {
+      greeting.from == rank_ || greeting.use > Use::point_to_point) {
     return;
   }
   if (!greeting.use) return connect(greeting.from);
@@ -95,7 +95,7 @@ void Peers::install(int peer, Use use, std::unique_ptr<bulk::Pipe> pipe) {
   if (!state.pipes[0] || !state.pipes[1]) return;
   state.open = true;
   arrivals_.push_back(peer);
-  ring();
+  wake();
 }
 
 std::vector<int> Peers::take_arrivals() {
@@ -117,7 +117,7 @@ void Peers::note_end(int peer, const std::string& what, std::optional<std::uint6
   if (!ends_.try_emplace(peer, End{Clock::now(), text(name(peer), " ", what), collectives}).second)
     return;
   any_ended_ = true;
-  ring();
+  wake();
 }
 
 std::map<int, Peers::End> Peers::ends() const {
@@ -125,17 +125,17 @@ std::map<int, Peers::End> Peers::ends() const {
   return ends_;
 }
 
-void Peers::expect_verdict(Instant by) {
+void Peers::expect_culprit(Instant by) {
   const std::scoped_lock lock(mutex_);
-  if (by >= verdict_due_.load()) return;
-  verdict_due_ = by;
-  ring();
+  if (by >= culprit_due_.load()) return;
+  culprit_due_ = by;
+  wake();
 }
 
-void Peers::demand_verdict(int peer, Duration within) {
+void Peers::demand_culprit(int peer, Duration within) {
   const std::scoped_lock lock(mutex_);
   demands_[peer] = within;
-  ring();
+  wake();
 }
 
 std::map<int, Duration> Peers::take_demands() {
@@ -148,7 +148,7 @@ void Peers::fail(const std::string& why) {
   if (failed_) return;
   failure_ = why;
   failed_ = true;
-  ring();
+  wake();
 }
 
 std::string Peers::failure() const {
@@ -156,8 +156,8 @@ std::string Peers::failure() const {
   return failure_;
 }
 
-void Peers::ring() const {
-  for (const bulk::Waiter& waiter : waiters_) waiter.ring();
+void Peers::wake() const {
+  for (const bulk::Waiter& waiter : waiters_) waiter.wake();
 }
 
 }  // namespace monarch::collective

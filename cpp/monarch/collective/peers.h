@@ -18,7 +18,7 @@ struct Member {
 /// Two ranks that need each other have a pipe for each.
 enum class Use : std::uint8_t {
   collectives,
-  post,  // always read, so that news of a failure never waits behind data
+  point_to_point,  // always read, so that news of a failure never waits behind data
 };
 
 /// The pipes of one rank of a group, and what it knows of the others' fate. Any thread.
@@ -34,7 +34,7 @@ class Peers {
   Peers(int rank, int ranks);
   ~Peers() { close(); }
   const std::string& address() const { return address_; }
-  bulk::Station& station() { return *station_; }
+  bulk::PipeConnector& connector() { return *connector_; }
   /// Ends every pipe. Only the address and the failure may be asked for after it.
   void close();
   /// Before anything below. Pipes that others open may come earlier.
@@ -60,10 +60,10 @@ class Peers {
 
   /// When a collective times out, the rank that it waits for may itself wait for another. So each
   /// gives the next a little less time to name the culprit than it has itself.
-  void expect_verdict(Instant by);
-  Instant verdict_due() const { return verdict_due_; }
-  void forget_verdict() { verdict_due_ = kNever; }
-  void demand_verdict(int peer, Duration within);
+  void expect_culprit(Instant by);
+  Instant culprit_due() const { return culprit_due_; }
+  void forget_culprit() { culprit_due_ = kNever; }
+  void demand_culprit(int peer, Duration within);
   std::map<int, Duration> take_demands();
 
   /// The first failure sticks, and the group does nothing after it.
@@ -83,10 +83,10 @@ class Peers {
   void connect(int peer);
   void admit(const std::string& bytes, std::unique_ptr<bulk::Pipe> pipe);
   void install(int peer, Use use, std::unique_ptr<bulk::Pipe> pipe);
-  void ring() const;
+  void wake() const;
 
   const int rank_;
-  std::string address_;  // its station's
+  std::string address_;  // its connector's
   std::vector<bulk::Waiter> waiters_{2};
   mutable std::mutex mutex_;
   std::deque<Peer> peers_;
@@ -95,11 +95,11 @@ class Peers {
   std::vector<int> arrivals_;
   std::map<int, End> ends_;
   std::atomic<bool> any_ended_ = false;
-  std::atomic<Instant> verdict_due_ = kNever;
+  std::atomic<Instant> culprit_due_ = kNever;
   std::map<int, Duration> demands_;
   std::string failure_;
   std::atomic<bool> failed_ = false;
-  std::unique_ptr<bulk::Station> station_;
+  std::unique_ptr<bulk::PipeConnector> connector_;
 };
 
 }  // namespace monarch::collective

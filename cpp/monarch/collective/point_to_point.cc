@@ -12,8 +12,8 @@ namespace {
 using namespace std::chrono_literals;
 
 // Past it, a peer that does not read learns of this rank's end without the reason.
-constexpr Duration kLastWordsTimeout = 1s;
-constexpr Duration kNap = 250ms;
+constexpr Duration kFinalFrameTimeout = 1s;
+constexpr Duration kCheckInterval = 250ms;
 // So that one peer's data delays no other's.
 constexpr int kFramesPerTurnMax = 8;
 constexpr std::size_t kFailureBytesMax = 4096;
@@ -44,133 +44,136 @@ T pop(std::list<T>& list) {
 
 }  // namespace
 
-Post::Post(Peers& peers, Finish finish)
+PointToPoint::PointToPoint(Peers& peers, Finish finish)
     : peers_(peers),
       finish_(std::move(finish)),
-      thread_(start_thread("monarch-post", [this] { run(); })) {}
+      thread_(start_thread("monarch-p2p", [this] { run(); })) {}
 
-void Post::close(std::uint64_t collectives) {
+void PointToPoint::close(std::uint64_t collectives) {
   std::unique_lock lock(mutex_);
   goodbye_ = collectives;
   lock.unlock();
-  peers_.waiter(Use::post).ring();
+  peers_.waiter(Use::point_to_point).wake();
   thread_.join();
 }
 
-void Post::add(Letter letter) {
+void PointToPoint::add(OperationPtr operation) {
   const std::scoped_lock lock(mutex_);
-  added_.push_back(std::move(letter));
-  peers_.waiter(Use::post).ring();
+  added_.push_back(std::move(operation));
+  peers_.waiter(Use::point_to_point).wake();
 }
 
-void Post::await_told() {
+void PointToPoint::await_told() {
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, kLastWordsTimeout, [this] { return all_told_; });
+  changed_.wait_for(lock, kFinalFrameTimeout, [this] { return all_told_; });
 }
 
-void Post::run() {
+void PointToPoint::run() {
   Instant deadline = kNever;
   for (bool over = false; !over;) {
     const auto work = [&] {
       std::unique_lock lock(mutex_);
-      const auto goodbye = goodbye_;  // before the last letters are taken
+      const auto goodbye = goodbye_;  // before the last operations are taken
       lock.unlock();
       const bool moved = step();
       bool told = false;
       if (peers_.failed()) {
         const std::string why = peers_.failure();
-        told = say_last_words(Word::failure, why.substr(0, kFailureBytesMax), why);
+        told = send_final_frames(Opcode::failure, why.substr(0, kFailureBytesMax), why);
       } else if (goodbye) {
-        told = say_last_words(Word::goodbye, bytes_of(*goodbye), "the group was destroyed");
+        told = send_final_frames(Opcode::goodbye, bytes_of(*goodbye), "the group was destroyed");
       }
-      if (goodbye) deadline = std::min(deadline, Clock::now() + kLastWordsTimeout);
+      if (goodbye) deadline = std::min(deadline, Clock::now() + kFinalFrameTimeout);
       over = goodbye && (told || Clock::now() > deadline);
       return moved || over;
     };
-    peers_.waiter(Use::post).until(pipes_, work, [this] { peers_.expire(); }, kNap);
+    peers_.waiter(Use::point_to_point)
+        .until(pipes_, work, [this] { peers_.expire(); }, kCheckInterval);
   }
 }
 
-bool Post::step() {
+bool PointToPoint::step() {
   moved_ = false;
   for (const int peer : peers_.take_arrivals()) {
-    pipes_.push_back(lines_[peer].pipe = peers_.pipe(peer, Use::post));
+    pipes_.push_back(peer_states_[peer].pipe = peers_.pipe(peer, Use::point_to_point));
   }
   std::unique_lock lock(mutex_);
-  const std::vector<Letter> added = std::exchange(added_, {});
+  const std::vector<OperationPtr> added = std::exchange(added_, {});
   lock.unlock();
-  for (const Letter& letter : added) take(letter);
+  for (const OperationPtr& operation : added) take(operation);
   for (const auto& [peer, within] : peers_.take_demands()) {
-    lines_[peer].notes.push_back({Word::verdict, bytes_of(within)});
+    peer_states_[peer].control_frames.push_back({Opcode::find_culprit, bytes_of(within)});
   }
-  for (auto& [peer, line] : lines_) {
-    if (line.pipe != nullptr && !line.ended) serve(peer, line);
+  for (auto& [peer, state] : peer_states_) {
+    if (state.pipe != nullptr && !state.ended) serve(peer, state);
   }
   if (peers_.any_ended() && (moved_ || !added.empty() || peers_.ends().size() != known_ends_)) {
     const auto ends = peers_.ends();
     known_ends_ = ends.size();
-    for (const auto& [peer, end] : ends) end_letters_with(peer, end);
+    for (const auto& [peer, end] : ends) end_operations_with(peer, end);
   }
   return moved_;
 }
 
-void Post::take(const Letter& letter) {
-  const int peer = letter->root;
+void PointToPoint::take(const OperationPtr& operation) {
+  const int peer = operation->root;
   for (int rank = std::max(peer, 0); rank < (peer == kAnyRank ? peers_.ranks() : peer + 1);
        ++rank) {
-    if (rank != peers_.rank()) peers_.pipe(rank, Use::post);
+    if (rank != peers_.rank()) peers_.pipe(rank, Use::point_to_point);
   }
-  if (letter->verb == Verb::send) {
-    const Offer offer{letter->id, letter->tag, letter->label};
-    Line& line = lines_[peer];
-    line.offered[letter->id] = letter;
+  if (operation->verb == Verb::send) {
+    const Offer offer{operation->id, operation->tag, operation->fingerprint};
+    PeerState& state = peer_states_[peer];
+    state.offered[operation->id] = operation;
     if (peer == peers_.rank())
-      return read(peer, line, {std::uint64_t(Word::offer), bytes_of(offer)});
-    line.notes.push_back({Word::offer, bytes_of(offer)});
+      return read(peer, state, {std::uint64_t(Opcode::offer), bytes_of(offer)});
+    state.control_frames.push_back({Opcode::offer, bytes_of(offer)});
     return;
   }
-  for (auto& [from, line] : lines_) {
-    for (auto offer = line.offers.begin(); offer != line.offers.end(); ++offer) {
-      if (matches(from, *offer, letter)) return void(line.offers.erase(offer));
+  for (auto& [from, state] : peer_states_) {
+    for (auto offer = state.offers.begin(); offer != state.offers.end(); ++offer) {
+      if (matches(from, *offer, operation)) return void(state.offers.erase(offer));
     }
   }
-  receives_.push_back(letter);
+  receives_.push_back(operation);
 }
 
 // If it does, the transfer begins.
-bool Post::matches(int from, const Offer& offer, const Letter& receive) {
+bool PointToPoint::matches(int from, const Offer& offer, const OperationPtr& receive) {
   if ((receive->root != from && receive->root != kAnyRank) || receive->tag != offer.tag)
     return false;
-  Line& line = lines_[from];
+  PeerState& state = peer_states_[from];
   receive->root = from;
-  if (offer.label.bytes != receive->label.bytes || offer.label.type != receive->type) {
-    peers_.fail(text("the ranks disagree: ", peers_.name(from), " called ", offer.label.describe(),
-                     ", but ", peers_.name(peers_.rank()), " called ", receive->label.describe()));
-    line.receiving.push_back(receive);
+  if (offer.fingerprint.bytes != receive->fingerprint.bytes ||
+      offer.fingerprint.type != receive->type) {
+    peers_.fail(text("the ranks disagree: ", peers_.name(from), " called ",
+                     offer.fingerprint.describe(), ", but ", peers_.name(peers_.rank()), " called ",
+                     receive->fingerprint.describe()));
+    state.receiving.push_back(receive);
   } else if (from == peers_.rank()) {
-    const Letter send = line.offered.extract(offer.id).mapped();
+    const OperationPtr send = state.offered.extract(offer.id).mapped();
     std::ranges::copy(send->inputs[0], receive->outputs[0].begin());
     finish_(send, {});
     finish_(receive, {});
   } else {
-    line.receiving.push_back(receive);
-    line.notes.push_back({Word::accept, bytes_of(offer.id)});
+    state.receiving.push_back(receive);
+    state.control_frames.push_back({Opcode::accept, bytes_of(offer.id)});
   }
   return true;
 }
 
-void Post::serve(int peer, Line& line) {
+void PointToPoint::serve(int peer, PeerState& state) {
   try {
     for (int count = 0; count < kFramesPerTurnMax; ++count) {
-      const auto frame = line.pipe->peek();
+      const auto frame = state.pipe->peek();
       if (!frame) break;
       moved_ = true;
-      read(peer, line, *frame);
-      line.pipe->pop();
+      read(peer, state, *frame);
+      state.pipe->pop();
     }
-    if (!line.ended) write(line);
+    if (!state.ended) write(state);
   } catch (const Error& error) {
-    line.ended = moved_ = true;
+    state.ended = moved_ = true;
     if (error.code() == Code::unreachable) {
       peers_.note_end(peer, text("died, or its link broke: ", error.what()));
     } else {
@@ -179,114 +182,118 @@ void Post::serve(int peer, Line& line) {
   }
 }
 
-void Post::read(int peer, Line& line, const bulk::Frame& frame) {
-  require(frame.tag <= static_cast<std::uint64_t>(Word::goodbye));
-  const auto word = static_cast<Word>(frame.tag);
-  if (word == Word::failure) {
+void PointToPoint::read(int peer, PeerState& state, const bulk::Frame& frame) {
+  require(frame.tag <= static_cast<std::uint64_t>(Opcode::goodbye));
+  const auto opcode = static_cast<Opcode>(frame.tag);
+  if (opcode == Opcode::failure) {
     require(!frame.bytes.empty());
     peers_.fail(std::string(frame.bytes));
-  } else if (word == Word::goodbye) {
+  } else if (opcode == Opcode::goodbye) {
     peers_.note_end(peer, "has left the group: it destroyed the group, or exited",
                     value_of<std::uint64_t>(frame.bytes));
-  } else if (peers_.failed() || line.told) {
+  } else if (peers_.failed() || state.told) {
     return;
-  } else if (word == Word::offer) {
+  } else if (opcode == Opcode::offer) {
     const auto offer = value_of<Offer>(frame.bytes);
     for (auto receive = receives_.begin(); receive != receives_.end(); ++receive) {
       if (matches(peer, offer, *receive)) return void(receives_.erase(receive));
     }
-    line.offers.push_back(offer);
-  } else if (word == Word::verdict) {
+    state.offers.push_back(offer);
+  } else if (opcode == Opcode::find_culprit) {
     const auto within = value_of<Duration>(frame.bytes);
     require(within >= 0s && within < 1min);
-    peers_.expect_verdict(Clock::now() + within);
-  } else if (word == Word::accept) {
-    auto entry = line.offered.extract(value_of<std::uint64_t>(frame.bytes));
+    peers_.expect_culprit(Clock::now() + within);
+  } else if (opcode == Opcode::accept) {
+    auto entry = state.offered.extract(value_of<std::uint64_t>(frame.bytes));
     require(!entry.empty());
-    line.sending.push_back(std::move(entry.mapped()));
-  } else if (word == Word::received) {
-    require(!line.sent.empty());
-    finish_(pop(line.sent), {});
+    state.sending.push_back(std::move(entry.mapped()));
+  } else if (opcode == Opcode::received) {
+    require(!state.sent.empty());
+    finish_(pop(state.sent), {});
   } else {
-    require(!line.receiving.empty());
-    const Bytes rest = line.receiving.front()->outputs[0].subspan(line.received_bytes);
+    require(!state.receiving.empty());
+    const Bytes rest = state.receiving.front()->outputs[0].subspan(state.received_bytes);
     require(frame.bytes.size() <= rest.size());
-    line.received_bytes += frame.bytes.copy(rest.data(), rest.size());
+    state.received_bytes += frame.bytes.copy(rest.data(), rest.size());
     if (frame.bytes.size() < rest.size()) return;
-    line.received_bytes = 0;
-    line.notes.push_back({Word::received, {}, pop(line.receiving)});
+    state.received_bytes = 0;
+    state.control_frames.push_back({Opcode::received, {}, pop(state.receiving)});
   }
 }
 
 // The peer's last words may still be unread, so its end is left for the reading side to find.
-void Post::write(Line& line) try {
-  const auto try_send = [&](Word word, std::string_view bytes) {
-    const bool taken = line.pipe->try_send({static_cast<std::uint64_t>(word), bytes});
+void PointToPoint::write(PeerState& state) try {
+  const auto try_send = [&](Opcode opcode, std::string_view bytes) {
+    const bool taken = state.pipe->try_send({static_cast<std::uint64_t>(opcode), bytes});
     moved_ |= taken;
     return taken;
   };
-  while (!line.notes.empty() && try_send(line.notes.front().word, line.notes.front().bytes)) {
-    if (Letter letter = pop(line.notes).ends) line.ending.push_back(std::move(letter));
+  while (!state.control_frames.empty() &&
+         try_send(state.control_frames.front().opcode, state.control_frames.front().bytes)) {
+    if (OperationPtr operation = pop(state.control_frames).ends)
+      state.ending.push_back(std::move(operation));
   }
-  if (line.pipe->flush()) {
-    for (const Letter& letter : std::exchange(line.ending, {})) finish_(letter, {});
+  if (state.pipe->flush()) {
+    for (const OperationPtr& operation : std::exchange(state.ending, {})) finish_(operation, {});
   }
-  for (int count = 0; count < kFramesPerTurnMax && line.notes.empty() && !line.sending.empty();
+  for (int count = 0;
+       count < kFramesPerTurnMax && state.control_frames.empty() && !state.sending.empty();
        ++count) {
-    const Bytes rest = line.sending.front()->inputs[0].subspan(line.sent_bytes);
+    const Bytes rest = state.sending.front()->inputs[0].subspan(state.sent_bytes);
     const std::size_t size = std::min(rest.size(), bulk::kFrameBytesMax);
-    if (!try_send(Word::data, {rest.data(), size})) break;
-    line.sent_bytes = size < rest.size() ? line.sent_bytes + size : 0;
-    if (size == rest.size()) line.sent.push_back(pop(line.sending));
+    if (!try_send(Opcode::data, {rest.data(), size})) break;
+    state.sent_bytes = size < rest.size() ? state.sent_bytes + size : 0;
+    if (size == rest.size()) state.sent.push_back(pop(state.sending));
   }
 } catch (const Error& error) {
   if (error.code() != Code::unreachable) throw;
 }
 
-// A rank that has left fails only the letters that name it. One that has died fails the group.
-void Post::end_letters_with(int peer, const Peers::End& end) {
+// A rank that has left fails only the operations that name it. One that has died fails the group.
+void PointToPoint::end_operations_with(int peer, const Peers::End& end) {
   const bool all_gone = std::cmp_equal(known_ends_ + 1, peers_.ranks());
-  std::vector<Letter> waiting;
-  receives_.remove_if([&](const Letter& receive) {
+  std::vector<OperationPtr> waiting;
+  receives_.remove_if([&](const OperationPtr& receive) {
     const bool hopeless =
         receive->root == peer || (receive->root == kAnyRank && (all_gone || !end.collectives));
     if (hopeless) waiting.push_back(receive);
     return hopeless;
   });
-  Line& line = lines_[peer];
-  line.receiving.insert(line.receiving.end(), waiting.begin(), waiting.end());
-  const bool any = !line.offered.empty() || !line.sending.empty() || !line.sent.empty() ||
-                   !line.receiving.empty();
+  PeerState& state = peer_states_[peer];
+  state.receiving.insert(state.receiving.end(), waiting.begin(), waiting.end());
+  const bool any = !state.offered.empty() || !state.sending.empty() || !state.sent.empty() ||
+                   !state.receiving.empty();
   if (any && !end.collectives) peers_.fail(end.how);
-  line.ended = true;
-  if (!peers_.failed()) end_letters(line, end.how);
+  state.ended = true;
+  if (!peers_.failed()) end_operations(state, end.how);
 }
 
-void Post::end_letters(Line& line, const std::string& error) {
-  for (const Note& note : line.notes) {
-    if (note.ends) finish_(note.ends, {});
+void PointToPoint::end_operations(PeerState& state, const std::string& error) {
+  for (const ControlFrame& control_frame : state.control_frames) {
+    if (control_frame.ends) finish_(control_frame.ends, {});
   }
-  for (const Letter& letter : std::exchange(line.ending, {})) finish_(letter, {});
-  for (const auto& [id, letter] : std::exchange(line.offered, {})) finish_(letter, error);
-  for (auto* letters : {&line.sending, &line.sent, &line.receiving}) {
-    for (const Letter& letter : std::exchange(*letters, {})) finish_(letter, error);
+  for (const OperationPtr& operation : std::exchange(state.ending, {})) finish_(operation, {});
+  for (const auto& [id, operation] : std::exchange(state.offered, {})) finish_(operation, error);
+  for (auto* operations : {&state.sending, &state.sent, &state.receiving}) {
+    for (const OperationPtr& operation : std::exchange(*operations, {})) finish_(operation, error);
   }
-  line.notes.clear();
-  line.offers.clear();
+  state.control_frames.clear();
+  state.offers.clear();
 }
 
 // True when every peer has them.
-bool Post::say_last_words(Word word, const std::string& bytes, const std::string& error) {
+bool PointToPoint::send_final_frames(Opcode opcode, const std::string& bytes,
+                                     const std::string& error) {
   bool all_told = true;
-  for (const Letter& letter : std::exchange(receives_, {})) finish_(letter, error);
-  for (auto& [peer, line] : lines_) {
-    end_letters(line, error);
-    if (line.pipe == nullptr || line.ended) continue;
+  for (const OperationPtr& operation : std::exchange(receives_, {})) finish_(operation, error);
+  for (auto& [peer, state] : peer_states_) {
+    end_operations(state, error);
+    if (state.pipe == nullptr || state.ended) continue;
     try {
-      line.told = line.told || line.pipe->try_send({static_cast<std::uint64_t>(word), bytes});
-      all_told &= line.told && line.pipe->flush();
+      state.told = state.told || state.pipe->try_send({static_cast<std::uint64_t>(opcode), bytes});
+      all_told &= state.told && state.pipe->flush();
     } catch (const Error&) {
-      line.ended = true;
+      state.ended = true;
     }
   }
   const std::scoped_lock lock(mutex_);

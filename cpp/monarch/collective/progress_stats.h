@@ -9,7 +9,7 @@ namespace monarch::collective {
 
 /// How far one rank has come, and how much of its time it waits. Beside the other ranks', that
 /// shows who is missing from a collective and who is slow.
-class Pace {
+class ProgressStats {
  public:
   void began(const Operation& operation);
   void ended(const Operation& operation);

@@ -115,18 +115,18 @@ template <class Type>
 }
 
 template <class Type, Reduction How>
-[[gnu::always_inline]] inline void run(const Reducer::Job& job) {
+[[gnu::always_inline]] inline void run(const Reducer::KernelArguments& arguments) {
   using Wide = typename Type::Wide;
   constexpr std::size_t kStoredBytes = sizeof(typename Type::Stored);
   constexpr bool kWidens = sizeof(Wide) != kStoredBytes;
   alignas(64) std::array<Wide, 2048 / sizeof(Wide)>
       block;  // NOLINT(*-member-init): `fold` fills it
   Wide* totals = block.data();
-  const std::size_t elements = job.bytes / kStoredBytes;
+  const std::size_t elements = arguments.bytes / kStoredBytes;
   for (std::size_t at = 0; at < elements; at += block.size()) {
     const std::size_t count = std::min(block.size(), elements - at);
-    for (const Reducer::Source& source : job.sources) {
-      const bool first = &source == job.sources.data();
+    for (const Reducer::Source& source : arguments.sources) {
+      const bool first = &source == arguments.sources.data();
       if (kWidens && source.partial) {
         const char* data = source.data + at * sizeof(Wide);
         first ? fold<Plain<Wide>, How, true>(totals, data, count)
@@ -137,25 +137,29 @@ template <class Type, Reduction How>
               : fold<Type, How, false>(totals, data, count);
       }
     }
-    if (How == Reduction::sum && !job.partial && (job.divisor != 1 || job.factor != 1)) {
-      const auto factor = static_cast<Wide>(job.factor);
-      const auto divisor = static_cast<std::common_type_t<Wide, int>>(job.divisor);
+    if (How == Reduction::sum && !arguments.partial &&
+        (arguments.divisor != 1 || arguments.factor != 1)) {
+      const auto factor = static_cast<Wide>(arguments.factor);
+      const auto divisor = static_cast<std::common_type_t<Wide, int>>(arguments.divisor);
       for (std::size_t i = 0; i < count; ++i)
         totals[i] = static_cast<Wide>(totals[i] * factor / divisor);
     }
-    kWidens&& job.partial ? store<Plain<Wide>>(totals, job.target + at * sizeof(Wide), count)
-                          : store<Type>(totals, job.target + at * kStoredBytes, count);
+    kWidens&& arguments.partial
+        ? store<Plain<Wide>>(totals, arguments.target + at * sizeof(Wide), count)
+        : store<Type>(totals, arguments.target + at * kStoredBytes, count);
   }
 }
 
 template <class Type, Reduction How>
 struct Kernels {
-  static void baseline(const Reducer::Job& job) { run<Type, How>(job); }
+  static void baseline(const Reducer::KernelArguments& arguments) { run<Type, How>(arguments); }
 #ifdef __x86_64__
-  [[gnu::target("avx2")]] static void avx2(const Reducer::Job& job) { run<Type, How>(job); }
+  [[gnu::target("avx2")]] static void avx2(const Reducer::KernelArguments& arguments) {
+    run<Type, How>(arguments);
+  }
   [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]] static void avx512(
-      const Reducer::Job& job) {
-    run<Type, How>(job);
+      const Reducer::KernelArguments& arguments) {
+    run<Type, How>(arguments);
   }
 #endif
 

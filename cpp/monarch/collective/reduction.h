@@ -50,7 +50,7 @@ class Reducer {
     kernel_({sources, bytes, target, partial, factor_, divisor_});
   }
 
-  struct Job {
+  struct KernelArguments {
     std::span<const Source> sources;
     std::size_t bytes;
     char* target;
@@ -58,7 +58,7 @@ class Reducer {
     double factor;
     int divisor;
   };
-  using Kernel = void (*)(const Job&);
+  using Kernel = void (*)(const KernelArguments&);
 
  private:
   Kernel kernel_ = nullptr;

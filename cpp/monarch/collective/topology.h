@@ -7,10 +7,10 @@
 namespace monarch::collective {
 
 /// Which ranks share a host. Hosts are numbered in the order of their first ranks.
-class Layout {
+class Topology {
  public:
-  Layout() = default;
-  explicit Layout(const std::vector<std::string>& host_of_rank) {
+  Topology() = default;
+  explicit Topology(const std::vector<std::string>& host_of_rank) {
     std::map<std::string, int> numbers;
     for (const std::string& name : host_of_rank) {
       const int host = numbers.try_emplace(name, hosts()).first->second;
@@ -25,7 +25,7 @@ class Layout {
   int host_of(int rank) const { return places_[rank].host; }
   const std::vector<int>& members(int host) const { return members_[host]; }
   /// The rank that deals with `rank` for all of `host`. On its own host, that is itself.
-  int deputy(int rank, int host) const {
+  int local_leader(int rank, int host) const {
     return members_[host][places_[rank].position % members_[host].size()];
   }
 

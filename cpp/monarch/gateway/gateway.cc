@@ -16,7 +16,7 @@ constexpr std::size_t kPopulatedBytesMax = 128U << 20U;
 // An agent kills its procs 2 s after its socket has closed.
 constexpr Duration kAgentExitTimeout = std::chrono::seconds(3);
 
-// The desk's own calls count up from 1.
+// The agent proxy's own calls count up from 1.
 constexpr CallId kPreemption{UINT64_MAX};
 
 std::string_view variable_name(std::string_view entry) { return entry.substr(0, entry.find('=')); }
@@ -42,18 +42,18 @@ void localise(control::Command& command, const control::Command& own) {
 
 Gateway::Gateway(EventLoop& loop, const Place& place, const control::GatewaySetup& setup, Fd agent)
     : loop_(loop),
-      self_(gateway_of(host_at(place.job, place.seat.host))),
+      self_(gateway_of(host_at(place.job, place.incarnation.host))),
       setup_(setup),
-      ticker_(loop, [this] { exchange_.tick(); }),
+      ticker_(loop, [this] { protocol_.tick(); }),
       trimmer_(loop, [this] { trim_pool(); }),
       agents_(
           loop, std::bind_front(&Gateway::hear, this),
           [this](HostId host, const std::string& /*failure*/) { lose_agent(host); }, [](Signal) {}),
       network_(loop, self_, *this),
       keys_{{0, setup.key}},
-      exchange_(*this, place.job, place.seat, place.liveness_timeout) {
+      protocol_(*this, place.job, place.incarnation, place.liveness_timeout) {
   std::vector<Fd> with_hello;
-  if (place.seat.host != 0) {
+  if (place.incarnation.host != 0) {
     auto [ours, theirs] = socket_pair();
     output_.emplace(loop, std::move(ours), [this] { read_output(); });
     with_hello.push_back(std::move(theirs));
@@ -68,25 +68,26 @@ void Gateway::settle() {
     const auto& [proc, why] = losses_.front();
     network_.drop(proc);
     if (why.restarting) agents_.tell(proc.host, control::Heard{proc});
-    exchange_.proc_lost(proc, why);
+    protocol_.proc_lost(proc, why);
   }
-  if (may_leave_ && !departure_) resign("has ended: its worker was told to exit", false);
-  if (output_paused_ && exchange_.desk().wants_output()) read_output();
-  exchange_.settle();
+  if (may_leave_ && !departure_) report_own_exit("has ended: its worker was told to exit", false);
+  if (output_paused_ && protocol_.agent_proxy().wants_output()) read_output();
+  protocol_.settle();
   if (departure_) agents_.close_all();
 }
 
 // The procs end first, so that none runs beside its replacement. To the rest of the job they are
 // lost with their host, so nothing that they say meanwhile is passed on.
-void Gateway::resign(const std::string& what, bool expected) {
-  if (resignation_) return;
-  const bool has_procs = exchange_.desk().has_procs();
-  resignation_.emplace(loop_, [this, what, harmless = expected && !has_procs] {
-    exchange_.neighbours().resign(host_name(), harmless ? Cause::stopped : Cause::died, what);
-    exchange_.end({.report = what});
+void Gateway::report_own_exit(const std::string& what, bool expected) {
+  if (exit_timer_) return;
+  const bool has_procs = protocol_.agent_proxy().has_procs();
+  exit_timer_.emplace(loop_, [this, what, harmless = expected && !has_procs] {
+    protocol_.neighbours().report_own_exit(host_name(), harmless ? Cause::stopped : Cause::died,
+                                           what);
+    protocol_.end({.report = what});
   });
-  resignation_->fire_by(now() + (has_procs ? kAgentExitTimeout + grace_ : Duration(0)));
-  if (has_procs) exchange_.neighbours().give_notice();
+  exit_timer_->fire_by(now() + (has_procs ? kAgentExitTimeout + grace_ : Duration(0)));
+  if (has_procs) protocol_.neighbours().give_notice();
   agents_.close_all();
 }
 
@@ -95,7 +96,8 @@ void Gateway::preempt(int signal) {
 }
 
 void Gateway::set_awake(bool awake) {
-  network_.board().set_attention(awake ? Board::Attention::awake : Board::Attention::asleep);
+  network_.doorbell().set_attention(awake ? Doorbell::Attention::awake
+                                          : Doorbell::Attention::asleep);
 }
 
 Buffer Gateway::allocate(std::size_t size) {
@@ -120,28 +122,28 @@ void Gateway::dial(const cluster::LinkId& link, const std::string& address,
 }
 
 void Gateway::dialled(const cluster::LinkId& dialled_link, Dial::Result result) {
-  using cluster::Trouble;
+  using cluster::DialError;
   const cluster::LinkId link = dialled_link;  // that one ends with the dial
   wires_.erase(link);
   if (!result.stream) {
-    const bool lasting = result.trouble == Dial::Trouble::wrong_key;
-    return exchange_.neighbours().dial_failed(
-        link, lasting ? Trouble::incompatible : Trouble::unreachable, result.reason);
+    const bool lasting = result.dial_error == Dial::DialError::wrong_key;
+    return protocol_.neighbours().dial_failed(
+        link, lasting ? DialError::incompatible : DialError::unreachable, result.reason);
   }
   cluster::Answer answer;
   try {
     answer = decode_greeting<cluster::Answer>(result.answer, setup_.language, "the worker",
                                               "the controller");
   } catch (const Error& error) {
-    return exchange_.neighbours().dial_failed(link, Trouble::incompatible, error.what());
+    return protocol_.neighbours().dial_failed(link, DialError::incompatible, error.what());
   }
   start(link, std::move(result.stream));
-  exchange_.neighbours().answered(link, answer);
+  protocol_.neighbours().answered(link, answer);
 }
 
 void Gateway::admit(const cluster::Greeting& greeting, std::unique_ptr<TlsStream> stream) {
   if (address_.empty()) address_ = address_of_socket(stream->fd());
-  cluster::Answer answer = exchange_.neighbours().admit(greeting);
+  cluster::Answer answer = protocol_.neighbours().admit(greeting);
   answer.host_name = host_name();
   stream->write_greeting(encode_greeting(setup_.language, answer));
   stream->flush();
@@ -151,17 +153,17 @@ void Gateway::admit(const cluster::Greeting& greeting, std::unique_ptr<TlsStream
 
 void Gateway::start(const cluster::LinkId& link, std::unique_ptr<TlsStream> opened) {
   opened->start(
-      {[this, link](std::string_view bytes) { exchange_.neighbours().receive(link, bytes); },
-       [this, link] { exchange_.neighbours().has_room(link); },
+      {[this, link](std::string_view bytes) { protocol_.neighbours().receive(link, bytes); },
+       [this, link] { protocol_.neighbours().has_room(link); },
        [this, link](const std::string& reason) {
-         exchange_.neighbours().disconnected(link, reason);
+         protocol_.neighbours().disconnected(link, reason);
          wires_.erase(link);
        }});
   wires_[link] = {nullptr, std::move(opened)};
 }
 
 void Gateway::hand_over(const ProcId& to, Message message) {
-  if (!departure_ && !resignation_) network_.send(to, std::move(message));
+  if (!departure_ && !exit_timer_) network_.send(to, std::move(message));
 }
 
 void Gateway::tell_agent(control::ToAgent request) {
@@ -186,7 +188,7 @@ void Gateway::leave(const Failure& why) {
 }
 
 void Gateway::deliver(const ProcId& from, Message message) {
-  if (!resignation_) exchange_.receive(from, std::move(message));
+  if (!exit_timer_) protocol_.receive(from, std::move(message));
 }
 
 void Gateway::dial(const ProcId& to, std::vector<Fd> link) {
@@ -211,9 +213,9 @@ void Gateway::hear(control::FromAgent news, std::vector<Fd> fds) {
     losses_.insert(losses_.end(), lost->losses.begin(), lost->losses.end());
   } else if (const auto* done = std::get_if<control::Done>(&news)) {
     may_leave_ |= done->call == kPreemption;
-    exchange_.desk().agent_done(done->call, done->body);
+    protocol_.agent_proxy().agent_done(done->call, done->body);
   } else {
-    exchange_.end({.report = "the controller has ended"});
+    protocol_.end({.report = "the controller has ended"});
   }
   // Before the next packet, which may be the dial of a replacement.
   if (!losses_.empty() && !departure_ && !may_leave_) settle();
@@ -222,20 +224,20 @@ void Gateway::hear(control::FromAgent news, std::vector<Fd> fds) {
 void Gateway::lose_agent(HostId host) {
   const Failure why{.cause = Cause::died, .report = "its host agent ended"};
   if (host == self_.host) {
-    exchange_.neighbours().resign(
+    protocol_.neighbours().report_own_exit(
         host_name(), why.cause,
         "has lost its agent, and its procs with it (its worker's output may say why)");
-    return exchange_.end(why);
+    return protocol_.end(why);
   }
-  for (const ProcId& guest : network_.drop_all(host)) exchange_.proc_lost(guest, why);
+  for (const ProcId& guest : network_.drop_all(host)) protocol_.proc_lost(guest, why);
 }
 
 void Gateway::read_output() {
-  while (!(output_paused_ = !exchange_.desk().wants_output())) {
+  while (!(output_paused_ = !protocol_.agent_proxy().wants_output())) {
     const auto packet = output_->receive();
-    if (resignation_ && output_->closed()) resignation_->fire_by(now());
+    if (exit_timer_ && output_->closed()) exit_timer_->fire_by(now());
     if (!packet) return;
-    exchange_.desk().take_output(decode<control::Output>(packet->bytes));
+    protocol_.agent_proxy().take_output(decode<control::Output>(packet->bytes));
   }
 }
 

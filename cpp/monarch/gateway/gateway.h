@@ -11,16 +11,16 @@
 
 namespace monarch {
 
-/// One host's way to the rest of one job: an `Exchange`, joined to TLS links on one side, and to
-/// the host's agent and procs on the other. To those it is a proc like any other.
+/// One host's way to the rest of one job: an `GatewayProtocol`, joined to TLS links on one side,
+/// and to the host's agent and procs on the other. To those it is a proc like any other.
 ///
 /// It runs in a process that has no Python and does nothing that blocks, which is why a busy host
 /// is never silent. Use it on its loop's thread.
-class Gateway final : private cluster::World, private LocalNetwork::Listener {
+class Gateway final : private cluster::GatewayEnvironment, private LocalNetwork::Listener {
  public:
   struct Place {
     HostId job{};
-    cluster::Seat seat;
+    cluster::HostIncarnation incarnation;
     Duration liveness_timeout{};
   };
 
@@ -32,14 +32,14 @@ class Gateway final : private cluster::World, private LocalNetwork::Listener {
   void settle();
   /// While it is awake, procs do not wake it: it must be settled again and again.
   void set_awake(bool awake);
-  std::uint64_t activity() const { return exchange_.activity(); }
+  std::uint64_t activity() const { return protocol_.activity(); }
 
   /// Why it has left the job, if it has.
   const std::optional<Failure>& departure() const { return departure_; }
-  bool finished() { return exchange_.neighbours().finished(); }
+  bool finished() { return protocol_.neighbours().finished(); }
   bool retires() const { return retires_; }
   /// The worker is about to exit. `expected` says that this job has asked for that.
-  void resign(const std::string& what, bool expected);
+  void report_own_exit(const std::string& what, bool expected);
   /// The same, but only when the procs have had their grace, or say that they need none.
   void preempt(int signal);
 
@@ -68,7 +68,7 @@ class Gateway final : private cluster::World, private LocalNetwork::Listener {
 
   void deliver(const ProcId& from, Message message) override;
   void dial(const ProcId& to, std::vector<Fd> link) override;
-  void hung_up(const ProcId& peer) override { exchange_.proc_dying(peer); }
+  void hung_up(const ProcId& peer) override { protocol_.proc_dying(peer); }
   void broken(const ProcId& peer, const std::string& reason) override;
 
   TlsStream& stream(const cluster::LinkId& link) { return *wires_.at(link).stream; }
@@ -91,13 +91,13 @@ class Gateway final : private cluster::World, private LocalNetwork::Listener {
   bool output_paused_ = false;
   std::map<HostIndex, Key> keys_;  // by the first host that each is for
   std::map<cluster::LinkId, Wire> wires_;
-  std::deque<control::Loss> losses_;
+  std::deque<control::ProcLoss> losses_;
   std::optional<Failure> departure_;
-  std::optional<Timer> resignation_;
+  std::optional<Timer> exit_timer_;
   Duration grace_{};        // the longest of any procs here
   bool may_leave_ = false;  // its procs have had their notice
   bool retires_ = false;
-  cluster::Exchange exchange_;
+  cluster::GatewayProtocol protocol_;
 };
 
 }  // namespace monarch

@@ -15,8 +15,8 @@ namespace monarch {
 namespace {
 
 using namespace std::chrono_literals;
-using SeatId = std::pair<HostId, cluster::Seat>;
-using Gateways = std::map<SeatId, std::unique_ptr<Gateway>>;
+using IncarnationId = std::pair<HostId, cluster::HostIncarnation>;
+using Gateways = std::map<IncarnationId, std::unique_ptr<Gateway>>;
 
 // After a message, the thread stays awake for this long, which covers the reply to a small call.
 constexpr Duration kPollWindow = 150us;
@@ -60,8 +60,8 @@ class Worker {
   Worker(Fd listener, const control::GatewaySetup& setup, const std::string& host_program,
          std::vector<Ending> endings)
       : setup_(setup), host_program_(host_program), socket_file_(socket_file(listener)) {
-    doorman_ = std::make_unique<Doorman>(loop_, std::move(listener), setup.key,
-                                         std::bind_front(&Worker::greet, this), say);
+    acceptor_ = std::make_unique<TlsAcceptor>(loop_, std::move(listener), setup.key,
+                                              std::bind_front(&Worker::greet, this), say);
     for (Ending& ending : endings) {
       endings_.emplace_back(loop_, std::move(ending.fd))
           .when_readable(
@@ -78,7 +78,7 @@ class Worker {
     try {
       const auto greeting =
           decode_greeting<cluster::Greeting>(bytes, setup_.language, "a controller", "this worker");
-      const SeatId id{greeting.job, greeting.to};
+      const IncarnationId id{greeting.job, greeting.to};
       if (greeting.may_open && !gateways_.contains(id) && ended_.find(id) == nullptr)
         open(greeting);
       if (const auto* gateway = find(gateways_, id)) {
@@ -102,7 +102,7 @@ class Worker {
     auto gateway = std::make_unique<Gateway>(
         loop_, Gateway::Place{greeting.job, greeting.to, greeting.liveness_timeout}, setup_,
         std::move(agent));
-    gateways_.emplace(SeatId{greeting.job, greeting.to}, std::move(gateway));
+    gateways_.emplace(IncarnationId{greeting.job, greeting.to}, std::move(gateway));
   }
 
   // False when there is nothing left to do.
@@ -118,7 +118,7 @@ class Worker {
       return true;
     });
     if (retired_by || (preempted_ && gateways_.empty())) close(retired_by);
-    return doorman_ || !gateways_.empty();
+    return acceptor_ || !gateways_.empty();
   }
 
   // It goes on listening, so that links can resume meanwhile.
@@ -129,12 +129,12 @@ class Worker {
 
   void close(std::optional<HostId> by_job) {
     // While it still listens, no other worker can have taken the name.
-    if (doorman_ && !socket_file_.empty()) unlink(socket_file_.c_str());
-    doorman_.reset();
+    if (acceptor_ && !socket_file_.empty()) unlink(socket_file_.c_str());
+    acceptor_.reset();
     for (const auto& [id, gateway] : gateways_) {
-      gateway->resign(by_job ? "has ended: a controller shut its worker down"
-                             : "has ended: its worker was told to exit",
-                      id.first == by_job);
+      gateway->report_own_exit(by_job ? "has ended: a controller shut its worker down"
+                                      : "has ended: its worker was told to exit",
+                               id.first == by_job);
     }
   }
 
@@ -143,8 +143,8 @@ class Worker {
   const std::string socket_file_;
   EventLoop loop_;
   Gateways gateways_;
-  Recent<SeatId, bool> ended_;
-  std::unique_ptr<Doorman> doorman_;
+  Recent<IncarnationId, bool> ended_;
+  std::unique_ptr<TlsAcceptor> acceptor_;
   std::vector<Watch> endings_;
   bool preempted_ = false;
 };

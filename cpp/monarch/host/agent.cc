@@ -12,7 +12,7 @@
 namespace monarch {
 namespace {
 
-Failure verdict(Cause cause, std::string summary) {
+Failure cause_of_death(Cause cause, std::string summary) {
   return {.cause = cause, .summary = std::move(summary)};
 }
 
@@ -28,10 +28,10 @@ Agent::Agent(HostId host, Fd controller, pid_t controller_pid, std::string scrat
                      --lease_.beats;
                      keep_lease();
                    }),
-      switchboard_(loop_, *this),
+      link_broker_(loop_, *this),
       inspector_(
           loop_, host,
-          [this](const ProcId& id, const control::Inspect& asked) { switchboard_.send(id, asked); },
+          [this](const ProcId& id, const control::Inspect& asked) { link_broker_.send(id, asked); },
           std::bind_front(&Agent::peek, this)),
       output_(
           loop_, [this] { exit_if_done(); },
@@ -41,7 +41,7 @@ Agent::Agent(HostId host, Fd controller, pid_t controller_pid, std::string scrat
       launcher_(loop_, *this) {
   const ProcId id = *controller_;
   if (index_of(host) == 0) inspector_.open(id, "controller", {}).started(controller_pid);
-  switchboard_.connect(id, std::move(controller), {});
+  link_broker_.connect(id, std::move(controller), {});
   // Its sockets alone would not tell, if it has forked.
   if (Fd process = watch_process(controller_pid)) {
     controller_watch_.emplace(loop_, std::move(process));
@@ -55,64 +55,65 @@ Agent::Agent(HostId host, Fd controller, pid_t controller_pid, std::string scrat
 }
 
 void Agent::request(const ProcId& from, control::ToAgent request, std::vector<Fd> fds) {
-  std::visit(Overloaded{[&](const control::Hello&) { greet(from, fds); },
-                        [&](control::SpawnProcs& spec) { spawn(from, spec); },
-                        [&](const control::SignalProcs& wanted) { signal(from, wanted); },
-                        [&](const control::Preempt& wanted) { preempt(from, wanted); },
-                        [&](const control::Ready& ready) {
-                          if (from == controller_) return;
-                          proc(from).parting =
-                              ready.cleans_up ? Parting::cleaning_up : Parting::unconcerned;
-                          answer_preemptions();
-                        },
-                        [&](const control::Leaving& leaving) {
-                          if (from == controller_ || proc(from).verdict) return;
-                          proc(from).verdict =
-                              verdict(Cause::stopped, "was stopped: " + leaving.reason);
-                        },
-                        [&](const control::EndProcs& end) {
-                          if (Mesh* mesh = find(meshes_, end.mesh))
-                            end_procs(*mesh, end.by_force, "by its owner");
-                        },
-                        [&](const control::Regroup& wanted) {
-                          Mesh* mesh = find(meshes_, wanted.mesh);
-                          if (mesh == nullptr || mesh->spec.round >= wanted.round ||
-                              mesh->restarts.policy().restarts_max == 0)
-                            return;
-                          mesh->spec.round = wanted.round;
-                          if (!mesh->regrouping) regroup(*mesh, {}, wanted.reason);
-                        },
-                        [&](const control::Lease& lease) {
-                          lease_ = lease;
-                          keep_lease();
-                        },
-                        [&](const control::Orphan& orphan) {
-                          if (Mesh* mesh = find(meshes_, orphan.mesh)) stop_orphan(*mesh);
-                        },
-                        [&](const control::Show& show) {
-                          output_.relay(show, [this, from, call = show.call] {
-                            switchboard_.send(from, control::Done{call});
-                          });
-                        },
-                        [&](const control::EndProc& end) {
-                          const Mesh* mesh = find(meshes_, end.proc.mesh);
-                          if (mesh == nullptr || !mesh->procs.contains(end.proc.rank)) return;
-                          kill(end.proc, verdict(Cause::died, "was ended because " + end.reason));
-                        },
-                        [&](const control::FlushOutput& flush) { output_.flush(flush); },
-                        [&](const control::MergeLines& merge) {
-                          if (meshes_.contains(merge.mesh)) output_.merge(merge.mesh, merge.window);
-                        },
-                        [&](const control::Warn& warning) { output_.warn(warning.line); },
-                        [&](const control::Done& done) { inspector_.answered(from, done); },
-                        [](const auto& /*the switchboard's*/) {}},
-             request);
+  std::visit(
+      Overloaded{[&](const control::Hello&) { greet(from, fds); },
+                 [&](control::SpawnProcs& spec) { spawn(from, spec); },
+                 [&](const control::SignalProcs& wanted) { signal(from, wanted); },
+                 [&](const control::Preempt& wanted) { preempt(from, wanted); },
+                 [&](const control::Ready& ready) {
+                   if (from == controller_) return;
+                   proc(from).preemption_state = ready.cleans_up ? PreemptionState::cleaning_up
+                                                                 : PreemptionState::unconcerned;
+                   answer_preemptions();
+                 },
+                 [&](const control::Leaving& leaving) {
+                   if (from == controller_ || proc(from).cause_of_death) return;
+                   proc(from).cause_of_death =
+                       cause_of_death(Cause::stopped, "was stopped: " + leaving.reason);
+                 },
+                 [&](const control::EndProcs& end) {
+                   if (Mesh* mesh = find(meshes_, end.mesh))
+                     end_procs(*mesh, end.by_force, "by its owner");
+                 },
+                 [&](const control::Regroup& wanted) {
+                   Mesh* mesh = find(meshes_, wanted.mesh);
+                   if (mesh == nullptr || mesh->spec.round >= wanted.round ||
+                       mesh->restarts.policy().restarts_max == 0)
+                     return;
+                   mesh->spec.round = wanted.round;
+                   if (!mesh->regrouping) regroup(*mesh, {}, wanted.reason);
+                 },
+                 [&](const control::Lease& lease) {
+                   lease_ = lease;
+                   keep_lease();
+                 },
+                 [&](const control::Orphan& orphan) {
+                   if (Mesh* mesh = find(meshes_, orphan.mesh)) stop_orphan(*mesh);
+                 },
+                 [&](const control::Show& show) {
+                   output_.forward(show, [this, from, call = show.call] {
+                     link_broker_.send(from, control::Done{call});
+                   });
+                 },
+                 [&](const control::EndProc& end) {
+                   const Mesh* mesh = find(meshes_, end.proc.mesh);
+                   if (mesh == nullptr || !mesh->procs.contains(end.proc.rank)) return;
+                   kill(end.proc, cause_of_death(Cause::died, "was ended because " + end.reason));
+                 },
+                 [&](const control::FlushOutput& flush) { output_.flush(flush); },
+                 [&](const control::MergeLines& merge) {
+                   if (meshes_.contains(merge.mesh)) output_.merge(merge.mesh, merge.window);
+                 },
+                 [&](const control::Warn& warning) { output_.warn(warning.line); },
+                 [&](const control::Done& done) { inspector_.answered(from, done); },
+                 [](const auto& /*the switchboard's*/) {}},
+      request);
 }
 
 void Agent::greet(const ProcId& from, std::vector<Fd>& fds) {
   if (from == controller_) {
     if (!fds.empty()) output_.connect(std::move(fds[0]));
-    if (fds.size() > 1) switchboard_.take_guests(std::move(fds[1]));
+    if (fds.size() > 1) link_broker_.take_guests(std::move(fds[1]));
     if (fds.size() > 2) inspector_[from].reported_in(fds[2]);
     return;
   }
@@ -135,7 +136,7 @@ void Agent::spawn(const ProcId& from, control::SpawnProcs& spec) {
   std::vector<std::uint32_t> ranks;
   for (std::uint32_t rank = here.first(); here.contains(rank); ++rank) {
     const ProcId id{host_, spec.procs.mesh, rank};
-    spec.ended.contains(rank) ? switchboard_.announce({{id, spec.why_ended}})
+    spec.ended.contains(rank) ? link_broker_.announce({{id, spec.why_ended}})
                               : ranks.push_back(rank);
   }
   if (ranks.empty()) return;
@@ -156,7 +157,7 @@ void Agent::signal(const ProcId& from, const control::SignalProcs& request) {
       }
     }
   }
-  switchboard_.send(from, control::Done{request.call});
+  link_broker_.send(from, control::Done{request.call});
 }
 
 // Dials reach a proc from now on, and wait in its socket until it runs.
@@ -164,8 +165,8 @@ void Agent::prepare(Mesh& mesh, std::uint32_t rank, Duration delay) {
   const ProcId id{host_, mesh.spec.procs.mesh, rank};
   Proc& next = mesh.procs[rank] = {};
   inspector_.open(id, mesh.spec.name, mesh.spec.procs.view.extent());
-  switchboard_.subscribe(mesh.requester, id);
-  switchboard_.subscribe(mesh.spec.owner, id);
+  link_broker_.subscribe(mesh.requester, id);
+  link_broker_.subscribe(mesh.spec.owner, id);
   try {
     Packet welcome{
         encode(control::Welcome{kWireVersion, id, mesh.spec.limits, mesh.spec.setup, scratch_}),
@@ -173,7 +174,7 @@ void Agent::prepare(Mesh& mesh, std::uint32_t rank, Duration delay) {
     welcome.fds.push_back(BlackBox::make_memory());
     next.black_box = std::make_unique<BlackBox>(welcome.fds[0].duplicate());
     auto [ours, theirs] = socket_pair();
-    switchboard_.connect(id, std::move(ours), std::move(welcome));
+    link_broker_.connect(id, std::move(ours), std::move(welcome));
     next.control = std::move(theirs);
     next.launch_at = Clock::now() + delay;
   } catch (const std::exception& error) {
@@ -206,20 +207,20 @@ void Agent::started(const ProcId& id, pid_t pid) {
 void Agent::not_started(const ProcId& id, const std::string& reason) {
   Proc& never = proc(id);
   never.launch_at = never.report_by = kNever;
-  unlaunched_.push_back(
-      {id, never.verdict.value_or(verdict(Cause::never_started, "could not start: " + reason))});
+  unlaunched_.push_back({id, never.cause_of_death.value_or(cause_of_death(
+                                 Cause::never_started, "could not start: " + reason))});
   ticker_.fire_by(Clock::now());
 }
 
 void Agent::exited(const ProcId& id, int status) {
   const pid_t pid = std::exchange(proc(id).pid, 0);
-  switchboard_.read_last(id);
+  link_broker_.read_last(id);
   const Proc& dead = proc(id);
-  Failure why = dead.verdict.value_or(verdict(Cause::died, describe_exit(status)));
+  Failure why = dead.cause_of_death.value_or(cause_of_death(Cause::died, describe_exit(status)));
   why.pid = pid;
   why.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
   why.exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : -1;
-  if (!dead.verdict) {
+  if (!dead.cause_of_death) {
     why.summary += dead.reported_in ? describe_activity(*dead.black_box) : " while starting";
     if (!dead.reported_in && why.signal == 0) why.cause = Cause::never_started;
     const std::uint64_t explained = std::max(dead.oom_kills_before, oom_kills_explained_);
@@ -245,7 +246,7 @@ void Agent::ended(const ProcId& id, Failure why) {
   why.last_output = output_.close(id);
   why.report = text(name_of(mesh, id.rank, why.pid), " ", why.summary);
   if (why.cause != Cause::stopped && dead.black_box) {
-    why.report += describe_remains(*dead.black_box, why.last_output);
+    why.report += describe_stack_and_output(*dead.black_box, why.last_output);
   }
 
   std::optional<Duration> delay;
@@ -274,15 +275,15 @@ void Agent::regroup(Mesh& mesh, Duration delay, const std::string& cause) {
   mesh.regroup_delay = delay;
   for (const auto& [rank, other] : mesh.procs) {
     kill({host_, mesh.spec.procs.mesh, rank},
-         verdict(Cause::stopped, "was ended, to restart with " + cause));
+         cause_of_death(Cause::stopped, "was ended, to restart with " + cause));
   }
 }
 
-void Agent::announce(Mesh& mesh, std::vector<control::Loss> losses, Duration delay) {
+void Agent::announce(Mesh& mesh, std::vector<control::ProcLoss> losses, Duration delay) {
   // A stop can come while the ranks regroup.
   for (auto& [id, why] : losses) why.restarting &= mesh.restarts.policy().restarts_max != 0;
   for (auto& [id, why] : losses) why.round = mesh.spec.round;
-  switchboard_.announce(losses);
+  link_broker_.announce(losses);
   for (const auto& [id, why] : losses) {
     inspector_.ended(id, why);
     if (why.restarting) prepare(mesh, id.rank, delay);
@@ -301,20 +302,21 @@ void Agent::end_procs(Mesh& mesh, bool by_force, const std::string& reason) {
   for (const auto& [rank, proc] : mesh.procs) {
     const bool backing_off = proc.launch_at != kNever && proc.launch_at > Clock::now();
     if (!by_force && !backing_off) continue;
-    kill({host_, mesh.spec.procs.mesh, rank}, verdict(Cause::stopped, "was stopped: " + reason));
+    kill({host_, mesh.spec.procs.mesh, rank},
+         cause_of_death(Cause::stopped, "was stopped: " + reason));
   }
 }
 
-void Agent::kill(const ProcId& id, const Failure& verdict) {
+void Agent::kill(const ProcId& id, const Failure& cause_of_death) {
   Proc& doomed = proc(id);
-  if (!doomed.verdict) doomed.verdict = verdict;
+  if (!doomed.cause_of_death) doomed.cause_of_death = cause_of_death;
   doomed.launch_at == kNever ? launcher_.kill(id) : not_started(id, "");
 }
 
 void Agent::hung_up(const ProcId& proc) {
   if (proc != controller_) return;
   controller_.reset();
-  switchboard_.announce({{proc, {.report = "the controller has ended"}}});
+  link_broker_.announce({{proc, {.report = "the controller has ended"}}});
   stop_orphans({});
   exit_if_done();
 }
@@ -332,9 +334,10 @@ void Agent::stop_orphan(Mesh& mesh) {
   const Instant now = Clock::now();
   mesh.kill_at = now + kOrphanGrace;
   for (const auto& [rank, proc] : mesh.procs) {
-    const bool saves = proc.parting != Parting::unconcerned && mesh.grace_ends != kNever;
+    const bool saves =
+        proc.preemption_state != PreemptionState::unconcerned && mesh.grace_ends != kNever;
     const Duration timeout = kOrphanGrace / 2 + (saves ? mesh.grace_ends - now : Duration(0));
-    switchboard_.send({host_, mesh.spec.procs.mesh, rank},
+    link_broker_.send({host_, mesh.spec.procs.mesh, rank},
                       control::Stop{"its owner ended", timeout});
     if (saves) mesh.kill_at = std::max(mesh.kill_at, mesh.grace_ends);
   }
@@ -356,7 +359,7 @@ void Agent::tick() {
       if (proc.report_by <= now) {
         proc.report_by = kNever;
         kill({host_, id, rank},
-             verdict(
+             cause_of_death(
                  Cause::never_started,
                  "did not report in (see host_spawn_ready_timeout and mesh_proc_spawn_max_idle)"));
       }

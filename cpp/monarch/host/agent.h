@@ -7,8 +7,8 @@
 
 #include "monarch/host/inspector.h"
 #include "monarch/host/launcher.h"
-#include "monarch/host/output.h"
 #include "monarch/host/link_broker.h"
+#include "monarch/host/output.h"
 #include "monarch/io/black_box.h"
 #include "monarch/supervision/restarts.h"
 
@@ -17,7 +17,7 @@ namespace monarch {
 /// The host agent: the one authority on whether a proc is alive, why it ended and whether it gets a
 /// replacement. It runs on one thread, until its controller has ended and no proc is left. On a
 /// worker, the job's gateway stands for the controller.
-class Agent final : private Launcher::Listener, private Switchboard::Listener {
+class Agent final : private Launcher::Listener, private LinkBroker::Listener {
  public:
   /// Procs whose owner has ended get this long to clean up before they are killed.
   static constexpr Duration kOrphanGrace = std::chrono::seconds(2);
@@ -27,7 +27,7 @@ class Agent final : private Launcher::Listener, private Switchboard::Listener {
 
  private:
   /// Where a proc stands in a pre-emption.
-  enum class Parting : std::uint8_t { unconcerned, told, cleaning_up };
+  enum class PreemptionState : std::uint8_t { unconcerned, told, cleaning_up };
   /// One incarnation of a rank.
   struct Proc {
     Fd control;  // its end, until it is launched
@@ -37,8 +37,8 @@ class Agent final : private Launcher::Listener, private Switchboard::Listener {
     pid_t pid = 0;
     std::uint64_t oom_kills_before = 0;
     bool reported_in = false;
-    Parting parting = Parting::unconcerned;
-    std::optional<Failure> verdict;  // known before it has ended
+    PreemptionState preemption_state = PreemptionState::unconcerned;
+    std::optional<Failure> cause_of_death;  // known before it has ended
   };
   struct Mesh {
     control::SpawnProcs spec;
@@ -49,7 +49,7 @@ class Agent final : private Launcher::Listener, private Switchboard::Listener {
     Instant grace_ends = kNever;
     int preempted_by = 0;  // a signal
     /// In a restart of all ranks together: those that have ended so far, and the back-off.
-    std::optional<std::vector<control::Loss>> regrouping;
+    std::optional<std::vector<control::ProcLoss>> regrouping;
     Duration regroup_delay{};
   };
 
@@ -71,10 +71,10 @@ class Agent final : private Launcher::Listener, private Switchboard::Listener {
   void prepare(Mesh& mesh, std::uint32_t rank, Duration delay);
   void launch(Mesh& mesh, std::uint32_t rank);
   void end_procs(Mesh& mesh, bool by_force, const std::string& reason);
-  void kill(const ProcId& id, const Failure& verdict);
+  void kill(const ProcId& id, const Failure& cause_of_death);
   void ended(const ProcId& id, Failure why);
   void regroup(Mesh& mesh, Duration delay, const std::string& cause);
-  void announce(Mesh& mesh, std::vector<control::Loss> losses, Duration delay);
+  void announce(Mesh& mesh, std::vector<control::ProcLoss> losses, Duration delay);
   void stop_orphan(Mesh& mesh);
   void stop_orphans(const std::optional<ProcId>& owner);
   void tick();
@@ -93,12 +93,13 @@ class Agent final : private Launcher::Listener, private Switchboard::Listener {
   control::Lease lease_;
   Timer lease_timer_;
   std::optional<Watch> controller_watch_;
-  Switchboard switchboard_;
+  LinkBroker link_broker_;
   Inspector inspector_;
   Output output_;
   Launcher launcher_;
   std::map<MeshId, Mesh> meshes_;
-  std::deque<control::Loss> unlaunched_;  // ended by the next tick, away from any loop over procs
+  std::deque<control::ProcLoss>
+      unlaunched_;  // ended by the next tick, away from any loop over procs
   std::vector<std::pair<ProcId, CallId>> preemptions_;  // unanswered
   std::uint64_t oom_kills_explained_ = 0;
 };

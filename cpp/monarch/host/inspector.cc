@@ -13,7 +13,8 @@ using telemetry::Json;
 Inspector::Inspector(EventLoop& loop, HostId host, Ask ask, Peek peek)
     : host_(host), ask_(std::move(ask)), peek_(std::move(peek)), timer_(loop, [this] { tick(); }) {}
 
-Dossier& Inspector::open(const ProcId& proc, const std::string& mesh_name, const Extent& extent) {
+ProcRecord& Inspector::open(const ProcId& proc, const std::string& mesh_name,
+                            const Extent& extent) {
   meshes_.try_emplace(proc.mesh, Mesh{mesh_name, extent});
   return procs_[proc];
 }
@@ -46,7 +47,7 @@ void Inspector::ended(const ProcId& proc, const Failure& why) {
 
 std::vector<ProcId> Inspector::subjects(const control::Inspect& request) const {
   std::vector<ProcId> found;
-  for (const auto& [proc, dossier] : procs_) {
+  for (const auto& [proc, record] : procs_) {
     if (request.mesh.value_or(proc.mesh) != proc.mesh || proc.mesh == kGatewayMesh) continue;
     if (request.ranks.empty() || request.ranks.contains(proc.rank)) found.push_back(proc);
   }
@@ -61,27 +62,27 @@ void Inspector::inspect(control::Inspect request, Answer answer) {
   const std::vector<ProcId> procs = subjects(request);
   request.count_max = std::min(request.count_max, kItemsMax / (procs.size() + 1));
   for (const ProcId& proc : procs) {
-    Dossier& dossier = procs_.at(proc);
+    ProcRecord& record = procs_.at(proc);
     Json outside;
     std::string data;
     if (request.topic == Topic::events) {
-      data = dossier.tell_events(request, outside);
+      data = record.tell_events(request, outside);
     } else if (request.topic == Topic::output) {
-      dossier.tell_output(request, outside);
+      record.tell_output(request, outside);
     } else {
-      dossier.describe(outside);
+      record.describe(outside);
       outside.set("last_seen_running", peek_(proc));
     }
-    if (request.topic == Topic::procs && dossier.is_running() && !dossier.is_stopped()) {
-      inquiry.awaited[proc] = inquiry.findings.size();
+    if (request.topic == Topic::procs && record.is_running() && !record.is_stopped()) {
+      inquiry.awaited[proc] = inquiry.results.size();
       ask_(proc, request);
     }
-    inquiry.findings.push_back({proc, outside.text(), {}, std::move(data)});
+    inquiry.results.push_back({proc, outside.text(), {}, std::move(data)});
   }
   tick();
 }
 
-control::Finding Inspector::describe_host() const {
+control::InspectionResult Inspector::describe_host() const {
   std::vector<Json> meshes;
   meshes.reserve(meshes_.size());
   for (const auto& [id, mesh] : meshes_) {
@@ -92,7 +93,7 @@ control::Finding Inspector::describe_host() const {
                          .set("sizes", mesh.extent.sizes())
                          .set("at", mesh.made.time_since_epoch()));
   }
-  const Dossier* controller = find(procs_, {host_, kControllerMesh, 0});
+  const ProcRecord* controller = find(procs_, {host_, kControllerMesh, 0});
   const Json host = Json()
                         .set("name", host_name())
                         .set("clock", Clock::now().time_since_epoch())
@@ -107,10 +108,10 @@ control::Finding Inspector::describe_host() const {
 void Inspector::answered(const ProcId& proc, const control::Done& done) {
   Inquiry* inquiry = find(inquiries_, done.call);
   if (inquiry == nullptr || !inquiry->awaited.contains(proc)) return;
-  auto own = decode<control::Finding>(done.body);
-  control::Finding& finding = inquiry->findings[inquiry->awaited.extract(proc).mapped()];
-  finding.inside = std::move(own.inside);
-  finding.data = std::move(own.data);
+  auto own = decode<control::InspectionResult>(done.body);
+  control::InspectionResult& result = inquiry->results[inquiry->awaited.extract(proc).mapped()];
+  result.inside = std::move(own.inside);
+  result.data = std::move(own.data);
   if (inquiry->awaited.empty()) tick();
 }
 
@@ -122,7 +123,7 @@ void Inspector::tick() {
       timer_.fire_by(inquiry.deadline);
       return false;
     }
-    inquiry.answer({inquiry.call, encode(inquiry.findings)});
+    inquiry.answer({inquiry.call, encode(inquiry.results)});
     return true;
   });
 }

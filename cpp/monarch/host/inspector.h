@@ -7,7 +7,7 @@
 
 namespace monarch {
 
-/// Answers questions about the processes of one host, from its dossiers and by asking them.
+/// Answers questions about the processes of one host, from its records and by asking them.
 class Inspector {
  public:
   /// A process that has not answered by then is reported without its answer.
@@ -26,8 +26,8 @@ class Inspector {
   Inspector(EventLoop& loop, HostId host, Ask ask, Peek peek);
 
   /// At each incarnation's beginning.
-  Dossier& open(const ProcId& proc, const std::string& mesh_name, const Extent& extent);
-  Dossier& operator[](const ProcId& proc) { return procs_.at(proc); }
+  ProcRecord& open(const ProcId& proc, const std::string& mesh_name, const Extent& extent);
+  ProcRecord& operator[](const ProcId& proc) { return procs_.at(proc); }
   void ended(const ProcId& proc, const Failure& why);
 
   void inspect(control::Inspect request, Answer answer);
@@ -44,12 +44,12 @@ class Inspector {
     CallId call{};  // the asker's
     Answer answer;
     Instant deadline;
-    std::vector<control::Finding> findings;
+    std::vector<control::InspectionResult> results;
     std::map<ProcId, std::size_t> awaited;  // with the positions of their findings
   };
 
   std::vector<ProcId> subjects(const control::Inspect& request) const;
-  control::Finding describe_host() const;
+  control::InspectionResult describe_host() const;
   void tick();
 
   HostId host_;
@@ -57,7 +57,7 @@ class Inspector {
   Peek peek_;
   Timer timer_;
   std::map<MeshId, Mesh> meshes_;
-  std::map<ProcId, Dossier> procs_;
+  std::map<ProcId, ProcRecord> procs_;
   std::deque<ProcId> ended_;
   std::deque<telemetry::Json> failures_;
   std::uint64_t last_call_ = 0;

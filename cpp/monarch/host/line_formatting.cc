@@ -7,7 +7,7 @@
 
 namespace monarch {
 
-std::string Screen::draw(const ProcId& writer, std::string_view mark, std::string_view text) {
+std::string LinePrefixer::draw(const ProcId& writer, std::string_view mark, std::string_view text) {
   std::string out;
   // Its line has been ended for it.
   if (interrupted_.erase(writer) != 0 && text.starts_with('\n')) text.remove_prefix(1);

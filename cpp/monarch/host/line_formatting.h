@@ -14,7 +14,7 @@
 namespace monarch {
 
 /// Starts every line, and every redraw of one, with its writer's mark. No two writers share a line.
-class Screen {
+class LinePrefixer {
  public:
   std::string draw(const ProcId& writer, std::string_view mark, std::string_view text);
 

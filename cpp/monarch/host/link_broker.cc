@@ -4,18 +4,18 @@
 
 namespace monarch {
 
-Switchboard::Switchboard(EventLoop& loop, Listener& listener)
+LinkBroker::LinkBroker(EventLoop& loop, Listener& listener)
     : loop_(loop),
       listener_(listener),
       guest_retry_(loop, [this] { accept_guests(); }),
       ticker_(loop, [this] { answer_early_dials(); }) {}
 
-void Switchboard::take_guests(Fd listening) {
+void LinkBroker::take_guests(Fd listening) {
   guests_.emplace(loop_, std::move(listening));
   accept_guests();
 }
 
-Switchboard::PeerId Switchboard::add(Fd socket, std::optional<ProcId> proc) {
+LinkBroker::PeerId LinkBroker::add(Fd socket, std::optional<ProcId> proc) {
   const PeerId id = ++last_peer_;
   auto connection =
       std::make_unique<Connection>(loop_, std::move(socket), [this, id] { read(id); });
@@ -23,7 +23,7 @@ Switchboard::PeerId Switchboard::add(Fd socket, std::optional<ProcId> proc) {
   return id;
 }
 
-void Switchboard::accept_guests() {
+void LinkBroker::accept_guests() {
   guests_->when_readable([this] {
     Fd guest = accept_local(guests_->fd());
     // Trying again at once would spin if descriptors have run out.
@@ -33,21 +33,21 @@ void Switchboard::accept_guests() {
   });
 }
 
-void Switchboard::connect(const ProcId& proc, Fd socket, std::optional<Packet> first) {
+void LinkBroker::connect(const ProcId& proc, Fd socket, std::optional<Packet> first) {
   const PeerId id = procs_[proc] = add(std::move(socket), proc);
   if (first) peers_.at(id).connection->send(std::move(*first));
   answer_early_dials();
 }
 
-void Switchboard::subscribe(const ProcId& listener, const ProcId& proc) {
+void LinkBroker::subscribe(const ProcId& listener, const ProcId& proc) {
   if (const PeerId* id = find(procs_, listener)) peers_.at(*id).linked.insert(proc);
 }
 
-void Switchboard::read_last(const ProcId& proc) {
+void LinkBroker::read_last(const ProcId& proc) {
   if (const PeerId* id = find(procs_, proc)) read(*id);
 }
 
-void Switchboard::read(PeerId id) {
+void LinkBroker::read(PeerId id) {
   Peer& peer = peers_.at(id);
   while (auto packet = peer.connection->receive()) {
     try {
@@ -70,7 +70,7 @@ void Switchboard::read(PeerId id) {
   }
 }
 
-void Switchboard::handle(PeerId id, control::ToAgent request, std::vector<Fd> fds) {
+void LinkBroker::handle(PeerId id, control::ToAgent request, std::vector<Fd> fds) {
   Peer& peer = peers_.at(id);
   if (const auto* hello = std::get_if<control::Hello>(&request)) {
     peer.greeted = hello->version == kWireVersion;
@@ -88,7 +88,7 @@ void Switchboard::handle(PeerId id, control::ToAgent request, std::vector<Fd> fd
   }
 }
 
-void Switchboard::dial(PeerId from, const control::Dial& dial, std::vector<Fd> link) {
+void LinkBroker::dial(PeerId from, const control::Dial& dial, std::vector<Fd> link) {
   Peer* dialler = find(peers_, from);
   if (dialler == nullptr || dialler->unheard_restarts.contains(dial.to)) return;
   if (const PeerId* target = find(procs_, dial.to)) {
@@ -103,7 +103,7 @@ void Switchboard::dial(PeerId from, const control::Dial& dial, std::vector<Fd> l
   }
 }
 
-void Switchboard::answer_early_dials() {
+void LinkBroker::answer_early_dials() {
   early_dials_.remove_if([&](EarlyDial& early) {
     const ProcId to = early.dial.to;
     if (procs_.contains(to) || ended_.find(to) != nullptr) {
@@ -118,14 +118,14 @@ void Switchboard::answer_early_dials() {
   });
 }
 
-void Switchboard::announce(const std::vector<control::Loss>& losses) {
+void LinkBroker::announce(const std::vector<control::ProcLoss>& losses) {
   for (const auto& [proc, why] : losses) {
     if (const auto entry = procs_.extract(proc)) peers_.erase(entry.mapped());
     if (!why.restarting) ended_.remember(proc, why);
   }
   for (auto& [id, peer] : peers_) {
     control::Lost news;
-    for (const control::Loss& loss : losses) {
+    for (const control::ProcLoss& loss : losses) {
       if (peer.linked.erase(loss.proc) == 0) continue;
       news.losses.push_back(loss);
       if (loss.failure.restarting) peer.unheard_restarts.insert(loss.proc);
@@ -135,11 +135,11 @@ void Switchboard::announce(const std::vector<control::Loss>& losses) {
   answer_early_dials();
 }
 
-void Switchboard::send(const ProcId& to, const control::FromAgent& news) {
+void LinkBroker::send(const ProcId& to, const control::FromAgent& news) {
   if (const PeerId* id = find(procs_, to)) send(*id, news);
 }
 
-void Switchboard::send(PeerId to, const control::FromAgent& news, std::vector<Fd> fds) {
+void LinkBroker::send(PeerId to, const control::FromAgent& news, std::vector<Fd> fds) {
   if (Peer* peer = find(peers_, to)) peer->connection->send({encode(news), std::move(fds)});
 }
 

@@ -13,7 +13,7 @@
 namespace monarch {
 
 /// The agent's connections. Passes links between procs, and tells each of its peers' ends.
-class Switchboard {
+class LinkBroker {
  public:
   /// A dial can outrun the request for its mesh. After this long, the mesh is taken to be gone.
   static constexpr Duration kUnknownProcTimeout = std::chrono::seconds(30);
@@ -28,7 +28,7 @@ class Switchboard {
     virtual void inspect(control::Inspect request, std::function<void(control::Done)> answer) = 0;
   };
 
-  Switchboard(EventLoop& loop, Listener& listener);
+  LinkBroker(EventLoop& loop, Listener& listener);
 
   void take_guests(Fd listening);
   /// The proc need not have started. It gets `first`, and then the dials that waited for it.
@@ -39,7 +39,7 @@ class Switchboard {
   /// Handles what `proc` sent before it ended.
   void read_last(const ProcId& proc);
   /// Disconnects the procs. Call `connect` at once for those that are restarting.
-  void announce(const std::vector<control::Loss>& losses);
+  void announce(const std::vector<control::ProcLoss>& losses);
 
  private:
   using PeerId = std::uint64_t;

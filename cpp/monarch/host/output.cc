@@ -157,7 +157,7 @@ void Output::show_merged(Merger& merger) {
 void Output::send(const ProcId& writer, bool is_error, std::string_view mark,
                   std::string_view text) {
   if (text.empty() || !controller_) return;
-  std::string drawn = screens_.at(is_error ? 1 : 0).draw(writer, mark, text);
+  std::string drawn = prefixers_.at(is_error ? 1 : 0).draw(writer, mark, text);
   controller_->send({encode(control::Output{is_error, std::move(drawn)}), {}});
 }
 
@@ -177,7 +177,7 @@ void Output::merge(MeshId mesh, Duration window) {
   if (window > Duration(0)) mergers_[mesh].window = window;
 }
 
-void Output::relay(const control::Show& shown, std::function<void()> then) {
+void Output::forward(const control::Show& shown, std::function<void()> then) {
   send(gateway_of(shown.host), shown.is_error, "", shown.text);
   flushed() && awaiting_room_.empty() ? then() : awaiting_room_.push_back(std::move(then));
 }

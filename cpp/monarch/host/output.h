@@ -43,7 +43,7 @@ class Output {
   void flush(const control::FlushOutput& request);
   void merge(MeshId mesh, Duration window);
   /// Calls `then` when there is room for more.
-  void relay(const control::Show& shown, std::function<void()> then);
+  void forward(const control::Show& shown, std::function<void()> then);
   void warn(const std::string& line);
 
  private:
@@ -81,7 +81,7 @@ class Output {
   std::deque<Key> turns_;
   std::vector<std::function<void()>> awaiting_room_;
   std::map<MeshId, Merger> mergers_;
-  std::array<Screen, 2> screens_;
+  std::array<LinePrefixer, 2> prefixers_;
 };
 
 }  // namespace monarch

@@ -16,8 +16,8 @@ void Agent::preempt(const ProcId& from, const control::Preempt& request) {
     ticker_.fire_by(mesh.grace_ends);
     for (auto& [rank, proc] : mesh.procs) {
       if (!proc.reported_in) continue;
-      proc.parting = Parting::told;
-      switchboard_.send({host_, id, rank}, control::Notice{request.signal, grace});
+      proc.preemption_state = PreemptionState::told;
+      link_broker_.send({host_, id, rank}, control::Notice{request.signal, grace});
     }
   }
   if (request.call != kNoCall) preemptions_.emplace_back(from, request.call);
@@ -26,12 +26,14 @@ void Agent::preempt(const ProcId& from, const control::Preempt& request) {
 
 void Agent::answer_preemptions() {
   if (preemptions_.empty()) return;
-  const auto is_told = [](const auto& entry) { return entry.second.parting == Parting::told; };
+  const auto is_told = [](const auto& entry) {
+    return entry.second.preemption_state == PreemptionState::told;
+  };
   for (const auto& [id, mesh] : meshes_) {
     if (std::ranges::any_of(mesh.procs, is_told)) return;
   }
   for (const auto& [from, call] : std::exchange(preemptions_, {})) {
-    switchboard_.send(from, control::Done{call});
+    link_broker_.send(from, control::Done{call});
   }
 }
 
@@ -42,7 +44,7 @@ void Agent::end_grace(Mesh& mesh) {
       text("was killed, since it was not done ", in_seconds(mesh.spec.limits.preemption_grace),
            " s after ", signal_name(mesh.preempted_by), " (see preemption_grace)");
   for (const auto& [rank, proc] : mesh.procs) {
-    if (proc.parting == Parting::unconcerned) continue;
+    if (proc.preemption_state == PreemptionState::unconcerned) continue;
     output_.warn(text(name_of(mesh, rank, proc.pid), " ", summary));
     kill({host_, mesh.spec.procs.mesh, rank}, {.cause = Cause::died, .summary = summary});
   }

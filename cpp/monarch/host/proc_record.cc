@@ -39,14 +39,14 @@ std::size_t size_of(std::string_view piece) { return piece.size() + 64; }
 
 }  // namespace
 
-void Dossier::started(pid_t pid) {
+void ProcRecord::started(pid_t pid) {
   pid_ = pid;
   started_at_ = Clock::now();
 }
 
-void Dossier::reported_in(const Fd& history) { history_.emplace(history); }
+void ProcRecord::reported_in(const Fd& history) { history_.emplace(history); }
 
-void Dossier::wrote(bool is_error, std::string_view text) {
+void ProcRecord::wrote(bool is_error, std::string_view text) {
   if (text.empty()) return;
   output_.push_back({Clock::now(), is_error, std::string(text)});
   ++pieces_;
@@ -56,7 +56,7 @@ void Dossier::wrote(bool is_error, std::string_view text) {
   }
 }
 
-void Dossier::ended(const Failure& why) {
+void ProcRecord::ended(const Failure& why) {
   if (history_) {
     const std::uint64_t count = history_->count();
     last_events_ += history_->read(count - std::min(count, kLastEventsMax), count);
@@ -71,9 +71,9 @@ void Dossier::ended(const Failure& why) {
   ++restarts_;
 }
 
-bool Dossier::is_stopped() const { return vitals_of(pid_).is_stopped; }
+bool ProcRecord::is_stopped() const { return vitals_of(pid_).is_stopped; }
 
-void Dossier::describe(Json& out) const {
+void ProcRecord::describe(Json& out) const {
   out.set("pid", pid_).set("restarts", restarts_).set("age", Clock::now() - started_at_);
   if (end_) {
     out.set("state", end_->cause == Cause::stopped ? "stopped" : "dead").set("end", end_->summary);
@@ -86,13 +86,13 @@ void Dossier::describe(Json& out) const {
       .set("memory_bytes", vitals.memory_bytes);
 }
 
-std::uint64_t Dossier::advance(Cursors& cursors, std::uint64_t reader, std::uint64_t end) {
+std::uint64_t ProcRecord::advance(Cursors& cursors, std::uint64_t reader, std::uint64_t end) {
   if (reader == 0) return 0;
   if (cursors.size() >= kReadersMax && !cursors.contains(reader)) cursors.clear();
   return std::exchange(cursors[reader], end);
 }
 
-std::string Dossier::tell_events(const control::Inspect& request, Json& out) {
+std::string ProcRecord::tell_events(const control::Inspect& request, Json& out) {
   const std::uint64_t end = earlier_events_ + (history_ ? history_->count() : 0);
   const std::uint64_t unread = std::min(advance(event_cursors_, request.reader, end), end);
   const std::uint64_t first = std::max(unread, end - std::min(end, request.count_max));
@@ -104,7 +104,7 @@ std::string Dossier::tell_events(const control::Inspect& request, Json& out) {
   return bytes;
 }
 
-void Dossier::tell_output(const control::Inspect& request, Json& out) {
+void ProcRecord::tell_output(const control::Inspect& request, Json& out) {
   const std::uint64_t unread = pieces_ - advance(output_cursors_, request.reader, pieces_);
   const std::uint64_t count = std::min({unread, request.count_max, output_.size()});
   std::vector<Json> pieces;

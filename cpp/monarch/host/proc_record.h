@@ -11,7 +11,7 @@
 namespace monarch {
 
 /// What an agent knows of one rank, over all of its incarnations, without asking it.
-class Dossier {
+class ProcRecord {
  public:
   /// Of its output, the oldest is dropped.
   static constexpr std::size_t kOutputBytesMax = 128U << 10U;

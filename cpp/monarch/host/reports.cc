@@ -74,7 +74,7 @@ std::string describe_activity(const BlackBox& box) {
   return running.size() > kNamesMax ? text(out, " and ", running.size() - kNamesMax, " more") : out;
 }
 
-std::string describe_remains(const BlackBox& box, const std::string& last_output) {
+std::string describe_stack_and_output(const BlackBox& box, const std::string& last_output) {
   std::string out = users_stack(box.crash_text());
   if (!out.empty()) out = "\n  Python stack, innermost first:" + out;
   if (!last_output.empty()) out += "\n  last output:";

@@ -14,7 +14,7 @@ std::string describe_exit(int status);
 /// Like " during trainer.step". Empty if it was idle.
 std::string describe_activity(const BlackBox& box);
 /// The user's frames from a crash handler's text, and the last output, indented under a headline.
-std::string describe_remains(const BlackBox& box, const std::string& last_output);
+std::string describe_stack_and_output(const BlackBox& box, const std::string& last_output);
 
 /// How many processes the kernel has killed for lack of memory: in this process's control group
 /// where that is visible, and otherwise on the machine.

@@ -61,7 +61,7 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   }
 }
 
-void Crew::start(const char* name, std::function<void()> body) {
+void ThreadGroup::start(const char* name, std::function<void()> body) {
   const std::scoped_lock lock(mutex_);
   members_.remove_if([](Member& member) { return member.ended && (member.thread.join(), true); });
   std::list<Member> one(1);
@@ -73,7 +73,7 @@ void Crew::start(const char* name, std::function<void()> body) {
   members_.splice(members_.end(), one);
 }
 
-void Crew::join() {
+void ThreadGroup::join() {
   std::unique_lock lock(mutex_);
   std::list<Member> all = std::exchange(members_, {});
   lock.unlock();

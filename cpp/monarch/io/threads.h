@@ -13,9 +13,9 @@ namespace monarch {
 std::thread start_thread(const char* name, std::function<void()> body);
 
 /// Threads that come and go. Any thread may use it.
-class Crew {
+class ThreadGroup {
  public:
-  ~Crew() { join(); }
+  ~ThreadGroup() { join(); }
 
   void start(const char* name, std::function<void()> body);
   /// Waits for all of them. Not from one of them.

@@ -35,7 +35,8 @@ void answer(Actor& actor, Context& context, const Delivery& request) {
   context.rank = Point(header.rank, route.view);
   const auto reply = [&](Status status, std::string_view bytes) {
     Buffer body = context.runtime->body_of(bytes);
-    context.runtime->lock()->inboxes.handled(context.actor, request.turn, status != Status::value);
+    context.runtime->lock()->inboxes.handled(context.actor, request.handler_id,
+                                             status != Status::value);
     context.runtime->lock()->outbox.reply(
         context.actor, {request.from, header.call, {}, header.rank}, status, std::move(body));
   };
@@ -67,23 +68,23 @@ void read_mail(Actor& actor, Context& context) {
 }
 
 void run_actor(const std::shared_ptr<Runtime>& runtime, const ActorTypes& types, Message spawn) {
-  const auto birth = decode<Birth>(spawn.route);
-  const Point home(spawn.header.rank, birth.view);
+  const auto spawn_info = decode<SpawnInfo>(spawn.route);
+  const Point home(spawn.header.rank, spawn_info.view);
   Context context{runtime, spawn.header.inbox, home};
   std::unique_ptr<Actor> actor;
   try {
-    const ActorFactory* factory = find(types, birth.type);
-    if (factory == nullptr) throw Error(Code::invalid_argument, "no actor type ", birth.type);
+    const ActorFactory* factory = find(types, spawn_info.type);
+    if (factory == nullptr) throw Error(Code::invalid_argument, "no actor type ", spawn_info.type);
     actor = (*factory)(context, std::exchange(spawn.body, {}).view());
     read_mail(*actor, context);
   } catch (...) {
-    runtime->lock()->actors.fail(
-        context.actor,
-        {.cause = Cause::error,
-         .report = text("actor ", birth.name, home.to_string(), " failed: ", describe_exception()),
-         .summary = describe_exception(),
-         .host = host_name(),
-         .pid = getpid()});
+    runtime->lock()->actors.fail(context.actor,
+                                 {.cause = Cause::error,
+                                  .report = text("actor ", spawn_info.name, home.to_string(),
+                                                 " failed: ", describe_exception()),
+                                  .summary = describe_exception(),
+                                  .host = host_name(),
+                                  .pid = getpid()});
   }
   const auto stopped = runtime->lock()->actors.stop_owned(context.actor);
   runtime->wait(signal_of(stopped->id), {}, [&](Node&) { return stopped->done; });

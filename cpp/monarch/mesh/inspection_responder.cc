@@ -12,32 +12,32 @@
 
 namespace monarch {
 
-int Spokesman::introduce_program(int signal) {
+int InspectionResponder::introduce_program(int signal) {
   dump_signal_ = signal;
   dump_ = make_memory("monarch-stacks", 0);
   return dump_.get();
 }
 
-void Spokesman::name_thread(std::string name) {
+void InspectionResponder::name_thread(std::string name) {
   name.empty() ? void(thread_names_.erase(pthread_self()))
                : void(thread_names_[pthread_self()] = std::move(name));
 }
 
-void Spokesman::ask(const control::Inspect& request) {
+void InspectionResponder::ask(const control::Inspect& request) {
   if (dump_signal_ == 0 || request.question.empty()) return answer(request.call, false, {});
   const Instant deadline = Clock::now() + kProgramTimeout;
   asked_[request.call] = {deadline, request.wants_stacks};
   timer_.fire_by(deadline);
   node_.inboxes.add_notice(
       kRootInbox,
-      {node_.around.self, {{.kind = Kind::question, .call = request.call}, request.question}});
+      {node_.context.self, {{.kind = Kind::question, .call = request.call}, request.question}});
 }
 
-void Spokesman::program_answered(CallId call, std::string answer) {
+void InspectionResponder::program_answered(CallId call, std::string answer) {
   if (asked_.erase(call) != 0) this->answer(call, false, std::move(answer));
 }
 
-void Spokesman::tick() {
+void InspectionResponder::tick() {
   const Instant now = Clock::now();
   std::erase_if(asked_, [&](const auto& entry) {
     const auto& [call, asked] = entry;
@@ -48,7 +48,7 @@ void Spokesman::tick() {
   });
 }
 
-void Spokesman::answer(CallId call, bool is_silent, std::string data) {
+void InspectionResponder::answer(CallId call, bool is_silent, std::string data) {
   using telemetry::Json;
   std::vector<Json> threads;
   threads.reserve(thread_names_.size());
@@ -61,14 +61,15 @@ void Spokesman::answer(CallId call, bool is_silent, std::string data) {
                           .set("actors", node_.inboxes.report())
                           .set("failures", node_.inboxes.report_failures())
                           .set("waits", node_.outbox.report())
-                          .set("groups", telemetry::Witness::hear_all());
-  node_.around.environment.tell_agent(control::Done{
-      call, encode(control::Finding{node_.around.self, {}, inside.text(), std::move(data)})});
+                          .set("groups", telemetry::StatusProvider::describe_all());
+  node_.context.environment.tell_agent(control::Done{
+      call,
+      encode(control::InspectionResult{node_.context.self, {}, inside.text(), std::move(data)})});
 }
 
 // The handler follows pointers that running threads are changing, and so may crash. It gets a copy
 // of the process, which the program does not hear of: no fork handler runs, and no SIGCHLD comes.
-std::string Spokesman::dump_stacks() const {
+std::string InspectionResponder::dump_stacks() const {
   if (lseek(dump_.get(), 0, SEEK_SET) != 0) return {};
   const auto copy = static_cast<pid_t>(syscall(SYS_clone, 0, 0, 0, 0, 0));
   if (copy == 0) {

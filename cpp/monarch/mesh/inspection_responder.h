@@ -10,12 +10,13 @@ namespace monarch {
 /// Answers the agent's inspections of this process. It works on the I/O thread, so a program that
 /// is stuck, or holds the GIL, costs only its own part of the answer. Use it under the runtime's
 /// lock.
-class Spokesman {
+class InspectionResponder {
  public:
   /// A program that has not answered by then is said to be silent.
   static constexpr Duration kProgramTimeout = std::chrono::milliseconds(400);
 
-  Spokesman(EventLoop& loop, Node& node) : node_(node), timer_(loop, [this] { tick(); }) {}
+  InspectionResponder(EventLoop& loop, Node& node)
+      : node_(node), timer_(loop, [this] { tick(); }) {}
 
   /// From now on the root inbox gets each question, as a notice. On `signal`, the program's handler
   /// writes its stacks to the descriptor that this returns.

@@ -61,17 +61,17 @@ Message ActorMesh::request(const std::string& method, std::string_view argument)
 }
 
 Future ActorMesh::call(const std::string& method, std::string_view argument) const {
-  const auto audience = Audience::all(members_);
+  const auto recipients = Recipients::all(members_);
   const Message message = request(method, argument);
-  const auto send = [&](Node& node) { return node.outbox.call(audience, message); };
-  return {context_.runtime, context_.runtime->when_room(audience, message, nullptr, send)};
+  const auto send = [&](Node& node) { return node.outbox.call(recipients, message); };
+  return {context_.runtime, context_.runtime->when_room(recipients, message, nullptr, send)};
 }
 
 void ActorMesh::broadcast(const std::string& method, std::string_view argument) const {
-  const auto audience = Audience::all(members_);
+  const auto recipients = Recipients::all(members_);
   const Message message = request(method, argument);
-  context_.runtime->when_room(audience, message, nullptr,
-                              [&](Node& node) { node.outbox.post(audience, message); });
+  context_.runtime->when_room(recipients, message, nullptr,
+                              [&](Node& node) { node.outbox.post(recipients, message); });
 }
 
 Future ActorMesh::stop() const { return stop_mesh(context_, *members_); }

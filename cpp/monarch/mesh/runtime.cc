@@ -114,7 +114,7 @@ void Runtime::settle() {
       to_self_.pop_front();
       node_.receive(self_, std::move(message));
     } else {
-      const control::Loss lost = std::move(losses_.front());
+      const control::ProcLoss lost = std::move(losses_.front());
       losses_.pop_front();
       network_.drop(lost.proc);
       if (lost.failure.restarting) agents_.tell(lost.proc.host, control::Heard{lost.proc});
@@ -123,19 +123,19 @@ void Runtime::settle() {
   }
 }
 
-bool Runtime::sleep(Signal signal, std::uint32_t epoch, const Patience& patience) {
+bool Runtime::sleep(Signal signal, std::uint32_t epoch, const WaitOptions& wait_options) {
   const Instant now = Clock::now();
-  if (now >= patience.deadline) return false;
-  if (patience.interrupt == nullptr) {
-    network_.board().sleep(signal, epoch, patience.deadline);
+  if (now >= wait_options.deadline) return false;
+  if (wait_options.interrupt == nullptr) {
+    network_.doorbell().sleep(signal, epoch, wait_options.deadline);
     return true;
   }
   // Traffic for other threads can keep ending the sleep early, so the clock decides too.
   thread_local Instant next_interrupt;
-  const Instant until = std::min(patience.deadline, now + kInterruptInterval);
-  if (!network_.board().sleep(signal, epoch, until) || now >= next_interrupt) {
+  const Instant until = std::min(wait_options.deadline, now + kInterruptInterval);
+  if (!network_.doorbell().sleep(signal, epoch, until) || now >= next_interrupt) {
     next_interrupt = now + kInterruptInterval;
-    patience.interrupt();
+    wait_options.interrupt();
   }
   return true;
 }
@@ -151,7 +151,7 @@ Buffer Runtime::allocate(std::size_t size, void (*interrupt)()) {
   {
     const Access node = lock();
     node->outbox.check_size(size);
-    pooled = network_.pool().allocate(size, node->around.limits.segment_pool_bytes, now());
+    pooled = network_.pool().allocate(size, node->context.limits.segment_pool_bytes, now());
     trimmer_.fire_by(now() + SegmentPool::kIdleTimeout);
   }
   if (!pooled) return Buffer::allocate(size);
@@ -225,7 +225,7 @@ void Runtime::transmit(const ProcId& to, Message message) {
 }
 
 void Runtime::notify(Signal signal) {
-  network_.board().ring(signal);
+  network_.doorbell().wake(signal);
   watchers_.fire(signal);
 }
 
@@ -282,7 +282,7 @@ void Runtime::hear(control::FromAgent news, std::vector<Fd> fds) {
     allow_for_preemption(notice->grace);
     node_.inboxes.add_notice(kRootInbox, {self_, {{.kind = Kind::preempted}, encode(*notice)}});
   } else if (const auto* inspect = std::get_if<control::Inspect>(&news)) {
-    spokesman_.ask(*inspect);
+    responder_.ask(*inspect);
   } else {
     const auto& done = std::get<control::Done>(news);
     agents_.answered(done.call, done.body);

@@ -18,7 +18,7 @@
 namespace monarch {
 
 /// How long a wait may last, and what may cut it short.
-struct Patience {
+struct WaitOptions {
   Instant deadline = kNever;
   /// Called after a signal handler ran and ten times a second. It ends the wait by throwing.
   void (*interrupt)() = nullptr;
@@ -65,7 +65,7 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   /// Blocks until `ready(node)`, which must only become true together with `signal`.
   /// False at the deadline.
   template <class Ready>
-  bool wait(Signal signal, const Patience& patience, Ready ready);
+  bool wait(Signal signal, const WaitOptions& wait_options, Ready ready);
   /// The same, but gives up instead of going to sleep.
   template <class Ready>
   bool poll(Signal signal, Ready ready);
@@ -75,10 +75,11 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   /// Memory for one message's body, shared if that is worth it. Throws if it is too large to send.
   Buffer allocate(std::size_t size, void (*interrupt)() = nullptr);
   Buffer body_of(std::string_view bytes);
-  /// Blocks until flow control lets `message` go to `audience`, and then calls `send(node)`.
+  /// Blocks until flow control lets `message` go to `recipients`, and then calls `send(node)`.
   /// Throws `mailbox_full` after `send_timeout` without progress.
   template <class Send>
-  auto when_room(const Audience& audience, const Message& message, void (*interrupt)(), Send send);
+  auto when_room(const Recipients& recipients, const Message& message, void (*interrupt)(),
+                 Send send);
   /// As `Node::spawn_procs`.
   Members spawn_procs(InboxId owner, const Members& hosts, const Extent& extent,
                       control::SpawnProcs request);
@@ -95,15 +96,15 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   }
 
   template <class Use>
-  auto with_spokesman(Use use) {
+  auto with_responder(Use use) {
     const Access access = lock();
-    return use(spokesman_);
+    return use(responder_);
   }
   /// Asks a job of this user's whose controller is on this machine: its host 0, or else a run of
-  /// its workers. Each reply is a list of `Finding`s. Throws if there is no such job.
+  /// its workers. Each reply is a list of `InspectionResult`s. Throws if there is no such job.
   std::shared_ptr<Call> inspect(HostId job, Ranges::Span hosts, control::Inspect request);
   /// For such a job that has workers, which they are.
-  std::shared_ptr<Call> roll(HostId job);
+  std::shared_ptr<Call> list_workers(HostId job);
 
   /// In the controller, one thread must pass on the procs' output until this is empty, which is
   /// after `close` has begun. While it does not, procs that print a lot wait.
@@ -157,7 +158,7 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   void lose_host(HostId host, const std::string& failure);
   void trim_pool();
   void settle();
-  bool sleep(Signal signal, std::uint32_t epoch, const Patience& patience);
+  bool sleep(Signal signal, std::uint32_t epoch, const WaitOptions& wait_options);
 
   const ProcId self_;
   const int agent_pid_;  // 0 unless this is the controller
@@ -169,55 +170,55 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   Timer trimmer_;
   Agents agents_;
   LocalNetwork network_;
-  Watchers watchers_{network_.board()};
+  Watchers watchers_{network_.doorbell()};
   Node node_;
   Workers workers_;
-  Spokesman spokesman_{loop_, node_};
+  InspectionResponder responder_{loop_, node_};
   std::deque<Message> to_self_;
-  std::deque<control::Loss> losses_;
+  std::deque<control::ProcLoss> losses_;
   std::optional<BlackBox> black_box_;  // in a proc
   Fd output_;                          // in the controller
   std::once_flag closing_;
   const std::shared_ptr<Call> closed_ =
-      std::make_shared<Call>(Call{.id = node_.around.ids.next<CallId>()});
+      std::make_shared<Call>(Call{.id = node_.context.ids.next<CallId>()});
   std::thread io_thread_;
 };
 
 template <class Ready>
 bool Runtime::poll(Signal signal, Ready ready) {
   for (Instant until = kNever;;) {
-    const std::uint32_t epoch = network_.board().epoch(signal);
+    const std::uint32_t epoch = network_.doorbell().epoch(signal);
     if (ready(*lock())) return true;
     if (until == kNever) until = Clock::now() + kPollWindow;
-    if (!network_.board().poll(signal, epoch, until)) return false;
+    if (!network_.doorbell().poll(signal, epoch, until)) return false;
   }
 }
 
 template <class Ready>
-bool Runtime::wait(Signal signal, const Patience& patience, Ready ready) {
+bool Runtime::wait(Signal signal, const WaitOptions& wait_options, Ready ready) {
   if (poll(signal, ready)) return true;
   for (;;) {
-    const std::uint32_t epoch = network_.board().epoch(signal);
+    const std::uint32_t epoch = network_.doorbell().epoch(signal);
     if (ready(*lock())) return true;
-    if (!sleep(signal, epoch, patience)) return false;
+    if (!sleep(signal, epoch, wait_options)) return false;
   }
 }
 
 template <class Send>
-auto Runtime::when_room(const Audience& audience, const Message& message, void (*interrupt)(),
+auto Runtime::when_room(const Recipients& recipients, const Message& message, void (*interrupt)(),
                         Send send) {
   for (;;) {
     std::uint64_t progress = 0;
     Duration timeout{};
     {
       const Access node = lock();
-      if (node->outbox.has_room(audience, message)) return send(*node);
-      progress = node->outbox.progress(audience);
-      timeout = node->around.limits.send_timeout;
+      if (node->outbox.has_room(recipients, message)) return send(*node);
+      progress = node->outbox.progress(recipients);
+      timeout = node->context.limits.send_timeout;
     }
     if (!wait(kRoomToSend, {Clock::now() + timeout, interrupt}, [&](Node& node) {
-          return node.outbox.has_room(audience, message) ||
-                 node.outbox.progress(audience) != progress;
+          return node.outbox.has_room(recipients, message) ||
+                 node.outbox.progress(recipients) != progress;
         })) {
       throw Error(Code::mailbox_full, "the receiver has made no room for ", in_seconds(timeout),
                   " s and this process's send queue is full: send more slowly, or raise "

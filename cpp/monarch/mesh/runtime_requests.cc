@@ -14,8 +14,8 @@ constexpr Duration kCatchUpTimeout = 100ms;
 
 std::shared_ptr<Call> Runtime::preempt(int signal) {
   const Access node = lock();
-  allow_for_preemption(node->around.limits.preemption_grace);
-  const control::Preempt request{node->around.ids.next<CallId>(), signal};
+  allow_for_preemption(node->context.limits.preemption_grace);
+  const control::Preempt request{node->context.ids.next<CallId>(), signal};
   auto call = agents_.expect(self_.host, request.call);
   agents_.tell(self_.host, control::Preempt{kNoCall, signal});
   workers_.ask_all(request, [this, request] { agents_.tell(self_.host, request); });
@@ -29,7 +29,7 @@ void Runtime::ready_to_leave(bool cleans_up) {
 
 // The agents' deadline comes first, since they name those that miss it.
 void Runtime::allow_for_preemption(Duration grace) {
-  Limits& limits = node_.around.limits;
+  Limits& limits = node_.context.limits;
   for (Duration* timeout : {&limits.cleanup_timeout, &limits.exit_timeout}) {
     *timeout = std::max(*timeout, grace + 1s);
   }
@@ -44,7 +44,7 @@ std::shared_ptr<Call> Runtime::signal_procs(const Members& procs, int signal) {
     throw Error(Code::invalid_argument, "these procs belong to another controller");
   }
   const Access node = lock();
-  const control::SignalProcs request{node->around.ids.next<CallId>(), procs, signal};
+  const control::SignalProcs request{node->context.ids.next<CallId>(), procs, signal};
   if (procs.per_host == 0 && procs.host == self_.host) {
     const auto call = agents_.expect(self_.host, request.call);
     agents_.tell(self_.host, request);
@@ -60,24 +60,25 @@ std::shared_ptr<Call> Runtime::inspect(HostId job, Ranges::Span hosts, control::
     return node->outbox.survey(std::make_shared<Members>(Members::gateways(job, run)),
                                for_gateway(request));
   }
-  request.call = node->around.ids.next<CallId>();
+  request.call = node->context.ids.next<CallId>();
   agents_.send(host_at(job, 0), request);
   return agents_.expect(host_at(job, 0), request.call);
 }
 
-std::shared_ptr<Call> Runtime::roll(HostId job) {
+std::shared_ptr<Call> Runtime::list_workers(HostId job) {
   const auto gateway = Members::only({gateway_of(host_at(job, 0)), kRootInbox});
-  return lock()->outbox.survey(std::make_shared<Members>(gateway), for_gateway(control::Roll{}));
+  return lock()->outbox.survey(std::make_shared<Members>(gateway),
+                               for_gateway(control::ListWorkers{}));
 }
 
 void Runtime::merge_lines(const Members& procs, Duration window) {
-  lock()->around.tell_agents(procs, control::MergeLines{procs.mesh, window});
+  lock()->context.tell_agents(procs, control::MergeLines{procs.mesh, window});
 }
 
 // Other hosts' output passes through this host's agent, so that is asked last.
 std::shared_ptr<Call> Runtime::flush_output(bool ends_merging_windows) {
   const Access node = lock();
-  const control::FlushOutput request{node->around.ids.next<CallId>(), ends_merging_windows};
+  const control::FlushOutput request{node->context.ids.next<CallId>(), ends_merging_windows};
   if (!output_) return std::make_shared<Call>(Call{.id = request.call, .done = true});
   auto call = agents_.expect(self_.host, request.call);
   workers_.ask_all(request, [this, request] { agents_.tell(self_.host, request); });

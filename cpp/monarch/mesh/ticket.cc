@@ -8,7 +8,7 @@ namespace monarch {
 
 Channel::Channel(std::shared_ptr<Runtime> runtime, bool once)
     : runtime_(std::move(runtime)),
-      inbox_(runtime_->lock()->around.ids.next<InboxId>()),
+      inbox_(runtime_->lock()->context.ids.next<InboxId>()),
       once_(once) {
   runtime_->lock()->inboxes.open(inbox_);
 }
@@ -53,9 +53,9 @@ bool Ticket::poll() const {
   return runtime_->poll(signal(), [this](Node& node) { return is_ready(node); });
 }
 
-bool Ticket::wait(const Patience& patience) const {
+bool Ticket::wait(const WaitOptions& wait_options) const {
   const auto ready = [this](Node& node) { return !(call_->awaited = !is_ready(node)); };
-  if (runtime_->wait(signal(), patience, ready)) return true;
+  if (runtime_->wait(signal(), wait_options, ready)) return true;
   set_awaited(false);
   return false;
 }
@@ -77,7 +77,7 @@ Signal Ticket::signal() const {
 void Ticket::watch(const std::shared_ptr<Watcher>& watcher) const {
   runtime_->watch(signal(), watcher);
   // An ended call signals no more, so the request would stay for ever.
-  if (const auto node = runtime_->lock(); call_->done) node->around.environment.notify(signal());
+  if (const auto node = runtime_->lock(); call_->done) node->context.environment.notify(signal());
 }
 
 bool Ticket::cancel() const {
@@ -85,7 +85,7 @@ bool Ticket::cancel() const {
   if (call_->done || call_->replied() >= needed_) return false;
   if (!channel_) return node->outbox.cancel(call_->id);
   call_->done = call_->cancelled = true;
-  node->around.environment.notify(signal());
+  node->context.environment.notify(signal());
   return true;
 }
 
@@ -94,7 +94,7 @@ std::string Ticket::explain_delay() const {
   const auto [members, positions] = runtime_->lock()->outbox.unanswered(call_->id);
   if (positions.empty()) return {};
   const auto first = std::make_shared<Members>(Members::only(members->at(positions.first())));
-  const Ticket probe(runtime_, runtime_->lock()->outbox.call(Audience::all(first),
+  const Ticket probe(runtime_, runtime_->lock()->outbox.call(Recipients::all(first),
                                                              {.header = {.kind = Kind::probe}}));
   std::string state = "its proc does not answer: it is frozen, or has yet to start or restart";
   if (probe.wait({Clock::now() + kAnswerTimeout}) || !probe.cancel()) {

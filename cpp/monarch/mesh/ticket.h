@@ -41,7 +41,7 @@ class Ticket {
   /// Returns false instead of going to sleep.
   bool poll() const;
   /// False at the deadline.
-  bool wait(const Patience& patience) const;
+  bool wait(const WaitOptions& wait_options) const;
   /// For an inspection. `wait` says so itself.
   void set_awaited(bool awaited) const;
   Signal signal() const;

@@ -36,11 +36,11 @@ class Watcher {
 /// Which watchers want which signals. Each request fires once. Needs outside locking.
 class Watchers {
  public:
-  explicit Watchers(Board& board) : board_(board) {}
+  explicit Watchers(Doorbell& doorbell) : doorbell_(doorbell) {}
 
   void add(Signal signal, const std::shared_ptr<Watcher>& watcher) {
     auto& list = waiting_[signal];
-    if (list.empty()) board_.add_watchers(signal, 1);
+    if (list.empty()) doorbell_.add_watchers(signal, 1);
     std::erase_if(list, [&](const auto& old) { return old.expired() || old.lock() == watcher; });
     list.push_back(watcher);
   }
@@ -48,14 +48,14 @@ class Watchers {
   void fire(Signal signal) {
     const auto entry = waiting_.extract(signal);
     if (!entry) return;
-    board_.add_watchers(signal, -1);
+    doorbell_.add_watchers(signal, -1);
     for (const auto& weak : entry.mapped()) {
       if (const auto watcher = weak.lock()) watcher->fire(signal);
     }
   }
 
  private:
-  Board& board_;
+  Doorbell& doorbell_;
   std::map<Signal, std::vector<std::weak_ptr<Watcher>>> waiting_;
 };
 

@@ -10,10 +10,10 @@ namespace monarch {
 Workers::Workers(EventLoop& loop, Node& node, std::string host_program)
     : node_(node),
       host_program_(std::move(host_program)),
-      roll_call_end_(loop, [this] { end_roll_call(); }) {}
+      exit_probe_timer_(loop, [this] { release_unanswered(); }) {}
 
 Members Workers::reserve(Index count, const control::GatewaySetup& setup) {
-  const Surroundings& around = node_.around;
+  const NodeContext& context = node_.context;
   if (host_program_.empty()) {
     throw Error(Code::unreachable,
                 "only the controller's process can attach workers: attach them "
@@ -27,15 +27,15 @@ Members Workers::reserve(Index count, const control::GatewaySetup& setup) {
     control::SpawnProcs gateway;
     gateway.name = "gateway";
     gateway.commands = {{host_program_, {host_program_, "gateway"}, environment_variables(), "/"}};
-    gateway.limits = around.limits;
+    gateway.limits = context.limits;
     gateway.setup = encode(setup);
-    gateway.owner = around.self;
-    gateway.procs = Members::only({gateway_of(around.self.host), kRootInbox});
-    around.environment.tell_agent(gateway);
+    gateway.owner = context.self;
+    gateway.procs = Members::only({gateway_of(context.self.host), kRootInbox});
+    context.environment.tell_agent(gateway);
   }
   const HostIndex first = std::exchange(next_, next_ + count);
   return *(attached_[first] = std::make_shared<Members>(
-               Members::gateways(around.self.host, {{"hosts"}, {first, {count}, {1}}})));
+               Members::gateways(context.self.host, {{"hosts"}, {first, {count}, {1}}})));
 }
 
 void Workers::attach(const Members& hosts, control::Group group, const Key& key) {
@@ -50,16 +50,16 @@ void Workers::attach(const Members& hosts, control::Group group, const Key& key)
 }
 
 std::shared_ptr<Call> Workers::end(const Members& hosts, bool retire, const std::string& reason) {
-  auto call = std::make_shared<Call>(Call{.id = node_.around.ids.next<CallId>()});
+  auto call = std::make_shared<Call>(Call{.id = node_.context.ids.next<CallId>()});
   const auto view = std::make_shared<Members>(hosts);
   const auto finish = [this, call] {
     call->done = true;
-    node_.around.environment.notify(signal_of(call->id));
+    node_.context.environment.notify(signal_of(call->id));
   };
   const auto let_go = [=, this] {
     release(*view, {.report = "its hosts were let go: " + reason});
     // The gateway answers behind the news of their end, so a later call to them fails at once.
-    const auto own = Members::only({gateway_of(node_.around.self.host), kRootInbox});
+    const auto own = Members::only({gateway_of(node_.context.self.host), kRootInbox});
     node_.outbox.survey(std::make_shared<Members>(own), {.header = {.kind = Kind::probe}}, finish);
   };
   const auto flush = [=, this] {
@@ -92,14 +92,14 @@ void Workers::give_up(const Ranges& hosts, const Failure& why) {
 void Workers::release_the_silent(Duration timeout) {
   give_up({0, kHostsMax}, {.report = "the controller has ended"});
   for (const auto& [first, hosts] : attached_) {
-    roll_calls_.push_back(node_.outbox.survey(hosts, {.header = {.kind = Kind::probe}})->id);
+    exit_probes_.push_back(node_.outbox.survey(hosts, {.header = {.kind = Kind::probe}})->id);
   }
-  roll_call_end_.fire_by(Clock::now() + timeout);
+  exit_probe_timer_.fire_by(Clock::now() + timeout);
 }
 
-void Workers::end_roll_call() {
+void Workers::release_unanswered() {
   Ranges silent;
-  for (const CallId call : std::exchange(roll_calls_, {})) {
+  for (const CallId call : std::exchange(exit_probes_, {})) {
     const auto [hosts, positions] = node_.outbox.unanswered(call);
     for (const auto [begin, end] : positions.spans()) {
       const HostIndex first = hosts->host_indices().first();
@@ -107,7 +107,7 @@ void Workers::end_roll_call() {
     }
   }
   if (silent.empty()) return;
-  node_.around.environment.warn(
+  node_.context.environment.warn(
       text("exiting without ", silent.count(), " hosts that do not answer"));
   tell_gateway(control::Release{silent, {.report = "the controller has ended"}});
 }
@@ -130,7 +130,7 @@ void Workers::ask_all(const control::ToAgent& request, const std::function<void(
 }
 
 void Workers::tell_gateway(const control::ToGateway& request) const {
-  node_.around.transmit(gateway_of(node_.around.self.host), for_gateway(request));
+  node_.context.transmit(gateway_of(node_.context.self.host), for_gateway(request));
 }
 
 }  // namespace monarch

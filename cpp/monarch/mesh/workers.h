@@ -38,15 +38,15 @@ class Workers {
   void ask_all(const control::ToAgent& request, const std::function<void()>& then);
 
  private:
-  void end_roll_call();
+  void release_unanswered();
   void tell_gateway(const control::ToGateway& request) const;
 
   Node& node_;
   std::string host_program_;
-  Timer roll_call_end_;
-  std::vector<CallId> roll_calls_;
+  Timer exit_probe_timer_;
+  std::vector<CallId> exit_probes_;
   HostIndex next_ = 1;
-  std::map<HostIndex, Lanes::View> attached_;  // by the first host
+  std::map<HostIndex, SendQueues::View> attached_;  // by the first host
 };
 
 }  // namespace monarch

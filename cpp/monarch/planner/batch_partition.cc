@@ -28,11 +28,9 @@ std::vector<std::uint32_t> apportion(std::uint32_t total, const std::vector<doub
   return counts;
 }
 
-std::vector<std::pair<std::uint32_t, std::uint32_t>> deal(std::uint32_t rows,
-                                                          const std::vector<std::uint32_t>& planned,
-                                                          std::uint32_t micro_batches,
-                                                          std::uint32_t rows_min,
-                                                          std::uint32_t data_rank) {
+std::vector<std::pair<std::uint32_t, std::uint32_t>> partition_batch(
+    std::uint32_t rows, const std::vector<std::uint32_t>& planned, std::uint32_t micro_batches,
+    std::uint32_t rows_min, std::uint32_t data_rank) {
   if (rows == 0 || micro_batches == 0 || rows_min == 0 || data_rank >= planned.size())
     throw Error(Code::invalid_argument, "there is nothing to deal, or nobody to take it");
   const std::uint32_t unit = std::min(rows_min, rows);

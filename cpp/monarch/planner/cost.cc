@@ -13,7 +13,7 @@ constexpr double kGatherOperations = 40, kGatherOperationsPerWeight = 6, kGather
 constexpr double kBucketPasses = 5, kBucketBytes = 25 << 20, kAccumulatePasses = 3;
 constexpr double kUpdateOperations = 1, kUpdatePasses = 3;  // and the same twice for each state
 constexpr double kTensorOperations = 8, kTransferOperations = 30, kLookupOperations = 40;
-constexpr double kHeaderBytes = 4096;  // of each letter between stages
+constexpr double kHeaderBytes = 4096;  // of each message between stages
 constexpr double kMicroBatchOperations = 40, kStepOperations = 100;
 
 double seconds(const Device& device, double operations, double flops, double bytes) {
@@ -43,13 +43,14 @@ void CostModel::Holding::add(const Weight& weight, double share) {
   largest_bytes = std::max(largest_bytes, own);
 }
 
-CostModel::CostModel(const Problem& problem, const Seating& seating, std::uint32_t micro_batches)
+CostModel::CostModel(const Problem& problem, const Placement& placement,
+                     std::uint32_t micro_batches)
     : problem_(problem),
-      seating_(seating),
-      profile_(problem.profiles.at(seating.grid.tensor)),
+      placement_(placement),
+      profile_(problem.profiles.at(placement.grid.tensor)),
       micro_batches_(micro_batches),
       own_(profile_.blocks.size()),
-      table_owners_(place_tables(profile_.weights, seating.grid.shard)) {
+      table_owners_(place_tables(profile_.weights, placement.grid.shard)) {
   for (std::size_t index = 0; index < profile_.weights.size(); ++index) {
     const Weight& weight = profile_.weights[index];
     if (weight.storage == Storage::block) {
@@ -60,18 +61,18 @@ CostModel::CostModel(const Problem& problem, const Seating& seating, std::uint32
   }
 }
 
-double CostModel::micro_rows(const Seat& seat) const {
-  return std::max(seat.rows / micro_batches_, double(problem_.micro_rows_min));
+double CostModel::micro_rows(const DeviceLoad& load) const {
+  return std::max(load.rows / micro_batches_, double(problem_.micro_rows_min));
 }
 
 double CostModel::block_seconds(std::uint32_t block) const {
-  const Seat& seat = seating_.stages.front().seats.front();
-  return seconds(seat.device, profile_.blocks[block].forward, micro_rows(seat)) +
-         seconds(seat.device, profile_.blocks[block].backward, micro_rows(seat));
+  const DeviceLoad& load = placement_.stages.front().loads.front();
+  return seconds(load.device, profile_.blocks[block].forward, micro_rows(load)) +
+         seconds(load.device, profile_.blocks[block].backward, micro_rows(load));
 }
 
 CostModel::Extras CostModel::extras(std::uint32_t begin, std::uint32_t end) const {
-  const double shards = seating_.grid.shard;
+  const double shards = placement_.grid.shard;
   Extras extras;
   std::map<std::uint32_t, Holding> owned_tables;
   for (const std::size_t index : others_) {
@@ -101,20 +102,20 @@ CostModel::Extras CostModel::extras(std::uint32_t begin, std::uint32_t end) cons
 
 std::vector<CostModel::Saving> CostModel::savings(std::uint32_t stage, std::uint32_t begin,
                                                   std::uint32_t end) const {
-  const StageSeats& seats = seating_.stages[stage];
-  const Seat& seat = seats.seats.front();
-  const double in_flight = std::min(micro_batches_, double(seating_.grid.pipeline - stage));
+  const StagePlacement& loads = placement_.stages[stage];
+  const DeviceLoad& load = loads.loads.front();
+  const double in_flight = std::min(micro_batches_, double(placement_.grid.pipeline - stage));
   std::vector<Saving> savings;
   for (std::uint32_t index = begin; index < end; ++index) {
     const Block& block = profile_.blocks[index];
-    if (!problem_.wishes.recompute && block.recomputable_bytes > 0) {
-      const double cost = micro_batches_ * seconds(seat.device, block.forward, micro_rows(seat));
-      const double gain = freed(block, micro_rows(seat)) * in_flight;
+    if (!problem_.constraints.recompute && block.recomputable_bytes > 0) {
+      const double cost = micro_batches_ * seconds(load.device, block.forward, micro_rows(load));
+      const double gain = freed(block, micro_rows(load)) * in_flight;
       savings.push_back({index, &Choice::recompute, cost / gain});
     }
-    if (!problem_.wishes.reshard && seats.shard.size > 1 && own_[index].bytes > 0) {
+    if (!problem_.constraints.reshard && loads.shard.size > 1 && own_[index].bytes > 0) {
       const double more = 3 * micro_batches_ - 2;
-      const double cost = seats.shard.seconds(more, more * own_[index].bytes);
+      const double cost = loads.shard.seconds(more, more * own_[index].bytes);
       const double gain = own_[index].bytes + (micro_batches_ > 1 ? own_[index].trained_bytes : 0);
       savings.push_back({index, &Choice::reshard, cost / gain});
     }
@@ -125,10 +126,10 @@ std::vector<CostModel::Saving> CostModel::savings(std::uint32_t stage, std::uint
 
 // Follows one backward pass, at the start of which the most micro-batches are in flight.
 Memory CostModel::memory(std::uint32_t stage, const StageCost& cost, const Extras& extras,
-                         const Seat& seat) const {
-  const Grid grid = seating_.grid;
+                         const DeviceLoad& load) const {
+  const Grid grid = placement_.grid;
   const double shards = grid.shard;
-  const double rows = std::ceil(micro_rows(seat));
+  const double rows = std::ceil(micro_rows(load));
   const double depth = grid.pipeline - stage;
   const bool is_sharded = grid.shard > 1;
   // Gradients exist before the pass if they accumulate, or are DDP's buckets.
@@ -158,7 +159,7 @@ Memory CostModel::memory(std::uint32_t stage, const StageCost& cost, const Extra
   if (!have_gradients) now.gradients += extras.gathered.trained_bytes + extras.whole.trained_bytes;
   now.weights += extras.tables.bytes;
   now.optimizer += extras.tables.state_bytes;
-  now.activations += 2 * extras.lookup_bytes_per_row * seat.rows * grid.data;
+  now.activations += 2 * extras.lookup_bytes_per_row * load.rows * grid.data;
   double resting_weights = now.weights - (is_sharded ? extras.gathered.bytes : 0);
   double micro_batch = 0;
   double unmade = 0;  // the blocks' gradients that the first pass has not come to
@@ -172,7 +173,7 @@ Memory CostModel::memory(std::uint32_t stage, const StageCost& cost, const Extra
   }
 
   // An optimizer on a GPU takes all weights at once, and on a CPU one after the other.
-  const double update_scratch = seat.device.is_gpu ? all_gradients : 2 * largest;
+  const double update_scratch = load.device.is_gpu ? all_gradients : 2 * largest;
   Memory peak{resting_weights, now.optimizer, all_gradients,
               now.optimizer > 0 ? update_scratch : 0};
   double reducing = 0;  // FSDP keeps the input of a reduce-scatter until the next
@@ -207,36 +208,36 @@ Memory CostModel::memory(std::uint32_t stage, const StageCost& cost, const Extra
 
 void CostModel::fill_memory(std::uint32_t stage, const Extras& extras, StageCost& cost) const {
   std::optional<double> least_room;
-  for (const Seat& seat : seating_.stages[stage].seats) {
-    const Memory needed = memory(stage, cost, extras, seat);
-    const double room = seat.device.memory_bytes - needed.total();
+  for (const DeviceLoad& load : placement_.stages[stage].loads) {
+    const Memory needed = memory(stage, cost, extras, load);
+    const double room = load.device.memory_bytes - needed.total();
     if (least_room && room >= *least_room) continue;
     least_room = room;
     cost.memory = needed;
-    cost.capacity_bytes = seat.device.memory_bytes;
+    cost.capacity_bytes = load.device.memory_bytes;
   }
 }
 
 StageCost CostModel::timed(std::uint32_t stage, StageCost cost, const Extras& extras,
-                           const Seat& seat) const {
-  const StageSeats& seats = seating_.stages[stage];
-  const Device& device = seat.device;
+                           const DeviceLoad& load) const {
+  const StagePlacement& loads = placement_.stages[stage];
+  const Device& device = load.device;
   const double micro = micro_batches_;
-  const double shards = seats.shard.size;
-  const double rows = micro_rows(seat);
-  const double mean_rows = double(problem_.rows) / seating_.grid.data_ranks();
+  const double shards = loads.shard.size;
+  const double rows = micro_rows(load);
+  const double mean_rows = double(problem_.rows) / placement_.grid.data_ranks();
   Seconds& time = cost.seconds;
-  const auto exchange = [&](const Ring& ring, double collectives, double bytes) {
+  const auto exchange = [&](const CommGroup& group, double collectives, double bytes) {
     cost.sent_bytes += bytes;
-    return ring.seconds(collectives, bytes);
+    return group.seconds(collectives, bytes);
   };
   // Activations count with the mean rows, so that all ranks' bytes add up.
-  const auto exchange_rows = [&](const Ring& ring, double collectives, double bytes_per_row) {
+  const auto exchange_rows = [&](const CommGroup& group, double collectives, double bytes_per_row) {
     cost.sent_bytes += bytes_per_row * mean_rows;
-    return ring.seconds(collectives * micro, bytes_per_row * rows * micro);
+    return group.seconds(collectives * micro, bytes_per_row * rows * micro);
   };
   const auto run = [&](const Pass& pass) {
-    time.tensor += exchange_rows(seats.tensor, pass.collectives, pass.sent_bytes_per_row) +
+    time.tensor += exchange_rows(loads.tensor, pass.collectives, pass.sent_bytes_per_row) +
                    micro * seconds(device, pass.collectives * kTensorOperations, 0, 0);
     return micro * seconds(device, pass, rows);
   };
@@ -252,7 +253,7 @@ StageCost CostModel::timed(std::uint32_t stage, StageCost cost, const Extras& ex
     const double gathers = reshard ? 2 * micro : 1;
     const double reductions = holding.trained_bytes > 0 ? (reshard ? micro : 1) : 0;
     const double bytes = gathers * holding.bytes + reductions * holding.trained_bytes;
-    time.shard += exchange(seats.shard, gathers + reductions, seats.shard.share(bytes));
+    time.shard += exchange(loads.shard, gathers + reductions, loads.shard.share(bytes));
     const double operations = kGatherOperations + kGatherOperationsPerWeight * holding.count;
     copying += seconds(device, (gathers + reductions) * operations, 0, kGatherPasses * bytes);
   };
@@ -266,19 +267,19 @@ StageCost CostModel::timed(std::uint32_t stage, StageCost cost, const Extras& ex
   }
   time.compute += seconds(device, micro * kMicroBatchOperations + kStepOperations, 0, 0);
 
-  const Grid grid = seating_.grid;
+  const Grid grid = placement_.grid;
   if (grid.tensor * grid.shard * grid.pipeline > 1) {
     double& waiting = grid.tensor > 1 ? time.tensor : grid.shard > 1 ? time.shard : time.pipeline;
     waiting += problem_.cluster.jitter * (time.compute + time.recompute);
   }
 
-  const auto sum = [&](const Ring& ring, double bytes) {
-    if (ring.size == 1 || bytes == 0) return 0.0;
-    return exchange(ring, std::ceil(bytes / kBucketBytes), 2 * ring.share(bytes)) +
+  const auto sum = [&](const CommGroup& group, double bytes) {
+    if (group.size == 1 || bytes == 0) return 0.0;
+    return exchange(group, std::ceil(bytes / kBucketBytes), 2 * group.share(bytes)) +
            seconds(device, 0, 0, kBucketPasses * bytes);
   };
-  time.data = sum(seats.data, local.trained_bytes);
-  time.data += sum(seats.data_and_shard, extras.whole.trained_bytes);
+  time.data = sum(loads.data, local.trained_bytes);
+  time.data += sum(loads.data_and_shard, extras.whole.trained_bytes);
   hold(extras.whole, 1, false);
   if (device.is_gpu) {  // all but the first gather and the last reduction can hide behind work
     const double exposed = 1.0 / (cost.end - cost.begin);
@@ -291,28 +292,28 @@ StageCost CostModel::timed(std::uint32_t stage, StageCost cost, const Extras& ex
   const double lookups = extras.lookup_bytes_per_row;
   if (extras.tables.count > 0) {
     time.shard +=
-        exchange_rows(seats.shard, 4 * extras.tables.count, 2 * seats.shard.share(lookups));
+        exchange_rows(loads.shard, 4 * extras.tables.count, 2 * loads.shard.share(lookups));
     if (shards > 1)
       time.shard += seconds(device, micro * extras.tables.count * kLookupOperations, 0, 0);
     time.data +=
-        exchange(seats.data, 3 * extras.tables.count, lookups * mean_rows * (seats.data.size - 1));
+        exchange(loads.data, 3 * extras.tables.count, lookups * mean_rows * (loads.data.size - 1));
   }
 
   const auto transfer = [&](std::uint32_t later_stage, double sent, double received) {
-    const Ring& ring = seating_.stages[later_stage].previous;
+    const CommGroup& group = placement_.stages[later_stage].previous;
     cost.sent_bytes += micro * kHeaderBytes;
-    time.pipeline += exchange_rows(ring, 2, sent) + ring.seconds(0, received * rows * micro) +
+    time.pipeline += exchange_rows(group, 2, sent) + group.seconds(0, received * rows * micro) +
                      micro * seconds(device, kTransferOperations, 0, 0);
   };
   if (stage > 0) {
     const Block& first = profile_.blocks[cost.begin];
     transfer(stage, first.returning_bytes, first.arriving_bytes);
   }
-  if (stage + 1 < seating_.grid.pipeline) {
+  if (stage + 1 < placement_.grid.pipeline) {
     const Block& next = profile_.blocks[cost.end];
     transfer(stage + 1, next.arriving_bytes, next.returning_bytes);
   }
-  const double tying = sum(seating_.ends, extras.tied_bytes);
+  const double tying = sum(placement_.ends, extras.tied_bytes);
   time.pipeline += tying;
 
   const double states = local.trained_bytes > 0 ? local.state_bytes / local.trained_bytes : 0;
@@ -330,8 +331,8 @@ StageCost CostModel::stage(std::uint32_t stage, std::uint32_t begin, std::uint32
     StageCost cost{begin, end};
     for (std::uint32_t index = begin; index < end; ++index) {
       cost.choices.push_back(
-          {problem_.wishes.recompute == true && profile_.blocks[index].recomputable_bytes > 0,
-           problem_.wishes.reshard == true && seating_.grid.shard > 1});
+          {problem_.constraints.recompute == true && profile_.blocks[index].recomputable_bytes > 0,
+           problem_.constraints.reshard == true && placement_.grid.shard > 1});
     }
     for (const Saving& saving : std::span(options).first(count))
       cost.choices[saving.block - begin].*saving.choice = true;
@@ -352,11 +353,11 @@ StageCost CostModel::stage(std::uint32_t stage, std::uint32_t begin, std::uint32
   }
 
   StageCost slowest;
-  for (const Seat& seat : seating_.stages[stage].seats) {
-    StageCost tried = timed(stage, cost, held, seat);
+  for (const DeviceLoad& load : placement_.stages[stage].loads) {
+    StageCost tried = timed(stage, cost, held, load);
     if (tried.seconds.total() >= slowest.seconds.total()) slowest = std::move(tried);
   }
-  slowest.sent_bytes *= seating_.grid.stage_ranks();
+  slowest.sent_bytes *= placement_.grid.stage_ranks();
   return slowest;
 }
 

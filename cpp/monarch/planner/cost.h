@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "monarch/planner/problem.h"
 #include "monarch/planner/placement.h"
+#include "monarch/planner/problem.h"
 
 // The cost model: what one stage of a pipeline needs, in time, traffic and memory.
 namespace monarch::planner {
@@ -55,8 +55,8 @@ struct StageCost {
 
 class CostModel {
  public:
-  /// Keeps references to `problem` and `seating`.
-  CostModel(const Problem& problem, const Seating& seating, std::uint32_t micro_batches);
+  /// Keeps references to `problem` and `placement`.
+  CostModel(const Problem& problem, const Placement& placement, std::uint32_t micro_batches);
 
   /// With the fastest choices that fit, or else the leanest.
   StageCost stage(std::uint32_t stage, std::uint32_t begin, std::uint32_t end) const;
@@ -88,15 +88,15 @@ class CostModel {
   Extras extras(std::uint32_t begin, std::uint32_t end) const;
   std::vector<Saving> savings(std::uint32_t stage, std::uint32_t begin, std::uint32_t end) const;
   Memory memory(std::uint32_t stage, const StageCost& cost, const Extras& extras,
-                const Seat& seat) const;
+                const DeviceLoad& load) const;
   void fill_memory(std::uint32_t stage, const Extras& extras, StageCost& cost) const;
   /// Also gives the bytes that one rank sends.
   StageCost timed(std::uint32_t stage, StageCost cost, const Extras& extras,
-                  const Seat& seat) const;
-  double micro_rows(const Seat& seat) const;
+                  const DeviceLoad& load) const;
+  double micro_rows(const DeviceLoad& load) const;
 
   const Problem& problem_;
-  const Seating& seating_;
+  const Placement& placement_;
   const Profile& profile_;
   double micro_batches_;
   std::vector<Holding> own_;         // by block

@@ -15,21 +15,22 @@ namespace {
 class Network {
  public:
   explicit Network(const Cluster& cluster) : cluster_(cluster) {
-    for (const Device& device : cluster.devices) ++crowds_[device.host];
+    for (const Device& device : cluster.devices) ++devices_per_host_[device.host];
   }
 
   /// Over the groups of `size` ranks, `stride` apart, that begin in `[first, end)`.
-  Ring ring(std::uint32_t first, std::uint32_t end, std::uint32_t stride,
-            std::uint32_t size) const {
-    Ring ring{size, {0, std::numeric_limits<double>::infinity()}};
+  CommGroup group(std::uint32_t first, std::uint32_t end, std::uint32_t stride,
+                  std::uint32_t size) const {
+    CommGroup group{size, {0, std::numeric_limits<double>::infinity()}};
     for (std::uint32_t rank = first; size > 1 && rank < end; ++rank) {
-      if ((rank - first) / stride % size == 0) narrow(ring.link, rank, stride, size);
+      if ((rank - first) / stride % size == 0) narrow(group.link, rank, stride, size);
     }
-    return ring;
+    return group;
   }
 
  private:
-  void narrow(Link& worst, std::uint32_t first, std::uint32_t stride, std::uint32_t size) const {
+  void narrow(Interconnect& worst, std::uint32_t first, std::uint32_t stride,
+              std::uint32_t size) const {
     const auto host = [&](std::uint32_t member) {
       return cluster_.devices[first + member % size * stride].host;
     };
@@ -38,17 +39,18 @@ class Network {
       const std::uint32_t here = host(member);
       const std::uint32_t next = host(member + 1);
       const auto known = cluster_.links.find(std::minmax(here, next));
-      Link link = here == next ? cluster_.inner : cluster_.outer;
+      Interconnect link = here == next ? cluster_.inner : cluster_.outer;
       if (known != cluster_.links.end()) link = known->second;
       ++neighbours;
-      if (here != next) link.bytes_per_s *= std::exchange(neighbours, 0) / crowds_.at(here);
+      if (here != next)
+        link.bytes_per_s *= std::exchange(neighbours, 0) / devices_per_host_.at(here);
       worst = {std::max(worst.latency_s, link.latency_s),
                std::min(worst.bytes_per_s, link.bytes_per_s)};
     }
   }
 
   const Cluster& cluster_;
-  std::map<std::uint32_t, double> crowds_;
+  std::map<std::uint32_t, double> devices_per_host_;
 };
 
 std::vector<double> speeds(const Cluster& cluster, Grid grid) {
@@ -67,33 +69,33 @@ std::vector<double> speeds(const Cluster& cluster, Grid grid) {
 
 }  // namespace
 
-double Ring::seconds(double collectives, double sent_bytes) const {
+double CommGroup::seconds(double collectives, double sent_bytes) const {
   if (size == 1) return 0;
   // A tree's depth, and for large groups the hops of the ring that carries the bulk.
   const double hops = std::log2(size) + (size - 2) / 8.0;
   return collectives * hops * link.latency_s + sent_bytes / link.bytes_per_s;
 }
 
-Seating::Seating(const Cluster& cluster, Grid grid, std::uint32_t batch_rows)
+Placement::Placement(const Cluster& cluster, Grid grid, std::uint32_t batch_rows)
     : grid(grid), rows(apportion(batch_rows, speeds(cluster, grid))) {
   const Network network(cluster);
   const std::uint32_t width = grid.stage_ranks();
   for (std::uint32_t first = 0; first < width * grid.pipeline; first += width) {
     const std::uint32_t end = first + width;
-    std::set<Seat> seats;
+    std::set<DeviceLoad> loads;
     for (std::uint32_t rank = first; rank < end; ++rank) {
-      Seat seat{cluster.devices[rank], rows[(rank - first) / grid.tensor]};
-      seat.device.host = 0;
-      seats.insert(seat);
+      DeviceLoad load{cluster.devices[rank], rows[(rank - first) / grid.tensor]};
+      load.device.host = 0;
+      loads.insert(load);
     }
-    stages.push_back({{seats.begin(), seats.end()},
-                      network.ring(first, end, 1, grid.tensor),
-                      network.ring(first, end, grid.tensor, grid.shard),
-                      network.ring(first, end, grid.tensor * grid.shard, grid.data),
-                      network.ring(first, end, grid.tensor, grid.data_ranks()),
-                      first == 0 ? Ring() : network.ring(first - width, first, width, 2)});
+    stages.push_back({{loads.begin(), loads.end()},
+                      network.group(first, end, 1, grid.tensor),
+                      network.group(first, end, grid.tensor, grid.shard),
+                      network.group(first, end, grid.tensor * grid.shard, grid.data),
+                      network.group(first, end, grid.tensor, grid.data_ranks()),
+                      first == 0 ? CommGroup() : network.group(first - width, first, width, 2)});
   }
-  if (grid.pipeline > 1) ends = network.ring(0, width, width * (grid.pipeline - 1), 2);
+  if (grid.pipeline > 1) ends = network.group(0, width, width * (grid.pipeline - 1), 2);
 }
 
 }  // namespace monarch::planner

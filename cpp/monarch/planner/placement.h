@@ -8,9 +8,9 @@
 namespace monarch::planner {
 
 /// A group of ranks that communicate, with the worst link that any such group has.
-struct Ring {
+struct CommGroup {
   std::uint32_t size = 1;
-  Link link;
+  Interconnect link;
 
   /// What each member sends in an all-gather or a reduce-scatter of `bytes` in all.
   double share(double bytes) const { return bytes * (size - 1) / size; }
@@ -18,26 +18,26 @@ struct Ring {
 };
 
 /// A device, and the rows that it takes of a batch.
-struct Seat {
+struct DeviceLoad {
   Device device;
   std::uint32_t rows = 0;
-  friend auto operator<=>(const Seat&, const Seat&) = default;
+  friend auto operator<=>(const DeviceLoad&, const DeviceLoad&) = default;
 };
 
-struct StageSeats {
-  std::vector<Seat> seats;  // without repeats
-  Ring tensor, shard, data, data_and_shard;
-  Ring previous;  // this stage and the one before it
+struct StagePlacement {
+  std::vector<DeviceLoad> loads;  // without repeats
+  CommGroup tensor, shard, data, data_and_shard;
+  CommGroup previous;  // this stage and the one before it
 };
 
 /// A grid, laid over a cluster.
-struct Seating {
-  Seating(const Cluster& cluster, Grid grid, std::uint32_t batch_rows);
+struct Placement {
+  Placement(const Cluster& cluster, Grid grid, std::uint32_t batch_rows);
 
   Grid grid;
   std::vector<std::uint32_t> rows;  // of each data rank, by the speed of its slowest device
-  std::vector<StageSeats> stages;
-  Ring ends;  // the first stage and the last, between which tied weights usually are
+  std::vector<StagePlacement> stages;
+  CommGroup ends;  // the first stage and the last, between which tied weights usually are
 };
 
 }  // namespace monarch::planner

@@ -21,17 +21,17 @@ struct Device {
   friend auto operator<=>(const Device&, const Device&) = default;
 };
 
-struct Link {
+struct Interconnect {
   double latency_s = 0;
   double bytes_per_s = 0;
 };
 
 struct Cluster {
   std::vector<Device> devices;  // by rank
-  Link inner;                   // for each device of a host
-  Link outer;                   // between hosts, shared by a host's devices
+  Interconnect inner;           // for each device of a host
+  Interconnect outer;           // between hosts, shared by a host's devices
   /// Exceptions, by the lower and the higher host. The two are equal for an inner link.
-  std::map<std::pair<std::uint32_t, std::uint32_t>, Link> links;
+  std::map<std::pair<std::uint32_t, std::uint32_t>, Interconnect> links;
   /// The share of their work that ranks lose to each other's hiccups, when they meet in each block.
   double jitter = 0;
 };
@@ -94,7 +94,7 @@ struct Grid {
 };
 
 /// What the user has fixed.
-struct Wishes {
+struct Constraints {
   std::optional<std::uint32_t> data, shard, tensor, pipeline, micro_batches;
   std::optional<bool> recompute, reshard;
 };
@@ -104,7 +104,7 @@ struct Problem {
   std::map<std::uint32_t, Profile> profiles;  // by the number of tensor ranks
   std::uint32_t rows = 1;
   std::uint32_t micro_rows_min = 1;
-  Wishes wishes;
+  Constraints constraints;
 };
 
 }  // namespace monarch::planner

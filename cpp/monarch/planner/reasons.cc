@@ -59,9 +59,9 @@ std::string what_is_missing(const Problem& problem, const Candidate& nearest) {
   if (procs > double(problem.cluster.devices.size()))
     return text(words, "The model's state alone takes ", std::fixed, std::setprecision(0), procs,
                 " such procs");
-  const Wishes& wishes = problem.wishes;
-  if (wishes.data || wishes.shard || wishes.tensor || wishes.pipeline || wishes.micro_batches ||
-      wishes.recompute || wishes.reshard)
+  const Constraints& constraints = problem.constraints;
+  if (constraints.data || constraints.shard || constraints.tensor || constraints.pipeline ||
+      constraints.micro_batches || constraints.recompute || constraints.reshard)
     return words + "Leave more of the strategy open, or give it more memory";
   return words + (2 * memory.activations > memory.total()
                       ? "Use shorter samples, bfloat16, or more memory"

@@ -26,7 +26,7 @@ void check(const Problem& problem) {
   };
   const Cluster& cluster = problem.cluster;
   require(!cluster.devices.empty() && problem.rows > 0, "a device and a row");
-  require(problem.wishes.micro_batches != 0U && problem.micro_rows_min > 0, "a micro-batch");
+  require(problem.constraints.micro_batches != 0U && problem.micro_rows_min > 0, "a micro-batch");
   for (const Device& device : cluster.devices)
     require(device.flops > 0 && device.bytes_per_s > 0, "devices with speeds above 0");
   require(cluster.inner.bytes_per_s > 0 && cluster.outer.bytes_per_s > 0, "links above 0");
@@ -45,19 +45,19 @@ Cuts openings(const Profile& profile) {
 
 std::vector<Grid> grids(const Problem& problem) {
   const auto ranks = std::uint32_t(problem.cluster.devices.size());
-  const Wishes& wishes = problem.wishes;
+  const Constraints& constraints = problem.constraints;
   std::vector<Grid> all;
   for (const auto& [tensor, profile] : problem.profiles) {
-    if (ranks % tensor != 0 || wishes.tensor.value_or(tensor) != tensor) continue;
+    if (ranks % tensor != 0 || constraints.tensor.value_or(tensor) != tensor) continue;
     const std::size_t stages_max = openings(profile).size() - 1;
     for (std::uint32_t pipeline = 1; pipeline <= stages_max; ++pipeline) {
-      if (ranks / tensor % pipeline != 0 || wishes.pipeline.value_or(pipeline) != pipeline)
+      if (ranks / tensor % pipeline != 0 || constraints.pipeline.value_or(pipeline) != pipeline)
         continue;
       const std::uint32_t rest = ranks / tensor / pipeline;
       for (std::uint32_t shard = 1; shard <= rest; ++shard) {
         const std::uint32_t data = rest / shard;
-        if (rest % shard == 0 && wishes.shard.value_or(shard) == shard &&
-            wishes.data.value_or(data) == data)
+        if (rest % shard == 0 && constraints.shard.value_or(shard) == shard &&
+            constraints.data.value_or(data) == data)
           all.push_back({data, shard, tensor, pipeline});
       }
     }
@@ -66,9 +66,10 @@ std::vector<Grid> grids(const Problem& problem) {
 }
 
 /// For each power of two, the counts that make so many micro-batches, or micro-batches so large.
-std::vector<std::uint32_t> micro_batch_counts(const Problem& problem, const Seating& seating) {
-  if (problem.wishes.micro_batches) return {*problem.wishes.micro_batches};
-  const std::uint32_t most = std::max(std::ranges::max(seating.rows) / problem.micro_rows_min, 1U);
+std::vector<std::uint32_t> micro_batch_counts(const Problem& problem, const Placement& placement) {
+  if (problem.constraints.micro_batches) return {*problem.constraints.micro_batches};
+  const std::uint32_t most =
+      std::max(std::ranges::max(placement.rows) / problem.micro_rows_min, 1U);
   std::vector<std::uint32_t> counts;
   for (std::uint64_t power = 1; power <= most; power *= 2)
     counts.insert(counts.end(), {std::uint32_t(power), std::uint32_t((most + power - 1) / power)});
@@ -126,9 +127,9 @@ std::optional<Cuts> best_cuts(const CostModel& model, const Cuts& places, std::u
 }
 
 /// In 1F1B the slowest stage sets the pace, and each other stage adds one micro-batch's time.
-Candidate candidate_of(const CostModel& model, const Seating& seating, std::uint32_t micro_batches,
-                       const Cuts& cuts) {
-  Candidate candidate{seating.grid, micro_batches, seating.rows};
+Candidate candidate_of(const CostModel& model, const Placement& placement,
+                       std::uint32_t micro_batches, const Cuts& cuts) {
+  Candidate candidate{placement.grid, micro_batches, placement.rows};
   double rounds_s = 0;
   double closing_s = 0;
   for (std::uint32_t stage = 0; stage + 1 < cuts.size(); ++stage) {
@@ -147,13 +148,13 @@ Candidate candidate_of(const CostModel& model, const Seating& seating, std::uint
 }
 
 void refine(const Problem& problem, Candidate& candidate) {
-  const Seating seating(problem.cluster, candidate.grid, problem.rows);
-  const CostModel model(problem, seating, candidate.micro_batches);
+  const Placement placement(problem.cluster, candidate.grid, problem.rows);
+  const CostModel model(problem, placement, candidate.micro_batches);
   Score bound{candidate.fullest().excess_bytes(), std::numeric_limits<double>::infinity()};
   if (candidate.fits()) bound.second = candidate.seconds.total();
   const Cuts places = openings(problem.profiles.at(candidate.grid.tensor));
   if (const auto cuts = best_cuts(model, places, candidate.grid.pipeline, bound)) {
-    Candidate other = candidate_of(model, seating, candidate.micro_batches, *cuts);
+    Candidate other = candidate_of(model, placement, candidate.micro_batches, *cuts);
     if (score(other) < score(candidate)) candidate = std::move(other);
   }
 }
@@ -169,11 +170,11 @@ std::vector<Candidate> search(const Problem& problem) {
   check(problem);
   std::vector<Candidate> all;
   for (const Grid grid : grids(problem)) {
-    const Seating seating(problem.cluster, grid, problem.rows);
+    const Placement placement(problem.cluster, grid, problem.rows);
     const Cuts places = openings(problem.profiles.at(grid.tensor));
-    for (const std::uint32_t count : micro_batch_counts(problem, seating)) {
-      const CostModel model(problem, seating, count);
-      all.push_back(candidate_of(model, seating, count, even_cuts(model, places, grid.pipeline)));
+    for (const std::uint32_t count : micro_batch_counts(problem, placement)) {
+      const CostModel model(problem, placement, count);
+      all.push_back(candidate_of(model, placement, count, even_cuts(model, places, grid.pipeline)));
     }
   }
   std::ranges::stable_sort(all, {}, score);

@@ -23,8 +23,9 @@ struct Candidate {
   bool fits() const { return fullest().excess_bytes() == 0; }
 };
 
-/// The best candidate of each grid that the wishes and the model allow: first those that fit, the
-/// fastest first, and then the others, the nearest first. Throws `Error` for a malformed problem.
+/// The best candidate of each grid that the constraints and the model allow: first those that fit,
+/// the fastest first, and then the others, the nearest first. Throws `Error` for a malformed
+/// problem.
 std::vector<Candidate> search(const Problem& problem);
 
 /// Why `loser` is behind `winner`, or else what it lacks, in words.

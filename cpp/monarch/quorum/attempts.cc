@@ -10,13 +10,13 @@ constexpr int kAuditRatio = 200;
 }  // namespace
 
 void Coordinator::go_on() {
-  if (finishing_) return wind_up();
+  if (finishing_) return finish();
   admit();
   if (save_wanted_) save();
   for (const auto& [id, replica] : replicas_) {
     if (replica.phase == Phase::member && replica.is_unwinding()) return;
   }
-  if (stop_requested_ || loop_ended_ || step_ >= job_->total) return wind_up();
+  if (stop_requested_ || loop_ended_ || step_ >= parameters_->total) return finish();
   if (gathering_ && expects_more()) return;
   for (const Replica* joiner : in_phase(Phase::healing)) {
     if (joiner->awaited && joiner->feed != 0) return;
@@ -30,27 +30,27 @@ void Coordinator::begin(Step until) {
   const bool only_audit = until == step_;
   const bool is_due = only_audit || audited_ == kAllSteps || now_ >= audit_due_;
   attempt_ = {.until = until, .audits = is_due || is_save_due(until)};
-  if (roster_ == 0) roster_ = ++last_number_;
+  if (member_scope_ == 0) member_scope_ = ++last_number_;
   std::uint32_t position = 0;
   for (Replica* member : members) {
     ask(*member, {.act = only_audit ? Act::audit : Act::train,
-                  .scope = roster_,
+                  .scope = member_scope_,
                   .step = step_,
                   .until = until,
                   .position = position++,
                   .members = static_cast<std::uint32_t>(members.size()),
                   .digest = attempt_->audits && members.size() > 1,
-                  .careful = careful_});
+                  .check_each_part = check_each_part_});
   }
 }
 
 void Coordinator::abandon(const std::string& failure) {
   if (attempt_ && !std::exchange(attempt_->abandoned, true)) attempt_->failure = failure;
-  if (roster_ == 0) return;
-  orders_.push_back({.act = Act::close, .scope = roster_});
+  if (member_scope_ == 0) return;
+  orders_.push_back({.act = Act::close, .scope = member_scope_});
   for (const Replica* member : in_phase(Phase::member))
-    tell(*member, {.act = Act::abandon, .scope = roster_});
-  roster_ = 0;
+    tell(*member, {.act = Act::abandon, .scope = member_scope_});
+  member_scope_ = 0;
 }
 
 void Coordinator::settle() {
@@ -60,23 +60,23 @@ void Coordinator::settle() {
   if (!attempt_->abandoned && attempt_->audits && passes_audit()) audited_ = step_;
   const Attempt attempt = *std::exchange(attempt_, {});
   const bool trained = attempt.until > step_;
-  const Act verdict = judge(attempt);
+  const Act decision = decide(attempt);
   const auto members = in_phase(Phase::member);
   double count = 0;
   for (const Replica* member : members) {
     for (const Rank& rank : member->ranks) count += rank.report->count;
   }
   for (Replica* member : members) {
-    member->ticket = 0;
-    member->seasoned = member->seasoned || !attempt.abandoned;
-    if (trained && !ended_) tell(*member, {.act = verdict, .count = count});
+    member->order_id = 0;
+    member->has_trained = member->has_trained || !attempt.abandoned;
+    if (trained && !ended_) tell(*member, {.act = decision, .count = count});
   }
-  if (!trained || verdict == Act::retry || ended_) return;
+  if (!trained || decision == Act::retry || ended_) return;
   save_wanted_ = attempt.audits && is_save_due(attempt.until);
-  if (verdict == Act::commit) commit(attempt.until);
+  if (decision == Act::commit) commit(attempt.until);
   step_ = attempt.until;
-  careful_ = false;
-  judge_gaps();
+  check_each_part_ = false;
+  review_gaps();
 }
 
 bool Coordinator::passes_audit() {
@@ -115,7 +115,7 @@ bool Coordinator::passes_audit() {
   return false;
 }
 
-Act Coordinator::judge(const Attempt& attempt) {
+Act Coordinator::decide(const Attempt& attempt) {
   if (attempt.abandoned) {
     if (!attempt.lost_a_member && !attempt.failure.empty()) {
       note(Cause::link, attempt.failure);
@@ -134,7 +134,7 @@ Act Coordinator::judge(const Attempt& attempt) {
   }
   if (is_finite) return Act::commit;
   std::string finding = text("the gradients of step ", step_, " were not finite");
-  if (!std::exchange(careful_, true)) {
+  if (!std::exchange(check_each_part_, true)) {
     note(Cause::non_finite, finding + ", so it is tried again");
     return Act::retry;
   }
@@ -184,7 +184,7 @@ void Coordinator::saved(ReplicaId id, const std::string& error) {
   }
 }
 
-void Coordinator::wind_up() {
+void Coordinator::finish() {
   if (finishing_) {
     if (finished().size() < in_phase(Phase::finishing).size()) return;
     const bool is_kept = !policy_.checkpoints || saved_ == step_;

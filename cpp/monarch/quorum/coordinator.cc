@@ -25,7 +25,7 @@ bool Coordinator::Replica::any(bool Rank::* flag) const { return std::ranges::an
 bool Coordinator::Replica::all(bool Rank::* flag) const { return std::ranges::all_of(ranks, flag); }
 
 bool Coordinator::Replica::has_answered() const {
-  return ticket != 0 && std::ranges::all_of(ranks, [](const Rank& r) { return bool(r.report); });
+  return order_id != 0 && std::ranges::all_of(ranks, [](const Rank& r) { return bool(r.report); });
 }
 
 const Report* Coordinator::Replica::find(Result result) const {
@@ -89,14 +89,14 @@ void Coordinator::cannot_start(ReplicaId id) {
   }
 }
 
-void Coordinator::ready(ReplicaId id, std::uint32_t rank, const Job& job) {
+void Coordinator::ready(ReplicaId id, std::uint32_t rank, const RunParameters& parameters) {
   Replica* replica = find(id);
   if (replica == nullptr || replica->phase != Phase::starting) return;
-  MONARCH_CHECK(job.stride > 0);
-  if (!job_) job_ = job;
-  if (job.description != job_->description) {
+  MONARCH_CHECK(parameters.stride > 0);
+  if (!parameters_) parameters_ = parameters;
+  if (parameters.description != parameters_->description) {
     return end(text("the replicas train differently: replica ", replica->index, " has ",
-                    job.description, ", but another has ", job_->description));
+                    parameters.description, ", but another has ", parameters_->description));
   }
   replica->ranks.at(rank).ready = true;
   if (!replica->all(&Rank::ready)) return;
@@ -107,7 +107,7 @@ void Coordinator::ready(ReplicaId id, std::uint32_t rank, const Job& job) {
 
 void Coordinator::report(ReplicaId id, std::uint32_t rank, const Report& report) {
   Replica* replica = find(id);
-  if (replica == nullptr || replica->ticket == 0 || report.ticket != replica->ticket) return;
+  if (replica == nullptr || replica->order_id == 0 || report.order_id != replica->order_id) return;
   replica->ranks.at(rank).report = report;
   replica->clock.reset();
   if (replica->phase == Phase::member && report.result == Result::failed) abandon(report.text);
@@ -124,12 +124,12 @@ void Coordinator::left(ReplicaId id, std::uint32_t rank, Step step) {
   replica->ranks.at(rank).left = true;
   replica->step = step;
   if (replica->phase != Phase::member) {
-    replica->ticket = 0;
+    replica->order_id = 0;
   } else if (step != step_) {  // it was admitted, but left before it had applied the last sum
     tell(*replica, {.act = Act::dismiss});
     remove(*replica, false);
   } else if (attempt_ && attempt_->until > step_) {
-    report(id, rank, {.ticket = replica->ticket, .result = Result::failed});
+    report(id, rank, {.order_id = replica->order_id, .result = Result::failed});
   }
 }
 
@@ -171,7 +171,7 @@ void Coordinator::tell(const Replica& replica, Order order) {
 }
 
 void Coordinator::ask(Replica& replica, Order order) {
-  order.ticket = replica.ticket = ++last_number_;
+  order.order_id = replica.order_id = ++last_number_;
   for (Rank& rank : replica.ranks) rank.report.reset();
   tell(replica, std::move(order));
 }
@@ -229,7 +229,7 @@ void Coordinator::run_clocks(Duration elapsed) {
     const bool has_left = replica.any(&Rank::left);
     const bool is_missed = has_members && replica.phase < Phase::member && !has_left;
     Duration allowance = policy_.progress_timeout;
-    if (!replica.seasoned || has_left) allowance = std::max(allowance, policy_.startup_timeout);
+    if (!replica.has_trained || has_left) allowance = std::max(allowance, policy_.startup_timeout);
     if (replica.phase == Phase::starting)
       allowance = std::max(allowance, kStartupMargin * longest_start_);
     // Ranks that have left wait for the rest, who may be stuck in a collective with them.

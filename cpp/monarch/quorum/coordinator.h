@@ -53,7 +53,7 @@ class Coordinator {
   void cannot_start(ReplicaId id);
 
   // From ranks.
-  void ready(ReplicaId id, std::uint32_t rank, const Job& job);
+  void ready(ReplicaId id, std::uint32_t rank, const RunParameters& parameters);
   void report(ReplicaId id, std::uint32_t rank, const Report& report);
   void pulse(ReplicaId id, std::uint32_t rank, const Pulse& pulse, Instant now);
   /// `error` is empty if the checkpoint is whole.
@@ -87,9 +87,10 @@ class Coordinator {
     std::vector<Rank> ranks;
     ProgressClock clock;
     Phase phase = Phase::starting;
-    Step step = 0;             // of its state, until it is a member
-    std::uint64_t ticket = 0;  // of the order that it has yet to answer, or whose verdict is open
-    bool seasoned = false;     // it has been through an attempt
+    Step step = 0;  // of its state, until it is a member
+    std::uint64_t order_id =
+        0;                     // of the order that it has yet to answer, or whose decision is open
+    bool has_trained = false;  // it has been through an attempt
     std::uint64_t serves = 0;  // the scope in which it publishes
     Step released = kAllSteps;
     // While it heals:
@@ -143,7 +144,7 @@ class Coordinator {
   void admit();
   void close_feed(Replica& source);
   void release_sums();
-  void judge_gaps();
+  void review_gaps();
 
   // attempts.cc: what the members do.
   void go_on();
@@ -151,19 +152,19 @@ class Coordinator {
   void abandon(const std::string& failure);
   void settle();
   bool passes_audit();
-  Act judge(const Attempt& attempt);
+  Act decide(const Attempt& attempt);
   void commit(Step until);
   bool is_save_due(Step step) const;
   void save();
-  void wind_up();
-  Step next(Step step) const { return std::min(step + job_->stride, job_->total); }
+  void finish();
+  Step next(Step step) const { return std::min(step + parameters_->stride, parameters_->total); }
 
   Policy policy_;
-  std::optional<Job> job_;
+  std::optional<RunParameters> parameters_;
   std::map<ReplicaId, Replica> replicas_;
   std::vector<Slot> slots_;
   std::vector<Order> orders_;
-  std::uint64_t last_number_ = 0;  // of ids, tickets and scopes alike
+  std::uint64_t last_number_ = 0;  // of ids, order ids and scopes alike
   Instant now_;
   Duration longest_start_{};
 
@@ -179,8 +180,8 @@ class Coordinator {
   bool ended_ = false;
 
   std::optional<Attempt> attempt_;
-  std::uint64_t roster_ = 0;  // the scope in which the members meet; 0 if they must meet anew
-  bool careful_ = false;
+  std::uint64_t member_scope_ = 0;  // the scope in which the members meet; 0 if they must meet anew
+  bool check_each_part_ = false;
   Step audited_ = kAllSteps;  // the step at which the present members last agreed
   Instant audit_due_;
 

@@ -29,19 +29,19 @@ void Coordinator::load() {
   if (found == 0 && step_ > 0)
     return end(text("every replica was lost at step ", step_, ", before the first checkpoint"));
   loader.phase = Phase::member;
-  loader.ticket = 0;
+  loader.order_id = 0;
   has_state_ = true;
   step_ = saved_ = saving_ = found;
   furthest_ = std::max(furthest_, found);
   save_due_ = now_ + policy_.checkpoint_interval;
-  careful_ = save_wanted_ = false;
+  check_each_part_ = save_wanted_ = false;
   audited_ = kAllSteps;
   orders_.push_back({.act = Act::rewound, .step = found});
 }
 
 void Coordinator::heal(Replica& joiner) {
   if (joiner.has_answered()) {
-    joiner.ticket = 0;
+    joiner.order_id = 0;
     const Report* failure = joiner.find(Result::failed);
     if (joiner.has_state) tell(joiner, {.act = failure != nullptr ? Act::retry : Act::commit});
     if (failure == nullptr) {
@@ -52,7 +52,7 @@ void Coordinator::heal(Replica& joiner) {
       joiner.feed = 0;
     }
   }
-  if (joiner.ticket != 0) return;
+  if (joiner.order_id != 0) return;
   if (joiner.feed == 0) {
     joiner.phase = Phase::ready;
   } else if (joiner.step < step_ && !joiner.any(&Rank::left)) {
@@ -64,7 +64,7 @@ void Coordinator::heal(Replica& joiner) {
 }
 
 bool Coordinator::has_caught_up(const Replica& joiner) const {
-  return joiner.feed != 0 && joiner.has_state && joiner.ticket == 0 && joiner.step == step_;
+  return joiner.feed != 0 && joiner.has_state && joiner.order_id == 0 && joiner.step == step_;
 }
 
 void Coordinator::admit() {
@@ -125,15 +125,15 @@ void Coordinator::release_sums() {
   }
 }
 
-void Coordinator::judge_gaps() {
+void Coordinator::review_gaps() {
   for (Replica* joiner : in_phase(Phase::healing)) {
-    const Step gap = (step_ - joiner->step + job_->stride - 1) / job_->stride;
+    const Step gap = (step_ - joiner->step + parameters_->stride - 1) / parameters_->stride;
     if (joiner->has_state) {
       joiner->commits_without_gain = gap < joiner->gap_least ? 0 : joiner->commits_without_gain + 1;
       joiner->gap_least = std::min(joiner->gap_least, gap);
     }
     // With one sum to go, waiting for it here costs no more than waiting in the next commit would.
-    joiner->awaited = gap >= job_->backlog_max || (joiner->has_state && gap <= 1) ||
+    joiner->awaited = gap >= parameters_->backlog_max || (joiner->has_state && gap <= 1) ||
                       joiner->commits_without_gain >= kCommitsWithoutGainMax;
   }
 }

@@ -24,7 +24,7 @@ enum class Act : std::uint8_t {
   rewound,    // the run goes on from `step`
   note,       // a failure that costs no replica, with `cause` and `text`
   end,        // the last. With `text`, the run has failed
-  // For every rank of `replica`, in order. Those with a `ticket` are answered by a `Report`.
+  // For every rank of `replica`, in order. Those with a `order_id` are answered by a `Report`.
   load,     // the newest checkpoint, if there is one
   serve,    // publish the state in `scope`, and from now on each committed sum
   release,  // the state in `scope`, and its sums before `step`
@@ -33,7 +33,7 @@ enum class Act : std::uint8_t {
   train,    // the steps from `step` to `until`, as `position` of the `members` that meet in `scope`
   audit,    // only report a digest
   abandon,  // the work in `scope`. This one must not wait behind the others
-  commit,   // The three verdicts, of which `replay` and `train` each get one.
+  commit,   // The three decisions, of which `replay` and `train` each get one.
   retry,
   skip,
   save,    // a checkpoint of `step`, in the background
@@ -46,15 +46,15 @@ struct Order {
   Act act = Act::end;
   ReplicaId replica = 0;
   std::uint32_t index = 0;
-  std::uint64_t ticket = 0;
+  std::uint64_t order_id = 0;
   std::uint64_t scope = 0;
   Step step = 0;
   Step until = 0;
   std::uint32_t position = 0;
   std::uint32_t members = 0;
-  bool digest = false;   // report one of the state at `step`
-  bool careful = false;  // the last try was not finite, so look at each part
-  double count = 0;      // with `commit` after `train`: the sum of the reports' counts
+  bool digest = false;           // report one of the state at `step`
+  bool check_each_part = false;  // the last try was not finite, so look at each part
+  double count = 0;              // with `commit` after `train`: the sum of the reports' counts
   Cause cause = Cause::none;
   std::string text;
 };
@@ -62,7 +62,7 @@ struct Order {
 enum class Result : std::uint8_t { done, failed, non_finite };
 
 struct Report {
-  std::uint64_t ticket = 0;
+  std::uint64_t order_id = 0;
   Result result = Result::done;
   std::string text;  // why it failed, or which samples were not finite
   double count = 0;
@@ -72,7 +72,7 @@ struct Report {
 };
 
 /// What the script asks for. All ranks must agree on the `description`, which covers the rest.
-struct Job {
+struct RunParameters {
   Step total = 0;
   Step stride = 1;                // steps in one commit
   std::uint64_t backlog_max = 1;  // sums kept for a joiner. Past it, the others wait

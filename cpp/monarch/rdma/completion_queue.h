@@ -13,34 +13,34 @@
 namespace monarch::rdma {
 
 /// Bytes of one transfer that took one way.
-struct Passage {
+struct TransferStats {
   Route route = Route::copy;
-  std::string way;  // where to, and for UCX by what
+  std::string path;  // where to, and for UCX by what
   bool writes = false;
   std::uint64_t bytes = 0;
   Duration time{};
 };
 
 /// What the program has yet to hear. The threads that move data only write it. Any thread.
-class Journal {
+class CompletionQueue {
  public:
-  struct News {
+  struct Completions {
     std::vector<std::uint64_t> released;  // the tokens of memory that is no longer in use
-    std::vector<Passage> passages;
+    std::vector<TransferStats> stats;
     std::vector<std::string> notices;
   };
 
-  void release(std::uint64_t token, const std::vector<Passage>& passages = {}) {
+  void release(std::uint64_t token, const std::vector<TransferStats>& stats = {}) {
     const std::scoped_lock lock(mutex_);
-    news_.released.push_back(token);
-    news_.passages.insert(news_.passages.end(), passages.begin(), passages.end());
+    events_.released.push_back(token);
+    events_.stats.insert(events_.stats.end(), stats.begin(), stats.end());
     changed_.notify_all();
   }
 
   /// Only the first of each fallback is kept.
   void notice(Route fallback, const std::string& text) {
     const std::scoped_lock lock(mutex_);
-    if (noticed_.insert(fallback).second) news_.notices.push_back(text);
+    if (noticed_.insert(fallback).second) events_.notices.push_back(text);
     changed_.notify_all();
   }
 
@@ -53,20 +53,20 @@ class Journal {
   /// Blocks until there is news. False if it has closed instead.
   bool wait() {
     std::unique_lock lock(mutex_);
-    const auto any = [this] { return !news_.released.empty() || !news_.notices.empty(); };
+    const auto any = [this] { return !events_.released.empty() || !events_.notices.empty(); };
     changed_.wait(lock, [&] { return closed_ || any(); });
     return any();
   }
 
-  News take() {
+  Completions take() {
     const std::scoped_lock lock(mutex_);
-    return std::exchange(news_, {});
+    return std::exchange(events_, {});
   }
 
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
-  News news_;
+  Completions events_;
   std::set<Route> noticed_;
   bool closed_ = false;
 };

@@ -24,40 +24,40 @@ void await(const device::Fence& fence, const Check& check) {
   }
 }
 
-void Link::send_frame(std::string_view bytes, const Check& check) {
+void DataConnection::send_frame(std::string_view bytes, const Check& check) {
   if (bytes.size() > bulk::kFrameBytesMax) throw Error(Code::protocol, "a request is too long");
   waiter_.until(pipes_, [&] { return pipe_->try_send({0, bytes}); }, check);
 }
 
-void Link::flush(const Check& check) {
+void DataConnection::flush(const Check& check) {
   waiter_.until(pipes_, [&] { return pipe_->flush(); }, check);
 }
 
-std::string_view Link::next_frame(const Check& check) {
+std::string_view DataConnection::next_frame(const Check& check) {
   std::optional<bulk::Frame> frame;
   waiter_.until(
       pipes_, [&] { return (frame = pipe_->peek()) || ((void)pipe_->flush(), false); }, check);
   return frame->bytes;
 }
 
-void Link::require_open() {
-  waiter_.glance(pipes_, [&] { return pipe_->peek().has_value(); });
+void DataConnection::require_open() {
+  waiter_.poll_once(pipes_, [&] { return pipe_->peek().has_value(); });
 }
 
 // Host memory in place of a GPU's that the route cannot take.
-device::Span Link::stage(const device::Span& piece, bool by_ucx) {
+device::Span DataConnection::stage(const device::Span& piece, bool by_ucx) {
   if (!piece.gpu || (by_ucx && ucx->takes(piece))) return piece;
   if (!pinned_) pinned_ = device::allocate_pinned(*piece.gpu, kPieceBytes);
   return {pinned_.get(), piece.size, {}};
 }
 
-void Link::by_way_of_ucx(decltype(&UcxLink::send) method, const device::Span& piece,
-                         const Check& check) {
+void DataConnection::by_way_of_ucx(decltype(&UcxLink::send) method, const device::Span& piece,
+                                   const Check& check) {
   const auto call = [&] { (*ucx.*method)(piece, [&] { check(), require_open(); }); };
   piece.gpu ? device::with_current(*piece.gpu, call) : call();
 }
 
-void Link::send(const device::Span& from, bool by_ucx, const Check& check) {
+void DataConnection::send(const device::Span& from, bool by_ucx, const Check& check) {
   in_pieces(from, kPieceBytes, [&](const device::Span& piece) {
     check();
     const device::Span staged = stage(piece, by_ucx);
@@ -68,7 +68,7 @@ void Link::send(const device::Span& from, bool by_ucx, const Check& check) {
   });
 }
 
-void Link::receive(const device::Span& to, bool by_ucx, const Check& check) {
+void DataConnection::receive(const device::Span& to, bool by_ucx, const Check& check) {
   in_pieces(to, kPieceBytes, [&](const device::Span& piece) {
     const device::Span staged = stage(piece, by_ucx);
     if (by_ucx) {

@@ -15,17 +15,18 @@ void await(const device::Fence& fence, const Check& check);
 
 /// One end of a pipe between a buffer's owner and its user, and the thread that blocks on it. After
 /// it has thrown, it can only be destroyed.
-class Link {
+class DataConnection {
  public:
-  explicit Link(std::unique_ptr<bulk::Pipe> pipe) : pipe_(std::move(pipe)), pipes_{pipe_.get()} {}
+  explicit DataConnection(std::unique_ptr<bulk::Pipe> pipe)
+      : pipe_(std::move(pipe)), pipes_{pipe_.get()} {}
 
   template <class T>
-  void say(const T& message, const Check& check) {
+  void send_message(const T& message, const Check& check) {
     send_frame(encode(message), check);
     flush(check);
   }
   template <class T>
-  T hear(const Check& check) {
+  T receive_message(const Check& check) {
     T message = decode<T>(next_frame(check));
     pipe_->pop();
     return message;

@@ -23,15 +23,15 @@ void await_stream(const device::Span& memory, const Check& check) {
   if (memory.gpu) await(device::Fence(*memory.gpu), check);
 }
 
-class Clerk {
+class RequestServer {
  public:
-  explicit Clerk(Site& site) : site_(site) {}
+  explicit RequestServer(ProcState& state) : state_(state) {}
 
   void run() {
     for (;;) {
       std::optional<Delivery> mail;
       const Instant until = drops_.empty() ? kNever : Clock::now() + kDropPollInterval;
-      site_.runtime->wait(signal_of(kRdmaInbox), {until}, [&](Node& node) {
+      state_.runtime->wait(signal_of(kRdmaInbox), {until}, [&](Node& node) {
         return (mail = node.inboxes.take(kRdmaInbox)).has_value();
       });
       if (mail && mail->message.header.kind == Kind::stop) return;
@@ -53,24 +53,24 @@ class Clerk {
       std::visit(Overloaded{[&](const Locate& locate) {
                               reply(asker, encode(location(mail.from, locate)));
                             },
-                            [&](const Relay& relay) { reply(asker, copy(relay)); },
+                            [&](const RelayedCopy& relay) { reply(asker, copy(relay)); },
                             [&](const Drop& drop) {
-                              site_.registry.drop(drop.id);
+                              state_.registry.drop(drop.id);
                               drops_.push_back({asker, drop.id, Clock::now() + kDropTimeout});
                             }},
-                 decode<Errand>(mail.message.body.view()));
+                 decode<OwnerRequest>(mail.message.body.view()));
     } catch (const Error& error) {
       reply(asker, error.what(), Status::raised);
     }
   }
 
   void reply(const Port& asker, std::string_view bytes, Status status = Status::value) {
-    Buffer body = site_.runtime->body_of(bytes);
-    site_.runtime->lock()->outbox.reply(kRdmaInbox, asker, status, std::move(body));
+    Buffer body = state_.runtime->body_of(bytes);
+    state_.runtime->lock()->outbox.reply(kRdmaInbox, asker, status, std::move(body));
   }
 
   bool answers(const WaitingDrop& drop) {
-    if (site_.registry.is_released(drop.id)) return reply(drop.asker, {}), true;
+    if (state_.registry.is_released(drop.id)) return reply(drop.asker, {}), true;
     if (Clock::now() < drop.deadline) return false;
     reply(drop.asker,
           "a process that is frozen in a transfer still holds the buffer, which will be "
@@ -80,48 +80,53 @@ class Clerk {
   }
 
   Location location(const ProcId& asker, const Locate& locate) {
-    const Settings settings = site_.settings();
-    Location found{site_.station->local_address(), {}, settings.ucx.has_value(), clock_reading()};
-    if (site_.is_near(asker)) return found;
+    const Settings settings = state_.settings();
+    Location found{
+        state_.connector->local_address(), {}, settings.ucx.has_value(), clock_reading()};
+    if (state_.is_near(asker)) return found;
     const std::string address = settings.data_address.empty()
                                     ? address_for(locate.address, settings.host_address)
                                     : find_address(settings.data_address);
-    found.address = site_.station->listen(address, {settings.key, {}, settings.liveness_timeout});
+    found.address =
+        state_.connector->listen(address, {settings.key, {}, settings.liveness_timeout});
     if (is_loopback(address)) found.machine = machine_identity();
     return found;
   }
 
-  std::string copy(const Relay& relay) {
-    const Registry::Pin pin = site_.registry.pin(relay.range, relay.writes);
+  std::string copy(const RelayedCopy& relay) {
+    const Registry::Pin pin = state_.registry.pin(relay.range, relay.writes);
     if (relay.range.size > kRelayBytesMax ||
         relay.bytes.size() != (relay.writes ? relay.range.size : 0)) {
       throw Error(Code::protocol, "a relayed transfer has the wrong size");
     }
     std::string bytes = relay.writes ? relay.bytes : std::string(relay.range.size, '\0');
     const device::Span here{bytes.data(), bytes.size(), {}};
-    const Check check = [&] { site_.require_open(), pin.check(), require_before(relay.deadline); };
+    const Check check = [&] { state_.require_open(), pin.check(), require_before(relay.deadline); };
     await_stream(pin.memory(), check);
-    const auto announced = relay.writes ? site_.registry.announce_write(relay.deadline) : nullptr;
+    const auto announced = relay.writes ? state_.registry.announce_write(relay.deadline) : nullptr;
     check();
     relay.writes ? device::copy(pin.memory(), here) : device::copy(here, pin.memory());
     pin.check();
     return relay.writes ? std::string() : bytes;
   }
 
-  Site& site_;
+  ProcState& state_;
   std::list<WaitingDrop> drops_;
 };
 
-class Server {
+class PipeServer {
  public:
-  Server(Site& site, std::unique_ptr<bulk::Pipe> pipe) : site_(site), link_(std::move(pipe)) {}
+  PipeServer(ProcState& state, std::unique_ptr<bulk::Pipe> pipe)
+      : state_(state), connection_(std::move(pipe)) {}
 
   [[noreturn]] void run() {
-    for (;;) std::visit([this](const auto& turn) { serve(turn); }, link_.hear<Turn>(open_));
+    for (;;)
+      std::visit([this](const auto& pipe_request) { serve(pipe_request); },
+                 connection_.receive_message<PipeRequest>(open_));
   }
 
  private:
-  // A refusal leaves the link in order.
+  // A refusal leaves the connection in order.
   bool answer(const std::function<void(Grant&)>& fill) {
     Grant grant;
     try {
@@ -131,49 +136,51 @@ class Server {
       pins_.clear();
     }
     grant.clock = clock_reading();
-    link_.say(grant, open_);
+    connection_.send_message(grant, open_);
     return grant.refusal.empty();
   }
 
-  void serve(const Pair& pair) {
+  void serve(const UcxPairing& pair) {
     const bool paired = answer([&](Grant& grant) {
-      const auto fabrics = site_.settings().ucx;
+      const auto fabrics = state_.settings().ucx;
       if (!fabrics) throw Error(Code::system, "UCX is turned off there");
-      link_.ucx.emplace(*fabrics).connect(pair.ucx_address);
-      grant.ucx_address = link_.ucx->address();
+      connection_.ucx.emplace(*fabrics).connect(pair.ucx_address);
+      grant.ucx_address = connection_.ucx->address();
     });
     char greeting = 0;
-    paired ? link_.receive({&greeting, 1, {}}, true, open_) : link_.ucx.reset();
+    paired ? connection_.receive({&greeting, 1, {}}, true, open_) : connection_.ucx.reset();
   }
 
-  void serve(const Ask& ask) {
+  void serve(const PinRequest& pin_request) {
     pins_.clear();
-    writes_ = ask.writes;
+    writes_ = pin_request.writes;
     answer([&](Grant& grant) {
-      for (const Range& range : ask.ranges) {
-        const Registry::Pin& pin = pins_.emplace_back(site_.registry.pin(range, ask.writes));
+      for (const Range& range : pin_request.ranges) {
+        const Registry::Pin& pin =
+            pins_.emplace_back(state_.registry.pin(range, pin_request.writes));
         const device::Span& memory = pin.memory();
-        await_stream(memory, [&] { open_(), pin.check(), link_.require_open(); });
-        if (!ask.wants_places) continue;
+        await_stream(memory, [&] { open_(), pin.check(), connection_.require_open(); });
+        if (!pin_request.wants_places) continue;
         grant.places.push_back({reinterpret_cast<std::uintptr_t>(memory.data),
                                 memory.gpu ? device::share(memory) : ""});
       }
     });
   }
 
-  void serve(const Move& move) {
-    const bool by_ucx = move.route == Route::ucx;
-    if (by_ucx && !link_.ucx) throw Error(Code::protocol, "UCX was not set up");
-    if (by_ucx || move.route == Route::shared_memory || move.route == Route::tls) {
+  void serve(const StartCopy& start_copy) {
+    const bool by_ucx = start_copy.route == Route::ucx;
+    if (by_ucx && !connection_.ucx) throw Error(Code::protocol, "UCX was not set up");
+    if (by_ucx || start_copy.route == Route::shared_memory || start_copy.route == Route::tls) {
       const Check check = [&] {
         open_();
         for (const Registry::Pin& pin : pins_) pin.check();
-        require_before(move.deadline);
+        require_before(start_copy.deadline);
       };
-      const auto announced = writes_ ? site_.registry.announce_write(move.deadline) : nullptr;
+      const auto announced =
+          writes_ ? state_.registry.announce_write(start_copy.deadline) : nullptr;
       for (const Registry::Pin& pin : pins_) {
-        writes_ ? link_.receive(pin.memory(), by_ucx, check)
-                : link_.send(pin.memory(), by_ucx, check);
+        writes_ ? connection_.receive(pin.memory(), by_ucx, check)
+                : connection_.send(pin.memory(), by_ucx, check);
       }
     }
     answer([&](Grant&) {
@@ -181,20 +188,20 @@ class Server {
     });
   }
 
-  Site& site_;
-  const Check open_ = [this] { site_.require_open(); };
+  ProcState& state_;
+  const Check open_ = [this] { state_.require_open(); };
   std::vector<Registry::Pin> pins_;
   bool writes_ = false;
-  Link link_;
+  DataConnection connection_;
 };
 
 }  // namespace
 
-void serve_errands(Site& site) { Clerk(site).run(); }
+void serve_requests(ProcState& state) { RequestServer(state).run(); }
 
-void serve_pipe(Site& site, std::unique_ptr<bulk::Pipe> pipe) {
+void serve_pipe(ProcState& state, std::unique_ptr<bulk::Pipe> pipe) {
   try {
-    Server(site, std::move(pipe)).run();
+    PipeServer(state, std::move(pipe)).run();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the asker sees the pipe close
   }
 }

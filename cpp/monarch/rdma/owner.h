@@ -10,8 +10,8 @@ namespace monarch::rdma {
 inline constexpr Duration kDropTimeout = std::chrono::seconds(10);
 
 /// Answers the proc's `kRdmaInbox`, until that closes.
-void serve_errands(Site& site);
-/// Until the pipe or the site closes.
-void serve_pipe(Site& site, std::unique_ptr<bulk::Pipe> pipe);
+void serve_requests(ProcState& state);
+/// Until the pipe or the proc state closes.
+void serve_pipe(ProcState& state, std::unique_ptr<bulk::Pipe> pipe);
 
 }  // namespace monarch::rdma

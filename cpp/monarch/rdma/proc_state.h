@@ -17,29 +17,29 @@ struct Settings {
 };
 
 /// What the owning and the using side of one proc have in common. Any thread.
-class Site {
+class ProcState {
  public:
-  Site(std::shared_ptr<Runtime> proc, Settings settings)
+  ProcState(std::shared_ptr<Runtime> proc, Settings settings)
       : runtime(std::move(proc)), settings_(std::move(settings)) {}
 
   Settings settings() const {
     const std::scoped_lock lock(mutex_);
     return settings_;
   }
-  /// For links that are opened from now on.
+  /// For connections that are opened from now on.
   void configure(Settings settings) {
     const std::scoped_lock lock(mutex_);
     settings_ = std::move(settings);
   }
-  bool is_near(const ProcId& proc) const { return runtime->lock()->around.is_near(proc.host); }
+  bool is_near(const ProcId& proc) const { return runtime->lock()->context.is_near(proc.host); }
   void require_open() const {
     if (closing) throw Error(Code::unreachable, "the runtime has shut down");
   }
 
   const std::shared_ptr<Runtime> runtime;
-  Journal journal;
-  Registry registry{journal};
-  std::optional<bulk::Station> station;
+  CompletionQueue completions;
+  Registry registry{completions};
+  std::optional<bulk::PipeConnector> connector;
   std::atomic<bool> closing = false;
 
  private:

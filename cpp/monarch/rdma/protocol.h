@@ -57,7 +57,7 @@ struct Drop {
 };
 
 /// The relay, for a host that cannot be dialled. A read is answered with its bytes.
-struct Relay {
+struct RelayedCopy {
   Range range;
   bool writes = false;
   Duration deadline{};  // on the owner's clock
@@ -66,20 +66,20 @@ struct Relay {
   MONARCH_FIELDS(range, writes, deadline, bytes)
 };
 
-using Errand = std::variant<Locate, Drop, Relay>;
+using OwnerRequest = std::variant<Locate, Drop, RelayedCopy>;
 inline constexpr std::size_t kRelayBytesMax = 4U << 20U;
 
 // On a pipe. Each of these is answered with a `Grant`.
 
 /// Sets up UCX for the pipe. The dialler then sends one byte through it.
-struct Pair {
+struct UcxPairing {
   std::string ucx_address;
 
   MONARCH_FIELDS(ucx_address)
 };
 
-/// Keeps the ranges from being dropped, until the `Move` that follows has been answered.
-struct Ask {
+/// Keeps the ranges from being dropped, until the `StartCopy` that follows has been answered.
+struct PinRequest {
   std::vector<Range> ranges;
   bool writes = false;
   bool wants_places = false;
@@ -88,14 +88,14 @@ struct Ask {
 };
 
 /// The bytes follow it, unless the asker has copied them itself.
-struct Move {
+struct StartCopy {
   Route route = Route::copy;
   Duration deadline{};  // on the owner's clock
 
   MONARCH_FIELDS(route, deadline)
 };
 
-struct Place {
+struct RemoteMemory {
   std::uint64_t address = 0;
   std::string shared;  // for memory on a GPU
 
@@ -105,14 +105,14 @@ struct Place {
 struct Grant {
   std::string refusal;
   Duration clock{};
-  std::vector<Place> places;
+  std::vector<RemoteMemory> places;
   std::string ucx_address;
 
   MONARCH_FIELDS(refusal, clock, places, ucx_address)
 };
 
-using Turn = std::variant<Pair, Ask, Move>;
-/// So that an `Ask` and its `Grant` each fit in a frame.
+using PipeRequest = std::variant<UcxPairing, PinRequest, StartCopy>;
+/// So that an `PinRequest` and its `Grant` each fit in a frame.
 inline constexpr std::size_t kRangesMax = 256;
 
 inline Duration clock_reading() { return Clock::now().time_since_epoch(); }

@@ -76,7 +76,7 @@ void Registry::drop(std::uint64_t id) {
 void Registry::release_if_unused(Entry& entry) {
   if (!entry.dropped || entry.pins != 0) return;
   bytes_ -= entry.memory.size;
-  journal_.release(entry.token);
+  completions_.release(entry.token);
   entries_.erase(entries_.find(entry.id));
 }
 

@@ -23,7 +23,7 @@ struct Region {
   device::Span memory;
   bool writable = true;
   std::vector<Guard> guards;
-  std::uint64_t token = 0;  // for the journal
+  std::uint64_t token = 0;  // for the completion queue
 };
 
 /// The memory that a proc exposes. Any thread.
@@ -49,7 +49,7 @@ class Registry {
     std::uint64_t bytes = 0;
   };
 
-  explicit Registry(Journal& journal) : journal_(journal) {}
+  explicit Registry(CompletionQueue& completions) : completions_(completions) {}
 
   std::uint64_t add(Region region);
   /// Throws `Error` unless all of the range may be used so. It first waits for the announced writes
@@ -74,7 +74,7 @@ class Registry {
 
   void release_if_unused(Entry& entry);
 
-  Journal& journal_;
+  CompletionQueue& completions_;
   std::mutex mutex_;
   std::map<std::uint64_t, std::unique_ptr<Entry>> entries_;
   std::uint64_t bytes_ = 0;

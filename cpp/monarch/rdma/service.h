@@ -19,54 +19,55 @@ struct Copy {
 /// One proc's one-sided transfers, both ways. Any thread. Nothing here blocks but `close`.
 ///
 /// Each ticket gets one reply, which on `Status::raised` holds the reason. Memory is in use until
-/// the journal has released its token.
+/// the completion queue has released its token.
 class Service {
  public:
-  /// Links to one owner that work at once, each on a thread of its own at both ends.
-  static constexpr std::size_t kLinksMax = 4;
-  /// A link that has been idle for this long is closed.
+  /// Connections to one owner that work at once, each on a thread of its own at both ends.
+  static constexpr std::size_t kConnectionsMax = 4;
+  /// A connection that has been idle for this long is closed.
   static constexpr Duration kIdleTimeout = std::chrono::seconds(10);
 
   Service(std::shared_ptr<Runtime> runtime, Settings settings);
   ~Service() { close(); }
 
-  Site& site() { return site_; }
+  ProcState& state() { return state_; }
   Handle expose(Region region);
   /// The copies run in any order, after the work that is queued on their streams. When the ticket
   /// is done none is running, even if one has failed. Throws `Error` if one is outside its buffer.
   Ticket transfer(const std::vector<Copy>& copies, Duration timeout, std::uint64_t token);
   Ticket drop(const Handle& buffer) {
-    return send_errand(site_.runtime, buffer.owner, Drop{buffer.id});
+    return send_to_owner(state_.runtime, buffer.owner, Drop{buffer.id});
   }
   /// Ends all transfers, registrations and threads.
   void close();
 
  private:
   struct Transfer;
-  struct Job {
+  struct QueuedWork {
     std::shared_ptr<Transfer> transfer;
-    Load load;
+    WorkRequest work;
   };
   struct Queue {
-    std::deque<Job> jobs;
+    std::deque<QueuedWork> pending;
     std::condition_variable filled;
     std::size_t threads = 0;
     std::size_t idle_threads = 0;
     std::atomic<Instant> next_sweep;
-    std::shared_ptr<Mover::Lore> lore;
+    std::shared_ptr<TransferClient::RouteState> route_state;
   };
 
-  void enqueue(const ProcId& owner, Job job);
+  void enqueue(const ProcId& owner, QueuedWork queued);
   void work(const ProcId& owner, Queue& queue);
-  std::optional<Passage> run(Mover& mover, Queue& queue, const Job& job);
+  std::optional<TransferStats> run(TransferClient& client, Queue& queue, const QueuedWork& queued);
   void sweep(Queue& queue);
-  void finish(Transfer& transfer, const std::optional<Passage>& passage, const std::string& error);
+  void finish(Transfer& transfer, const std::optional<TransferStats>& route_stats,
+              const std::string& error);
 
-  Site site_;
+  ProcState state_;
   std::mutex mutex_;
   std::map<ProcId, Queue> queues_;
-  Recent<ProcId, std::shared_ptr<Mover::Lore>> lore_;
-  Crew crew_;
+  Recent<ProcId, std::shared_ptr<TransferClient::RouteState>> route_state_;
+  ThreadGroup threads_;
   std::once_flag close_once_;
 };
 

@@ -232,7 +232,8 @@ class UcxLink::State {
     std::istringstream words(printed(ucx().ucp_ep_print_info, endpoint_));
     std::set<std::string> seen;
     std::string list;
-    // Such as "lane[0]:  2:rc_mlx5/mlx5_0:1.0 md[1]", with the resource's number and the path's.
+    // Such as "send queue[0]:  2:rc_mlx5/mlx5_0:1.0 md[1]", with the resource's number and the
+    // path's.
     for (std::string word, lane; words >> word;) {
       if (!word.starts_with("lane[") || !(words >> lane)) continue;
       const std::size_t start = lane.find(':') + 1;

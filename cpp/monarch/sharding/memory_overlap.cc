@@ -30,9 +30,9 @@ Interval span_of(const Strided& view, std::size_t member) {
 }
 
 // Joins the intervals that touch the same bytes.
-std::vector<Overlap> merged(std::vector<Interval> intervals) {
+std::vector<MemoryOverlap> merged(std::vector<Interval> intervals) {
   std::ranges::stable_sort(intervals, {}, &Interval::begin);
-  std::vector<Overlap> groups;
+  std::vector<MemoryOverlap> groups;
   for (const Interval& next : intervals) {
     if (groups.empty() || next.begin >= groups.back().end) {
       groups.push_back({.begin = next.begin, .end = next.end});
@@ -45,8 +45,8 @@ std::vector<Overlap> merged(std::vector<Interval> intervals) {
 
 // Cuts the group's memory into rows of `period` bytes, and groups its members by the columns that
 // they use. Empty if one of them crosses the end of a row.
-std::vector<Overlap> by_column(const std::vector<Strided>& views, const Overlap& group,
-                               std::int64_t period) {
+std::vector<MemoryOverlap> by_column(const std::vector<Strided>& views, const MemoryOverlap& group,
+                                     std::int64_t period) {
   std::vector<Interval> columns;
   for (const std::size_t member : group.members) {
     const Strided& view = views[member];
@@ -62,7 +62,8 @@ std::vector<Overlap> by_column(const std::vector<Strided>& views, const Overlap&
 }
 
 // Empty if no stride of its members separates them.
-std::vector<Overlap> separated(const std::vector<Strided>& views, const Overlap& group) {
+std::vector<MemoryOverlap> separated(const std::vector<Strided>& views,
+                                     const MemoryOverlap& group) {
   std::set<std::int64_t, std::greater<>> periods;
   for (const std::size_t member : group.members) {
     for (const std::int64_t stride : views[member].stride_bytes) {
@@ -78,18 +79,18 @@ std::vector<Overlap> separated(const std::vector<Strided>& views, const Overlap&
 
 }  // namespace
 
-std::vector<Overlap> find_overlaps(const std::vector<Strided>& views) {
-  std::vector<Overlap> found;
+std::vector<MemoryOverlap> find_memory_overlaps(const std::vector<Strided>& views) {
+  std::vector<MemoryOverlap> found;
   std::vector<Members> pending{Members(views.size())};
   std::iota(pending[0].begin(), pending[0].end(), 0);
   while (!pending.empty()) {
     std::vector<Interval> spans;
     for (const std::size_t member : pending.back()) spans.push_back(span_of(views[member], member));
     pending.pop_back();
-    for (Overlap& group : merged(std::move(spans))) {
+    for (MemoryOverlap& group : merged(std::move(spans))) {
       if (group.members.size() == 1) continue;
-      std::vector<Overlap> parts = separated(views, group);
-      for (Overlap& part : parts) pending.push_back(std::move(part.members));
+      std::vector<MemoryOverlap> parts = separated(views, group);
+      for (MemoryOverlap& part : parts) pending.push_back(std::move(part.members));
       if (parts.empty()) found.push_back(std::move(group));
     }
   }

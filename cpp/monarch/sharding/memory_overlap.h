@@ -14,7 +14,7 @@ struct Strided {
   std::vector<std::int64_t> stride_bytes;  // may be 0 or negative
 };
 
-struct Overlap {
+struct MemoryOverlap {
   std::vector<std::size_t> members;  // positions in the input
   std::int64_t begin = 0;            // the addresses between which they all lie
   std::int64_t end = 0;
@@ -24,6 +24,6 @@ struct Overlap {
 /// pair. Views that only interleave, as the columns of a matrix do, are told apart by their
 /// strides. Where that cannot be done, they count as overlapping. Views that are alone are left
 /// out.
-std::vector<Overlap> find_overlaps(const std::vector<Strided>& views);
+std::vector<MemoryOverlap> find_memory_overlaps(const std::vector<Strided>& views);
 
 }  // namespace monarch

@@ -6,34 +6,34 @@
 // Where the parts of a tensor are, and which must move for it to be spread in another way.
 namespace monarch::rdma {
 
-using Index = std::vector<std::int64_t>;
+using Indices = std::vector<std::int64_t>;
 
-/// Divides one dimension of what earlier cuts have left.
-struct Cut {
+/// Divides one dimension of what earlier splits have left.
+struct AxisSplit {
   std::uint32_t dim = 0;
   /// Rank `r` takes part `r / stride`, modulo the number of parts.
   std::uint32_t stride = 1;
   /// Part `i` runs from `bounds[i]` to `bounds[i + 1]`. If the last bound is less than the
   /// dimension, the pattern repeats, as for the query, key and value in one matrix.
-  Index bounds;
+  Indices bounds;
 };
 
 /// A box of the whole tensor, and where it lies in a rank's own.
 struct Piece {
-  Index offset;
-  Index size;
-  Index local_offset;
+  Indices offset;
+  Indices size;
+  Indices local_offset;
 };
 
 class Sharding {
  public:
-  /// Only `ranks` hold anything. Throws `Error` if a cut does not fit.
-  Sharding(Index shape, std::vector<Cut> cuts, std::vector<std::uint32_t> ranks);
+  /// Only `ranks` hold anything. Throws `Error` if a split does not fit.
+  Sharding(Indices shape, std::vector<AxisSplit> splits, std::vector<std::uint32_t> ranks);
 
-  const Index& shape() const { return shape_; }
+  const Indices& shape() const { return shape_; }
   const std::vector<std::uint32_t>& ranks() const { return ranks_; }
   bool holds(std::uint32_t rank) const;
-  Index local_shape(std::uint32_t rank) const;
+  Indices local_shape(std::uint32_t rank) const;
   /// None is empty.
   std::vector<Piece> pieces(std::uint32_t rank) const;
   /// Equal for ranks with the same pieces.
@@ -48,24 +48,24 @@ class Sharding {
   };
   std::vector<std::vector<Run>> runs(std::uint32_t rank) const;
 
-  Index shape_;
-  std::vector<Cut> cuts_;
+  Indices shape_;
+  std::vector<AxisSplit> splits_;
   std::vector<std::uint32_t> ranks_;
 };
 
 /// Copies a box from one member's own tensor to another's.
-struct Move {
+struct PieceTransfer {
   std::uint32_t sender = 0;
   std::uint32_t receiver = 0;
-  Index sender_offset;
-  Index receiver_offset;
-  Index size;
+  Indices sender_offset;
+  Indices receiver_offset;
+  Indices size;
 };
 
-/// The moves in which `member` has a part. Both ends list theirs in the same order. A sender's
+/// The transfers in which `member` has a part. Both ends list theirs in the same order. A sender's
 /// member number is its rank in `from`; a receiver's is its rank in `to`, plus `first_receiver`.
 /// What a member has itself is not fetched, and copies of a part share the work of sending it.
-std::vector<Move> reshard(const Sharding& from, const Sharding& to, std::uint32_t first_receiver,
-                          std::uint32_t member);
+std::vector<PieceTransfer> reshard(const Sharding& from, const Sharding& to,
+                                   std::uint32_t first_receiver, std::uint32_t member);
 
 }  // namespace monarch::rdma

@@ -14,16 +14,18 @@ constexpr HostIndex kAddressesMax = 1024;
 
 }  // namespace
 
-Cluster::Cluster(std::uint64_t seed, const Limits& limits, Program& program, const Physics& physics)
-    : time(seed, physics), limits(limits), program(program) {}
+Cluster::Cluster(std::uint64_t seed, const Limits& limits, Program& program,
+                 const Latencies& latencies)
+    : time(seed, latencies), limits(limits), program(program) {}
 
 Proc& Cluster::start_controller() {
   controller_ = &hosts_.emplace_back(*this, kJob).start({kJob, kControllerMesh, 0}, 0s);
   return *controller_;
 }
 
-Gateway& Cluster::add_gateway(Host& host, std::size_t machine, const cluster::Seat& seat) {
-  const auto gateway = std::make_shared<Gateway>(host, machine, seat, kLivenessTimeout);
+Gateway& Cluster::add_gateway(Host& host, std::size_t machine,
+                              const cluster::HostIncarnation& host_incarnation) {
+  const auto gateway = std::make_shared<Gateway>(host, machine, host_incarnation, kLivenessTimeout);
   host.gateway = gateway;
   gateway->freeze(machines_[machine].paused_until - time.now());
   return *machines_[machine].gateways.emplace_back(gateway.get());
@@ -39,7 +41,7 @@ Members Cluster::attach(HostIndex hosts, HostIndex spares, HostIndex via, bool r
     group.addresses += (group.count <= kAddressesMax ? std::to_string(i) : "") + '\n';
   }
   machines_.resize(first + group.count);
-  controller_->node.around.transmit(gateway_of(kJob), for_gateway(control::Attach{group, {}}));
+  controller_->node.context.transmit(gateway_of(kJob), for_gateway(control::Attach{group, {}}));
   return Members::gateways(kJob, {{"hosts"}, {first, {hosts}, {1}}});
 }
 
@@ -53,7 +55,7 @@ bool Cluster::fill_vacancies() {
         answer = control::Refill{host, std::to_string(machines_.size())};
         machines_.emplace_back();
       }
-      node.around.transmit(gateway_of(kJob), for_gateway(answer));
+      node.context.transmit(gateway_of(kJob), for_gateway(answer));
     }
   }
   return !vacant.empty();
@@ -61,7 +63,7 @@ bool Cluster::fill_vacancies() {
 
 Gateway* Cluster::gateway_for(std::size_t machine, const cluster::Greeting& greeting) {
   for (Gateway* gateway : gateways(machine)) {
-    if (gateway->exchange.neighbours().self() == greeting.to)
+    if (gateway->protocol.neighbours().self() == greeting.to)
       return gateway->alive ? gateway : nullptr;
   }
   if (!greeting.may_open) return nullptr;

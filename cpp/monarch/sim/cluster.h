@@ -24,7 +24,8 @@ class Cluster {
     virtual void ended(Proc& /*proc*/, const Failure& /*why*/) {}
   };
 
-  Cluster(std::uint64_t seed, const Limits& limits, Program& program, const Physics& physics = {});
+  Cluster(std::uint64_t seed, const Limits& limits, Program& program,
+          const Latencies& latencies = {});
 
   Proc& start_controller();
   /// Adds a machine for each host and spare, and returns the hosts. With `via`, their tree hangs
@@ -48,7 +49,9 @@ class Cluster {
   }
   std::size_t machines() const { return machines_.size(); }
   /// The controller's.
-  const cluster::Roster& roster() const { return gateways(0)[0]->exchange.neighbours().roster(); }
+  const cluster::MembershipLog& membership() const {
+    return gateways(0)[0]->protocol.neighbours().membership();
+  }
   /// Of every message so far, and when it arrived.
   std::uint64_t digest() const { return digest_; }
 
@@ -56,7 +59,7 @@ class Cluster {
 
   bool can_reach(std::size_t from, std::size_t to) const;
   bool has_crashed(std::size_t machine) const { return machines_[machine].crashed; }
-  /// What a worker does with a greeting. Null if it knows no such seat.
+  /// What a worker does with a greeting. Null if it knows no such incarnation.
   Gateway* gateway_for(std::size_t machine, const cluster::Greeting& greeting);
   void note_arrival(std::uint64_t receiver);
 
@@ -72,7 +75,8 @@ class Cluster {
     bool crashed = false;
   };
 
-  Gateway& add_gateway(Host& host, std::size_t machine, const cluster::Seat& seat);
+  Gateway& add_gateway(Host& host, std::size_t machine,
+                       const cluster::HostIncarnation& host_incarnation);
 
   std::deque<Host> hosts_;
   std::vector<Machine> machines_{1};

@@ -36,7 +36,7 @@ CallCost measure_mesh_wide_call(std::uint32_t hosts, Duration message_cost) {
                                     Extent({"hosts", "gpus"}, {hosts, kProcsPerHost}), {});
   actors.inbox = node.owned.spawn_actors(kRootInbox, "echo", "Echo", actors, {});
   const auto call_all = [&] {
-    const auto call = node.outbox.call(Audience::all(std::make_shared<Members>(actors)),
+    const auto call = node.outbox.call(Recipients::all(std::make_shared<Members>(actors)),
                                        {.body = Buffer::copy_of("the same for all")});
     MONARCH_CHECK(time.run_until(1min, [&] { return call->done; }) && !call->failure);
     return call;
@@ -51,7 +51,7 @@ CallCost measure_mesh_wide_call(std::uint32_t hosts, Duration message_cost) {
   CallCost cost{time.now() - start, controller.messages_sent - sent, gateway.packets_sent - packets,
                 call->replied(), call->replies.size()};
   for (std::size_t machine = 0; machine < cluster.machines(); ++machine) {
-    const auto links = cluster.gateways(machine)[0]->exchange.neighbours().count();
+    const auto links = cluster.gateways(machine)[0]->protocol.neighbours().count();
     cost.links_max = std::max<std::uint64_t>(cost.links_max, links);
   }
   return cost;

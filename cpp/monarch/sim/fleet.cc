@@ -46,7 +46,9 @@ void Fleet::disturb() {
   }
 }
 
-bool Fleet::has_lost(HostId host) const { return !cluster_.roster().relays(index_of(host)); }
+bool Fleet::has_lost(HostId host) const {
+  return !cluster_.membership().is_forwarder(index_of(host));
+}
 
 bool Fleet::come_to_rest() {
   while (time_.run_until_quiet(1h, 3 * Cluster::kLivenessTimeout)) {
@@ -67,24 +69,24 @@ void Fleet::check_and_end(Outcome& outcome) {
   const auto expect = [&](bool holds, const char* otherwise) {
     if (!holds) outcome.violations.emplace_back(otherwise);
   };
-  for (const cluster::Entry& entry : cluster_.roster().log()) {
-    const auto* verdict = std::get_if<cluster::Verdict>(&entry);
-    if (verdict == nullptr) continue;
+  for (const cluster::Entry& entry : cluster_.membership().log()) {
+    const auto* death = std::get_if<cluster::HostsDead>(&entry);
+    if (death == nullptr) continue;
     expect(with_faults_, "a healthy host was declared dead");
-    expect(!is_protocol_error(verdict->failure), "a host broke the protocol");
+    expect(!is_protocol_error(death->failure), "a host broke the protocol");
     ++outcome.hosts_lost;
-    outcome.spares_used += verdict->spare != 0 ? 1 : 0;
-    outcome.vacancies += verdict->vacates() ? 1 : 0;
+    outcome.spares_used += death->spare != 0 ? 1 : 0;
+    outcome.vacancies += death->vacates() ? 1 : 0;
   }
   for (Gateway* gateway : gateways()) {
-    const bool counted = !cluster_.roster().has_ended(gateway->exchange.neighbours().self());
+    const bool counted = !cluster_.membership().has_ended(gateway->protocol.neighbours().self());
     expect(counted == gateway->alive, "a host and the controller disagree on whether it is alive");
     expect(!gateway->departure || !is_protocol_error(*gateway->departure),
            "a host broke the protocol");
-    expect(!gateway->alive || gateway->exchange.at_rest(), "a letter was never delivered");
+    expect(!gateway->alive || gateway->protocol.at_rest(), "a letter was never delivered");
   }
   Gateway& own = *cluster_.gateways(0)[0];
-  own.later({}, [&own] { own.exchange.end({}); });
+  own.later({}, [&own] { own.protocol.end({}); });
   come_to_rest();
   for (const Gateway* gateway : gateways()) expect(!gateway->alive, "a host outlived the job");
 }

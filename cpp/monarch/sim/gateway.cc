@@ -6,21 +6,21 @@ namespace monarch::sim {
 namespace {
 
 using namespace std::chrono_literals;
+using cluster::DialError;
 using cluster::LinkId;
-using cluster::Trouble;
 
 constexpr Duration kJitterMax = 30ms;
 constexpr std::size_t kSocketBytes = 100'000;
 
 }  // namespace
 
-Gateway::Gateway(Host& host, std::size_t machine, const cluster::Seat& seat,
+Gateway::Gateway(Host& host, std::size_t machine, const cluster::HostIncarnation& host_incarnation,
                  Duration liveness_timeout)
     : Process(host, gateway_of(host.id)),
       machine(machine),
-      exchange(*this, host.id, seat, liveness_timeout) {}
+      protocol(*this, host.id, host_incarnation, liveness_timeout) {}
 
-Duration Gateway::latency() { return time.physics.between_hosts + time.jitter(kJitterMax); }
+Duration Gateway::latency() { return time.latencies.between_hosts + time.jitter(kJitterMax); }
 
 void Gateway::on(const std::shared_ptr<Socket>& socket, Duration delay, Action action) {
   if (!socket) return;
@@ -39,30 +39,30 @@ void Gateway::on(const std::shared_ptr<Socket>& socket, Duration delay, Action a
 void Gateway::disconnect(const std::shared_ptr<Socket>& socket, Duration delay) {
   on(socket, delay, [](Gateway& owner, Socket& closed) {
     owner.sockets_.erase(closed.link);
-    owner.exchange.neighbours().disconnected(closed.link, "reset");
+    owner.protocol.neighbours().disconnected(closed.link, "reset");
   });
 }
 
 void Gateway::dial(const LinkId& link, const std::string& address,
                    const cluster::Greeting& greeting, Duration timeout) {
   const auto socket = sockets_[link] = std::make_shared<Socket>(Socket{this, link});
-  const auto fail = [this, weak = std::weak_ptr(socket)](Trouble trouble) {
+  const auto fail = [this, weak = std::weak_ptr(socket)](DialError dial_error) {
     const auto dialling = weak.lock();
     if (!dialling || dialling->is_connected) return;
     sockets_.erase(dialling->link);
-    exchange.neighbours().dial_failed(dialling->link, trouble, "");
+    protocol.neighbours().dial_failed(dialling->link, dial_error, "");
   };
-  later(timeout, [fail] { fail(Trouble::unreachable); }, Noise::background);
+  later(timeout, [fail] { fail(DialError::unreachable); }, Noise::background);
   Cluster& cluster = host.cluster;
   const std::size_t target = address.empty() ? link.peer.host : std::stoul(address);
   if (!cluster.can_reach(machine, target)) return;
   if (cluster.has_crashed(target)) {
-    return later(latency(), [fail] { fail(Trouble::unreachable); }, Noise::background);
+    return later(latency(), [fail] { fail(DialError::unreachable); }, Noise::background);
   }
   Gateway* worker = cluster.gateway_for(target, greeting);
   if (worker == nullptr) {
     return on(socket, latency(), [](Gateway& dialler, Socket& refused) {
-      dialler.exchange.neighbours().answered(refused.link, {});
+      dialler.protocol.neighbours().answered(refused.link, {});
     });
   }
   worker->later(
@@ -75,7 +75,7 @@ void Gateway::dial(const LinkId& link, const std::string& address,
 
 // The caller may have given up.
 void Gateway::take_call(const std::shared_ptr<Socket>& caller, const cluster::Greeting& greeting) {
-  const cluster::Answer answer = exchange.neighbours().admit(greeting);
+  const cluster::Answer answer = protocol.neighbours().admit(greeting);
   std::weak_ptr<Socket> accepted;
   if (answer.admission == cluster::Admission::admitted) {
     const LinkId link{greeting.from, false};
@@ -86,7 +86,7 @@ void Gateway::take_call(const std::shared_ptr<Socket>& caller, const cluster::Gr
   on(caller, latency(), [answer, accepted](Gateway& dialler, Socket& socket) {
     socket.peer = accepted;
     socket.is_connected = true;
-    dialler.exchange.neighbours().answered(socket.link, answer);
+    dialler.protocol.neighbours().answered(socket.link, answer);
   });
 }
 
@@ -110,7 +110,7 @@ void Gateway::flush(const LinkId& link) {
   if (!socket->is_full) return;
   on(socket, latency(), [](Gateway& owner, Socket& drained) {
     drained.is_full = false;
-    owner.exchange.neighbours().has_room(drained.link);
+    owner.protocol.neighbours().has_room(drained.link);
   });
 }
 
@@ -123,14 +123,14 @@ void Gateway::transmit(Socket& socket, std::string bytes) {
   const Duration departs = work();
   // In two pieces, so that a reset can fall inside a frame.
   const std::size_t cut =
-      time.physics.jitter && time.random(4) == 0 ? time.random(bytes.size()) : 0;
+      time.latencies.jitter && time.random(4) == 0 ? time.random(bytes.size()) : 0;
   for (std::string piece : {bytes.substr(0, cut), bytes.substr(cut)}) {
     if (piece.empty()) continue;
     on(peer, departs + latency(), [piece = std::move(piece)](Gateway& owner, Socket& open) {
       if (open.is_reset) return;
       owner.host.cluster.note_arrival(owner.incarnation);
       owner.work();
-      owner.exchange.neighbours().receive(open.link, piece);
+      owner.protocol.neighbours().receive(open.link, piece);
     });
   }
 }
@@ -173,8 +173,8 @@ void Gateway::leave(const Failure& why) {
 }
 
 void Gateway::settle() {
-  exchange.settle();
-  if (exchange.neighbours().finished()) die(false);
+  protocol.settle();
+  if (protocol.neighbours().finished()) die(false);
 }
 
 }  // namespace monarch::sim

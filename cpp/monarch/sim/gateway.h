@@ -5,11 +5,12 @@
 
 namespace monarch::sim {
 
-/// The production `Exchange`, with a model of TCP in place of its TLS streams: a connection keeps
-/// its order, stalls across a partition, and loses what is on its way when it is reset.
-class Gateway final : public Process, private cluster::World {
+/// The production `GatewayProtocol`, with a model of TCP in place of its TLS streams: a connection
+/// keeps its order, stalls across a partition, and loses what is on its way when it is reset.
+class Gateway final : public Process, private cluster::GatewayEnvironment {
  public:
-  Gateway(Host& host, std::size_t machine, const cluster::Seat& seat, Duration liveness_timeout);
+  Gateway(Host& host, std::size_t machine, const cluster::HostIncarnation& host_incarnation,
+          Duration liveness_timeout);
 
   /// Each connection, with a chance of one in `odds`.
   void reset_connections(std::uint64_t odds);
@@ -19,7 +20,7 @@ class Gateway final : public Process, private cluster::World {
   void crash();
 
   const std::size_t machine;
-  cluster::Exchange exchange;
+  cluster::GatewayProtocol protocol;
   std::optional<Failure> departure;
   std::uint64_t packets_sent = 0;
 
@@ -56,11 +57,11 @@ class Gateway final : public Process, private cluster::World {
   void retire() override {}
 
   void receive(const ProcId& from, const Message& message) override {
-    exchange.receive(from, message);
+    protocol.receive(from, message);
   }
-  void peer_dying(const ProcId& proc) override { exchange.proc_dying(proc); }
-  void peer_lost(const ProcId& proc, const Failure& why) override { exchange.proc_lost(proc, why); }
-  void tick() override { exchange.tick(); }
+  void peer_dying(const ProcId& proc) override { protocol.proc_dying(proc); }
+  void peer_lost(const ProcId& proc, const Failure& why) override { protocol.proc_lost(proc, why); }
+  void tick() override { protocol.tick(); }
   void settle() override;
 
   /// Runs `action` in the socket's owner, in order, unless the socket has been closed by then.

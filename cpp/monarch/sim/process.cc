@@ -41,8 +41,8 @@ void Process::freeze(Duration duration) {
 }
 
 Duration Process::work() {
-  if (time.physics.message_cost == 0s) return {};
-  frozen_until_ = std::max(frozen_until_, time.now()) + time.physics.message_cost;
+  if (time.latencies.message_cost == 0s) return {};
+  frozen_until_ = std::max(frozen_until_, time.now()) + time.latencies.message_cost;
   return frozen_until_ - time.now();
 }
 

@@ -42,10 +42,10 @@ StormDamage cast_through_a_storm(std::uint64_t seed, std::uint32_t hosts) {
   actors.inbox = node.owned.spawn_actors(kRootInbox, "counters", "Counter", actors, {});
   run(2s);
 
-  const auto tops = cluster.roster().branches(0);
+  const auto tops = cluster.membership().branches(0);
   const Duration long_enough = 2 * Cluster::kLivenessTimeout;
   for (std::int64_t number = 0; number < kCasts; ++number) {
-    node.outbox.post(Audience::all(std::make_shared<Members>(actors)),
+    node.outbox.post(Recipients::all(std::make_shared<Members>(actors)),
                      {.body = Buffer::copy_of(encode(number))});
     run(time.jitter(30ms));
     for (std::size_t machine = 0; machine <= hosts; ++machine)
@@ -58,7 +58,7 @@ StormDamage cast_through_a_storm(std::uint64_t seed, std::uint32_t hosts) {
   }
   run(long_enough + Cluster::kLivenessTimeout);
 
-  StormDamage damage{.hosts_struck = 5, .hosts_lost = cluster.roster().dead().count()};
+  StormDamage damage{.hosts_struck = 5, .hosts_lost = cluster.membership().dead().count()};
   for (const auto& proc : cluster.living()) {
     if (proc->id.mesh == kControllerMesh) continue;
     ++damage.survivors;

@@ -12,7 +12,7 @@ struct StormDamage {
 };
 
 /// Numbered casts to 8 actors on each of at least 100 `hosts`, while connections are reset, and
-/// relays crash, pause and are cut off.
+/// forwarders crash, pause and are cut off.
 StormDamage cast_through_a_storm(std::uint64_t seed, std::uint32_t hosts);
 
 }  // namespace monarch::sim

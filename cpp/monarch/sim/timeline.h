@@ -9,7 +9,7 @@
 namespace monarch::sim {
 
 /// How long things take.
-struct Physics {
+struct Latencies {
   /// Without it, only the two below take any time.
   bool jitter = true;
   Duration between_hosts = std::chrono::microseconds(100);
@@ -23,7 +23,7 @@ class Timeline {
   /// Beats never end, so they do not keep a cluster from being quiet.
   enum class Noise : std::uint8_t { loud, background };
 
-  Timeline(std::uint64_t seed, const Physics& physics) : physics(physics), random_(seed) {}
+  Timeline(std::uint64_t seed, const Latencies& latencies) : latencies(latencies), random_(seed) {}
 
   Instant now() const { return now_; }
   void at(Instant when, std::function<void()> action, Noise noise = Noise::loud) {
@@ -59,11 +59,11 @@ class Timeline {
   std::uint64_t random(std::uint64_t bound) { return random_() % bound; }
   /// Mostly far below `longest`.
   Duration jitter(Duration longest) {
-    if (!physics.jitter) return {};
+    if (!latencies.jitter) return {};
     return Duration(random(static_cast<std::uint64_t>(longest.count()) + 1) >> random(8));
   }
 
-  const Physics physics;
+  const Latencies latencies;
 
  private:
   struct Event {

@@ -9,11 +9,11 @@ namespace monarch::sim {
 using namespace quorum;
 using namespace std::chrono_literals;
 
-Training::Training(std::uint64_t seed, const Policy& policy, Job job)
+Training::Training(std::uint64_t seed, const Policy& policy, RunParameters parameters)
     : coordinator(policy),
       timeline(seed, {}),
       policy_(policy),
-      job_(std::move(job)),
+      parameters_(std::move(parameters)),
       batching_(kGlobalBatch, 3, policy.ranks) {}
 
 void Training::run(const std::function<void(std::uint64_t)>& meddle) {
@@ -33,7 +33,7 @@ void Training::run(const std::function<void(std::uint64_t)>& meddle) {
 void Training::advance() {
   for (const Order& order : coordinator.advance(timeline.now())) {
     ++orders_given[order.act];
-    last_ticket_ = std::max(last_ticket_, order.ticket);
+    last_order_id_ = std::max(last_order_id_, order.order_id);
     carry_out(order);
   }
 }
@@ -48,10 +48,10 @@ void Training::carry_out(const Order& order) {
     case Act::close:
       return void(closed_.insert(order.scope));
     case Act::rewound:
-      rewound_after_ = last_ticket_;
+      rewound_after_ = last_order_id_;
       total_losses += orders_given[Act::rewound] > 1 ? 1 : 0;
       if (order.step < checkpointed_) violations.emplace_back("it went back past a checkpoint");
-      return void(ledger_.erase(ledger_.lower_bound({order.step, 0}), ledger_.end()));
+      return void(committed_.erase(committed_.lower_bound({order.step, 0}), committed_.end()));
     case Act::end:
       return void(end = order);
     case Act::committed:
@@ -77,7 +77,7 @@ void Training::start(const Order& order) {
     replicas_[order.replica].push_back(rank);
     pulse(rank);
     work(rank, 100ms, [this, rank] {
-      send(rank, [this, rank] { coordinator.ready(rank->replica, rank->rank, job_); });
+      send(rank, [this, rank] { coordinator.ready(rank->replica, rank->rank, parameters_); });
     });
   }
 }
@@ -135,12 +135,12 @@ void Training::check_the_end() {
   }
   if (policy_.checkpoints && checkpointed_ != end->step)
     violations.emplace_back("the last step was not saved");
-  for (Step step = 0; step < end->step; step += job_.stride) {
-    if (!ledger_.at({step, 0})) continue;
+  for (Step step = 0; step < end->step; step += parameters_.stride) {
+    if (!committed_.at({step, 0})) continue;
     Samples counted;
     for (std::uint32_t rank = 0; rank < policy_.ranks; ++rank)
-      std::ranges::copy(*ledger_.at({step, rank}), std::back_inserter(counted));
-    Samples expected(std::min(job_.stride, job_.total - step) * kGlobalBatch);
+      std::ranges::copy(*committed_.at({step, rank}), std::back_inserter(counted));
+    Samples expected(std::min(parameters_.stride, parameters_.total - step) * kGlobalBatch);
     std::iota(expected.begin(), expected.end(), step * kGlobalBatch);
     std::ranges::sort(counted);
     if (counted != expected) violations.push_back(text("step ", step, " has the wrong samples"));

@@ -16,7 +16,7 @@ class Training {
  public:
   static constexpr std::uint64_t kGlobalBatch = 23;
 
-  Training(std::uint64_t seed, const quorum::Policy& policy, quorum::Job job);
+  Training(std::uint64_t seed, const quorum::Policy& policy, quorum::RunParameters parameters);
 
   /// Until the run ends, or for a simulated day. `meddle` is called after each event, and counts.
   void run(const std::function<void(std::uint64_t)>& meddle = {});
@@ -63,7 +63,7 @@ class Training {
     std::uint64_t progress = 0;
     std::deque<quorum::Order> inbox;
     State state;
-    std::optional<quorum::Order> open;  // what awaits its verdict
+    std::optional<quorum::Order> open;  // what awaits its decision
     std::optional<Samples> sum;
     std::uint64_t loads_seen = 0;  // when it was last given an order
     std::uint64_t feed = 0;
@@ -94,10 +94,10 @@ class Training {
   void obey(const Ref& rank, const quorum::Order& order);
   void fetch(const Ref& rank, const quorum::Order& order);
   void train(const Ref& rank, const quorum::Order& order);
-  void apply(const Ref& rank, quorum::Act verdict);
+  void apply(const Ref& rank, quorum::Act decision);
 
   quorum::Policy policy_;
-  quorum::Job job_;
+  quorum::RunParameters parameters_;
   quorum::Batching batching_;
   std::map<quorum::ReplicaId, std::vector<Ref>> replicas_;
   std::set<std::uint64_t> closed_;
@@ -109,10 +109,10 @@ class Training {
   std::map<std::pair<quorum::ReplicaId, quorum::Step>, Shards> partial_;
   Shards checkpoint_;
   quorum::Step checkpointed_ = 0;
-  std::uint64_t last_ticket_ = 0;
-  std::uint64_t rewound_after_ = 0;  // a ticket
+  std::uint64_t last_order_id_ = 0;
+  std::uint64_t rewound_after_ = 0;  // an order id
   /// What was committed, by first step and rank. Nothing stands for a step that was skipped.
-  std::map<std::pair<quorum::Step, std::uint32_t>, std::optional<Samples>> ledger_;
+  std::map<std::pair<quorum::Step, std::uint32_t>, std::optional<Samples>> committed_;
 };
 
 }  // namespace monarch::sim

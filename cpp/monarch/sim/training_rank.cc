@@ -42,7 +42,7 @@ void Training::send(const Ref& rank, std::function<void()> delivery) {
 }
 
 void Training::report(const Ref& rank, const Order& order, Report report) {
-  report.ticket = order.ticket;
+  report.order_id = order.order_id;
   if (order.digest) report.digest = text(rank->state.digest);
   report.digest_took = 1ms;
   send(rank, [this, rank, report] { coordinator.report(rank->replica, rank->rank, report); });
@@ -163,16 +163,16 @@ void Training::train(const Ref& rank, const Order& order) {
   });
 }
 
-void Training::apply(const Ref& rank, Act verdict) {
+void Training::apply(const Ref& rank, Act decision) {
   if (!rank->open) return void(violations.emplace_back("a verdict came for nothing"));
   const Order order = *std::exchange(rank->open, {});
-  if (verdict == Act::retry) return;
-  if (verdict == Act::skip) rank->sum.reset();
-  if (verdict == Act::commit && order.act == Act::train && !rank->sum)
+  if (decision == Act::retry) return;
+  if (decision == Act::skip) rank->sum.reset();
+  if (decision == Act::commit && order.act == Act::train && !rank->sum)
     return void(violations.emplace_back("a rank without the sum was told to commit"));
-  // One that was removed may still act on a verdict that a later history has undone.
-  if (order.ticket > rewound_after_) {
-    const auto entry = ledger_.try_emplace({order.step, rank->rank}, rank->sum).first;
+  // One that was removed may still act on a decision that a later history has undone.
+  if (order.order_id > rewound_after_) {
+    const auto entry = committed_.try_emplace({order.step, rank->rank}, rank->sum).first;
     if (entry->second != rank->sum) violations.push_back(text("two sums for step ", order.step));
   }
   for (const std::uint64_t sample : rank->sum.value_or(Samples{}))

@@ -145,24 +145,24 @@ class Workload final : Cluster::Program {
   void send(Proc& proc, InboxId sender) {
     Outbox& outbox = proc.node.outbox;
     const auto members = std::make_shared<Members>(some_of(any_of(actor_meshes_).members));
-    const Audience audience = one_in(5) ? outbox.pick(members) : Audience::all(members);
+    const Recipients recipients = one_in(5) ? outbox.pick(members) : Recipients::all(members);
     const Note note{
         proc.incarnation, ++state(proc).sent,
         std::string(time_.random(kPaddingMax * (with_workers_ && one_in(30) ? 100 : 1)), ' ')};
     const Message message{.header = {.flags = kReturnable, .sender = sender},
                           .body = Buffer::copy_of(encode(note))};
-    if (!outbox.has_room(audience, message)) return;
-    const std::uint64_t queued = outbox.lanes().queued_bytes();
+    if (!outbox.has_room(recipients, message)) return;
+    const std::uint64_t queued = outbox.send_queues().queued_bytes();
     if (one_in(2)) {
-      state(proc).calls.push_back(outbox.call(audience, message));
+      state(proc).calls.push_back(outbox.call(recipients, message));
     } else {
-      outbox.post(audience, message);
-      for (Index i = audience.begin; i < audience.end; ++i) {
+      outbox.post(recipients, message);
+      for (Index i = recipients.begin; i < recipients.end; ++i) {
         posted_.emplace_back(members->at(i), note.sender, note.number);
       }
     }
-    outcome_.held_back += outbox.lanes().queued_bytes() > queued ? 1 : 0;
-    sent_ += audience.count();
+    outcome_.held_back += outbox.send_queues().queued_bytes() > queued ? 1 : 0;
+    sent_ += recipients.count();
   }
 
   void started(Proc& proc) override { states_[proc.incarnation].actors[kRootInbox] = {}; }
@@ -172,7 +172,7 @@ class Workload final : Cluster::Program {
     if (with_faults_ || with_workers_ || message.header.kind != Kind::request || actor == nullptr)
       return;
     expect(actor->unread_bytes[from] < kLimits.mailbox_bytes, "a mailbox went past its bound");
-    actor->unread_bytes[from] += Lanes::cost(message);
+    actor->unread_bytes[from] += SendQueues::cost(message);
   }
 
   void ended(Proc& proc, const Failure& why) override {
@@ -223,7 +223,7 @@ class Workload final : Cluster::Program {
     expect(handled_.emplace(Address{proc.id, id}, note.sender, note.number).second,
            "a message was handled twice");
     auto& unread = actor.unread_bytes[mail.from];
-    unread -= std::min(unread, Lanes::cost(mail.message));
+    unread -= std::min(unread, SendQueues::cost(mail.message));
     ++outcome_.handled;
     actor.busy = true;
     const Port port{mail.from, mail.message.header.call, {}, mail.message.header.rank};
@@ -261,7 +261,7 @@ class Workload final : Cluster::Program {
         expect(call->done, "a call or a stop never ended");
         outcome_.failed_calls += call->failure ? 1 : 0;
       }
-      expect(proc->node.outbox.lanes().queued_bytes() == 0, "a send queue never emptied");
+      expect(proc->node.outbox.send_queues().queued_bytes() == 0, "a send queue never emptied");
     }
     expect(with_faults_ || (outcome_.handled == sent_ && outcome_.failed_calls == 0),
            "a message was lost although nothing failed");

@@ -8,11 +8,12 @@ void LocalActors::spawn(const ProcId& owner, Message message) {
   const InboxId id = message.header.inbox;
   // An owner sends it again for each predecessor whose death it hears of.
   if (actors_.contains(id) || finished_.find(id) != nullptr) return;
-  const auto birth = decode<Birth>(message.route);
-  const Point point(message.header.rank, birth.view);
-  const std::string name = birth.name + (birth.view.labels().empty() ? "" : point.to_string());
+  const auto spawn_info = decode<SpawnInfo>(message.route);
+  const Point point(message.header.rank, spawn_info.view);
+  const std::string name =
+      spawn_info.name + (spawn_info.view.labels().empty() ? "" : point.to_string());
   actors_[id] = {.owner = owner, .name = name};
-  inboxes_.open_for_actor(id, birth.name, owner);
+  inboxes_.open_for_actor(id, spawn_info.name, owner);
   if (stopping_all_) {
     stop(id, *stopping_all_);
     finish(id);
@@ -35,7 +36,7 @@ void LocalActors::stop_all(const StopRequest& request) {
   if (stopping_all_ && stopping_all_->timeout <= request.timeout) return;
   stopping_all_ = request;
   for (const auto& [id, actor] : actors_) {
-    if (actor.owner != around_.self) stop(id, request);
+    if (actor.owner != context_.self) stop(id, request);
   }
 }
 
@@ -46,7 +47,7 @@ void LocalActors::fail(InboxId id, Failure why) {
   if (actor == nullptr || std::exchange(actor->failed, true)) return;
   tell_owner(*actor, {.header = {.kind = Kind::failed, .inbox = id}, .route = encode(why)});
   inboxes_.close(id, why);
-  allow(*actor, {"it failed", around_.limits.stop_timeout});
+  allow(*actor, {"it failed", context_.limits.stop_timeout});
 }
 
 std::shared_ptr<Call> LocalActors::stop_owned(InboxId id) {
@@ -57,9 +58,9 @@ void LocalActors::begin_cleanup(InboxId id) {
   Actor* actor = find(actors_, id);
   if (actor == nullptr) return;
   actor->cleaning_up = true;
-  actor->deadline = around_.environment.now() + around_.limits.cleanup_timeout;
-  around_.environment.tick_by(actor->deadline);
-  around_.environment.show_activity(id, actor->name, "__cleanup__");
+  actor->deadline = context_.environment.now() + context_.limits.cleanup_timeout;
+  context_.environment.tick_by(actor->deadline);
+  context_.environment.show_activity(id, actor->name, "__cleanup__");
 }
 
 void LocalActors::finish(InboxId id) {
@@ -69,16 +70,16 @@ void LocalActors::finish(InboxId id) {
   if (!entry) return;
   finished_.remember(id, true);
   inboxes_.close(id, stopped(entry.mapped()));
-  around_.environment.forget_activity(id);
+  context_.environment.forget_activity(id);
   tell_owner(entry.mapped(), {.header = {.kind = Kind::finished, .inbox = id}});
 }
 
 void LocalActors::allow(Actor& actor, const StopRequest& request) {
-  const Instant deadline = around_.environment.now() + request.timeout;
+  const Instant deadline = context_.environment.now() + request.timeout;
   if (actor.cleaning_up || deadline >= actor.deadline) return;
   actor.stop = request;
   actor.deadline = deadline;
-  around_.environment.tick_by(deadline);
+  context_.environment.tick_by(deadline);
 }
 
 Failure LocalActors::stopped(const Actor& actor) {
@@ -87,14 +88,14 @@ Failure LocalActors::stopped(const Actor& actor) {
 }
 
 StopRequest LocalActors::for_owned(const Actor* actor) const {
-  StopRequest request{.timeout = around_.limits.stop_timeout};
+  StopRequest request{.timeout = context_.limits.stop_timeout};
   if (actor != nullptr && actor->stop) request = *actor->stop;
   request.reason = "its owner ended";
   return request;
 }
 
 void LocalActors::tell_owner(const Actor& actor, Message message) {
-  if (actor.owner) around_.transmit(*actor.owner, std::move(message));
+  if (actor.owner) context_.transmit(*actor.owner, std::move(message));
 }
 
 void LocalActors::proc_lost(const ProcId& proc) {
@@ -115,18 +116,18 @@ void LocalActors::tick(Instant now) {
   for (auto next = actors_.begin(); next != actors_.end();) {
     const auto& [id, actor] = *next++;
     if (actor.deadline > now) {
-      around_.environment.tick_by(actor.deadline);
+      context_.environment.tick_by(actor.deadline);
       continue;
     }
     if (actor.cleaning_up) {
       const std::string what =
-          text("its cleanup took over ", in_seconds(around_.limits.cleanup_timeout), " s");
+          text("its cleanup took over ", in_seconds(context_.limits.cleanup_timeout), " s");
       fail(id, {.cause = Cause::error,
                 .report = text("actor ", actor.name, " failed: ", what, " (see cleanup_timeout)"),
                 .summary = what});
     } else if (actor.stop && !actor.stop->quietly && !actor.failed) {
       const std::string state = inboxes_.describe(id);
-      around_.environment.warn(
+      context_.environment.warn(
           text("gave up on actor ", actor.name, " ", in_seconds(actor.stop->timeout),
                " s after it was told to stop (see stop_actor_timeout): ", state));
     }

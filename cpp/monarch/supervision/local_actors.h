@@ -13,8 +13,8 @@ namespace monarch {
 /// `stop`, and calls `stop_owned`, `begin_cleanup` and `finish`.
 class LocalActors {
  public:
-  LocalActors(Surroundings& around, Inboxes& inboxes, OwnedMeshes& owned)
-      : around_(around), inboxes_(inboxes), owned_(owned) {}
+  LocalActors(NodeContext& context, Inboxes& inboxes, OwnedMeshes& owned)
+      : context_(context), inboxes_(inboxes), owned_(owned) {}
 
   void spawn(const ProcId& owner, Message message);
   /// Lets the actor read the mail that it has. After the time-out it is abandoned.
@@ -52,7 +52,7 @@ class LocalActors {
   StopRequest for_owned(const Actor* actor) const;
   void tell_owner(const Actor& actor, Message message);
 
-  Surroundings& around_;
+  NodeContext& context_;
   Inboxes& inboxes_;
   OwnedMeshes& owned_;
   std::map<InboxId, Actor> actors_;

@@ -14,12 +14,12 @@ bool tells_of_failure(const Message& message) {
 }  // namespace
 
 Node::Node(Environment& environment, const ProcId& self, IdSource ids, const Limits& limits)
-    : around{environment, self, ids, limits} {
+    : context{environment, self, ids, limits} {
   inboxes.open(kRootInbox);
 }
 
 void Node::receive(const ProcId& from, Message message) {
-  if ((message.header.flags & kRelayed) == 0) return take(from, std::move(message));
+  if ((message.header.flags & kViaGateway) == 0) return take(from, std::move(message));
   const FarEnd sender = take_far_end(message);
   if (sender.index() != 0) throw Error(Code::protocol, "a message has several senders");
   take(std::get<ProcId>(sender), std::move(message));
@@ -66,15 +66,15 @@ void Node::take(const ProcId& from, Message message) {
       return;
     case Kind::lost: {
       const auto why = decode<Failure>(message.route);
-      if (why.restarting) around.transmit(from, {.header = {.kind = Kind::heard}});
+      if (why.restarting) context.transmit(from, {.header = {.kind = Kind::heard}});
       proc_lost(from, why);
       return;
     }
     case Kind::hosts_lost: {
       const auto loss = decode<HostLoss>(message.route);
-      if (loss.failure.restarting) around.transmit(from, {.header = {.kind = Kind::heard}});
+      if (loss.failure.restarting) context.transmit(from, {.header = {.kind = Kind::heard}});
       hosts_lost(loss);
-      if (loss.vacant && around.self == ProcId{host_at(loss.job, 0), kControllerMesh, 0}) {
+      if (loss.vacant && context.self == ProcId{host_at(loss.job, 0), kControllerMesh, 0}) {
         vacancies.add(loss.hosts);
         inboxes.add_notice(kRootInbox, {from, std::move(message)});
       }
@@ -92,16 +92,16 @@ void Node::take(const ProcId& from, Message message) {
 Members Node::spawn_procs(InboxId owner, const Members& hosts, const Extent& extent,
                           control::SpawnProcs request) {
   control::check_proc_count(extent, hosts.count());
-  Members procs{hosts.at(0).proc.host, around.ids.next<MeshId>(), Shape(extent), kRootInbox,
+  Members procs{hosts.at(0).proc.host, context.ids.next<MeshId>(), Shape(extent), kRootInbox,
                 request.restart.restarts_max != 0};
   if (hosts.count() > 1) {
     procs.per_host = static_cast<std::uint32_t>(extent.count() / hosts.count());
     procs.hosts = hosts.view.slice();
   }
-  request.limits = around.limits;
-  request.owner = around.self;
+  request.limits = context.limits;
+  request.owner = context.self;
   request.procs = procs;
-  placements_.start(request);
+  remote_meshes_.start(request);
   owned.adopt_procs(owner, std::move(request.name), procs);
   return procs;
 }
@@ -120,7 +120,7 @@ void Node::pass_on(Delivery notice) {
 
 void Node::proc_lost(const ProcId& proc, const Failure& why) {
   admit(proc, why);
-  if (proc.mesh == kGatewayMesh && around.is_near(proc.host)) {
+  if (proc.mesh == kGatewayMesh && context.is_near(proc.host)) {
     hosts_lost({proc.host, Ranges(0, kHostsMax).without(Ranges::only(index_of(proc.host))), why});
   }
   advance();
@@ -137,7 +137,8 @@ void Node::hosts_lost(const HostLoss& loss) {
   for (const ProcId& proc : causes_.suspects()) {
     if (loss.covers(proc.host)) procs.insert(proc);
   }
-  loss.failure.restarting ? placements_.move_to_spare(loss, for_good) : outbox.gone().lose(loss);
+  loss.failure.restarting ? remote_meshes_.move_to_spare(loss, for_good)
+                          : outbox.tombstones().lose(loss);
   for (const ProcId& proc : procs) {
     Failure why = loss.failure;
     why.restarting &= !for_good.contains(proc);
@@ -146,11 +147,11 @@ void Node::hosts_lost(const HostLoss& loss) {
 }
 
 void Node::admit(const ProcId& proc, const Failure& why) {
-  const auto due = placements_.admit({proc, why});
+  const auto due = remote_meshes_.admit({proc, why});
   if (due.empty()) causes_.suspect(proc);
-  for (const control::Loss& loss : due) act_on(loss.proc, loss.failure);
-  if (placements_.spans_hosts(proc.mesh)) {
-    outbox.lanes().pause(proc.mesh, placements_.is_regrouping(proc.mesh));
+  for (const control::ProcLoss& loss : due) act_on(loss.proc, loss.failure);
+  if (remote_meshes_.spans_hosts(proc.mesh)) {
+    outbox.send_queues().pause(proc.mesh, remote_meshes_.is_regrouping(proc.mesh));
   }
 }
 
@@ -167,7 +168,7 @@ void Node::act_on(const ProcId& proc, const Failure& why) {
 }
 
 void Node::tick() {
-  const Instant now = around.environment.now();
+  const Instant now = context.environment.now();
   inboxes.tick(now);
   actors.tick(now);
   owned.tick(now);
@@ -176,7 +177,7 @@ void Node::tick() {
 
 StopRequest Node::stop_request(std::string reason) const {
   reason.resize(std::min(reason.size(), kTextBytesMax));
-  return {std::move(reason), around.limits.stop_timeout};
+  return {std::move(reason), context.limits.stop_timeout};
 }
 
 void Node::stop_proc(const StopRequest& request) {
@@ -192,21 +193,21 @@ void Node::finish_actor(InboxId id) {
 }
 
 void Node::close(const Failure& why) {
-  proc_lost(around.self, why);
+  proc_lost(context.self, why);
   outbox.fail_all(why);
   inboxes.close_all(why);
 }
 
 void Node::advance() {
   outbox.advance();
-  placements_.keep_only([&](MeshId mesh) { return owned.owns(mesh); });
-  causes_.set_regrouping(placements_.any_regrouping());
+  remote_meshes_.keep_only([&](MeshId mesh) { return owned.owns(mesh); });
+  causes_.set_regrouping(remote_meshes_.any_regrouping());
   while (auto notice = causes_.take()) pass_on(std::move(*notice));
   if (!root_stop_ || !root_stop_->done) return;
   actors.stop_all(stop_request_);
   owned.abandon(kRootInbox, stop_request_);  // whatever it has spawned since
   if (!actors.empty() || !owned.empty()) return;
-  outbox.lanes().flush_all();
+  outbox.send_queues().flush_all();
   inboxes.drain(kRootInbox, {.report = stop_request_.reason});
 }
 

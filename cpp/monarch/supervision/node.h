@@ -37,11 +37,11 @@ class Node {
   /// Ends every call and wait that is left.
   void close(const Failure& why);
 
-  Surroundings around;
-  Inboxes inboxes{around};
-  Outbox outbox{around};
-  OwnedMeshes owned{around, inboxes, outbox};
-  LocalActors actors{around, inboxes, owned};
+  NodeContext context;
+  Inboxes inboxes{context};
+  Outbox outbox{context};
+  OwnedMeshes owned{context, inboxes, outbox};
+  LocalActors actors{context, inboxes, owned};
   /// In the controller: hosts that wait for a worker. Its root inbox gets a `hosts_lost` for each.
   Ranges vacancies;
 
@@ -53,8 +53,8 @@ class Node {
   void pass_on(Delivery notice);
   void advance();
 
-  CauseOrder causes_{around.environment};
-  Placements placements_{around};
+  CauseOrder causes_{context.environment};
+  RemoteProcMeshes remote_meshes_{context};
   StopRequest stop_request_;
   std::shared_ptr<Call> root_stop_;
 };

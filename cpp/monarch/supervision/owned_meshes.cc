@@ -18,9 +18,9 @@ OwnedId owned_id(const Members& members) {
                                      : OwnedId{static_cast<std::uint64_t>(members.inbox)};
 }
 
-OwnedMeshes::Mesh& OwnedMeshes::add(InboxId owner, Birth birth, const Members& members) {
+OwnedMeshes::Mesh& OwnedMeshes::add(InboxId owner, SpawnInfo spawn_info, const Members& members) {
   return meshes_[owned_id(members)] = {.owner = owner,
-                                       .birth = std::move(birth),
+                                       .spawn_info = std::move(spawn_info),
                                        .members = members,
                                        .health = std::vector(members.count(), Health::alive),
                                        .remaining = members.count()};
@@ -35,11 +35,11 @@ void OwnedMeshes::adopt_procs(InboxId owner, std::string name, const Members& pr
 
 // A link makes the environment report a proc's end even if its agent dies. The reply is ignored.
 void OwnedMeshes::watch(const Members& procs) {
-  if (around_.is_near(procs.host)) around_.transmit(procs, {.header = {.kind = Kind::probe}});
+  if (context_.is_near(procs.host)) context_.transmit(procs, {.header = {.kind = Kind::probe}});
 }
 
 void OwnedMeshes::count_out_the_lost(Mesh& mesh) {
-  for (const auto& [span, why] : outbox_.gone().lost_procs(mesh.members)) {
+  for (const auto& [span, why] : outbox_.tombstones().lost_procs(mesh.members)) {
     for (Index i = span.begin; i < span.end; ++i) {
       if (!mesh.is_procs()) report(mesh, i, *why);
       mark_gone(mesh, i);
@@ -51,12 +51,12 @@ InboxId OwnedMeshes::spawn_actors(InboxId owner, std::string name, std::string t
                                   const Buffer& constructor) {
   outbox_.check_size(constructor.size());
   check_name(name + type);
-  procs.inbox = around_.ids.next<InboxId>();
+  procs.inbox = context_.ids.next<InboxId>();
   Mesh& mesh = add(owner, {std::move(name), std::move(type), procs.view.extent()}, procs);
   if (procs.restartable) mesh.constructor = constructor;
   count_out_the_lost(mesh);
   // While the procs regroup, each gets its constructor when that is over.
-  if (!outbox_.lanes().is_paused(procs.mesh))
+  if (!outbox_.send_queues().is_paused(procs.mesh))
     send_to_the_rest(mesh, spawn_message(mesh, constructor));
   advance();
   return procs.inbox;
@@ -64,7 +64,7 @@ InboxId OwnedMeshes::spawn_actors(InboxId owner, std::string name, std::string t
 
 Message OwnedMeshes::spawn_message(const Mesh& mesh, const Buffer& constructor) {
   return {.header = {.kind = Kind::spawn, .flags = kSharedBody, .inbox = mesh.members.inbox},
-          .route = encode(mesh.birth),
+          .route = encode(mesh.spawn_info),
           .body = constructor};
 }
 
@@ -76,12 +76,12 @@ Message OwnedMeshes::stop_message(const Mesh& mesh, const StopRequest& request) 
 
 void OwnedMeshes::send(const Mesh& mesh, Index position, Message message) {
   message.header.rank = static_cast<std::uint32_t>(position);
-  around_.transmit(mesh.members.at(position).proc, std::move(message));
+  context_.transmit(mesh.members.at(position).proc, std::move(message));
 }
 
 // A cast also goes to those that are gone, where it does nothing.
 void OwnedMeshes::send_to_the_rest(const Mesh& mesh, const Message& message) {
-  if (around_.needs_cast(mesh.members)) return around_.transmit(mesh.members, message);
+  if (context_.needs_cast(mesh.members)) return context_.transmit(mesh.members, message);
   for (Index i = 0; i < mesh.members.count(); ++i) {
     if (mesh.health[i] != Health::gone) send(mesh, i, message);
   }
@@ -127,7 +127,7 @@ std::shared_ptr<Call> OwnedMeshes::stop_in_turn(std::vector<OwnedId> ids,
   // Procs go last: an actor that is still stopping may own actors on newer procs.
   std::stable_partition(ids.begin(), ids.end(),
                         [&](OwnedId id) { return meshes_.at(id).is_procs(); });
-  const Instant deadline = around_.environment.now() + request.timeout + kStopSlack;
+  const Instant deadline = context_.environment.now() + request.timeout + kStopSlack;
   for (std::size_t i = 0; i < ids.size(); ++i) {
     Mesh& mesh = meshes_.at(ids[i]);
     if (mesh.phase != Phase::running) {
@@ -140,10 +140,10 @@ std::shared_ptr<Call> OwnedMeshes::stop_in_turn(std::vector<OwnedId> ids,
     for (std::size_t j = i + 1; j < ids.size() && mesh.after == OwnedId{}; ++j) {
       if (!meshes_.at(ids[j]).is_procs()) mesh.after = ids[j];
     }
-    around_.environment.tick_by(deadline);
+    context_.environment.tick_by(deadline);
   }
   auto call = std::make_shared<Call>();
-  call->id = around_.ids.next<CallId>();
+  call->id = context_.ids.next<CallId>();
   stops_.push_back({call, std::move(ids), std::move(then)});
   advance();
   return call;
@@ -161,7 +161,7 @@ void OwnedMeshes::abandon(InboxId owner, const StopRequest& request) {
 void OwnedMeshes::decide_to_stop(Mesh& mesh, const StopRequest& request) {
   mesh.phase = Phase::waiting_its_turn;
   mesh.stop = request;
-  if (mesh.is_procs()) around_.tell_agents(mesh.members, control::EndProcs{mesh.members.mesh});
+  if (mesh.is_procs()) context_.tell_agents(mesh.members, control::EndProcs{mesh.members.mesh});
 }
 
 void OwnedMeshes::hasten(Mesh& mesh, const StopRequest& request) {
@@ -170,20 +170,20 @@ void OwnedMeshes::hasten(Mesh& mesh, const StopRequest& request) {
   if (mesh.phase == Phase::stopping) {
     begin_stop(mesh);
   } else {
-    mesh.deadline = std::min(mesh.deadline, around_.environment.now() + request.timeout);
-    around_.environment.tick_by(mesh.deadline);
+    mesh.deadline = std::min(mesh.deadline, context_.environment.now() + request.timeout);
+    context_.environment.tick_by(mesh.deadline);
   }
 }
 
 void OwnedMeshes::begin_stop(Mesh& mesh) {
-  const Limits& limits = around_.limits;
+  const Limits& limits = context_.limits;
   Duration after_mail = limits.cleanup_timeout + kStopSlack;
   if (mesh.is_procs()) after_mail = mesh.stop.quietly ? kStopSlack : limits.exit_timeout;
-  const Instant deadline = around_.environment.now() + mesh.stop.timeout + after_mail;
+  const Instant deadline = context_.environment.now() + mesh.stop.timeout + after_mail;
   mesh.deadline = mesh.phase == Phase::stopping ? std::min(mesh.deadline, deadline) : deadline;
   mesh.phase = Phase::stopping;
-  around_.environment.tick_by(mesh.deadline);
-  outbox_.lanes().flush(mesh.members);
+  context_.environment.tick_by(mesh.deadline);
+  outbox_.send_queues().flush(mesh.members);
   send_to_the_rest(mesh, stop_message(mesh, mesh.stop));
 }
 
@@ -206,7 +206,7 @@ void OwnedMeshes::proc_lost(const ProcId& proc, const Failure& why) {
     for (const bool preparers : {true, false}) {
       for (auto& [id, mesh] : meshes_) {
         const auto position = mesh.members.position(proc);
-        if (position && preparers == (mesh.birth.name == kPreparerName))
+        if (position && preparers == (mesh.spawn_info.name == kPreparerName))
           restore(mesh, *position, why);
       }
     }
@@ -221,7 +221,7 @@ void OwnedMeshes::proc_lost(const ProcId& proc, const Failure& why) {
     if (!position) continue;
     const bool quiet = mesh.is_procs()
                            ? told.contains(mesh.owner) || why.cause == Cause::never_started
-                           : mesh.birth.name == kPreparerName;
+                           : mesh.spawn_info.name == kPreparerName;
     if (!quiet && report(mesh, *position, why)) told.insert(mesh.owner);
     mark_gone(mesh, *position);
   }
@@ -241,7 +241,7 @@ void OwnedMeshes::list_peers(const HostLoss& loss, std::set<ProcId>& found,
 void OwnedMeshes::restore(Mesh& mesh, Index position, const Failure& why) {
   if (mesh.is_procs()) {
     if (why.cause != Cause::stopped) {
-      around_.environment.warn("restarting: " + why.report);
+      context_.environment.warn("restarting: " + why.report);
       notify_owner(mesh, position, why);
     }
     if (mesh.phase == Phase::stopping) return send(mesh, position, stop_message(mesh, mesh.stop));
@@ -271,7 +271,7 @@ void OwnedMeshes::notify_owner(const Mesh& mesh, Index position, const Failure& 
                    .rank = static_cast<std::uint32_t>(position),
                    .inbox = InboxId{static_cast<std::uint64_t>(owned_id(mesh.members))}},
         .route = encode(why),
-        .body = Buffer::copy_of(encode(mesh.birth))}});
+        .body = Buffer::copy_of(encode(mesh.spawn_info))}});
 }
 
 void OwnedMeshes::mark_gone(Mesh& mesh, Index position) {
@@ -289,7 +289,7 @@ void OwnedMeshes::advance() {
     }
     stop.call->done = true;
     if (stop.then) stop.then();
-    around_.environment.notify(signal_of(stop.call->id));
+    context_.environment.notify(signal_of(stop.call->id));
     return true;
   });
 }
@@ -297,15 +297,16 @@ void OwnedMeshes::advance() {
 void OwnedMeshes::tick(Instant now) {
   for (auto& [id, mesh] : meshes_) {
     if (mesh.deadline > now) {
-      around_.environment.tick_by(mesh.deadline);
+      context_.environment.tick_by(mesh.deadline);
     } else if (mesh.phase == Phase::waiting_its_turn) {
       begin_stop(mesh);
     } else if (mesh.is_procs()) {
       if (!mesh.stop.quietly) {
-        around_.environment.warn(text("killing ", mesh.remaining, " procs of '", mesh.birth.name,
-                                      "' that did not exit in time (see process_exit_timeout)"));
+        context_.environment.warn(text("killing ", mesh.remaining, " procs of '",
+                                       mesh.spawn_info.name,
+                                       "' that did not exit in time (see process_exit_timeout)"));
       }
-      around_.tell_agents(mesh.members, control::EndProcs{mesh.members.mesh, true});
+      context_.tell_agents(mesh.members, control::EndProcs{mesh.members.mesh, true});
       mesh.deadline = kNever;
     } else {
       mesh.remaining = 0;  // their procs are frozen

@@ -17,12 +17,12 @@ OwnedId owned_id(const Members& members);
 /// The owner's side of supervision: the meshes that this proc's actors have created.
 ///
 /// An owner gets one `failed` notice for each member that fails. Its `inbox` is the `OwnedId`, its
-/// `rank` the member's, its route the `Failure` and its body the mesh's `Birth`. The owner of
+/// `rank` the member's, its route the `Failure` and its body the mesh's `SpawnInfo`. The owner of
 /// procs also gets one, marked `restarting`, for each death that is made good.
 class OwnedMeshes {
  public:
-  OwnedMeshes(Surroundings& around, Inboxes& inboxes, Outbox& outbox)
-      : around_(around), inboxes_(inboxes), outbox_(outbox) {}
+  OwnedMeshes(NodeContext& context, Inboxes& inboxes, Outbox& outbox)
+      : context_(context), inboxes_(inboxes), outbox_(outbox) {}
 
   /// Takes charge of procs that host agents have been asked to start.
   void adopt_procs(InboxId owner, std::string name, const Members& procs);
@@ -57,7 +57,7 @@ class OwnedMeshes {
   enum class Health : std::uint8_t { alive, failed, gone };
   struct Mesh {
     InboxId owner{};
-    Birth birth;
+    SpawnInfo spawn_info;
     Members members;
     std::vector<Health> health;
     Index remaining = 0;
@@ -75,7 +75,7 @@ class OwnedMeshes {
     std::function<void()> then;
   };
 
-  Mesh& add(InboxId owner, Birth birth, const Members& members);
+  Mesh& add(InboxId owner, SpawnInfo spawn_info, const Members& members);
   std::shared_ptr<Call> stop_in_turn(std::vector<OwnedId> ids, const StopRequest& request,
                                      std::function<void()> then = {});
   void watch(const Members& procs);
@@ -93,7 +93,7 @@ class OwnedMeshes {
   static void mark_gone(Mesh& mesh, Index position);
   void advance();
 
-  Surroundings& around_;
+  NodeContext& context_;
   Inboxes& inboxes_;
   Outbox& outbox_;
   std::map<OwnedId, Mesh> meshes_;

@@ -14,14 +14,14 @@ bool regroups(const control::SpawnProcs& request) {
 
 }  // namespace
 
-void Placements::start(const control::SpawnProcs& request) {
+void RemoteProcMeshes::start(const control::SpawnProcs& request) {
   const Members& procs = request.procs;
-  if (procs.restartable) around_.keep_hosts_of(procs);
-  around_.tell_agents(procs, request);
-  if (procs.per_host != 0 || procs.host != around_.self.host) meshes_[procs.mesh] = {request};
+  if (procs.restartable) context_.keep_hosts_of(procs);
+  context_.tell_agents(procs, request);
+  if (procs.per_host != 0 || procs.host != context_.self.host) meshes_[procs.mesh] = {request};
 }
 
-void Placements::move_to_spare(const HostLoss& loss, const std::set<ProcId>& for_good) {
+void RemoteProcMeshes::move_to_spare(const HostLoss& loss, const std::set<ProcId>& for_good) {
   for (auto& [id, mesh] : meshes_) {
     const Ranges lost = loss.positions_in(mesh.request.procs);
     if (lost.empty()) continue;
@@ -35,11 +35,11 @@ void Placements::move_to_spare(const HostLoss& loss, const std::set<ProcId>& for
       begin_round(mesh, request.round + 1,
                   text("rank ", lost.first(), ", which ", loss.failure.summary));
     }
-    around_.transmit(gateway_of(request.procs.at(lost.first()).proc.host), for_gateway(request));
+    context_.transmit(gateway_of(request.procs.at(lost.first()).proc.host), for_gateway(request));
   }
 }
 
-std::vector<control::Loss> Placements::admit(control::Loss loss) {
+std::vector<control::ProcLoss> RemoteProcMeshes::admit(control::ProcLoss loss) {
   Mesh* mesh = find(meshes_, loss.proc.mesh);
   if (mesh == nullptr) return {std::move(loss)};
   auto& [proc, why] = loss;
@@ -55,16 +55,16 @@ std::vector<control::Loss> Placements::admit(control::Loss loss) {
   if (mesh->held.empty() && !why.restarting) return {std::move(loss)};
   mesh->held.push_back(std::move(loss));
   if (mesh->ready.count() < mesh->request.procs.count()) return {};
-  std::stable_partition(mesh->held.begin(), mesh->held.end(), [](const control::Loss& held) {
+  std::stable_partition(mesh->held.begin(), mesh->held.end(), [](const control::ProcLoss& held) {
     return held.failure.restarting && held.failure.cause != Cause::stopped;
   });
   return std::exchange(mesh->held, {});
 }
 
-void Placements::begin_round(Mesh& mesh, std::uint32_t round, const std::string& cause) {
+void RemoteProcMeshes::begin_round(Mesh& mesh, std::uint32_t round, const std::string& cause) {
   mesh.request.round = round;
   mesh.ready = mesh.request.ended;
-  around_.tell_agents(mesh.request.procs, control::Regroup{mesh.request.procs.mesh, round, cause});
+  context_.tell_agents(mesh.request.procs, control::Regroup{mesh.request.procs.mesh, round, cause});
 }
 
 }  // namespace monarch

@@ -11,16 +11,16 @@ namespace monarch {
 
 /// What no one agent can decide about the proc meshes that this proc has started on other hosts:
 /// moving a lost host's procs to its spare, and restarting the ranks of several hosts together.
-class Placements {
+class RemoteProcMeshes {
  public:
-  explicit Placements(Surroundings& around) : around_(around) {}
+  explicit RemoteProcMeshes(NodeContext& context) : context_(context) {}
 
   void start(const control::SpawnProcs& request);
   /// Call it before the procs' losses are admitted. Those `for_good` are not started again.
   void move_to_spare(const HostLoss& loss, const std::set<ProcId>& for_good);
   /// Returns the losses to act on now. Those of ranks that restart together come all at once, the
   /// first cause first, so that no call and no constructor meets both old ranks and new.
-  std::vector<control::Loss> admit(control::Loss loss);
+  std::vector<control::ProcLoss> admit(control::ProcLoss loss);
 
   bool spans_hosts(MeshId mesh) const { return meshes_.contains(mesh); }
   bool is_regrouping(MeshId mesh) const { return !meshes_.at(mesh).held.empty(); }
@@ -36,13 +36,13 @@ class Placements {
  private:
   struct Mesh {
     control::SpawnProcs request;  // with the round that all ranks are to reach
-    std::vector<control::Loss> held;
+    std::vector<control::ProcLoss> held;
     Ranges ready;  // ranks that have reached it, or have ended for good
   };
 
   void begin_round(Mesh& mesh, std::uint32_t round, const std::string& cause);
 
-  Surroundings& around_;
+  NodeContext& context_;
   std::map<MeshId, Mesh> meshes_;
 };
 

@@ -21,7 +21,7 @@ struct Slot {
 };
 static_assert(sizeof(Slot) == 128);
 
-struct Ring {
+struct EventBuffer {
   alignas(sizeof(Slot)) std::atomic<std::uint64_t> count;
   alignas(sizeof(Slot)) std::array<Slot, kEventsMax> slots;
 };
@@ -30,23 +30,25 @@ std::atomic<bool> is_open;
 std::atomic<bool> is_on = true;
 
 // Any thread may be recording at any time, so its addresses stay, and only what is there changes.
-Ring* map_ring(void* place, int memory) {
+EventBuffer* map_buffer(void* place, int memory) {
   const int flags = (memory == -1 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED) |
                     (place == nullptr ? 0 : MAP_FIXED);
-  void* mapped = mmap(place, sizeof(Ring), PROT_READ | PROT_WRITE, flags, memory, 0);
+  void* mapped = mmap(place, sizeof(EventBuffer), PROT_READ | PROT_WRITE, flags, memory, 0);
   or_throw(mapped == MAP_FAILED ? -1 : 0, "map the history");
-  return static_cast<Ring*>(mapped);
+  return static_cast<EventBuffer*>(mapped);
 }
 
-Ring& own_ring() {
-  static Ring* const ring = [] {
+EventBuffer& own_buffer() {
+  static EventBuffer* const buffer = [] {
     pthread_atfork(nullptr, nullptr, [] { is_open = false; });
-    return map_ring(nullptr, -1);
+    return map_buffer(nullptr, -1);
   }();
-  return *ring;
+  return *buffer;
 }
 
-Ring& ring_in(const Mapping& mapping) { return *reinterpret_cast<Ring*>(mapping.data()); }
+EventBuffer& buffer_in(const Mapping& mapping) {
+  return *reinterpret_cast<EventBuffer*>(mapping.data());
+}
 
 }  // namespace
 
@@ -57,14 +59,14 @@ Event& Event::named(std::string_view own, std::string_view owner) {
 }
 
 Fd open_history() {
-  Fd memory = make_memory("monarch-history", sizeof(Ring));
-  map_ring(&own_ring(), memory.get());
+  Fd memory = make_memory("monarch-history", sizeof(EventBuffer));
+  map_buffer(&own_buffer(), memory.get());
   is_open = true;
   return memory;
 }
 
 void close_history() {
-  if (is_open.exchange(false)) map_ring(&own_ring(), -1);
+  if (is_open.exchange(false)) map_buffer(&own_buffer(), -1);
 }
 
 void keep_history(bool on) { is_on = on; }
@@ -73,28 +75,28 @@ bool keeps_history() { return is_on && is_open; }
 
 void record(const Event& event) {
   if (!keeps_history()) return;
-  Ring& ring = own_ring();
-  const std::uint64_t index = ring.count.fetch_add(1, std::memory_order_relaxed);
-  Slot& slot = ring.slots[index % kEventsMax];
+  EventBuffer& buffer = own_buffer();
+  const std::uint64_t index = buffer.count.fetch_add(1, std::memory_order_relaxed);
+  Slot& slot = buffer.slots[index % kEventsMax];
   slot.mark.store(0, std::memory_order_relaxed);
   const auto words = std::bit_cast<Words>(event);
   for (std::size_t i = 0; i < words.size(); ++i) {
     slot.words[i].store(words[i], std::memory_order_release);
   }
   slot.mark.store(index + 1, std::memory_order_release);
-  __builtin_prefetch(&ring.slots[(index + 1) % kEventsMax], 1);
+  __builtin_prefetch(&buffer.slots[(index + 1) % kEventsMax], 1);
 }
 
-History::History(const Fd& memory) : mapping_(memory, sizeof(Ring)) {}
+History::History(const Fd& memory) : mapping_(memory, sizeof(EventBuffer)) {}
 
-std::uint64_t History::count() const { return ring_in(mapping_).count; }
+std::uint64_t History::count() const { return buffer_in(mapping_).count; }
 
 std::string History::read(std::uint64_t first, std::uint64_t end) const {
   std::string bytes;
   first = std::clamp(first, end - std::min(end, kEventsMax), end);
   bytes.reserve((end - first) * sizeof(Event));
   for (std::uint64_t index = first; index < end; ++index) {
-    const Slot& slot = ring_in(mapping_).slots[index % kEventsMax];
+    const Slot& slot = buffer_in(mapping_).slots[index % kEventsMax];
     if (slot.mark != index + 1) continue;
     Words words{};
     std::ranges::copy(slot.words, words.begin());

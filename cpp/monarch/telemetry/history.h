@@ -8,7 +8,7 @@
 #include "monarch/base/time.h"
 #include "monarch/io/fd.h"
 
-// What a process has done lately, in a ring that its host's agent reads. So it can be had from a
+// What a process has done lately, in a buffer that its host's agent reads. So it can be had from a
 // process that is frozen or dead.
 namespace monarch::telemetry {
 
@@ -40,16 +40,16 @@ struct Event {
 /// Past this many, the oldest are overwritten.
 inline constexpr std::uint64_t kEventsMax = 16384;
 
-/// Gives this process a new ring, and returns its memory. A forked child has none.
+/// Gives this process a new buffer, and returns its memory. A forked child has none.
 Fd open_history();
 void close_history();
-/// While it is off, or there is no ring, `record` does nothing.
+/// While it is off, or there is no buffer, `record` does nothing.
 void keep_history(bool on);
 bool keeps_history();
 /// Any thread; takes no lock.
 void record(const Event& event);
 
-/// The reading end of another process's ring.
+/// The reading end of another process's buffer.
 class History {
  public:
   explicit History(const Fd& memory);

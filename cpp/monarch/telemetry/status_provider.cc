@@ -7,39 +7,39 @@
 namespace monarch::telemetry {
 namespace {
 
-struct Witnesses {
+struct Providers {
   std::mutex mutex;
-  std::vector<const Witness*> all;
+  std::vector<const StatusProvider*> all;
 };
 
-Witnesses& witnesses() {
-  static Witnesses* const made = [] {
-    pthread_atfork([] { witnesses().mutex.lock(); }, [] { witnesses().mutex.unlock(); },
+Providers& providers() {
+  static Providers* const made = [] {
+    pthread_atfork([] { providers().mutex.lock(); }, [] { providers().mutex.unlock(); },
                    [] {
-                     witnesses().all.clear();
-                     witnesses().mutex.unlock();
+                     providers().all.clear();
+                     providers().mutex.unlock();
                    });
-    return new Witnesses;
+    return new Providers;
   }();
   return *made;
 }
 
 }  // namespace
 
-Witness::Witness(std::function<Json()> describe) : describe_(std::move(describe)) {
-  const std::scoped_lock lock(witnesses().mutex);
-  witnesses().all.push_back(this);
+StatusProvider::StatusProvider(std::function<Json()> describe) : describe_(std::move(describe)) {
+  const std::scoped_lock lock(providers().mutex);
+  providers().all.push_back(this);
 }
 
-Witness::~Witness() {
-  const std::scoped_lock lock(witnesses().mutex);
-  std::erase(witnesses().all, this);
+StatusProvider::~StatusProvider() {
+  const std::scoped_lock lock(providers().mutex);
+  std::erase(providers().all, this);
 }
 
-std::vector<Json> Witness::hear_all() {
-  const std::scoped_lock lock(witnesses().mutex);
+std::vector<Json> StatusProvider::describe_all() {
+  const std::scoped_lock lock(providers().mutex);
   std::vector<Json> heard;
-  for (const Witness* witness : witnesses().all) heard.push_back(witness->describe_());
+  for (const StatusProvider* provider : providers().all) heard.push_back(provider->describe_());
   return heard;
 }
 

@@ -8,14 +8,14 @@ namespace monarch::telemetry {
 
 /// For a part of a process that its runtime does not own, such as a process group. While this
 /// lives, `describe` is called whenever the process is inspected: on any thread, and one at a time.
-class Witness {
+class StatusProvider {
  public:
-  explicit Witness(std::function<Json()> describe);
-  Witness(const Witness&) = delete;
-  Witness& operator=(const Witness&) = delete;
-  ~Witness();
+  explicit StatusProvider(std::function<Json()> describe);
+  StatusProvider(const StatusProvider&) = delete;
+  StatusProvider& operator=(const StatusProvider&) = delete;
+  ~StatusProvider();
 
-  static std::vector<Json> hear_all();
+  static std::vector<Json> describe_all();
 
  private:
   std::function<Json()> describe_;

@@ -19,7 +19,7 @@ using Id = Word;
 /// Forms from 0 are operators that were defined earlier.
 inline constexpr Word kTask = -1;       // the next of the tasks that come with the instructions
 inline constexpr Word kFree = -2;       // its inputs
-inline constexpr Word kReplay = -3;     // the tape that its one immediate names
+inline constexpr Word kReplay = -3;     // the recording that its one immediate names
 inline constexpr Word kDiscarded = -4;  // its outputs exist only as faults
 
 /// A view of a run of words.

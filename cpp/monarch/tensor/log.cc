@@ -13,7 +13,7 @@ const char* Storage::objection(bool writes) const {
 void Log::append(const Instruction& instruction) {
   write_frees();
   instruction.append_to(words_);
-  if (tape_) instruction.append_to(*tape_);
+  if (recording_) instruction.append_to(*recording_);
   ++length_;
   note_work();
 }
@@ -55,7 +55,7 @@ void Log::discard_from(std::size_t mark) {
   }
 }
 
-Words Log::end_tape() { return std::exchange(tape_, {}).value_or(Words()); }
+Words Log::end_recording() { return std::exchange(recording_, {}).value_or(Words()); }
 
 bool Log::await_work() const {
   state_.wait(State::empty);

@@ -31,7 +31,7 @@ class Log {
   /// It takes effect behind all that has been appended.
   void free(Id id);
 
-  /// In instructions. A replay counts as its tape's.
+  /// In instructions. A replay counts as its recording's.
   std::size_t length() const { return length_; }
   void add_length(std::size_t more) { length_ += more; }
   Words take();
@@ -41,10 +41,10 @@ class Log {
   /// The instructions will do nothing, but for freeing.
   void discard_from(std::size_t mark);
 
-  /// Until `end_tape`, instructions are also copied.
-  void begin_tape() { tape_.emplace(); }
-  Words end_tape();
-  bool is_taping() const { return tape_.has_value(); }
+  /// Until `end_recording`, instructions are also copied.
+  void begin_recording() { recording_.emplace(); }
+  Words end_recording();
+  bool is_recording() const { return recording_.has_value(); }
 
   /// These two need no lock. It blocks until there is something to take, or gives false for
   /// `close`.
@@ -61,7 +61,7 @@ class Log {
   Words words_;
   Words frees_;
   std::size_t length_ = 0;
-  std::optional<Words> tape_;
+  std::optional<Words> recording_;
   std::atomic<State> state_ = State::empty;
 };
 

@@ -5,14 +5,14 @@
 namespace monarch::tensor {
 
 /// Recorded instructions as a function. Its ids count from 0, in the order of `inputs` first.
-struct Tape {
+struct Recording {
   /// `arguments` become the first inputs, and any other tensor that it did not make follows.
   /// What is not among `results` is freed after its last use.
-  static Tape of(std::span<const Word> recorded, const std::vector<Id>& arguments,
-                 const std::vector<Id>& results);
+  static Recording of(std::span<const Word> recorded, const std::vector<Id>& arguments,
+                      const std::vector<Id>& results);
 
   /// Wherever it was issued, and whatever its arguments were.
-  bool does_the_same_as(const Tape& other) const;
+  bool does_the_same_as(const Recording& other) const;
 
   Words words;
   std::size_t length = 0;  // in instructions

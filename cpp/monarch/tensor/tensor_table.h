@@ -12,7 +12,7 @@ namespace monarch::tensor {
 ///
 /// A fault belongs to a storage, so it reaches all views, and the first one stays. One thread.
 template <class Value, class Fault>
-class Ledger {
+class TensorTable {
  public:
   class Executor {
    public:
@@ -31,7 +31,7 @@ class Ledger {
     /// The inputs that the instruction which has just failed changed, beyond those that it names.
     virtual std::vector<std::size_t> take_spoiled() { return {}; }
     virtual Fault discarded(const Instruction& instruction) = 0;
-    virtual Routine tape(Word id) = 0;
+    virtual Routine recording(Word id) = 0;
   };
 
   /// Throws `Error` for instructions that make no sense.
@@ -88,17 +88,17 @@ class Ledger {
   void make_outputs(const Instruction& next, const std::optional<Fault>& fault) {
     outputs_.resize(next.output_count());
     for (std::size_t i = 0; i < outputs_.size(); ++i) {
-      const bool shares = !fault && next.base(i) != Instruction::kFresh;
-      Cell cell = shares ? slot(next.input(next.base(i))).fault
-                         : std::make_shared<std::optional<Fault>>(fault);
+      const bool globals = !fault && next.base(i) != Instruction::kFresh;
+      Cell cell = globals ? slot(next.input(next.base(i))).fault
+                          : std::make_shared<std::optional<Fault>>(fault);
       slots_[next.output(i)] = {fault ? Value() : std::move(outputs_[i]), std::move(cell)};
     }
     outputs_.clear();
   }
 
   void replay(const Instruction& next, Executor& executor) {
-    const auto routine = executor.tape(next.immediates.front());
-    Ledger inner;
+    const auto routine = executor.recording(next.immediates.front());
+    TensorTable inner;
     for (std::size_t i = 0; i < next.inputs.size(); ++i) {
       inner.slots_[static_cast<Id>(i)] = slot(next.input(i));
     }

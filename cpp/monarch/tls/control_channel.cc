@@ -26,81 +26,85 @@ void end_when_silent(int socket, Duration timeout) {
 
 }  // namespace
 
-Intercom::Intercom(Key key, Duration liveness_timeout)
+ControlChannel::ControlChannel(Key key, Duration liveness_timeout)
     : key_(std::move(key)), liveness_timeout_(liveness_timeout) {
-  thread_ = start_thread("monarch-lines", [this] { loop_.run(); });
+  thread_ = start_thread("monarch-control", [this] { loop_.run(); });
 }
 
-Intercom::~Intercom() {
+ControlChannel::~ControlChannel() {
   loop_.stop();
   thread_.join();
 }
 
-void Intercom::set_door(Fd listener) {
+void ControlChannel::set_listener(Fd listener) {
   const std::scoped_lock lock(loop_.mutex());
-  doorman_.reset();
+  acceptor_.reset();
   if (!listener) return;
   const auto admit = [this](std::unique_ptr<TlsStream> stream, const std::string&) {
     stream->write_greeting("");
     stream->flush();
-    open(++last_line_, std::move(stream));
+    open(++last_connection_, std::move(stream));
   };
-  doorman_.emplace(loop_, std::move(listener), key_, admit,
-                   [this](const std::string& line) { tell(Kind::complaint, 0, line); });
-}
-
-Intercom::Line Intercom::dial(const std::string& address, Duration timeout) {
-  const std::scoped_lock lock(loop_.mutex());
-  const Line line = ++last_line_;
-  dial_.emplace(loop_, address, key_, "", timeout, [this, line](Dial::Result result) {
-    if (result.stream) return open(line, std::move(result.stream));
-    const bool wrong_key = result.trouble == Dial::Trouble::wrong_key;
-    tell(wrong_key ? Kind::wrong_key : Kind::closed, line, std::move(result.reason));
+  acceptor_.emplace(loop_, std::move(listener), key_, admit, [this](const std::string& connection) {
+    tell(Kind::complaint, 0, connection);
   });
-  return line;
 }
 
-void Intercom::send(Line line, const std::string& message) {
+ControlChannel::ConnectionId ControlChannel::dial(const std::string& address, Duration timeout) {
   const std::scoped_lock lock(loop_.mutex());
-  const auto found = lines_.find(line);
-  if (found == lines_.end()) return;
+  const ConnectionId connection = ++last_connection_;
+  dial_.emplace(loop_, address, key_, "", timeout, [this, connection](Dial::Result result) {
+    if (result.stream) return open(connection, std::move(result.stream));
+    const bool wrong_key = result.dial_error == Dial::DialError::wrong_key;
+    tell(wrong_key ? Kind::wrong_key : Kind::closed, connection, std::move(result.reason));
+  });
+  return connection;
+}
+
+void ControlChannel::send(ConnectionId connection, const std::string& message) {
+  const std::scoped_lock lock(loop_.mutex());
+  const auto found = connections_.find(connection);
+  if (found == connections_.end()) return;
   found->second->write(message + '\n');
   found->second->flush();
 }
 
-std::vector<Intercom::News> Intercom::take_news() {
+std::vector<ControlChannel::Event> ControlChannel::take_events() {
   const std::scoped_lock lock(loop_.mutex());
-  clear_event(has_news_);
-  return std::exchange(news_, {});
+  clear_event(has_events_);
+  return std::exchange(events_, {});
 }
 
-void Intercom::open(Line line, std::unique_ptr<TlsStream> stream) {
+void ControlChannel::open(ConnectionId connection, std::unique_ptr<TlsStream> stream) {
   end_when_silent(stream->fd(), liveness_timeout_);
   const auto partial = std::make_shared<std::string>();
-  stream->start({[this, line, partial](std::string_view bytes) { receive(line, *partial, bytes); },
+  stream->start({[this, connection, partial](std::string_view bytes) {
+                   receive(connection, *partial, bytes);
+                 },
                  [] {},
-                 [this, line](const std::string& reason) {
-                   tell(Kind::closed, line, reason);
-                   lines_.erase(line);
+                 [this, connection](const std::string& reason) {
+                   tell(Kind::closed, connection, reason);
+                   connections_.erase(connection);
                  }});
-  lines_[line] = std::move(stream);
-  tell(Kind::opened, line);
+  connections_[connection] = std::move(stream);
+  tell(Kind::opened, connection);
 }
 
-void Intercom::receive(Line line, std::string& partial, std::string_view bytes) {
+void ControlChannel::receive(ConnectionId connection, std::string& partial,
+                             std::string_view bytes) {
   partial += bytes;
   for (auto end = partial.find('\n'); end != std::string::npos; end = partial.find('\n')) {
-    tell(Kind::message, line, partial.substr(0, end));
+    tell(Kind::message, connection, partial.substr(0, end));
     partial.erase(0, end + 1);
   }
   if (partial.size() <= kMessageBytesMax) return;
-  tell(Kind::closed, line, "it sent a message that is too long");
-  lines_.erase(line);
+  tell(Kind::closed, connection, "it sent a message that is too long");
+  connections_.erase(connection);
 }
 
-void Intercom::tell(Kind kind, Line line, std::string text) {
-  news_.push_back({kind, line, std::move(text)});
-  raise_event(has_news_);
+void ControlChannel::tell(Kind kind, ConnectionId connection, std::string text) {
+  events_.push_back({kind, connection, std::move(text)});
+  raise_event(has_events_);
 }
 
 }  // namespace monarch

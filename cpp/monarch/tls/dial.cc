@@ -109,7 +109,7 @@ class Dial::Attempt {
       try {
         body();
       } catch (const std::runtime_error& error) {
-        fail(Trouble::unreachable, error.what());
+        fail(DialError::unreachable, error.what());
       }
       if (!result_) return;
       lookup_.reset();
@@ -119,8 +119,8 @@ class Dial::Attempt {
     };
   }
 
-  void fail(Trouble trouble, std::string reason) {
-    result_ = Result{nullptr, {}, trouble, std::move(reason)};
+  void fail(DialError dial_error, std::string reason) {
+    result_ = Result{nullptr, {}, dial_error, std::move(reason)};
   }
 
   void find_targets(std::string_view address) {
@@ -155,8 +155,8 @@ class Dial::Attempt {
     }
     if (!sockets_.empty()) return;
     const bool nobody = error_ == ECONNREFUSED || error_ == ENOENT;
-    if (nobody) return fail(Trouble::nobody_listens, "nothing listens there");
-    fail(Trouble::unreachable, "cannot connect: " + std::generic_category().message(error_));
+    if (nobody) return fail(DialError::nobody_listens, "nothing listens there");
+    fail(DialError::unreachable, "cannot connect: " + std::generic_category().message(error_));
   }
 
   int start_connecting(const std::string& target) {
@@ -200,11 +200,11 @@ class Dial::Attempt {
     if (answer) {
       result_ = Result{std::move(stream_), *answer, {}, {}};
     } else if (stream_->session().wrong_key()) {
-      fail(Trouble::wrong_key,
+      fail(DialError::wrong_key,
            text("the worker has another key than ours, which is ", key_.fingerprint, " from ",
                 key_.origin, ": copy that key file to the worker, or set MONARCH_KEY_FILE"));
     } else {
-      fail(Trouble::unreachable, stream_->failure());
+      fail(DialError::unreachable, stream_->failure());
     }
   }
 
@@ -212,7 +212,7 @@ class Dial::Attempt {
     const char* what = "no connection";
     if (lookup_) what = "no answer to the look-up of its name";
     if (stream_) what = "a connection, but no answer";
-    fail(Trouble::unreachable, text(what, " within ", in_seconds(timeout_), " s"));
+    fail(DialError::unreachable, text(what, " within ", in_seconds(timeout_), " s"));
   }
 
   EventLoop& loop_;

@@ -16,7 +16,7 @@ std::pair<std::string, std::string> host_and_port(std::string_view address);
 /// loop's mutex.
 class Dial {
  public:
-  enum class Trouble : std::uint8_t {
+  enum class DialError : std::uint8_t {
     unreachable,     // no such name, no route, a time-out, or whatever answered is no worker
     nobody_listens,  // the connection was refused, or there is no such socket
     wrong_key,
@@ -24,7 +24,7 @@ class Dial {
   struct Result {
     std::unique_ptr<TlsStream> stream;  // null on failure
     std::string answer;
-    Trouble trouble = Trouble::unreachable;
+    DialError dial_error = DialError::unreachable;
     std::string reason;  // in plain words, which leave it to the caller to name the address
   };
 

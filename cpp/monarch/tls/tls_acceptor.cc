@@ -13,7 +13,7 @@
 namespace monarch {
 namespace {
 
-// Far below `kVisitorsMax`, so that a visitor is heard several times before it can be evicted.
+// Far below `kHandshakesMax`, so that a connection is heard several times before it can be evicted.
 constexpr std::size_t kAcceptsPerTurnMax = 16;
 constexpr std::chrono::milliseconds kAcceptPause{100};
 constexpr std::chrono::seconds kComplaintInterval{5};
@@ -28,12 +28,12 @@ std::string name_of(const sockaddr_storage& address, socklen_t size) {
 
 }  // namespace
 
-Doorman::Doorman(EventLoop& loop, Fd listener, Key key, OnGuest on_guest, Complain complain,
-                 Duration handshake_timeout)
+TlsAcceptor::TlsAcceptor(EventLoop& loop, Fd listener, Key key, OnAccepted on_accepted,
+                         Complain complain, Duration handshake_timeout)
     : loop_(loop),
       listener_(loop, std::move(listener)),
       key_(std::move(key)),
-      on_guest_(std::move(on_guest)),
+      on_accepted_(std::move(on_accepted)),
       complain_(std::move(complain)),
       handshake_timeout_(handshake_timeout),
       expiry_(loop, [this] { expire(); }),
@@ -42,11 +42,11 @@ Doorman::Doorman(EventLoop& loop, Fd listener, Key key, OnGuest on_guest, Compla
   watch_listener();
 }
 
-void Doorman::watch_listener() {
+void TlsAcceptor::watch_listener() {
   listener_.when_readable([this] { accept_some(); });
 }
 
-void Doorman::accept_some() {
+void TlsAcceptor::accept_some() {
   for (std::size_t count = 0; count < kAcceptsPerTurnMax; ++count) {
     sockaddr_storage address{};
     socklen_t size = sizeof address;
@@ -61,7 +61,7 @@ void Doorman::accept_some() {
     } else if (count > 0 || errno == EAGAIN || errno == ECONNABORTED || errno == EINTR) {
       // Descriptors run out even if nobody waits, and only the first try knows that somebody does.
       break;
-    } else if ((errno == EMFILE || errno == ENFILE) && !visitors_.empty()) {
+    } else if ((errno == EMFILE || errno == ENFILE) && !handshakes_.empty()) {
       evict();
     } else {
       return pause(std::generic_category().message(errno));
@@ -70,24 +70,24 @@ void Doorman::accept_some() {
   watch_listener();
 }
 
-void Doorman::receive(Fd socket, std::string address) {
-  Visitors one(1);
-  const auto visitor = one.begin();
-  visitor->address = std::move(address);
-  visitor->deadline = Clock::now() + handshake_timeout_;
-  visitor->stream = std::make_unique<TlsStream>(
+void TlsAcceptor::receive(Fd socket, std::string address) {
+  Handshakes one(1);
+  const auto handshake = one.begin();
+  handshake->address = std::move(address);
+  handshake->deadline = Clock::now() + handshake_timeout_;
+  handshake->stream = std::make_unique<TlsStream>(
       loop_, Watch(loop_, std::move(socket)), TlsSession::Role::server, key_,
-      [this, visitor](auto greeting) { decide(visitor, std::move(greeting)); });
-  if (visitors_.size() == kVisitorsMax) evict();
-  visitors_.splice(visitors_.end(), one);
-  expiry_.fire_by(visitor->deadline);
+      [this, handshake](auto greeting) { decide(handshake, std::move(greeting)); });
+  if (handshakes_.size() == kHandshakesMax) evict();
+  handshakes_.splice(handshakes_.end(), one);
+  expiry_.fire_by(handshake->deadline);
 }
 
-void Doorman::decide(Visitors::iterator visitor, std::optional<std::string> greeting) {
-  Visitor leaving = std::move(*visitor);
-  visitors_.erase(visitor);
-  // A copy, because the callback may destroy the doorman.
-  if (greeting) return OnGuest(on_guest_)(std::move(leaving.stream), std::move(*greeting));
+void TlsAcceptor::decide(Handshakes::iterator handshake, std::optional<std::string> greeting) {
+  Handshake leaving = std::move(*handshake);
+  handshakes_.erase(handshake);
+  // A copy, because the callback may destroy the acceptor.
+  if (greeting) return OnAccepted(on_accepted_)(std::move(leaving.stream), std::move(*greeting));
   if (!leaving.stream->session().wrong_key()) return;
   complain(text("refused ", leaving.address, ", which has another key than ours, ",
                 key_.fingerprint, " from ", key_.origin,
@@ -96,26 +96,27 @@ void Doorman::decide(Visitors::iterator visitor, std::optional<std::string> gree
 
 // Those who have not shown the key go first. The newer half is spared, or else a flood that replays
 // somebody's first message would push out each newcomer before it had spoken.
-void Doorman::evict() {
-  const auto newer = std::next(visitors_.begin(), std::ssize(visitors_) / 2);
-  const auto stranger = std::find_if(visitors_.begin(), newer, [](const Visitor& visitor) {
-    return !visitor.stream->session().key_seen();
+void TlsAcceptor::evict() {
+  const auto newer = std::next(handshakes_.begin(), std::ssize(handshakes_) / 2);
+  const auto stranger = std::find_if(handshakes_.begin(), newer, [](const Handshake& handshake) {
+    return !handshake.stream->session().key_seen();
   });
-  visitors_.erase(stranger != newer ? stranger : visitors_.begin());
+  handshakes_.erase(stranger != newer ? stranger : handshakes_.begin());
 }
 
-void Doorman::expire() {
-  while (!visitors_.empty() && visitors_.front().deadline <= Clock::now()) visitors_.pop_front();
-  if (!visitors_.empty()) expiry_.fire_by(visitors_.front().deadline);
+void TlsAcceptor::expire() {
+  while (!handshakes_.empty() && handshakes_.front().deadline <= Clock::now())
+    handshakes_.pop_front();
+  if (!handshakes_.empty()) expiry_.fire_by(handshakes_.front().deadline);
 }
 
 // The listener stays readable, so to watch it again at once would spin.
-void Doorman::pause(const std::string& reason) {
+void TlsAcceptor::pause(const std::string& reason) {
   pause_.fire_by(Clock::now() + kAcceptPause);
   complain("cannot accept a connection: " + reason);
 }
 
-void Doorman::complain(const std::string& line) {
+void TlsAcceptor::complain(const std::string& line) {
   if (Clock::now() < quiet_until_) return;
   quiet_until_ = Clock::now() + kComplaintInterval;
   const Complain callback = complain_;

@@ -11,36 +11,36 @@
 namespace monarch {
 
 /// Connections that have not yet proved the key and greeted. Past it, an old one is dropped.
-inline constexpr std::size_t kVisitorsMax = 256;
+inline constexpr std::size_t kHandshakesMax = 256;
 inline constexpr std::chrono::seconds kHandshakeTimeout{10};
 
 /// Takes connections on a listening socket, and lets in only those that prove the key. Never
 /// blocks. Use it under the loop's mutex.
-class Doorman {
+class TlsAcceptor {
  public:
-  using OnGuest = std::function<void(std::unique_ptr<TlsStream>, std::string greeting)>;
+  using OnAccepted = std::function<void(std::unique_ptr<TlsStream>, std::string greeting)>;
   using Complain = std::function<void(const std::string& line)>;
 
   /// A guest waits for an answer, by `write_greeting` and `flush`. `complain` gets a line for the
   /// user about a wrong key or a failure to accept, at most every few seconds. Both are called from
-  /// the loop, and may destroy the doorman. `handshake_timeout` includes the greeting.
-  Doorman(EventLoop& loop, Fd listener, Key key, OnGuest on_guest, Complain complain,
-          Duration handshake_timeout = kHandshakeTimeout);
-  Doorman(const Doorman&) = delete;
-  Doorman& operator=(const Doorman&) = delete;
+  /// the loop, and may destroy the acceptor. `handshake_timeout` includes the greeting.
+  TlsAcceptor(EventLoop& loop, Fd listener, Key key, OnAccepted on_accepted, Complain complain,
+              Duration handshake_timeout = kHandshakeTimeout);
+  TlsAcceptor(const TlsAcceptor&) = delete;
+  TlsAcceptor& operator=(const TlsAcceptor&) = delete;
 
  private:
-  struct Visitor {
+  struct Handshake {
     std::string address;
     Instant deadline;
     std::unique_ptr<TlsStream> stream;
   };
-  using Visitors = std::list<Visitor>;
+  using Handshakes = std::list<Handshake>;
 
   void watch_listener();
   void accept_some();
   void receive(Fd socket, std::string address);
-  void decide(Visitors::iterator visitor, std::optional<std::string> greeting);
+  void decide(Handshakes::iterator handshake, std::optional<std::string> greeting);
   void evict();
   void expire();
   void pause(const std::string& reason);
@@ -49,10 +49,10 @@ class Doorman {
   EventLoop& loop_;
   Watch listener_;
   Key key_;
-  OnGuest on_guest_;
+  OnAccepted on_accepted_;
   Complain complain_;
   Duration handshake_timeout_;
-  Visitors visitors_;  // oldest first
+  Handshakes handshakes_;  // oldest first
   Timer expiry_;
   Timer pause_;
   Instant quiet_until_;

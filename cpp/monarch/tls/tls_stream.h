@@ -18,8 +18,8 @@ inline constexpr std::size_t kOpeningBytesMax = 16 << 10;
 /// With its records, a batch just fits in four of the kernel's 64 KiB packets.
 inline constexpr std::size_t kStreamBatchBytes = 248 << 10;
 
-/// An authenticated, encrypted byte stream over a TCP or Unix socket, as `Dial` and `Doorman` hand
-/// it out. Never blocks. Use it under the loop's mutex.
+/// An authenticated, encrypted byte stream over a TCP or Unix socket, as `Dial` and `TlsAcceptor`
+/// hand it out. Never blocks. Use it under the loop's mutex.
 class TlsStream {
  public:
   /// They are called from the loop, never from inside a method, and may destroy the stream.

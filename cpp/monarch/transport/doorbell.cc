@@ -25,51 +25,53 @@ Instant yield_briefly(Instant now) {
   return after;
 }
 
-unsigned Board::group_of(const ProcId& sender) {
+unsigned Doorbell::group_of(const ProcId& sender) {
   return (static_cast<std::uint64_t>(sender.mesh) * 17 + sender.rank) % kGroups;
 }
 
-Fd Board::make_memory() { return monarch::make_memory("monarch-board", sizeof(Page)); }
+Fd Doorbell::make_memory() { return monarch::make_memory("monarch-doorbell", sizeof(Page)); }
 
-Board::Board(const Fd& memory) : mapping_(memory, sizeof(Page)) {}
+Doorbell::Doorbell(const Fd& memory) : mapping_(memory, sizeof(Page)) {}
 
-void Board::announce(unsigned group) { page().news.fetch_or(1ULL << group); }
+void Doorbell::announce(unsigned group) { page().announced.fetch_or(1ULL << group); }
 
-bool Board::ring_if_awaited(std::optional<Signal> signal) {
+bool Doorbell::wake_if_awaited(std::optional<Signal> signal) {
   if (const Attention attention = page().attention; attention != Attention::by_signal) {
     return attention == Attention::asleep;
   }
   if (!signal) return true;
-  if (bell(*signal).sleepers.load() != 0) ring(*signal);
+  if (bell(*signal).sleepers.load() != 0) wake(*signal);
   return bell(*signal).watchers.load() != 0;
 }
 
-std::uint64_t Board::take_news() { return page().news.load() == 0 ? 0 : page().news.exchange(0); }
-
-void Board::ring(Signal signal) {
-  Bell& rung = bell(signal);
-  ++rung.epoch;
-  if (rung.sleepers.load() != 0) futex_wake_all(rung.epoch);
+std::uint64_t Doorbell::take_announced() {
+  return page().announced.load() == 0 ? 0 : page().announced.exchange(0);
 }
 
-bool Board::poll(Signal signal, std::uint32_t epoch, Instant until) const {
+void Doorbell::wake(Signal signal) {
+  Bell& woken = bell(signal);
+  ++woken.epoch;
+  if (woken.sleepers.load() != 0) futex_wake_all(woken.epoch);
+}
+
+bool Doorbell::poll(Signal signal, std::uint32_t epoch, Instant until) const {
   const Bell& watched = bell(signal);
   for (Instant now = Clock::now(); now < until; now = yield_briefly(now)) {
-    if (page().news.load() != 0 || watched.epoch.load() != epoch) return true;
+    if (page().announced.load() != 0 || watched.epoch.load() != epoch) return true;
   }
   return false;
 }
 
 // A peer announces and then looks for sleepers; a sleeper registers and then looks for news. So at
 // least one sees the other. If a third thread takes the news, it delivers and rings.
-bool Board::sleep(Signal signal, std::uint32_t epoch, Instant deadline) {
+bool Doorbell::sleep(Signal signal, std::uint32_t epoch, Instant deadline) {
   Bell& awaited = bell(signal);
   ++awaited.sleepers;
-  const bool woken = page().news.load() != 0 || futex_wait(awaited.epoch, epoch, deadline);
+  const bool woken = page().announced.load() != 0 || futex_wait(awaited.epoch, epoch, deadline);
   --awaited.sleepers;
   return woken;
 }
 
-void Board::add_watchers(Signal signal, int count) { bell(signal).watchers += count; }
+void Doorbell::add_watchers(Signal signal, int count) { bell(signal).watchers += count; }
 
 }  // namespace monarch

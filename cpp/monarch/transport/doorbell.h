@@ -18,7 +18,7 @@ Instant yield_briefly(Instant now);
 /// One page for each proc, mapped by all its peers, on which they announce messages and wake the
 /// one thread that waits for each. Nothing here is a lock, so any process may die at any moment.
 /// Every method may be called from any thread.
-class Board {
+class Doorbell {
  public:
   /// Links are looked at in this many groups, so that a reader skips most of the idle ones.
   static constexpr unsigned kGroups = 64;
@@ -28,7 +28,7 @@ class Board {
   enum class Attention : std::uint8_t { by_signal, awake, asleep };
 
   static Fd make_memory();
-  explicit Board(const Fd& memory);
+  explicit Doorbell(const Fd& memory);
 
   // For peers.
 
@@ -36,15 +36,15 @@ class Board {
   void announce(unsigned group);
   /// Call after `announce`. Wakes the threads that sleep on `signal`, and returns true if the
   /// owner's I/O thread must be woken: for no signal, or for one that an event loop watches.
-  bool ring_if_awaited(std::optional<Signal> signal);
+  bool wake_if_awaited(std::optional<Signal> signal);
 
   // For the owner.
 
   /// The groups announced since the last call, a bit for each.
-  std::uint64_t take_news();
+  std::uint64_t take_announced();
   /// Read it before looking for what `signal` stands for, and pass it to `poll` or `sleep`.
   std::uint32_t epoch(Signal signal) const { return bell(signal).epoch.load(); }
-  void ring(Signal signal);
+  void wake(Signal signal);
   /// Both return true when there is news or `signal` was rung. `poll` keeps the thread running, so
   /// that nobody pays for a wake-up, but gives up at once while other work needs the core.
   bool poll(Signal signal, std::uint32_t epoch, Instant until) const;
@@ -61,7 +61,7 @@ class Board {
     std::atomic<std::int32_t> watchers;
   };
   struct Page {
-    alignas(64) std::atomic<std::uint64_t> news;
+    alignas(64) std::atomic<std::uint64_t> announced;
     std::atomic<Attention> attention;
     alignas(64) std::array<Bell, 331> bells;
   };

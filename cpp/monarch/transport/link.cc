@@ -12,7 +12,7 @@ static_assert(std::has_unique_object_representations_v<Preamble>, "padding would
 std::optional<Signal> awaited_as(const Header& header) {
   if ((static_cast<std::uint64_t>(header.call) & kUnawaitedCall) != 0) return {};
   if (header.kind == Kind::reply) return signal_of(header.call);
-  if (header.kind != Kind::request || (header.flags & kOpensLane) != 0) return {};
+  if (header.kind != Kind::request || (header.flags & kFirstToInbox) != 0) return {};
   return signal_of(header.inbox);
 }
 
@@ -68,7 +68,7 @@ void LinkWriter::send(Message message) {
 void LinkWriter::lend_body(Outgoing& outgoing) {
   const auto slot = outgoing.message.body.segment();
   // A loan is a flag, not a count, so a second copy of one body goes through the ring.
-  if (!slot || ring_->loan(*slot).load() == Loan::held) return;
+  if (!slot || ring_->segment_use(*slot).load() == SegmentUse::held) return;
   Preamble& preamble = outgoing.preamble;
   const SegmentPool::Segment& segment = pool_.at(*slot);
   const bool shared = (preamble.header.flags & kSharedBody) != 0;
@@ -108,8 +108,8 @@ bool LinkWriter::write(Outgoing& outgoing) {
     }
   }
   ring_->publish();
-  if (board_) board_->announce(group_);
-  if (!board_ || board_->ring_if_awaited(awaited_as(outgoing.preamble.header))) poke();
+  if (doorbell_) doorbell_->announce(group_);
+  if (!doorbell_ || doorbell_->wake_if_awaited(awaited_as(outgoing.preamble.header))) poke();
   return true;
 }
 
@@ -185,7 +185,7 @@ bool LinkReader::borrow_body() {
   auto give_back = [mapping, slot, ring = ring_, forks = fork_count(),
                     depth = fork_depth()](char*) {
     if (fork_depth() != depth) return;  // the parent may still be using it
-    ring->loan(slot).store(fork_count() == forks ? Loan::none : Loan::spoiled);
+    ring->segment_use(slot).store(fork_count() == forks ? SegmentUse::none : SegmentUse::spoiled);
   };
   message_.body = {{mapping->data(), std::move(give_back)}, preamble_.body_bytes};
   return true;

@@ -54,8 +54,8 @@ class LinkWriter {
   void poke();
   /// Has the reader unmap the segments that the pool has dropped, which would keep their pages.
   void retire_segments();
-  /// Until it has the reader's board, the writer pokes for every message.
-  void set_board(const Fd& memory) { board_.emplace(memory); }
+  /// Until it has the reader's doorbell, the writer pokes for every message.
+  void set_doorbell(const Fd& memory) { doorbell_.emplace(memory); }
 
  private:
   struct Outgoing {
@@ -78,7 +78,7 @@ class LinkWriter {
   bool has_reader_ = false;
   std::vector<std::uint32_t> held_slots_;  // whose descriptors wait for the reader
   std::string failure_;
-  std::optional<Board> board_;
+  std::optional<Doorbell> doorbell_;
   std::deque<Outgoing> backlog_;
   std::map<std::uint32_t, std::uint64_t> known_serials_;  // what the reader maps, by slot
 };

@@ -12,7 +12,7 @@ namespace {
 // The descriptors that make a link, in order.
 constexpr std::size_t kSocket = 0;
 constexpr std::size_t kRing = 1;
-constexpr std::size_t kBoard = 2;
+constexpr std::size_t kDoorbell = 2;
 constexpr std::size_t kParts = 3;
 
 // A closed link nearly always means a death, whose cause the agent is about to report.
@@ -44,9 +44,9 @@ LocalNetwork::Peer& LocalNetwork::peer(const ProcId& id) {
     std::vector<Fd> link(kParts);
     link[kSocket] = std::move(theirs);
     link[kRing] = Ring::make_memory();
-    link[kBoard] = board_memory_.duplicate();
+    link[kDoorbell] = doorbell_memory_.duplicate();
     found.hung_up.emplace(loop_, [this, id] { listener_.broken(id, "it closed the link"); });
-    found.writer.emplace(loop_, std::move(ours), link[kRing], pool_, Board::group_of(self_),
+    found.writer.emplace(loop_, std::move(ours), link[kRing], pool_, Doorbell::group_of(self_),
                          early_descriptors_, [this, &found] {
                            if (const std::string& why = found.writer->failure(); !why.empty()) {
                              return guarded(found,
@@ -65,15 +65,15 @@ void LocalNetwork::send(const ProcId& to, Message message) {
   guarded(receiver, [&] { receiver.writer->send(std::move(message)); });
 }
 
-// Always dials back: that gives the peer our board, and us the news of its death.
+// Always dials back: that gives the peer our doorbell, and us the news of its death.
 void LocalNetwork::accept(const ProcId& from, std::vector<Fd> link) {
   Peer& sender = peer(from);
   guarded(sender, [&] {
     if (link.size() != kParts || sender.reader) throw Error(Code::protocol, "an unexpected dial");
-    sender.writer->set_board(link[kBoard]);
+    sender.writer->set_doorbell(link[kDoorbell]);
     sender.reader.emplace(loop_, std::move(link[kSocket]), link[kRing],
                           [this, &sender] { read(sender, true); });
-    readers_[Board::group_of(from)].push_back(&sender);
+    readers_[Doorbell::group_of(from)].push_back(&sender);
     read(sender, true);
   });
 }
@@ -89,8 +89,9 @@ void LocalNetwork::read(Peer& peer, bool poked) {
 }
 
 void LocalNetwork::drain() {
-  for (std::uint64_t news = board_.take_news(); news != 0; news &= news - 1) {
-    for (Peer* sender : readers_[std::countr_zero(news)]) read(*sender, false);
+  for (std::uint64_t announced = doorbell_.take_announced(); announced != 0;
+       announced &= announced - 1) {
+    for (Peer* sender : readers_[std::countr_zero(announced)]) read(*sender, false);
   }
 }
 
@@ -98,7 +99,7 @@ void LocalNetwork::drop(const ProcId& proc) {
   Peer* gone = find(peers_, proc);
   if (gone == nullptr) return;
   if (gone->reader) read(*gone, true);
-  std::erase(readers_[Board::group_of(proc)], gone);
+  std::erase(readers_[Doorbell::group_of(proc)], gone);
   peers_.erase(proc);
 }
 

@@ -40,7 +40,7 @@ class LocalNetwork {
   bool trim(Instant now);
 
   /// Needs no lock.
-  Board& board() { return board_; }
+  Doorbell& doorbell() { return doorbell_; }
   SegmentPool& pool() { return pool_; }
 
  private:
@@ -60,12 +60,12 @@ class LocalNetwork {
   EventLoop& loop_;
   ProcId self_;
   Listener& listener_;
-  Fd board_memory_ = Board::make_memory();
-  Board board_{board_memory_};
+  Fd doorbell_memory_ = Doorbell::make_memory();
+  Doorbell doorbell_{doorbell_memory_};
   SegmentPool pool_;
   std::size_t early_descriptors_ = 0;  // see `LinkWriter`
   std::map<ProcId, Peer> peers_;
-  std::array<std::vector<Peer*>, Board::kGroups> readers_;
+  std::array<std::vector<Peer*>, Doorbell::kGroups> readers_;
 };
 
 }  // namespace monarch

@@ -14,7 +14,7 @@ namespace monarch {
 inline constexpr std::uint32_t kSegmentsMax = 256;
 
 /// What the reader of a ring is doing with one of the writer's segments.
-enum class Loan : std::uint8_t {
+enum class SegmentUse : std::uint8_t {
   none,
   held,
   spoiled,  // returned, but a forked child may still map it, so it must not be written again
@@ -48,7 +48,9 @@ class Ring {
   void accept_poke() { shared().poked.store(false); }
 
   /// For both, from any thread.
-  std::atomic<Loan>& loan(std::uint32_t segment) const { return shared().loans.at(segment); }
+  std::atomic<SegmentUse>& segment_use(std::uint32_t segment) const {
+    return shared().segment_uses.at(segment);
+  }
   /// The writer has let go of the segment that the reader keeps mapped in this slot.
   std::atomic<bool>& retired(std::uint32_t segment) const { return shared().retired.at(segment); }
 
@@ -58,7 +60,7 @@ class Ring {
     alignas(64) std::atomic<std::uint64_t> read;
     std::atomic<bool> writer_waits;
     alignas(64) std::atomic<bool> poked;
-    alignas(64) std::array<std::atomic<Loan>, kSegmentsMax> loans;
+    alignas(64) std::array<std::atomic<SegmentUse>, kSegmentsMax> segment_uses;
     std::array<std::atomic<bool>, kSegmentsMax> retired;
     alignas(64) std::array<char, kCapacity> bytes;
   };

@@ -64,7 +64,7 @@ Buffer SegmentPool::hand_out(std::uint32_t slot, std::size_t size, Instant now) 
 const SegmentPool::Segment& SegmentPool::at(std::uint32_t slot) const { return *slots_.at(slot); }
 
 void SegmentPool::lend(std::uint32_t slot, const std::shared_ptr<const Ring>& ring) {
-  ring->loan(slot).store(Loan::held);
+  ring->segment_use(slot).store(SegmentUse::held);
   slots_.at(slot)->borrowers.push_back(ring);
 }
 
@@ -74,9 +74,9 @@ bool SegmentPool::is_free(std::uint32_t slot) {
   std::erase_if(segment.borrowers, [&](const std::weak_ptr<const Ring>& borrower) {
     const auto ring = borrower.lock();
     // A link can also end while its reader lives and keeps what it was sent.
-    const Loan loan = ring ? ring->loan(slot).load() : Loan::spoiled;
-    segment.spoiled |= loan == Loan::spoiled;
-    return loan != Loan::held;
+    const SegmentUse segment_use = ring ? ring->segment_use(slot).load() : SegmentUse::spoiled;
+    segment.spoiled |= segment_use == SegmentUse::spoiled;
+    return segment_use != SegmentUse::held;
   });
   return segment.borrowers.empty();
 }

@@ -8,14 +8,14 @@
 
 namespace monarch::rdma {
 
-std::vector<Catalogue::Version> Catalogue::needed() const {
+std::vector<VersionCatalog::Version> VersionCatalog::needed() const {
   std::vector<Version> versions;
   versions.reserve(entries_.size());
   for (const auto& [version, entry] : entries_) versions.push_back(version);
   return versions;
 }
 
-bool Catalogue::commit(Version version, std::vector<Depot> origins) {
+bool VersionCatalog::commit(Version version, std::vector<CacheId> origins) {
   if (version < newest_ || version == 0) {
     throw Error(Code::invalid_argument, "version ", version, " cannot follow version ", newest_);
   }
@@ -28,14 +28,14 @@ bool Catalogue::commit(Version version, std::vector<Depot> origins) {
   return true;
 }
 
-Catalogue::Entry& Catalogue::entry(Version version) {
+VersionCatalog::Entry& VersionCatalog::entry(Version version) {
   if (Entry* found = find(entries_, version)) return *found;
   throw Error(Code::invalid_argument, "version ", version, " is no longer kept");
 }
 
-void Catalogue::pin(Version version, Depot holder) { entry(version).pins.push_back(holder); }
+void VersionCatalog::pin(Version version, CacheId holder) { entry(version).pins.push_back(holder); }
 
-void Catalogue::unpin(Version version, Depot holder) {
+void VersionCatalog::unpin(Version version, CacheId holder) {
   Entry* found = find(entries_, version);
   if (found == nullptr) return;
   const auto one = std::ranges::find(found->pins, holder);
@@ -43,29 +43,30 @@ void Catalogue::unpin(Version version, Depot holder) {
   retire();
 }
 
-void Catalogue::lose(Depot depot) {
-  lost_.push_back(depot);
-  for (auto& [version, entry] : entries_) std::erase(entry.pins, depot);
+void VersionCatalog::lose(CacheId cache) {
+  lost_.push_back(cache);
+  for (auto& [version, entry] : entries_) std::erase(entry.pins, cache);
   retire();
 }
 
-void Catalogue::retire() {
+void VersionCatalog::retire() {
   std::erase_if(entries_, [&](const auto& each) {
     return each.first != newest_ && each.second.pins.empty();
   });
 }
 
-std::optional<Catalogue::Depot> Catalogue::source(Version version, std::size_t shard,
-                                                  const std::string& part, Depot asker,
-                                                  const std::vector<Depot>& failed) {
+std::optional<VersionCatalog::CacheId> VersionCatalog::source(Version version, std::size_t shard,
+                                                              const std::string& part,
+                                                              CacheId asker,
+                                                              const std::vector<CacheId>& failed) {
   Entry& own = entry(version);
   const auto [place, is_new] = own.trees.try_emplace({shard, part});
   std::vector<Holder>& tree = place->second;
   if (is_new) tree.push_back({own.origins.at(shard)});
   Holder* chosen = nullptr;
   for (Holder& holder : tree) {
-    if (holder.depot == asker) break;
-    if (std::ranges::count(failed, holder.depot) + std::ranges::count(lost_, holder.depot) != 0)
+    if (holder.cache == asker) break;
+    if (std::ranges::count(failed, holder.cache) + std::ranges::count(lost_, holder.cache) != 0)
       continue;
     if (chosen == nullptr || holder.children < kFanout) chosen = &holder;
     // After a failure it goes to the top, since those in between may be waiting for the same one.
@@ -73,8 +74,8 @@ std::optional<Catalogue::Depot> Catalogue::source(Version version, std::size_t s
   }
   if (chosen == nullptr) return {};
   ++chosen->children;
-  const Depot source = chosen->depot;
-  if (std::ranges::count(tree, asker, &Holder::depot) == 0) tree.push_back({asker});
+  const CacheId source = chosen->cache;
+  if (std::ranges::count(tree, asker, &Holder::cache) == 0) tree.push_back({asker});
   return source;
 }
 

@@ -11,13 +11,14 @@
 // What the gateways of a job say to each other.
 namespace monarch::cluster {
 
-/// One life of a host. A spare that takes a host's place gets a new seat with the same index.
-struct Seat {
+/// One life of a host. A spare that takes a host's place gets a new incarnation with the same
+/// index.
+struct HostIncarnation {
   HostIndex host = 0;
-  std::uint32_t born = 0;  // the length of the job's log with the entry that made it
+  std::uint32_t generation = 0;  // the length of the job's log with the entry that made it
 
-  auto operator<=>(const Seat&) const = default;
-  MONARCH_FIELDS(host, born)
+  auto operator<=>(const HostIncarnation&) const = default;
+  MONARCH_FIELDS(host, generation)
 };
 
 /// Starts both greetings, in every version.
@@ -31,8 +32,8 @@ struct Versions {
 
 struct Greeting {
   HostId job{};
-  Seat from;
-  Seat to;
+  HostIncarnation from;
+  HostIncarnation to;
   bool may_open = false;  // a worker that does not know `to` becomes it
   Duration liveness_timeout{};
   std::uint64_t attempt = 0;   // so that a dial that was given up cannot displace a later one
@@ -44,13 +45,13 @@ struct Greeting {
 
 enum class Admission : std::uint8_t {
   admitted,
-  outdated,      // a later attempt has been made
-  no_such_seat,  // never opened here, or ended
-  dialler_dead,  // it has been declared so
+  outdated,             // a later attempt has been made
+  unknown_incarnation,  // never opened here, or ended
+  dialler_dead,         // it has been declared so
 };
 
 struct Answer {
-  Admission admission = Admission::no_such_seat;
+  Admission admission = Admission::unknown_incarnation;
   std::uint64_t received = 0;
   std::uint32_t log_size = 0;
   std::string host_name;
@@ -58,19 +59,19 @@ struct Answer {
   MONARCH_FIELDS(admission, received, log_size, host_name)
 };
 
-/// From the host that watches `seat`, to the controller's.
-struct Accusation {
-  Seat accuser;
-  Seat seat;
+/// From the host that watches `incarnation`, to the controller's.
+struct FailureReport {
+  HostIncarnation reporter;
+  HostIncarnation incarnation;
   bool joined = false;  // it may have opened the hosts below it
   Failure failure;
   /// With it, this only says that one may follow within that time, or with 0, that none will.
   std::optional<Duration> doubt;
 
-  MONARCH_FIELDS(accuser, seat, joined, failure, doubt)
+  MONARCH_FIELDS(reporter, incarnation, joined, failure, doubt)
 };
 
-struct Verdict {
+struct HostsDead {
   Ranges hosts;
   Failure failure;
   bool joined = false;
@@ -83,17 +84,17 @@ struct Verdict {
 };
 
 /// The controller's gateway writes the job's log, and every link passes it on, ahead of all else.
-using Entry = std::variant<control::Group, Verdict, control::Refill>;
+using Entry = std::variant<control::Group, HostsDead, control::Refill>;
 
-struct News {
+struct LogAppend {
   std::uint32_t first = 0;
   std::vector<Entry> entries;
 
   MONARCH_FIELDS(first, entries)
 };
 
-/// A letter's place among those of its origin, and where it goes.
-struct Turn {
+/// An envelope's place among those of its origin, and where it goes.
+struct Dependency {
   std::uint64_t number = 0;
   std::uint32_t epoch = 0;  // how much of the log its sender had taken in
   Ranges hosts;
@@ -104,15 +105,15 @@ struct Turn {
 struct Stamp {
   std::uint64_t number = 0;
   std::uint32_t epoch = 0;
-  std::uint64_t floor = 0;  // all of the origin's letters below it have been delivered
-  std::vector<Turn> after;
+  std::uint64_t floor = 0;  // all of the origin's envelopes below it have been delivered
+  std::vector<Dependency> after;
 
   MONARCH_FIELDS(number, epoch, floor, after)
 };
 
 /// A proc's message, apart from its body.
-struct Letter {
-  Seat origin;
+struct Envelope {
+  HostIncarnation origin;
   Stamp stamp;
   ProcId from;
   std::optional<FarEnd> to;  // without one, news for whoever uses the gateway
@@ -142,7 +143,7 @@ struct CallKey {
 };
 
 /// Replies to a cast. They need no order, and a caller ignores those that it already has.
-struct Answers {
+struct ReplyBatch {
   CallKey key;
   std::uint32_t hosts_done = 0;  // that have no more to come
   std::vector<Run> runs;
@@ -150,21 +151,21 @@ struct Answers {
   MONARCH_FIELDS(key, hosts_done, runs)
 };
 
-using Content = std::variant<Letter, Answers, Accusation>;
+using Content = std::variant<Envelope, ReplyBatch, FailureReport>;
 
 /// Asks its receiver to get the content that follows to the hosts of `scope`.
-struct Errand {
-  std::uint64_t ticket = 0;  // sent back when that is done
+struct ForwardRequest {
+  std::uint64_t forward_id = 0;  // sent back when that is done
   Ranges scope;
   bool retraces = false;  // answers on the link by which their cast came, which may be merged
 
-  MONARCH_FIELDS(ticket, scope, retraces)
+  MONARCH_FIELDS(forward_id, scope, retraces)
 };
 
 /// The head of one item on a link. With an errand, a `Content` follows it.
-struct Note {
+struct LinkItemHeader {
   std::vector<std::uint64_t> done;  // tickets
-  std::variant<News, Errand> item;
+  std::variant<LogAppend, ForwardRequest> item;
 
   MONARCH_FIELDS(done, item)
 };

@@ -276,12 +276,13 @@ struct Refill {
   MONARCH_FIELDS(host, address)
 };
 
-/// To the controller's gateway. Answered with a list of one `Finding`, about the job's workers.
-struct Roll {
+/// To the controller's gateway. Answered with a list of one `InspectionResult`, about the job's
+/// workers.
+struct ListWorkers {
   MONARCH_FIELDS()
 };
 
-using ToGateway = std::variant<ToAgent, Attach, Release, Retire, Keep, Refill, Roll>;
+using ToGateway = std::variant<ToAgent, Attach, Release, Retire, Keep, Refill, ListWorkers>;
 
 /// What a gateway is started with.
 struct GatewaySetup {
@@ -303,7 +304,7 @@ struct Welcome {
   MONARCH_FIELDS(version, proc, limits, setup, scratch)
 };
 
-struct Loss {
+struct ProcLoss {
   ProcId proc;
   Failure failure;
 
@@ -313,7 +314,7 @@ struct Loss {
 /// Sent after the procs were reaped, their descendants were ended and their dials were passed on.
 /// Procs that restart together are in one packet, so that no call falls between their ends.
 struct Lost {
-  std::vector<Loss> losses;
+  std::vector<ProcLoss> losses;
 
   MONARCH_FIELDS(losses)
 };

@@ -18,7 +18,7 @@ enum class Topic : std::uint8_t {
 };
 
 /// To an agent, from any process of this user, and from the agent to each of its own. Answered with
-/// `Done`: by a process with its `Finding`, and by the agent with a list of them.
+/// `Done`: by a process with its `InspectionResult`, and by the agent with a list of them.
 struct Inspect {
   CallId call{};
   Topic topic = Topic::host;
@@ -37,7 +37,7 @@ struct Inspect {
 };
 
 /// About a process, or with the gateway's id and first in the list, about its host.
-struct Finding {
+struct InspectionResult {
   ProcId proc;
   std::string outside;  // JSON, from the agent
   std::string inside;   // JSON, from its runtime. Empty if that did not answer

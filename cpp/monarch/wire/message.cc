@@ -5,7 +5,7 @@
 namespace monarch {
 namespace {
 
-struct Relayed {
+struct GatewayRoute {
   FarEnd far_end;
   std::string route;
 
@@ -14,15 +14,15 @@ struct Relayed {
 
 }  // namespace
 
-Message relayed(FarEnd far_end, Message message) {
-  message.header.flags |= kRelayed;
-  message.route = encode(Relayed{std::move(far_end), std::move(message.route)});
+Message via_gateway(FarEnd far_end, Message message) {
+  message.header.flags |= kViaGateway;
+  message.route = encode(GatewayRoute{std::move(far_end), std::move(message.route)});
   return message;
 }
 
 FarEnd take_far_end(Message& message) {
-  auto [far_end, route] = decode<Relayed>(message.route);
-  message.header.flags &= ~kRelayed;
+  auto [far_end, route] = decode<GatewayRoute>(message.route);
+  message.header.flags &= ~kViaGateway;
   message.route = std::move(route);
   return std::move(far_end);
 }

@@ -49,7 +49,7 @@ enum class Status : std::uint8_t {
 
 // The flags of a header.
 /// The sender's first to this inbox, which may not exist: wake the I/O thread.
-inline constexpr std::uint16_t kOpensLane = 1;
+inline constexpr std::uint16_t kFirstToInbox = 1;
 /// Other receivers see the same memory: copy before writing.
 inline constexpr std::uint16_t kSharedBody = 2;
 /// If undeliverable, tell the sending actor.
@@ -57,7 +57,7 @@ inline constexpr std::uint16_t kReturnable = 4;
 /// On a reply: the endpoint printed, so the controller shows that before it goes on.
 inline constexpr std::uint16_t kPrinted = 8;
 /// Between a proc and its gateway: the route also names the far end.
-inline constexpr std::uint16_t kRelayed = 16;
+inline constexpr std::uint16_t kViaGateway = 16;
 
 struct Header {
   Kind kind = Kind::request;
@@ -80,8 +80,8 @@ struct Message {
 
 /// On the way out, the receivers; on the way in, the sender.
 using FarEnd = std::variant<ProcId, Members>;
-Message relayed(FarEnd far_end, Message message);
-/// Undoes `relayed`. Throws `Error` if the route is malformed.
+Message via_gateway(FarEnd far_end, Message message);
+/// Undoes `via_gateway`. Throws `Error` if the route is malformed.
 FarEnd take_far_end(Message& message);
 
 inline constexpr std::uint32_t kRouteBytesMax = 16U << 20U;
@@ -124,7 +124,7 @@ std::string_view method_of(const Message& request);
 /// replacement, all are.
 inline constexpr const char* kPreparerName = "monarch:preparer";
 
-struct Birth {
+struct SpawnInfo {
   std::string name;
   std::string type;  // empty for a proc mesh
   Extent view;
