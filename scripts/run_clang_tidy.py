@@ -33,8 +33,16 @@ def read_commands(build: Path) -> dict[Path, list[str]]:
             for previous, word in zip(["", *words], words, strict=False)
             if word.startswith(("-D", "-I", "-isystem", "-std")) or previous == "-isystem"
         ]
-        commands[Path(entry["file"]).resolve()] = [compiler, *flags]
+        for source in sources_in(Path(entry["file"])):
+            commands[source.resolve()] = [compiler, *flags]
     return commands
+
+
+def sources_in(unit: Path) -> list[Path]:
+    """Returns the sources that a unity build's file includes, or any other file by itself."""
+    if unit.parent.name != "Unity":
+        return [unit]
+    return [Path(name) for name in re.findall(r'^#include "(.*)"$', unit.read_text(), re.MULTILINE)]
 
 
 def portable(text: str) -> str:
