@@ -10,20 +10,20 @@ namespace {
 using collective::Operation;
 using collective::Reduction;
 using collective::Verb;
-using Spans = std::vector<std::pair<std::uintptr_t, std::size_t>>;
+using AddressRanges = std::vector<std::pair<std::uintptr_t, std::size_t>>;
 
 struct Group {
   std::shared_ptr<collective::Group> group;
-  std::uint32_t depth = fork_depth();
+  std::uint32_t depth = io::fork_depth();
 
-  bool was_forked() const { return depth != fork_depth(); }
+  bool was_forked() const { return depth != io::fork_depth(); }
   collective::Group* operator->() const {
     if (!was_forked()) return group.get();
     throw Error(Code::system, "a process group cannot be used in a forked child");
   }
 };
 
-std::vector<collective::Bytes> bytes_of(const Spans& spans) {
+std::vector<collective::Bytes> bytes_of(const AddressRanges& spans) {
   std::vector<collective::Bytes> all;
   all.reserve(spans.size());
   for (const auto& [address, size] : spans) all.emplace_back(pointer_to<char>(address), size);
@@ -42,8 +42,8 @@ void check_ctrl_c() {
 }
 
 std::optional<nb::str> run(const Group& self, Verb verb, const collective::DataType& type,
-                           const Spans& inputs, const Spans& outputs, int root, Reduction reduction,
-                           double factor, double timeout) {
+                           const AddressRanges& inputs, const AddressRanges& outputs, int root,
+                           Reduction reduction, double factor, double timeout) {
   const auto operation = self->start({verb, type, bytes_of(inputs), bytes_of(outputs), root,
                                       reduction, factor, 0, seconds(timeout)},
                                      true);
@@ -60,7 +60,7 @@ std::optional<nb::str> run(const Group& self, Verb verb, const collective::DataT
   return to_text(operation->error);
 }
 
-void bind_values(nb::module_& module) {
+void bind_collective_values(nb::module_& module) {
   nb::enum_<Verb>(module, "Verb")
       .value("BARRIER", Verb::barrier)
       .value("BROADCAST", Verb::broadcast)
@@ -105,17 +105,17 @@ void bind_values(nb::module_& module) {
           },
           "key"_a.none(), "source"_a, "liveness_timeout"_a);
 
-  module.attr("HOST_ADDRESS_VARIABLE") = kHostAddressVariable;
-  module.def("machine_identity", machine_identity);
-  module.def("is_loopback", is_loopback);
-  module.def("find_address", find_address);
-  module.def("address_for", address_for, "peer"_a, "home"_a);
+  module.attr("HOST_ADDRESS_VARIABLE") = io::kHostAddressVariable;
+  module.def("machine_identity", io::machine_identity);
+  module.def("is_loopback", io::is_loopback);
+  module.def("find_address", io::find_address);
+  module.def("address_for", io::address_for, "peer"_a, "home"_a);
 }
 
 }  // namespace
 
 void bind_collective(nb::module_& module) {
-  bind_values(module);
+  bind_collective_values(module);
   using Members = std::vector<std::tuple<std::string, std::string, std::string, std::string>>;
   nb::class_<Group>(module, "Group")
       .def("__init__",
@@ -136,9 +136,9 @@ void bind_collective(nb::module_& module) {
           "Each member is its host, its name, and its local and TCP addresses.")
       .def(
           "start",
-          [](const Group& self, Verb verb, const collective::DataType& type, const Spans& inputs,
-             const Spans& outputs, int root, Reduction reduction, double factor, std::int64_t tag,
-             double timeout) {
+          [](const Group& self, Verb verb, const collective::DataType& type,
+             const AddressRanges& inputs, const AddressRanges& outputs, int root,
+             Reduction reduction, double factor, std::int64_t tag, double timeout) {
             return Shared<Operation>{self->start({verb, type, bytes_of(inputs), bytes_of(outputs),
                                                   root, reduction, factor, tag, seconds(timeout)})};
           })

@@ -4,31 +4,34 @@
 namespace monarch::python {
 
 void bind_launch(nb::module_& module) {
-  module.def("adopt_orphans", adopt_orphans);
+  module.def("adopt_orphans", io::adopt_orphans);
   module.def("end_descendants", [](const std::vector<pid_t>& spared) {
-    end_descendants([&](pid_t child) { return std::ranges::count(spared, child) != 0; });
+    io::end_descendants([&](pid_t child) { return std::ranges::count(spared, child) != 0; });
   });
 
-  nb::enum_<ControlChannel::Kind>(module, "News")
-      .value("OPENED", ControlChannel::Kind::opened)
-      .value("MESSAGE", ControlChannel::Kind::message)
-      .value("CLOSED", ControlChannel::Kind::closed)
-      .value("WRONG_KEY", ControlChannel::Kind::wrong_key)
-      .value("COMPLAINT", ControlChannel::Kind::complaint);
-  nb::class_<ControlChannel>(module, "Intercom")
+  nb::enum_<tls::ControlChannel::Kind>(module, "News")
+      .value("OPENED", tls::ControlChannel::Kind::opened)
+      .value("MESSAGE", tls::ControlChannel::Kind::message)
+      .value("CLOSED", tls::ControlChannel::Kind::closed)
+      .value("WRONG_KEY", tls::ControlChannel::Kind::wrong_key)
+      .value("PEER_HAS_WRONG_KEY", tls::ControlChannel::Kind::peer_has_wrong_key)
+      .value("COMPLAINT", tls::ControlChannel::Kind::complaint);
+  nb::class_<tls::ControlChannel>(module, "Intercom")
       .def("__init__",
-           [](ControlChannel* self, const Key& key, double liveness_timeout) {
-             new (self) ControlChannel(key, seconds(liveness_timeout));
+           [](tls::ControlChannel* self, const Key& key, double liveness_timeout) {
+             new (self) tls::ControlChannel(key, seconds(liveness_timeout));
            })
-      .def("open_door",
-           [](ControlChannel& self, int listener) { self.set_listener(Fd::copy_of(listener)); })
-      .def("close_door", [](ControlChannel& self) { self.set_listener({}); })
-      .def("dial", [](ControlChannel& self, const std::string& address,
+      .def("open_door", [](tls::ControlChannel& self,
+                           int listener) { self.set_listener(io::Fd::copy_of(listener)); })
+      .def("close_door", [](tls::ControlChannel& self) { self.set_listener({}); })
+      .def("dial", [](tls::ControlChannel& self, const std::string& address,
                       double timeout) { return self.dial(address, seconds(timeout)); })
-      .def("send", &ControlChannel::send)
-      .def("fileno", &ControlChannel::fd)
-      .def("take_news", [](ControlChannel& self) {
-        std::vector<std::tuple<ControlChannel::Kind, ControlChannel::ConnectionId, nb::str>> all;
+      .def("send", &tls::ControlChannel::send)
+      .def("fileno", &tls::ControlChannel::fd)
+      .def("take_news", [](tls::ControlChannel& self) {
+        std::vector<
+            std::tuple<tls::ControlChannel::Kind, tls::ControlChannel::ConnectionId, nb::str>>
+            all;
         for (const auto& [kind, connection, text] : self.take_events())
           all.emplace_back(kind, connection, to_text(text));
         return all;

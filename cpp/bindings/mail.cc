@@ -10,7 +10,7 @@ std::uint64_t writes = 0;
 
 struct Mail {
   Mailbox mailbox;
-  Delivery delivery;
+  actor::Delivery delivery;
   std::uint64_t writes_before = writes;
 
   const Header& header() const { return delivery.message.header; }
@@ -28,8 +28,8 @@ Port port_of(const Mail& mail) {
 enum class Wait : std::uint8_t { no, briefly, until_mail };
 
 std::optional<Mail> take(const Mailbox& mailbox, Wait wait, bool notices_only) {
-  std::optional<Delivery> next;
-  const auto ready = [&](Node& node) {
+  std::optional<actor::Delivery> next;
+  const auto ready = [&](supervision::Node& node) {
     next = node.inboxes.take(mailbox.id, notices_only);
     return next.has_value();
   };

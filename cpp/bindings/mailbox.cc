@@ -18,7 +18,7 @@ bool on_event_loop() {
 
 // Sends at once if flow control allows. If not, an event loop must not be held up.
 template <class Send>
-void send_or_wait(const Mailbox& from, const Recipients& recipients, const Message& message,
+void send_or_wait(const Mailbox& from, const actor::Recipients& recipients, const Message& message,
                   Send send) {
   if (const auto node = from.runtime->lock(); node->outbox.has_room(recipients, message)) {
     return send(*node);
@@ -37,10 +37,10 @@ std::optional<Ticket> request(const Mailbox& from, const Target& target, nb::han
   const Message message{.header = {.flags = kReturnable, .sender = from.id},
                         .route = target.route,
                         .body = pack(*from.runtime, arguments)};
-  const Recipients recipients =
-      choose ? from.runtime->lock()->outbox.pick(target.members) : Recipients::all(target.members);
+  const actor::Recipients recipients = choose ? from.runtime->lock()->outbox.pick(target.members)
+                                              : actor::Recipients::all(target.members);
   std::optional<Ticket> ticket;
-  send_or_wait(from, recipients, message, [&](Node& node) {
+  send_or_wait(from, recipients, message, [&](supervision::Node& node) {
     if (wants_reply) {
       ticket.emplace(from.runtime, node.outbox.call(recipients, message));
     } else {
@@ -64,7 +64,7 @@ void bind_messaging(nb::class_<Mailbox>& type) {
           "port"_a, "value"_a.none(), "raised"_a, "returnable"_a)
       .def("probe",
            [](const Mailbox& self, const Members& members) {
-             const auto recipients = Recipients::all(std::make_shared<Members>(members));
+             const auto recipients = actor::Recipients::all(std::make_shared<Members>(members));
              return Ticket(self.runtime, self.runtime->lock()->outbox.call(
                                              recipients, {.header = {.kind = Kind::probe}}));
            })
@@ -96,8 +96,8 @@ void bind_supervision(nb::class_<Mailbox>& type) {
       .def("stop_mesh",
            [](const Mailbox& self, const Members& mesh, const std::string& reason) {
              const auto node = self.runtime->lock();
-             return Ticket(self.runtime,
-                           node->owned.stop({owned_id(mesh)}, node->stop_request(reason)));
+             return Ticket(self.runtime, node->owned.stop({supervision::owned_id(mesh)},
+                                                          node->stop_request(reason)));
            })
       .def("stop_owned",
            [](const Mailbox& self) {
@@ -128,9 +128,9 @@ void answer(const Mailbox& from, const Port& port, nb::handle value, bool raised
       .header = {.status = status, .flags = flags, .rank = port.rank, .sender = from.id},
       .body = std::move(body)};
   const auto recipients =
-      Recipients::all(std::make_shared<Members>(Members::only({port.proc, *port.channel})));
+      actor::Recipients::all(std::make_shared<Members>(Members::only({port.proc, *port.channel})));
   send_or_wait(from, recipients, message,
-               [&](Node& node) { node.outbox.post(recipients, message); });
+               [&](supervision::Node& node) { node.outbox.post(recipients, message); });
 }
 
 void bind_mailbox(nb::module_& module) {

@@ -1,4 +1,5 @@
 #include "python.h"
+#include "python_dispatch/dispatch.h"
 
 namespace monarch::python {
 namespace {
@@ -69,7 +70,9 @@ NB_MODULE(_native, module) {
   bind_collective(module);
   bind_quorum(module);
   bind_planner(module);
-  bind_tensor_issuing(module);
-  bind_tensor_running(module);
+  bind_sharding(module);
+  bind_weights(module);
+  monarch::python_dispatch::bind_issuing(module);
+  monarch::python_dispatch::bind_running(module);
   bind_launch(module);
 }

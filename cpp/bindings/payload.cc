@@ -68,7 +68,7 @@ bool is_plain(PyObject* value, int& budget) {
       PyBool_Check(value)) {
     return true;
   }
-  constexpr Py_ssize_t kLengthMax = SegmentPool::kBytesMin;
+  constexpr Py_ssize_t kLengthMax = transport::SegmentPool::kBytesMin;
   if (PyUnicode_CheckExact(value)) return PyUnicode_GET_LENGTH(value) < kLengthMax;
   if (PyBytes_CheckExact(value)) return PyBytes_GET_SIZE(value) < kLengthMax;
   if (PyTuple_CheckExact(value) || PyList_CheckExact(value)) {
@@ -110,14 +110,14 @@ using Numbers = std::vector<std::int64_t>;
 // Each view is an address, an element's bytes, sizes, strides, and the bytes in a unit of those.
 std::vector<std::tuple<std::vector<std::size_t>, std::int64_t, std::int64_t>> overlaps_among(
     std::vector<std::tuple<std::int64_t, std::int64_t, Numbers, Numbers, std::int64_t>> given) {
-  std::vector<Strided> views;
+  std::vector<sharding::Strided> views;
   views.reserve(given.size());
   for (auto& [address, element_bytes, sizes, strides, unit_bytes] : given) {
     for (std::int64_t& stride : strides) stride *= unit_bytes;
     views.push_back({address, element_bytes, std::move(sizes), std::move(strides)});
   }
   decltype(overlaps_among({})) groups;
-  for (MemoryOverlap& group : find_memory_overlaps(views)) {
+  for (sharding::MemoryOverlap& group : sharding::find_memory_overlaps(views)) {
     groups.emplace_back(std::move(group.members), group.begin, group.end);
   }
   return groups;
@@ -155,7 +155,7 @@ Buffer pack(Runtime& runtime, nb::handle value) {
       pieces[i].copy_to(body.data() + offsets[i], interrupt);
     }
   };
-  end < SegmentPool::kBytesMin ? fill() : without_gil(fill);
+  end < transport::SegmentPool::kBytesMin ? fill() : without_gil(fill);
   return body;
 }
 
@@ -170,8 +170,8 @@ nb::object unpack(const Buffer& body) {
     }
     if (!buffers) buffers = nb::list();
     // A small part is copied, so that keeping it does not keep a large message.
-    const bool apart =
-        part.size() < SegmentPool::kBytesMin && body.size() >= SegmentPool::kBytesMin;
+    const bool apart = part.size() < transport::SegmentPool::kBytesMin &&
+                       body.size() >= transport::SegmentPool::kBytesMin;
     const Buffer memory = apart ? Buffer::copy_of(part) : body;
     nb::borrow<nb::list>(buffers).append(
         view_of({apart ? memory.data() : start, part.size(), memory, {}}));

@@ -2,23 +2,22 @@
 #include "monarch/planner/search.h"
 #include "monarch/planner/stragglers.h"
 #include "monarch/planner/tables.h"
-#include "monarch/sharding/reshard.h"
 #include "python.h"
 
 namespace monarch::python {
 namespace {
 
-using namespace planner;
 using Count = std::optional<std::uint32_t>;
 using Flag = std::optional<bool>;
 
 void bind_problem(nb::module_& module) {
+  using namespace planner;
   nb::class_<Device>(module, "Device")
       .def(nb::init<std::uint32_t, double, double, double, double, bool>());
-  nb::class_<planner::Interconnect>(module, "Link").def(nb::init<double, double>());
+  nb::class_<Interconnect>(module, "Link").def(nb::init<double, double>());
   nb::class_<Cluster>(module, "Cluster")
-      .def(nb::init<std::vector<Device>, planner::Interconnect, planner::Interconnect,
-                    decltype(Cluster::links), double>());
+      .def(nb::init<std::vector<Device>, Interconnect, Interconnect, decltype(Cluster::links),
+                    double>());
   nb::class_<Pass>(module, "Pass").def(nb::init<double, double, double, double, double, double>());
   nb::class_<Block>(module, "BlockProfile")
       .def(nb::init<Pass, Pass, double, double, double, double, double, double, bool>());
@@ -38,6 +37,7 @@ void bind_problem(nb::module_& module) {
 }
 
 void bind_search(nb::module_& module) {
+  using namespace planner;
   using Figures = std::map<std::string, double>;
   nb::class_<StageCost>(module, "StageCost")
       .def_ro("begin", &StageCost::begin)
@@ -89,35 +89,11 @@ void bind_search(nb::module_& module) {
       .def("observe", &StragglerWatch::observe);
 }
 
-void bind_resharding(nb::module_& module) {
-  using namespace rdma;
-  nb::class_<AxisSplit>(module, "Cut").def(nb::init<std::uint32_t, std::uint32_t, Indices>());
-  nb::class_<Piece>(module, "Piece")
-      .def_ro("offset", &Piece::offset)
-      .def_ro("size", &Piece::size)
-      .def_ro("local_offset", &Piece::local_offset);
-  nb::class_<Sharding>(module, "Sharding")
-      .def(nb::init<Indices, std::vector<AxisSplit>, std::vector<std::uint32_t>>())
-      .def_prop_ro("shape", &Sharding::shape)
-      .def("holds", &Sharding::holds)
-      .def("local_shape", &Sharding::local_shape)
-      .def("pieces", &Sharding::pieces)
-      .def("is_first_holder", &Sharding::is_first_holder);
-  nb::class_<PieceTransfer>(module, "Move")
-      .def_ro("sender", &PieceTransfer::sender)
-      .def_ro("receiver", &PieceTransfer::receiver)
-      .def_ro("sender_offset", &PieceTransfer::sender_offset)
-      .def_ro("receiver_offset", &PieceTransfer::receiver_offset)
-      .def_ro("size", &PieceTransfer::size);
-  module.def("reshard", reshard);
-}
-
 }  // namespace
 
 void bind_planner(nb::module_& module) {
   bind_problem(module);
   bind_search(module);
-  bind_resharding(module);
 }
 
 }  // namespace monarch::python

@@ -9,14 +9,14 @@ namespace {
 using Process = Shared<Runtime>;
 
 void bind_template(nb::module_& module) {
-  module.def("await_fork_requests", [] { return await_empty_packets(control::kDescriptor); });
+  module.def("await_fork_requests", [] { return io::await_empty_packets(control::kDescriptor); });
   module.def("take_fork_request", [] {
     std::vector<int> fds;
-    for (Fd& fd : read_packet(control::kDescriptor).fds) fds.push_back(fd.release());
+    for (io::Fd& fd : io::read_packet(control::kDescriptor).fds) fds.push_back(fd.release());
     return fds;
   });
   module.def("report_fork", [](int pid, const nb::bytes& error) {
-    write_packet(control::kDescriptor, encode(control::Forked{pid, from_bytes(error)}));
+    io::write_packet(control::kDescriptor, encode(control::Forked{pid, from_bytes(error)}));
   });
 }
 
@@ -49,7 +49,7 @@ void bind_process(nb::module_& module) {
                   })
       .def_static("join",
                   [](int control) {
-                    auto [runtime, setup] = Runtime::join(Fd(control));
+                    auto [runtime, setup] = Runtime::join(io::Fd(control));
                     return std::pair(Process{std::move(runtime)}, to_bytes(setup));
                   })
       .def("root", [](const Process& self) { return Mailbox{self.get, kRootInbox}; })

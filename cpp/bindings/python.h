@@ -53,15 +53,15 @@ void bind_rdma(nb::module_& module);
 void bind_collective(nb::module_& module);
 void bind_quorum(nb::module_& module);
 void bind_planner(nb::module_& module);
-void bind_tensor_issuing(nb::module_& module);
-void bind_tensor_running(nb::module_& module);
+void bind_sharding(nb::module_& module);
+void bind_weights(nb::module_& module);
 void bind_launch(nb::module_& module);
 
 /// Owns something that has threads, which a forked child must therefore never destroy.
 template <class T>
 std::shared_ptr<T> unless_forked(T* made) {
-  return {made, [depth = fork_depth()](T* object) {
-            if (depth == fork_depth()) delete object;
+  return {made, [depth = io::fork_depth()](T* object) {
+            if (depth == io::fork_depth()) delete object;
           }};
 }
 

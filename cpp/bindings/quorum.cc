@@ -39,25 +39,26 @@ nb::dict to_dict(const Order& order) {
 }
 
 void bind_samples(nb::module_& module) {
-  nb::class_<Batching>(module, "Batching")
+  nb::class_<sampling::Batching>(module, "Batching")
       .def(nb::init<std::uint64_t, std::uint64_t, std::uint64_t>())
       .def(
           "parts",
-          [](const Batching& self, Step step, std::uint32_t position, std::uint32_t members,
-             std::uint32_t data_rank) {
-            const Span share = self.share(step, position, members);
+          [](const sampling::Batching& self, Step step, std::uint32_t position,
+             std::uint32_t members, std::uint32_t data_rank) {
+            const sampling::Span share = self.share(step, position, members);
             std::vector<Pair> parts;
-            for (const Span part : self.parts(share, data_rank))
+            for (const sampling::Span part : self.parts(share, data_rank))
               parts.emplace_back(part.first, part.count);
             return std::pair(share.count, parts);
           },
           "The size of the replica's share, and the first position and size of each of the rank's "
           "parts.");
-  module.def("mix_seed", mix);
+  module.def("mix_seed", sampling::mix);
   module.def("shuffled",
              [](std::uint64_t first, std::size_t count, std::uint64_t size, std::uint64_t seed) {
                std::vector<std::uint64_t> samples(count);
-               for (std::uint64_t& sample : samples) sample = shuffled(first++, size, seed);
+               for (std::uint64_t& sample : samples)
+                 sample = sampling::shuffled(first++, size, seed);
                return samples;
              });
 }

@@ -1,7 +1,6 @@
 #include <cstring>
 
 #include "monarch/rdma/service.h"
-#include "monarch/weights/version_catalog.h"
 #include "python.h"
 
 namespace monarch::python {
@@ -29,7 +28,7 @@ std::vector<rdma::Guard> guards_at(const Words& addresses) {
   return guards;
 }
 
-void bind_values(nb::module_& module) {
+void bind_rdma_values(nb::module_& module) {
   nb::class_<device::Span>(module, "Span",
                            "Memory on the CPU or on a GPU, which it does not keep alive.")
       .def(
@@ -116,22 +115,13 @@ rdma::Service& usable(const Service& service) {
 }  // namespace
 
 void bind_rdma(nb::module_& module) {
-  bind_values(module);
-  nb::class_<rdma::VersionCatalog>(module, "Catalogue")
-      .def(nb::init<>())
-      .def_prop_ro("newest", &rdma::VersionCatalog::newest)
-      .def("needed", &rdma::VersionCatalog::needed)
-      .def("commit", &rdma::VersionCatalog::commit)
-      .def("pin", &rdma::VersionCatalog::pin)
-      .def("unpin", &rdma::VersionCatalog::unpin)
-      .def("lose", &rdma::VersionCatalog::lose)
-      .def("source", &rdma::VersionCatalog::source);
+  bind_rdma_values(module);
   module.def("copy_runs", copy_runs, "Each is the addresses of a target and a source, and a size.");
   module.def("has_rdma_device", rdma::has_rdma_device);
   module.def("try_rdma_device",
              [] { without_gil([] { rdma::UcxLink(rdma::UcxLink::Fabrics::rdma).address(); }); });
   module.def("rdma_refusal", [](const Ticket& ticket) -> std::optional<nb::str> {
-    const Reply reply = ticket.reply();
+    const actor::Reply reply = ticket.reply();
     return reply.status == Status::value ? std::nullopt : std::optional(to_text(reply.body.view()));
   });
 

@@ -98,7 +98,7 @@ void bind_telemetry(nb::module_& module, nb::class_<Process>& runtime) {
           "findings",
           [](const Ticket& ticket) {
             std::vector<control::InspectionResult> all;
-            for (const Reply& reply : ticket.replies_so_far()) {
+            for (const actor::Reply& reply : ticket.replies_so_far()) {
               if (reply.body.size() == 0) continue;
               auto some = decode<std::vector<control::InspectionResult>>(reply.body.view());
               std::ranges::move(some, std::back_inserter(all));

@@ -9,12 +9,12 @@ bool wait(const Ticket& ticket, std::optional<double> timeout) {
   return ready;
 }
 
-std::tuple<bool, nb::object> outcome(const Reply& reply) {
+std::tuple<bool, nb::object> outcome(const actor::Reply& reply) {
   return {reply.status == Status::value, unpack(reply.body)};
 }
 
 std::tuple<bool, nb::object> last_outcome(const Ticket& ticket) {
-  const Reply reply = ticket.reply();
+  const actor::Reply reply = ticket.reply();
   if (reply.printed) without_gil([&] { ticket.catch_up_on_output(); });
   return outcome(reply);
 }
@@ -27,17 +27,17 @@ bool is_immutable(nb::handle value) {
 
 // The values by rank, or the exception of the lowest rank that raised.
 std::tuple<bool, nb::object> outcome_by_rank(const Ticket& ticket) {
-  if (std::ranges::any_of(ticket.replies(), &Reply::printed)) {
+  if (std::ranges::any_of(ticket.replies(), &actor::Reply::printed)) {
     without_gil([&] { ticket.catch_up_on_output(); });
   }
-  std::vector<const Reply*> replies;
-  for (const Reply& reply : ticket.replies()) replies.push_back(&reply);
-  std::ranges::sort(replies, {}, &Reply::rank);
-  for (const Reply* reply : replies) {
+  std::vector<const actor::Reply*> replies;
+  for (const actor::Reply& reply : ticket.replies()) replies.push_back(&reply);
+  std::ranges::sort(replies, {}, &actor::Reply::rank);
+  for (const actor::Reply* reply : replies) {
     if (reply->status == Status::raised) return outcome(*reply);
   }
   nb::list values;
-  for (const Reply* reply : replies) {
+  for (const actor::Reply* reply : replies) {
     if (reply->count == 1) {
       values.append(unpack(reply->body));
       continue;

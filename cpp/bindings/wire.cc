@@ -71,7 +71,8 @@ void bind_failure(nb::module_& module) {
       .def(
           "__init__",
           [](Failure* self, Cause cause, const nb::str& report, const nb::str& summary) {
-            new (self) Failure{cause, from_text(report), from_text(summary), host_name(), getpid()};
+            new (self)
+                Failure{cause, from_text(report), from_text(summary), io::host_name(), getpid()};
           },
           "A failure in this process.", "cause"_a, "report"_a, "summary"_a)
       .def("reworded",

@@ -59,7 +59,7 @@ void bind_workers(nb::module_& module, nb::class_<Shared<Runtime>>& runtime) {
       .def("meshes_on",
            [](const Process& self, const Members& hosts) {
              std::vector<std::uint64_t> ids;
-             for (const OwnedId id : self.get->lock()->owned.procs_on(hosts))
+             for (const supervision::OwnedId id : self.get->lock()->owned.procs_on(hosts))
                ids.push_back(std::uint64_t(id));
              return ids;
            })

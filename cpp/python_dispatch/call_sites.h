@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "bindings/python.h"
+#include "dispatch.h"
 #include "monarch/tensor/instruction.h"
 
 #if PY_VERSION_HEX < 0x030B0000
@@ -10,7 +10,7 @@
 inline int PyFrame_GetLasti(PyFrameObject* frame) { return frame->f_lasti; }
 #endif
 
-namespace monarch::python {
+namespace monarch::python_dispatch {
 
 /// Numbers the Python stacks from which operations are issued.
 class CallSites {
@@ -53,4 +53,4 @@ class CallSites {
   std::vector<nb::list> stacks_{1};
 };
 
-}  // namespace monarch::python
+}  // namespace monarch::python_dispatch

@@ -8,7 +8,7 @@
 
 // The controller's side of distributed tensors. The GIL is its lock, so nothing here calls Python
 // between a look at the state and a change to it.
-namespace monarch::python {
+namespace monarch::python_dispatch {
 namespace {
 
 using namespace tensor;
@@ -272,7 +272,7 @@ void bind_refs(nb::module_& module) {
 
 }  // namespace
 
-void bind_tensor_issuing(nb::module_& module) {
+void bind_issuing(nb::module_& module) {
   bind_refs(module);
   using Self = const std::shared_ptr<StreamState>&;
   nb::class_<StreamState>(module, "TensorLane", "One stream of one engine.")
@@ -375,4 +375,4 @@ void bind_tensor_issuing(nb::module_& module) {
   module.def("issue_on", issue);
 }
 
-}  // namespace monarch::python
+}  // namespace monarch::python_dispatch

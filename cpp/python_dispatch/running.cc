@@ -1,11 +1,11 @@
 #include <bit>
 #include <set>
 
-#include "bindings/python.h"
+#include "dispatch.h"
 #include "monarch/tensor/tensor_table.h"
 
 // A worker's side of distributed tensors: it calls torch's operators for a tensor table.
-namespace monarch::python {
+namespace monarch::python_dispatch {
 namespace {
 
 using namespace tensor;
@@ -156,7 +156,7 @@ Words words_of(const nb::bytes& bytes) {
 
 }  // namespace
 
-void bind_tensor_running(nb::module_& module) {
+void bind_running(nb::module_& module) {
   nb::class_<WorkerState>(module, "TensorMachine")
       .def("__init__", [](WorkerState* self,
                           nb::object fault_of) { new (self) WorkerState{std::move(fault_of)}; })
@@ -193,4 +193,4 @@ void bind_tensor_running(nb::module_& module) {
           "`worker(task, is_own, inputs, cause)` gives a list of outputs, a fault or None.");
 }
 
-}  // namespace monarch::python
+}  // namespace monarch::python_dispatch

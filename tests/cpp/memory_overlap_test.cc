@@ -7,7 +7,7 @@
 #include <set>
 #include <utility>
 
-namespace monarch {
+namespace monarch::sharding {
 namespace {
 
 std::set<std::int64_t> bytes_of(const Strided& view) {
@@ -66,4 +66,4 @@ TEST(MemoryOverlap, TheColumnsAndTilesOfAMatrixAreApart) {
 }
 
 }  // namespace
-}  // namespace monarch
+}  // namespace monarch::sharding

@@ -9,7 +9,6 @@
 #include "monarch/planner/search.h"
 #include "monarch/planner/stragglers.h"
 #include "monarch/planner/tables.h"
-#include "monarch/sharding/reshard.h"
 
 namespace monarch::planner {
 namespace {
@@ -125,68 +124,6 @@ TEST(Stragglers, OnlyALastingChangeOfOneRankCounts) {
   EXPECT_EQ(steps_until_noticed({1, 2, 4}, 20), std::pair(8, 4.0));
   EXPECT_EQ(steps_until_noticed({1, 2, 4}, 20).first, 0);
   EXPECT_EQ(steps_until_noticed({1, 2, 1}, 20), std::pair(8, 0.25));
-}
-
-using Indices;
-using rdma::Sharding;
-
-/// A rank's own matrix, with each element's place in the whole as its value.
-std::vector<std::int64_t> places(const Sharding& sharding, std::uint32_t rank) {
-  const Index shape = sharding.local_shape(rank);
-  std::vector<std::int64_t> own(std::size_t(shape[0] * shape[1]), -1);
-  for (const rdma::Piece& piece : sharding.pieces(rank)) {
-    for (std::int64_t row = 0; row < piece.size[0]; ++row) {
-      const auto begin =
-          own.begin() + (piece.local_offset[0] + row) * shape[1] + piece.local_offset[1];
-      std::iota(begin, begin + piece.size[1],
-                (piece.offset[0] + row) * sharding.shape()[1] + piece.offset[1]);
-    }
-  }
-  return own;
-}
-
-TEST(Resharding, AFusedMatrixIsSplitByHeadsAndThenByRows) {
-  const Sharding sharding({12, 1}, {{0, 1, {0, 2, 4}}, {0, 2, {0, 3, 6}}}, {0, 1, 2, 3});
-  EXPECT_EQ(places(sharding, 1), Index({2, 3, 6}));
-  EXPECT_EQ(places(sharding, 2), Index({5, 8, 9}));
-  EXPECT_THROW(Sharding({12}, {{0, 1, {0, 5}}}, {0}), Error);
-}
-
-TEST(Resharding, EveryElementArrivesOnceFromAnyShardingToAnyOther) {
-  const std::vector<Sharding> all{{{12, 6}, {}, {0, 1, 2, 3}},
-                                  {{12, 6}, {}, {2}},
-                                  {{12, 6}, {{0, 1, {0, 5, 10, 12, 12}}}, {0, 1, 2, 3}},
-                                  {{12, 6}, {{1, 1, {0, 1, 2}}}, {2, 3}},
-                                  {{12, 6}, {{1, 1, {0, 3, 6}}, {0, 2, {0, 0, 12}}}, {0, 1, 2, 3}},
-                                  {{12, 6}, {{0, 1, {0, 2, 4}}, {0, 2, {0, 3, 6}}}, {0, 1, 2, 3}}};
-  for (std::size_t pair = 0; pair < 2 * all.size() * all.size(); ++pair) {
-    const Sharding& from = all[pair / 2 / all.size()];
-    const Sharding& to = all[pair / 2 % all.size()];
-    const std::uint32_t first = pair % 2 == 0 ? 0 : 4;  // the same mesh, or another
-    for (const std::uint32_t rank : to.ranks()) {
-      const std::int64_t width = to.local_shape(rank)[1];
-      Index own(places(to, rank).size(), -1);
-      for (const rdma::PieceTransfer& move : reshard(from, to, first, first + rank)) {
-        if (move.receiver != first + rank) continue;
-        EXPECT_TRUE(&from != &to || first > 0 || move.sender == rank);
-        const auto is_twin = [&](const rdma::PieceTransfer& other) {
-          return other.receiver == move.receiver && other.sender_offset == move.sender_offset;
-        };
-        EXPECT_TRUE(std::ranges::any_of(reshard(from, to, first, move.sender), is_twin));
-        const Index source = places(from, move.sender);
-        for (std::int64_t at = 0; at < move.size[0] * move.size[1]; ++at) {
-          const auto place = [&](const Index& offset, std::int64_t stride) {
-            return std::size_t((offset[0] + at / move.size[1]) * stride + offset[1] +
-                               at % move.size[1]);
-          };
-          const std::int64_t value =
-              source.at(place(move.sender_offset, from.local_shape(move.sender)[1]));
-          EXPECT_EQ(std::exchange(own.at(place(move.receiver_offset, width)), value), -1);
-        }
-      }
-      EXPECT_EQ(own, places(to, rank)) << pair;
-    }
-  }
 }
 
 }  // namespace

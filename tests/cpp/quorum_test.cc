@@ -17,17 +17,17 @@ TEST(Samples, EachIsTakenOnceAndAReplicasRanksHaveEquallyManyParts) {
       const std::uint64_t micro = 1 + shape % 4, ranks = 1 + shape / 4 % 4,
                           members = 1 + shape / 16;
       if (batch < ranks || (micro == 1 && batch % ranks != 0)) {
-        EXPECT_THROW(Batching(batch, micro, ranks), Error);
+        EXPECT_THROW(sampling::Batching(batch, micro, ranks), Error);
         continue;
       }
-      const Batching batching(batch, micro, ranks);
+      const sampling::Batching batching(batch, micro, ranks);
       std::uint64_t next = 5 * batch;
       for (std::uint64_t position = 0; position < members; ++position) {
-        const Span share = batching.share(5, position, members);
+        const sampling::Span share = batching.share(5, position, members);
         ASSERT_LT(share.count, batch / members + 2 * ranks);
         for (std::uint64_t rank = 0; rank < ranks; ++rank) {
           ASSERT_EQ(batching.parts(share, rank).size(), batching.parts(share, 0).size());
-          for (const Span part : batching.parts(share, rank)) {
+          for (const sampling::Span part : batching.parts(share, rank)) {
             ASSERT_TRUE(part.first == next && part.count > 0 && part.count <= micro);
             next += part.count;
           }
@@ -40,7 +40,8 @@ TEST(Samples, EachIsTakenOnceAndAReplicasRanksHaveEquallyManyParts) {
 
 std::vector<std::uint64_t> epoch_of(std::uint64_t size, std::uint64_t epoch, std::uint64_t seed) {
   std::vector<std::uint64_t> order(size);
-  for (std::uint64_t n = 0; n < size; ++n) order[n] = shuffled(epoch * size + n, size, seed);
+  for (std::uint64_t n = 0; n < size; ++n)
+    order[n] = sampling::shuffled(epoch * size + n, size, seed);
   return order;
 }
 

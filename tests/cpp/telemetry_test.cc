@@ -36,8 +36,8 @@ TEST(History, AReaderGetsOnlyWholeEventsWhileThreadsOverwriteThem) {
   }
 }
 
-TEST(ProcRecord, EachReaderGetsEachEventOnceAndTheLastOutliveTheirProc) {
-  ProcRecord record;
+TEST(host::ProcRecord, EachReaderGetsEachEventOnceAndTheLastOutliveTheirProc) {
+  host::ProcRecord record;
   record.reported_in(open_history());
   const auto take = [&](std::uint64_t reader) {
     Json ignored;
@@ -48,17 +48,17 @@ TEST(ProcRecord, EachReaderGetsEachEventOnceAndTheLastOutliveTheirProc) {
   EXPECT_EQ(take(1).size(), 5);
   record_numbers(5, 2000);
   record.ended({.cause = Cause::died});
-  EXPECT_EQ(take(1).size(), ProcRecord::kLastEventsMax);
+  EXPECT_EQ(take(1).size(), host::ProcRecord::kLastEventsMax);
   EXPECT_TRUE(take(1).empty());
   EXPECT_EQ(take(2).back().other, 1999);
 }
 
-TEST(ProcRecord, OutputIsBounded) {
-  ProcRecord record;
+TEST(host::ProcRecord, OutputIsBounded) {
+  host::ProcRecord record;
   for (int i = 0; i < 100'000; ++i) record.wrote(false, text("line ", i, "\n"));
   Json out;
   record.tell_output({}, out);
-  EXPECT_LT(out.text().size(), 2 * ProcRecord::kOutputBytesMax);
+  EXPECT_LT(out.text().size(), 2 * host::ProcRecord::kOutputBytesMax);
   EXPECT_NE(out.text().find("line 99999\\u000a"), std::string::npos);
 }
 

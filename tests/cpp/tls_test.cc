@@ -20,7 +20,7 @@
 #include "monarch/tls/dial.h"
 #include "monarch/tls/tls_acceptor.h"
 
-namespace monarch {
+namespace monarch::tls {
 namespace {
 
 using namespace std::chrono_literals;
@@ -44,7 +44,7 @@ struct Port {
     hints.ai_flags = AI_NUMERICHOST;
     addrinfo* found = nullptr;
     if (getaddrinfo(host.c_str(), "0", &hints, &found) != 0) return;
-    socket = Fd(::socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    socket = io::Fd(::socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
     if (bind(socket.get(), found->ai_addr, found->ai_addrlen) != 0) socket = {};
     freeaddrinfo(found);
     getsockname(socket.get(), reinterpret_cast<sockaddr*>(&name), &name_size);
@@ -52,26 +52,26 @@ struct Port {
     address = text("tcp://", has(host, ":") ? "[" + host + "]" : host, ":", number);
   }
 
-  Fd listen() {
+  io::Fd listen() {
     or_throw(::listen(socket.get(), SOMAXCONN), "listen");
     return std::move(socket);
   }
 
-  Fd connect(std::string_view bytes = {}) const {
-    Fd fd(or_throw(::socket(name.sin6_family, SOCK_STREAM | SOCK_CLOEXEC, 0), "open a socket"));
+  io::Fd connect(std::string_view bytes = {}) const {
+    io::Fd fd(or_throw(::socket(name.sin6_family, SOCK_STREAM | SOCK_CLOEXEC, 0), "open a socket"));
     or_throw(::connect(fd.get(), reinterpret_cast<const sockaddr*>(&name), name_size), "connect");
     send(fd.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
     return fd;
   }
 
-  Fd socket;
+  io::Fd socket;
   sockaddr_in6 name{};  // the port is in the same place for both families
   socklen_t name_size = sizeof name;
   int number = 0;
   std::string address;
 };
 
-bool hung_up(const Fd& socket) {
+bool hung_up(const io::Fd& socket) {
   pollfd request{socket.get(), POLLRDHUP, 0};
   return poll(&request, 1, 0) == 1;
 }
@@ -110,7 +110,7 @@ struct End {
 
 class Tls : public testing::Test {
  protected:
-  void serve(Fd listener, Duration timeout = 60s) {
+  void serve(io::Fd listener, Duration timeout = 60s) {
     acceptor.emplace(
         loop, std::move(listener), our_key(),
         [this](std::unique_ptr<TlsStream> stream, const std::string& greeting) {
@@ -118,14 +118,14 @@ class Tls : public testing::Test {
           stream->write_greeting("welcome");
           on_accepted(std::move(stream));
         },
-        [this](const std::string& line) { complaints.push_back(line); }, timeout);
+        [this](const TlsAcceptor::Warning& warning) { warnings.push_back(warning); }, timeout);
   }
 
   // A loop runs only once, so each step starts when the one before has returned true.
   void run(std::vector<std::function<bool()>> script) {
     steps = std::move(script);
     const Instant deadline = Clock::now() + 30s;
-    Timer tick(loop, [&] {
+    io::Timer tick(loop, [&] {
       if (Clock::now() > deadline) loop.stop();
       tick.fire_by(Clock::now() + 1ms);
     });
@@ -180,7 +180,7 @@ class Tls : public testing::Test {
 
   std::vector<std::function<bool()>> steps;
   std::size_t step = 0;
-  EventLoop loop{[this] {
+  io::EventLoop loop{[this] {
     while (step < steps.size() && steps[step]()) ++step;
     if (step == steps.size()) loop.stop();
   }};
@@ -195,7 +195,7 @@ class Tls : public testing::Test {
   };
   std::vector<Dial::Result> results;
   std::vector<std::string> greetings;
-  std::vector<std::string> complaints;
+  std::vector<TlsAcceptor::Warning> warnings;
 };
 
 TEST_F(Tls, CarriesBytesOverIpv4) {
@@ -217,19 +217,19 @@ TEST_F(Tls, FindsTheAddressOfANameThatListens) {
 
 TEST_F(Tls, CarriesBytesOverAnAbstractSocket) {
   const std::string name = text("monarch-tls-test-", getpid());
-  serve(listen_local(name));
+  serve(io::listen_local(name));
   expect_round_trip("ipc://@" + name);
 }
 
 TEST_F(Tls, CarriesBytesOverASocketFile) {
-  const std::string directory = make_scratch_directory();
+  const std::string directory = io::make_scratch_directory();
   sockaddr_un name{.sun_family = AF_UNIX, .sun_path = {}};
   (directory + "/door").copy(name.sun_path, sizeof name.sun_path - 1);
-  port.socket = Fd(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  port.socket = io::Fd(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
   or_throw(bind(port.socket.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name), "bind");
   serve(port.listen());
   expect_round_trip(text("ipc://", directory, "/door"));
-  remove_scratch_directory(directory);
+  io::remove_scratch_directory(directory);
 }
 
 TEST_F(Tls, BulkArrivesWholeAndWaitsForAReader) {
@@ -333,10 +333,11 @@ TEST_F(Tls, AWrongKeyIsExplainedOnBothSidesAndNotTooOften) {
   serve(port.listen());
   run({dial(port.address, other), dial(port.address, other)});
   expect_trouble(Dial::DialError::wrong_key, "feed from /keys/other: copy");
-  ASSERT_EQ(complaints.size(), 1);
-  EXPECT_TRUE(has(complaints[0], "127.0.0.1"));
-  EXPECT_TRUE(has(complaints[0], "0123abcd from /keys/ours: copy"));
-  EXPECT_FALSE(has(complaints[0], "feed") || has(complaints[0], our_key().secret));
+  ASSERT_EQ(warnings.size(), 1);
+  EXPECT_TRUE(has(warnings[0].text, "127.0.0.1"));
+  EXPECT_TRUE(has(warnings[0].text, "0123abcd from /keys/ours"));
+  EXPECT_TRUE(warnings[0].is_wrong_key);
+  EXPECT_FALSE(has(warnings[0].text, "feed") || has(warnings[0].text, our_key().secret));
 }
 
 TEST_F(Tls, TheRightFingerprintIsNotEnough) {
@@ -345,7 +346,7 @@ TEST_F(Tls, TheRightFingerprintIsNotEnough) {
   serve(port.listen());
   run({dial(port.address, forged)});
   expect_trouble(Dial::DialError::wrong_key, "MONARCH_KEY_FILE");
-  EXPECT_EQ(complaints.size(), 1);
+  EXPECT_EQ(warnings.size(), 1);
 }
 
 template <class Type>
@@ -364,12 +365,12 @@ TEST_F(Tls, AServerWithACertificateIsRefused) {
   ASSERT_EQ(SSL_CTX_use_certificate(context.get(), certificate.get()), 1);
   ASSERT_EQ(SSL_CTX_use_PrivateKey(context.get(), pair.get()), 1);
 
-  const Fd listener = port.listen();
+  const io::Fd listener = port.listen();
   std::thread impostor([&] {
     sigset_t all;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, nullptr);
-    const Fd socket(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
+    const io::Fd socket(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
     const auto ssl = own(SSL_new(context.get()), SSL_free);
     SSL_set_fd(ssl.get(), socket.get());
     EXPECT_NE(SSL_accept(ssl.get()), 1);
@@ -380,10 +381,10 @@ TEST_F(Tls, AServerWithACertificateIsRefused) {
 }
 
 TEST_F(Tls, AServerThatIsNotTlsIsUnreachable) {
-  Watch listener(loop, port.listen());
-  Fd socket;
+  io::Watch listener(loop, port.listen());
+  io::Fd socket;
   listener.when_readable([&] {
-    socket = Fd(accept4(listener.fd(), nullptr, nullptr, SOCK_CLOEXEC));
+    socket = io::Fd(accept4(listener.fd(), nullptr, nullptr, SOCK_CLOEXEC));
     send(socket.get(), "SSH-2.0-x\r\n", 11, MSG_NOSIGNAL);
   });
   run({dial(port.address)});
@@ -391,32 +392,32 @@ TEST_F(Tls, AServerThatIsNotTlsIsUnreachable) {
 }
 
 TEST_F(Tls, ASilentServerTimesOut) {
-  const Fd listener = port.listen();
+  const io::Fd listener = port.listen();
   run({dial(port.address, our_key(), 50ms)});
   expect_trouble(Dial::DialError::unreachable, "within 0.05 s");
 }
 
 TEST_F(Tls, DestroyingADialEndsItsConnection) {
-  const Fd listener = port.listen();
-  Fd socket;
+  const io::Fd listener = port.listen();
+  io::Fd socket;
   dialling.emplace(loop, port.address, our_key(), "", 20s, [](auto) { ADD_FAILURE(); });
   run({[&] {
          pollfd request{listener.get(), POLLIN, 0};
          return poll(&request, 1, 0) == 1;
        },
        then([&] {
-         socket = Fd(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
+         socket = io::Fd(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
          dialling.reset();
        }),
        [&] { return hung_up(socket); }});
 }
 
 TEST_F(Tls, SaysWhenNobodyListens) {
-  const std::string directory = make_scratch_directory();
+  const std::string directory = io::make_scratch_directory();
   run({dial(port.address), dial(text("ipc://", directory, "/none")),
        dial(text("ipc://@monarch-tls-test-none-", getpid()))});
   expect_trouble(Dial::DialError::nobody_listens, "nothing listens");
-  remove_scratch_directory(directory);
+  io::remove_scratch_directory(directory);
 }
 
 TEST_F(Tls, AMalformedAddressIsUnreachable) {
@@ -428,18 +429,18 @@ TEST_F(Tls, AMalformedAddressIsUnreachable) {
 
 TEST_F(Tls, GarbageAndEndlessHellosAreDroppedAtOnce) {
   serve(port.listen());
-  const Fd garbage = port.connect("GET / HTTP/1.1\r\n\r\n");
+  const io::Fd garbage = port.connect("GET / HTTP/1.1\r\n\r\n");
   // A full record, in which a ClientHello of 128 KiB begins.
-  const Fd endless = port.connect(std::string("\x16\x03\x01\x40\x00\x01\x02\x00\x00", 9) +
-                                  std::string(kOpeningBytesMax, '\x03'));
+  const io::Fd endless = port.connect(std::string("\x16\x03\x01\x40\x00\x01\x02\x00\x00", 9) +
+                                      std::string(kOpeningBytesMax, '\x03'));
   run({[&] { return hung_up(garbage) && hung_up(endless); }});
-  EXPECT_TRUE(greetings.empty() && complaints.empty());
+  EXPECT_TRUE(greetings.empty() && warnings.empty());
 }
 
 TEST_F(Tls, ATrickleDoesNotPutOffTheDeadline) {
   serve(port.listen(), 50ms);
   const Instant start = Clock::now();
-  const Fd trickle = port.connect(std::string("\x16\x03\x01\x40\x00", 5));
+  const io::Fd trickle = port.connect(std::string("\x16\x03\x01\x40\x00", 5));
   std::size_t sent = 0;
   run({[&] {
     if (Clock::now() > start + sent * 5ms) sent += send(trickle.get(), "x", 1, MSG_NOSIGNAL);
@@ -449,10 +450,10 @@ TEST_F(Tls, ATrickleDoesNotPutOffTheDeadline) {
 }
 
 TEST_F(Tls, AFloodKeepsOutNoClientAndStopsNoStream) {
-  allow_many_descriptors();
+  io::allow_many_descriptors();
   serve(port.listen());
   const std::array<std::string, 3> openings{"", "\x16", client_hello()};
-  std::vector<Fd> flood;
+  std::vector<io::Fd> flood;
   const auto pour = [&](std::size_t count) {
     while (count-- > 0) flood.push_back(port.connect(openings.at(flood.size() % openings.size())));
   };
@@ -479,8 +480,8 @@ TEST_F(Tls, WithoutDescriptorsItWaitsAndThenAccepts) {
   serve(port.listen());
   // UBSan needs a pipe for its first look at each type, so it sees them while it can still make
   // one.
-  const Fd first = port.connect("GET / HTTP/1.1\r\n\r\n");
-  Fd garbage;
+  const io::Fd first = port.connect("GET / HTTP/1.1\r\n\r\n");
+  io::Fd garbage;
   rlimit before{};
   getrlimit(RLIMIT_NOFILE, &before);
   const rlimit none{0, before.rlim_max};
@@ -489,11 +490,11 @@ TEST_F(Tls, WithoutDescriptorsItWaitsAndThenAccepts) {
          garbage = port.connect("GET / HTTP/1.1\r\n\r\n");
          setrlimit(RLIMIT_NOFILE, &none);
        }),
-       [&] { return !complaints.empty(); }, then([&] { setrlimit(RLIMIT_NOFILE, &before); }),
+       [&] { return !warnings.empty(); }, then([&] { setrlimit(RLIMIT_NOFILE, &before); }),
        [&] { return hung_up(garbage); }});
   setrlimit(RLIMIT_NOFILE, &before);
-  EXPECT_TRUE(has(complaints.at(0), "cannot accept"));
+  EXPECT_TRUE(has(warnings.at(0).text, "cannot accept"));
 }
 
 }  // namespace
-}  // namespace monarch
+}  // namespace monarch::tls

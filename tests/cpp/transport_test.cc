@@ -12,7 +12,7 @@
 #include "monarch/transport/local_network.h"
 #include "samples.h"
 
-namespace monarch {
+namespace monarch::transport {
 namespace {
 
 constexpr std::size_t kSegment = SegmentPool::kBytesMin;
@@ -30,7 +30,7 @@ class Looping : public testing::Test {
     return changed_.wait_for(lock_, kTestTimeout, ready);
   }
 
-  EventLoop loop{[this] { changed_.notify_all(); }};
+  io::EventLoop loop{[this] { changed_.notify_all(); }};
 
  private:
   std::condition_variable changed_;
@@ -42,9 +42,9 @@ using Timers = Looping;
 
 TEST_F(Timers, TheEarliestRequestWinsAndADestroyedTimerIsSilent) {
   bool fired = false;
-  std::optional<Timer> doomed(std::in_place, loop, [] { ADD_FAILURE(); });
+  std::optional<io::Timer> doomed(std::in_place, loop, [] { ADD_FAILURE(); });
   doomed->fire_by(Clock::now());
-  Timer timer(loop, [&] { fired = true; });
+  io::Timer timer(loop, [&] { fired = true; });
   timer.fire_by(Clock::now() + std::chrono::hours(1));
   timer.fire_by(Clock::now());
   timer.fire_by(Clock::now() + std::chrono::hours(2));
@@ -54,20 +54,21 @@ TEST_F(Timers, TheEarliestRequestWinsAndADestroyedTimerIsSilent) {
 
 class Connections : public Looping {
  protected:
-  std::pair<Fd, Fd> sockets = socket_pair();
-  std::vector<Packet> received;
-  Connection reader{loop, std::move(sockets.first), [this] {
-                      while (auto packet = reader.receive()) received.push_back(std::move(*packet));
-                    }};
+  std::pair<io::Fd, io::Fd> sockets = io::socket_pair();
+  std::vector<io::Packet> received;
+  io::Connection reader{loop, std::move(sockets.first), [this] {
+                          while (auto packet = reader.receive())
+                            received.push_back(std::move(*packet));
+                        }};
 };
 
 TEST_F(Connections, PacketsArriveWholeAndInOrderWithTheirDescriptors) {
-  Connection writer(loop, std::move(sockets.second), [] {});
+  io::Connection writer(loop, std::move(sockets.second), [] {});
   const std::vector<std::size_t> sizes{0, 1, 16376, 3'000'000, 0, 0, 70'000, 5};
   for (std::size_t i = 0; i < sizes.size(); ++i) {
-    Packet packet{sample_bytes(sizes[i], i), {}};
-    while (packet.fds.size() < i % (kPacketFdsMax + 1)) {
-      packet.fds.push_back(make_memory("test", i));
+    io::Packet packet{sample_bytes(sizes[i], i), {}};
+    while (packet.fds.size() < i % (io::kPacketFdsMax + 1)) {
+      packet.fds.push_back(io::make_memory("test", i));
     }
     writer.send(std::move(packet));
   }
@@ -76,14 +77,14 @@ TEST_F(Connections, PacketsArriveWholeAndInOrderWithTheirDescriptors) {
   EXPECT_TRUE(writer.flushed());
   for (std::size_t i = 0; i < sizes.size(); ++i) {
     EXPECT_TRUE(received[i].bytes == sample_bytes(sizes[i], i)) << i;
-    EXPECT_EQ(received[i].fds.size(), i % (kPacketFdsMax + 1));
-    for (const Fd& fd : received[i].fds) EXPECT_EQ(Mapping(fd, 0).size(), i);
+    EXPECT_EQ(received[i].fds.size(), i % (io::kPacketFdsMax + 1));
+    for (const io::Fd& fd : received[i].fds) EXPECT_EQ(io::Mapping(fd, 0).size(), i);
   }
 }
 
 TEST_F(Connections, WholePacketsComeBeforeTheEndAndAPartialOneNever) {
   {
-    Connection writer(loop, std::move(sockets.second), [] {});
+    io::Connection writer(loop, std::move(sockets.second), [] {});
     writer.send({"last words", {}});
     writer.send({sample_bytes(3'000'000, 0), {}});
   }
@@ -109,7 +110,7 @@ class Rings : public testing::Test {
     return bytes;
   }
 
-  Fd memory = Ring::make_memory();
+  io::Fd memory = Ring::make_memory();
   Ring writer{memory};
   Ring reader{memory};
 };
@@ -154,7 +155,7 @@ TEST_F(Rings, TwoThreadsSeeOneStream) {
 }
 
 TEST_F(Rings, CorruptCursorsAreErrors) {
-  const Mapping raw(memory, 0);
+  const io::Mapping raw(memory, 0);
   std::fill_n(raw.data(), raw.size(), '\x55');
   EXPECT_THROW(read(1), Error);
   EXPECT_THROW(writer.write("x"), Error);
@@ -229,7 +230,7 @@ class Links : public Looping {
     void deliver(const ProcId& /*from*/, Message message) override {
       mail.push_back(std::move(message));
     }
-    void dial(const ProcId& to, std::vector<Fd> link) override {
+    void dial(const ProcId& to, std::vector<io::Fd> link) override {
       test_.dials_.push_back({self_, to, std::move(link)});
       test_.agent_.fire_by(Clock::now());
     }
@@ -270,17 +271,17 @@ class Links : public Looping {
   struct Dial {
     ProcId from;
     ProcId to;
-    std::vector<Fd> link;
+    std::vector<io::Fd> link;
   };
 
   std::deque<Dial> dials_;
-  Timer agent_{loop, [this] {
-                 for (; !dials_.empty(); dials_.pop_front()) {
-                   Dial& dial = dials_.front();
-                   auto& network = procs.at(dial.to.rank).network;
-                   if (network) network->accept(dial.from, std::move(dial.link));
-                 }
-               }};
+  io::Timer agent_{loop, [this] {
+                     for (; !dials_.empty(); dials_.pop_front()) {
+                       Dial& dial = dials_.front();
+                       auto& network = procs.at(dial.to.rank).network;
+                       if (network) network->accept(dial.from, std::move(dial.link));
+                     }
+                   }};
 };
 
 TEST_F(Links, MessagesOfEverySizeKeepTheirOrder) {
@@ -380,4 +381,4 @@ TEST_F(Links, ABodySentTwiceStaysIntactUntilBothAreDropped) {
 }
 
 }  // namespace
-}  // namespace monarch
+}  // namespace monarch::transport

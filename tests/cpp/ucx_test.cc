@@ -134,16 +134,16 @@ MONARCH_UCX_FUNCTIONS(FUNCTION)
 
 constexpr std::size_t kPiece = 16 << 20;
 
-void tell(const Fd& socket, const std::string& message = "!") {
+void tell(const io::Fd& socket, const std::string& message = "!") {
   or_throw(::send(socket.get(), message.data(), message.size(), MSG_NOSIGNAL), "tell");
 }
 
-bool is_readable(const Fd& socket, std::chrono::milliseconds timeout) {
+bool is_readable(const io::Fd& socket, std::chrono::milliseconds timeout) {
   pollfd wanted{.fd = socket.get(), .events = POLLIN};
   return poll(&wanted, 1, timeout.count()) == 1;
 }
 
-std::string hear(const Fd& socket) {
+std::string hear(const io::Fd& socket) {
   if (!is_readable(socket, 20s)) throw Error(Code::timeout, "heard nothing");
   std::string message(1 << 16, 0);
   message.resize(or_throw(recv(socket.get(), message.data(), message.size(), 0), "hear"));
@@ -166,11 +166,11 @@ void set_variable(const char* name, const std::string& value) {
 /// UCX is loaded and configured once in a process, so each end is a child. It must print nothing.
 class Child {
  public:
-  Child(const Route& route, const std::function<void(const Fd& parent)>& body) {
+  Child(const Route& route, const std::function<void(const io::Fd& parent)>& body) {
     int ends[2];
     or_throw(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends), "make sockets");
-    socket = Fd(ends[0]);
-    const Fd parent(ends[1]);
+    socket = io::Fd(ends[0]);
+    const io::Fd parent(ends[1]);
     std::fflush(nullptr);
     pid = or_throw(fork(), "fork");
     if (pid != 0) return;
@@ -190,7 +190,7 @@ class Child {
   ~Child() {
     if (pid != 0) {
       kill(pid, SIGKILL);
-      reap(pid);
+      io::reap(pid);
     }
     std::string output(1 << 16, 0);
     output.resize(pread(output_.get(), output.data(), output.size(), 0));
@@ -204,13 +204,13 @@ class Child {
   }
 
   pid_t pid = 0;
-  Fd socket;
+  io::Fd socket;
 
  private:
-  Fd output_{memfd_create("output", MFD_CLOEXEC)};
+  io::Fd output_{memfd_create("output", MFD_CLOEXEC)};
 };
 
-using End = std::function<void(UcxLink&, const Fd& parent)>;
+using End = std::function<void(UcxLink&, const io::Fd& parent)>;
 
 struct Pair {
   Pair(const Route& route, const End& first_end, const End& second_end)
@@ -222,8 +222,8 @@ struct Pair {
     for (const Child* child : {&first, &second}) tell(child->socket);
   }
 
-  static std::function<void(const Fd&)> connected(const End& end) {
-    return [end](const Fd& parent) {
+  static std::function<void(const io::Fd&)> connected(const End& end) {
+    return [end](const io::Fd& parent) {
       UcxLink link(Fabrics::any);
       tell(parent, link.address());
       link.connect(hear(parent));
@@ -277,7 +277,7 @@ std::string failure_of(const std::function<void()>& action) {
 }
 
 /// Moves pieces until that fails, or until the parent speaks.
-void stream(UcxLink& link, bool sends, std::string& bytes, const Fd& parent) {
+void stream(UcxLink& link, bool sends, std::string& bytes, const io::Fd& parent) {
   const auto check = [&] {
     if (is_readable(parent, 0ms)) throw Abandoned();
   };
@@ -293,7 +293,7 @@ INSTANTIATE_TEST_SUITE_P(Routes, UcxRoute, testing::Values(kTcp, kCma));
 TEST_P(UcxRoute, MessagesOfEverySizeCrossBothWaysByTheNamedTransport) {
   const bool cma = GetParam().name == kCma.name;
   const auto end = [cma](bool starts) {
-    return [=](UcxLink& link, const Fd& parent) {
+    return [=](UcxLink& link, const io::Fd& parent) {
       for (const std::size_t size : {0UL, 1UL, 8000UL, 100'001UL, kPiece}) {
         std::string sent = pattern(size), received(size, 0);
         if (starts) link.send(span(sent), give_up_after(20s));
@@ -321,12 +321,12 @@ TEST_P(UcxRoute, ASenderMayDieOnceItsSendHasReturned) {
   for (const std::size_t size : {1UL, kPiece}) {
     Pair pair(
         GetParam(),
-        [&](UcxLink& link, const Fd&) {
+        [&](UcxLink& link, const io::Fd&) {
           std::string bytes = pattern(size);
           link.send(span(bytes), give_up_after(20s));
           raise(SIGKILL);
         },
-        [&](UcxLink& link, const Fd&) {
+        [&](UcxLink& link, const io::Fd&) {
           std::string bytes(size, 0);
           link.receive(span(bytes), give_up_after(20s));
           EXPECT_TRUE(bytes == pattern(size));
@@ -339,11 +339,11 @@ TEST_P(UcxRoute, AReceiveOfAnotherSizeFailsAtBothEnds) {
   for (const std::size_t size : {1UL << 19, 1UL << 21}) {
     Pair pair(
         GetParam(),
-        [](UcxLink& link, const Fd&) {
+        [](UcxLink& link, const io::Fd&) {
           std::string bytes(1 << 20, 0);
           EXPECT_THROW(link.send(span(bytes), give_up_after(20s)), Error);
         },
-        [&](UcxLink& link, const Fd&) {
+        [&](UcxLink& link, const io::Fd&) {
           std::string bytes(size, 0);
           EXPECT_THROW(link.receive(span(bytes), give_up_after(20s)), Error);
         });
@@ -356,7 +356,7 @@ TEST_P(UcxRoute, AWaitSleepsBetweenChecksAndEndsWithTheirException) {
   for (const bool sends : {true, false}) {
     Pair pair(
         GetParam(),
-        [&](UcxLink& link, const Fd&) {
+        [&](UcxLink& link, const io::Fd&) {
           std::string bytes(1 << 20, 0);
           const auto check = [calls = 0]() mutable {
             if (++calls == 5) throw Abandoned();
@@ -366,7 +366,7 @@ TEST_P(UcxRoute, AWaitSleepsBetweenChecksAndEndsWithTheirException) {
                        Abandoned);
           EXPECT_LT(std::clock() - start, CLOCKS_PER_SEC / 25);
         },
-        [](UcxLink&, const Fd& parent) { hear(parent); });
+        [](UcxLink&, const io::Fd& parent) { hear(parent); });
     pair.first.expect_success();
   }
 }
@@ -374,7 +374,7 @@ TEST_P(UcxRoute, AWaitSleepsBetweenChecksAndEndsWithTheirException) {
 TEST_P(UcxRoute, APeerThatIsKilledInMidStreamIsAnError) {
   for (const bool sends : {true, false}) {
     const auto end = [](bool sender) {
-      return [=](UcxLink& link, const Fd& parent) {
+      return [=](UcxLink& link, const io::Fd& parent) {
         std::string bytes(kPiece, 0);
         EXPECT_THROW(stream(link, sender, bytes, parent), Error);
       };
@@ -391,7 +391,7 @@ TEST_P(UcxRoute, MemoryIsLeftAloneAfterGivingUpOnAStoppedPeer) {
   for (const bool sends : {true, false}) {
     Pair pair(
         GetParam(),
-        [&](UcxLink& link, const Fd& parent) {
+        [&](UcxLink& link, const io::Fd& parent) {
           std::string bytes(kPiece, 'a');
           EXPECT_THROW(stream(link, sends, bytes, parent), Abandoned);
           hear(parent);
@@ -400,7 +400,7 @@ TEST_P(UcxRoute, MemoryIsLeftAloneAfterGivingUpOnAStoppedPeer) {
           hear(parent);
           EXPECT_TRUE(bytes == std::string(kPiece, 'z'));
         },
-        [&](UcxLink& link, const Fd&) {
+        [&](UcxLink& link, const io::Fd&) {
           std::string bytes(kPiece, 'a');
           const auto transfer = [&] {
             sends ? link.receive(span(bytes), give_up_after(20s))
@@ -413,7 +413,7 @@ TEST_P(UcxRoute, MemoryIsLeftAloneAfterGivingUpOnAStoppedPeer) {
     hear(pair.first.socket);
     std::this_thread::sleep_for(2ms);  // to be inside a piece; any moment must do
     kill(pair.second.pid, SIGSTOP);
-    await_stopped(pair.second.pid);
+    io::await_stopped(pair.second.pid);
     tell(pair.first.socket);
     hear(pair.first.socket);
     kill(pair.second.pid, SIGCONT);
@@ -424,7 +424,7 @@ TEST_P(UcxRoute, MemoryIsLeftAloneAfterGivingUpOnAStoppedPeer) {
 }
 
 TEST(Ucx, LinksOfOneProcessWorkInThreadsOfTheirOwn) {
-  Child(kTcp, [](const Fd&) {
+  Child(kTcp, [](const io::Fd&) {
     UcxLink sender(Fabrics::any), receiver(Fabrics::any);
     sender.connect(receiver.address());
     receiver.connect(sender.address());
@@ -436,7 +436,7 @@ TEST(Ucx, LinksOfOneProcessWorkInThreadsOfTheirOwn) {
 }
 
 TEST(Ucx, GpuMemoryIsRefusedWithoutATransportForIt) {
-  Child(kTcp, [](const Fd&) {
+  Child(kTcp, [](const io::Fd&) {
     UcxLink link(Fabrics::any), peer(Fabrics::any);
     link.connect(peer.address());
     const device::Span memory{.gpu = device::Gpu{}};
@@ -448,7 +448,7 @@ TEST(Ucx, GpuMemoryIsRefusedWithoutATransportForIt) {
 }
 
 TEST(Ucx, LoadingLeavesSignalsAndTheEnvironmentAlone) {
-  Child(kTcp, [](const Fd&) {
+  Child(kTcp, [](const io::Fd&) {
     const auto handlers = [] {
       stack_t stack{};
       sigaltstack(nullptr, &stack);
@@ -463,18 +463,18 @@ TEST(Ucx, LoadingLeavesSignalsAndTheEnvironmentAlone) {
       return found;
     };
     std::signal(SIGHUP, [](int) {});
-    const auto before = std::pair(handlers(), environment_variables());
+    const auto before = std::pair(handlers(), io::environment_variables());
     const UcxLink link(Fabrics::any);
     EXPECT_EQ(handlers(), before.first);
-    EXPECT_TRUE(environment_variables() == before.second);
+    EXPECT_TRUE(io::environment_variables() == before.second);
   }).expect_success();
 }
 
 TEST(Ucx, AListedDeviceThatDoesNotWorkIsAnErrorAndNoReasonToUseTcp) {
-  const std::string root = make_scratch_directory();
+  const std::string root = io::make_scratch_directory();
   for (const char* transports : {"all", "tcp"}) {
     std::filesystem::remove_all(root + "/class");
-    Child({"", transports}, [&](const Fd&) {
+    Child({"", transports}, [&](const io::Fd&) {
       set_variable("SYSFS_PATH", root);
       EXPECT_FALSE(has_rdma_device());
       std::filesystem::create_directories(root + "/class/infiniband");
@@ -489,7 +489,7 @@ TEST(Ucx, AListedDeviceThatDoesNotWorkIsAnErrorAndNoReasonToUseTcp) {
       EXPECT_EQ(tcp_sockets().size(), inherited);
     }).expect_success();
   }
-  remove_scratch_directory(root);
+  io::remove_scratch_directory(root);
 }
 
 TEST(Ucx, OnlyRdmaAndGpuCopiesAreKeptOfWhatTheUserAllows) {

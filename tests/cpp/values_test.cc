@@ -197,11 +197,21 @@ std::vector<Include> library_includes() {
   return includes;
 }
 
-TEST(Layout, EachLayerIncludesOnlyThoseAboveIt) {
-  const Labels layers{"base",    "shape",      "wire",   "io",          "transport", "tls",
-                      "bulk",    "telemetry",  "actor",  "supervision", "mesh",      "device",
-                      "rdma",    "collective", "quorum", "planner",     "tensor",    "cluster",
-                      "gateway", "host",       "sim"};
+// The first column of the table of folders in docs/architecture.md.
+Labels documented_layers() {
+  std::ifstream in(std::filesystem::path(MONARCH_SOURCE_DIR) / "docs" / "architecture.md");
+  std::string line;
+  while (std::getline(in, line) && !line.starts_with("| `base` |")) {
+  }
+  Labels layers;
+  for (; line.starts_with("| `"); std::getline(in, line)) {
+    layers.push_back(line.substr(3, line.find('`', 3) - 3));
+  }
+  return layers;
+}
+
+TEST(Layers, EachLayerIncludesOnlyThoseAboveIt) {
+  const Labels layers = documented_layers();
   for (const Include& include : library_includes()) {
     const auto own = std::ranges::find(layers, include.file.begin()->string());
     ASSERT_TRUE(own != layers.end()) << include.file << " is in no known layer";
@@ -214,7 +224,7 @@ TEST(Layout, EachLayerIncludesOnlyThoseAboveIt) {
   }
 }
 
-TEST(Layout, OnlySourcesInIoIncludeAsio) {
+TEST(Layers, OnlySourcesInIoIncludeAsio) {
   for (const Include& include : library_includes()) {
     if (include.target.find("boost/") == std::string::npos) continue;
     EXPECT_TRUE(include.file.parent_path() == "io" && include.file.extension() == ".cc")

@@ -4,7 +4,7 @@
 
 #include "monarch/base/error.h"
 
-namespace monarch::rdma {
+namespace monarch::weights {
 namespace {
 
 using Versions = std::vector<VersionCatalog::Version>;
@@ -51,4 +51,4 @@ TEST(VersionCatalog, AFailedSourceIsPassedOverAndAPartOutlivesItsOrigin) {
 }
 
 }  // namespace
-}  // namespace monarch::rdma
+}  // namespace monarch::weights

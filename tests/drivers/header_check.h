@@ -54,7 +54,7 @@ constexpr bool kMatches<Function<Result(Parameters...)>, RealResult(RealParamete
 
 struct EmptyDriver {
   Vendor vendor;
-  monarch::Library library;
+  monarch::io::Library library;
 };
 
 #define CHECK_FUNCTION_COUNT(count) \

@@ -16,7 +16,7 @@
 #include "monarch/io/library.h"
 
 // The first use loads the fake, by its path and privately, as torch loads the real one.
-#define FAKE(name) Library(fake_path).find<decltype(fake_##name)>("fake_" #name)
+#define FAKE(name) io::Library(fake_path).find<decltype(fake_##name)>("fake_" #name)
 
 #define PROMISE(name)                                              \
   void name();                                                     \
@@ -80,7 +80,7 @@ PROMISE(a_missing_driver_is_an_error_until_it_is_loaded) {
   const std::string error = error_of([] { Fence{gpu(0)}; });
   MONARCH_CHECK(error.find(vendor == Vendor::cuda ? "libcuda.so.1" : "libamdhip64.so") !=
                 std::string::npos);
-  const Library loaded(fake_path);
+  const io::Library loaded(fake_path);
   MONARCH_CHECK(Fence(gpu(0)).passed());
 }
 
@@ -158,7 +158,7 @@ PROMISE(the_thread_keeps_its_gpu) {
 }
 
 PROMISE(an_error_names_the_call_and_the_reason_and_does_not_stick) {
-  const Library loaded(fake_path);
+  const io::Library loaded(fake_path);
   const bool cuda = vendor == Vendor::cuda;
   MONARCH_CHECK(error_of([] { Fence{gpu(7)}; }) == text(cuda ? "cuDeviceGet" : "hipSetDevice",
                                                         " failed: invalid device ordinal (101)"));

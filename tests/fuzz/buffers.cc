@@ -9,7 +9,7 @@ namespace {
 class Script final : public bulk::Pipe {
  public:
   Script(Input& input, std::vector<std::uint64_t> ids)
-      : Pipe(make_event()), input_(input), ids_(std::move(ids)) {}
+      : Pipe(io::make_event()), input_(input), ids_(std::move(ids)) {}
 
   bool try_send(const bulk::Frame& frame) override {
     frame_.assign(frame.bytes);

@@ -31,7 +31,7 @@ void use_payload(const std::string& bytes) {
 }
 
 void use_greeting(const std::string& bytes) {
-  decode_greeting<cluster::Greeting>(bytes, "", "a", "b");
+  gateway::decode_greeting<cluster::Greeting>(bytes, "", "a", "b");
 }
 
 }  // namespace

@@ -40,9 +40,9 @@ void between_hosts(Input& input) {
 }
 
 void packets(Input& input) {
-  EventLoop loop;
-  auto [ours, theirs] = socket_pair();
-  Connection connection(loop, std::move(ours), [] {});
+  io::EventLoop loop;
+  auto [ours, theirs] = io::socket_pair();
+  io::Connection connection(loop, std::move(ours), [] {});
   while (!input.empty()) {
     const std::string bytes = input.piece();
     send(theirs.get(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
@@ -53,24 +53,24 @@ void packets(Input& input) {
 
 void ring(Input& input) {
   Inventor invent(input);
-  EventLoop loop;
-  const Fd memory = Ring::make_memory();
-  auto [ours, theirs] = socket_pair();
-  Connection writers_socket(loop, std::move(theirs), [] {});
-  Ring writer(memory);
-  LinkReader reader(loop, std::move(ours), memory, [] {});
+  io::EventLoop loop;
+  const io::Fd memory = transport::Ring::make_memory();
+  auto [ours, theirs] = io::socket_pair();
+  io::Connection writers_socket(loop, std::move(theirs), [] {});
+  transport::Ring writer(memory);
+  transport::LinkReader reader(loop, std::move(ours), memory, [] {});
   while (!input.empty()) {
-    const Preamble preamble{invent.get<Header>(), invent.number() % kBodyBytesMax,
-                            invent.get<std::uint32_t>(), invent.get<Preamble::Body>(),
-                            invent.get<std::uint16_t>()};
+    const transport::Preamble preamble{
+        invent.get<Header>(), invent.number() % kBodyBytesMax, invent.get<std::uint32_t>(),
+        invent.get<transport::Preamble::Body>(), invent.get<std::uint16_t>()};
     writer.write({reinterpret_cast<const char*>(&preamble), sizeof preamble});
     writer.write(std::string(preamble.route_bytes % 256, 'r'));
-    writer.write(
-        std::string(preamble.body == Preamble::Body::in_ring ? preamble.body_bytes % 256 : 0, 'b'));
+    writer.write(std::string(
+        preamble.body == transport::Preamble::Body::in_ring ? preamble.body_bytes % 256 : 0, 'b'));
     writer.publish();
     if (invent.get<bool>()) {
-      Packet segment;
-      segment.fds.push_back(make_memory("segment", 1 + invent.below(64)));
+      io::Packet segment;
+      segment.fds.push_back(io::make_memory("segment", 1 + invent.below(64)));
       writers_socket.send(std::move(segment));
     }
     reader.read_socket();

@@ -7,7 +7,7 @@
 namespace monarch {
 namespace {
 
-class Void final : public Environment {
+class Void final : public actor::Environment {
  public:
   Instant time;
 
@@ -27,13 +27,14 @@ class Void final : public Environment {
 void fuzz(Input& input) {
   Inventor invent(input);
   Void world;
-  Node node(world, {HostId{}, kControllerMesh, 0}, IdSource(0), {.mailbox_bytes = 300});
+  supervision::Node node(world, {HostId{}, kControllerMesh, 0}, IdSource(0),
+                         {.mailbox_bytes = 300});
   Members actors =
       node.spawn_procs(kRootInbox, Members::gateways({}, {{"hosts"}, {0, {3}, {1}}}),
                        Extent({"n"}, {6}), {.restart = {1, {}, {}, invent.get<bool>()}});
   actors.inbox = node.owned.spawn_actors(kRootInbox, "actors", "Actor", actors, {});
-  const auto recipients = Recipients::all(std::make_shared<Members>(actors));
-  std::vector<std::shared_ptr<Call>> calls{node.outbox.call(recipients, {})};
+  const auto recipients = actor::Recipients::all(std::make_shared<Members>(actors));
+  std::vector<std::shared_ptr<actor::Call>> calls{node.outbox.call(recipients, {})};
   while (!input.empty()) {
     const ProcId from = invent.get<bool>() ? actors.at(invent.below(6)).proc : invent.get<ProcId>();
     Message message{invent.get<Header>(),

@@ -11,22 +11,22 @@
 namespace monarch {
 
 void fuzz(Input& input) {
-  LinePrefixer prefixer;
-  SimilarLines similar;
-  const BlackBox box(BlackBox::make_memory());
+  host::LinePrefixer prefixer;
+  host::SimilarLines similar;
+  const io::BlackBox box(io::BlackBox::make_memory());
   std::string text;
   while (!input.empty()) {
     text = input.piece();
     prefixer.draw({.rank = input.number() % 3U}, "[mark] ", text);
     similar.add("[mark] ", text);
-    accepts([&] { parse_cpu_list(text); });
-    accepts([&] { host_and_port(text); });
+    accepts([&] { io::parse_cpu_list(text); });
+    accepts([&] { tls::host_and_port(text); });
   }
   similar.take();
   MONARCH_CHECK(pwrite(box.fd(), text.data(), text.size(), 0) >= 0);
   MONARCH_CHECK(write(box.fd(), text.data(), text.size()) >= 0);
-  describe_activity(box);
-  describe_stack_and_output(box, last_lines(text, 3));
+  host::describe_activity(box);
+  host::describe_stack_and_output(box, host::last_lines(text, 3));
 }
 
 }  // namespace monarch

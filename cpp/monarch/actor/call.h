@@ -7,7 +7,7 @@
 #include "monarch/wire/failure.h"
 #include "monarch/wire/message.h"
 
-namespace monarch {
+namespace monarch::actor {
 
 struct Reply {
   std::uint32_t rank = 0;
@@ -46,4 +46,4 @@ struct Call {
   }
 };
 
-}  // namespace monarch
+}  // namespace monarch::actor

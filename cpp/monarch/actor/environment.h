@@ -5,7 +5,7 @@
 #include "monarch/wire/control.h"
 #include "monarch/wire/message.h"
 
-namespace monarch {
+namespace monarch::actor {
 
 /// All that protocol code knows of the world: the runtime provides one, and so does the simulator.
 /// No method blocks or calls back in.
@@ -30,4 +30,4 @@ class Environment {
   virtual void warn(const std::string& line) = 0;
 };
 
-}  // namespace monarch
+}  // namespace monarch::actor

@@ -4,7 +4,7 @@
 
 #include "monarch/telemetry/history.h"
 
-namespace monarch {
+namespace monarch::actor {
 
 std::string_view HandlerStats::latest_method() const {
   if (current() != kNoHandler) return current_.method();
@@ -103,4 +103,4 @@ telemetry::Json HandlerStats::report(Instant now) const {
       .set("endpoints", endpoints);
 }
 
-}  // namespace monarch
+}  // namespace monarch::actor

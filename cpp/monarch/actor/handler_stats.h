@@ -5,7 +5,7 @@
 
 #include "monarch/telemetry/json.h"
 
-namespace monarch {
+namespace monarch::actor {
 
 /// What one actor is running, and how its endpoints have done.
 class HandlerStats {
@@ -65,4 +65,4 @@ class HandlerStats {
   std::map<HandlerId, Handler> detached_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::actor

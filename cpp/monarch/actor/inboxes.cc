@@ -5,7 +5,7 @@
 
 #include "monarch/wire/codec.h"
 
-namespace monarch {
+namespace monarch::actor {
 namespace {
 
 Message reply_to(const Header& request) {
@@ -272,4 +272,4 @@ void Inboxes::tick(Instant now) {
   }
 }
 
-}  // namespace monarch
+}  // namespace monarch::actor

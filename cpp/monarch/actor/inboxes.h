@@ -10,7 +10,7 @@
 #include "monarch/base/recent.h"
 #include "monarch/wire/failure.h"
 
-namespace monarch {
+namespace monarch::actor {
 
 struct Delivery {
   ProcId from;
@@ -90,4 +90,4 @@ class Inboxes {
   std::deque<telemetry::Json> failures_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::actor

@@ -2,7 +2,7 @@
 
 #include "monarch/wire/codec.h"
 
-namespace monarch {
+namespace monarch::actor {
 namespace {
 
 // A controller's host has a gateway for each job whose meshes it has been handed.
@@ -54,4 +54,4 @@ Message for_gateway(const control::ToGateway& request) {
   return {.header = {.kind = Kind::control}, .body = Buffer::copy_of(encode(request))};
 }
 
-}  // namespace monarch
+}  // namespace monarch::actor

@@ -4,7 +4,7 @@
 #include "monarch/base/limits.h"
 #include "monarch/wire/members.h"
 
-namespace monarch {
+namespace monarch::actor {
 
 /// What the state machines of one proc have in common, and the way out for their messages.
 struct NodeContext {
@@ -37,4 +37,4 @@ struct NodeContext {
 /// A request for a gateway itself.
 Message for_gateway(const control::ToGateway& request);
 
-}  // namespace monarch
+}  // namespace monarch::actor

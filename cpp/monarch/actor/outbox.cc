@@ -5,7 +5,7 @@
 #include "monarch/telemetry/history.h"
 #include "monarch/wire/codec.h"
 
-namespace monarch {
+namespace monarch::actor {
 
 Outbox::Outbox(NodeContext& context)
     : context_(context),
@@ -364,4 +364,4 @@ void Outbox::fail_all(const Failure& why) {
   advance();
 }
 
-}  // namespace monarch
+}  // namespace monarch::actor

@@ -9,7 +9,7 @@
 #include "monarch/actor/tombstones.h"
 #include "monarch/telemetry/json.h"
 
-namespace monarch {
+namespace monarch::actor {
 
 /// The sending half of a proc: requests and their replies.
 ///
@@ -96,4 +96,4 @@ class Outbox {
   std::uint64_t picks_ = 0;
 };
 
-}  // namespace monarch
+}  // namespace monarch::actor

@@ -5,7 +5,7 @@
 #include "monarch/base/recent.h"
 #include "monarch/wire/codec.h"
 
-namespace monarch {
+namespace monarch::actor {
 namespace {
 
 // What a queued message takes beyond its bytes, so that empty ones are bounded too.
@@ -197,4 +197,4 @@ void SendQueues::list_peers(const HostLoss& loss, std::set<ProcId>& found) const
   for (const auto& [key, queue] : casts_) loss.list(*queue.view, found);
 }
 
-}  // namespace monarch
+}  // namespace monarch::actor

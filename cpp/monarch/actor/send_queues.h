@@ -8,7 +8,7 @@
 
 #include "monarch/actor/node_context.h"
 
-namespace monarch {
+namespace monarch::actor {
 
 /// Flow control. A queue holds this proc's requests to one inbox, in order, and lets out no more
 /// than `mailbox_bytes` and one message beyond what the inbox has read.
@@ -115,4 +115,4 @@ class SendQueues {
   std::set<MeshId> paused_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::actor

@@ -1,6 +1,6 @@
 #include "monarch/actor/tombstones.h"
 
-namespace monarch {
+namespace monarch::actor {
 namespace {
 
 void add(std::vector<Tombstones::Run>& runs, const Members& members, const ProcId& proc,
@@ -57,4 +57,4 @@ std::vector<Tombstones::Run> Tombstones::closed_or_lost(const Members& members) 
   return runs;
 }
 
-}  // namespace monarch
+}  // namespace monarch::actor

@@ -7,7 +7,7 @@
 #include "monarch/wire/failure.h"
 #include "monarch/wire/members.h"
 
-namespace monarch {
+namespace monarch::actor {
 
 /// The inboxes, procs and hosts that this proc knows to have ended for good. What it has forgotten,
 /// it is told again when it next sends there.
@@ -36,4 +36,4 @@ class Tombstones {
   std::vector<HostLoss> hosts_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::actor

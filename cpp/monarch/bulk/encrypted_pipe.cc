@@ -24,7 +24,7 @@ struct Prefix {
 
 class EncryptedPipe final : public Pipe {
  public:
-  EncryptedPipe(TlsStream::Parts parts, Duration liveness_timeout)
+  EncryptedPipe(tls::TlsStream::Parts parts, Duration liveness_timeout)
       : Pipe(std::move(parts.socket)),
         liveness_timeout_(liveness_timeout),
         output_(std::move(parts.unsent)),
@@ -141,7 +141,7 @@ class EncryptedPipe final : public Pipe {
   Duration liveness_timeout_;
   std::string output_;
   std::size_t sent_ = 0;  // of `output_`
-  std::unique_ptr<TlsSession> session_;
+  std::unique_ptr<tls::TlsSession> session_;
   std::string early_;  // plaintext that came with the greeting
   Buffer ciphertext_;
   std::string_view input_;  // the part of that which is not yet decrypted
@@ -156,8 +156,9 @@ class EncryptedPipe final : public Pipe {
 
 }  // namespace
 
-std::unique_ptr<Pipe> encrypt_pipe(std::unique_ptr<TlsStream> stream, Duration liveness_timeout) {
-  return std::make_unique<EncryptedPipe>(TlsStream::take_apart(std::move(stream)),
+std::unique_ptr<Pipe> encrypt_pipe(std::unique_ptr<tls::TlsStream> stream,
+                                   Duration liveness_timeout) {
+  return std::make_unique<EncryptedPipe>(tls::TlsStream::take_apart(std::move(stream)),
                                          liveness_timeout);
 }
 

@@ -45,9 +45,9 @@ class Pipe {
   virtual int peer_pid() const { return 0; }
 
  protected:
-  explicit Pipe(Fd socket) : socket_(std::move(socket)), not_inherited_(socket_.get()) {}
+  explicit Pipe(io::Fd socket) : socket_(std::move(socket)), not_inherited_(socket_.get()) {}
 
-  Fd socket_;
+  io::Fd socket_;
 
  private:
   friend class Waiter;
@@ -57,15 +57,16 @@ class Pipe {
   virtual pollfd interest() const = 0;
   virtual void disarm(short events) = 0;
 
-  NotInherited not_inherited_;
+  io::NotInherited not_inherited_;
 };
 
 /// For `share_pipe`, at both ends.
-Fd make_pipe_memory();
+io::Fd make_pipe_memory();
 /// Two rings in `memory`. The Unix socket carries only wake-ups, and shows the peer's end.
-std::unique_ptr<Pipe> share_pipe(Fd socket, const Fd& memory, bool dialled);
+std::unique_ptr<Pipe> share_pipe(io::Fd socket, const io::Fd& memory, bool dialled);
 /// It ends when the peer's kernel has not answered for `liveness_timeout`. A process that is busy,
 /// stopped or not reading does not end it.
-std::unique_ptr<Pipe> encrypt_pipe(std::unique_ptr<TlsStream> stream, Duration liveness_timeout);
+std::unique_ptr<Pipe> encrypt_pipe(std::unique_ptr<tls::TlsStream> stream,
+                                   Duration liveness_timeout);
 
 }  // namespace monarch::bulk

@@ -22,15 +22,15 @@ std::string unversioned(std::string_view bytes) {
 
 PipeConnector::PipeConnector(OnAccepted on_accepted)
     : on_accepted_(std::move(on_accepted)),
-      local_address_(text(kLocalScheme, "monarch-data-", random_number())),
-      listener_(loop_, listen_local(local_address_.substr(kLocalScheme.size()))),
+      local_address_(text(kLocalScheme, "monarch-data-", io::random_number())),
+      listener_(loop_, io::listen_local(local_address_.substr(kLocalScheme.size()))),
       not_inherited_(listener_.fd()),
       accept_again_(loop_, [this] { listener_.when_readable([this] { accept(); }); }),
       requests_watch_(loop_, requested_.duplicate()) {
-  allow_many_descriptors();
+  io::allow_many_descriptors();
   listener_.when_readable([this] { accept(); });
   requests_watch_.when_readable([this] { take_requests(); });
-  thread_ = start_thread("monarch-pipes", [this] { loop_.run(); });
+  thread_ = io::start_thread("monarch-pipes", [this] { loop_.run(); });
 }
 
 PipeConnector::~PipeConnector() {
@@ -39,7 +39,7 @@ PipeConnector::~PipeConnector() {
 }
 
 void PipeConnector::accept() {
-  Fd socket = accept_local(listener_.fd());
+  io::Fd socket = io::accept_local(listener_.fd());
   // Without a descriptor to spare the listener stays readable, and to watch it at once would spin.
   accept_again_.fire_by(Clock::now() + std::chrono::milliseconds(socket ? 0 : 10));
   if (!socket) return;
@@ -49,11 +49,11 @@ void PipeConnector::accept() {
 
 // A guest that cannot be taken sees its connection close.
 void PipeConnector::greet(Attempts::iterator incoming) {
-  const std::optional<Packet> packet = incoming->connection->receive();
+  const std::optional<io::Packet> packet = incoming->connection->receive();
   if (!packet && !incoming->connection->closed()) return;
   try {
     if (packet && packet->fds.size() == 1) {
-      auto pipe = share_pipe(Fd::copy_of(incoming->connection->fd()), packet->fds[0], false);
+      auto pipe = share_pipe(io::Fd::copy_of(incoming->connection->fd()), packet->fds[0], false);
       incoming->connection->send({versioned()});
       on_accepted_(unversioned(packet->bytes), std::move(pipe));
     }
@@ -66,7 +66,8 @@ std::string PipeConnector::listen(const std::string& address, const Network& net
   const std::scoped_lock lock(loop_.mutex());
   if (const auto known = tcp_listeners_.find(address); known != tcp_listeners_.end())
     return known->second.address;
-  const auto admit = [this, network](std::unique_ptr<TlsStream> stream, const std::string& bytes) {
+  const auto admit = [this, network](std::unique_ptr<tls::TlsStream> stream,
+                                     const std::string& bytes) {
     stream->write_greeting(versioned());
     try {
       auto pipe = encrypt_pipe(std::move(stream), network.liveness_timeout);
@@ -74,11 +75,11 @@ std::string PipeConnector::listen(const std::string& address, const Network& net
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): as in `greet`
     }
   };
-  auto [listener, dialled] = listen_at(address);
+  auto [listener, dialled] = io::listen_at(address);
   const int fd = listener.get();
   TcpListener& tcp_listener = tcp_listeners_[address];
   tcp_listener.acceptor.emplace(loop_, std::move(listener), network.key, admit,
-                                [](const std::string&) {});
+                                [](const auto& /*warning*/) {});
   tcp_listener.not_inherited.emplace(fd);
   return tcp_listener.address = dialled;
 }
@@ -88,11 +89,11 @@ void PipeConnector::dial(std::string address, std::string greeting, const Networ
   const std::scoped_lock lock(requests_mutex_);
   requests_.push_back(
       {std::move(address), std::move(greeting), network, timeout, std::move(on_dialled)});
-  raise_event(requested_);
+  io::raise_event(requested_);
 }
 
 void PipeConnector::take_requests() {
-  clear_event(requested_);
+  io::clear_event(requested_);
   requests_watch_.when_readable([this] { take_requests(); });
   std::unique_lock lock(requests_mutex_);
   std::vector<Request> requests = std::exchange(requests_, {});
@@ -111,7 +112,7 @@ void PipeConnector::take_requests() {
 void PipeConnector::start(Attempts::iterator attempt) {
   const Request& request = attempt->request;
   if (!request.address.starts_with(kLocalScheme)) {
-    const auto dialled = [this, attempt](Dial::Result result) {
+    const auto dialled = [this, attempt](tls::Dial::Result result) {
       finish(attempt, [&] {
         if (!result.stream) throw Error(Code::unreachable, result.reason);
         unversioned(result.answer);
@@ -123,17 +124,17 @@ void PipeConnector::start(Attempts::iterator attempt) {
     return;
   }
   attempt->memory = make_pipe_memory();
-  Fd socket = connect_local(request.address.substr(kLocalScheme.size()));
+  io::Fd socket = io::connect_local(request.address.substr(kLocalScheme.size()));
   attempt->connection.emplace(loop_, std::move(socket), [this, attempt] {
-    const std::optional<Packet> answer = attempt->connection->receive();
+    const std::optional<io::Packet> answer = attempt->connection->receive();
     if (!answer && !attempt->connection->closed()) return;
     finish(attempt, [&] {
       if (!answer) throw Error(Code::unreachable, "the peer closed the connection");
       unversioned(answer->bytes);
-      return share_pipe(Fd::copy_of(attempt->connection->fd()), attempt->memory, true);
+      return share_pipe(io::Fd::copy_of(attempt->connection->fd()), attempt->memory, true);
     });
   });
-  Packet packet{versioned(request.greeting)};
+  io::Packet packet{versioned(request.greeting)};
   packet.fds.push_back(attempt->memory.duplicate());
   attempt->connection->send(std::move(packet));
   attempt->deadline.emplace(loop_, [this, attempt] {

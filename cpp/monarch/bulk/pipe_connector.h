@@ -46,16 +46,16 @@ class PipeConnector {
   };
   struct Attempt {
     Request request;
-    std::optional<Dial> dial;
-    std::optional<Connection> connection;
-    std::optional<Timer> deadline;
-    Fd memory;
+    std::optional<tls::Dial> dial;
+    std::optional<io::Connection> connection;
+    std::optional<io::Timer> deadline;
+    io::Fd memory;
   };
   using Attempts = std::list<Attempt>;
   struct TcpListener {
     std::string address;
-    std::optional<TlsAcceptor> acceptor;
-    std::optional<NotInherited> not_inherited;
+    std::optional<tls::TlsAcceptor> acceptor;
+    std::optional<io::NotInherited> not_inherited;
   };
 
   void accept();
@@ -66,16 +66,16 @@ class PipeConnector {
 
   OnAccepted on_accepted_;
   const std::string local_address_;
-  EventLoop loop_;
-  Watch listener_;
-  NotInherited not_inherited_;
-  Timer accept_again_;
+  io::EventLoop loop_;
+  io::Watch listener_;
+  io::NotInherited not_inherited_;
+  io::Timer accept_again_;
   std::map<std::string, TcpListener> tcp_listeners_;
   Attempts attempts_;  // and guests that have yet to greet
   std::mutex requests_mutex_;
   std::vector<Request> requests_;
-  Fd requested_ = make_event();
-  Watch requests_watch_;
+  io::Fd requested_ = io::make_event();
+  io::Watch requests_watch_;
   std::thread thread_;
 };
 

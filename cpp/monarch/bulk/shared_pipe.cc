@@ -15,7 +15,7 @@ constexpr std::size_t kLineBytes = 64;
 constexpr std::size_t kCapacity = 6 * (kFrameBytesMax + kLineBytes);
 
 // It has a cache line to itself.
-struct Prefix {
+struct FrameHeader {
   std::uint64_t size;
   std::uint64_t tag;
 };
@@ -36,7 +36,7 @@ std::size_t room_for(std::size_t size) {
 
 class SharedPipe final : public Pipe {
  public:
-  SharedPipe(Fd socket, const Fd& memory, bool dialled)
+  SharedPipe(io::Fd socket, const io::Fd& memory, bool dialled)
       : Pipe(std::move(socket)),
         mapping_(memory, 2 * sizeof(End)),
         ours_(reinterpret_cast<End*>(mapping_.data())[dialled ? 0 : 1]),
@@ -62,7 +62,7 @@ class SharedPipe final : public Pipe {
   std::optional<Frame> peek() override {
     if (read_ == readable_) readable_ = theirs_.written.load();
     if (read_ == readable_) return require_open(), std::nullopt;
-    Prefix prefix = prefix_at(read_);
+    FrameHeader prefix = prefix_at(read_);
     if (prefix.size == kWrap) prefix = prefix_at(read_ += kCapacity - read_ % kCapacity);
     if (prefix.size > kFrameBytesMax || read_ % kCapacity + room_for(prefix.size) > kCapacity) {
       throw Error(Code::protocol, "the peer has corrupted the shared memory");
@@ -101,14 +101,14 @@ class SharedPipe final : public Pipe {
     }
   }
 
-  char* put(std::uint64_t position, const Prefix& prefix) {
+  char* put(std::uint64_t position, const FrameHeader& prefix) {
     char* place = &ours_.ring[position % kCapacity];
     std::memcpy(place, &prefix, sizeof prefix);
     return place + kLineBytes;
   }
 
-  Prefix prefix_at(std::uint64_t position) const {
-    Prefix prefix{};
+  FrameHeader prefix_at(std::uint64_t position) const {
+    FrameHeader prefix{};
     std::memcpy(&prefix, &theirs_.ring[position % kCapacity], sizeof prefix);
     return prefix;
   }
@@ -117,7 +117,7 @@ class SharedPipe final : public Pipe {
     if (closed_) throw Error(Code::unreachable, "the peer closed the connection");
   }
 
-  Mapping mapping_;
+  io::Mapping mapping_;
   End& ours_;
   End& theirs_;
   std::uint64_t written_ = 0;
@@ -131,9 +131,9 @@ class SharedPipe final : public Pipe {
 
 }  // namespace
 
-Fd make_pipe_memory() { return make_memory("monarch-pipe", 2 * sizeof(End)); }
+io::Fd make_pipe_memory() { return io::make_memory("monarch-pipe", 2 * sizeof(End)); }
 
-std::unique_ptr<Pipe> share_pipe(Fd socket, const Fd& memory, bool dialled) {
+std::unique_ptr<Pipe> share_pipe(io::Fd socket, const io::Fd& memory, bool dialled) {
   return std::make_unique<SharedPipe>(std::move(socket), memory, dialled);
 }
 

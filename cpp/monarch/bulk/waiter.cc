@@ -15,7 +15,7 @@ bool Waiter::step_or_sleep(const std::vector<Pipe*>& pipes, const std::function<
          static_cast<int>(check_interval / std::chrono::milliseconds(1)));
   }
   for (std::size_t i = 0; i < pipes.size(); ++i) pipes[i]->disarm(interests_[i].revents);
-  if (interests_.back().revents != 0) clear_event(bell_);
+  if (interests_.back().revents != 0) io::clear_event(bell_);
   return done;
 }
 

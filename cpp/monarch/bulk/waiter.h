@@ -12,7 +12,7 @@ namespace monarch::bulk {
 class Waiter {
  public:
   /// Ends a sleep. Any thread.
-  void wake() const { raise_event(bell_); }
+  void wake() const { io::raise_event(bell_); }
 
   /// Calls `step`, which uses only `pipes` and may add to them, until it returns true. It polls
   /// briefly, then sleeps. `check` is called after each sleep, and so at least once in
@@ -22,7 +22,7 @@ class Waiter {
              Duration check_interval = std::chrono::milliseconds(50)) {
     if (step()) return;
     const Instant polling_end = Clock::now() + kPollWindow;
-    for (Instant now = Clock::now(); (now = yield_briefly(now)) < polling_end;) {
+    for (Instant now = Clock::now(); (now = transport::yield_briefly(now)) < polling_end;) {
       if (step()) return;
     }
     while (!step_or_sleep(pipes, std::ref(step), check_interval)) {
@@ -42,7 +42,7 @@ class Waiter {
   bool step_or_sleep(const std::vector<Pipe*>& pipes, const std::function<bool()>& step,
                      Duration check_interval);
 
-  Fd bell_ = make_event();
+  io::Fd bell_ = io::make_event();
   std::vector<pollfd> interests_;
 };
 

@@ -13,7 +13,7 @@ constexpr std::size_t kOwnedFramesMax = 4;
 // done.
 constexpr Duration kFingerprintGrace = 1s;
 // How long a peer's last words may lag behind the end of its other pipe.
-constexpr Duration kFinalFrameTimeout = 2s;
+constexpr Duration kFinalFrameLag = 2s;
 // How long a time-out may take to find the rank that holds up the others, and each step of that.
 constexpr Duration kCulpritTimeout = 1s;
 constexpr Duration kCulpritStep = 250ms;
@@ -44,7 +44,7 @@ auto FrameTransport::blaming(int peer, Action action) {
 
 // The peer may have closed because of a third rank, and then it has said so by post.
 void FrameTransport::blame(int peer, const Error& error) {
-  const Instant deadline = Clock::now() + kFinalFrameTimeout;
+  const Instant deadline = Clock::now() + kFinalFrameLag;
   if (error.code() == Code::unreachable) {
     peers_.waiter(Use::collectives)
         .until(

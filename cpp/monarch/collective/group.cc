@@ -47,7 +47,7 @@ void Group::join(std::vector<Member> members, const bulk::Network& network) {
     const std::scoped_lock held(mutex_);
     finish(operation, error);
   });
-  worker_ = start_thread("monarch-group", [this] { work(); });
+  worker_ = io::start_thread("monarch-group", [this] { work(); });
 }
 
 telemetry::Json Group::describe() {

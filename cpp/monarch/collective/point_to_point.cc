@@ -47,7 +47,7 @@ T pop(std::list<T>& list) {
 PointToPoint::PointToPoint(Peers& peers, Finish finish)
     : peers_(peers),
       finish_(std::move(finish)),
-      thread_(start_thread("monarch-p2p", [this] { run(); })) {}
+      thread_(io::start_thread("monarch-p2p", [this] { run(); })) {}
 
 void PointToPoint::close(std::uint64_t collectives) {
   std::unique_lock lock(mutex_);

@@ -57,10 +57,10 @@ Status Symbol::forget(Status status) const {
 
 const Driver& Driver::of(Vendor vendor) {
   if (vendor == Vendor::cuda) {
-    static const Driver cuda{vendor, Library("libcuda.so.1")};
+    static const Driver cuda{vendor, io::Library("libcuda.so.1")};
     return cuda;
   }
-  static const Driver hip{vendor, Library(loaded_hip())};
+  static const Driver hip{vendor, io::Library(loaded_hip())};
   return hip;
 }
 

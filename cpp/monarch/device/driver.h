@@ -69,7 +69,7 @@ struct Driver {
   static const Driver& of(Vendor vendor);
 
   Vendor vendor;
-  Library library;
+  io::Library library;
 
   // CUDA's thread has a stack of contexts.
   Function<Status(unsigned)> init{*this, "cuInit", nullptr};

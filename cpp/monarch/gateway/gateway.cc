@@ -7,7 +7,7 @@
 #include "monarch/io/addresses.h"
 #include "monarch/io/process.h"
 
-namespace monarch {
+namespace monarch::gateway {
 namespace {
 
 // A larger segment's pages are touched as its bytes arrive, so that beats are not held up.
@@ -40,7 +40,8 @@ void localise(control::Command& command, const control::Command& own) {
 
 }  // namespace
 
-Gateway::Gateway(EventLoop& loop, const Place& place, const control::GatewaySetup& setup, Fd agent)
+Gateway::Gateway(io::EventLoop& loop, const Place& place, const control::GatewaySetup& setup,
+                 io::Fd agent)
     : loop_(loop),
       self_(gateway_of(host_at(place.job, place.incarnation.host))),
       setup_(setup),
@@ -52,9 +53,9 @@ Gateway::Gateway(EventLoop& loop, const Place& place, const control::GatewaySetu
       network_(loop, self_, *this),
       keys_{{0, setup.key}},
       protocol_(*this, place.job, place.incarnation, place.liveness_timeout) {
-  std::vector<Fd> with_hello;
+  std::vector<io::Fd> with_hello;
   if (place.incarnation.host != 0) {
-    auto [ours, theirs] = socket_pair();
+    auto [ours, theirs] = io::socket_pair();
     output_.emplace(loop, std::move(ours), [this] { read_output(); });
     with_hello.push_back(std::move(theirs));
   }
@@ -82,7 +83,7 @@ void Gateway::report_own_exit(const std::string& what, bool expected) {
   if (exit_timer_) return;
   const bool has_procs = protocol_.agent_proxy().has_procs();
   exit_timer_.emplace(loop_, [this, what, harmless = expected && !has_procs] {
-    protocol_.neighbours().report_own_exit(host_name(), harmless ? Cause::stopped : Cause::died,
+    protocol_.neighbours().report_own_exit(io::host_name(), harmless ? Cause::stopped : Cause::died,
                                            what);
     protocol_.end({.report = what});
   });
@@ -96,37 +97,37 @@ void Gateway::preempt(int signal) {
 }
 
 void Gateway::set_awake(bool awake) {
-  network_.doorbell().set_attention(awake ? Doorbell::Attention::awake
-                                          : Doorbell::Attention::asleep);
+  network_.doorbell().set_attention(awake ? transport::Doorbell::Attention::awake
+                                          : transport::Doorbell::Attention::asleep);
 }
 
 Buffer Gateway::allocate(std::size_t size) {
-  if (size < SegmentPool::kBytesMin) return Buffer::allocate(size);
+  if (size < transport::SegmentPool::kBytesMin) return Buffer::allocate(size);
   auto pooled = network_.pool().allocate(size, Limits().segment_pool_bytes, now());
   if (!pooled) return Buffer::allocate(size);
-  trimmer_.fire_by(now() + SegmentPool::kIdleTimeout);
+  trimmer_.fire_by(now() + transport::SegmentPool::kIdleTimeout);
   if (pooled->untouched && size <= kPopulatedBytesMax) pooled->untouched->populate(0, size);
   return std::move(pooled->buffer);
 }
 
 void Gateway::trim_pool() {
-  if (network_.trim(now())) trimmer_.fire_by(now() + (SegmentPool::kIdleTimeout / 2));
+  if (network_.trim(now())) trimmer_.fire_by(now() + (transport::SegmentPool::kIdleTimeout / 2));
 }
 
 void Gateway::dial(const cluster::LinkId& link, const std::string& address,
                    const cluster::Greeting& greeting, Duration timeout) {
   const Key& key = std::prev(keys_.upper_bound(link.peer.host))->second;
-  wires_[link] = {std::make_unique<Dial>(loop_, address, key,
-                                         encode_greeting(setup_.language, greeting), timeout,
-                                         std::bind_front(&Gateway::dialled, this, link))};
+  wires_[link] = {std::make_unique<tls::Dial>(loop_, address, key,
+                                              encode_greeting(setup_.language, greeting), timeout,
+                                              std::bind_front(&Gateway::dialled, this, link))};
 }
 
-void Gateway::dialled(const cluster::LinkId& dialled_link, Dial::Result result) {
+void Gateway::dialled(const cluster::LinkId& dialled_link, tls::Dial::Result result) {
   using cluster::DialError;
   const cluster::LinkId link = dialled_link;  // that one ends with the dial
   wires_.erase(link);
   if (!result.stream) {
-    const bool lasting = result.dial_error == Dial::DialError::wrong_key;
+    const bool lasting = result.dial_error == tls::Dial::DialError::wrong_key;
     return protocol_.neighbours().dial_failed(
         link, lasting ? DialError::incompatible : DialError::unreachable, result.reason);
   }
@@ -141,17 +142,17 @@ void Gateway::dialled(const cluster::LinkId& dialled_link, Dial::Result result) 
   protocol_.neighbours().answered(link, answer);
 }
 
-void Gateway::admit(const cluster::Greeting& greeting, std::unique_ptr<TlsStream> stream) {
-  if (address_.empty()) address_ = address_of_socket(stream->fd());
+void Gateway::admit(const cluster::Greeting& greeting, std::unique_ptr<tls::TlsStream> stream) {
+  if (address_.empty()) address_ = io::address_of_socket(stream->fd());
   cluster::Answer answer = protocol_.neighbours().admit(greeting);
-  answer.host_name = host_name();
+  answer.host_name = io::host_name();
   stream->write_greeting(encode_greeting(setup_.language, answer));
   stream->flush();
   if (answer.admission == cluster::Admission::admitted)
     start({greeting.from, false}, std::move(stream));
 }
 
-void Gateway::start(const cluster::LinkId& link, std::unique_ptr<TlsStream> opened) {
+void Gateway::start(const cluster::LinkId& link, std::unique_ptr<tls::TlsStream> opened) {
   opened->start(
       {[this, link](std::string_view bytes) { protocol_.neighbours().receive(link, bytes); },
        [this, link] { protocol_.neighbours().has_room(link); },
@@ -170,7 +171,7 @@ void Gateway::tell_agent(control::ToAgent request) {
   if (auto* spawn = std::get_if<control::SpawnProcs>(&request)) {
     for (control::Command& command : spawn->commands) {
       if (!address_.empty())
-        command.environment.push_back(text(kHostAddressVariable, "=", address_));
+        command.environment.push_back(text(io::kHostAddressVariable, "=", address_));
       localise(command, setup_.command);
     }
     grace_ = std::max(grace_, spawn->limits.preemption_grace);
@@ -191,7 +192,7 @@ void Gateway::deliver(const ProcId& from, Message message) {
   if (!exit_timer_) protocol_.receive(from, std::move(message));
 }
 
-void Gateway::dial(const ProcId& to, std::vector<Fd> link) {
+void Gateway::dial(const ProcId& to, std::vector<io::Fd> link) {
   agents_.send(to.host, control::Dial{self_, to}, std::move(link));
 }
 
@@ -206,7 +207,7 @@ void Gateway::broken(const ProcId& peer, const std::string& reason) {
                       .summary = "could not be reached"}});
 }
 
-void Gateway::hear(control::FromAgent news, std::vector<Fd> fds) {
+void Gateway::hear(control::FromAgent news, std::vector<io::Fd> fds) {
   if (const auto* dialled = std::get_if<control::Dial>(&news)) {
     network_.accept(dialled->from, std::move(fds));
   } else if (const auto* lost = std::get_if<control::Lost>(&news)) {
@@ -225,7 +226,7 @@ void Gateway::lose_agent(HostId host) {
   const Failure why{.cause = Cause::died, .report = "its host agent ended"};
   if (host == self_.host) {
     protocol_.neighbours().report_own_exit(
-        host_name(), why.cause,
+        io::host_name(), why.cause,
         "has lost its agent, and its procs with it (its worker's output may say why)");
     return protocol_.end(why);
   }
@@ -241,4 +242,4 @@ void Gateway::read_output() {
   }
 }
 
-}  // namespace monarch
+}  // namespace monarch::gateway

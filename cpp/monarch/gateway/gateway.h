@@ -9,14 +9,15 @@
 #include "monarch/tls/dial.h"
 #include "monarch/transport/local_network.h"
 
-namespace monarch {
+namespace monarch::gateway {
 
 /// One host's way to the rest of one job: an `GatewayProtocol`, joined to TLS links on one side,
 /// and to the host's agent and procs on the other. To those it is a proc like any other.
 ///
 /// It runs in a process that has no Python and does nothing that blocks, which is why a busy host
 /// is never silent. Use it on its loop's thread.
-class Gateway final : private cluster::GatewayEnvironment, private LocalNetwork::Listener {
+class Gateway final : private cluster::GatewayEnvironment,
+                      private transport::LocalNetwork::Listener {
  public:
   struct Place {
     HostId job{};
@@ -24,10 +25,11 @@ class Gateway final : private cluster::GatewayEnvironment, private LocalNetwork:
     Duration liveness_timeout{};
   };
 
-  Gateway(EventLoop& loop, const Place& place, const control::GatewaySetup& setup, Fd agent);
+  Gateway(io::EventLoop& loop, const Place& place, const control::GatewaySetup& setup,
+          io::Fd agent);
 
   /// Answers a greeting that is meant for this gateway.
-  void admit(const cluster::Greeting& greeting, std::unique_ptr<TlsStream> stream);
+  void admit(const cluster::Greeting& greeting, std::unique_ptr<tls::TlsStream> stream);
   /// Takes in what its procs have sent, and sends what is due. Call after each event.
   void settle();
   /// While it is awake, procs do not wake it: it must be settled again and again.
@@ -45,8 +47,8 @@ class Gateway final : private cluster::GatewayEnvironment, private LocalNetwork:
 
  private:
   struct Wire {
-    std::unique_ptr<Dial> dial;
-    std::unique_ptr<TlsStream> stream;
+    std::unique_ptr<tls::Dial> dial;
+    std::unique_ptr<tls::TlsStream> stream;
   };
 
   Instant now() override { return Clock::now(); }
@@ -67,37 +69,37 @@ class Gateway final : private cluster::GatewayEnvironment, private LocalNetwork:
   void retire() override { retires_ = index_of(self_.host) != 0; }
 
   void deliver(const ProcId& from, Message message) override;
-  void dial(const ProcId& to, std::vector<Fd> link) override;
+  void dial(const ProcId& to, std::vector<io::Fd> link) override;
   void hung_up(const ProcId& peer) override { protocol_.proc_dying(peer); }
   void broken(const ProcId& peer, const std::string& reason) override;
 
-  TlsStream& stream(const cluster::LinkId& link) { return *wires_.at(link).stream; }
-  void dialled(const cluster::LinkId& link, Dial::Result result);
-  void start(const cluster::LinkId& link, std::unique_ptr<TlsStream> opened);
-  void hear(control::FromAgent news, std::vector<Fd> fds);
+  tls::TlsStream& stream(const cluster::LinkId& link) { return *wires_.at(link).stream; }
+  void dialled(const cluster::LinkId& link, tls::Dial::Result result);
+  void start(const cluster::LinkId& link, std::unique_ptr<tls::TlsStream> opened);
+  void hear(control::FromAgent news, std::vector<io::Fd> fds);
   void lose_agent(HostId host);
   void read_output();
   void trim_pool();
 
-  EventLoop& loop_;
+  io::EventLoop& loop_;
   const ProcId self_;
   const control::GatewaySetup& setup_;
-  Timer ticker_;
-  Timer trimmer_;
+  io::Timer ticker_;
+  io::Timer trimmer_;
   Agents agents_;
-  LocalNetwork network_;
-  std::optional<Connection> output_;  // on a worker
-  std::string address_;               // at which the job first reached this worker
+  transport::LocalNetwork network_;
+  std::optional<io::Connection> output_;  // on a worker
+  std::string address_;                   // at which the job first reached this worker
   bool output_paused_ = false;
   std::map<HostIndex, Key> keys_;  // by the first host that each is for
   std::map<cluster::LinkId, Wire> wires_;
   std::deque<control::ProcLoss> losses_;
   std::optional<Failure> departure_;
-  std::optional<Timer> exit_timer_;
+  std::optional<io::Timer> exit_timer_;
   Duration grace_{};        // the longest of any procs here
   bool may_leave_ = false;  // its procs have had their notice
   bool retires_ = false;
   cluster::GatewayProtocol protocol_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::gateway

@@ -8,7 +8,7 @@
 #include "monarch/wire/codec.h"
 
 // The first thing that each side of a link says, once it has proved the key.
-namespace monarch {
+namespace monarch::gateway {
 
 template <class Rest>
 std::string encode_greeting(const std::string& language, const Rest& rest) {
@@ -27,4 +27,4 @@ Rest decode_greeting(std::string_view bytes, const std::string& language, std::s
               ": use the same Python and the same monarch-cpp on every host");
 }
 
-}  // namespace monarch
+}  // namespace monarch::gateway

@@ -11,7 +11,7 @@
 #include "monarch/gateway/greetings.h"
 #include "monarch/tls/tls_acceptor.h"
 
-namespace monarch {
+namespace monarch::gateway {
 namespace {
 
 using namespace std::chrono_literals;
@@ -26,7 +26,7 @@ constexpr std::size_t kJobsMax = 256;
 void say(const std::string& line) { std::fprintf(stderr, "monarch worker: %s\n", line.c_str()); }
 
 // Empty unless it is a Unix socket with a path.
-std::string socket_file(const Fd& socket) {
+std::string socket_file(const io::Fd& socket) {
   sockaddr_un address{};
   socklen_t size = sizeof address - 1;
   getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size);
@@ -34,7 +34,7 @@ std::string socket_file(const Fd& socket) {
 }
 
 // Runs the loop for as long as `go_on` says, which may add and remove gateways.
-void drive(EventLoop& loop, const Gateways& gateways, const std::function<bool()>& go_on) {
+void drive(io::EventLoop& loop, const Gateways& gateways, const std::function<bool()>& go_on) {
   const auto settle = [&](std::optional<bool> awake) {
     std::uint64_t activity = 0;
     for (const auto& [id, gateway] : gateways) {
@@ -47,7 +47,7 @@ void drive(EventLoop& loop, const Gateways& gateways, const std::function<bool()
   std::uint64_t seen = 0;
   for (Instant awake_until; go_on();) {
     const Instant now = Clock::now();
-    const bool polls = now < awake_until && yield_briefly(now) != kNever;
+    const bool polls = now < awake_until && transport::yield_briefly(now) != kNever;
     const bool sleeps = !polls && settle(false) == seen && go_on();
     loop.run_one(sleeps);
     const std::uint64_t activity = settle(polls ? std::nullopt : std::optional(true));
@@ -57,11 +57,16 @@ void drive(EventLoop& loop, const Gateways& gateways, const std::function<bool()
 
 class Worker {
  public:
-  Worker(Fd listener, const control::GatewaySetup& setup, const std::string& host_program,
+  Worker(io::Fd listener, const control::GatewaySetup& setup, const std::string& host_program,
          std::vector<Ending> endings)
       : setup_(setup), host_program_(host_program), socket_file_(socket_file(listener)) {
-    acceptor_ = std::make_unique<TlsAcceptor>(loop_, std::move(listener), setup.key,
-                                              std::bind_front(&Worker::greet, this), say);
+    acceptor_ = std::make_unique<tls::TlsAcceptor>(
+        loop_, std::move(listener), setup.key, std::bind_front(&Worker::greet, this),
+        [](const tls::TlsAcceptor::Warning& warning) {
+          constexpr const char* kAdvice =
+              ": copy the controller's key file to this machine, or set MONARCH_KEY_FILE";
+          say(warning.is_wrong_key ? warning.text + kAdvice : warning.text);
+        });
     for (Ending& ending : endings) {
       endings_.emplace_back(loop_, std::move(ending.fd))
           .when_readable(
@@ -74,7 +79,7 @@ class Worker {
   }
 
  private:
-  void greet(std::unique_ptr<TlsStream> stream, const std::string& bytes) {
+  void greet(std::unique_ptr<tls::TlsStream> stream, const std::string& bytes) {
     try {
       const auto greeting =
           decode_greeting<cluster::Greeting>(bytes, setup_.language, "a controller", "this worker");
@@ -98,7 +103,7 @@ class Worker {
         !is_sane(greeting.liveness_timeout)) {
       throw Error(Code::protocol, "its greeting is invalid");
     }
-    Fd agent = start_agent(host_program_, host_at(greeting.job, greeting.to.host)).first;
+    io::Fd agent = start_agent(host_program_, host_at(greeting.job, greeting.to.host)).first;
     auto gateway = std::make_unique<Gateway>(
         loop_, Gateway::Place{greeting.job, greeting.to, greeting.liveness_timeout}, setup_,
         std::move(agent));
@@ -141,29 +146,29 @@ class Worker {
   const control::GatewaySetup& setup_;
   const std::string& host_program_;
   const std::string socket_file_;
-  EventLoop loop_;
+  io::EventLoop loop_;
   Gateways gateways_;
   Recent<IncarnationId, bool> ended_;
-  std::unique_ptr<TlsAcceptor> acceptor_;
-  std::vector<Watch> endings_;
+  std::unique_ptr<tls::TlsAcceptor> acceptor_;
+  std::vector<io::Watch> endings_;
   bool preempted_ = false;
 };
 
 }  // namespace
 
-void run_gateway(Fd control) {
+void run_gateway(io::Fd control) {
   const control::Welcome welcome = read_welcome(control).first;
   const auto setup = decode<control::GatewaySetup>(welcome.setup);
-  EventLoop loop;
+  io::EventLoop loop;
   Gateways gateways;
   const auto& gateway = gateways[{}] =
       std::make_unique<Gateway>(loop, Gateway::Place{welcome.proc.host}, setup, std::move(control));
   drive(loop, gateways, [&] { return !gateway->finished(); });
 }
 
-void run_worker(Fd listener, const control::GatewaySetup& setup, const std::string& host_program,
-                std::vector<Ending> endings) {
+void run_worker(io::Fd listener, const control::GatewaySetup& setup,
+                const std::string& host_program, std::vector<Ending> endings) {
   Worker(std::move(listener), setup, host_program, std::move(endings)).run();
 }
 
-}  // namespace monarch
+}  // namespace monarch::gateway

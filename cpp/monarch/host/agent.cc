@@ -9,7 +9,7 @@
 #include "monarch/io/process.h"
 #include "monarch/wire/codec.h"
 
-namespace monarch {
+namespace monarch::host {
 namespace {
 
 Failure cause_of_death(Cause cause, std::string summary) {
@@ -18,7 +18,7 @@ Failure cause_of_death(Cause cause, std::string summary) {
 
 }  // namespace
 
-Agent::Agent(HostId host, Fd controller, pid_t controller_pid, std::string scratch)
+Agent::Agent(HostId host, io::Fd controller, pid_t controller_pid, std::string scratch)
     : host_(host),
       scratch_(std::move(scratch)),
       controller_(index_of(host) == 0 ? ProcId{host, kControllerMesh, 0} : gateway_of(host)),
@@ -43,7 +43,7 @@ Agent::Agent(HostId host, Fd controller, pid_t controller_pid, std::string scrat
   if (index_of(host) == 0) inspector_.open(id, "controller", {}).started(controller_pid);
   link_broker_.connect(id, std::move(controller), {});
   // Its sockets alone would not tell, if it has forked.
-  if (Fd process = watch_process(controller_pid)) {
+  if (io::Fd process = io::watch_process(controller_pid)) {
     controller_watch_.emplace(loop_, std::move(process));
     controller_watch_->when_readable([this, id] {
       if (index_of(host_) != 0)
@@ -54,7 +54,7 @@ Agent::Agent(HostId host, Fd controller, pid_t controller_pid, std::string scrat
   }
 }
 
-void Agent::request(const ProcId& from, control::ToAgent request, std::vector<Fd> fds) {
+void Agent::request(const ProcId& from, control::ToAgent request, std::vector<io::Fd> fds) {
   std::visit(
       Overloaded{[&](const control::Hello&) { greet(from, fds); },
                  [&](control::SpawnProcs& spec) { spawn(from, spec); },
@@ -110,7 +110,7 @@ void Agent::request(const ProcId& from, control::ToAgent request, std::vector<Fd
       request);
 }
 
-void Agent::greet(const ProcId& from, std::vector<Fd>& fds) {
+void Agent::greet(const ProcId& from, std::vector<io::Fd>& fds) {
   if (from == controller_) {
     if (!fds.empty()) output_.connect(std::move(fds[0]));
     if (fds.size() > 1) link_broker_.take_guests(std::move(fds[1]));
@@ -142,7 +142,7 @@ void Agent::spawn(const ProcId& from, control::SpawnProcs& spec) {
   if (ranks.empty()) return;
   Mesh& mesh = meshes_[spec.procs.mesh];
   mesh.requester = from;
-  mesh.restarts = Restarts(spec.restart);
+  mesh.restarts = supervision::Restarts(spec.restart);
   mesh.spec = std::move(spec);
   for (const std::uint32_t rank : ranks) prepare(mesh, rank, {});
   if (!controller_) stop_orphans({});
@@ -153,7 +153,7 @@ void Agent::signal(const ProcId& from, const control::SignalProcs& request) {
     for (const auto& [rank, target] : mesh->procs) {
       if (target.pid == 0 || !request.procs.view.slice().position(rank)) continue;
       if (::kill(target.pid, request.signal) == 0 && request.signal == SIGSTOP) {
-        await_stopped(target.pid);
+        io::await_stopped(target.pid);
       }
     }
   }
@@ -168,12 +168,12 @@ void Agent::prepare(Mesh& mesh, std::uint32_t rank, Duration delay) {
   link_broker_.subscribe(mesh.requester, id);
   link_broker_.subscribe(mesh.spec.owner, id);
   try {
-    Packet welcome{
+    io::Packet welcome{
         encode(control::Welcome{kWireVersion, id, mesh.spec.limits, mesh.spec.setup, scratch_}),
         {}};
-    welcome.fds.push_back(BlackBox::make_memory());
-    next.black_box = std::make_unique<BlackBox>(welcome.fds[0].duplicate());
-    auto [ours, theirs] = socket_pair();
+    welcome.fds.push_back(io::BlackBox::make_memory());
+    next.black_box = std::make_unique<io::BlackBox>(welcome.fds[0].duplicate());
+    auto [ours, theirs] = io::socket_pair();
     link_broker_.connect(id, std::move(ours), std::move(welcome));
     next.control = std::move(theirs);
     next.launch_at = Clock::now() + delay;
@@ -189,7 +189,7 @@ void Agent::launch(Mesh& mesh, std::uint32_t rank) {
   next.launch_at = kNever;
   next.report_by = Clock::now() + mesh.spec.limits.first_proc_timeout;
   try {
-    std::vector<Fd> fds(3);
+    std::vector<io::Fd> fds(3);
     fds[0] = std::move(next.control);
     std::tie(fds[1], fds[2]) = output_.open(id, mesh.spec.name, mesh.spec.output);
     launcher_.launch(id, mesh.spec.commands[rank % mesh.spec.commands.size()], std::move(fds));
@@ -235,14 +235,14 @@ void Agent::exited(const ProcId& id, int status) {
 std::string Agent::name_of(const Mesh& mesh, std::uint32_t rank, pid_t pid) {
   const Extent& extent = mesh.spec.procs.view.extent();
   return text("proc ", mesh.spec.name,
-              extent.labels().empty() ? "" : Point(rank, extent).to_string(), " (", host_name(),
+              extent.labels().empty() ? "" : Point(rank, extent).to_string(), " (", io::host_name(),
               pid == 0 ? "" : text(", pid ", pid), ")");
 }
 
 void Agent::ended(const ProcId& id, Failure why) {
   Mesh& mesh = meshes_.at(id.mesh);
   const Proc dead = std::move(mesh.procs.extract(id.rank).mapped());
-  why.host = host_name();
+  why.host = io::host_name();
   why.last_output = output_.close(id);
   why.report = text(name_of(mesh, id.rank, why.pid), " ", why.summary);
   if (why.cause != Cause::stopped && dead.black_box) {
@@ -388,4 +388,4 @@ void Agent::exit_if_done() {
   if (!controller_ && meshes_.empty() && output_.flushed()) loop_.stop();
 }
 
-}  // namespace monarch
+}  // namespace monarch::host

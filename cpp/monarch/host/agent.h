@@ -12,7 +12,7 @@
 #include "monarch/io/black_box.h"
 #include "monarch/supervision/restarts.h"
 
-namespace monarch {
+namespace monarch::host {
 
 /// The host agent: the one authority on whether a proc is alive, why it ended and whether it gets a
 /// replacement. It runs on one thread, until its controller has ended and no proc is left. On a
@@ -22,7 +22,7 @@ class Agent final : private Launcher::Listener, private LinkBroker::Listener {
   /// Procs whose owner has ended get this long to clean up before they are killed.
   static constexpr Duration kOrphanGrace = std::chrono::seconds(2);
 
-  Agent(HostId host, Fd controller, pid_t controller_pid, std::string scratch);
+  Agent(HostId host, io::Fd controller, pid_t controller_pid, std::string scratch);
   void run() { loop_.run(); }
 
  private:
@@ -30,10 +30,10 @@ class Agent final : private Launcher::Listener, private LinkBroker::Listener {
   enum class PreemptionState : std::uint8_t { unconcerned, told, cleaning_up };
   /// One incarnation of a rank.
   struct Proc {
-    Fd control;  // its end, until it is launched
+    io::Fd control;  // its end, until it is launched
     Instant launch_at = kNever;
     Instant report_by = kNever;
-    std::unique_ptr<BlackBox> black_box;
+    std::unique_ptr<io::BlackBox> black_box;
     pid_t pid = 0;
     std::uint64_t oom_kills_before = 0;
     bool reported_in = false;
@@ -43,7 +43,7 @@ class Agent final : private Launcher::Listener, private LinkBroker::Listener {
   struct Mesh {
     control::SpawnProcs spec;
     ProcId requester;  // its owner, or a gateway
-    Restarts restarts;
+    supervision::Restarts restarts;
     std::map<std::uint32_t, Proc> procs;
     Instant kill_at = kNever;
     Instant grace_ends = kNever;
@@ -53,7 +53,7 @@ class Agent final : private Launcher::Listener, private LinkBroker::Listener {
     Duration regroup_delay{};
   };
 
-  void request(const ProcId& from, control::ToAgent request, std::vector<Fd> fds) override;
+  void request(const ProcId& from, control::ToAgent request, std::vector<io::Fd> fds) override;
   void hung_up(const ProcId& proc) override;
   void inspect(control::Inspect request, Inspector::Answer answer) override {
     inspector_.inspect(std::move(request), std::move(answer));
@@ -62,7 +62,7 @@ class Agent final : private Launcher::Listener, private LinkBroker::Listener {
   void not_started(const ProcId& id, const std::string& reason) override;
   void exited(const ProcId& id, int status) override;
 
-  void greet(const ProcId& from, std::vector<Fd>& fds);
+  void greet(const ProcId& from, std::vector<io::Fd>& fds);
   void spawn(const ProcId& from, control::SpawnProcs& spec);
   void signal(const ProcId& from, const control::SignalProcs& request);
   void preempt(const ProcId& from, const control::Preempt& request);
@@ -88,11 +88,11 @@ class Agent final : private Launcher::Listener, private LinkBroker::Listener {
   HostId host_;
   std::string scratch_;
   std::optional<ProcId> controller_;  // until it ends
-  EventLoop loop_;
-  Timer ticker_;
+  io::EventLoop loop_;
+  io::Timer ticker_;
   control::Lease lease_;
-  Timer lease_timer_;
-  std::optional<Watch> controller_watch_;
+  io::Timer lease_timer_;
+  std::optional<io::Watch> controller_watch_;
   LinkBroker link_broker_;
   Inspector inspector_;
   Output output_;
@@ -104,4 +104,4 @@ class Agent final : private Launcher::Listener, private LinkBroker::Listener {
   std::uint64_t oom_kills_explained_ = 0;
 };
 
-}  // namespace monarch
+}  // namespace monarch::host

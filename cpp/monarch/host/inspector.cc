@@ -6,11 +6,11 @@
 #include "monarch/io/process.h"
 #include "monarch/wire/codec.h"
 
-namespace monarch {
+namespace monarch::host {
 
 using telemetry::Json;
 
-Inspector::Inspector(EventLoop& loop, HostId host, Ask ask, Peek peek)
+Inspector::Inspector(io::EventLoop& loop, HostId host, Ask ask, Peek peek)
     : host_(host), ask_(std::move(ask)), peek_(std::move(peek)), timer_(loop, [this] { tick(); }) {}
 
 ProcRecord& Inspector::open(const ProcId& proc, const std::string& mesh_name,
@@ -95,7 +95,7 @@ control::InspectionResult Inspector::describe_host() const {
   }
   const ProcRecord* controller = find(procs_, {host_, kControllerMesh, 0});
   const Json host = Json()
-                        .set("name", host_name())
+                        .set("name", io::host_name())
                         .set("clock", Clock::now().time_since_epoch())
                         .set("time", Duration(std::chrono::system_clock::now().time_since_epoch()))
                         .set("is_job", controller != nullptr && controller->is_running())
@@ -128,4 +128,4 @@ void Inspector::tick() {
   });
 }
 
-}  // namespace monarch
+}  // namespace monarch::host

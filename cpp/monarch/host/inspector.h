@@ -5,7 +5,7 @@
 #include "monarch/host/proc_record.h"
 #include "monarch/io/event_loop.h"
 
-namespace monarch {
+namespace monarch::host {
 
 /// Answers questions about the processes of one host, from its records and by asking them.
 class Inspector {
@@ -23,7 +23,7 @@ class Inspector {
   using Peek = std::function<std::vector<std::string>(const ProcId& proc)>;
   using Answer = std::function<void(control::Done)>;
 
-  Inspector(EventLoop& loop, HostId host, Ask ask, Peek peek);
+  Inspector(io::EventLoop& loop, HostId host, Ask ask, Peek peek);
 
   /// At each incarnation's beginning.
   ProcRecord& open(const ProcId& proc, const std::string& mesh_name, const Extent& extent);
@@ -55,7 +55,7 @@ class Inspector {
   HostId host_;
   Ask ask_;
   Peek peek_;
-  Timer timer_;
+  io::Timer timer_;
   std::map<MeshId, Mesh> meshes_;
   std::map<ProcId, ProcRecord> procs_;
   std::deque<ProcId> ended_;
@@ -64,4 +64,4 @@ class Inspector {
   std::map<CallId, Inquiry> inquiries_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::host

@@ -12,32 +12,33 @@
 #include "monarch/io/process.h"
 #include "monarch/wire/codec.h"
 
-namespace monarch {
+namespace monarch::host {
 namespace {
 
-Fd child_signal_descriptor() {
+io::Fd child_signal_descriptor() {
   sigset_t signals;
   sigemptyset(&signals);
   sigaddset(&signals, SIGCHLD);
-  return Fd(or_throw(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "open a signalfd"));
+  return io::Fd(or_throw(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "open a signalfd"));
 }
 
 }  // namespace
 
-Launcher::Launcher(EventLoop& loop, Listener& listener)
+Launcher::Launcher(io::EventLoop& loop, Listener& listener)
     : loop_(loop), listener_(listener), child_signals_(loop, child_signal_descriptor()) {
   reap_children();
 }
 
-void Launcher::launch(const ProcId& proc, const control::Command& command, std::vector<Fd> fds) {
+void Launcher::launch(const ProcId& proc, const control::Command& command,
+                      std::vector<io::Fd> fds) {
   if (command.is_template) {
     Template& source = template_for(command);
     source.connection->send({"", std::move(fds)});
     source.waiting.push_back(proc);
     return;
   }
-  const ScopedBinding binding(command.binding);
-  const pid_t pid = start_process(command, fds.at(0), fds.at(1), fds.at(2));
+  const io::ScopedBinding binding(command.binding);
+  const pid_t pid = io::start_process(command, fds.at(0), fds.at(1), fds.at(2));
   procs_[pid] = proc;
   listener_.started(proc, pid);
 }
@@ -68,11 +69,11 @@ Launcher::Template& Launcher::template_for(const control::Command& command) {
   templates_.remove_if([&](const Template& old) {
     return ++kept > kTemplatesMax && old.waiting.empty() && ::kill(old.pid, SIGKILL) == 0;
   });
-  auto [ours, theirs] = socket_pair();
-  const pid_t pid = start_process(command, theirs);
+  auto [ours, theirs] = io::socket_pair();
+  const pid_t pid = io::start_process(command, theirs);
   Template& source = templates_.emplace_front(Template{.key = std::move(key), .pid = pid});
-  source.connection = std::make_unique<Connection>(loop_, std::move(ours),
-                                                   [this, &source] { read_template(source); });
+  source.connection = std::make_unique<io::Connection>(loop_, std::move(ours),
+                                                       [this, &source] { read_template(source); });
   return source;
 }
 
@@ -139,11 +140,11 @@ void Launcher::reap_children() {
 }
 
 void Launcher::end_strays() {
-  end_descendants([this](pid_t child) {
+  io::end_descendants([this](pid_t child) {
     if (procs_.contains(child)) return true;
     for (Template& source : templates_) read_template(source);
     return procs_.contains(child) || std::ranges::count(templates_, child, &Template::pid) != 0;
   });
 }
 
-}  // namespace monarch
+}  // namespace monarch::host

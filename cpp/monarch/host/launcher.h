@@ -13,7 +13,7 @@
 #include "monarch/io/connection.h"
 #include "monarch/wire/control.h"
 
-namespace monarch {
+namespace monarch::host {
 
 /// The agent's children: starts them, fresh or from warm templates, reaps them, and ends the strays
 /// that they leave behind. The process must have adopted orphans and blocked SIGCHLD.
@@ -31,10 +31,10 @@ class Launcher {
     virtual void exited(const ProcId& proc, int status) = 0;
   };
 
-  Launcher(EventLoop& loop, Listener& listener);
+  Launcher(io::EventLoop& loop, Listener& listener);
 
   /// `fds` are the proc's control socket, stdout and stderr. Throws `Error` if it cannot begin.
-  void launch(const ProcId& proc, const control::Command& command, std::vector<Fd> fds);
+  void launch(const ProcId& proc, const control::Command& command, std::vector<io::Fd> fds);
   /// Ends `proc` at once, even if its template has not got to it yet.
   void kill(const ProcId& proc);
 
@@ -42,7 +42,7 @@ class Launcher {
   struct Template {
     std::string key;
     pid_t pid = 0;
-    std::unique_ptr<Connection> connection;
+    std::unique_ptr<io::Connection> connection;
     std::deque<ProcId> waiting;
   };
 
@@ -53,12 +53,12 @@ class Launcher {
   void reap_children();
   void end_strays();
 
-  EventLoop& loop_;
+  io::EventLoop& loop_;
   Listener& listener_;
-  Watch child_signals_;
+  io::Watch child_signals_;
   std::list<Template> templates_;  // the most recently used first
   std::map<pid_t, ProcId> procs_;
   std::set<ProcId> unwanted_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::host

@@ -5,7 +5,7 @@
 
 #include "monarch/base/error.h"
 
-namespace monarch {
+namespace monarch::host {
 
 std::string LinePrefixer::draw(const ProcId& writer, std::string_view mark, std::string_view text) {
   std::string out;
@@ -69,4 +69,4 @@ std::string last_lines(std::string_view text, std::size_t count) {
   return out;
 }
 
-}  // namespace monarch
+}  // namespace monarch::host

@@ -11,7 +11,7 @@
 #include "monarch/base/ids.h"
 
 // Turns what many procs write into text for one stream.
-namespace monarch {
+namespace monarch::host {
 
 /// Starts every line, and every redraw of one, with its writer's mark. No two writers share a line.
 class LinePrefixer {
@@ -50,4 +50,4 @@ class SimilarLines {
 /// The last `count` lines that are not blank, each as it was last redrawn and cut to a sane length.
 std::string last_lines(std::string_view text, std::size_t count);
 
-}  // namespace monarch
+}  // namespace monarch::host

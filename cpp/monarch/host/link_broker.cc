@@ -2,30 +2,30 @@
 
 #include "monarch/wire/codec.h"
 
-namespace monarch {
+namespace monarch::host {
 
-LinkBroker::LinkBroker(EventLoop& loop, Listener& listener)
+LinkBroker::LinkBroker(io::EventLoop& loop, Listener& listener)
     : loop_(loop),
       listener_(listener),
       guest_retry_(loop, [this] { accept_guests(); }),
       ticker_(loop, [this] { answer_early_dials(); }) {}
 
-void LinkBroker::take_guests(Fd listening) {
+void LinkBroker::take_guests(io::Fd listening) {
   guests_.emplace(loop_, std::move(listening));
   accept_guests();
 }
 
-LinkBroker::PeerId LinkBroker::add(Fd socket, std::optional<ProcId> proc) {
+LinkBroker::PeerId LinkBroker::add(io::Fd socket, std::optional<ProcId> proc) {
   const PeerId id = ++last_peer_;
   auto connection =
-      std::make_unique<Connection>(loop_, std::move(socket), [this, id] { read(id); });
+      std::make_unique<io::Connection>(loop_, std::move(socket), [this, id] { read(id); });
   peers_[id] = {.connection = std::move(connection), .proc = proc};
   return id;
 }
 
 void LinkBroker::accept_guests() {
   guests_->when_readable([this] {
-    Fd guest = accept_local(guests_->fd());
+    io::Fd guest = io::accept_local(guests_->fd());
     // Trying again at once would spin if descriptors have run out.
     if (!guest) return guest_retry_.fire_by(Clock::now() + std::chrono::milliseconds(100));
     add(std::move(guest), {});
@@ -33,7 +33,7 @@ void LinkBroker::accept_guests() {
   });
 }
 
-void LinkBroker::connect(const ProcId& proc, Fd socket, std::optional<Packet> first) {
+void LinkBroker::connect(const ProcId& proc, io::Fd socket, std::optional<io::Packet> first) {
   const PeerId id = procs_[proc] = add(std::move(socket), proc);
   if (first) peers_.at(id).connection->send(std::move(*first));
   answer_early_dials();
@@ -70,7 +70,7 @@ void LinkBroker::read(PeerId id) {
   }
 }
 
-void LinkBroker::handle(PeerId id, control::ToAgent request, std::vector<Fd> fds) {
+void LinkBroker::handle(PeerId id, control::ToAgent request, std::vector<io::Fd> fds) {
   Peer& peer = peers_.at(id);
   if (const auto* hello = std::get_if<control::Hello>(&request)) {
     peer.greeted = hello->version == kWireVersion;
@@ -88,7 +88,7 @@ void LinkBroker::handle(PeerId id, control::ToAgent request, std::vector<Fd> fds
   }
 }
 
-void LinkBroker::dial(PeerId from, const control::Dial& dial, std::vector<Fd> link) {
+void LinkBroker::dial(PeerId from, const control::Dial& dial, std::vector<io::Fd> link) {
   Peer* dialler = find(peers_, from);
   if (dialler == nullptr || dialler->unheard_restarts.contains(dial.to)) return;
   if (const PeerId* target = find(procs_, dial.to)) {
@@ -139,8 +139,8 @@ void LinkBroker::send(const ProcId& to, const control::FromAgent& news) {
   if (const PeerId* id = find(procs_, to)) send(*id, news);
 }
 
-void LinkBroker::send(PeerId to, const control::FromAgent& news, std::vector<Fd> fds) {
+void LinkBroker::send(PeerId to, const control::FromAgent& news, std::vector<io::Fd> fds) {
   if (Peer* peer = find(peers_, to)) peer->connection->send({encode(news), std::move(fds)});
 }
 
-}  // namespace monarch
+}  // namespace monarch::host

@@ -10,7 +10,7 @@
 #include "monarch/io/connection.h"
 #include "monarch/wire/control.h"
 
-namespace monarch {
+namespace monarch::host {
 
 /// The agent's connections. Passes links between procs, and tells each of its peers' ends.
 class LinkBroker {
@@ -22,17 +22,17 @@ class LinkBroker {
    public:
     virtual ~Listener() = default;
     /// Anything but a dial, from a proc of this host. If it throws `Error`, the proc is cut off.
-    virtual void request(const ProcId& from, control::ToAgent request, std::vector<Fd> fds) = 0;
+    virtual void request(const ProcId& from, control::ToAgent request, std::vector<io::Fd> fds) = 0;
     virtual void hung_up(const ProcId& proc) = 0;
     /// From a proc or a guest.
     virtual void inspect(control::Inspect request, std::function<void(control::Done)> answer) = 0;
   };
 
-  LinkBroker(EventLoop& loop, Listener& listener);
+  LinkBroker(io::EventLoop& loop, Listener& listener);
 
-  void take_guests(Fd listening);
+  void take_guests(io::Fd listening);
   /// The proc need not have started. It gets `first`, and then the dials that waited for it.
-  void connect(const ProcId& proc, Fd socket, std::optional<Packet> first);
+  void connect(const ProcId& proc, io::Fd socket, std::optional<io::Packet> first);
   /// `listener` hears of the end of `proc`, even if the two are never linked.
   void subscribe(const ProcId& listener, const ProcId& proc);
   void send(const ProcId& to, const control::FromAgent& news);
@@ -45,7 +45,7 @@ class LinkBroker {
   using PeerId = std::uint64_t;
   /// The controller, a proc, or a guest: a process of another controller.
   struct Peer {
-    std::unique_ptr<Connection> connection;
+    std::unique_ptr<io::Connection> connection;
     std::optional<ProcId> proc;
     bool greeted = false;
     std::set<ProcId> linked;
@@ -54,23 +54,23 @@ class LinkBroker {
   struct EarlyDial {
     PeerId peer = 0;
     control::Dial dial;
-    std::vector<Fd> link;
+    std::vector<io::Fd> link;
     Instant deadline;
   };
 
-  PeerId add(Fd socket, std::optional<ProcId> proc);
+  PeerId add(io::Fd socket, std::optional<ProcId> proc);
   void accept_guests();
   void read(PeerId id);
-  void handle(PeerId id, control::ToAgent request, std::vector<Fd> fds);
-  void dial(PeerId from, const control::Dial& dial, std::vector<Fd> link);
+  void handle(PeerId id, control::ToAgent request, std::vector<io::Fd> fds);
+  void dial(PeerId from, const control::Dial& dial, std::vector<io::Fd> link);
   void answer_early_dials();
-  void send(PeerId to, const control::FromAgent& news, std::vector<Fd> fds = {});
+  void send(PeerId to, const control::FromAgent& news, std::vector<io::Fd> fds = {});
 
-  EventLoop& loop_;
+  io::EventLoop& loop_;
   Listener& listener_;
-  std::optional<Watch> guests_;  // on a controller's host
-  Timer guest_retry_;
-  Timer ticker_;
+  std::optional<io::Watch> guests_;  // on a controller's host
+  io::Timer guest_retry_;
+  io::Timer ticker_;
   PeerId last_peer_ = 0;
   std::map<PeerId, Peer> peers_;
   std::map<ProcId, PeerId> procs_;
@@ -78,4 +78,4 @@ class LinkBroker {
   Recent<ProcId, Failure> ended_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::host

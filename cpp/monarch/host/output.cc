@@ -10,14 +10,14 @@
 #include "monarch/base/recent.h"
 #include "monarch/wire/codec.h"
 
-namespace monarch {
+namespace monarch::host {
 namespace {
 
 constexpr std::size_t kTailBytes = 16U << 10U;
 
 // A restarted proc goes on in its predecessor's file.
-Fd open_log(const std::string& directory, std::string mesh_name, const ProcId& proc,
-            bool is_error) {
+io::Fd open_log(const std::string& directory, std::string mesh_name, const ProcId& proc,
+                bool is_error) {
   constexpr std::size_t kNameBytesMax = 100;
   std::ranges::replace(mesh_name, '/', '_');
   const std::string folder = text(directory, "/", mesh_name.substr(0, kNameBytesMax), "-", std::hex,
@@ -25,20 +25,20 @@ Fd open_log(const std::string& directory, std::string mesh_name, const ProcId& p
   std::error_code ignored;
   std::filesystem::create_directories(folder, ignored);
   const std::string path = text(folder, "/", proc.rank, is_error ? ".stderr" : ".stdout");
-  return Fd(or_throw(::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600),
-                     "open the log file ", path));
+  return io::Fd(or_throw(::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600),
+                         "open the log file ", path));
 }
 
 }  // namespace
 
-Output::Output(EventLoop& loop, std::function<void()> on_flushed, OnText on_text)
+Output::Output(io::EventLoop& loop, std::function<void()> on_flushed, OnText on_text)
     : loop_(loop),
       on_flushed_(std::move(on_flushed)),
       on_text_(std::move(on_text)),
       ticker_(loop, [this] { tick(); }) {}
 
-void Output::connect(Fd controller) {
-  controller_ = std::make_unique<Connection>(loop_, std::move(controller), [this] {
+void Output::connect(io::Fd controller) {
+  controller_ = std::make_unique<io::Connection>(loop_, std::move(controller), [this] {
     controller_->receive();
     if (controller_->closed()) disconnect();
   });
@@ -50,12 +50,12 @@ void Output::disconnect() {
   resume();
 }
 
-std::pair<Fd, Fd> Output::open(const ProcId& proc, const std::string& mesh_name,
-                               const control::OutputOptions& options) {
+std::pair<io::Fd, io::Fd> Output::open(const ProcId& proc, const std::string& mesh_name,
+                                       const control::OutputOptions& options) {
   const auto open_one = [&](bool is_error) {
-    auto [ours, theirs] = make_pipe();
+    auto [ours, theirs] = io::make_pipe();
     const Key key{proc, is_error};
-    Stream stream{.pipe = Watch(loop_, std::move(ours)),
+    Stream stream{.pipe = io::Watch(loop_, std::move(ours)),
                   .mark = options.mark_lines ? text("[", mesh_name, " ", proc.rank, "] ") : "",
                   .tail_lines = options.tail_lines};
     if (!options.directory.empty()) {
@@ -201,4 +201,4 @@ void Output::tick() {
   }
 }
 
-}  // namespace monarch
+}  // namespace monarch::host

@@ -13,7 +13,7 @@
 #include "monarch/io/connection.h"
 #include "monarch/wire/control.h"
 
-namespace monarch {
+namespace monarch::host {
 
 /// Reads the procs' stdout and stderr and sends them to the controller, on a socket of their own.
 /// While the controller lags, the pipes are read in turn, so only a proc that fills its own waits.
@@ -27,16 +27,16 @@ class Output {
 
   /// `on_flushed` is called when `flushed` may have become true, and `on_text` with all that is
   /// shown.
-  Output(EventLoop& loop, std::function<void()> on_flushed, OnText on_text);
+  Output(io::EventLoop& loop, std::function<void()> on_flushed, OnText on_text);
 
-  void connect(Fd controller);
+  void connect(io::Fd controller);
   /// From now on, output is only kept for files and reports.
   void disconnect();
   bool flushed() const { return !controller_ || controller_->flushed(); }
 
   /// Returns the ends that the proc writes to. Throws `Error`.
-  std::pair<Fd, Fd> open(const ProcId& proc, const std::string& mesh_name,
-                         const control::OutputOptions& options);
+  std::pair<io::Fd, io::Fd> open(const ProcId& proc, const std::string& mesh_name,
+                                 const control::OutputOptions& options);
   /// Passes on what is left, and returns its last lines.
   std::string close(const ProcId& proc);
 
@@ -49,10 +49,10 @@ class Output {
  private:
   using Key = std::pair<ProcId, bool>;  // true for stderr
   struct Stream {
-    Watch pipe;
+    io::Watch pipe;
     std::string mark;
     std::size_t tail_lines = 0;
-    Fd file;
+    io::Fd file;
     std::string partial_line;
     Instant partial_due = kNever;
     std::string tail;
@@ -72,11 +72,11 @@ class Output {
   void send(const ProcId& writer, bool is_error, std::string_view mark, std::string_view text);
   void tick();
 
-  EventLoop& loop_;
+  io::EventLoop& loop_;
   std::function<void()> on_flushed_;
   OnText on_text_;
-  Timer ticker_;
-  std::unique_ptr<Connection> controller_;
+  io::Timer ticker_;
+  std::unique_ptr<io::Connection> controller_;
   std::map<Key, Stream> streams_;
   std::deque<Key> turns_;
   std::vector<std::function<void()>> awaiting_room_;
@@ -84,4 +84,4 @@ class Output {
   std::array<LinePrefixer, 2> prefixers_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::host

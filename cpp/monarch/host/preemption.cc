@@ -5,7 +5,7 @@
 #include "monarch/host/agent.h"
 #include "monarch/host/reports.h"
 
-namespace monarch {
+namespace monarch::host {
 
 void Agent::preempt(const ProcId& from, const control::Preempt& request) {
   for (auto& [id, mesh] : meshes_) {
@@ -50,4 +50,4 @@ void Agent::end_grace(Mesh& mesh) {
   }
 }
 
-}  // namespace monarch
+}  // namespace monarch::host

@@ -6,7 +6,7 @@
 #include <fstream>
 #include <iterator>
 
-namespace monarch {
+namespace monarch::host {
 namespace {
 
 using telemetry::Json;
@@ -44,7 +44,7 @@ void ProcRecord::started(pid_t pid) {
   started_at_ = Clock::now();
 }
 
-void ProcRecord::reported_in(const Fd& history) { history_.emplace(history); }
+void ProcRecord::reported_in(const io::Fd& history) { history_.emplace(history); }
 
 void ProcRecord::wrote(bool is_error, std::string_view text) {
   if (text.empty()) return;
@@ -118,4 +118,4 @@ void ProcRecord::tell_output(const control::Inspect& request, Json& out) {
   out.set("output", pieces).set("missed", unread - count);
 }
 
-}  // namespace monarch
+}  // namespace monarch::host

@@ -8,7 +8,7 @@
 #include "monarch/telemetry/json.h"
 #include "monarch/wire/control.h"
 
-namespace monarch {
+namespace monarch::host {
 
 /// What an agent knows of one rank, over all of its incarnations, without asking it.
 class ProcRecord {
@@ -21,7 +21,7 @@ class ProcRecord {
   static constexpr std::size_t kReadersMax = 64;
 
   void started(pid_t pid);
-  void reported_in(const Fd& history);
+  void reported_in(const io::Fd& history);
   void wrote(bool is_error, std::string_view text);
   void ended(const Failure& why);
 
@@ -59,4 +59,4 @@ class ProcRecord {
   Cursors output_cursors_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::host

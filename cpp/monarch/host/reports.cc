@@ -10,7 +10,7 @@
 
 #include "monarch/base/error.h"
 
-namespace monarch {
+namespace monarch::host {
 namespace {
 
 constexpr std::size_t kFramesMax = 10;
@@ -64,7 +64,7 @@ std::string describe_exit(int status) {
                            : "was killed by " + signal_name(WTERMSIG(status));
 }
 
-std::string describe_activity(const BlackBox& box) {
+std::string describe_activity(const io::BlackBox& box) {
   constexpr std::size_t kNamesMax = 4;
   const auto running = box.running();
   std::string out;
@@ -74,7 +74,7 @@ std::string describe_activity(const BlackBox& box) {
   return running.size() > kNamesMax ? text(out, " and ", running.size() - kNamesMax, " more") : out;
 }
 
-std::string describe_stack_and_output(const BlackBox& box, const std::string& last_output) {
+std::string describe_stack_and_output(const io::BlackBox& box, const std::string& last_output) {
   std::string out = users_stack(box.crash_text());
   if (!out.empty()) out = "\n  Python stack, innermost first:" + out;
   if (!last_output.empty()) out += "\n  last output:";
@@ -94,4 +94,4 @@ std::uint64_t out_of_memory_kills() {
   return oom_kills_in("/proc/vmstat").value_or(0);
 }
 
-}  // namespace monarch
+}  // namespace monarch::host

@@ -15,7 +15,7 @@
 #include "monarch/base/error.h"
 #include "monarch/io/process.h"
 
-namespace monarch {
+namespace monarch::io {
 namespace {
 
 using Parsed = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
@@ -133,4 +133,4 @@ std::pair<Fd, std::string> listen_at(const std::string& address) {
                                                       : text("tcp://", host, ":", port)};
 }
 
-}  // namespace monarch
+}  // namespace monarch::io

@@ -6,7 +6,7 @@
 #include "monarch/io/fd.h"
 
 // IP addresses in their numeric form. Nothing here sends a packet. Failures are an `Error`.
-namespace monarch {
+namespace monarch::io {
 
 /// In a worker's procs: the address at which their job reached the worker.
 inline constexpr const char* kHostAddressVariable = "MONARCH_HOST_ADDRESS";
@@ -26,4 +26,4 @@ std::string address_for(const std::string& peer, const std::string& home);
 /// Listens on a free port, and gives the socket and its "tcp://host:port".
 std::pair<Fd, std::string> listen_at(const std::string& address);
 
-}  // namespace monarch
+}  // namespace monarch::io

@@ -9,7 +9,7 @@
 
 #include "monarch/base/error.h"
 
-namespace monarch {
+namespace monarch::io {
 namespace {
 
 cpu_set_t cpus_of_nodes(const std::string& list) {
@@ -74,4 +74,4 @@ ScopedBinding::~ScopedBinding() {
   if (bound_memory_) syscall(SYS_set_mempolicy, MPOL_DEFAULT, nullptr, 0);
 }
 
-}  // namespace monarch
+}  // namespace monarch::io

@@ -4,7 +4,7 @@
 
 #include "monarch/wire/control.h"
 
-namespace monarch {
+namespace monarch::io {
 
 /// Parses "0-3,8", or throws `Error`. The kernel's node masks have the layout of a CPU set.
 cpu_set_t parse_cpu_list(const std::string& list);
@@ -26,4 +26,4 @@ class ScopedBinding {
   bool bound_memory_ = false;
 };
 
-}  // namespace monarch
+}  // namespace monarch::io

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
-namespace monarch {
+namespace monarch::io {
 
 Fd BlackBox::make_memory() {
-  Fd memory = monarch::make_memory("monarch-black-box", sizeof(Slots));
+  Fd memory = io::make_memory("monarch-black-box", sizeof(Slots));
   lseek(memory.get(), 0, SEEK_END);
   return memory;
 }
@@ -49,4 +49,4 @@ std::string BlackBox::crash_text() const {
   return text;
 }
 
-}  // namespace monarch
+}  // namespace monarch::io

@@ -8,7 +8,7 @@
 #include "monarch/base/ids.h"
 #include "monarch/io/fd.h"
 
-namespace monarch {
+namespace monarch::io {
 
 /// Memory in which a proc keeps what its agent needs to explain its death: what each actor is
 /// running, and behind that whatever a crash handler writes to the descriptor.
@@ -41,4 +41,4 @@ class BlackBox {
   std::array<InboxId, Slots().size()> holders_{};  // the root's id marks a free slot
 };
 
-}  // namespace monarch
+}  // namespace monarch::io

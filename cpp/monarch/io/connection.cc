@@ -14,7 +14,7 @@
 #include "monarch/base/check.h"
 #include "monarch/base/error.h"
 
-namespace monarch {
+namespace monarch::io {
 namespace {
 
 constexpr Duration kRetryMin = std::chrono::milliseconds(1);
@@ -228,4 +228,4 @@ std::size_t await_empty_packets(int socket) {
   return static_cast<std::size_t>(bytes) / sizeof(Prefix);
 }
 
-}  // namespace monarch
+}  // namespace monarch::io

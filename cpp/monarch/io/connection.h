@@ -8,7 +8,7 @@
 
 #include "monarch/io/event_loop.h"
 
-namespace monarch {
+namespace monarch::io {
 
 struct Packet {
   std::string bytes;
@@ -72,4 +72,4 @@ void write_packet(int socket, const std::string& bytes);
 /// has closed the socket.
 std::size_t await_empty_packets(int socket);
 
-}  // namespace monarch
+}  // namespace monarch::io

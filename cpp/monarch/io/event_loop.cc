@@ -8,7 +8,7 @@
 #include <boost/asio/posix/stream_descriptor.hpp>
 #include <boost/asio/steady_timer.hpp>
 
-namespace monarch {
+namespace monarch::io {
 
 namespace asio = boost::asio;
 
@@ -92,4 +92,4 @@ void Timer::fire_by(Instant when) {
       }));
 }
 
-}  // namespace monarch
+}  // namespace monarch::io

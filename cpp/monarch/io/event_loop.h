@@ -7,7 +7,7 @@
 #include "monarch/base/time.h"
 #include "monarch/io/fd.h"
 
-namespace monarch {
+namespace monarch::io {
 
 /// Runs callbacks on one thread, each with `mutex()` held. Any thread that holds it may use the
 /// loop's watches and timers, and no callback runs after its watch or timer is destroyed.
@@ -64,4 +64,4 @@ class Timer {
   std::shared_ptr<State> state_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::io

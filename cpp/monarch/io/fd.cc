@@ -12,7 +12,7 @@
 
 #include "monarch/base/error.h"
 
-namespace monarch {
+namespace monarch::io {
 namespace {
 
 // Linux 5.14's MADV_POPULATE_WRITE, which older C libraries do not name.
@@ -111,4 +111,4 @@ void Mapping::populate(std::size_t offset, std::size_t size) const {
   madvise(data_ + offset, size, kPopulateWrite);
 }
 
-}  // namespace monarch
+}  // namespace monarch::io

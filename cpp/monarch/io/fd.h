@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-namespace monarch {
+namespace monarch::io {
 
 /// Owns a descriptor. All of ours are closed on exec. The functions below throw `Error`.
 class Fd {
@@ -68,4 +68,4 @@ class Mapping {
   std::size_t size_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::io

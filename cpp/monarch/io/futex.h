@@ -12,7 +12,7 @@
 #include "monarch/base/time.h"
 
 // Unlike std::atomic::wait, these work between processes and take a deadline.
-namespace monarch {
+namespace monarch::io {
 
 /// Sleeps while `word` is `expected`. False at the deadline or after a signal handler ran.
 inline bool futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, Instant deadline) {
@@ -27,4 +27,4 @@ inline void futex_wake_all(std::atomic<std::uint32_t>& word) {
   syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-}  // namespace monarch
+}  // namespace monarch::io

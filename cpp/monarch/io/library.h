@@ -6,7 +6,7 @@
 
 #include "monarch/base/error.h"
 
-namespace monarch {
+namespace monarch::io {
 
 /// A shared library that is loaded at run time, and stays loaded. It throws `Error`.
 class Library {
@@ -30,4 +30,4 @@ class Library {
   void* handle_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::io

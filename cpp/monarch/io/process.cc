@@ -19,7 +19,7 @@
 
 #include "monarch/base/error.h"
 
-namespace monarch {
+namespace monarch::io {
 namespace {
 
 namespace fs = std::filesystem;
@@ -197,4 +197,4 @@ std::vector<std::string> environment_variables() {
   return variables;
 }
 
-}  // namespace monarch
+}  // namespace monarch::io

@@ -10,7 +10,7 @@
 #include "monarch/io/fd.h"
 #include "monarch/wire/control.h"
 
-namespace monarch {
+namespace monarch::io {
 
 /// Runs `command` in a session of its own, with default signal handling, no input, and `control`
 /// as its only descriptor beyond the standard ones. Without `out` and `err` it shares ours.
@@ -49,4 +49,4 @@ std::uint64_t random_number();
 std::string host_name();
 std::vector<std::string> environment_variables();
 
-}  // namespace monarch
+}  // namespace monarch::io

@@ -11,7 +11,7 @@
 
 #include "monarch/base/error.h"
 
-namespace monarch {
+namespace monarch::io {
 namespace {
 
 struct Withheld {
@@ -90,4 +90,4 @@ NotInherited::~NotInherited() {
   withheld().fds.erase(withheld().fds.find(fd_));
 }
 
-}  // namespace monarch
+}  // namespace monarch::io

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-namespace monarch {
+namespace monarch::io {
 
 /// It takes no signals, which are for the program's own threads. `name` has at most 15 characters.
 /// Throws `Error` if the system has no thread to give.
@@ -44,4 +44,4 @@ class NotInherited {
   int fd_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::io

@@ -22,14 +22,15 @@ std::string describe_exception() {
   }
 }
 
-Delivery next_mail(Runtime& runtime, InboxId inbox) {
-  std::optional<Delivery> next;
-  runtime.wait(signal_of(inbox), {},
-               [&](Node& node) { return (next = node.inboxes.take(inbox)).has_value(); });
+actor::Delivery next_mail(Runtime& runtime, InboxId inbox) {
+  std::optional<actor::Delivery> next;
+  runtime.wait(signal_of(inbox), {}, [&](supervision::Node& node) {
+    return (next = node.inboxes.take(inbox)).has_value();
+  });
   return std::move(next).value();
 }
 
-void answer(Actor& actor, Context& context, const Delivery& request) {
+void answer(Actor& actor, Context& context, const actor::Delivery& request) {
   const Header& header = request.message.header;
   const auto route = decode<Route>(request.message.route);
   context.rank = Point(header.rank, route.view);
@@ -51,7 +52,7 @@ void answer(Actor& actor, Context& context, const Delivery& request) {
 
 void read_mail(Actor& actor, Context& context) {
   for (;;) {
-    const Delivery mail = next_mail(*context.runtime, context.actor);
+    const actor::Delivery mail = next_mail(*context.runtime, context.actor);
     const Message& message = mail.message;
     if (message.header.kind == Kind::stop) return;
     if (message.header.kind == Kind::request) answer(actor, context, mail);
@@ -83,11 +84,11 @@ void run_actor(const std::shared_ptr<Runtime>& runtime, const ActorTypes& types,
                                   .report = text("actor ", spawn_info.name, home.to_string(),
                                                  " failed: ", describe_exception()),
                                   .summary = describe_exception(),
-                                  .host = host_name(),
+                                  .host = io::host_name(),
                                   .pid = getpid()});
   }
   const auto stopped = runtime->lock()->actors.stop_owned(context.actor);
-  runtime->wait(signal_of(stopped->id), {}, [&](Node&) { return stopped->done; });
+  runtime->wait(signal_of(stopped->id), {}, [&](supervision::Node&) { return stopped->done; });
   runtime->lock()->actors.begin_cleanup(context.actor);
   actor.reset();
   runtime->lock()->finish_actor(context.actor);
@@ -99,7 +100,7 @@ void run_actor(const std::shared_ptr<Runtime>& runtime, const ActorTypes& types,
 void serve_if_proc(const ActorTypes& types) {
   if (std::getenv(control::kDescriptorVariable) == nullptr) return;
   unsetenv(control::kDescriptorVariable);
-  const auto runtime = Runtime::join(Fd(control::kDescriptor)).first;
+  const auto runtime = Runtime::join(io::Fd(control::kDescriptor)).first;
   setvbuf(stdout, nullptr, _IOLBF, 0);
   std::list<std::future<void>> actors;
   for (;;) {

@@ -10,20 +10,20 @@
 
 namespace monarch {
 
-std::pair<Fd, int> start_agent(const std::string& program, HostId host) {
-  auto [ours, theirs] = socket_pair();
-  const pid_t agent = start_process(
+std::pair<io::Fd, int> start_agent(const std::string& program, HostId host) {
+  auto [ours, theirs] = io::socket_pair();
+  const pid_t agent = io::start_process(
       {.program = program,
        .arguments = {program, "agent", text(static_cast<std::uint64_t>(host)), text(getpid())},
-       .environment = environment_variables(),
+       .environment = io::environment_variables(),
        .directory = "/"},
       theirs);
   return {std::move(ours), agent};
 }
 
-std::pair<control::Welcome, Fd> read_welcome(const Fd& control) {
+std::pair<control::Welcome, io::Fd> read_welcome(const io::Fd& control) {
   fcntl(control.get(), F_SETFD, FD_CLOEXEC);
-  Packet packet = read_packet(control.get());
+  io::Packet packet = io::read_packet(control.get());
   if (const auto version = Reader(packet.bytes).get<std::uint32_t>(); version != kWireVersion) {
     throw Error(Code::protocol, "this proc speaks version ", kWireVersion,
                 " of the protocol and its host agent ", version, ": install the same monarch-cpp");
@@ -31,23 +31,23 @@ std::pair<control::Welcome, Fd> read_welcome(const Fd& control) {
   return {decode<control::Welcome>(packet.bytes), std::move(packet.fds.at(0))};
 }
 
-Agents::Agents(EventLoop& loop, OnPacket on_packet, OnClosed on_closed, Notify notify)
+Agents::Agents(io::EventLoop& loop, OnPacket on_packet, OnClosed on_closed, Notify notify)
     : loop_(loop),
       on_packet_(std::move(on_packet)),
       on_closed_(std::move(on_closed)),
       notify_(std::move(notify)) {}
 
-void Agents::add(HostId host, Fd socket, std::vector<Fd> with_hello) {
+void Agents::add(HostId host, io::Fd socket, std::vector<io::Fd> with_hello) {
   connections_[host] =
-      std::make_unique<Connection>(loop_, std::move(socket), [this, host] { read(host); });
+      std::make_unique<io::Connection>(loop_, std::move(socket), [this, host] { read(host); });
   send(host, control::Hello{kWireVersion}, std::move(with_hello));
 }
 
-void Agents::send(HostId host, const control::ToAgent& request, std::vector<Fd> fds) {
+void Agents::send(HostId host, const control::ToAgent& request, std::vector<io::Fd> fds) {
   if (closed_) throw Error(Code::unreachable, "the runtime has shut down");
   if (!connections_.contains(host)) {
     try {
-      add(host, connect_local(control::socket_name(host)));
+      add(host, io::connect_local(control::socket_name(host)));
     } catch (const Error& error) {
       throw Error(Code::unreachable, "its controller has ended or is on another machine (",
                   error.what(), ")");
@@ -60,8 +60,9 @@ void Agents::tell(HostId host, const control::ToAgent& request) {
   if (is_connected(host)) send(host, request);
 }
 
-std::shared_ptr<Call> Agents::expect(HostId host, CallId call) {
-  auto pending = std::make_shared<Call>(Call{.id = call, .done = !is_connected(host)});
+std::shared_ptr<actor::Call> Agents::expect(HostId host, CallId call) {
+  auto pending =
+      std::make_shared<actor::Call>(actor::Call{.id = call, .done = !is_connected(host)});
   if (!pending->done) asked_[call] = {host, pending};
   return pending;
 }
@@ -75,7 +76,7 @@ void Agents::answered(CallId call, std::string_view body) {
 }
 
 void Agents::read(HostId host) {
-  Connection& connection = *connections_.at(host);
+  io::Connection& connection = *connections_.at(host);
   while (auto packet = connection.receive()) {
     try {
       on_packet_(decode<control::FromAgent>(packet->bytes), std::move(packet->fds));

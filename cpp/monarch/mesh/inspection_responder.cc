@@ -14,7 +14,7 @@ namespace monarch {
 
 int InspectionResponder::introduce_program(int signal) {
   dump_signal_ = signal;
-  dump_ = make_memory("monarch-stacks", 0);
+  dump_ = io::make_memory("monarch-stacks", 0);
   return dump_.get();
 }
 

@@ -15,7 +15,7 @@ class InspectionResponder {
   /// A program that has not answered by then is said to be silent.
   static constexpr Duration kProgramTimeout = std::chrono::milliseconds(400);
 
-  InspectionResponder(EventLoop& loop, Node& node)
+  InspectionResponder(io::EventLoop& loop, supervision::Node& node)
       : node_(node), timer_(loop, [this] { tick(); }) {}
 
   /// From now on the root inbox gets each question, as a notice. On `signal`, the program's handler
@@ -37,10 +37,10 @@ class InspectionResponder {
   void answer(CallId call, bool is_silent, std::string data);
   std::string dump_stacks() const;
 
-  Node& node_;
-  Timer timer_;
+  supervision::Node& node_;
+  io::Timer timer_;
   int dump_signal_ = 0;
-  Fd dump_;
+  io::Fd dump_;
   std::map<std::uint64_t, std::string> thread_names_;
   std::map<CallId, Asked> asked_;
 };

@@ -12,7 +12,7 @@ namespace {
 Future stop_mesh(const Context& context, const Members& members) {
   const auto node = context.runtime->lock();
   return {context.runtime,
-          node->owned.stop({owned_id(members)}, node->stop_request("by its owner"))};
+          node->owned.stop({supervision::owned_id(members)}, node->stop_request("by its owner"))};
 }
 
 void print_output(const std::shared_ptr<Runtime>& runtime) {
@@ -28,10 +28,10 @@ void print_output(const std::shared_ptr<Runtime>& runtime) {
 std::vector<std::string> Future::get(Instant deadline) const {
   if (!ticket_.wait({deadline})) throw Error(Code::timeout, "the call has not ended yet");
   if (const Failure* why = ticket_.failure()) throw Error(Code::unreachable, why->report);
-  std::vector<Reply> replies = ticket_.replies();
-  std::ranges::sort(replies, {}, &Reply::rank);
+  std::vector<actor::Reply> replies = ticket_.replies();
+  std::ranges::sort(replies, {}, &actor::Reply::rank);
   std::vector<std::string> results;
-  for (const Reply& reply : replies) {
+  for (const actor::Reply& reply : replies) {
     if (reply.status == Status::raised) {
       throw Error(Code::raised, "rank ", reply.rank, " threw: ", reply.body.view());
     }
@@ -61,17 +61,18 @@ Message ActorMesh::request(const std::string& method, std::string_view argument)
 }
 
 Future ActorMesh::call(const std::string& method, std::string_view argument) const {
-  const auto recipients = Recipients::all(members_);
+  const auto recipients = actor::Recipients::all(members_);
   const Message message = request(method, argument);
-  const auto send = [&](Node& node) { return node.outbox.call(recipients, message); };
+  const auto send = [&](supervision::Node& node) { return node.outbox.call(recipients, message); };
   return {context_.runtime, context_.runtime->when_room(recipients, message, nullptr, send)};
 }
 
 void ActorMesh::broadcast(const std::string& method, std::string_view argument) const {
-  const auto recipients = Recipients::all(members_);
+  const auto recipients = actor::Recipients::all(members_);
   const Message message = request(method, argument);
-  context_.runtime->when_room(recipients, message, nullptr,
-                              [&](Node& node) { node.outbox.post(recipients, message); });
+  context_.runtime->when_room(recipients, message, nullptr, [&](supervision::Node& node) {
+    node.outbox.post(recipients, message);
+  });
 }
 
 Future ActorMesh::stop() const { return stop_mesh(context_, *members_); }
@@ -82,7 +83,7 @@ ProcMesh::ProcMesh(Context owner, const std::string& name, const Extent& extent,
   const std::string program = std::filesystem::read_symlink("/proc/self/exe");
   const control::Command command{.program = program,
                                  .arguments = {program},
-                                 .environment = environment_variables(),
+                                 .environment = io::environment_variables(),
                                  .directory = std::filesystem::current_path()};
   members_ =
       context_.runtime->spawn_procs(context_.actor, context_.runtime->this_host(), extent,
@@ -116,7 +117,7 @@ Controller::~Controller() {
 
 std::optional<Failure> Controller::next_failure(Instant deadline) {
   std::optional<Failure> failure;
-  context_.runtime->wait(signal_of(kRootInbox), {deadline}, [&](Node& node) {
+  context_.runtime->wait(signal_of(kRootInbox), {deadline}, [&](supervision::Node& node) {
     while (const auto mail = node.inboxes.take(kRootInbox)) {
       const Message& message = mail->message;
       if (message.header.kind == Kind::failed) failure = decode<Failure>(message.route);

@@ -13,7 +13,7 @@ namespace monarch {
 
 class Future {
  public:
-  Future(std::shared_ptr<Runtime> runtime, std::shared_ptr<Call> call)
+  Future(std::shared_ptr<Runtime> runtime, std::shared_ptr<actor::Call> call)
       : ticket_(std::move(runtime), std::move(call)) {}
 
   /// The results, by rank. Throws `Error`: `raised` with the lowest rank's exception, `unreachable`

@@ -34,27 +34,27 @@ void destroy(Runtime* runtime) {
 }  // namespace
 
 std::shared_ptr<Runtime> Runtime::start(const std::string& agent_program, const Limits& limits) {
-  fill_standard_descriptors();
+  io::fill_standard_descriptors();
   return start(agent_program, limits, telemetry::open_history());
 }
 
 std::shared_ptr<Runtime> Runtime::visit(const std::string& agent_program) {
-  fill_standard_descriptors();
+  io::fill_standard_descriptors();
   return start(agent_program, {}, {});
 }
 
 std::shared_ptr<Runtime> Runtime::start(const std::string& agent_program, const Limits& limits,
-                                        Fd history) {
-  const HostId host = host_at(HostId{random_number()}, 0);
+                                        io::Fd history) {
+  const HostId host = host_at(HostId{io::random_number()}, 0);
   auto [control, agent] = start_agent(agent_program, host);
   return {new Runtime({host, kControllerMesh, 0}, limits, std::move(control), agent, {},
                       std::move(history), {}, agent_program),
           destroy};
 }
 
-std::pair<std::shared_ptr<Runtime>, std::string> Runtime::join(Fd control) {
+std::pair<std::shared_ptr<Runtime>, std::string> Runtime::join(io::Fd control) {
   // While this proc lives, its descendants stay its own. So the agent can end every stray it finds.
-  adopt_orphans();
+  io::adopt_orphans();
   auto [welcome, black_box] = read_welcome(control);
   return {std::shared_ptr<Runtime>(
               new Runtime(welcome.proc, welcome.limits, std::move(control), 0, std::move(black_box),
@@ -63,12 +63,12 @@ std::pair<std::shared_ptr<Runtime>, std::string> Runtime::join(Fd control) {
           std::move(welcome.setup)};
 }
 
-Runtime::Runtime(const ProcId& self, const Limits& limits, Fd control, int agent_pid, Fd black_box,
-                 Fd history, std::string scratch, std::string agent_program)
+Runtime::Runtime(const ProcId& self, const Limits& limits, io::Fd control, int agent_pid,
+                 io::Fd black_box, io::Fd history, std::string scratch, std::string agent_program)
     : self_(self),
       agent_pid_(agent_pid),
       has_history_(history),
-      fork_depth_(fork_depth()),
+      fork_depth_(io::fork_depth()),
       scratch_(std::move(scratch)),
       loop_([this] { settle(); }),
       ticker_(loop_, [this] { node_.tick(); }),
@@ -76,24 +76,24 @@ Runtime::Runtime(const ProcId& self, const Limits& limits, Fd control, int agent
       agents_(loop_, std::bind_front(&Runtime::hear, this),
               std::bind_front(&Runtime::lose_host, this), std::bind_front(&Runtime::notify, this)),
       network_(loop_, self, *this),
-      node_(*this, self, IdSource(random_number()), clamped(limits)),
+      node_(*this, self, IdSource(io::random_number()), clamped(limits)),
       workers_(loop_, node_, std::move(agent_program)) {
-  allow_many_descriptors();
-  std::vector<Fd> with_hello;
+  io::allow_many_descriptors();
+  std::vector<io::Fd> with_hello;
   if (black_box) {
     black_box_.emplace(std::move(black_box));
   } else {
-    std::tie(output_, with_hello.emplace_back()) = socket_pair();
-    with_hello.push_back(listen_local(control::socket_name(self.host)));
+    std::tie(output_, with_hello.emplace_back()) = io::socket_pair();
+    with_hello.push_back(io::listen_local(control::socket_name(self.host)));
   }
   if (history) with_hello.push_back(std::move(history));
   agents_.add(self.host, std::move(control), std::move(with_hello));
-  io_thread_ = start_thread("monarch-io", [this] { loop_.run(); });
+  io_thread_ = io::start_thread("monarch-io", [this] { loop_.run(); });
 }
 
 Runtime::~Runtime() { close("the runtime was destroyed"); }
 
-bool Runtime::was_forked() const { return fork_depth() != fork_depth_; }
+bool Runtime::was_forked() const { return io::fork_depth() != fork_depth_; }
 
 Runtime::Access::Access(Runtime& runtime)
     : runtime_(runtime),
@@ -146,13 +146,13 @@ void Runtime::watch(Signal signal, const std::shared_ptr<Watcher>& watcher) {
 }
 
 Buffer Runtime::allocate(std::size_t size, void (*interrupt)()) {
-  if (size < SegmentPool::kBytesMin) return Buffer::allocate(size);
-  std::optional<SegmentPool::Allocation> pooled;
+  if (size < transport::SegmentPool::kBytesMin) return Buffer::allocate(size);
+  std::optional<transport::SegmentPool::Allocation> pooled;
   {
     const Access node = lock();
     node->outbox.check_size(size);
     pooled = network_.pool().allocate(size, node->context.limits.segment_pool_bytes, now());
-    trimmer_.fire_by(now() + SegmentPool::kIdleTimeout);
+    trimmer_.fire_by(now() + transport::SegmentPool::kIdleTimeout);
   }
   if (!pooled) return Buffer::allocate(size);
   for (std::size_t done = 0; pooled->untouched && done < size; done += kStepBytes) {
@@ -169,7 +169,7 @@ Buffer Runtime::body_of(std::string_view bytes) {
 }
 
 void Runtime::trim_pool() {
-  if (network_.trim(now())) trimmer_.fire_by(now() + (SegmentPool::kIdleTimeout / 2));
+  if (network_.trim(now())) trimmer_.fire_by(now() + (transport::SegmentPool::kIdleTimeout / 2));
 }
 
 Members Runtime::spawn_procs(InboxId owner, const Members& hosts, const Extent& extent,
@@ -189,7 +189,8 @@ void Runtime::close(const std::string& reason) {
   std::call_once(closing_, [&] {
     if (with_workers([](const Workers& workers) { return workers.any(); })) {
       const auto flush = flush_output();
-      wait(signal_of(flush->id), {now() + kLastOutputTimeout}, [&](Node&) { return flush->done; });
+      wait(signal_of(flush->id), {now() + kLastOutputTimeout},
+           [&](supervision::Node&) { return flush->done; });
     }
     for (const Instant deadline = now() + kFlushTimeout; now() < deadline;) {
       {
@@ -209,7 +210,7 @@ void Runtime::close(const std::string& reason) {
     loop_.stop();
     io_thread_.join();
     if (has_history_) telemetry::close_history();
-    if (agent_pid_ != 0) reap(agent_pid_);
+    if (agent_pid_ != 0) io::reap(agent_pid_);
     const Access access = lock();
     closed_->done = true;
     notify(signal_of(closed_->id));
@@ -250,7 +251,7 @@ void Runtime::deliver(const ProcId& from, Message message) {
   node_.receive(from, std::move(message));
 }
 
-void Runtime::dial(const ProcId& to, std::vector<Fd> link) {
+void Runtime::dial(const ProcId& to, std::vector<io::Fd> link) {
   agents_.send(to.host, control::Dial{self_, to}, std::move(link));
 }
 
@@ -271,7 +272,7 @@ void Runtime::broken(const ProcId& peer, const std::string& reason) {
                       .summary = "could not be reached"}});
 }
 
-void Runtime::hear(control::FromAgent news, std::vector<Fd> fds) {
+void Runtime::hear(control::FromAgent news, std::vector<io::Fd> fds) {
   if (const auto* dialled = std::get_if<control::Dial>(&news)) {
     network_.accept(dialled->from, std::move(fds));
   } else if (const auto* lost = std::get_if<control::Lost>(&news)) {
@@ -292,9 +293,9 @@ void Runtime::hear(control::FromAgent news, std::vector<Fd> fds) {
 
 void Runtime::lose_host(HostId host, const std::string& failure) {
   if (host == self_.host && agent_pid_ == 0) {
-    end_descendants();
+    io::end_descendants();
     if (failure.empty()) {
-      remove_scratch_directory(scratch_);
+      io::remove_scratch_directory(scratch_);
     } else {  // the agent lives, and shows this as the last output
       std::fprintf(stderr, "monarch: this proc %s\n", failure.c_str());
     }
@@ -302,10 +303,10 @@ void Runtime::lose_host(HostId host, const std::string& failure) {
   }
   const Failure why{
       .cause = Cause::died,
-      .report = text("the host agent on ", host_name(), " ended, and its procs with it",
+      .report = text("the host agent on ", io::host_name(), " ended, and its procs with it",
                      failure.empty() ? "" : ", because this process " + failure),
       .summary = "the host agent ended",
-      .host = host_name()};
+      .host = io::host_name()};
   for (const ProcId& peer : network_.drop_all(host)) node_.proc_lost(peer, why);
 }
 

@@ -29,7 +29,7 @@ struct WaitOptions {
 /// There is one lock, never held for long, and no thread of ours in the path of a call: the sender
 /// writes the ring, and whichever thread takes the lock next reads it. The I/O thread handles what
 /// nobody is waiting for.
-class Runtime final : private Environment, private LocalNetwork::Listener {
+class Runtime final : private actor::Environment, private transport::LocalNetwork::Listener {
  public:
   /// Work on a large message is interrupted after each step of this size.
   static constexpr std::size_t kStepBytes = 64U << 20U;
@@ -42,7 +42,7 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   static std::shared_ptr<Runtime> visit(const std::string& agent_program);
   /// Makes this process the proc that an agent started on `control`, and gives its owner's setup.
   /// The process is ended, with its descendants, if the agent dies.
-  static std::pair<std::shared_ptr<Runtime>, std::string> join(Fd control);
+  static std::pair<std::shared_ptr<Runtime>, std::string> join(io::Fd control);
   ~Runtime() override;
 
   /// The lock, and with it the node, brought up to date.
@@ -52,8 +52,8 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
     Access(const Access&) = delete;
     Access& operator=(const Access&) = delete;
     ~Access() { runtime_.settle(); }
-    Node* operator->() const { return &runtime_.node_; }
-    Node& operator*() const { return runtime_.node_; }
+    supervision::Node* operator->() const { return &runtime_.node_; }
+    supervision::Node& operator*() const { return runtime_.node_; }
 
    private:
     Runtime& runtime_;
@@ -78,14 +78,14 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   /// Blocks until flow control lets `message` go to `recipients`, and then calls `send(node)`.
   /// Throws `mailbox_full` after `send_timeout` without progress.
   template <class Send>
-  auto when_room(const Recipients& recipients, const Message& message, void (*interrupt)(),
+  auto when_room(const actor::Recipients& recipients, const Message& message, void (*interrupt)(),
                  Send send);
   /// As `Node::spawn_procs`.
   Members spawn_procs(InboxId owner, const Members& hosts, const Extent& extent,
                       control::SpawnProcs request);
   Members this_host() const;
   /// Done when the procs have been sent `signal`, and for SIGSTOP, have stopped.
-  std::shared_ptr<Call> signal_procs(const Members& procs, int signal);
+  std::shared_ptr<actor::Call> signal_procs(const Members& procs, int signal);
   void merge_lines(const Members& procs, Duration window);
 
   /// Runs `use(workers)` under the lock.
@@ -102,22 +102,22 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   }
   /// Asks a job of this user's whose controller is on this machine: its host 0, or else a run of
   /// its workers. Each reply is a list of `InspectionResult`s. Throws if there is no such job.
-  std::shared_ptr<Call> inspect(HostId job, Ranges::Span hosts, control::Inspect request);
+  std::shared_ptr<actor::Call> inspect(HostId job, Ranges::Span hosts, control::Inspect request);
   /// For such a job that has workers, which they are.
-  std::shared_ptr<Call> list_workers(HostId job);
+  std::shared_ptr<actor::Call> list_workers(HostId job);
 
   /// In the controller, one thread must pass on the procs' output until this is empty, which is
   /// after `close` has begun. While it does not, procs that print a lot wait.
   std::optional<control::Output> next_output();
   /// Done when that thread has dealt with all that was written before. In a proc, done at once.
-  std::shared_ptr<Call> flush_output(bool ends_merging_windows = true);
+  std::shared_ptr<actor::Call> flush_output(bool ends_merging_windows = true);
   /// Waits briefly for the same, unless output is known to be lagging.
   void catch_up_on_output();
   /// What a crash handler writes to this descriptor goes into the report of this proc's death.
   int crash_descriptor() const { return black_box_ ? black_box_->fd() : -1; }
 
   /// Gives every proc of the job notice. Done when all are ready to be stopped.
-  std::shared_ptr<Call> preempt(int signal);
+  std::shared_ptr<actor::Call> preempt(int signal);
   /// In a proc, this must answer the root's `preempted` notice.
   void ready_to_leave(bool cleans_up);
 
@@ -127,7 +127,7 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   /// it returns. For a graceful end, call `stop` and wait for the root's `stop` first.
   void close(const std::string& reason);
   /// Done when `close` is.
-  const std::shared_ptr<Call>& closed() const { return closed_; }
+  const std::shared_ptr<actor::Call>& closed() const { return closed_; }
 
   /// In a proc: a folder that is removed when the job ends, however it ends. It may be empty.
   const std::string& scratch_directory() const { return scratch_; }
@@ -135,10 +135,10 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   bool was_forked() const;
 
  private:
-  Runtime(const ProcId& self, const Limits& limits, Fd control, int agent_pid, Fd black_box,
-          Fd history, std::string scratch, std::string agent_program = {});
+  Runtime(const ProcId& self, const Limits& limits, io::Fd control, int agent_pid, io::Fd black_box,
+          io::Fd history, std::string scratch, std::string agent_program = {});
   static std::shared_ptr<Runtime> start(const std::string& agent_program, const Limits& limits,
-                                        Fd history);
+                                        io::Fd history);
 
   Instant now() override { return Clock::now(); }
   void transmit(const ProcId& to, Message message) override;
@@ -149,11 +149,11 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   void forget_activity(InboxId actor) override;
   void warn(const std::string& line) override;
   void deliver(const ProcId& from, Message message) override;
-  void dial(const ProcId& to, std::vector<Fd> link) override;
+  void dial(const ProcId& to, std::vector<io::Fd> link) override;
   void hung_up(const ProcId& peer) override { node_.proc_dying(peer); }
   void broken(const ProcId& peer, const std::string& reason) override;
 
-  void hear(control::FromAgent news, std::vector<Fd> fds);
+  void hear(control::FromAgent news, std::vector<io::Fd> fds);
   void allow_for_preemption(Duration grace);
   void lose_host(HostId host, const std::string& failure);
   void trim_pool();
@@ -165,22 +165,22 @@ class Runtime final : private Environment, private LocalNetwork::Listener {
   const bool has_history_;
   const std::uint32_t fork_depth_;
   const std::string scratch_;
-  EventLoop loop_;
-  Timer ticker_;
-  Timer trimmer_;
+  io::EventLoop loop_;
+  io::Timer ticker_;
+  io::Timer trimmer_;
   Agents agents_;
-  LocalNetwork network_;
+  transport::LocalNetwork network_;
   Watchers watchers_{network_.doorbell()};
-  Node node_;
+  supervision::Node node_;
   Workers workers_;
   InspectionResponder responder_{loop_, node_};
   std::deque<Message> to_self_;
   std::deque<control::ProcLoss> losses_;
-  std::optional<BlackBox> black_box_;  // in a proc
-  Fd output_;                          // in the controller
+  std::optional<io::BlackBox> black_box_;  // in a proc
+  io::Fd output_;                          // in the controller
   std::once_flag closing_;
-  const std::shared_ptr<Call> closed_ =
-      std::make_shared<Call>(Call{.id = node_.context.ids.next<CallId>()});
+  const std::shared_ptr<actor::Call> closed_ =
+      std::make_shared<actor::Call>(actor::Call{.id = node_.context.ids.next<CallId>()});
   std::thread io_thread_;
 };
 
@@ -205,8 +205,8 @@ bool Runtime::wait(Signal signal, const WaitOptions& wait_options, Ready ready) 
 }
 
 template <class Send>
-auto Runtime::when_room(const Recipients& recipients, const Message& message, void (*interrupt)(),
-                        Send send) {
+auto Runtime::when_room(const actor::Recipients& recipients, const Message& message,
+                        void (*interrupt)(), Send send) {
   for (;;) {
     std::uint64_t progress = 0;
     Duration timeout{};
@@ -216,7 +216,7 @@ auto Runtime::when_room(const Recipients& recipients, const Message& message, vo
       progress = node->outbox.progress(recipients);
       timeout = node->context.limits.send_timeout;
     }
-    if (!wait(kRoomToSend, {Clock::now() + timeout, interrupt}, [&](Node& node) {
+    if (!wait(kRoomToSend, {Clock::now() + timeout, interrupt}, [&](supervision::Node& node) {
           return node.outbox.has_room(recipients, message) ||
                  node.outbox.progress(recipients) != progress;
         })) {

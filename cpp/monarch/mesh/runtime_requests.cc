@@ -12,7 +12,7 @@ constexpr Duration kCatchUpTimeout = 100ms;
 
 }  // namespace
 
-std::shared_ptr<Call> Runtime::preempt(int signal) {
+std::shared_ptr<actor::Call> Runtime::preempt(int signal) {
   const Access node = lock();
   allow_for_preemption(node->context.limits.preemption_grace);
   const control::Preempt request{node->context.ids.next<CallId>(), signal};
@@ -39,7 +39,7 @@ Members Runtime::this_host() const {
   return Members::gateways(self_.host, {{}, {index_of(self_.host), {}, {}}});
 }
 
-std::shared_ptr<Call> Runtime::signal_procs(const Members& procs, int signal) {
+std::shared_ptr<actor::Call> Runtime::signal_procs(const Members& procs, int signal) {
   if (!of_one_job(procs.host, self_.host)) {
     throw Error(Code::invalid_argument, "these procs belong to another controller");
   }
@@ -50,25 +50,27 @@ std::shared_ptr<Call> Runtime::signal_procs(const Members& procs, int signal) {
     agents_.tell(self_.host, request);
     return call;
   }
-  return node->outbox.survey(std::make_shared<Members>(procs.gateways()), for_gateway(request));
+  return node->outbox.survey(std::make_shared<Members>(procs.gateways()),
+                             actor::for_gateway(request));
 }
 
-std::shared_ptr<Call> Runtime::inspect(HostId job, Ranges::Span hosts, control::Inspect request) {
+std::shared_ptr<actor::Call> Runtime::inspect(HostId job, Ranges::Span hosts,
+                                              control::Inspect request) {
   const Access node = lock();
   if (hosts.begin != 0) {
     const Shape run{{"hosts"}, {hosts.begin, {hosts.end - hosts.begin}, {1}}};
     return node->outbox.survey(std::make_shared<Members>(Members::gateways(job, run)),
-                               for_gateway(request));
+                               actor::for_gateway(request));
   }
   request.call = node->context.ids.next<CallId>();
   agents_.send(host_at(job, 0), request);
   return agents_.expect(host_at(job, 0), request.call);
 }
 
-std::shared_ptr<Call> Runtime::list_workers(HostId job) {
+std::shared_ptr<actor::Call> Runtime::list_workers(HostId job) {
   const auto gateway = Members::only({gateway_of(host_at(job, 0)), kRootInbox});
   return lock()->outbox.survey(std::make_shared<Members>(gateway),
-                               for_gateway(control::ListWorkers{}));
+                               actor::for_gateway(control::ListWorkers{}));
 }
 
 void Runtime::merge_lines(const Members& procs, Duration window) {
@@ -76,10 +78,10 @@ void Runtime::merge_lines(const Members& procs, Duration window) {
 }
 
 // Other hosts' output passes through this host's agent, so that is asked last.
-std::shared_ptr<Call> Runtime::flush_output(bool ends_merging_windows) {
+std::shared_ptr<actor::Call> Runtime::flush_output(bool ends_merging_windows) {
   const Access node = lock();
   const control::FlushOutput request{node->context.ids.next<CallId>(), ends_merging_windows};
-  if (!output_) return std::make_shared<Call>(Call{.id = request.call, .done = true});
+  if (!output_) return std::make_shared<actor::Call>(actor::Call{.id = request.call, .done = true});
   auto call = agents_.expect(self_.host, request.call);
   workers_.ask_all(request, [this, request] { agents_.tell(self_.host, request); });
   return call;
@@ -88,13 +90,14 @@ std::shared_ptr<Call> Runtime::flush_output(bool ends_merging_windows) {
 void Runtime::catch_up_on_output() {
   if (const Access access = lock(); agents_.awaits_answers()) return;
   const auto flush = flush_output(false);
-  wait(signal_of(flush->id), {now() + kCatchUpTimeout}, [&](Node&) { return flush->done; });
+  wait(signal_of(flush->id), {now() + kCatchUpTimeout},
+       [&](supervision::Node&) { return flush->done; });
 }
 
 std::optional<control::Output> Runtime::next_output() {
   try {
     for (;;) {
-      auto output = decode<control::Output>(read_packet(output_.get()).bytes);
+      auto output = decode<control::Output>(io::read_packet(output_.get()).bytes);
       if (output.flushed == kNoCall) return output;
       const Access access = lock();
       agents_.answered(output.flushed);

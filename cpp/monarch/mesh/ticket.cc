@@ -18,11 +18,13 @@ Channel::~Channel() {
   runtime_->lock()->inboxes.close(inbox_, {.report = "the channel's receiver no longer exists"});
 }
 
-Ticket::Ticket(std::shared_ptr<Runtime> runtime, std::shared_ptr<Call> call)
+Ticket::Ticket(std::shared_ptr<Runtime> runtime, std::shared_ptr<actor::Call> call)
     : runtime_(std::move(runtime)), call_(std::move(call)) {}
 
 Ticket::Ticket(std::shared_ptr<Channel> channel)
-    : runtime_(channel->runtime_), call_(std::make_shared<Call>()), channel_(std::move(channel)) {}
+    : runtime_(channel->runtime_),
+      call_(std::make_shared<actor::Call>()),
+      channel_(std::move(channel)) {}
 
 Ticket Ticket::for_replies(std::size_t count) const {
   Ticket partial = *this;
@@ -30,7 +32,7 @@ Ticket Ticket::for_replies(std::size_t count) const {
   return partial;
 }
 
-bool Ticket::is_ready(Node& node) const {
+bool Ticket::is_ready(supervision::Node& node) const {
   if (call_->done || call_->replied() >= needed_) return true;
   auto mail = channel_ ? node.inboxes.take(channel_->inbox_) : std::nullopt;
   if (!mail) return false;
@@ -50,11 +52,13 @@ bool Ticket::is_ready(Node& node) const {
 bool Ticket::ready() const { return is_ready(*runtime_->lock()); }
 
 bool Ticket::poll() const {
-  return runtime_->poll(signal(), [this](Node& node) { return is_ready(node); });
+  return runtime_->poll(signal(), [this](supervision::Node& node) { return is_ready(node); });
 }
 
 bool Ticket::wait(const WaitOptions& wait_options) const {
-  const auto ready = [this](Node& node) { return !(call_->awaited = !is_ready(node)); };
+  const auto ready = [this](supervision::Node& node) {
+    return !(call_->awaited = !is_ready(node));
+  };
   if (runtime_->wait(signal(), wait_options, ready)) return true;
   set_awaited(false);
   return false;
@@ -65,7 +69,7 @@ void Ticket::set_awaited(bool awaited) const {
   call_->awaited = awaited;
 }
 
-std::vector<Reply> Ticket::replies_so_far() const {
+std::vector<actor::Reply> Ticket::replies_so_far() const {
   const auto node = runtime_->lock();
   return call_->replies;
 }
@@ -94,7 +98,7 @@ std::string Ticket::explain_delay() const {
   const auto [members, positions] = runtime_->lock()->outbox.unanswered(call_->id);
   if (positions.empty()) return {};
   const auto first = std::make_shared<Members>(Members::only(members->at(positions.first())));
-  const Ticket probe(runtime_, runtime_->lock()->outbox.call(Recipients::all(first),
+  const Ticket probe(runtime_, runtime_->lock()->outbox.call(actor::Recipients::all(first),
                                                              {.header = {.kind = Kind::probe}}));
   std::string state = "its proc does not answer: it is frozen, or has yet to start or restart";
   if (probe.wait({Clock::now() + kAnswerTimeout}) || !probe.cancel()) {
@@ -112,10 +116,11 @@ bool Ticket::has_replies() const {
   return call_->replied() >= needed_;
 }
 
-Reply Ticket::reply() const {
+actor::Reply Ticket::reply() const {
   if (needed_ == kAll) return call_->replies.back();
   const auto node = runtime_->lock();
-  Reply one = *(std::ranges::lower_bound(call_->replies, needed_, {}, &Reply::earlier) - 1);
+  actor::Reply one =
+      *(std::ranges::lower_bound(call_->replies, needed_, {}, &actor::Reply::earlier) - 1);
   if (one.count == 1) return one;
   one.rank += static_cast<std::uint32_t>(needed_ - 1 - one.earlier);
   one.body = Buffer::copy_of(one.body.view());

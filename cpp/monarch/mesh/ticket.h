@@ -30,7 +30,7 @@ class Channel {
 /// Copies share it. Any thread.
 class Ticket {
  public:
-  Ticket(std::shared_ptr<Runtime> runtime, std::shared_ptr<Call> call);
+  Ticket(std::shared_ptr<Runtime> runtime, std::shared_ptr<actor::Call> call);
   /// Takes a message only while somebody looks, so a wait that was given up loses none.
   explicit Ticket(std::shared_ptr<Channel> channel);
 
@@ -51,7 +51,7 @@ class Ticket {
   /// Asks a callee that has not answered what it is doing. Empty if there is none to ask.
   std::string explain_delay() const;
 
-  std::vector<Reply> replies_so_far() const;
+  std::vector<actor::Reply> replies_so_far() const;
 
   // Once it is ready:
 
@@ -60,18 +60,18 @@ class Ticket {
   /// Lets what the callees printed be shown first, if that is quick.
   void catch_up_on_output() const { runtime_->catch_up_on_output(); }
   /// The last reply that it waited for.
-  Reply reply() const;
+  actor::Reply reply() const;
   /// Only if it waited for the end of the call.
-  const std::vector<Reply>& replies() const { return call_->replies; }
+  const std::vector<actor::Reply>& replies() const { return call_->replies; }
 
  private:
   static constexpr std::size_t kAll = std::numeric_limits<std::size_t>::max();
 
-  bool is_ready(Node& node) const;
+  bool is_ready(supervision::Node& node) const;
   bool has_replies() const;
 
   std::shared_ptr<Runtime> runtime_;
-  std::shared_ptr<Call> call_;
+  std::shared_ptr<actor::Call> call_;
   std::shared_ptr<Channel> channel_;
   std::size_t needed_ = kAll;
 };

@@ -17,18 +17,18 @@ class Watcher {
 
   void fire(Signal signal) {
     const std::scoped_lock lock(mutex_);
-    if (fired_.empty()) raise_event(event_);
+    if (fired_.empty()) io::raise_event(event_);
     fired_.push_back(signal);
   }
 
   std::vector<Signal> take() {
     const std::scoped_lock lock(mutex_);
-    clear_event(event_);
+    io::clear_event(event_);
     return std::exchange(fired_, {});
   }
 
  private:
-  Fd event_ = make_event();
+  io::Fd event_ = io::make_event();
   std::mutex mutex_;
   std::vector<Signal> fired_;
 };
@@ -36,7 +36,7 @@ class Watcher {
 /// Which watchers want which signals. Each request fires once. Needs outside locking.
 class Watchers {
  public:
-  explicit Watchers(Doorbell& doorbell) : doorbell_(doorbell) {}
+  explicit Watchers(transport::Doorbell& doorbell) : doorbell_(doorbell) {}
 
   void add(Signal signal, const std::shared_ptr<Watcher>& watcher) {
     auto& list = waiting_[signal];
@@ -55,7 +55,7 @@ class Watchers {
   }
 
  private:
-  Doorbell& doorbell_;
+  transport::Doorbell& doorbell_;
   std::map<Signal, std::vector<std::weak_ptr<Watcher>>> waiting_;
 };
 

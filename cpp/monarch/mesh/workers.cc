@@ -7,13 +7,13 @@
 
 namespace monarch {
 
-Workers::Workers(EventLoop& loop, Node& node, std::string host_program)
+Workers::Workers(io::EventLoop& loop, supervision::Node& node, std::string host_program)
     : node_(node),
       host_program_(std::move(host_program)),
       exit_probe_timer_(loop, [this] { release_unanswered(); }) {}
 
 Members Workers::reserve(Index count, const control::GatewaySetup& setup) {
-  const NodeContext& context = node_.context;
+  const actor::NodeContext& context = node_.context;
   if (host_program_.empty()) {
     throw Error(Code::unreachable,
                 "only the controller's process can attach workers: attach them "
@@ -26,7 +26,8 @@ Members Workers::reserve(Index count, const control::GatewaySetup& setup) {
   if (next_ == 1) {
     control::SpawnProcs gateway;
     gateway.name = "gateway";
-    gateway.commands = {{host_program_, {host_program_, "gateway"}, environment_variables(), "/"}};
+    gateway.commands = {
+        {host_program_, {host_program_, "gateway"}, io::environment_variables(), "/"}};
     gateway.limits = context.limits;
     gateway.setup = encode(setup);
     gateway.owner = context.self;
@@ -49,8 +50,9 @@ void Workers::attach(const Members& hosts, control::Group group, const Key& key)
   tell_gateway(control::Attach{std::move(group), key});
 }
 
-std::shared_ptr<Call> Workers::end(const Members& hosts, bool retire, const std::string& reason) {
-  auto call = std::make_shared<Call>(Call{.id = node_.context.ids.next<CallId>()});
+std::shared_ptr<actor::Call> Workers::end(const Members& hosts, bool retire,
+                                          const std::string& reason) {
+  auto call = std::make_shared<actor::Call>(actor::Call{.id = node_.context.ids.next<CallId>()});
   const auto view = std::make_shared<Members>(hosts);
   const auto finish = [this, call] {
     call->done = true;
@@ -63,8 +65,9 @@ std::shared_ptr<Call> Workers::end(const Members& hosts, bool retire, const std:
     node_.outbox.survey(std::make_shared<Members>(own), {.header = {.kind = Kind::probe}}, finish);
   };
   const auto flush = [=, this] {
-    node_.outbox.survey(view, for_gateway(control::FlushOutput{}), [=, this] {
-      retire ? void(node_.outbox.survey(view, for_gateway(control::Retire{}), let_go)) : let_go();
+    node_.outbox.survey(view, actor::for_gateway(control::FlushOutput{}), [=, this] {
+      retire ? void(node_.outbox.survey(view, actor::for_gateway(control::Retire{}), let_go))
+             : let_go();
     });
   };
   node_.owned.stop(node_.owned.procs_on(hosts), node_.stop_request(reason), flush);
@@ -122,15 +125,15 @@ void Workers::ask_all(const control::ToAgent& request, const std::function<void(
     for (const auto [begin, end] : served.spans()) {
       ++*remaining;
       const Shape run = hosts->view.select("hosts", begin - first, end - first, 1);
-      node_.outbox.survey(std::make_shared<Members>(hosts->with_view(run)), for_gateway(request),
-                          count_down);
+      node_.outbox.survey(std::make_shared<Members>(hosts->with_view(run)),
+                          actor::for_gateway(request), count_down);
     }
   }
   count_down();
 }
 
 void Workers::tell_gateway(const control::ToGateway& request) const {
-  node_.context.transmit(gateway_of(node_.context.self.host), for_gateway(request));
+  node_.context.transmit(gateway_of(node_.context.self.host), actor::for_gateway(request));
 }
 
 }  // namespace monarch

@@ -13,7 +13,7 @@ namespace monarch {
 class Workers {
  public:
   /// `host_program` is the path of `monarch-host`. In a proc it is empty, and nothing is attached.
-  Workers(EventLoop& loop, Node& node, std::string host_program);
+  Workers(io::EventLoop& loop, supervision::Node& node, std::string host_program);
 
   /// Gives `count` hosts their place in the job, so that they can be used before their addresses
   /// are known. The first use starts the gateway. Either `attach` or `release` must follow.
@@ -22,7 +22,7 @@ class Workers {
   void attach(const Members& hosts, control::Group group, const Key& key);
   /// Stops the procs that this process owns there, then releases the hosts. With `retire`, their
   /// workers exit.
-  std::shared_ptr<Call> end(const Members& hosts, bool retire, const std::string& reason);
+  std::shared_ptr<actor::Call> end(const Members& hosts, bool retire, const std::string& reason);
   /// The hosts leave the job, and their procs end.
   void release(const Members& hosts, const Failure& why);
 
@@ -41,12 +41,12 @@ class Workers {
   void release_unanswered();
   void tell_gateway(const control::ToGateway& request) const;
 
-  Node& node_;
+  supervision::Node& node_;
   std::string host_program_;
-  Timer exit_probe_timer_;
+  io::Timer exit_probe_timer_;
   std::vector<CallId> exit_probes_;
   HostIndex next_ = 1;
-  std::map<HostIndex, SendQueues::View> attached_;  // by the first host
+  std::map<HostIndex, actor::SendQueues::View> attached_;  // by the first host
 };
 
 }  // namespace monarch

@@ -29,9 +29,9 @@ class RequestServer {
 
   void run() {
     for (;;) {
-      std::optional<Delivery> mail;
+      std::optional<actor::Delivery> mail;
       const Instant until = drops_.empty() ? kNever : Clock::now() + kDropPollInterval;
-      state_.runtime->wait(signal_of(kRdmaInbox), {until}, [&](Node& node) {
+      state_.runtime->wait(signal_of(kRdmaInbox), {until}, [&](supervision::Node& node) {
         return (mail = node.inboxes.take(kRdmaInbox)).has_value();
       });
       if (mail && mail->message.header.kind == Kind::stop) return;
@@ -47,7 +47,7 @@ class RequestServer {
     Instant deadline;
   };
 
-  void serve(const Delivery& mail) {
+  void serve(const actor::Delivery& mail) {
     const Port asker{mail.from, mail.message.header.call, {}, mail.message.header.rank};
     try {
       std::visit(Overloaded{[&](const Locate& locate) {
@@ -85,11 +85,11 @@ class RequestServer {
         state_.connector->local_address(), {}, settings.ucx.has_value(), clock_reading()};
     if (state_.is_near(asker)) return found;
     const std::string address = settings.data_address.empty()
-                                    ? address_for(locate.address, settings.host_address)
-                                    : find_address(settings.data_address);
+                                    ? io::address_for(locate.address, settings.host_address)
+                                    : io::find_address(settings.data_address);
     found.address =
         state_.connector->listen(address, {settings.key, {}, settings.liveness_timeout});
-    if (is_loopback(address)) found.machine = machine_identity();
+    if (io::is_loopback(address)) found.machine = io::machine_identity();
     return found;
   }
 

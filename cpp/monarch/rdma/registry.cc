@@ -18,7 +18,7 @@ void Registry::Pin::check() const {
 std::uint64_t Registry::add(Region region) {
   auto entry = std::make_unique<Entry>();
   static_cast<Region&>(*entry) = std::move(region);
-  const std::uint64_t id = entry->id = random_number();
+  const std::uint64_t id = entry->id = io::random_number();
   const std::scoped_lock lock(mutex_);
   bytes_ += entry->memory.size;
   entries_.emplace(id, std::move(entry));

@@ -53,7 +53,7 @@ std::vector<Batch> batches_of(const std::vector<Copy>& copies, const ProcId& sel
 }  // namespace
 
 struct Service::Transfer {
-  std::shared_ptr<Call> call;
+  std::shared_ptr<actor::Call> call;
   std::uint64_t token = 0;
   Instant began;
   Duration timeout{};
@@ -108,8 +108,8 @@ Handle Service::expose(Region region) {
 Ticket Service::transfer(const std::vector<Copy>& copies, Duration timeout, std::uint64_t token) {
   std::vector<Batch> batches = batches_of(copies, state_.runtime->self());
   const auto transfer = std::make_shared<Transfer>();
-  transfer->call =
-      std::make_shared<Call>(Call{.id = state_.runtime->lock()->context.ids.next<CallId>()});
+  transfer->call = std::make_shared<actor::Call>(
+      actor::Call{.id = state_.runtime->lock()->context.ids.next<CallId>()});
   transfer->token = token;
   transfer->began = Clock::now();
   transfer->timeout = std::min<Duration>(timeout, std::chrono::years(10));

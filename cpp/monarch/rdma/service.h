@@ -67,7 +67,7 @@ class Service {
   std::mutex mutex_;
   std::map<ProcId, Queue> queues_;
   Recent<ProcId, std::shared_ptr<TransferClient::RouteState>> route_state_;
-  ThreadGroup threads_;
+  io::ThreadGroup threads_;
   std::once_flag close_once_;
 };
 

@@ -46,7 +46,7 @@ Ticket send_to_owner(const std::shared_ptr<Runtime>& runtime, const ProcId& owne
                      const OwnerRequest& owner_request) {
   const Message message{.body = runtime->body_of(encode(owner_request))};
   const auto recipients =
-      Recipients::all(std::make_shared<Members>(Members::only({owner, kRdmaInbox})));
+      actor::Recipients::all(std::make_shared<Members>(Members::only({owner, kRdmaInbox})));
   return {runtime, runtime->lock()->outbox.call(recipients, message)};
 }
 
@@ -197,15 +197,15 @@ Buffer TransferClient::ask_owner(const OwnerRequest& owner_request) {
   }
   if (const Failure* failure = ticket.failure())
     throw OwnerRefusal("the owner is gone: ", failure->report);
-  const Reply reply = ticket.reply();
+  const actor::Reply reply = ticket.reply();
   if (reply.status != Status::value) throw OwnerRefusal(reply.body.view());
   return reply.body;
 }
 
 Location TransferClient::locate() {
   const Settings settings = state_.settings();
-  const std::string own =
-      settings.data_address.empty() ? settings.host_address : find_address(settings.data_address);
+  const std::string own = settings.data_address.empty() ? settings.host_address
+                                                        : io::find_address(settings.data_address);
   return decode<Location>(ask_owner(Locate{own}).view());
 }
 
@@ -253,12 +253,12 @@ void TransferClient::connect() {
 std::unique_ptr<bulk::Pipe> TransferClient::dial(const Location& location, const Settings& settings,
                                                  std::string& trouble) {
   trouble = "that is the loopback of another machine";
-  if (!location.machine.empty() && location.machine != machine_identity()) return nullptr;
+  if (!location.machine.empty() && location.machine != io::machine_identity()) return nullptr;
   using Result = std::pair<std::unique_ptr<bulk::Pipe>, std::string>;
   const auto promise = std::make_shared<std::promise<Result>>();
   std::future<Result> result = promise->get_future();
   const std::string source =
-      settings.data_address.empty() || is_near_ ? "" : find_address(settings.data_address);
+      settings.data_address.empty() || is_near_ ? "" : io::find_address(settings.data_address);
   const bool is_known = is_near_ || route_state_->was_dialled;
   state_.connector->dial(
       location.address, {}, {settings.key, source, settings.liveness_timeout},

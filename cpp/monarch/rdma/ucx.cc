@@ -24,7 +24,7 @@ namespace {
 
 using ucp::Status;
 
-constexpr std::chrono::milliseconds kCheckInterval{20};
+constexpr std::chrono::milliseconds kUcxCheckInterval{20};
 constexpr std::chrono::microseconds kSpin{20};
 constexpr std::chrono::milliseconds kIdle{2};
 constexpr std::chrono::microseconds kNap{200};
@@ -32,12 +32,12 @@ constexpr std::chrono::milliseconds kCloseTimeout{200};
 
 // UCX takes signals as it is loaded, unless the environment says otherwise, and that cannot be
 // changed safely while other threads run. So they are taken back.
-Library load_without_signal_handlers() {
+io::Library load_without_signal_handlers() {
   std::array<struct sigaction, NSIG> before{};
   for (int signal = 1; signal < NSIG; ++signal) sigaction(signal, nullptr, &before[signal]);
   stack_t stack{};
   sigaltstack(nullptr, &stack);
-  const Library library("libucp.so.0");
+  const io::Library library("libucp.so.0");
   sigaltstack(&stack, nullptr);
   for (int signal = 1; signal < NSIG; ++signal) {
     struct sigaction now{};
@@ -279,7 +279,7 @@ class UcxLink::State {
     MONARCH_CHECK(endpoint_);
     try {
       if (!takes(memory)) throw Error(Code::invalid_argument, "this UCX cannot use GPU memory");
-      next_check_ = Clock::now() + kCheckInterval;
+      next_check_ = Clock::now() + kUcxCheckInterval;
       steps();
     } catch (...) {
       close();
@@ -306,7 +306,7 @@ class UcxLink::State {
     while (status_of(request_) == Status::in_progress) {
       const Instant now = Clock::now();
       if (now >= next_check_) {
-        next_check_ = now + kCheckInterval;
+        next_check_ = now + kUcxCheckInterval;
         check();
       }
       if (ucx().ucp_worker_progress(worker_.get()) != 0) {

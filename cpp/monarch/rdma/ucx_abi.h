@@ -114,7 +114,7 @@ struct RequestParams {
   F(ucp_request_free, void(void*))
 
 struct Functions {
-  Library library;
+  io::Library library;
 #define MONARCH_UCX_FIND(name, ...) \
   std::add_pointer_t<__VA_ARGS__> name = library.find<__VA_ARGS__>(#name);
   MONARCH_UCX_FUNCTIONS(MONARCH_UCX_FIND)

@@ -6,7 +6,7 @@
 #include "monarch/base/check.h"
 #include "monarch/base/error.h"
 
-namespace monarch::quorum {
+namespace monarch::sampling {
 namespace {
 
 // Few rounds leave small data sets visibly ordered.
@@ -84,4 +84,4 @@ std::uint64_t shuffled(std::uint64_t position, std::uint64_t dataset_size, std::
   return sample;
 }
 
-}  // namespace monarch::quorum
+}  // namespace monarch::sampling

@@ -4,7 +4,7 @@
 #include <vector>
 
 // Who takes which samples. Checkpoints count on the order, so `mix` and `shuffled` never change.
-namespace monarch::quorum {
+namespace monarch::sampling {
 
 /// Positions in the endless sequence of samples that a run consumes.
 struct Span {
@@ -34,4 +34,4 @@ std::uint64_t mix(std::uint64_t seed, std::uint64_t use);
 /// The sample at `position`, where each epoch is another permutation of the data set.
 std::uint64_t shuffled(std::uint64_t position, std::uint64_t dataset_size, std::uint64_t seed);
 
-}  // namespace monarch::quorum
+}  // namespace monarch::sampling

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <set>
 
-namespace monarch {
+namespace monarch::sharding {
 namespace {
 
 using Members = std::vector<std::size_t>;
@@ -14,14 +14,14 @@ using Members = std::vector<std::size_t>;
 // Only so many strides of a group, the longest, are tried as periods.
 constexpr std::size_t kPeriodsMax = 8;
 
-struct Interval {
+struct ByteRange {
   std::int64_t begin = 0;
   std::int64_t end = 0;
   std::size_t member = 0;
 };
 
-Interval span_of(const Strided& view, std::size_t member) {
-  Interval span{view.address, view.address + view.element_bytes, member};
+ByteRange span_of(const Strided& view, std::size_t member) {
+  ByteRange span{view.address, view.address + view.element_bytes, member};
   for (std::size_t dim = 0; dim < view.sizes.size(); ++dim) {
     const std::int64_t reach = (view.sizes[dim] - 1) * view.stride_bytes.at(dim);
     (reach < 0 ? span.begin : span.end) += reach;
@@ -30,10 +30,10 @@ Interval span_of(const Strided& view, std::size_t member) {
 }
 
 // Joins the intervals that touch the same bytes.
-std::vector<MemoryOverlap> merged(std::vector<Interval> intervals) {
-  std::ranges::stable_sort(intervals, {}, &Interval::begin);
+std::vector<MemoryOverlap> merged(std::vector<ByteRange> intervals) {
+  std::ranges::stable_sort(intervals, {}, &ByteRange::begin);
   std::vector<MemoryOverlap> groups;
-  for (const Interval& next : intervals) {
+  for (const ByteRange& next : intervals) {
     if (groups.empty() || next.begin >= groups.back().end) {
       groups.push_back({.begin = next.begin, .end = next.end});
     }
@@ -47,7 +47,7 @@ std::vector<MemoryOverlap> merged(std::vector<Interval> intervals) {
 // they use. Empty if one of them crosses the end of a row.
 std::vector<MemoryOverlap> by_column(const std::vector<Strided>& views, const MemoryOverlap& group,
                                      std::int64_t period) {
-  std::vector<Interval> columns;
+  std::vector<ByteRange> columns;
   for (const std::size_t member : group.members) {
     const Strided& view = views[member];
     const std::int64_t begin = (span_of(view, member).begin - group.begin) % period;
@@ -84,7 +84,7 @@ std::vector<MemoryOverlap> find_memory_overlaps(const std::vector<Strided>& view
   std::vector<Members> pending{Members(views.size())};
   std::iota(pending[0].begin(), pending[0].end(), 0);
   while (!pending.empty()) {
-    std::vector<Interval> spans;
+    std::vector<ByteRange> spans;
     for (const std::size_t member : pending.back()) spans.push_back(span_of(views[member], member));
     pending.pop_back();
     for (MemoryOverlap& group : merged(std::move(spans))) {
@@ -97,4 +97,4 @@ std::vector<MemoryOverlap> find_memory_overlaps(const std::vector<Strided>& view
   return found;
 }
 
-}  // namespace monarch
+}  // namespace monarch::sharding

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace monarch {
+namespace monarch::sharding {
 
 /// Where the elements of a tensor or an array lie. It has at least one.
 struct Strided {
@@ -26,4 +26,4 @@ struct MemoryOverlap {
 /// out.
 std::vector<MemoryOverlap> find_memory_overlaps(const std::vector<Strided>& views);
 
-}  // namespace monarch
+}  // namespace monarch::sharding

@@ -6,32 +6,11 @@
 
 #include "monarch/base/error.h"
 
-namespace monarch::rdma {
+namespace monarch::sharding {
 namespace {
 
 std::size_t part_of(const AxisSplit& split, std::uint32_t rank) {
   return rank / split.stride % (split.bounds.size() - 1);
-}
-
-void add_overlaps(const std::vector<Piece>& held, const std::vector<Piece>& wanted,
-                  PieceTransfer transfer, std::vector<PieceTransfer>& transfers) {
-  for (const Piece& source : held) {
-    for (const Piece& target : wanted) {
-      transfer.sender_offset = source.local_offset;
-      transfer.receiver_offset = target.local_offset;
-      transfer.size = source.size;
-      for (std::size_t dim = 0; dim < transfer.size.size(); ++dim) {
-        const std::int64_t first = std::max(source.offset[dim], target.offset[dim]);
-        const std::int64_t end =
-            std::min(source.offset[dim] + source.size[dim], target.offset[dim] + target.size[dim]);
-        transfer.sender_offset[dim] += first - source.offset[dim];
-        transfer.receiver_offset[dim] += first - target.offset[dim];
-        transfer.size[dim] = end - first;
-      }
-      if (std::ranges::all_of(transfer.size, [](std::int64_t size) { return size > 0; }))
-        transfers.push_back(transfer);
-    }
-  }
 }
 
 }  // namespace
@@ -44,64 +23,33 @@ Sharding::Sharding(Indices shape, std::vector<AxisSplit> splits, std::vector<std
     if (split.dim >= shape_.size() || split.stride == 0 || split.bounds.size() < 2 ||
         split.bounds.front() != 0 || split.bounds.back() <= 0 ||
         !std::ranges::is_sorted(split.bounds))
-      throw Error(Code::invalid_argument, "a cut needs a dimension, and bounds that rise from 0");
+      throw Error(Code::invalid_argument, "a split needs a dimension, and bounds that rise from 0");
   }
-  runs(ranks_.front());
+  selection(ranks_.front());
 }
 
 bool Sharding::holds(std::uint32_t rank) const { return std::ranges::binary_search(ranks_, rank); }
 
-std::vector<std::vector<Sharding::Run>> Sharding::runs(std::uint32_t rank) const {
-  std::vector<std::vector<Run>> all;
-  all.reserve(shape_.size());
-  for (const std::int64_t size : shape_) all.push_back({{0, size}});
+Selection Sharding::selection(std::uint32_t rank) const {
+  Selection selection(shape_);
   for (const AxisSplit& split : splits_) {
     const std::size_t part = part_of(split, rank);
-    const std::int64_t period = split.bounds.back();
-    std::vector<Run> kept;
-    std::int64_t at = 0;
-    for (const Run run : all[split.dim]) {
-      for (std::int64_t base = at / period * period; base < at + run.count; base += period) {
-        const std::int64_t first = std::max(at, base + split.bounds[part]);
-        const std::int64_t end = std::min(at + run.count, base + split.bounds[part + 1]);
-        if (first < end) kept.push_back({run.first + first - at, end - first});
-      }
-      at += run.count;
+    const Index period = split.bounds.back();
+    const Index size = selection.local_size(split.dim);
+    if (size % period != 0) {
+      throw Error(Code::invalid_argument, "bounds up to ", period, " do not divide ", size);
     }
-    if (at % period != 0)
-      throw Error(Code::invalid_argument, "bounds up to ", period, " do not divide ", at);
-    all[split.dim] = std::move(kept);
+    std::vector<Selection::Interval> kept;
+    for (Index base = 0; base < size; base += period) {
+      kept.push_back({base + split.bounds[part], base + split.bounds[part + 1]});
+    }
+    selection.keep(split.dim, kept);
   }
-  return all;
-}
-
-Indices Sharding::local_shape(std::uint32_t rank) const {
-  Indices shape;
-  for (const auto& dimension : runs(rank)) {
-    shape.push_back(0);
-    for (const Run run : dimension) shape.back() += run.count;
-  }
-  return shape;
+  return selection;
 }
 
 std::vector<Piece> Sharding::pieces(std::uint32_t rank) const {
-  if (!holds(rank)) return {};
-  std::vector<Piece> pieces(1);
-  for (const auto& dimension : runs(rank)) {
-    std::vector<Piece> longer;
-    for (const Piece& piece : pieces) {
-      std::int64_t local = 0;
-      for (const Run run : dimension) {
-        if (run.count == 0) continue;
-        Piece& next = longer.emplace_back(piece);
-        next.offset.push_back(run.first);
-        next.size.push_back(run.count);
-        next.local_offset.push_back(std::exchange(local, local + run.count));
-      }
-    }
-    pieces = std::move(longer);
-  }
-  return pieces;
+  return holds(rank) ? selection(rank).pieces() : std::vector<Piece>();
 }
 
 std::uint64_t Sharding::part(std::uint32_t rank) const {
@@ -129,8 +77,11 @@ std::vector<PieceTransfer> reshard(const Sharding& from, const Sharding& to,
     const std::uint32_t receiver = rank + first_receiver;
     const std::uint32_t sender =
         std::ranges::binary_search(copies, receiver) ? receiver : copies[rank % copies.size()];
-    if (sender == member || receiver == member)
-      add_overlaps(from.pieces(sender), to.pieces(rank), {sender, receiver}, transfers);
+    if (sender != member && receiver != member) return;
+    for (Overlap& overlap : overlaps(from.pieces(sender), to.pieces(rank))) {
+      transfers.push_back({sender, receiver, std::move(overlap.source_offset),
+                           std::move(overlap.target_offset), std::move(overlap.size)});
+    }
   };
   for (const std::uint32_t rank : to.ranks()) {
     if (rank + first_receiver == member) {
@@ -142,4 +93,4 @@ std::vector<PieceTransfer> reshard(const Sharding& from, const Sharding& to,
   return transfers;
 }
 
-}  // namespace monarch::rdma
+}  // namespace monarch::sharding

@@ -41,12 +41,13 @@ Members Cluster::attach(HostIndex hosts, HostIndex spares, HostIndex via, bool r
     group.addresses += (group.count <= kAddressesMax ? std::to_string(i) : "") + '\n';
   }
   machines_.resize(first + group.count);
-  controller_->node.context.transmit(gateway_of(kJob), for_gateway(control::Attach{group, {}}));
+  controller_->node.context.transmit(gateway_of(kJob),
+                                     actor::for_gateway(control::Attach{group, {}}));
   return Members::gateways(kJob, {{"hosts"}, {first, {hosts}, {1}}});
 }
 
 bool Cluster::fill_vacancies() {
-  Node& node = controller_->node;
+  supervision::Node& node = controller_->node;
   const Ranges vacant = std::exchange(node.vacancies, {});
   for (const auto [begin, end] : vacant.spans()) {
     for (HostIndex host = begin; host < end; ++host) {
@@ -55,7 +56,7 @@ bool Cluster::fill_vacancies() {
         answer = control::Refill{host, std::to_string(machines_.size())};
         machines_.emplace_back();
       }
-      node.context.transmit(gateway_of(kJob), for_gateway(answer));
+      node.context.transmit(gateway_of(kJob), actor::for_gateway(answer));
     }
   }
   return !vacant.empty();

@@ -31,12 +31,12 @@ CallCost measure_mesh_wide_call(std::uint32_t hosts, Duration message_cost) {
   Cluster cluster(0, {}, program, {.jitter = false, .message_cost = message_cost});
   Timeline& time = cluster.time;
   Proc& controller = cluster.start_controller();
-  Node& node = controller.node;
+  supervision::Node& node = controller.node;
   Members actors = node.spawn_procs(kRootInbox, cluster.attach(hosts),
                                     Extent({"hosts", "gpus"}, {hosts, kProcsPerHost}), {});
   actors.inbox = node.owned.spawn_actors(kRootInbox, "echo", "Echo", actors, {});
   const auto call_all = [&] {
-    const auto call = node.outbox.call(Recipients::all(std::make_shared<Members>(actors)),
+    const auto call = node.outbox.call(actor::Recipients::all(std::make_shared<Members>(actors)),
                                        {.body = Buffer::copy_of("the same for all")});
     MONARCH_CHECK(time.run_until(1min, [&] { return call->done; }) && !call->failure);
     return call;

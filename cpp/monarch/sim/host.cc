@@ -70,8 +70,8 @@ void Host::request(const ProcId& from, const control::ToAgent& request) {
     return found;
   };
   std::visit(Overloaded{[&](const control::SpawnProcs& spec) {
-                          meshes_[spec.procs.mesh] = {spec.owner, from, Restarts(spec.restart),
-                                                      spec.round};
+                          meshes_[spec.procs.mesh] = {
+                              spec.owner, from, supervision::Restarts(spec.restart), spec.round};
                           for (const ProcId& proc : here(spec.procs)) {
                             if (spec.ended.contains(proc.rank)) {
                               ended_[proc] = spec.why_ended;
@@ -101,7 +101,7 @@ void Host::request(const ProcId& from, const control::ToAgent& request) {
 
 void Host::end(Proc& proc, Cause cause) {
   if (!proc.alive) return;
-  Restarts& restarts = meshes_.at(proc.id.mesh).restarts;
+  supervision::Restarts& restarts = meshes_.at(proc.id.mesh).restarts;
   const auto delay =
       cause == Cause::died ? restarts.grant(proc.id.rank, proc.time.now()) : std::nullopt;
   if (delay) ++meshes_.at(proc.id.mesh).round;

@@ -33,7 +33,7 @@ class Host {
   struct Mesh {
     ProcId owner;
     ProcId requester;
-    Restarts restarts;
+    supervision::Restarts restarts;
     std::uint32_t round = 0;
   };
   using Procs = std::vector<std::shared_ptr<Proc>>;

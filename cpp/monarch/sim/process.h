@@ -65,11 +65,11 @@ class Process : public std::enable_shared_from_this<Process> {
 };
 
 /// The production `Node`, in the simulated world.
-class Proc final : public Process, private Environment {
+class Proc final : public Process, private actor::Environment {
  public:
   Proc(Host& host, const ProcId& id);
 
-  Node node;
+  supervision::Node node;
 
  private:
   Instant now() override { return time.now(); }

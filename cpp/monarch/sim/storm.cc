@@ -8,7 +8,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Index kProcsPerHost = 8;
+constexpr Index kStormProcsPerHost = 8;
 constexpr std::int64_t kCasts = 8;
 
 class Counter final : public Cluster::Program {
@@ -32,20 +32,20 @@ class Counter final : public Cluster::Program {
 
 StormDamage cast_through_a_storm(std::uint64_t seed, std::uint32_t hosts) {
   Counter program;
-  program.next.resize(hosts * kProcsPerHost);
+  program.next.resize(hosts * kStormProcsPerHost);
   Cluster cluster(seed, {}, program);
   Timeline& time = cluster.time;
   const auto run = [&](Duration duration) { time.run_until(duration, [] { return false; }); };
-  Node& node = cluster.start_controller().node;
+  supervision::Node& node = cluster.start_controller().node;
   Members actors = node.spawn_procs(kRootInbox, cluster.attach(hosts),
-                                    Extent({"hosts", "gpus"}, {hosts, kProcsPerHost}), {});
+                                    Extent({"hosts", "gpus"}, {hosts, kStormProcsPerHost}), {});
   actors.inbox = node.owned.spawn_actors(kRootInbox, "counters", "Counter", actors, {});
   run(2s);
 
   const auto tops = cluster.membership().branches(0);
   const Duration long_enough = 2 * Cluster::kLivenessTimeout;
   for (std::int64_t number = 0; number < kCasts; ++number) {
-    node.outbox.post(Recipients::all(std::make_shared<Members>(actors)),
+    node.outbox.post(actor::Recipients::all(std::make_shared<Members>(actors)),
                      {.body = Buffer::copy_of(encode(number))});
     run(time.jitter(30ms));
     for (std::size_t machine = 0; machine <= hosts; ++machine)

@@ -98,7 +98,7 @@ class Training {
 
   quorum::Policy policy_;
   quorum::RunParameters parameters_;
-  quorum::Batching batching_;
+  sampling::Batching batching_;
   std::map<quorum::ReplicaId, std::vector<Ref>> replicas_;
   std::set<std::uint64_t> closed_;
   using Key = std::tuple<std::uint64_t, std::uint32_t, std::uint64_t>;  // scope, rank, and a number

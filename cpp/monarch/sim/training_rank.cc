@@ -142,8 +142,8 @@ void Training::train(const Ref& rank, const Order& order) {
     Collective& collective = collectives_[key];
     ++collective.arrived;
     for (Step step = order.step; step < order.until; ++step) {
-      const Span share = batching_.share(step, order.position, order.members);
-      for (const Span part : batching_.parts(share, rank->rank)) {
+      const sampling::Span share = batching_.share(step, order.position, order.members);
+      for (const sampling::Span part : batching_.parts(share, rank->rank)) {
         for (std::uint64_t n = 0; n < part.count; ++n) collective.samples.push_back(part.first + n);
       }
     }
@@ -176,7 +176,7 @@ void Training::apply(const Ref& rank, Act decision) {
     if (entry->second != rank->sum) violations.push_back(text("two sums for step ", order.step));
   }
   for (const std::uint64_t sample : rank->sum.value_or(Samples{}))
-    rank->state.digest = mix(rank->state.digest, sample);
+    rank->state.digest = sampling::mix(rank->state.digest, sample);
   rank->state.step = order.until;
   if (rank->feed != 0) {
     sums_[{rank->feed, rank->rank, order.step}] = rank->sum;

@@ -49,12 +49,12 @@ class Workload final : Cluster::Program {
   struct Actor {
     std::map<std::uint64_t, std::uint64_t> last_numbers;
     std::map<ProcId, std::uint64_t> unread_bytes;
-    std::shared_ptr<Call> stopping_owned;
+    std::shared_ptr<actor::Call> stopping_owned;
     bool busy = false;
   };
   struct State {
     std::map<InboxId, Actor> actors;
-    std::vector<std::shared_ptr<Call>> calls;
+    std::vector<std::shared_ptr<actor::Call>> calls;
     std::uint64_t sent = 0;
   };
   struct Mesh {
@@ -134,8 +134,8 @@ class Workload final : Cluster::Program {
     auto& calls = state(proc).calls;
     Mesh& mesh = any_of(one_in(3) ? proc_meshes_ : actor_meshes_);
     if (mesh.owner_proc == proc.incarnation) {
-      calls.push_back(
-          proc.node.owned.stop({owned_id(mesh.members)}, proc.node.stop_request("stop")));
+      calls.push_back(proc.node.owned.stop({supervision::owned_id(mesh.members)},
+                                           proc.node.stop_request("stop")));
       mesh.stopped = true;
     } else if (!calls.empty()) {
       proc.node.outbox.cancel(calls.back()->id);
@@ -143,9 +143,10 @@ class Workload final : Cluster::Program {
   }
 
   void send(Proc& proc, InboxId sender) {
-    Outbox& outbox = proc.node.outbox;
+    actor::Outbox& outbox = proc.node.outbox;
     const auto members = std::make_shared<Members>(some_of(any_of(actor_meshes_).members));
-    const Recipients recipients = one_in(5) ? outbox.pick(members) : Recipients::all(members);
+    const actor::Recipients recipients =
+        one_in(5) ? outbox.pick(members) : actor::Recipients::all(members);
     const Note note{
         proc.incarnation, ++state(proc).sent,
         std::string(time_.random(kPaddingMax * (with_workers_ && one_in(30) ? 100 : 1)), ' ')};
@@ -172,7 +173,7 @@ class Workload final : Cluster::Program {
     if (with_faults_ || with_workers_ || message.header.kind != Kind::request || actor == nullptr)
       return;
     expect(actor->unread_bytes[from] < kLimits.mailbox_bytes, "a mailbox went past its bound");
-    actor->unread_bytes[from] += SendQueues::cost(message);
+    actor->unread_bytes[from] += actor::SendQueues::cost(message);
   }
 
   void ended(Proc& proc, const Failure& why) override {
@@ -215,7 +216,7 @@ class Workload final : Cluster::Program {
     }
   }
 
-  void handle(Proc& proc, InboxId id, const Delivery& mail) {
+  void handle(Proc& proc, InboxId id, const actor::Delivery& mail) {
     Actor& actor = state(proc).actors.at(id);
     const auto note = decode<Note>(mail.message.body.view());
     expect(std::exchange(actor.last_numbers[note.sender], note.number) < note.number,
@@ -223,7 +224,7 @@ class Workload final : Cluster::Program {
     expect(handled_.emplace(Address{proc.id, id}, note.sender, note.number).second,
            "a message was handled twice");
     auto& unread = actor.unread_bytes[mail.from];
-    unread -= std::min(unread, SendQueues::cost(mail.message));
+    unread -= std::min(unread, actor::SendQueues::cost(mail.message));
     ++outcome_.handled;
     actor.busy = true;
     const Port port{mail.from, mail.message.header.call, {}, mail.message.header.rank};

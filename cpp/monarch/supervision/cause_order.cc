@@ -1,8 +1,10 @@
 #include "monarch/supervision/cause_order.h"
 
-namespace monarch {
+namespace monarch::supervision {
 
-void CauseOrder::add(Delivery notice) { held_.push_back({std::move(notice), environment_.now()}); }
+void CauseOrder::add(actor::Delivery notice) {
+  held_.push_back({std::move(notice), environment_.now()});
+}
 
 void CauseOrder::doubt(HostId host, Duration duration) {
   doubted_[host] = environment_.now() + (is_sane(duration) ? duration : Duration(0));
@@ -18,7 +20,7 @@ bool CauseOrder::holds_back() {
   return regrouping_ || !doubted_.empty();
 }
 
-std::optional<Delivery> CauseOrder::take() {
+std::optional<actor::Delivery> CauseOrder::take() {
   if (held_.empty()) return {};
   const Kind kind = held_.front().notice.message.header.kind;
   if (kind != Kind::finished && kind != Kind::returned && holds_back()) return {};
@@ -27,14 +29,14 @@ std::optional<Delivery> CauseOrder::take() {
     environment_.tick_by(due);
     return {};
   }
-  Delivery next = std::move(held_.front().notice);
+  actor::Delivery next = std::move(held_.front().notice);
   held_.pop_front();
   return next;
 }
 
-std::vector<Delivery> CauseOrder::proc_lost(const ProcId& proc) {
+std::vector<actor::Delivery> CauseOrder::proc_lost(const ProcId& proc) {
   dying_.erase(proc);
-  std::vector<Delivery> its_own;
+  std::vector<actor::Delivery> its_own;
   std::erase_if(held_, [&](const Held& held) {
     if (held.notice.from == proc) its_own.push_back(held.notice);
     return held.notice.from == proc;
@@ -42,4 +44,4 @@ std::vector<Delivery> CauseOrder::proc_lost(const ProcId& proc) {
   return its_own;
 }
 
-}  // namespace monarch
+}  // namespace monarch::supervision

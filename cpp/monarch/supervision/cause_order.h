@@ -8,7 +8,7 @@
 
 #include "monarch/actor/inboxes.h"
 
-namespace monarch {
+namespace monarch::supervision {
 
 /// Puts first causes first. When a proc dies, its peers in a collective fail at once, and their
 /// notices can outrun the agent's, which has to reap it first. So a notice of failure waits a
@@ -19,12 +19,12 @@ class CauseOrder {
   static constexpr Duration kWaitMin = std::chrono::milliseconds(10);
   static constexpr Duration kWaitMax = std::chrono::seconds(2);
 
-  explicit CauseOrder(Environment& environment) : environment_(environment) {}
+  explicit CauseOrder(actor::Environment& environment) : environment_(environment) {}
 
   /// For a `failed`, and for a `finished` or `returned`, which must not pass one.
-  void add(Delivery notice);
+  void add(actor::Delivery notice);
   /// The next notice that has waited long enough.
-  std::optional<Delivery> take();
+  std::optional<actor::Delivery> take();
 
   /// `proc` has closed its links, so `proc_lost` is about to follow.
   void suspect(const ProcId& proc) { dying_.insert(proc); }
@@ -36,21 +36,21 @@ class CauseOrder {
   /// If so, a caller's news of a failed actor must be added too.
   bool holds_back();
   /// Gives up what `proc` sent before it died.
-  std::vector<Delivery> proc_lost(const ProcId& proc);
+  std::vector<actor::Delivery> proc_lost(const ProcId& proc);
 
   const std::set<ProcId>& suspects() const { return dying_; }
 
  private:
   struct Held {
-    Delivery notice;
+    actor::Delivery notice;
     Instant since;
   };
 
-  Environment& environment_;
+  actor::Environment& environment_;
   std::deque<Held> held_;
   std::set<ProcId> dying_;
   std::map<HostId, Instant> doubted_;
   bool regrouping_ = false;
 };
 
-}  // namespace monarch
+}  // namespace monarch::supervision

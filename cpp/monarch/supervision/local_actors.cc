@@ -2,7 +2,7 @@
 
 #include "monarch/wire/codec.h"
 
-namespace monarch {
+namespace monarch::supervision {
 
 void LocalActors::spawn(const ProcId& owner, Message message) {
   const InboxId id = message.header.inbox;
@@ -50,7 +50,7 @@ void LocalActors::fail(InboxId id, Failure why) {
   allow(*actor, {"it failed", context_.limits.stop_timeout});
 }
 
-std::shared_ptr<Call> LocalActors::stop_owned(InboxId id) {
+std::shared_ptr<actor::Call> LocalActors::stop_owned(InboxId id) {
   return owned_.stop_all(id, for_owned(find(actors_, id)));
 }
 
@@ -136,4 +136,4 @@ void LocalActors::tick(Instant now) {
   }
 }
 
-}  // namespace monarch
+}  // namespace monarch::supervision

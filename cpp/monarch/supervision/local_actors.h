@@ -5,7 +5,7 @@
 
 #include "monarch/supervision/owned_meshes.h"
 
-namespace monarch {
+namespace monarch::supervision {
 
 /// The actor's side of supervision: the lives of the actors in this proc.
 ///
@@ -13,7 +13,7 @@ namespace monarch {
 /// `stop`, and calls `stop_owned`, `begin_cleanup` and `finish`.
 class LocalActors {
  public:
-  LocalActors(NodeContext& context, Inboxes& inboxes, OwnedMeshes& owned)
+  LocalActors(actor::NodeContext& context, actor::Inboxes& inboxes, OwnedMeshes& owned)
       : context_(context), inboxes_(inboxes), owned_(owned) {}
 
   void spawn(const ProcId& owner, Message message);
@@ -24,7 +24,7 @@ class LocalActors {
   /// Drops its mail, and tells its owner and then its callers. Only the first failure counts.
   void fail(InboxId id, Failure why);
 
-  std::shared_ptr<Call> stop_owned(InboxId id);
+  std::shared_ptr<actor::Call> stop_owned(InboxId id);
   /// From now it has `cleanup_timeout`, and then fails and is abandoned.
   void begin_cleanup(InboxId id);
   void finish(InboxId id);
@@ -52,8 +52,8 @@ class LocalActors {
   StopRequest for_owned(const Actor* actor) const;
   void tell_owner(const Actor& actor, Message message);
 
-  NodeContext& context_;
-  Inboxes& inboxes_;
+  actor::NodeContext& context_;
+  actor::Inboxes& inboxes_;
   OwnedMeshes& owned_;
   std::map<InboxId, Actor> actors_;
   Recent<InboxId, bool> finished_;
@@ -61,4 +61,4 @@ class LocalActors {
   bool any_abandoned_ = false;
 };
 
-}  // namespace monarch
+}  // namespace monarch::supervision

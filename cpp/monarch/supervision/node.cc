@@ -2,7 +2,7 @@
 
 #include "monarch/wire/codec.h"
 
-namespace monarch {
+namespace monarch::supervision {
 namespace {
 
 bool tells_of_failure(const Message& message) {
@@ -13,7 +13,7 @@ bool tells_of_failure(const Message& message) {
 
 }  // namespace
 
-Node::Node(Environment& environment, const ProcId& self, IdSource ids, const Limits& limits)
+Node::Node(actor::Environment& environment, const ProcId& self, IdSource ids, const Limits& limits)
     : context{environment, self, ids, limits} {
   inboxes.open(kRootInbox);
 }
@@ -106,7 +106,7 @@ Members Node::spawn_procs(InboxId owner, const Members& hosts, const Extent& ext
   return procs;
 }
 
-void Node::pass_on(Delivery notice) {
+void Node::pass_on(actor::Delivery notice) {
   const Header header = notice.message.header;
   if (header.kind != Kind::returned && header.kind != Kind::failed &&
       header.kind != Kind::finished) {
@@ -158,7 +158,7 @@ void Node::admit(const ProcId& proc, const Failure& why) {
 void Node::act_on(const ProcId& proc, const Failure& why) {
   // If it was ended for another rank's death, what its actors said since is a consequence of that.
   const bool void_notices = why.restarting && why.cause == Cause::stopped;
-  for (Delivery& notice : causes_.proc_lost(proc)) {
+  for (actor::Delivery& notice : causes_.proc_lost(proc)) {
     if (!void_notices) pass_on(std::move(notice));
   }
   outbox.proc_lost(proc, why);
@@ -211,4 +211,4 @@ void Node::advance() {
   inboxes.drain(kRootInbox, {.report = stop_request_.reason});
 }
 
-}  // namespace monarch
+}  // namespace monarch::supervision

@@ -7,13 +7,13 @@
 #include "monarch/supervision/local_actors.h"
 #include "monarch/supervision/remote_proc_meshes.h"
 
-namespace monarch {
+namespace monarch::supervision {
 
 /// All the protocol state of one proc. It has no threads, clock or I/O of its own, and needs
 /// outside locking. The runtime and the simulator run this same code.
 class Node {
  public:
-  Node(Environment& environment, const ProcId& self, IdSource ids, const Limits& limits);
+  Node(actor::Environment& environment, const ProcId& self, IdSource ids, const Limits& limits);
   Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;
 
@@ -37,9 +37,9 @@ class Node {
   /// Ends every call and wait that is left.
   void close(const Failure& why);
 
-  NodeContext context;
-  Inboxes inboxes{context};
-  Outbox outbox{context};
+  actor::NodeContext context;
+  actor::Inboxes inboxes{context};
+  actor::Outbox outbox{context};
   OwnedMeshes owned{context, inboxes, outbox};
   LocalActors actors{context, inboxes, owned};
   /// In the controller: hosts that wait for a worker. Its root inbox gets a `hosts_lost` for each.
@@ -50,13 +50,13 @@ class Node {
   void hosts_lost(const HostLoss& loss);
   void admit(const ProcId& proc, const Failure& why);
   void act_on(const ProcId& proc, const Failure& why);
-  void pass_on(Delivery notice);
+  void pass_on(actor::Delivery notice);
   void advance();
 
   CauseOrder causes_{context.environment};
   RemoteProcMeshes remote_meshes_{context};
   StopRequest stop_request_;
-  std::shared_ptr<Call> root_stop_;
+  std::shared_ptr<actor::Call> root_stop_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::supervision

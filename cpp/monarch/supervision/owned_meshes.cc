@@ -5,7 +5,7 @@
 
 #include "monarch/wire/codec.h"
 
-namespace monarch {
+namespace monarch::supervision {
 namespace {
 
 // A member's own proc abandons it when its time is up. Its owner waits this much longer to hear.
@@ -87,8 +87,9 @@ void OwnedMeshes::send_to_the_rest(const Mesh& mesh, const Message& message) {
   }
 }
 
-std::shared_ptr<Call> OwnedMeshes::stop(const std::vector<OwnedId>& targets,
-                                        const StopRequest& request, std::function<void()> then) {
+std::shared_ptr<actor::Call> OwnedMeshes::stop(const std::vector<OwnedId>& targets,
+                                               const StopRequest& request,
+                                               std::function<void()> then) {
   std::vector<OwnedId> ids;
   for (const auto& entry : meshes_) {
     const Mesh& mesh = entry.second;
@@ -112,7 +113,7 @@ std::vector<OwnedId> OwnedMeshes::procs_on(const Members& hosts) const {
   return ids;
 }
 
-std::shared_ptr<Call> OwnedMeshes::stop_all(InboxId owner, const StopRequest& request) {
+std::shared_ptr<actor::Call> OwnedMeshes::stop_all(InboxId owner, const StopRequest& request) {
   std::vector<OwnedId> ids;
   for (const auto& [id, mesh] : meshes_) {
     if (mesh.owner == owner) ids.push_back(id);
@@ -121,9 +122,9 @@ std::shared_ptr<Call> OwnedMeshes::stop_all(InboxId owner, const StopRequest& re
 }
 
 // Stops the last of `ids` first.
-std::shared_ptr<Call> OwnedMeshes::stop_in_turn(std::vector<OwnedId> ids,
-                                                const StopRequest& request,
-                                                std::function<void()> then) {
+std::shared_ptr<actor::Call> OwnedMeshes::stop_in_turn(std::vector<OwnedId> ids,
+                                                       const StopRequest& request,
+                                                       std::function<void()> then) {
   // Procs go last: an actor that is still stopping may own actors on newer procs.
   std::stable_partition(ids.begin(), ids.end(),
                         [&](OwnedId id) { return meshes_.at(id).is_procs(); });
@@ -142,7 +143,7 @@ std::shared_ptr<Call> OwnedMeshes::stop_in_turn(std::vector<OwnedId> ids,
     }
     context_.environment.tick_by(deadline);
   }
-  auto call = std::make_shared<Call>();
+  auto call = std::make_shared<actor::Call>();
   call->id = context_.ids.next<CallId>();
   stops_.push_back({call, std::move(ids), std::move(then)});
   advance();
@@ -315,4 +316,4 @@ void OwnedMeshes::tick(Instant now) {
   advance();
 }
 
-}  // namespace monarch
+}  // namespace monarch::supervision

@@ -8,7 +8,7 @@
 #include "monarch/actor/inboxes.h"
 #include "monarch/actor/outbox.h"
 
-namespace monarch {
+namespace monarch::supervision {
 
 /// A proc mesh's `MeshId` or an actor mesh's `InboxId`. Later meshes have larger ones.
 enum class OwnedId : std::uint64_t {};
@@ -21,7 +21,7 @@ OwnedId owned_id(const Members& members);
 /// procs also gets one, marked `restarting`, for each death that is made good.
 class OwnedMeshes {
  public:
-  OwnedMeshes(NodeContext& context, Inboxes& inboxes, Outbox& outbox)
+  OwnedMeshes(actor::NodeContext& context, actor::Inboxes& inboxes, actor::Outbox& outbox)
       : context_(context), inboxes_(inboxes), outbox_(outbox) {}
 
   /// Takes charge of procs that host agents have been asked to start.
@@ -34,9 +34,9 @@ class OwnedMeshes {
   /// the other, so that a cleanup can still use the meshes that its actor was given; once the
   /// time-out has passed, the rest stop together. Stopping procs stops the actors on them.
   /// Asking again can shorten the time-out.
-  std::shared_ptr<Call> stop(const std::vector<OwnedId>& targets, const StopRequest& request,
-                             std::function<void()> then = {});
-  std::shared_ptr<Call> stop_all(InboxId owner, const StopRequest& request);
+  std::shared_ptr<actor::Call> stop(const std::vector<OwnedId>& targets, const StopRequest& request,
+                                    std::function<void()> then = {});
+  std::shared_ptr<actor::Call> stop_all(InboxId owner, const StopRequest& request);
   /// For an owner that has ended: nothing waits its turn.
   void abandon(InboxId owner, const StopRequest& request);
   bool owns(MeshId procs) const {
@@ -70,14 +70,14 @@ class OwnedMeshes {
     bool is_procs() const { return members.inbox == kRootInbox; }
   };
   struct Stop {
-    std::shared_ptr<Call> call;
+    std::shared_ptr<actor::Call> call;
     std::vector<OwnedId> meshes;
     std::function<void()> then;
   };
 
   Mesh& add(InboxId owner, SpawnInfo spawn_info, const Members& members);
-  std::shared_ptr<Call> stop_in_turn(std::vector<OwnedId> ids, const StopRequest& request,
-                                     std::function<void()> then = {});
+  std::shared_ptr<actor::Call> stop_in_turn(std::vector<OwnedId> ids, const StopRequest& request,
+                                            std::function<void()> then = {});
   void watch(const Members& procs);
   void count_out_the_lost(Mesh& mesh);
   void decide_to_stop(Mesh& mesh, const StopRequest& request);
@@ -93,11 +93,11 @@ class OwnedMeshes {
   static void mark_gone(Mesh& mesh, Index position);
   void advance();
 
-  NodeContext& context_;
-  Inboxes& inboxes_;
-  Outbox& outbox_;
+  actor::NodeContext& context_;
+  actor::Inboxes& inboxes_;
+  actor::Outbox& outbox_;
   std::map<OwnedId, Mesh> meshes_;
   std::vector<Stop> stops_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::supervision

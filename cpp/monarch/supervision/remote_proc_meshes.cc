@@ -4,7 +4,7 @@
 
 #include "monarch/base/recent.h"
 
-namespace monarch {
+namespace monarch::supervision {
 namespace {
 
 // On one host, the agent does it alone.
@@ -35,7 +35,8 @@ void RemoteProcMeshes::move_to_spare(const HostLoss& loss, const std::set<ProcId
       begin_round(mesh, request.round + 1,
                   text("rank ", lost.first(), ", which ", loss.failure.summary));
     }
-    context_.transmit(gateway_of(request.procs.at(lost.first()).proc.host), for_gateway(request));
+    context_.transmit(gateway_of(request.procs.at(lost.first()).proc.host),
+                      actor::for_gateway(request));
   }
 }
 
@@ -67,4 +68,4 @@ void RemoteProcMeshes::begin_round(Mesh& mesh, std::uint32_t round, const std::s
   context_.tell_agents(mesh.request.procs, control::Regroup{mesh.request.procs.mesh, round, cause});
 }
 
-}  // namespace monarch
+}  // namespace monarch::supervision

@@ -7,13 +7,13 @@
 
 #include "monarch/actor/node_context.h"
 
-namespace monarch {
+namespace monarch::supervision {
 
 /// What no one agent can decide about the proc meshes that this proc has started on other hosts:
 /// moving a lost host's procs to its spare, and restarting the ranks of several hosts together.
 class RemoteProcMeshes {
  public:
-  explicit RemoteProcMeshes(NodeContext& context) : context_(context) {}
+  explicit RemoteProcMeshes(actor::NodeContext& context) : context_(context) {}
 
   void start(const control::SpawnProcs& request);
   /// Call it before the procs' losses are admitted. Those `for_good` are not started again.
@@ -42,8 +42,8 @@ class RemoteProcMeshes {
 
   void begin_round(Mesh& mesh, std::uint32_t round, const std::string& cause);
 
-  NodeContext& context_;
+  actor::NodeContext& context_;
   std::map<MeshId, Mesh> meshes_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::supervision

@@ -7,7 +7,7 @@
 
 #include "monarch/wire/control.h"
 
-namespace monarch {
+namespace monarch::supervision {
 
 /// Decides, for one proc mesh, whether a dead rank is replaced.
 class Restarts {
@@ -38,4 +38,4 @@ class Restarts {
   std::map<std::uint32_t, std::deque<Instant>> restarts_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::supervision

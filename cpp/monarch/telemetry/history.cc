@@ -46,7 +46,7 @@ EventBuffer& own_buffer() {
   return *buffer;
 }
 
-EventBuffer& buffer_in(const Mapping& mapping) {
+EventBuffer& buffer_in(const io::Mapping& mapping) {
   return *reinterpret_cast<EventBuffer*>(mapping.data());
 }
 
@@ -58,8 +58,8 @@ Event& Event::named(std::string_view own, std::string_view owner) {
   return *this;
 }
 
-Fd open_history() {
-  Fd memory = make_memory("monarch-history", sizeof(EventBuffer));
+io::Fd open_history() {
+  io::Fd memory = io::make_memory("monarch-history", sizeof(EventBuffer));
   map_buffer(&own_buffer(), memory.get());
   is_open = true;
   return memory;
@@ -87,7 +87,7 @@ void record(const Event& event) {
   __builtin_prefetch(&buffer.slots[(index + 1) % kEventsMax], 1);
 }
 
-History::History(const Fd& memory) : mapping_(memory, sizeof(EventBuffer)) {}
+History::History(const io::Fd& memory) : mapping_(memory, sizeof(EventBuffer)) {}
 
 std::uint64_t History::count() const { return buffer_in(mapping_).count; }
 

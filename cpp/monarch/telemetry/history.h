@@ -41,7 +41,7 @@ struct Event {
 inline constexpr std::uint64_t kEventsMax = 16384;
 
 /// Gives this process a new buffer, and returns its memory. A forked child has none.
-Fd open_history();
+io::Fd open_history();
 void close_history();
 /// While it is off, or there is no buffer, `record` does nothing.
 void keep_history(bool on);
@@ -52,7 +52,7 @@ void record(const Event& event);
 /// The reading end of another process's buffer.
 class History {
  public:
-  explicit History(const Fd& memory);
+  explicit History(const io::Fd& memory);
 
   /// How many there have ever been.
   std::uint64_t count() const;
@@ -60,7 +60,7 @@ class History {
   std::string read(std::uint64_t first, std::uint64_t end) const;
 
  private:
-  Mapping mapping_;
+  io::Mapping mapping_;
 };
 
 }  // namespace monarch::telemetry

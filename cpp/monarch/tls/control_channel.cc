@@ -9,7 +9,7 @@
 
 #include "monarch/io/threads.h"
 
-namespace monarch {
+namespace monarch::tls {
 namespace {
 
 void end_when_silent(int socket, Duration timeout) {
@@ -28,7 +28,7 @@ void end_when_silent(int socket, Duration timeout) {
 
 ControlChannel::ControlChannel(Key key, Duration liveness_timeout)
     : key_(std::move(key)), liveness_timeout_(liveness_timeout) {
-  thread_ = start_thread("monarch-control", [this] { loop_.run(); });
+  thread_ = io::start_thread("monarch-control", [this] { loop_.run(); });
 }
 
 ControlChannel::~ControlChannel() {
@@ -36,7 +36,7 @@ ControlChannel::~ControlChannel() {
   thread_.join();
 }
 
-void ControlChannel::set_listener(Fd listener) {
+void ControlChannel::set_listener(io::Fd listener) {
   const std::scoped_lock lock(loop_.mutex());
   acceptor_.reset();
   if (!listener) return;
@@ -45,9 +45,10 @@ void ControlChannel::set_listener(Fd listener) {
     stream->flush();
     open(++last_connection_, std::move(stream));
   };
-  acceptor_.emplace(loop_, std::move(listener), key_, admit, [this](const std::string& connection) {
-    tell(Kind::complaint, 0, connection);
-  });
+  acceptor_.emplace(
+      loop_, std::move(listener), key_, admit, [this](const TlsAcceptor::Warning& warning) {
+        tell(warning.is_wrong_key ? Kind::peer_has_wrong_key : Kind::complaint, 0, warning.text);
+      });
 }
 
 ControlChannel::ConnectionId ControlChannel::dial(const std::string& address, Duration timeout) {
@@ -71,7 +72,7 @@ void ControlChannel::send(ConnectionId connection, const std::string& message) {
 
 std::vector<ControlChannel::Event> ControlChannel::take_events() {
   const std::scoped_lock lock(loop_.mutex());
-  clear_event(has_events_);
+  io::clear_event(has_events_);
   return std::exchange(events_, {});
 }
 
@@ -104,7 +105,7 @@ void ControlChannel::receive(ConnectionId connection, std::string& partial,
 
 void ControlChannel::tell(Kind kind, ConnectionId connection, std::string text) {
   events_.push_back({kind, connection, std::move(text)});
-  raise_event(has_events_);
+  io::raise_event(has_events_);
 }
 
-}  // namespace monarch
+}  // namespace monarch::tls

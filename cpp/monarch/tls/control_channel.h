@@ -11,7 +11,7 @@
 #include "monarch/tls/dial.h"
 #include "monarch/tls/tls_acceptor.h"
 
-namespace monarch {
+namespace monarch::tls {
 
 /// Small messages between programs that share a key but are no part of one job, such as launchers.
 /// Any thread; never blocks. A line ends when the peer's kernel has not answered for
@@ -27,7 +27,9 @@ class ControlChannel {
     message,
     closed,     // or never opened; the text is the reason
     wrong_key,  // in place of `closed`
-    complaint,  // the door's, about no line
+                // These two come from the listener, and are about no connection.
+    peer_has_wrong_key,
+    complaint,  // a connection could not be accepted
   };
   struct Event {
     Kind kind;
@@ -41,7 +43,7 @@ class ControlChannel {
   ~ControlChannel();
 
   /// Lets in those who prove the key. An empty `listener` closes the door, and leaves the lines.
-  void set_listener(Fd listener);
+  void set_listener(io::Fd listener);
   /// Ends any earlier dial that is still under way.
   ConnectionId dial(const std::string& address, Duration timeout);
   /// `message` holds no line break. It is dropped if the line is not open.
@@ -58,8 +60,8 @@ class ControlChannel {
 
   const Key key_;
   const Duration liveness_timeout_;
-  const Fd has_events_ = make_event();
-  EventLoop loop_;
+  const io::Fd has_events_ = io::make_event();
+  io::EventLoop loop_;
   std::optional<TlsAcceptor> acceptor_;
   std::optional<Dial> dial_;
   std::map<ConnectionId, std::unique_ptr<TlsStream>> connections_;
@@ -68,4 +70,4 @@ class ControlChannel {
   std::thread thread_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::tls

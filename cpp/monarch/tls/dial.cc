@@ -17,7 +17,7 @@
 #include "monarch/base/error.h"
 #include "monarch/io/threads.h"
 
-namespace monarch {
+namespace monarch::tls {
 namespace {
 
 // How long one of a name's addresses is tried alone, before the next is tried beside it (RFC 8305).
@@ -56,13 +56,13 @@ Targets resolve(const std::string& host, const std::string& port, int flags) {
 }
 
 // Nothing can interrupt a look-up, so its thread shares no more than the future and `done`.
-std::future<Targets> resolve_later(const std::string& host, const std::string& port, Fd done) {
+std::future<Targets> resolve_later(const std::string& host, const std::string& port, io::Fd done) {
   const auto task =
       std::make_shared<std::packaged_task<Targets()>>([=] { return resolve(host, port, 0); });
   std::future<Targets> targets = task->get_future();
-  start_thread("monarch-lookup", [task, done = std::make_shared<Fd>(std::move(done))] {
+  io::start_thread("monarch-lookup", [task, done = std::make_shared<io::Fd>(std::move(done))] {
     (*task)();
-    raise_event(*done);
+    io::raise_event(*done);
   }).detach();
   return targets;
 }
@@ -86,7 +86,7 @@ std::pair<std::string, std::string> host_and_port(std::string_view address) {
 
 class Dial::Attempt {
  public:
-  Attempt(EventLoop& loop, const std::string& address, Key key, std::string greeting,
+  Attempt(io::EventLoop& loop, const std::string& address, Key key, std::string greeting,
           Duration timeout, std::function<void(Result)> on_done, const std::string& source)
       : loop_(loop),
         sources_(source.empty() ? Targets() : resolve(source, "0", AI_NUMERICHOST)),
@@ -103,7 +103,7 @@ class Dial::Attempt {
 
  private:
   // A step ends the dial by setting `result_` or by throwing, and so never outlives the dial.
-  EventLoop::Callback step(EventLoop::Callback body) {
+  io::EventLoop::Callback step(io::EventLoop::Callback body) {
     return [this, body = std::move(body)] {
       if (!on_done_) return;
       try {
@@ -130,7 +130,7 @@ class Dial::Attempt {
     const auto [host, port] = host_and_port(address);
     Targets numeric = resolve(host, port, AI_NUMERICHOST);
     if (!numeric.empty()) return try_all(std::move(numeric));
-    Fd done = make_event();
+    io::Fd done = io::make_event();
     const auto targets = resolve_later(host, port, done.duplicate()).share();
     lookup_.emplace(loop_, std::move(done));
     lookup_->when_readable(step([this, targets] { try_all(targets.get()); }));
@@ -162,7 +162,7 @@ class Dial::Attempt {
   int start_connecting(const std::string& target) {
     sockaddr_storage address{};
     std::memcpy(&address, target.data(), target.size());
-    Fd fd(socket(address.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+    io::Fd fd(socket(address.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
     if (!fd) return errno;
     for (const std::string& source : sources_) {
       if (source.size() != target.size()) continue;  // of another family
@@ -178,7 +178,7 @@ class Dial::Attempt {
     return 0;
   }
 
-  void finish_connecting(std::list<Watch>::iterator socket) {
+  void finish_connecting(std::list<io::Watch>::iterator socket) {
     int error = 0;
     socklen_t size = sizeof error;
     or_throw(getsockopt(socket->fd(), SOL_SOCKET, SO_ERROR, &error, &size), "connect");
@@ -215,26 +215,26 @@ class Dial::Attempt {
     fail(DialError::unreachable, text(what, " within ", in_seconds(timeout_), " s"));
   }
 
-  EventLoop& loop_;
+  io::EventLoop& loop_;
   Targets sources_;
   Key key_;
   std::string greeting_;
   Duration timeout_;
   Duration head_start_{};
   std::function<void(Result)> on_done_;
-  Timer first_;
-  Timer next_;
-  Timer deadline_;
-  std::optional<Watch> lookup_;
-  Targets targets_;           // not yet tried
-  std::list<Watch> sockets_;  // connecting
+  io::Timer first_;
+  io::Timer next_;
+  io::Timer deadline_;
+  std::optional<io::Watch> lookup_;
+  Targets targets_;               // not yet tried
+  std::list<io::Watch> sockets_;  // connecting
   int error_ = 0;
   bool out_of_reach_ = false;
   std::unique_ptr<TlsStream> stream_;
   std::optional<Result> result_;
 };
 
-Dial::Dial(EventLoop& loop, const std::string& address, const Key& key, std::string greeting,
+Dial::Dial(io::EventLoop& loop, const std::string& address, const Key& key, std::string greeting,
            Duration timeout, std::function<void(Result)> on_done, const std::string& source) {
   MONARCH_CHECK(greeting.size() <= kGreetingBytesMax);
   attempt_ = std::make_unique<Attempt>(loop, address, key, std::move(greeting), timeout,
@@ -243,4 +243,4 @@ Dial::Dial(EventLoop& loop, const std::string& address, const Key& key, std::str
 
 Dial::~Dial() = default;
 
-}  // namespace monarch
+}  // namespace monarch::tls

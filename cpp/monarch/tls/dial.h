@@ -7,7 +7,7 @@
 
 #include "monarch/tls/tls_stream.h"
 
-namespace monarch {
+namespace monarch::tls {
 
 /// Of "tcp://host:port". Throws `Error` for anything else.
 std::pair<std::string, std::string> host_and_port(std::string_view address);
@@ -32,7 +32,7 @@ class Dial {
   /// `greeting`, of at most `kGreetingBytesMax`, is sent only to a peer that has proved the key.
   /// `on_done` is called once, from the loop, within `timeout`, and may destroy the dial.
   /// `source` is the IP address to dial from; without one the kernel chooses.
-  Dial(EventLoop& loop, const std::string& address, const Key& key, std::string greeting,
+  Dial(io::EventLoop& loop, const std::string& address, const Key& key, std::string greeting,
        Duration timeout, std::function<void(Result)> on_done, const std::string& source = {});
   Dial(const Dial&) = delete;
   Dial& operator=(const Dial&) = delete;
@@ -43,4 +43,4 @@ class Dial {
   std::unique_ptr<Attempt> attempt_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::tls

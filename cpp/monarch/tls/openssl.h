@@ -5,12 +5,12 @@
 
 #include "monarch/io/library.h"
 
-namespace monarch {
+namespace monarch::tls {
 
 /// OpenSSL's functions. Nothing links the library: a job on one host never loads it, and a program
 /// that has loaded its own shares that. OpenSSL's macros expand to these names, so they work too.
 struct OpenSsl {
-  Library library{text("libssl.so.", OPENSSL_SHLIB_VERSION)};
+  io::Library library{text("libssl.so.", OPENSSL_SHLIB_VERSION)};
 
 // NOLINTBEGIN(readability-identifier-naming): the names are OpenSSL's
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares the name
@@ -72,4 +72,4 @@ inline const OpenSsl& openssl() {
   return functions;
 }
 
-}  // namespace monarch
+}  // namespace monarch::tls

@@ -10,13 +10,13 @@
 
 #include "monarch/base/error.h"
 
-namespace monarch {
+namespace monarch::tls {
 namespace {
 
 // Far below `kHandshakesMax`, so that a connection is heard several times before it can be evicted.
 constexpr std::size_t kAcceptsPerTurnMax = 16;
 constexpr std::chrono::milliseconds kAcceptPause{100};
-constexpr std::chrono::seconds kComplaintInterval{5};
+constexpr std::chrono::seconds kWarningInterval{5};
 
 std::string name_of(const sockaddr_storage& address, socklen_t size) {
   std::array<char, NI_MAXHOST> host{};
@@ -28,13 +28,13 @@ std::string name_of(const sockaddr_storage& address, socklen_t size) {
 
 }  // namespace
 
-TlsAcceptor::TlsAcceptor(EventLoop& loop, Fd listener, Key key, OnAccepted on_accepted,
-                         Complain complain, Duration handshake_timeout)
+TlsAcceptor::TlsAcceptor(io::EventLoop& loop, io::Fd listener, Key key, OnAccepted on_accepted,
+                         OnWarning on_warning, Duration handshake_timeout)
     : loop_(loop),
       listener_(loop, std::move(listener)),
       key_(std::move(key)),
       on_accepted_(std::move(on_accepted)),
-      complain_(std::move(complain)),
+      on_warning_(std::move(on_warning)),
       handshake_timeout_(handshake_timeout),
       expiry_(loop, [this] { expire(); }),
       pause_(loop, [this] { watch_listener(); }) {
@@ -50,8 +50,8 @@ void TlsAcceptor::accept_some() {
   for (std::size_t count = 0; count < kAcceptsPerTurnMax; ++count) {
     sockaddr_storage address{};
     socklen_t size = sizeof address;
-    Fd socket(accept4(listener_.fd(), reinterpret_cast<sockaddr*>(&address), &size,
-                      SOCK_CLOEXEC | SOCK_NONBLOCK));
+    io::Fd socket(accept4(listener_.fd(), reinterpret_cast<sockaddr*>(&address), &size,
+                          SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (socket) {
       try {
         receive(std::move(socket), name_of(address, size));
@@ -70,13 +70,13 @@ void TlsAcceptor::accept_some() {
   watch_listener();
 }
 
-void TlsAcceptor::receive(Fd socket, std::string address) {
+void TlsAcceptor::receive(io::Fd socket, std::string address) {
   Handshakes one(1);
   const auto handshake = one.begin();
   handshake->address = std::move(address);
   handshake->deadline = Clock::now() + handshake_timeout_;
   handshake->stream = std::make_unique<TlsStream>(
-      loop_, Watch(loop_, std::move(socket)), TlsSession::Role::server, key_,
+      loop_, io::Watch(loop_, std::move(socket)), TlsSession::Role::server, key_,
       [this, handshake](auto greeting) { decide(handshake, std::move(greeting)); });
   if (handshakes_.size() == kHandshakesMax) evict();
   handshakes_.splice(handshakes_.end(), one);
@@ -89,9 +89,9 @@ void TlsAcceptor::decide(Handshakes::iterator handshake, std::optional<std::stri
   // A copy, because the callback may destroy the acceptor.
   if (greeting) return OnAccepted(on_accepted_)(std::move(leaving.stream), std::move(*greeting));
   if (!leaving.stream->session().wrong_key()) return;
-  complain(text("refused ", leaving.address, ", which has another key than ours, ",
-                key_.fingerprint, " from ", key_.origin,
-                ": copy the controller's key file to this machine, or set MONARCH_KEY_FILE"));
+  warn({text("refused ", leaving.address, ", which has another key than ours, ", key_.fingerprint,
+             " from ", key_.origin),
+        true});
 }
 
 // Those who have not shown the key go first. The newer half is spared, or else a flood that replays
@@ -113,14 +113,14 @@ void TlsAcceptor::expire() {
 // The listener stays readable, so to watch it again at once would spin.
 void TlsAcceptor::pause(const std::string& reason) {
   pause_.fire_by(Clock::now() + kAcceptPause);
-  complain("cannot accept a connection: " + reason);
+  warn({"cannot accept a connection: " + reason});
 }
 
-void TlsAcceptor::complain(const std::string& line) {
+void TlsAcceptor::warn(const Warning& warning) {
   if (Clock::now() < quiet_until_) return;
-  quiet_until_ = Clock::now() + kComplaintInterval;
-  const Complain callback = complain_;
-  callback(line);
+  quiet_until_ = Clock::now() + kWarningInterval;
+  const OnWarning callback = on_warning_;
+  callback(warning);
 }
 
-}  // namespace monarch
+}  // namespace monarch::tls

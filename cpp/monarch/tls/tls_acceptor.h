@@ -8,7 +8,7 @@
 
 #include "monarch/tls/tls_stream.h"
 
-namespace monarch {
+namespace monarch::tls {
 
 /// Connections that have not yet proved the key and greeted. Past it, an old one is dropped.
 inline constexpr std::size_t kHandshakesMax = 256;
@@ -19,13 +19,18 @@ inline constexpr std::chrono::seconds kHandshakeTimeout{10};
 class TlsAcceptor {
  public:
   using OnAccepted = std::function<void(std::unique_ptr<TlsStream>, std::string greeting)>;
-  using Complain = std::function<void(const std::string& line)>;
+  /// A warning is a line for the user, about a wrong key or a failure to accept.
+  struct Warning {
+    std::string text;
+    bool is_wrong_key = false;
+  };
+  using OnWarning = std::function<void(const Warning&)>;
 
   /// A guest waits for an answer, by `write_greeting` and `flush`. `complain` gets a line for the
   /// user about a wrong key or a failure to accept, at most every few seconds. Both are called from
   /// the loop, and may destroy the acceptor. `handshake_timeout` includes the greeting.
-  TlsAcceptor(EventLoop& loop, Fd listener, Key key, OnAccepted on_accepted, Complain complain,
-              Duration handshake_timeout = kHandshakeTimeout);
+  TlsAcceptor(io::EventLoop& loop, io::Fd listener, Key key, OnAccepted on_accepted,
+              OnWarning on_warning, Duration handshake_timeout = kHandshakeTimeout);
   TlsAcceptor(const TlsAcceptor&) = delete;
   TlsAcceptor& operator=(const TlsAcceptor&) = delete;
 
@@ -39,23 +44,23 @@ class TlsAcceptor {
 
   void watch_listener();
   void accept_some();
-  void receive(Fd socket, std::string address);
+  void receive(io::Fd socket, std::string address);
   void decide(Handshakes::iterator handshake, std::optional<std::string> greeting);
   void evict();
   void expire();
   void pause(const std::string& reason);
-  void complain(const std::string& line);
+  void warn(const Warning& warning);
 
-  EventLoop& loop_;
-  Watch listener_;
+  io::EventLoop& loop_;
+  io::Watch listener_;
   Key key_;
   OnAccepted on_accepted_;
-  Complain complain_;
+  OnWarning on_warning_;
   Duration handshake_timeout_;
   Handshakes handshakes_;  // oldest first
-  Timer expiry_;
-  Timer pause_;
+  io::Timer expiry_;
+  io::Timer pause_;
   Instant quiet_until_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::tls

@@ -7,7 +7,7 @@
 #include "monarch/base/error.h"
 #include "monarch/tls/openssl.h"
 
-namespace monarch {
+namespace monarch::tls {
 namespace {
 
 constexpr std::size_t kPskBytes = 32;
@@ -205,4 +205,4 @@ void TlsSession::note_failure(int result) {
   openssl().ERR_clear_error();
 }
 
-}  // namespace monarch
+}  // namespace monarch::tls

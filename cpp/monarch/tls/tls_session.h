@@ -10,7 +10,7 @@
 
 struct ssl_st;
 
-namespace monarch {
+namespace monarch::tls {
 
 /// The most plaintext that one TLS record holds.
 inline constexpr std::size_t kTlsRecordBytes = 16 << 10;
@@ -59,4 +59,4 @@ class TlsSession {
   bool wrong_key_ = false;
 };
 
-}  // namespace monarch
+}  // namespace monarch::tls

@@ -10,7 +10,7 @@
 #include "monarch/base/check.h"
 #include "monarch/base/error.h"
 
-namespace monarch {
+namespace monarch::tls {
 namespace {
 
 constexpr std::size_t kLengthBytes = 2;  // before a greeting, high byte first
@@ -21,7 +21,7 @@ constexpr std::size_t kIdleOutputBytesMax = 4 * kStreamBatchBytes;
 static_assert(kLengthBytes + kGreetingBytesMax < kTlsRecordBytes);
 
 // Fails harmlessly on a Unix socket.
-void set_tcp_option(const Watch& socket, int option, int value) {
+void set_tcp_option(const io::Watch& socket, int option, int value) {
   setsockopt(socket.fd(), IPPROTO_TCP, option, &value, sizeof value);
 }
 
@@ -35,7 +35,7 @@ std::string socket_failure() {
 
 }  // namespace
 
-TlsStream::TlsStream(EventLoop& loop, Watch socket, TlsSession::Role role, const Key& key,
+TlsStream::TlsStream(io::EventLoop& loop, io::Watch socket, TlsSession::Role role, const Key& key,
                      OnGreeting on_greeting)
     : socket_(std::move(socket)),
       resume_(loop, [this] { resume(); }),
@@ -55,7 +55,7 @@ TlsStream::~TlsStream() {
 TlsStream::Parts TlsStream::take_apart(std::unique_ptr<TlsStream> stream) {
   MONARCH_CHECK(!stream->on_greeting_ && !stream->handlers_);
   stream->flush();
-  return {Fd::copy_of(stream->socket_.fd()), std::move(stream->session_),
+  return {io::Fd::copy_of(stream->socket_.fd()), std::move(stream->session_),
           stream->output_.substr(stream->sent_), std::move(stream->opening_)};
 }
 
@@ -199,4 +199,4 @@ void TlsStream::break_off(const std::string& reason) {
   shutdown(socket_.fd(), SHUT_RDWR);
 }
 
-}  // namespace monarch
+}  // namespace monarch::tls

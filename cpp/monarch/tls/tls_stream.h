@@ -9,7 +9,7 @@
 #include "monarch/io/event_loop.h"
 #include "monarch/tls/tls_session.h"
 
-namespace monarch {
+namespace monarch::tls {
 
 inline constexpr std::size_t kGreetingBytesMax = 4 << 10;
 /// A peer that has sent this much without finishing its handshake and greeting is dropped.
@@ -35,7 +35,7 @@ class TlsStream {
 
   /// Shakes hands and reads the peer's greeting, and no more until `start`. `on_greeting` is called
   /// like a handler, once, with nothing if that failed. Throws `Error` if TLS is not to be had.
-  TlsStream(EventLoop& loop, Watch socket, TlsSession::Role role, const Key& key,
+  TlsStream(io::EventLoop& loop, io::Watch socket, TlsSession::Role role, const Key& key,
             OnGreeting on_greeting);
   TlsStream(const TlsStream&) = delete;
   TlsStream& operator=(const TlsStream&) = delete;
@@ -44,7 +44,7 @@ class TlsStream {
   ~TlsStream();
 
   struct Parts {
-    Fd socket;
+    io::Fd socket;
     std::unique_ptr<TlsSession> session;  // to be redirected
     std::string unsent;                   // ciphertext
     std::string received;                 // plaintext
@@ -82,8 +82,8 @@ class TlsStream {
   void send_output();
   void break_off(const std::string& reason);
 
-  Watch socket_;
-  Timer resume_;
+  io::Watch socket_;
+  io::Timer resume_;
   OnGreeting on_greeting_;
   std::shared_ptr<const Handlers> handlers_;  // shared, so that one outlives a stream it destroys
   std::string opening_;                       // plaintext that came before `start`
@@ -100,4 +100,4 @@ class TlsStream {
   bool input_ended_ = false;
 };
 
-}  // namespace monarch
+}  // namespace monarch::tls

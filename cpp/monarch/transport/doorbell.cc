@@ -4,7 +4,7 @@
 
 #include "monarch/io/futex.h"
 
-namespace monarch {
+namespace monarch::transport {
 namespace {
 
 using namespace std::chrono_literals;
@@ -29,9 +29,9 @@ unsigned Doorbell::group_of(const ProcId& sender) {
   return (static_cast<std::uint64_t>(sender.mesh) * 17 + sender.rank) % kGroups;
 }
 
-Fd Doorbell::make_memory() { return monarch::make_memory("monarch-doorbell", sizeof(Page)); }
+io::Fd Doorbell::make_memory() { return io::make_memory("monarch-doorbell", sizeof(Page)); }
 
-Doorbell::Doorbell(const Fd& memory) : mapping_(memory, sizeof(Page)) {}
+Doorbell::Doorbell(const io::Fd& memory) : mapping_(memory, sizeof(Page)) {}
 
 void Doorbell::announce(unsigned group) { page().announced.fetch_or(1ULL << group); }
 
@@ -51,7 +51,7 @@ std::uint64_t Doorbell::take_announced() {
 void Doorbell::wake(Signal signal) {
   Bell& woken = bell(signal);
   ++woken.epoch;
-  if (woken.sleepers.load() != 0) futex_wake_all(woken.epoch);
+  if (woken.sleepers.load() != 0) io::futex_wake_all(woken.epoch);
 }
 
 bool Doorbell::poll(Signal signal, std::uint32_t epoch, Instant until) const {
@@ -67,11 +67,11 @@ bool Doorbell::poll(Signal signal, std::uint32_t epoch, Instant until) const {
 bool Doorbell::sleep(Signal signal, std::uint32_t epoch, Instant deadline) {
   Bell& awaited = bell(signal);
   ++awaited.sleepers;
-  const bool woken = page().announced.load() != 0 || futex_wait(awaited.epoch, epoch, deadline);
+  const bool woken = page().announced.load() != 0 || io::futex_wait(awaited.epoch, epoch, deadline);
   --awaited.sleepers;
   return woken;
 }
 
 void Doorbell::add_watchers(Signal signal, int count) { bell(signal).watchers += count; }
 
-}  // namespace monarch
+}  // namespace monarch::transport

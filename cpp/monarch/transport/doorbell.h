@@ -9,7 +9,7 @@
 #include "monarch/base/time.h"
 #include "monarch/io/fd.h"
 
-namespace monarch {
+namespace monarch::transport {
 
 /// One step of polling: lets other threads run, and returns the time. Returns `kNever` instead
 /// while other work needs the core, when a sleeping thread is woken sooner than a polling one.
@@ -27,8 +27,8 @@ class Doorbell {
   /// A gateway has no threads that wait for signals. Its one thread is either awake or asleep.
   enum class Attention : std::uint8_t { by_signal, awake, asleep };
 
-  static Fd make_memory();
-  explicit Doorbell(const Fd& memory);
+  static io::Fd make_memory();
+  explicit Doorbell(const io::Fd& memory);
 
   // For peers.
 
@@ -71,7 +71,7 @@ class Doorbell {
     return page().bells[static_cast<std::uint64_t>(signal) % page().bells.size()];
   }
 
-  Mapping mapping_;
+  io::Mapping mapping_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::transport

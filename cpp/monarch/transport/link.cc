@@ -3,7 +3,7 @@
 #include "monarch/base/error.h"
 #include "monarch/io/process.h"
 
-namespace monarch {
+namespace monarch::transport {
 namespace {
 
 static_assert(std::has_unique_object_representations_v<Preamble>, "padding would be sent");
@@ -18,7 +18,7 @@ std::optional<Signal> awaited_as(const Header& header) {
 
 }  // namespace
 
-LinkWriter::LinkWriter(EventLoop& loop, Fd socket, const Fd& ring, SegmentPool& pool,
+LinkWriter::LinkWriter(io::EventLoop& loop, io::Fd socket, const io::Fd& ring, SegmentPool& pool,
                        unsigned group, std::size_t& early_descriptors,
                        std::function<void()> on_closed)
     : connection_(loop, std::move(socket),
@@ -47,7 +47,7 @@ void LinkWriter::send_segment(std::uint32_t slot) {
   if (!has_reader_ && (early_descriptors_ >= kEarlyDescriptorsMax || !held_slots_.empty())) {
     return held_slots_.push_back(slot);
   }
-  Packet packet;
+  io::Packet packet;
   packet.fds.push_back(pool_.at(slot).memory.duplicate());
   connection_.send(std::move(packet));
   if (has_reader_) return;
@@ -130,7 +130,8 @@ void LinkWriter::poke() {
   if (ring_->needs_poke()) connection_.send({});
 }
 
-LinkReader::LinkReader(EventLoop& loop, Fd socket, const Fd& ring, std::function<void()> on_poke)
+LinkReader::LinkReader(io::EventLoop& loop, io::Fd socket, const io::Fd& ring,
+                       std::function<void()> on_poke)
     : connection_(loop, std::move(socket), std::move(on_poke)),
       ring_(std::make_shared<Ring>(ring)) {
   connection_.send({});  // tells the writer that descriptors can now be received
@@ -138,7 +139,7 @@ LinkReader::LinkReader(EventLoop& loop, Fd socket, const Fd& ring, std::function
 
 void LinkReader::read_socket() {
   while (auto packet = connection_.receive()) {
-    for (Fd& fd : packet->fds) descriptors_.push_back(std::move(fd));
+    for (io::Fd& fd : packet->fds) descriptors_.push_back(std::move(fd));
   }
   if (!connection_.failure().empty()) {
     throw Error(Code::system, "the receiver ", connection_.failure());
@@ -169,23 +170,24 @@ void LinkReader::begin_message() {
 
 bool LinkReader::borrow_body() {
   const std::uint32_t slot = preamble_.slot;
-  std::shared_ptr<Mapping> mapping = segments_[slot];
+  std::shared_ptr<io::Mapping> mapping = segments_[slot];
   if (preamble_.body != Preamble::Body::known_segment) {
     if (descriptors_.empty()) return false;  // it is on its way to the I/O thread
     const bool shared = preamble_.body == Preamble::Body::shared_segment;
-    mapping =
-        std::make_shared<Mapping>(descriptors_.front(), preamble_.body_bytes,
-                                  shared ? Mapping::Mode::copy_on_write : Mapping::Mode::shared);
+    mapping = std::make_shared<io::Mapping>(
+        descriptors_.front(), preamble_.body_bytes,
+        shared ? io::Mapping::Mode::copy_on_write : io::Mapping::Mode::shared);
     descriptors_.pop_front();
     if (!shared) segments_[slot] = mapping;
   }
   if (!mapping || mapping->size() < preamble_.body_bytes) {
     throw Error(Code::protocol, "a message lies outside its segment");
   }
-  auto give_back = [mapping, slot, ring = ring_, forks = fork_count(),
-                    depth = fork_depth()](char*) {
-    if (fork_depth() != depth) return;  // the parent may still be using it
-    ring->segment_use(slot).store(fork_count() == forks ? SegmentUse::none : SegmentUse::spoiled);
+  auto give_back = [mapping, slot, ring = ring_, forks = io::fork_count(),
+                    depth = io::fork_depth()](char*) {
+    if (io::fork_depth() != depth) return;  // the parent may still be using it
+    ring->segment_use(slot).store(io::fork_count() == forks ? SegmentUse::none
+                                                            : SegmentUse::spoiled);
   };
   message_.body = {{mapping->data(), std::move(give_back)}, preamble_.body_bytes};
   return true;
@@ -206,4 +208,4 @@ std::optional<Message> LinkReader::receive() {
   return std::exchange(message_, {});
 }
 
-}  // namespace monarch
+}  // namespace monarch::transport

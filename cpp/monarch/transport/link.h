@@ -14,7 +14,7 @@
 // One direction between two procs of a host: a ring for the messages, and a socket for the
 // descriptors of segments and for pokes, which wake the reader's I/O thread.
 // Use both ends under their loop's mutex. They throw `Error` if the peer breaks the format.
-namespace monarch {
+namespace monarch::transport {
 
 /// Precedes each message in a ring. The route follows, and then an inline body.
 struct Preamble {
@@ -39,8 +39,8 @@ class LinkWriter {
   /// share `early_descriptors` send only this many so early, and the others wait for their readers.
   static constexpr std::size_t kEarlyDescriptorsMax = 4;
 
-  LinkWriter(EventLoop& loop, Fd socket, const Fd& ring, SegmentPool& pool, unsigned group,
-             std::size_t& early_descriptors, std::function<void()> on_closed);
+  LinkWriter(io::EventLoop& loop, io::Fd socket, const io::Fd& ring, SegmentPool& pool,
+             unsigned group, std::size_t& early_descriptors, std::function<void()> on_closed);
   LinkWriter(const LinkWriter&) = delete;
   LinkWriter& operator=(const LinkWriter&) = delete;
   ~LinkWriter() { early_descriptors_ -= sent_early_; }
@@ -55,7 +55,7 @@ class LinkWriter {
   /// Has the reader unmap the segments that the pool has dropped, which would keep their pages.
   void retire_segments();
   /// Until it has the reader's doorbell, the writer pokes for every message.
-  void set_doorbell(const Fd& memory) { doorbell_.emplace(memory); }
+  void set_doorbell(const io::Fd& memory) { doorbell_.emplace(memory); }
 
  private:
   struct Outgoing {
@@ -69,7 +69,7 @@ class LinkWriter {
   void greeted_by_reader();
   bool write(Outgoing& outgoing);
 
-  Connection connection_;
+  io::Connection connection_;
   std::shared_ptr<Ring> ring_;
   SegmentPool& pool_;
   unsigned group_;
@@ -85,7 +85,7 @@ class LinkWriter {
 
 class LinkReader {
  public:
-  LinkReader(EventLoop& loop, Fd socket, const Fd& ring, std::function<void()> on_poke);
+  LinkReader(io::EventLoop& loop, io::Fd socket, const io::Fd& ring, std::function<void()> on_poke);
 
   /// Takes in pokes and descriptors. Call `receive` afterwards.
   void read_socket();
@@ -99,13 +99,13 @@ class LinkReader {
   void begin_message();
   bool borrow_body();
 
-  Connection connection_;
+  io::Connection connection_;
   std::shared_ptr<Ring> ring_;
-  std::deque<Fd> descriptors_;
-  std::map<std::uint32_t, std::shared_ptr<Mapping>> segments_;
+  std::deque<io::Fd> descriptors_;
+  std::map<std::uint32_t, std::shared_ptr<io::Mapping>> segments_;
   Preamble preamble_;
   Message message_;
   std::size_t received_ = 0;  // of the current message
 };
 
-}  // namespace monarch
+}  // namespace monarch::transport

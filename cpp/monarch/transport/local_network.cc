@@ -6,7 +6,7 @@
 #include "monarch/base/error.h"
 #include "monarch/base/recent.h"
 
-namespace monarch {
+namespace monarch::transport {
 namespace {
 
 // The descriptors that make a link, in order.
@@ -20,7 +20,7 @@ constexpr Duration kDeathNoticeTimeout = std::chrono::seconds(30);
 
 }  // namespace
 
-LocalNetwork::LocalNetwork(EventLoop& loop, ProcId self, Listener& listener)
+LocalNetwork::LocalNetwork(io::EventLoop& loop, ProcId self, Listener& listener)
     : loop_(loop), self_(self), listener_(listener) {}
 
 template <class Action>
@@ -40,8 +40,8 @@ LocalNetwork::Peer& LocalNetwork::peer(const ProcId& id) {
   if (!is_new) return found;
   found.id = id;
   guarded(found, [&] {
-    auto [ours, theirs] = socket_pair();
-    std::vector<Fd> link(kParts);
+    auto [ours, theirs] = io::socket_pair();
+    std::vector<io::Fd> link(kParts);
     link[kSocket] = std::move(theirs);
     link[kRing] = Ring::make_memory();
     link[kDoorbell] = doorbell_memory_.duplicate();
@@ -66,7 +66,7 @@ void LocalNetwork::send(const ProcId& to, Message message) {
 }
 
 // Always dials back: that gives the peer our doorbell, and us the news of its death.
-void LocalNetwork::accept(const ProcId& from, std::vector<Fd> link) {
+void LocalNetwork::accept(const ProcId& from, std::vector<io::Fd> link) {
   Peer& sender = peer(from);
   guarded(sender, [&] {
     if (link.size() != kParts || sender.reader) throw Error(Code::protocol, "an unexpected dial");
@@ -126,4 +126,4 @@ bool LocalNetwork::flushed() const {
   });
 }
 
-}  // namespace monarch
+}  // namespace monarch::transport

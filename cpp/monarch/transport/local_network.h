@@ -7,7 +7,7 @@
 
 #include "monarch/transport/link.h"
 
-namespace monarch {
+namespace monarch::transport {
 
 /// One proc's links to the others on its host. Messages to one peer arrive once and in order.
 /// Use it under the loop's mutex. Only `drain` and `drop` deliver, so `send` never calls back in.
@@ -18,17 +18,17 @@ class LocalNetwork {
     virtual ~Listener() = default;
     virtual void deliver(const ProcId& from, Message message) = 0;
     /// Must get `link` to `to`'s `accept`, and later call `drop` if `to` ends.
-    virtual void dial(const ProcId& to, std::vector<Fd> link) = 0;
+    virtual void dial(const ProcId& to, std::vector<io::Fd> link) = 0;
     /// The peer has closed its link, as it does when it dies.
     virtual void hung_up(const ProcId& peer) = 0;
     /// The link is unusable. Must call `drop`, but not before returning.
     virtual void broken(const ProcId& peer, const std::string& reason) = 0;
   };
 
-  LocalNetwork(EventLoop& loop, ProcId self, Listener& listener);
+  LocalNetwork(io::EventLoop& loop, ProcId self, Listener& listener);
 
   void send(const ProcId& to, Message message);
-  void accept(const ProcId& from, std::vector<Fd> link);
+  void accept(const ProcId& from, std::vector<io::Fd> link);
   /// Delivers what has arrived. Costs one load if nothing has.
   void drain();
   /// Delivers the last whole messages from `proc`, then forgets it.
@@ -48,7 +48,7 @@ class LocalNetwork {
     ProcId id;
     std::optional<LinkWriter> writer;  // empty if the dial failed
     std::optional<LinkReader> reader;  // empty until the peer has dialled
-    std::optional<Timer> hung_up;
+    std::optional<io::Timer> hung_up;
     bool broken = false;
   };
 
@@ -57,10 +57,10 @@ class LocalNetwork {
   template <class Action>
   void guarded(Peer& peer, Action action);
 
-  EventLoop& loop_;
+  io::EventLoop& loop_;
   ProcId self_;
   Listener& listener_;
-  Fd doorbell_memory_ = Doorbell::make_memory();
+  io::Fd doorbell_memory_ = Doorbell::make_memory();
   Doorbell doorbell_{doorbell_memory_};
   SegmentPool pool_;
   std::size_t early_descriptors_ = 0;  // see `LinkWriter`
@@ -68,4 +68,4 @@ class LocalNetwork {
   std::array<std::vector<Peer*>, Doorbell::kGroups> readers_;
 };
 
-}  // namespace monarch
+}  // namespace monarch::transport

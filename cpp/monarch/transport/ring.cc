@@ -4,11 +4,11 @@
 
 #include "monarch/base/error.h"
 
-namespace monarch {
+namespace monarch::transport {
 
-Fd Ring::make_memory() { return monarch::make_memory("monarch-ring", sizeof(Shared)); }
+io::Fd Ring::make_memory() { return io::make_memory("monarch-ring", sizeof(Shared)); }
 
-Ring::Ring(const Fd& memory) : mapping_(memory, sizeof(Shared)) {}
+Ring::Ring(const io::Fd& memory) : mapping_(memory, sizeof(Shared)) {}
 
 void Ring::look_ahead(std::uint64_t limit) {
   if (limit - position_ > kCapacity) throw Error(Code::protocol, "a ring's cursors are corrupt");
@@ -49,4 +49,4 @@ bool Ring::release() {
   return shared().writer_waits.load() && shared().writer_waits.exchange(false);
 }
 
-}  // namespace monarch
+}  // namespace monarch::transport

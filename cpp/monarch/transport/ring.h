@@ -8,7 +8,7 @@
 
 #include "monarch/io/fd.h"
 
-namespace monarch {
+namespace monarch::transport {
 
 /// The size of a proc's segment pool, in segments.
 inline constexpr std::uint32_t kSegmentsMax = 256;
@@ -26,8 +26,8 @@ class Ring {
  public:
   static constexpr std::size_t kCapacity = 256U << 10U;
 
-  static Fd make_memory();
-  explicit Ring(const Fd& memory);
+  static io::Fd make_memory();
+  explicit Ring(const io::Fd& memory);
 
   // For the writer.
 
@@ -68,10 +68,10 @@ class Ring {
   Shared& shared() const { return *reinterpret_cast<Shared*>(mapping_.data()); }
   void look_ahead(std::uint64_t limit);
 
-  Mapping mapping_;
+  io::Mapping mapping_;
   std::uint64_t position_ = 0;
   // How far this side may go, as last seen. Kept here to leave the peer's cache line alone.
   std::uint64_t limit_ = 0;
 };
 
-}  // namespace monarch
+}  // namespace monarch::transport

@@ -5,7 +5,7 @@
 
 #include "monarch/base/error.h"
 
-namespace monarch {
+namespace monarch::transport {
 
 std::optional<SegmentPool::Allocation> SegmentPool::allocate(std::size_t size,
                                                              std::size_t bytes_max, Instant now) {
@@ -24,8 +24,8 @@ std::optional<SegmentPool::Allocation> SegmentPool::allocate(std::size_t size,
   if (!slot) return {};
   auto segment = std::make_unique<Segment>();
   try {
-    segment->memory = make_memory("monarch-segment", capacity);
-    segment->mapping = std::make_shared<Mapping>(segment->memory, capacity);
+    segment->memory = io::make_memory("monarch-segment", capacity);
+    segment->mapping = std::make_shared<io::Mapping>(segment->memory, capacity);
   } catch (const Error&) {
     return {};
   }
@@ -85,7 +85,7 @@ void SegmentPool::drop(std::uint32_t slot) {
   const auto segment = std::move(slots_[slot]);
   bytes_ -= segment->mapping->size();
   // A reader may not get round to unmapping it for a while.
-  if (!segment->spoiled) discard_memory(segment->memory, segment->mapping->size());
+  if (!segment->spoiled) io::discard_memory(segment->memory, segment->mapping->size());
 }
 
 bool SegmentPool::trim(Instant now) {
@@ -95,4 +95,4 @@ bool SegmentPool::trim(Instant now) {
   return bytes_ != 0;
 }
 
-}  // namespace monarch
+}  // namespace monarch::transport

@@ -8,7 +8,7 @@
 #include "monarch/base/time.h"
 #include "monarch/transport/ring.h"
 
-namespace monarch {
+namespace monarch::transport {
 
 /// Shared memory for large messages, kept for reuse because touching new pages costs several times
 /// as much as the copy itself. Needs outside locking, except that buffers may be dropped anywhere.
@@ -20,8 +20,8 @@ class SegmentPool {
   static constexpr Duration kIdleTimeout = std::chrono::seconds(10);
 
   struct Segment {
-    Fd memory;
-    std::shared_ptr<Mapping> mapping;
+    io::Fd memory;
+    std::shared_ptr<io::Mapping> mapping;
     std::uint64_t serial = 0;  // tells the segments apart that have had the same slot
     std::shared_ptr<std::atomic<bool>> in_use_here;
     std::vector<std::weak_ptr<const Ring>> borrowers;  // expired when the peer has died
@@ -30,7 +30,7 @@ class SegmentPool {
   };
   struct Allocation {
     Buffer buffer;
-    std::shared_ptr<Mapping> untouched;  // if new: populate it, outside the lock
+    std::shared_ptr<io::Mapping> untouched;  // if new: populate it, outside the lock
   };
 
   /// Empty if the pool cannot stay within `bytes_max`: the caller then uses the heap.
@@ -55,4 +55,4 @@ class SegmentPool {
   std::uint64_t last_serial_ = 0;
 };
 
-}  // namespace monarch
+}  // namespace monarch::transport

@@ -6,7 +6,7 @@
 #include "monarch/base/error.h"
 #include "monarch/base/recent.h"
 
-namespace monarch::rdma {
+namespace monarch::weights {
 
 std::vector<VersionCatalog::Version> VersionCatalog::needed() const {
   std::vector<Version> versions;
@@ -79,4 +79,4 @@ std::optional<VersionCatalog::CacheId> VersionCatalog::source(Version version, s
   return source;
 }
 
-}  // namespace monarch::rdma
+}  // namespace monarch::weights

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace monarch::rdma {
+namespace monarch::weights {
 
 /// The versions of a store of weights: which are needed, and who gets each part from whom.
 /// It has no clock or I/O.
@@ -59,4 +59,4 @@ class VersionCatalog {
   std::vector<CacheId> lost_;
 };
 
-}  // namespace monarch::rdma
+}  // namespace monarch::weights
