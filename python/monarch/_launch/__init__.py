@@ -1,1 +1,1 @@
-"""The launcher behind `monarch run`, which runs on each node."""
+"""This package is the launcher behind `monarch run`. Each node of a run has one."""

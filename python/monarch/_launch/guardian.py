@@ -1,7 +1,8 @@
-"""Splits the launcher in two, so that either half cleans up when the other is killed.
+"""This module splits the launcher in two, so that either half cleans up if the other is killed.
 
-The user's process only passes signals on. Its child does the work in a session of its own, out of
-reach of what is sent to the user's process group. Both adopt orphans.
+The process that the user started is the guardian, and only passes signals on. Its child does the
+work in a session of its own, out of reach of what is sent to the user's process group. Both adopt
+orphans.
 """
 
 import contextlib
@@ -20,54 +21,62 @@ from monarch._torchrun.errors import LaunchError
 
 
 class Guardian:
-    """As the child sees it."""
+    """This is the working child's connection to the guardian process."""
 
     def __init__(self, pipe: int, scratch: str) -> None:
         self._pipe = pipe
         self.scratch = scratch  # a private folder that ends with the run
 
     def watch(self, on_signal: Callable[[int], object]) -> None:
-        """From a thread, so that output which nobody reads cannot hold up the cleaning."""
+        """Calls `on_signal` for each signal that is passed on, and exits if the guardian dies.
+
+        It runs on a thread, so that output which nobody reads cannot hold up the cleaning.
+        """
 
         def listen() -> None:
             while number := os.read(self._pipe, 1):
                 on_signal(number[0])
-            self.leave(1)
+            self.exit(1)
 
         threading.Thread(target=listen, name="monarch-guardian", daemon=True).start()
 
-    def leave(self, status: int) -> NoReturn:
+    def exit(self, status: int) -> NoReturn:
+        """Kills all descendants, removes the scratch folder and ends this process."""
         _native.end_descendants([])
         shutil.rmtree(self.scratch, ignore_errors=True)
         os._exit(status)
 
 
-def guarded(work: Callable[[Guardian], int], signals: Collection[int]) -> NoReturn:
-    """Exits with the status that `work` returns, or as a program does after Ctrl-C."""
+def run_guarded(work: Callable[[Guardian], int], signals: Collection[int]) -> NoReturn:
+    """Runs `work` in a child, passes `signals` on to it, and exits with 1 unless it returns 0."""
     awaited = {*signals, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    strangers, scratch = _children(), tempfile.mkdtemp(prefix="monarch-run-")
+    inherited_children = _children()
+    scratch = tempfile.mkdtemp(prefix="monarch-run-")
     _native.adopt_orphans()
     reader, writer = os.pipe()
-    if (child := os.fork()) == 0:
+    child = os.fork()
+    if child == 0:
         os.close(writer)
-        _do(work, Guardian(reader, scratch), awaited)
+        _work_in_child(work, Guardian(reader, scratch), awaited)
 
-    heard = set()
-    while (status := _status_of(child)) is None:
-        if (number := signal.sigwait(awaited)) != signal.SIGCHLD:
-            heard.add(number)
+    received_signals = set()
+    while (status := _reap_until(child)) is None:
+        number = signal.sigwait(awaited)
+        if number != signal.SIGCHLD:
+            received_signals.add(number)
             os.write(writer, bytes([number]))
     if status < 0:
-        _native.end_descendants(strangers)
+        _native.end_descendants(inherited_children)
         shutil.rmtree(scratch, ignore_errors=True)
         say(f"the launcher (pid {child}) died: {signal_name(-status)}")
-    leave(1 if status else 0, heard)
+    exit_as_shell_expects(1 if status else 0, received_signals)
 
 
-def leave(status: int, heard: Collection[int]) -> NoReturn:
-    if status and signal.SIGINT in heard:  # so that a shell's loop ends too
+def exit_as_shell_expects(status: int, received_signals: Collection[int]) -> NoReturn:
+    """Exits with `status`, but dies by SIGINT after Ctrl-C, so that a shell's loop ends too."""
+    if status and signal.SIGINT in received_signals:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         signal.raise_signal(signal.SIGINT)
@@ -78,7 +87,9 @@ def signal_name(number: int) -> str:
     return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
 
 
-def _do(work: Callable[[Guardian], int], guardian: Guardian, blocked: set[int]) -> NoReturn:
+def _work_in_child(
+    work: Callable[[Guardian], int], guardian: Guardian, blocked: set[int]
+) -> NoReturn:
     status = 1
     try:
         os.setsid()
@@ -93,10 +104,11 @@ def _do(work: Callable[[Guardian], int], guardian: Guardian, blocked: set[int]) 
     except BaseException:
         traceback.print_exc()
     finally:
-        guardian.leave(status)
+        guardian.exit(status)
 
 
-def _status_of(child: int) -> int | None:
+def _reap_until(child: int) -> int | None:
+    """Reaps the children that have ended, and returns the status of `child` if it is one."""
     while (ended := os.waitpid(-1, os.WNOHANG))[0]:
         if ended[0] == child:
             return os.waitstatus_to_exitcode(ended[1])
@@ -104,7 +116,7 @@ def _status_of(child: int) -> int | None:
 
 
 def _children() -> list[int]:
-    """A shell leaves some, as for `> >(tee log)`."""
+    """Lists this process's children. A shell may have left some, as for `> >(tee log)`."""
     with contextlib.suppress(OSError), open(f"/proc/self/task/{os.getpid()}/children") as file:
         return [int(pid) for pid in file.read().split()]
     return []

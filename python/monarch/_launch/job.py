@@ -1,4 +1,4 @@
-"""`monarch run --job`: one terminal starts a launcher on every host of a job."""
+"""This module is `monarch run --job`, by which one terminal starts a launcher on every host."""
 
 import contextlib
 import os
@@ -17,8 +17,7 @@ import monarch.actor
 from monarch._launch import guardian, rendezvous_transport
 from monarch._launch.console import say
 from monarch._native import is_loopback
-from monarch._runtime import preemption
-from monarch._runtime import process as _process
+from monarch._runtime import preemption, process
 from monarch._runtime.network import links
 from monarch._torchrun import loopback
 from monarch._torchrun.errors import LaunchError
@@ -28,7 +27,7 @@ from monarch.actor import Actor, ActorError, Future, HostMesh, Port, Supervision
 from monarch.config import configure
 from monarch.job import job_load
 
-_LAG_S = 3  # from the failure of one launcher until the others are told to stop
+_STOP_DELAY_S = 3  # from the failure of one launcher until the others are told to stop
 _NODE_PROGRAM = """
 import sys
 sys.path.append(sys.path.pop(0))  # the script's folder may hide a standard module
@@ -41,10 +40,10 @@ run_node(*pickle.loads(bytes.fromhex(sys.argv[1])))
 def run_on_job(options: Options, path: str, mesh: str | None) -> NoReturn:
     hosts = _hosts_of(path, mesh)
     configure(prefix_with_rank=False)
-    # Each call raises too, and the other hosts' ranks are to have their grace.
+    # A lost host fails its call too. It must not end this process before the others' grace.
     monarch.actor.unhandled_fault_hook = lambda failure: None
     procs = hosts.spawn_procs(name="run")
-    nodes = procs.spawn("node", _Node)
+    nodes = procs.spawn("node", _NodeActor)
     each_node = [nodes.flatten("node").slice(node=index) for index in range(len(hosts))]
     events: queue.SimpleQueue[int | Future[int]] = queue.SimpleQueue()
     for number in options.signals:
@@ -52,46 +51,61 @@ def run_on_job(options: Options, path: str, mesh: str | None) -> NoReturn:
     try:
         is_local = len(set(nodes.loopback_id.call().get().values())) == 1
         host, port = each_node[0].listen.call_one(is_local).get()
-        meeting = replace(
+        rendezvous = replace(
             options.rendezvous, nodes_min=len(hosts), nodes_max=len(hosts), host=host, port=port
         )
         for rank, node in enumerate(each_node):
-            end = node.run.call_one(replace(options, rendezvous=meeting), rank, os.getcwd())
+            end = node.run.call_one(replace(options, rendezvous=rendezvous), rank, os.getcwd())
             end.add_done_callback(events.put)
     except (ActorError, SupervisionError) as error:
         raise LaunchError(str(error)) from None
-    status, heard = _follow(each_node, events)
+    status, received_signals = _wait_for_launchers(each_node, events)
     with contextlib.suppress(ActorError, SupervisionError):
         procs.stop().get()
-    guardian.leave(status, heard)
+    guardian.exit_as_shell_expects(status, received_signals)
 
 
-def _follow(
-    nodes: "list[_Node]", events: "queue.SimpleQueue[int | Future[int]]"
+def _wait_for_launchers(
+    nodes: "list[_NodeActor]", events: "queue.SimpleQueue[int | Future[int]]"
 ) -> tuple[int, set[int]]:
-    """Until every launcher has ended. Gives the exit status, and the signals that were heard."""
-    running, status, heard, timeout_s = len(nodes), 0, set(), None
+    """Passes signals on until all have ended. Returns the exit status, and the signals received.
+
+    An event is the number of a signal, or the finished call that ran a launcher.
+    """
+    running = len(nodes)
+    status = 0
+    received_signals = set()
+    timeout_s = None
     while running:
         try:
             event = events.get(timeout=timeout_s)
         except queue.Empty:  # they may be waiting for one that failed before it could join
-            event, timeout_s = signal.SIGTERM, None
-        else:
-            heard |= {event} if isinstance(event, int) else set()
+            _signal_all(nodes, signal.SIGTERM)
+            timeout_s = None
+            continue
         if isinstance(event, int):
-            for node in nodes:
-                with contextlib.suppress(SupervisionError):
-                    node.signal.call_one(event)
+            received_signals.add(event)
+            _signal_all(nodes, event)
             continue
         running -= 1
-        try:
-            failed = event.get() != 0
-        except (ActorError, SupervisionError) as error:
-            say(str(error))
-            failed = True
-        if failed and not status:
-            status, timeout_s = 1, _LAG_S
-    return status, heard
+        if _has_failed(event) and not status:
+            status = 1
+            timeout_s = _STOP_DELAY_S
+    return status, received_signals
+
+
+def _signal_all(nodes: "list[_NodeActor]", number: int) -> None:
+    for node in nodes:
+        with contextlib.suppress(SupervisionError):
+            node.signal.call_one(number)
+
+
+def _has_failed(launcher: Future[int]) -> bool:
+    try:
+        return launcher.get() != 0
+    except (ActorError, SupervisionError) as error:
+        say(str(error))
+        return True
 
 
 def _hosts_of(path: str, mesh: str | None) -> HostMesh:
@@ -108,7 +122,9 @@ def _hosts_of(path: str, mesh: str | None) -> HostMesh:
     return meshes[mesh]
 
 
-class _Node(Actor):
+class _NodeActor(Actor):
+    """This actor runs the launcher of one host as a child process."""
+
     def __init__(self) -> None:
         self._listener: socket.socket | None = None
         self._launcher: subprocess.Popen[bytes] | None = None
@@ -127,19 +143,22 @@ class _Node(Actor):
 
     @endpoint(explicit_response_port=True)
     def run(self, port: Port[int], options: Options, rank: int, folder: str) -> None:
-        listeners = [self._listener.detach()] if self._listener else []
-        meeting = replace(options.rendezvous, node_rank=rank, listener=next(iter(listeners), None))
+        listener = self._listener.detach() if self._listener else None
+        rendezvous = replace(options.rendezvous, node_rank=rank, listener=listener)
         signals = list(dict.fromkeys([*options.signals, *preemption.SIGNALS]))
-        orders = pickle.dumps((replace(options, rendezvous=meeting, signals=signals), rank != 0))
+        is_quiet = rank != 0
+        arguments = pickle.dumps(
+            (replace(options, rendezvous=rendezvous, signals=signals), is_quiet)
+        )
         self._launcher = subprocess.Popen(
-            [sys.executable, "-c", _NODE_PROGRAM, orders.hex()],
+            [sys.executable, "-c", _NODE_PROGRAM, arguments.hex()],
             cwd=folder if os.path.isdir(folder) else None,
             env=os.environ | {"MONARCH_KEY_FILE": _write_key()},
-            pass_fds=listeners,
+            pass_fds=[] if listener is None else [listener],
         )
-        for listener in listeners:
+        if listener is not None:
             os.close(listener)
-        threading.Thread(target=_wait, args=[self._launcher, port], daemon=True).start()
+        threading.Thread(target=_report_exit, args=[self._launcher, port], daemon=True).start()
 
     @endpoint
     def signal(self, number: int) -> None:
@@ -148,17 +167,22 @@ class _Node(Actor):
 
 
 def _write_key() -> str:
-    """A key for this run alone, which also serves the backend "monarch". It ends with the proc."""
-    process = _process.current()
-    descriptor, path = tempfile.mkstemp(dir=os.fsdecode(process.runtime.scratch_directory()))
+    """Writes a key for this run alone, and returns its file, which ends with the proc.
+
+    The ranks use it for the backend "monarch" too.
+    """
+    this_process = process.current()
+    descriptor, path = tempfile.mkstemp(dir=os.fsdecode(this_process.runtime.scratch_directory()))
     with open(descriptor, "w") as file:
-        file.write(links.job_key(process).secret.hex())
+        file.write(links.job_key(this_process).secret.hex())
     return path
 
 
-def _wait(launcher: "subprocess.Popen[bytes]", port: Port[int]) -> None:
+def _report_exit(launcher: "subprocess.Popen[bytes]", port: Port[int]) -> None:
+    """Sends the launcher's status to `port`. Until then it passes a preemption's signal on."""
+
     def pass_on(notice: Future[preemption.Preempted]) -> None:
-        with contextlib.suppress(SupervisionError):  # the proc has stopped without one
+        with contextlib.suppress(SupervisionError):  # the proc has stopped without a notice
             launcher.send_signal(notice.get().signal)
 
     with preemption.delay_preemption() as notice:

@@ -1,4 +1,4 @@
-"""Where the ranks' output goes, in the files and with the prefixes that torchrun has."""
+"""This module sends the ranks' output to the files, and with the prefixes, that torchrun uses."""
 
 import contextlib
 import json
@@ -13,14 +13,16 @@ from monarch._launch.console import say
 from monarch._torchrun.errors import LaunchError
 from monarch._torchrun.options import Options, StreamsByRank
 
-_NAMES = {1: "stdout.log", 2: "stderr.log"}
+_FILE_NAMES = {1: "stdout.log", 2: "stderr.log"}
 _POLL_S = 0.05
 _LINE_BYTES_MAX = 1 << 20  # a longer line is shown in pieces
 
 
 @dataclass(frozen=True)
 class RankFiles:
-    outputs: list[str | None]  # stdout and stderr; None for the launcher's own
+    """These are the files that one rank writes to."""
+
+    outputs: list[str | None]  # for stdout and stderr; None stands for the launcher's own
     error: str  # where torch's `@record` writes
 
     def recorded_error(self) -> str:
@@ -33,43 +35,59 @@ class RankFiles:
 
 
 class _Tail:
-    def __init__(self, path: str, prefix: bytes, stream: int, copy: str, needles: list[str]):
+    """A tail shows on the console what a rank appends to a log file, with a prefix on each line."""
+
+    def __init__(
+        self, path: str, prefix: bytes, stream: int, filtered_path: str, filters: list[str]
+    ) -> None:
+        """Lines that contain one of `filters` are also appended to `filtered_path`."""
         self._file = open(path, "rb")  # noqa: SIM115 - `close` ends it
         self._file.seek(0, os.SEEK_END)
-        self._prefix, self._stream, self._copy = prefix, stream, copy
-        self._needles = [os.fsencode(needle) for needle in needles]
-        self._held = b""  # the start of a line
+        self._prefix = prefix
+        self._stream = stream
+        self._filtered_path = filtered_path
+        self._filters = [os.fsencode(text) for text in filters]
+        self._partial_line = b""
 
-    def show_news(self) -> bool:
-        news = self._file.read(_LINE_BYTES_MAX)
-        lines = (self._held + news).splitlines(keepends=True)
-        is_cut = lines and not lines[-1].endswith((b"\n", b"\r"))
-        self._held = lines.pop() if is_cut and len(lines[-1]) < _LINE_BYTES_MAX else b""
+    def show_new_lines(self) -> bool:
+        """Returns False if the file has not grown."""
+        data = self._file.read(_LINE_BYTES_MAX)
+        lines = (self._partial_line + data).splitlines(keepends=True)
+        self._partial_line = b""
+        if lines and not lines[-1].endswith((b"\n", b"\r")) and len(lines[-1]) < _LINE_BYTES_MAX:
+            self._partial_line = lines.pop()
         self._show(lines)
-        return bool(news)
+        return bool(data)
 
     def close(self) -> None:
-        self._show([self._held + b"\n"] if self._held else [])
+        if self._partial_line:
+            self._show([self._partial_line + b"\n"])
         self._file.close()
 
     def _show(self, lines: list[bytes]) -> None:
-        if found := [line for line in lines if any(each in line for each in self._needles)]:
-            with contextlib.suppress(OSError), open(self._copy, "ab") as copy:
-                copy.writelines(self._prefix + line for line in found)
-        text = b"".join(self._prefix + line for line in lines)
+        matches = [line for line in lines if any(text in line for text in self._filters)]
+        if matches:
+            with contextlib.suppress(OSError), open(self._filtered_path, "ab") as file:
+                file.writelines(self._prefix + line for line in matches)
+        unwritten = b"".join(self._prefix + line for line in lines)
         with contextlib.suppress(OSError):  # the file still has it
-            while text:
-                text = text[os.write(self._stream, text) :]
+            while unwritten:
+                written = os.write(self._stream, unwritten)
+                unwritten = unwritten[written:]
 
 
 class Logs:
+    """This class makes the ranks' log files, and tees them to the console."""
+
     def __init__(self, options: Options, scratch: str) -> None:
-        self._role, self._wishes = options.role, options.logging
+        self._role = options.role
+        self._options = options.logging
         self._tails: list[_Tail] = []
         self._ended = threading.Event()
-        base, self._folder = self._wishes.folder, scratch
+        self._folder = scratch
+        base = self._options.folder
         self._is_off = base == os.devnull
-        has_files = any([*self._wishes.redirects.values(), *self._wishes.tee.values()])
+        has_files = any([*self._options.redirects.values(), *self._options.tee.values()])
         if (base or has_files) and not self._is_off:
             prefix = options.rendezvous.run_id.replace(os.sep, "_") + "_"
             try:
@@ -83,36 +101,40 @@ class Logs:
     def prepare(self, attempt: int, local_rank: int, rank: int) -> RankFiles:
         if self._is_off:
             return RankFiles([None, None], "")
-        wishes = self._wishes
+        log_options = self._options
         folder = os.path.join(self._folder, f"attempt_{attempt}")
-        os.makedirs(own := os.path.join(folder, str(local_rank)), exist_ok=True)
-        is_shown = local_rank in (wishes.shown_ranks or [local_rank])
-        teed = _streams_of(wishes.tee, local_rank)
+        rank_folder = os.path.join(folder, str(local_rank))
+        os.makedirs(rank_folder, exist_ok=True)
+        is_shown = not log_options.shown_ranks or local_rank in log_options.shown_ranks
+        teed = _streams_of(log_options.tee, local_rank)
         outputs: list[str | None] = []
-        for stream, name in _NAMES.items():
-            if not stream & (teed | _streams_of(wishes.redirects, local_rank)):
+        for stream, name in _FILE_NAMES.items():
+            if not stream & (teed | _streams_of(log_options.redirects, local_rank)):
                 outputs.append(None if is_shown else os.devnull)
                 continue
-            outputs.append(path := os.path.join(own, name))
+            path = os.path.join(rank_folder, name)
+            outputs.append(path)
             open(path, "ab").close()
             if stream & teed and is_shown:
-                copy, prefix = f"{folder}/filtered_{name}", self._prefix(local_rank, rank)
-                self._tails.append(
-                    _Tail(path, prefix, stream, copy, wishes.duplicate_filters[stream])
-                )
-        return RankFiles(outputs, os.path.join(own, "error.json"))
+                prefix = self._prefix(local_rank, rank)
+                filtered_path = f"{folder}/filtered_{name}"
+                filters = log_options.duplicate_filters[stream]
+                self._tails.append(_Tail(path, prefix, stream, filtered_path, filters))
+        return RankFiles(outputs, os.path.join(rank_folder, "error.json"))
 
     def follow(self, on_shown: Callable[[], object]) -> None:
-        """Shows what was prepared to be teed. After `finish`, calls back from any thread."""
+        """Starts to tee the prepared files on a thread, which calls `on_shown` after `finish`."""
         tails, self._tails = self._tails, []
-        ended = self._ended = threading.Event()
+        ended = threading.Event()
+        self._ended = ended
 
         def show() -> None:
             is_last = False
             while not is_last:
                 is_last = ended.wait(_POLL_S if tails else None)
-                while sum(tail.show_news() for tail in tails):
-                    pass
+                growing = tails
+                while growing:
+                    growing = [tail for tail in tails if tail.show_new_lines()]
             for tail in tails:
                 tail.close()
             on_shown()

@@ -1,4 +1,4 @@
-"""Makes restarted ranks run the code that the run began with, although files have been edited.
+"""This module makes restarted ranks run the code that the run began with, despite later edits.
 
 It is also the program that such a rank runs: `-m` this module, the file with the original sources,
 and then what would have followed `python`.
@@ -21,10 +21,13 @@ _DIGESTS_MAX = 2000  # so that they fit in a message
 
 
 class OriginalCode:
+    """This is a snapshot of the user's source files, taken when the launcher starts."""
+
     def __init__(self, options: Options, scratch: str) -> None:
         self._file = os.path.join(scratch, "original-code")
         self._can_be_restored = options.is_python and "PYTHON_EXEC" not in os.environ
-        self._snapshot, self._began = SourceSnapshot(), time.time()
+        self._snapshot = SourceSnapshot()
+        self._began = time.time()
         if options.max_restarts or options.rendezvous.nodes_max > 1:  # node 0 counts the restarts
             self._read_files(options)
 
@@ -36,29 +39,31 @@ class OriginalCode:
         else:  # only its command says what it runs
             named += [word for word in options.arguments if word.endswith(".py")]
         for path in filter(os.path.isfile, map(os.path.abspath, named)):
-            if os.path.getsize(path) <= SOURCE_BYTES_MAX and (source := pinned_sources.read(path)):
+            if os.path.getsize(path) > SOURCE_BYTES_MAX:
+                continue
+            if source := pinned_sources.read(path):
                 self._snapshot.sources[path] = source
 
     def digests(self) -> dict[str, str]:
-        """By path, to compare with those of a node that comes later."""
+        """Returns each file's digest by path, to compare with those of a node that joins later."""
         sources = self._snapshot.sources
         return {
             path: pinned_sources.digest(sources[path])[:12] for path in list(sources)[:_DIGESTS_MAX]
         }
 
     def interpreter_arguments(self) -> list[str]:
-        """What goes ahead of the script in the next round. Nothing if no file has changed."""
+        """Returns what goes before the script in the next round: nothing, if no file has changed."""
         edited = self._snapshot.edited()
         if edited.sources:
             self._announce(*edited.sources)
-        elif not (self._snapshot.sources and self._can_be_restored and self._has_installed()):
+        elif not (self._snapshot.sources and self._can_be_restored and self._has_new_packages()):
             return []
         with open(self._file, "wb") as file:
             pickle.dump((edited.sources, edited.paths, self._began), file)
         return ["-m", __name__, self._file]
 
-    def _has_installed(self) -> bool:
-        """Whether a package has been. Only the ranks can tell whether they use it."""
+    def _has_new_packages(self) -> bool:
+        """Tells whether a package was installed since the start. Only a rank knows if it is used."""
         folders = (each for each in sys.path if not pinned_sources.is_users(each + os.sep))
         return any(os.stat(each).st_mtime > self._began for each in filter(os.path.isdir, folders))
 

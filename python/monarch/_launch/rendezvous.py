@@ -1,240 +1,285 @@
-"""Decides who runs, and when all stop, restart or end. It lives on node 0, and does no I/O.
+"""This module is the elastic rendezvous: it decides which nodes run, and when they stop or restart.
 
-A *round* is one start of every rank. A node says `join`, `failed`, `ended` and `leaving`, and is
-told `start`, `stop`, `note` and `end`.
+A *round* is one start of every rank. The coordinator runs in node 0's launcher. It does no I/O of
+its own, but goes through a `Transport`.
 """
 
 import signal
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
+from monarch._launch.rendezvous_messages import (
+    Command,
+    Exit,
+    JoinRequest,
+    Leaving,
+    Notice,
+    RanksEnded,
+    RanksFailed,
+    Report,
+    StartRanks,
+    StopRanks,
+)
 from monarch._torchrun.env import NodeAssignment
 from monarch._torchrun.errors import LaunchError
 from monarch._torchrun.options import Options
 
-Message = dict[str, Any]
-#: The conductor's own node.
-HOST = 0
-#: After the grace, a node that has yet to say that its ranks have ended is given up.
+#: The id of the coordinator's own node. Any other node has the id of its connection.
+OWN_NODE = 0
+#: A node is dropped if it has not reported the end of its ranks this long after their grace.
 REPORT_TIMEOUT_S = 10
-_VERSION = 1
+
+
+class StoreAddress(NamedTuple):
+    """This is where the ranks of a round find torch's store."""
+
+    host: str
+    port: int
+    #: True if node 0's launcher serves the store. Otherwise rank 0 does.
+    is_served_by_launcher: bool
 
 
 class Timer(Protocol):
+    """A timer is a delayed call that can be cancelled."""
+
     def cancel(self) -> None: ...
 
 
-class Venue(Protocol):
-    def send(self, node: int, message: Message) -> None: ...
+class Transport(Protocol):
+    """A transport gives the coordinator its messages, timers and sockets."""
+
+    def send(self, node: int, command: Command) -> None: ...
 
     def call_later(self, delay_s: float, action: Callable[[], None]) -> Timer: ...
 
-    def open_door(self) -> None:
-        """Lets nodes join. It and `reserve_store` raise `LaunchError`."""
+    def accept_nodes(self) -> None:
+        """Lets nodes connect. It raises `LaunchError` if it cannot listen."""
 
-    def reserve_store(self) -> tuple[str, int, bool]:
-        """Its address and port, and whether node 0 will serve it in place of rank 0."""
-
-
-def card_of(options: Options, name: str, ranks: int, code: dict[str, str]) -> Message:
-    meeting = options.rendezvous
-    terms = {
-        "monarch-cpp's launch protocol": _VERSION,
-        "--nnodes": f"{meeting.nodes_min}:{meeting.nodes_max}",
-        "--rdzv-id": meeting.run_id,
-        "--rdzv-backend": "c10d" if meeting.node_rank is None else "static",
-    }
-    own = {"name": name, "ranks": ranks, "role": options.role, "node_rank": meeting.node_rank}
-    return {"kind": "join", "terms": terms, "code": code, **own}
+    def reserve_store(self) -> StoreAddress:
+        """Binds the port of the next round's store. It raises `LaunchError` if it cannot."""
 
 
-class Conductor:
-    def __init__(self, options: Options, venue: Venue) -> None:
-        self._options, self._meeting, self._venue = options, options.rendezvous, venue
-        self._cards: dict[int, Message] = {}
-        self._round: list[int] = []  # empty while nodes gather
-        self._busy: set[int] = set()  # those of the round whose ranks have not ended
+class RendezvousCoordinator:
+    """The coordinator gathers nodes, numbers their ranks, and restarts them all after a failure."""
+
+    def __init__(self, options: Options, transport: Transport) -> None:
+        self._options = options
+        self._rendezvous = options.rendezvous
+        self._transport = transport
+        #: The nodes that have been admitted, spares included, in the order in which they came.
+        self._members: dict[int, JoinRequest] = {}
+        #: The nodes of the round, by group rank. It is empty while nodes gather.
+        self._round: list[int] = []
+        #: The nodes of the round whose ranks have not ended.
+        self._running: set[int] = set()
         self._leaving: set[int] = set()
         self._is_stopping = False
-        self._failure = ""  # the round's first
-        self._restarts = 0
-        self._rounds = 0
+        self._has_failed = False
+        self._restart_count = 0
+        #: False until the first round or the end of its last call. Till then it waits for the most.
+        self._has_begun = False
         self._timer: Timer | None = None
         self._is_last_call = False
-        self._last_word: Message | None = None
+        #: Once the run has ended, this is the answer to every report.
+        self._exit: Exit | None = None
 
-    def hear(self, node: int, message: Message) -> None:
-        kind = message["kind"]
-        if self._last_word:
-            self._venue.send(node, self._last_word)
-        elif kind == "join":
-            self._admit(node, message)
-        elif node not in self._cards:
+    def handle(self, node: int, report: Report) -> None:
+        if self._exit:
+            self._transport.send(node, self._exit)
+        elif isinstance(report, JoinRequest):
+            self._admit(node, report)
+        elif node not in self._members:
             return
-        elif kind == "failed":
-            self._stop(message["why"], signal.SIGTERM, is_failure=True)
-        elif kind == "ended":
-            self._busy.discard(node)
-            self._conclude()
-        elif node in self._busy or (node == HOST and self._round):
-            self._leaving.add(node)
-            self._stop(message["why"], message["signal"], is_failure=True, is_patient=True)
-        elif node == HOST:
-            self._end(1, message["why"])
+        elif isinstance(report, RanksFailed):
+            self._fail_round(report.why)
+        elif isinstance(report, RanksEnded):
+            self._running.discard(node)
+            self._finish_round_if_idle()
         else:
-            self._dismiss(node, message["why"])
+            self._let_leave(node, report)
 
-    def lose(self, node: int, reason: str) -> None:
-        if self._last_word or not (card := self._cards.pop(node, None)):
+    def handle_disconnect(self, node: int, reason: str) -> None:
+        if self._exit or node not in self._members:
             return
-        if node in self._busy:
-            self._busy.remove(node)
-            self._stop(f"lost the node {card['name']}: {reason}", signal.SIGTERM, is_failure=True)
-            self._conclude()
+        member = self._members.pop(node)
+        if node in self._running:
+            self._running.remove(node)
+            self._fail_round(f"lost the node {member.name}: {reason}")
+            self._finish_round_if_idle()
 
-    def _admit(self, node: int, card: Message) -> None:
-        if refusal := self._refusal(card):
-            self._venue.send(HOST, {"kind": "note", "why": f"refused {card['name']}: {refusal}"})
-            return self._dismiss(node, refusal)
-        self._cards[node] = card
+    def _admit(self, node: int, request: JoinRequest) -> None:
+        if refusal := self._refusal(request):
+            self._transport.send(OWN_NODE, Notice(f"refused {request.name}: {refusal}"))
+            self._dismiss(node, refusal)
+            return
+        self._members[node] = request
         if not self._round:
             self._gather()
-        elif len(self._round) >= self._meeting.nodes_max:
-            self._venue.send(node, {"kind": "note", "why": "the run is full: waiting as a spare"})
+        elif len(self._round) >= self._rendezvous.nodes_max:
+            self._transport.send(node, Notice("the run is full: waiting as a spare"))
         elif not self._is_stopping:
-            self._stop(f"{card['name']} has joined: starting again", signal.SIGTERM)
+            self._stop_round(f"{request.name} has joined: starting again")
+
+    def _refusal(self, request: JoinRequest) -> str | None:
+        """Returns the reason why a node may not join, if there is one."""
+        own = self._members.get(OWN_NODE, request)
+        for term, value in own.terms.items():
+            theirs = request.terms.get(term)
+            if theirs != value:
+                return f"{term} is {theirs} on {request.name}, but {value} on {own.name}"
+        if self._has_begun:
+            for path, digest in request.code.items():
+                if own.code.get(path, digest) != digest:
+                    advice = "put it back, or start a new run"
+                    return f"{path} on {request.name} is not what the run began with: {advice}"
+        for member in self._members.values():
+            if request.node_rank is not None and request.node_rank == member.node_rank:
+                return f"{member.name} has --node-rank {request.node_rank} already"
         return None
 
-    def _refusal(self, card: Message) -> str:
-        host = self._cards.get(HOST, card)
-        for term, value in host["terms"].items():
-            if (theirs := card["terms"].get(term)) != value:
-                return f"{term} is {theirs} on {card['name']}, but {value} on {host['name']}"
-        for path, digest in card.get("code", {}).items() if self._rounds else ():
-            if host["code"].get(path, digest) != digest:
-                way_out = "put it back, or start a new run"
-                return f"{path} on {card['name']} is not what the run began with: {way_out}"
-        for other in self._cards.values():
-            if card["node_rank"] is not None and card["node_rank"] == other["node_rank"]:
-                return f"{other['name']} has --node-rank {card['node_rank']} already"
-        return ""
+    def _let_leave(self, node: int, report: Leaving) -> None:
+        if node in self._running or (node == OWN_NODE and self._round):
+            self._leaving.add(node)
+            self._has_failed = True
+            self._stop_round(report.why, report.signal, waits_for_groups=True)
+        elif node == OWN_NODE:
+            self._end_run(1, report.why)
+        else:
+            self._dismiss(node, report.why)
 
     def _gather(self) -> None:
-        meeting, count = self._meeting, len(self._cards)
+        """Starts a round if there are enough nodes, and otherwise waits for more."""
+        rendezvous = self._rendezvous
+        count = len(self._members)
         try:
-            if count >= (meeting.nodes_min if self._rounds else meeting.nodes_max):
-                return self._start()
-            self._venue.open_door()
+            if count >= (rendezvous.nodes_min if self._has_begun else rendezvous.nodes_max):
+                self._start_round()
+                return
+            self._transport.accept_nodes()
         except LaunchError as error:
-            return self._end(1, str(error))
-        if count >= meeting.nodes_min and not self._is_last_call:
-            self._set_timer(meeting.last_call_s, self._close_last_call)
+            self._end_run(1, str(error))
+            return
+        if count >= rendezvous.nodes_min and not self._is_last_call:
+            self._set_timer(rendezvous.last_call_s, self._end_last_call)
             self._is_last_call = True
         elif not self._timer:
-            self._set_timer(meeting.timeout_s, self._give_up)
-        return None
+            self._set_timer(rendezvous.timeout_s, self._time_out)
 
-    def _close_last_call(self) -> None:
-        self._set_timer(0, None)
-        self._rounds += 1  # so that the smallest number of nodes will do
+    def _end_last_call(self) -> None:
+        self._cancel_timer()
+        self._has_begun = True
         self._gather()
 
-    def _give_up(self) -> None:
-        names = ", ".join(card["name"] for card in self._cards.values())
-        self._end(
+    def _time_out(self) -> None:
+        names = ", ".join(member.name for member in self._members.values())
+        self._end_run(
             1,
-            f"only {len(self._cards)} of {self._meeting.nodes_min} nodes came within "
-            f"{self._meeting.timeout_s:g} s (see --rdzv-conf join_timeout): {names}",
+            f"only {len(self._members)} of {self._rendezvous.nodes_min} nodes came within "
+            f"{self._rendezvous.timeout_s:g} s (see --rdzv-conf join_timeout): {names}",
         )
 
-    def _start(self) -> None:
-        self._set_timer(0, None)
-        address, port, has_store = self._venue.reserve_store()
-        cards = self._cards
-        chosen = list(cards)[: self._meeting.nodes_max]
-        self._round = sorted(
-            chosen, key=lambda node: (node != HOST, cards[node]["node_rank"], cards[node]["name"])
-        )
-        self._busy, self._is_stopping, self._failure = set(chosen), False, ""
-        self._rounds += 1
-        first_rank, first_role_ranks = 0, {cards[node]["role"]: 0 for node in chosen}
-        role_sizes = dict(first_role_ranks)
+    def _start_round(self) -> None:
+        self._cancel_timer()
+        store = self._transport.reserve_store()
+        chosen = list(self._members)[: self._rendezvous.nodes_max]
+        self._round = sorted(chosen, key=self._order_in_round)
+        self._running = set(chosen)
+        self._is_stopping = False
+        self._has_failed = False
+        self._has_begun = True
+        role_sizes: Counter[str] = Counter()
         for node in chosen:
-            role_sizes[cards[node]["role"]] += cards[node]["ranks"]
+            role_sizes[self._members[node].role] += self._members[node].ranks
+        assigned: Counter[str] = Counter()  # the ranks of the nodes so far, by role
         for group_rank, node in enumerate(self._round):
-            role, ranks = cards[node]["role"], cards[node]["ranks"]
-            place = NodeAssignment(
+            member = self._members[node]
+            assignment = NodeAssignment(
                 group_rank=group_rank,
                 group_world_size=len(chosen),
-                first_rank=first_rank,
-                world_size=sum(role_sizes.values()),
-                first_role_rank=first_role_ranks[role],
-                role_world_size=role_sizes[role],
-                master_address=address,
-                master_port=port,
-                uses_agent_store=has_store,
-                restart_count=self._restarts,
+                first_rank=assigned.total(),
+                world_size=role_sizes.total(),
+                first_role_rank=assigned[member.role],
+                role_world_size=role_sizes[member.role],
+                master_address=store.host,
+                master_port=store.port,
+                uses_agent_store=store.is_served_by_launcher,
+                restart_count=self._restart_count,
                 max_restarts=self._options.max_restarts,
             )
-            self._venue.send(node, {"kind": "start", "place": asdict(place)})
-            first_rank += ranks
-            first_role_ranks[role] += ranks
+            self._transport.send(node, StartRanks(assignment))
+            assigned[member.role] += member.ranks
 
-    def _stop(
-        self, why: str, number: int, is_failure: bool = False, is_patient: bool = False
+    def _order_in_round(self, node: int) -> tuple[bool, int, str]:
+        member = self._members[node]
+        return node != OWN_NODE, member.node_rank or 0, member.name
+
+    def _fail_round(self, why: str) -> None:
+        if not self._is_stopping:  # any later failure is a consequence of the stop
+            self._has_failed = True
+            self._stop_round(why)
+
+    def _stop_round(
+        self, why: str, number: int = signal.SIGTERM, waits_for_groups: bool = False
     ) -> None:
-        if self._is_stopping and not is_patient:  # a consequence of the first
-            return
-        if is_failure:
-            self._failure = self._failure or why
-        order = {"kind": "stop", "signal": int(number), "is_patient": is_patient}
+        """Signals all ranks. The user is told only the first reason of a round."""
+        command = StopRanks(int(number), waits_for_groups, "" if self._is_stopping else why)
         for node in self._round:
-            self._venue.send(node, order | {"why": "" if self._is_stopping else why})
+            self._transport.send(node, command)
         if not self._is_stopping:
             self._is_stopping = True
-            self._set_timer(self._options.grace_s + REPORT_TIMEOUT_S, self._drop_laggards)
+            self._set_timer(self._options.grace_s + REPORT_TIMEOUT_S, self._drop_silent_nodes)
 
-    def _drop_laggards(self) -> None:
-        for node in self._busy - {HOST}:
-            why = f"{self._cards[node]['name']} did not report that its ranks had ended"
-            self._venue.send(HOST, {"kind": "note", "why": why})
+    def _drop_silent_nodes(self) -> None:
+        for node in self._running - {OWN_NODE}:
+            why = f"{self._members[node].name} did not report that its ranks had ended"
+            self._transport.send(OWN_NODE, Notice(why))
             self._dismiss(node, why)
-        self._conclude()
+        self._finish_round_if_idle()
 
-    def _conclude(self) -> None:
-        if self._busy or not self._round:
-            return None
-        self._set_timer(0, None)
-        if not self._is_stopping:
-            return self._end(0, "")
+    def _finish_round_if_idle(self) -> None:
+        """Once all ranks have ended, ends the run or prepares the next round."""
+        if self._running or not self._round:
+            return
+        self._cancel_timer()
         limit = self._options.max_restarts
-        if HOST in self._leaving or (self._failure and self._restarts >= limit):
-            spent = limit and HOST not in self._leaving
-            return self._end(1, f"gave up: --max-restarts is {limit}" if spent else "")
-        for node in self._leaving & self._cards.keys():
+        if not self._is_stopping:
+            self._end_run(0, "")
+        elif OWN_NODE in self._leaving:
+            self._end_run(1, "")
+        elif self._has_failed and self._restart_count >= limit:
+            self._end_run(1, f"gave up: --max-restarts is {limit}" if limit else "")
+        else:
+            self._prepare_next_round()
+
+    def _prepare_next_round(self) -> None:
+        for node in self._leaving & self._members.keys():
             self._dismiss(node, "")
-        if self._failure:
-            self._restarts += 1
-            for node in self._cards:
-                why = f"restart {self._restarts} of {limit}"
-                self._venue.send(node, {"kind": "note", "why": why})
+        if self._has_failed:
+            self._restart_count += 1
+            notice = Notice(f"restart {self._restart_count} of {self._options.max_restarts}")
+            for node in self._members:
+                self._transport.send(node, notice)
         self._round = []
-        return self._gather()
+        self._gather()
 
     def _dismiss(self, node: int, why: str) -> None:
-        self._cards.pop(node, None)
-        self._busy.discard(node)
-        self._venue.send(node, {"kind": "end", "status": 1, "why": why})
+        self._members.pop(node, None)
+        self._running.discard(node)
+        self._transport.send(node, Exit(1, why))
 
-    def _end(self, status: int, why: str) -> None:
-        self._set_timer(0, None)
-        self._last_word = {"kind": "end", "status": status, "why": why}
-        for node in self._cards:
-            self._venue.send(node, self._last_word)
+    def _end_run(self, status: int, why: str) -> None:
+        self._cancel_timer()
+        self._exit = Exit(status, why)
+        for node in self._members:
+            self._transport.send(node, self._exit)
 
-    def _set_timer(self, delay_s: float, action: Callable[[], None] | None) -> None:
+    def _set_timer(self, delay_s: float, action: Callable[[], None]) -> None:
+        self._cancel_timer()
+        self._timer = self._transport.call_later(delay_s, action)
+
+    def _cancel_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = self._venue.call_later(delay_s, action) if action else None
+        self._timer = None
         self._is_last_call = False

@@ -1,16 +1,22 @@
-"""How a node reaches the conductor: by running it, or over TLS with the key of MONARCH_KEY_FILE."""
+"""This module connects a node to the rendezvous coordinator.
+
+Node 0 is the `Server`, and runs the coordinator. Every other node is a `Client`, and reaches it
+over TLS with the key of MONARCH_KEY_FILE.
+"""
 
 import asyncio
 import contextlib
 import errno
 import importlib.util
-import json
 import os
 import socket
 from collections.abc import Callable
 
+from monarch._base import sockets
+from monarch._launch import rendezvous_messages as messages
 from monarch._launch.console import say
-from monarch._launch.rendezvous import HOST, Conductor, Message, Timer
+from monarch._launch.rendezvous import OWN_NODE, RendezvousCoordinator, StoreAddress, Timer
+from monarch._launch.rendezvous_messages import Command, Exit, JoinRequest, Leaving, Report
 from monarch._native import Intercom, News
 from monarch._settings import store
 from monarch._torchrun.errors import LaunchError
@@ -19,44 +25,45 @@ from monarch._torchrun.options import Options, RendezvousOptions
 
 _DIAL_TIMEOUT_S = 10
 _REDIAL_S_MIN, _REDIAL_S_MAX = 0.02, 1.0
-_PATIENCE_S = 5  # before a node says what it is waiting for
-_PARTING_TIMEOUT_S = 2  # for the other nodes to read the last word and hang up
+_QUIET_WAIT_S = 5  # before a node says what it is waiting for
+_CLOSE_TIMEOUT_S = 2  # for the other nodes to read their `Exit` and disconnect
 _KEY_ADVICE = "Copy one key file to every node, or set MONARCH_KEY_FILE"
 
-Hear = Callable[[Message], None]
-
-
-def meet(options: Options, hear: Hear) -> "Host | Guest":
-    meeting = options.rendezvous
-    if meeting.node_rank is not None:
-        return Host(options, hear) if meeting.node_rank == 0 else Guest(meeting, hear)
-    if meeting.nodes_max == 1:
-        return Host(options, hear)
-    if meeting.is_host or (meeting.is_host is None and _is_this_machine(meeting.host)):
-        try:
-            return Host(options, hear)
-        except _PortTaken:  # by another node on this machine, unless dialling shows otherwise
-            if meeting.is_host:
-                raise
-    return Guest(meeting, hear)
+OnCommand = Callable[[Command], None]
 
 
 class _PortTaken(LaunchError):
-    pass
+    """Another socket listens on the port, which may be that of another node on this machine."""
+
+
+def connect(
+    options: Options, on_command: OnCommand, stop_store: Callable[[], None]
+) -> "Server | Client":
+    """Decides whether this node is node 0. `stop_store` must end the last round's store at once."""
+    rendezvous = options.rendezvous
+    if rendezvous.node_rank is not None:
+        is_server = rendezvous.node_rank == 0
+    else:
+        is_server = rendezvous.nodes_max == 1 or bool(rendezvous.is_host)
+    if is_server:
+        return Server(options, on_command, stop_store)
+    is_open_choice = rendezvous.node_rank is None and rendezvous.is_host is None
+    if is_open_choice and _is_this_machine(rendezvous.host):
+        with contextlib.suppress(_PortTaken):
+            return Server(options, on_command, stop_store)
+    return Client(rendezvous, on_command)
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """On loopback if `host` names that. A host name may have other addresses elsewhere."""
-    host = LOOPBACK if host == "localhost" else host
+    """Listens on loopback if `host` names that, and otherwise on every interface.
+
+    The other nodes may resolve a host name to other addresses than this one does.
+    """
+    if host == "localhost":
+        host = LOOPBACK
     is_loopback = host == "::1" or (host.startswith("127.") and host.replace(".", "").isdecimal())
-    both = not is_loopback and socket.has_dualstack_ipv6()
     try:
-        return socket.create_server(
-            (host if is_loopback else "", port),
-            family=socket.AF_INET6 if both or host == "::1" else socket.AF_INET,
-            backlog=65535,  # the kernel lowers it to net.core.somaxconn
-            dualstack_ipv6=both,
-        )
+        return sockets.listen(host if is_loopback else "", port)
     except OSError as error:
         kind = _PortTaken if error.errno == errno.EADDRINUSE else LaunchError
         raise kind(
@@ -75,160 +82,180 @@ def _is_this_machine(host: str) -> bool:
     return host.partition(".")[0] == socket.gethostname().partition(".")[0]
 
 
-def _open_intercom(on_news: Callable[[News, int, str], None]) -> tuple[Intercom, str]:
-    """Also gives the key's description."""
-    from monarch._runtime.network import key as _key
-    from monarch._runtime.network import links
+def _open_channel(on_event: Callable[[News, int, str], None]) -> tuple[Intercom, str]:
+    """Returns a control channel that reports on the running loop, and a description of its key."""
+    from monarch._runtime.network import key, links
 
     try:
-        key = _key.load(None)
+        own_key = key.load(None)
     except (OSError, ValueError) as error:
         raise LaunchError(getattr(error, "strerror", None) or str(error)) from None
-    intercom = Intercom(links.native_key(key), store.effective()["liveness_timeout"])
+    channel = Intercom(links.native_key(own_key), store.effective()["liveness_timeout"])
 
     def read() -> None:
-        for news in intercom.take_news():
-            on_news(*news)
+        for event in channel.take_news():
+            on_event(*event)
 
-    asyncio.get_running_loop().add_reader(intercom.fileno(), read)
-    return intercom, f"{key.fingerprint} from {key.origin}"
+    asyncio.get_running_loop().add_reader(channel.fileno(), read)
+    return channel, f"{own_key.fingerprint} from {own_key.origin}"
 
 
-class Host:
-    """Node 0's way to its own conductor, and that conductor's `Venue`."""
+class Server:
+    """The rendezvous server runs the coordinator on node 0, and is its `Transport`."""
 
-    def __init__(self, options: Options, hear: Hear) -> None:
-        meeting = self._meeting = options.rendezvous
-        self._loop, self._hear = asyncio.get_running_loop(), hear
-        self._conductor = Conductor(options, self)
-        self._is_static = meeting.node_rank is not None
-        self._door = None if meeting.listener is None else socket.socket(fileno=meeting.listener)
-        self._store: socket.socket | None = None
-        self._lines: set[int] = set()
-        self._hung_up = asyncio.Event()
-        self._intercom: Intercom | None = None
-        self._is_open = False
-        if meeting.nodes_max > 1:
-            self._bound()
-            self._intercom, _ = _open_intercom(self._on_news)
+    def __init__(
+        self, options: Options, on_command: OnCommand, stop_store: Callable[[], None]
+    ) -> None:
+        rendezvous = options.rendezvous
+        self._rendezvous = rendezvous
+        self._on_command = on_command
+        self._stop_store = stop_store
+        self._loop = asyncio.get_running_loop()
+        self._coordinator = RendezvousCoordinator(options, self)
+        self._is_static = rendezvous.node_rank is not None
+        #: The socket of the endpoint. With the static backend, the store takes turns with us on it.
+        self._listener: socket.socket | None = None
+        if rendezvous.listener is not None:
+            self._listener = socket.socket(fileno=rendezvous.listener)
+        self._store_listener: socket.socket | None = None
+        self._connections: set[int] = set()
+        self._all_disconnected = asyncio.Event()
+        self._is_accepting = False
+        self._channel: Intercom | None = None
+        if rendezvous.nodes_max > 1:
+            self._bound_listener()
+            self._channel, _ = _open_channel(self._on_event)
 
-    def tell(self, message: Message) -> None:
-        self._loop.call_soon(self._conductor.hear, HOST, message)
+    def report(self, report: Report) -> None:
+        self._loop.call_soon(self._coordinator.handle, OWN_NODE, report)
 
     def take_store_listener(self) -> socket.socket | None:
-        listener, self._store = self._store, None
+        """Hands over the socket on which this node is to serve the round's store, if it is to."""
+        listener, self._store_listener = self._store_listener, None
         return listener
 
-    async def part(self) -> None:
-        if self._lines:
-            self._hung_up.clear()
+    async def close(self) -> None:
+        """Waits a little for the other nodes to disconnect, so that they get their last message."""
+        if self._connections:
+            self._all_disconnected.clear()
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._hung_up.wait(), _PARTING_TIMEOUT_S)
+                await asyncio.wait_for(self._all_disconnected.wait(), _CLOSE_TIMEOUT_S)
 
-    def send(self, node: int, message: Message) -> None:
-        if node == HOST:
-            self._loop.call_soon(self._hear, message)
-        elif self._intercom:
-            self._intercom.send(node, json.dumps(message))
+    def send(self, node: int, command: Command) -> None:
+        if node == OWN_NODE:
+            self._loop.call_soon(self._on_command, command)
+        elif self._channel:
+            self._channel.send(node, messages.encode(command))
 
     def call_later(self, delay_s: float, action: Callable[[], None]) -> Timer:
         return self._loop.call_later(delay_s, action)
 
-    def open_door(self) -> None:
-        if self._intercom and not self._is_open:
-            self._hear({"kind": "end_store", "why": ""})  # it may be listening on this socket
-            self._intercom.open_door(self._bound().fileno())
-            self._is_open = True
+    def accept_nodes(self) -> None:
+        if self._channel and not self._is_accepting:
+            self._stop_store()  # it may be listening on this socket
+            self._channel.open_door(self._bound_listener().fileno())
+            self._is_accepting = True
 
-    def reserve_store(self) -> tuple[str, int, bool]:
-        """The port stays bound from here on, so nobody else can take it."""
-        meeting = self._meeting
-        self._hear({"kind": "end_store", "why": ""})
+    def reserve_store(self) -> StoreAddress:
+        """Keeps the port bound from here on, so that nobody else can take it."""
+        rendezvous = self._rendezvous
+        self._stop_store()
         if self._is_static:
-            if self._intercom:
-                self._intercom.close_door()
-            address, self._store, self._is_open = meeting.host, self._bound().dup(), False
+            if self._channel:
+                self._channel.close_door()
+            self._is_accepting = False
+            host = rendezvous.host
+            listener = self._bound_listener().dup()
         else:
-            address = meeting.local_address or (meeting.host if self._intercom else LOOPBACK)
-            self._store = listen(address, 0)
-        port = self._store.getsockname()[1]
+            host = rendezvous.local_address or (rendezvous.host if self._channel else LOOPBACK)
+            listener = listen(host, 0)
+        port = listener.getsockname()[1]
         if importlib.util.find_spec("torch"):
-            return address, port, True
+            self._store_listener = listener
+            return StoreAddress(host, port, is_served_by_launcher=True)
         # The ranks may have a torch of their own, and then rank 0 binds the port.
-        self._store.close()
-        self._store = None
+        listener.close()
         if self._is_static:
-            self._bound().close()
-            self._door = None
-        return address, port, False
+            self._bound_listener().close()
+            self._listener = None
+        return StoreAddress(host, port, is_served_by_launcher=False)
 
-    def _bound(self) -> socket.socket:
-        self._door = self._door or listen(self._meeting.host, self._meeting.port)
-        return self._door
+    def _bound_listener(self) -> socket.socket:
+        if self._listener is None:
+            self._listener = listen(self._rendezvous.host, self._rendezvous.port)
+        return self._listener
 
-    def _on_news(self, news: News, line: int, text: str) -> None:
-        if news == News.COMPLAINT:
+    def _on_event(self, kind: News, connection: int, text: str) -> None:
+        if kind == News.COMPLAINT:
             cause, has_advice, _ = text.partition(": copy ")  # which is worded for workers
             say(f"{cause}. {_KEY_ADVICE}" if has_advice else text)
-        elif news == News.OPENED:
-            self._lines.add(line)
-        elif news == News.MESSAGE:
-            self._conductor.hear(line, json.loads(text))
+        elif kind == News.OPENED:
+            self._connections.add(connection)
+        elif kind == News.MESSAGE:
+            self._coordinator.handle(connection, messages.decode_report(text))
         else:
-            self._lines.discard(line)
-            self._conductor.lose(line, text)
-            if not self._lines:
-                self._hung_up.set()
+            self._connections.discard(connection)
+            self._coordinator.handle_disconnect(connection, text)
+            if not self._connections:
+                self._all_disconnected.set()
 
 
-class Guest:
-    """Any other node's."""
+class Client:
+    """The rendezvous client connects to node 0. Every other node has one."""
 
-    def __init__(self, meeting: RendezvousOptions, hear: Hear) -> None:
-        self._loop, self._meeting, self._hear = asyncio.get_running_loop(), meeting, hear
-        self._intercom, self._key = _open_intercom(self._on_news)
-        self._began, self._pause_s, self._shown = self._loop.time(), _REDIAL_S_MIN, ""
-        self._card: Message = {}
-        self._line: int | None = None
+    def __init__(self, rendezvous: RendezvousOptions, on_command: OnCommand) -> None:
+        self._rendezvous = rendezvous
+        self._on_command = on_command
+        self._loop = asyncio.get_running_loop()
+        self._channel, self._key_description = _open_channel(self._on_event)
+        self._began = self._loop.time()
+        self._redial_s = _REDIAL_S_MIN
+        self._shown_reason = ""
+        self._join_request: JoinRequest | None = None
+        self._connection: int | None = None
 
-    def tell(self, message: Message) -> None:
-        if message["kind"] == "join":
-            self._card = message
+    def report(self, report: Report) -> None:
+        """Sends a report. The first must be the `JoinRequest`, which starts the dialling."""
+        if isinstance(report, JoinRequest):
+            self._join_request = report
             self._dial()
-        elif self._line is not None:
-            self._intercom.send(self._line, json.dumps(message))
-        elif message["kind"] == "leaving":
-            self._end(message["why"])
+        elif self._connection is not None:
+            self._channel.send(self._connection, messages.encode(report))
+        elif isinstance(report, Leaving):
+            self._give_up(report.why)
 
     def take_store_listener(self) -> None:
-        return None
+        """Returns None, because only node 0 serves the store."""
 
-    async def part(self) -> None:
-        pass
+    async def close(self) -> None:
+        """Returns at once, because node 0 needs nothing more from a node that exits."""
 
     def _dial(self) -> None:
-        self._intercom.dial(f"tcp://{self._meeting.endpoint}", _DIAL_TIMEOUT_S)
+        self._channel.dial(f"tcp://{self._rendezvous.endpoint}", _DIAL_TIMEOUT_S)
 
-    def _end(self, why: str) -> None:
-        self._hear({"kind": "end", "status": 1, "why": why})
+    def _give_up(self, why: str) -> None:
+        self._on_command(Exit(1, why))
 
-    def _on_news(self, news: News, line: int, text: str) -> None:
-        where, waited_s = f"node 0 at {self._meeting.endpoint}", self._loop.time() - self._began
-        if news == News.OPENED:
-            self._line = line
-            self._intercom.send(line, json.dumps(self._card))
-        elif news == News.MESSAGE:
-            self._hear(json.loads(text))
-        elif news == News.WRONG_KEY:
-            self._end(f"{where} has another key than ours, {self._key}. {_KEY_ADVICE}")
-        elif self._line is not None:
-            self._end(f"lost {where}: {text}")
-        elif waited_s > self._meeting.timeout_s:
-            limit = f"{self._meeting.timeout_s:g} s (see --rdzv-conf join_timeout)"
-            self._end(f"could not reach {where} within {limit}: {text}")
+    def _on_event(self, kind: News, connection: int, text: str) -> None:
+        server = f"node 0 at {self._rendezvous.endpoint}"
+        waited_s = self._loop.time() - self._began
+        if kind == News.OPENED:
+            assert self._join_request
+            self._connection = connection
+            self._channel.send(connection, messages.encode(self._join_request))
+        elif kind == News.MESSAGE:
+            self._on_command(messages.decode_command(text))
+        elif kind == News.WRONG_KEY:
+            ours = self._key_description
+            self._give_up(f"{server} has another key than ours, {ours}. {_KEY_ADVICE}")
+        elif self._connection is not None:
+            self._give_up(f"lost {server}: {text}")
+        elif waited_s > self._rendezvous.timeout_s:
+            limit = f"{self._rendezvous.timeout_s:g} s (see --rdzv-conf join_timeout)"
+            self._give_up(f"could not reach {server} within {limit}: {text}")
         else:
-            if waited_s > _PATIENCE_S and text != self._shown:
-                say(f"waiting for {where}: {text}")
-                self._shown = text
-            self._loop.call_later(self._pause_s, self._dial)
-            self._pause_s = min(1.3 * self._pause_s, _REDIAL_S_MAX)
+            if waited_s > _QUIET_WAIT_S and text != self._shown_reason:
+                say(f"waiting for {server}: {text}")
+                self._shown_reason = text
+            self._loop.call_later(self._redial_s, self._dial)
+            self._redial_s = min(1.3 * self._redial_s, _REDIAL_S_MAX)

@@ -1,4 +1,4 @@
-"""Reads the user's script, to tell whether its ranks can be forked after `import torch`."""
+"""This module reads the user's script, to tell whether its ranks can be forked after torch."""
 
 import ast
 import os
@@ -20,21 +20,20 @@ _MAY_FOLLOW_TORCH = {"torch", "numpy", "monarch", *sys.stdlib_module_names}
 
 @dataclass(frozen=True)
 class Preload:
+    """This says which modules the template imports before it forks."""
+
     folder: str  # what Python puts first in sys.path
     modules: list[str]
 
 
 def first_folder(is_module: bool, program: str) -> str:
-    """What Python puts first in `sys.path`."""
+    """Returns the folder that Python puts first in `sys.path` for this program."""
     return os.getcwd() if is_module else os.path.dirname(os.path.realpath(program))
 
 
 def preload_for(options: Options) -> Preload | None:
-    """None if the ranks have to start fresh."""
-    differ = options.virtual_local_rank or any(LOCAL_RANK_MACRO in a for a in options.arguments)
-    # Kineto's daemon mode starts native threads when torch is loaded.
-    is_unusual = {"PYTHON_EXEC", "KINETO_USE_DAEMON", "PYTHONSAFEPATH"} & os.environ.keys()
-    if differ or is_unusual or not (options.may_fork and options.is_python):
+    """Returns what a template may import for the ranks, or None if they have to start fresh."""
+    if not _allows_forking(options):
         return None
     try:
         folder = first_folder(options.is_module, options.program)
@@ -45,19 +44,37 @@ def preload_for(options: Options) -> Preload | None:
         sources = [_read(file) for file in files]
         bodies = [_statements(source) for source in sources]
         imported = _leading_imports(next(filter(None, bodies), []))
-        own = {name: _files_run_for(name, [folder]) for name in imported}
-        tops = [name.partition(".")[0] for name in imported]
-        # Any other module may prepare for torch, as by setting OMP_NUM_THREADS.
-        if "torch" not in tops or any(
-            own[name] or top not in _MAY_FOLLOW_TORCH
-            for name, top in zip(imported[: tops.index("torch") + 1], tops, strict=False)
-        ):
+        users_files = {name: _files_run_for(name, [folder]) for name in imported}
+        if not _begins_with_torch(imported, users_files):
             return None
-        text = b"".join(sources + [_read(file) for each in own.values() for file in each])
-    except (OSError, SyntaxError, ValueError, RecursionError):  # for Python itself to report
+        sources += [_read(file) for files in users_files.values() for file in files]
+    except (OSError, SyntaxError, ValueError, RecursionError):  # Python itself will report it
         return None
+    text = b"".join(sources)
     with_dynamo = _NEEDS_DYNAMO.search(text) and not _SETS_TORCH_VARIABLES.search(text)
     return Preload(folder, ["torch", "torch._dynamo"] if with_dynamo else ["torch"])
+
+
+def _allows_forking(options: Options) -> bool:
+    has_macro = any(LOCAL_RANK_MACRO in argument for argument in options.arguments)
+    ranks_differ = options.virtual_local_rank or has_macro
+    # Kineto's daemon mode starts native threads when torch is loaded.
+    is_unusual = {"PYTHON_EXEC", "KINETO_USE_DAEMON", "PYTHONSAFEPATH"} & os.environ.keys()
+    return options.may_fork and options.is_python and not ranks_differ and not is_unusual
+
+
+def _begins_with_torch(imported: list[str], users_files: dict[str, list[str]]) -> bool:
+    """Tells whether torch is imported before any module that might prepare for it.
+
+    Such a module may, for example, set OMP_NUM_THREADS.
+    """
+    for name in imported:
+        package = name.partition(".")[0]
+        if users_files[name] or package not in _MAY_FOLLOW_TORCH:
+            return False
+        if package == "torch":
+            return True
+    return False
 
 
 def _read(path: str) -> bytes:
@@ -68,12 +85,13 @@ def _read(path: str) -> bytes:
 
 
 def _statements(source: bytes) -> list[ast.stmt]:
+    """Parses a file, and leaves out its docstring."""
     module = ast.parse(source)
-    return module.body[ast.get_docstring(module) is not None :]
+    return module.body if ast.get_docstring(module) is None else module.body[1:]
 
 
 def _leading_imports(body: list[ast.stmt]) -> list[str]:
-    """A relative import is an empty name."""
+    """Names the modules imported before any other statement. A relative import has no name."""
     names: list[str] = []
     for statement in body:
         if isinstance(statement, ast.Import):
@@ -86,7 +104,10 @@ def _leading_imports(body: list[ast.stmt]) -> list[str]:
 
 
 def _files_run_for(module: str, path: list[str]) -> list[str]:
-    """Those of its packages, then its own, then a package's `__main__`. Nothing is imported."""
+    """Lists the files that `python -m` would run, without importing any.
+
+    They are those of the module's packages, then its own, and then a package's `__main__`.
+    """
     files = []
     for name in [*module.split("."), "__main__"]:
         if not (name and (spec := PathFinder.find_spec(name, path))):

@@ -1,4 +1,4 @@
-"""Starts ranks and torch's store: forked if there is a template, and otherwise fresh."""
+"""This module starts ranks and torch's store: forked if there is a template, and else fresh."""
 
 import contextlib
 import os
@@ -17,19 +17,23 @@ from monarch._torchrun.options import Options
 
 
 class Starter:
+    """The starter makes this node's processes. It calls `on_ready` when its template has loaded."""
+
     def __init__(
         self,
         options: Options,
-        count: int,
+        rank_count: int,
         children: Children,
         code: OriginalCode,
         on_ready: Callable[[], None],
     ) -> None:
-        self._options, self._children = options, children
-        self._environment = env.for_node(options, count)
+        self._options = options
+        self._children = children
+        self._environment = env.for_node(options, rank_count)
         self._template = None
         self._code = code
-        self._restoring: list[str] = []  # for the interpreter, if files have been edited
+        #: The interpreter gets these if files have been edited, and then runs their originals.
+        self._restore_arguments: list[str] = []
         if preload := preload_for(options):
             self._template = Template(
                 children, self._command(0), self._environment, preload, on_ready
@@ -44,22 +48,24 @@ class Starter:
         return self._template.child if self._template else None
 
     def begin_round(self) -> None:
-        self._restoring = self._code.interpreter_arguments()
+        self._restore_arguments = self._code.interpreter_arguments()
         if self._template:
             self._template.begin_round()
 
     def start_rank(
         self, local_rank: int, variables: dict[str, str], outputs: list[str | None]
     ) -> Child:
-        template = None if self._restoring else self._template
+        template = None if self._restore_arguments else self._template
         if template and (child := template.fork_rank(variables, outputs)):
             return child
         command = self._command(local_rank)
         with contextlib.ExitStack() as files:
-            out, errors = (files.enter_context(open(p, "ab")) if p else None for p in outputs)
+            stdout, stderr = (
+                files.enter_context(open(path, "ab")) if path else None for path in outputs
+            )
             try:
                 return self._children.start(
-                    command, env=self._environment | variables, stdout=out, stderr=errors
+                    command, env=self._environment | variables, stdout=stdout, stderr=stderr
                 )
             except OSError as error:
                 raise LaunchError(f"cannot run {command[0]}: {error.strerror}") from None
@@ -76,6 +82,11 @@ class Starter:
 
     def _command(self, local_rank: int) -> list[str]:
         options = self._options
-        python = [os.environ.get("PYTHON_EXEC", sys.executable), "-u"] if options.is_python else []
+        command = []
+        if options.is_python:
+            command += [os.environ.get("PYTHON_EXEC", sys.executable), "-u"]
+        command += self._restore_arguments
+        if options.is_module:
+            command.append("-m")
         arguments = [each.replace(LOCAL_RANK_MACRO, str(local_rank)) for each in options.arguments]
-        return [*python, *self._restoring, *["-m"] * options.is_module, options.program, *arguments]
+        return [*command, options.program, *arguments]

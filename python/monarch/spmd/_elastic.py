@@ -44,9 +44,8 @@ def setup_torch_elastic_env(
             first = pickers.slice(**dict.fromkeys(pickers.sizes, 0))
             master, master_port = first.pick_master.call_one(use_ipaddr, is_local).get()
             master = _follow_rank_0(proc_mesh, master, use_ipaddr, is_local)
-        proc_mesh.spawn(
-            PREPARER, _VariableSetter, master, master_port, is_reserved
-        ).confirm.call().get()
+        setters = proc_mesh.spawn(PREPARER, _VariableSetter, master, master_port, is_reserved)
+        setters.confirm.call().get()
     finally:
         pickers.stop().get()
 
@@ -68,9 +67,8 @@ async def setup_torch_elastic_env_async(
             first = pickers.slice(**dict.fromkeys(pickers.sizes, 0))
             master, master_port = await first.pick_master.call_one(use_ipaddr, is_local)
             master = _follow_rank_0(proc_mesh, master, use_ipaddr, is_local)
-        await proc_mesh.spawn(
-            PREPARER, _VariableSetter, master, master_port, is_reserved
-        ).confirm.call()
+        setters = proc_mesh.spawn(PREPARER, _VariableSetter, master, master_port, is_reserved)
+        await setters.confirm.call()
     finally:
         await pickers.stop()
 

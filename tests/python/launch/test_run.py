@@ -55,8 +55,12 @@ def test_a_flag_has_all_of_torchruns_spellings(parse, flag):
 def test_variables_stand_in_for_flags(parse):
     variables = {"PET_NNODES": "4", "PET_NODE_RANK": "2", "MONARCH_PREEMPTION_GRACE": "7s"}
     options = parse("--node_rank 3 --master_addr ::1 script.py", **variables)
-    meeting = options.rendezvous
-    assert (meeting.nodes_max, meeting.node_rank, meeting.endpoint) == (4, 3, "[::1]:29500")
+    rendezvous = options.rendezvous
+    assert (rendezvous.nodes_max, rendezvous.node_rank, rendezvous.endpoint) == (
+        4,
+        3,
+        "[::1]:29500",
+    )
     assert options.grace_s == 7
     assert parse("script.py", TORCH_ELASTIC_SHUTDOWN_TIMEOUT="9").grace_s == 9
 
@@ -294,12 +298,12 @@ def test_a_script_under_a_wrapper_gets_its_grace_too(site):
 
 @pytest.mark.parametrize("moment", ["importing", "running", "twice"])
 def test_ctrl_c_ends_it_at_once(site, moment):
-    deaf = "import signal\nsignal.signal(2, signal.SIG_IGN)\n" * (moment == "twice")
+    ignores_sigint = "import signal\nsignal.signal(2, signal.SIG_IGN)\n" * (moment == "twice")
     site.write("import time\nopen('importing', 'w').close()\ntime.sleep(1000)", "site/torch.py")
-    site.write("import torch" if moment == "importing" else deaf + WAITER)
+    site.write("import torch" if moment == "importing" else ignores_sigint + WAITER)
     launch = site.start("script.py", PYTHONPATH="site")
     until((site.folder / "importing").exists) if moment == "importing" else site.await_ranks(1)
-    if deaf:
+    if ignores_sigint:
         os.killpg(launch.process.pid, signal.SIGINT)
         until(lambda: "got SIGINT" in launch.stderr)
     began = time.monotonic()

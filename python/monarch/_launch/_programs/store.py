@@ -1,4 +1,4 @@
-"""Serves torch's store on an inherited socket, so that the store outlives any one rank."""
+"""This program serves torch's store on an inherited socket, so that it outlives any one rank."""
 
 import os
 import signal
