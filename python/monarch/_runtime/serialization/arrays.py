@@ -1,14 +1,14 @@
-"""Sends a NumPy array so that `_overlaps` can put it in memory that it shares with others."""
+"""This module pickles a NumPy array so that `overlaps` can put it in memory that others share."""
 
 import pickle
 import sys
 from typing import Any
 
-from monarch._runtime.serialization.overlaps import Place, Sent
+from monarch._runtime.serialization.overlaps import Sent, SharedView
 
 
 def reduce(value: Any, sent: list[Sent]) -> tuple[Any, ...] | None:
-    """None for anything but a plain array with elements that are not objects."""
+    """Reduces a plain array whose elements are not objects, and returns None for all else."""
     numpy: Any = sys.modules.get("numpy")
     if type(value) is not getattr(numpy, "ndarray", None):
         return None
@@ -16,7 +16,8 @@ def reduce(value: Any, sent: list[Sent]) -> tuple[Any, ...] | None:
         return None
     if value.flags.forc and value.dtype.kind in "biufc":
         reduced: tuple[Any, ...] = value.__reduce_ex__(5)
-        if isinstance(buffer := reduced[1][0], pickle.PickleBuffer):
+        buffer = reduced[1][0]
+        if isinstance(buffer, pickle.PickleBuffer):
             sent.append((buffer, value, False, True))
             return reduced
     order = "F" if value.flags.f_contiguous else "C"
@@ -29,10 +30,12 @@ def reduce(value: Any, sent: list[Sent]) -> tuple[Any, ...] | None:
 def _rebuild(memory: Any, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
     import numpy
 
-    if not isinstance(memory, Place):
+    if not isinstance(memory, SharedView):
         return numpy.ndarray(shape, dtype, memory, 0, strides)
-    block, offset_bytes = memory.block, memory.offset_bytes
-    array = numpy.ndarray(shape, dtype, block.memory, offset_bytes, memory.strides or strides)
-    if memory.elements is not None:
-        array[...] = _rebuild(memory.elements, dtype, shape, strides)
+    view = memory
+    array = numpy.ndarray(
+        shape, dtype, view.block.memory, view.offset_bytes, view.strides or strides
+    )
+    if view.elements is not None:
+        array[...] = _rebuild(view.elements, dtype, shape, strides)
     return array

@@ -1,4 +1,4 @@
-"""Keeps the tensors and arrays of one message sharing the elements that they share in the sender.
+"""This module keeps the tensors and arrays of a message sharing what they share in the sender.
 
 Each is pickled as usual, with its elements in a buffer of its own. Only if some turn out to overlap
 is that pickle wrapped in another, which says where in a common block of memory each of them lies.
@@ -17,12 +17,14 @@ BORROW_BYTES_MIN = 64 * 1024
 _ALIGNMENT_MAX = 16
 
 
-#: A tensor or an array in a pickle, with the fields of `_Member`. Messages without overlaps may
-#: have thousands, so it is a plain tuple.
+#: This is a tensor or an array in a pickle, with the fields of `_Member`. A message may have
+#: thousands, so it is a plain tuple.
 Sent = tuple[pickle.PickleBuffer, Any, bool, bool]
 
 
 class _Member(NamedTuple):
+    """A member is one tensor or array of a group that overlaps."""
+
     buffer: pickle.PickleBuffer  # its elements, without gaps
     value: Any
     is_tensor: bool
@@ -38,8 +40,8 @@ class _Member(NamedTuple):
         return not self.is_tensor or self.value.is_cpu
 
 
-class _View(NamedTuple):
-    """Where a tensor or an array lies in the sender."""
+class _SourceView(NamedTuple):
+    """This says where a tensor or an array lies in the sender's memory."""
 
     address: int
     element_bytes: int
@@ -55,8 +57,8 @@ def _view_fields(value: Any, is_tensor: bool) -> tuple[int, int, Any, Any, int]:
     return value.__array_interface__["data"][0], value.itemsize, value.shape, value.strides, 1
 
 
-class Block:
-    """Memory that several tensors or arrays share in the receiver."""
+class SharedMemory:
+    """This is a block of memory that several tensors or arrays share in the receiver."""
 
     def __init__(self, memory: Any, is_for_torch_alone: bool) -> None:
         if isinstance(memory, int):  # it is mostly gaps, so each view brings its own elements
@@ -66,10 +68,10 @@ class Block:
         self.storage: Any = None  # torch's, once a tensor has needed it
 
 
-class Place(NamedTuple):
-    """What a tensor or an array is rebuilt from, in the place of its buffer."""
+class SharedView(NamedTuple):
+    """This says where in a shared block a tensor or an array is rebuilt. It replaces the buffer."""
 
-    block: Block
+    block: SharedMemory
     offset_bytes: int
     strides: Sequence[int] | None  # None for those that it was pickled with
     elements: Any  # its own buffer, if the block is yet to be filled
@@ -78,10 +80,10 @@ class Place(NamedTuple):
 
 
 def _untouched_memory(size: int) -> Any:
-    """Its pages cost nothing until they are written."""
+    """Returns zeroed memory whose pages cost nothing until they are written."""
     if size < BORROW_BYTES_MIN:
         return bytearray(size)
-    import mmap  # which most processes never need
+    import mmap  # most processes never need it
 
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # from a kernel without huge pages
@@ -90,7 +92,7 @@ def _untouched_memory(size: int) -> Any:
 
 
 class _Call:
-    """Unpickles as the result of a call."""
+    """This object unpickles as the result of a call."""
 
     def __init__(self, function: Any, *arguments: Any) -> None:
         self._reduced = function, arguments
@@ -99,8 +101,8 @@ class _Call:
         return self._reduced
 
 
-def places(sent: Sequence[Sent]) -> dict[int, object]:
-    """What takes the place of the buffer of each that overlaps another, by that buffer's id."""
+def replacements(sent: Sequence[Sent]) -> dict[int, object]:
+    """Finds the values that overlap, and returns what replaces their buffers, by id."""
     if len(sent) < 2 or not any(
         is_tensor or value.base is not None for _, value, is_tensor, _ in sent
     ):
@@ -109,19 +111,22 @@ def places(sent: Sequence[Sent]) -> dict[int, object]:
     found: dict[int, object] = {}
     for members, begin, end in _native.find_overlaps(views):
         group = [_Member(*sent[i]) for i in members]
-        found |= _share(group, [_View(*views[i]) for i in members], begin, end)
+        found |= _share(group, [_SourceView(*views[i]) for i in members], begin, end)
     return found
 
 
-def _share(sent: list[_Member], views: list[_View], begin: int, end: int) -> dict[int, object]:
+def _share(
+    sent: list[_Member], views: list[_SourceView], begin: int, end: int
+) -> dict[int, object]:
+    """Does the work of `replacements` for one group, which lies between these addresses."""
     is_for_torch_alone = all(each.is_tensor for each in sent)
     pairs = list(zip(sent, views, strict=True))
     kinds = {each.is_tensor for each in sent}
     if len(kinds) == 1 and all(view == views[0] and not each.is_lazy for each, view in pairs):
         # One buffer serves them all, and leaves their gaps out.
         buffer = min((each.buffer for each in sent), key=lambda each: each.raw().readonly)
-        block = _Call(Block, buffer, is_for_torch_alone)
-        return {id(each.buffer): _place(each, block, 0, None, None) for each in sent}
+        block = _Call(SharedMemory, buffer, is_for_torch_alone)
+        return {id(each.buffer): _replacement(each, block, 0, None, None) for each in sent}
 
     begin -= begin % max(math.gcd(view.element_bytes, _ALIGNMENT_MAX) for view in views)
     own_bytes = sum(each.buffer.raw().nbytes for each in sent)
@@ -129,35 +134,36 @@ def _share(sent: list[_Member], views: list[_View], begin: int, end: int) -> dic
         memory: object = pickle.PickleBuffer(_native.memory_at(begin, end - begin, sent))
     else:
         memory = end - begin
-    block = _Call(Block, memory, is_for_torch_alone)
+    block = _Call(SharedMemory, memory, is_for_torch_alone)
     found = {}
-    for each, view in pairs:
-        elements = each.buffer if isinstance(memory, int) else None
-        offset_bytes, strides = view.address - begin, tuple(view.strides)
-        found[id(each.buffer)] = _place(each, block, offset_bytes, strides, elements)
+    for member, view in pairs:
+        elements = member.buffer if isinstance(memory, int) else None
+        offset_bytes = view.address - begin
+        strides = tuple(view.strides)
+        found[id(member.buffer)] = _replacement(member, block, offset_bytes, strides, elements)
     return found
 
 
-def _place(
-    sent: _Member, block: Any, offset_bytes: int, strides: Sequence[int] | None, elements: Any
+def _replacement(
+    member: _Member, block: Any, offset_bytes: int, strides: Sequence[int] | None, elements: Any
 ) -> object:
-    if sent.is_numpys:
-        return _Call(_window, block, offset_bytes, sent.value.nbytes, elements)
-    flags = (sent.value.is_conj(), sent.value.is_neg()) if sent.is_lazy else ()
-    return Place(block, offset_bytes, strides, elements, *flags)
+    if member.is_numpys:
+        return _Call(_window, block, offset_bytes, member.value.nbytes, elements)
+    flags = (member.value.is_conj(), member.value.is_neg()) if member.is_lazy else ()
+    return SharedView(block, offset_bytes, strides, elements, *flags)
 
 
-def _window(block: Block, offset_bytes: int, size: int, elements: Any) -> memoryview:
+def _window(block: SharedMemory, offset_bytes: int, size: int, elements: Any) -> memoryview:
     window = block.memory[offset_bytes : offset_bytes + size]
     if elements is not None:
         window[:] = pickle.PickleBuffer(elements).raw()
     return window
 
 
-def wrapped(
+def wrap(
     chunks: Sequence[Any], buffers: Sequence[pickle.PickleBuffer], found: dict[int, object]
 ) -> object:
-    """What unpickles as the pickle in `chunks` does, with the `places` that were found."""
+    """Returns an object that unpickles as `chunks` does, but with the replacements `found`."""
     return _Call(_load, b"".join(chunks), [found.get(id(each), each) for each in buffers])
 
 

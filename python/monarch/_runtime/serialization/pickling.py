@@ -1,4 +1,4 @@
-"""Turns a message's value into a pickle and the buffers that travel beside it."""
+"""This module turns a message's value into a pickle and the buffers that travel beside it."""
 
 import io
 import linecache
@@ -26,18 +26,20 @@ class HasDistributedTensors(NeedsInterceptor):
 
 
 class _Chunks(list[Any]):
-    """A file that copies nothing: the pickler hands over large `bytes` objects as they are."""
+    """This file copies nothing: the pickler hands over large `bytes` objects as they are."""
 
     write = list.append
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """This is cloudpickle, with our own handling of tensors, arrays, classes and code."""
+
     sent: list[overlaps.Sent]
 
     def dump_and_find_overlaps(self, value: object) -> dict[int, object]:
         self.sent = []
         self.dump(value)
-        return overlaps.places(self.sent)
+        return overlaps.replacements(self.sent)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type):
@@ -65,7 +67,10 @@ def _load_code(data: bytes, source: Any) -> types.CodeType:
 
 
 class _CachingPickler(_Pickler):
-    """For messages. An actor's class is left out: it shares its globals with its arguments."""
+    """This pickler is for messages, and pickles each class from `__main__` only once.
+
+    An actor's class does not go through it, since that shares its globals with its arguments.
+    """
 
     def _reduce_class(self, cls: type) -> Any:
         return class_cache.reduce(cls, dumps) or super()._reduce_class(cls)
@@ -74,10 +79,11 @@ class _CachingPickler(_Pickler):
 def dump(
     value: object, pickler: type[_Pickler] = _CachingPickler
 ) -> tuple[list[Any], list[pickle.PickleBuffer]]:
+    """Returns the parts of the value's pickle, and its out-of-band buffers."""
     chunks = _Chunks()
     buffers: list[pickle.PickleBuffer] = []
     try:
-        places = pickler(chunks, 5, buffers.append).dump_and_find_overlaps(value)
+        replacements = pickler(chunks, 5, buffers.append).dump_and_find_overlaps(value)
     except NeedsInterceptor:
         raise
     except (TypeError, pickle.PicklingError) as error:
@@ -85,24 +91,25 @@ def dump(
             hint = "create it where it is used, or move the code to a module that procs can import"
             raise type(error)(f"{error}, in {place}: {hint}") from None
         raise
-    if places:
-        wrapped = overlaps.wrapped(chunks, buffers, places)
-        chunks, buffers = _Chunks(), []
+    if replacements:
+        wrapped = overlaps.wrap(chunks, buffers, replacements)
+        chunks = _Chunks()
+        buffers = []
         pickle.Pickler(chunks, 5, buffer_callback=buffers.append).dump(wrapped)
     return chunks, buffers
 
 
 def dumps(value: object) -> bytes:
-    """One ordinary pickle."""
+    """Returns one ordinary pickle, which holds its buffers."""
     file = io.BytesIO()
     if _Pickler(file, 5).dump_and_find_overlaps(value):
         # The places of overlapping tensors can only be given to a pickle with buffers beside it.
-        return pickle.dumps(overlaps.wrapped(*dump(value, _Pickler), {}), 5)
+        return pickle.dumps(overlaps.wrap(*dump(value, _Pickler), {}), 5)
     return file.getvalue()
 
 
 class Sealed:
-    """A pickled value inside a message, which the receiver opens when it is ready to."""
+    """This is a pickled value inside a message, which the receiver opens when it is ready to."""
 
     def __init__(self, data: Any, buffers: list[Any]) -> None:
         self._data = data
@@ -114,8 +121,9 @@ class Sealed:
         return cls(b"".join(chunks), buffers)
 
     def open(self) -> Any:
-        """Works once, so that this object does not keep the memory."""
-        data, buffers, self._data, self._buffers = self._data, self._buffers, None, []
+        """Unpickles the value. It works once, so that this object does not keep the memory."""
+        data, self._data = self._data, None
+        buffers, self._buffers = self._buffers, []
         return pickle.loads(data, buffers=buffers)
 
     def __reduce__(self) -> tuple[Any, ...]:
