@@ -1,4 +1,4 @@
-"""`python -m monarch`, the same as the `monarch` command."""
+"""This makes `python -m monarch` run the `monarch` command."""
 
 from monarch.cli import main
 

@@ -8,20 +8,19 @@ import os
 import sys
 
 # These repeat `_base/proc_variables.py`, which cannot be imported before `sys.path` is set.
-PATH_VARIABLE = "MONARCH_PROC_PATH"
-WORKER_VARIABLE = "MONARCH_PROC_WORKER_DIR"
-CODE_VARIABLE = "MONARCH_PROC_CODE"
+_PATH_VARIABLE = "MONARCH_PROC_PATH"
+_WORKER_VARIABLE = "MONARCH_PROC_WORKER_DIR"
 
 
 def _set_import_path() -> None:
     """Adds the owner's `sys.path` if it has the same interpreter, and a worker's folder."""
     this_folder = os.path.dirname(os.path.realpath(__file__))
     own_path = [entry for entry in sys.path if entry != this_folder]
-    interpreter, *owners_path = os.environ.pop(PATH_VARIABLE, "").split("\n")
+    interpreter, *owners_path = os.environ.pop(_PATH_VARIABLE, "").split("\n")
     if interpreter != sys.executable:
         owners_path = []
     sys.path[:] = [entry for entry in own_path if entry not in owners_path] + owners_path
-    workers_folder = os.environ.get(WORKER_VARIABLE)
+    workers_folder = os.environ.get(_WORKER_VARIABLE)
     if workers_folder and workers_folder not in sys.path:
         sys.path.append(workers_folder)
 

@@ -1,4 +1,4 @@
-"""Answers the private import paths of Monarch's that existing programs use."""
+"""This module provides those of PyTorch Monarch's private import paths that programs use."""
 
 import sys
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from types import ModuleType
 
 _HYPERACTOR = "monarch._rust_bindings.monarch_hyperactor"
 
-# For each path: our modules, and the names that it takes from each.
+# This maps each such path to modules of ours, and to the names that it takes from each.
 _PATHS = {
     "monarch._src.actor.actor_mesh": {
         "monarch.actor": "ActorMesh Channel Port PortReceiver current_rank",
@@ -34,6 +34,8 @@ _PATHS = {
 
 
 class _Importer:
+    """This is the finder and the loader of those paths and of their parent packages."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:

@@ -1,4 +1,4 @@
-"""Fixtures that all the Python tests share."""
+"""All the Python tests share these fixtures."""
 
 import contextlib
 import inspect
@@ -26,7 +26,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""  # real GPUs are for tests/gpu
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call():
-    """A template serves only one environment, and this would make a new one for each test."""
+    """Removes a variable that would make each test need a template of its own."""
     os.environ.pop("PYTEST_CURRENT_TEST", None)
 
 
@@ -41,7 +41,7 @@ def key_file(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def faults(request, monkeypatch):
-    """A queue of the failures that reach the controller. Only tests that name it may cause any."""
+    """Queues the failures that reach the controller. Only tests that name it may cause any."""
     recorded = queue.Queue()
     monkeypatch.setattr(monarch.actor, "unhandled_fault_hook", recorded.put)
     yield recorded
@@ -65,14 +65,14 @@ def _spawning():
 
 @pytest.fixture
 def spawn_procs():
-    """`this_host().spawn_procs`, whose meshes are stopped after the test."""
+    """Gives `this_host().spawn_procs`, whose meshes are stopped after the test."""
     with _spawning() as spawn:
         yield spawn
 
 
 @pytest.fixture(scope="module")
 def spawn_for_module():
-    """The same, for procs that serve a whole module."""
+    """Gives what `spawn_procs` does, for procs that serve a whole module."""
     with _spawning() as spawn:
         yield spawn
 
@@ -92,7 +92,7 @@ def cluster(tmp_path):
 
 @pytest.fixture(scope="module")
 def shared_cluster(tmp_path_factory):
-    """For workers that serve a whole module, whose tests must leave them running."""
+    """Gives a cluster that serves a whole module, whose tests must leave them running."""
     with contextlib.closing(Cluster(tmp_path_factory.mktemp("cluster"))) as cluster:
         yield cluster
 

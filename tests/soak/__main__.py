@@ -1,4 +1,4 @@
-"""A seeded mix of spawns, calls, stops and faults on real processes and workers: `make soak`.
+"""`make soak` runs this seeded mix of spawns, calls, stops and faults on real procs and workers.
 
 The seed fixes what each episode does, but not the timing.
 """
@@ -27,8 +27,8 @@ from workers import spawn_procs
 import monarch.actor
 from monarch.config import configure
 
-LANES = 8  # episodes at a time
-HOST_LANES = 3  # the same for those on workers
+CONCURRENT_EPISODES = 8
+CONCURRENT_HOST_EPISODES = 3  # those on workers
 FAULTS_PER_HOST_FAULT = 40
 ROUNDS = 10
 WARM_UP_ROUNDS = 6
@@ -54,13 +54,15 @@ class Soak:
         family = resources.descendants()
         self.agent = [pid for pid, name in family.items() if name == "monarch-host"][-1]
         self.relays = spawn_procs("relays", 1).spawn("relays", Relays)
-        self.fleets = [Fleet(self.folder) for _ in range(HOST_LANES if host_faults else 0)]
+        self.fleets = [
+            Fleet(self.folder) for _ in range(CONCURRENT_HOST_EPISODES if host_faults else 0)
+        ]
         for fleet in self.fleets:
             await fleet.rest()
         start = time.monotonic()
         for round_ in range(1, ROUNDS + 1):
             await asyncio.gather(
-                *(self.lane(faults * round_ / ROUNDS) for _ in range(LANES)),
+                *(self.run_episodes(faults * round_ / ROUNDS) for _ in range(CONCURRENT_EPISODES)),
                 *(self.host_lane(fleet, host_faults * round_ / ROUNDS) for fleet in self.fleets),
             )
             usage = await self.usage()
@@ -77,7 +79,7 @@ class Soak:
         for fleet in self.fleets:
             await fleet.close()
 
-    async def lane(self, faults):
+    async def run_episodes(self, faults):
         while self.tally["faults"] < faults:
             faulthandler.dump_traceback_later(3 * PATIENCE_S, exit=True, file=sys.stdout)
             if (index := next(self.indices)) % 2:
@@ -103,7 +105,7 @@ class Soak:
         if self.fleets:
             [gateway] = filter(resources.is_gateway, resources.descendants())
             usage["gateway"] = resources.carrier_usage(gateway)
-            for i, worker in enumerate(self.fleets[0].veterans):
+            for i, worker in enumerate(self.fleets[0].long_lived):
                 usage[f"worker{i}"] = resources.carrier_usage(worker.pid)
         return usage
 

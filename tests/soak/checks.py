@@ -1,4 +1,4 @@
-"""What a broken promise raises, and waits that call a hang a hang."""
+"""This module has the error for a broken promise, and waits that raise it for a hang."""
 
 import asyncio
 import time

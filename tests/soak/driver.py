@@ -1,4 +1,4 @@
-"""The long-lived side: it plays episodes, as their owner, and sends in those of others."""
+"""The driver is a long-lived actor that owns episodes, and sends messages in those of others."""
 
 import traceback
 

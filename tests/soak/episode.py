@@ -1,4 +1,4 @@
-"""One mesh from its spawn to its stop, with faults on the way and a model of what they do."""
+"""An episode is one mesh from its spawn to its stop, with faults and a model of their effects."""
 
 import asyncio
 import itertools

@@ -1,4 +1,4 @@
-"""Workers on this machine, and the means to harm them."""
+"""This module starts workers on this machine, and injects faults into them."""
 
 import contextlib
 import itertools
@@ -16,7 +16,7 @@ from workers import exists
 from monarch.actor import Actor, endpoint
 
 SIZE = 12  # more than 8, so that some hosts can be relays
-VETERANS = 2  # these are never killed
+LONG_LIVED = 2  # these are never killed
 
 _numbers = itertools.count()
 
@@ -70,7 +70,7 @@ class Fleet:
     def __init__(self, folder):
         self.folder = folder
         self.workers = [Worker(folder, place % 2 == 0) for place in range(SIZE)]
-        self.veterans = self.workers[:VETERANS]
+        self.long_lived = self.workers[:LONG_LIVED]
 
     async def rest(self):
         """Replaces the workers that were ended on purpose, and waits until all are idle."""

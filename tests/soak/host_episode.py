@@ -1,4 +1,4 @@
-"""A mesh on workers from its attach to its end, with faults that hit whole hosts."""
+"""A host episode is a mesh on workers from its attach to its end, with faults of whole hosts."""
 
 import os
 import signal
@@ -52,7 +52,7 @@ class HostEpisode(Episode):
         rng = self.rng
         self.spares_left = rng.choice((0, 0, 1, 2))
         size = SIZE - self.spares_left if rng.random() < 0.1 else rng.randint(1, 3)
-        weights = [4 if worker in self.fleet.veterans else 1 for worker in self.fleet.workers]
+        weights = [4 if worker in self.fleet.long_lived else 1 for worker in self.fleet.workers]
         self.attached = list(dict.fromkeys(rng.choices(self.fleet.workers, weights, k=1000)))
         del self.attached[size + self.spares_left :]
         has_relays, addresses = rng.random() < 0.4, []
@@ -81,8 +81,8 @@ class HostEpisode(Episode):
         self.spawn_workers()
 
     async def end(self):
-        has_veterans = set(self.attached + self.lost) & set(self.fleet.veterans)
-        retires = self.rng.random() < 0.5 and not has_veterans
+        has_long_lived = set(self.attached + self.lost) & set(self.fleet.long_lived)
+        retires = self.rng.random() < 0.5 and not has_long_lived
         self.steps.append("shutdown" if retires else "stop")
         async with self.traffic(self.living()):
             await value(self.hosts.shutdown() if retires else self.hosts.stop(), "the hosts' end")
@@ -97,7 +97,7 @@ class HostEpisode(Episode):
 
     async def kill_worker(self):
         worker, ranks = self.victim()
-        if worker in self.fleet.veterans:
+        if worker in self.fleet.long_lived:
             return await self.kill_agent()
         self.begin("kill a worker", ranks)
         family = worker.family()

@@ -1,4 +1,4 @@
-"""What ran where. It is kept in a file, which outlives the procs that write it."""
+"""The journal records what ran where, in a file that outlives the procs that write it."""
 
 from collections import defaultdict
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What processes hold, read from /proc."""
+"""This module reads from /proc what processes hold, to find leaks."""
 
 import contextlib
 import ctypes

@@ -1,4 +1,4 @@
-"""Bursts of numbered messages, with every adverb, to random slices."""
+"""This module sends bursts of numbered messages to random slices, with every way to call."""
 
 import random
 import zlib

@@ -1,4 +1,4 @@
-"""The actors that the faults happen to."""
+"""The soak's faults happen to these actors."""
 
 import asyncio
 import os

@@ -1,1 +1,1 @@
-"""Small parts that every layer uses. They need only the standard library."""
+"""These small parts serve every layer. They import no other layer but the native module."""

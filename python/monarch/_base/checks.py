@@ -1,4 +1,4 @@
-"""Checks of the numbers that users give as arguments."""
+"""These functions check the numbers that users give as arguments, and raise `UsageError`."""
 
 import operator
 from typing import Any

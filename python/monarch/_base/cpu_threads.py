@@ -1,11 +1,11 @@
-"""Shares a host's cores among the procs of a mesh, each of which would otherwise use them all."""
+"""This module shares a host's cores among the procs of a mesh, which would each use them all."""
 
 import os
 
 # Torch, NumPy's BLAS and OpenMP all read it as they are loaded.
 VARIABLE = "OMP_NUM_THREADS"
 
-_is_ours = False
+_was_set_here = False
 
 
 def cores() -> int:
@@ -13,12 +13,16 @@ def cores() -> int:
 
 
 def share_cores(procs: int) -> None:
-    """Gives this process its part of the cores that so many procs use, unless a number is set."""
-    global _is_ours
+    """Gives this process its part of the cores that `procs` share, unless a number is set."""
+    global _was_set_here
     if procs > 1 and VARIABLE not in os.environ:
-        os.environ[VARIABLE], _is_ours = str(max(cores() // procs, 1)), True
+        os.environ[VARIABLE] = str(max(cores() // procs, 1))
+        _was_set_here = True
 
 
 def users_environment() -> dict[str, str]:
-    """This process's, as it was before it was given its share."""
-    return {k: v for k, v in os.environ.items() if not (_is_ours and k == VARIABLE)}
+    """Returns this process's environment without what `share_cores` has added."""
+    environment = dict(os.environ)
+    if _was_set_here:
+        environment.pop(VARIABLE, None)
+    return environment

@@ -1,4 +1,4 @@
-"""Adjusts a module once it is loaded, without being the one to load it."""
+"""This module adjusts another module once that is loaded, without being the one to load it."""
 
 import importlib
 import importlib.util
@@ -17,6 +17,8 @@ def when_imported(name: str, adjust: Callable[[ModuleType], None]) -> None:
 
 
 class _Hook:
+    """This finder lets the others find one module, and wraps the loader that they give."""
+
     def __init__(self, name: str, adjust: Callable[[ModuleType], None]) -> None:
         self._name = name
         self._adjust = adjust

@@ -1,4 +1,4 @@
-"""Where this package's files are, so that its frames can be told from the user's."""
+"""This module says where the package's files are, to tell its frames from the user's."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Lets a process run the user's modules as they once were, whatever their files now hold."""
+"""This module lets a process run the user's modules as they once were, despite later edits."""
 
 import contextlib
 import importlib.util
@@ -14,20 +14,24 @@ from typing import Any
 from monarch._base.on_import import when_imported
 from monarch._base.paths import PACKAGE_FOLDER
 
-#: Takes a module's name, its path, and what the file holds if it exists. Gives the source to run.
+#: It takes a module's name, its path, and the file's content if any, and gives the source to run.
 Choose = Callable[[str, str, bytes | None], bytes | None]
 
 _NOT_THE_USERS = PACKAGE_FOLDER, os.path.dirname(os.__file__) + os.sep
 
 _pythons_get_code = SourceFileLoader.get_code
 _choose: Choose | None = None
-_changes_refused: tuple[float, float] | None = None  # between these times
+# An installed file is refused if it was modified between these two times.
+_changes_refused: tuple[float, float] | None = None
 _chosen: dict[str, bytes] = {}  # by path
-_paths: Mapping[str, str] = {}
+_paths: Mapping[str, str] = {}  # by module
 
 
 class CodeChanged(RuntimeError):
-    """Not an ImportError, which a program may take to mean that a module is optional."""
+    """A file has changed, and its earlier version cannot be run.
+
+    It is not an ImportError, which a program may take to mean that a module is optional.
+    """
 
     def __str__(self) -> str:
         return (
@@ -37,7 +41,7 @@ class CodeChanged(RuntimeError):
 
 
 def is_users(path: str) -> bool:
-    """Not of Python, of Monarch or of an installed package. An editable install is the user's."""
+    """Tells whether a file is the user's own. An editable install is, but no other package."""
     is_installed = "/site-packages/" in path or "/dist-packages/" in path
     return not (is_installed or path.startswith(_NOT_THE_USERS))
 
@@ -63,13 +67,14 @@ def fingerprint(module: str, source: bytes | None) -> str:
 
 
 def intercept(choose: Choose, paths: Mapping[str, str]) -> None:
-    """From now on, `choose` decides what each of the user's modules runs.
+    """Lets `choose` decide what each of the user's modules runs, when it is loaded.
 
     `paths` finds modules, by name, whose files have been removed.
     """
     global _choose, _paths
-    _choose, _paths = choose, paths
-    # Not a finder: editable installs have their own, and some programs load modules by path.
+    _choose = choose
+    _paths = paths
+    # A finder would miss editable installs, which have their own, and modules loaded by path.
     SourceFileLoader.get_code = _get_code  # type: ignore[assignment, method-assign]
     if paths:
         sys.meta_path.append(_RemovedFiles())
@@ -83,7 +88,10 @@ def stop_intercepting() -> None:
 
 
 def refuse_installed_since(began: float) -> None:
-    """There is no copy of installed packages or of extension modules. It needs `intercept`."""
+    """Refuses installed packages and extension modules that have changed since `began`.
+
+    No copy is kept of those, so they cannot be run as they were. Call `intercept` too.
+    """
     global _changes_refused
     _changes_refused = began, time.time()
     create = ExtensionFileLoader.create_module
@@ -97,20 +105,24 @@ def refuse_installed_since(began: float) -> None:
 
 def require_unchanged(path: str) -> None:
     if _changes_refused and not path.startswith(PACKAGE_FOLDER):
+        since, until = _changes_refused
         with contextlib.suppress(OSError):
-            if _changes_refused[0] < os.stat(path).st_mtime < _changes_refused[1]:
+            if since < os.stat(path).st_mtime < until:
                 raise CodeChanged(path)
 
 
 def pin(sources: Mapping[str, bytes], paths: Mapping[str, str]) -> None:
-    """These files are run with these contents, here and in the children of `multiprocessing`."""
+    """Runs these files with these contents, here and in the children of `multiprocessing`."""
     intercept(lambda name, path, on_disk: sources.get(path, on_disk), paths)
     _chosen.update(sources)
     pass_on_to_children()
 
 
 def pass_on_to_children() -> None:
-    """A DataLoader's workers would otherwise import whatever the files hold when they start."""
+    """Makes the children of `multiprocessing` run the sources that this process has chosen.
+
+    A DataLoader's workers would otherwise import whatever the files hold when they start.
+    """
 
     def adjust(multiprocessing: Any) -> None:
         # Each process is pickled with a copy of this, ahead of its target and its arguments.
@@ -120,6 +132,8 @@ def pass_on_to_children() -> None:
 
 
 class _ForChildren:
+    """This object pins its parent's sources in a child, as it is unpickled there."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _adopt_in_child, (dict(_chosen), dict(_paths))
 
@@ -130,26 +144,28 @@ def _adopt_in_child(sources: dict[str, bytes], paths: dict[str, str]) -> _ForChi
 
 
 def source_to_run(name: str, path: str) -> bytes | None:
-    """None if that is what the file holds."""
+    """Returns the source to run for a module, or None if that is what its file holds."""
     if _choose is None:
         return None
     on_disk = read(path)
-    if (source := _choose(name, path, on_disk)) is not None:
+    source = _choose(name, path, on_disk)
+    if source is not None:
         _chosen[path] = source
     if source is None or source == on_disk:
         linecache.cache.pop(path, None)
         return None
-    # For tracebacks, and for compilers such as Triton, which read a function's source.
+    # Tracebacks read a function's source from there, and so do compilers such as Triton.
     lines = importlib.util.decode_source(source).splitlines(keepends=True)
     linecache.cache[path] = len(source), None, lines, path
     return source
 
 
 def run_script(path: str) -> None:
-    """As `__main__`."""
+    """Runs the chosen source of a script as `__main__`."""
     import runpy
 
-    if (source := source_to_run(os.path.basename(path), os.path.abspath(path))) is None:
+    source = source_to_run(os.path.basename(path), os.path.abspath(path))
+    if source is None:
         runpy.run_path(path, run_name="__main__")
     else:
         code = compile(source, os.path.abspath(path), "exec", dont_inherit=True)
@@ -170,7 +186,10 @@ def _get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
 
 
 def _has_doubtful_bytecode(path: str) -> bool:
-    """Python takes a file for unchanged if it has kept its size and the second of its time."""
+    """Tells whether the file has changed since its bytecode was cached.
+
+    Python itself misses a change that keeps the file's size and the second of its time.
+    """
     try:
         cached = importlib.util.cache_from_source(path)
         return os.stat(cached).st_mtime_ns <= os.stat(path).st_ctime_ns
@@ -179,6 +198,8 @@ def _has_doubtful_bytecode(path: str) -> bool:
 
 
 class _RemovedFiles:
+    """This finder finds the pinned modules whose files no longer exist."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:

@@ -7,4 +7,5 @@ import sys
 def say(text: str, prefix: str = "monarch") -> None:
     """Writes `prefix: text` at once. It never raises, even if the terminal has hung up."""
     with contextlib.suppress(OSError, ValueError):
-        print(f"{prefix}: {text}", file=sys.stderr, flush=True)
+        # With its newline in the same write, no other process's output comes into the line.
+        print(f"{prefix}: {text}\n", end="", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Gives a forked proc the global random generators that a fresh one has after its imports."""
+"""This module gives a forked proc the global random generators that a fresh one would have."""
 
 import contextlib
 import functools
@@ -11,7 +11,10 @@ from monarch._base.on_import import when_imported
 
 
 class Seeds:
-    """A generator that a preloaded module has seeded keeps its state. The others get new seeds."""
+    """This object watches a template's imports, and sets the generators after each fork.
+
+    A generator that a preloaded module has seeded keeps its state. The others get new seeds.
+    """
 
     def __init__(self) -> None:
         self._seeded: set[str] = set()
@@ -35,8 +38,11 @@ class Seeds:
 
         @functools.wraps(seed)
         def seed_and_note(*args: Any, **kwargs: Any) -> None:
-            is_fixed = next(iter([*args, *kwargs.values()]), None) is not None
-            (self._seeded.add if is_fixed else self._seeded.discard)(module.__name__)
+            arguments = [*args, *kwargs.values()]
+            if arguments and arguments[0] is not None:
+                self._seeded.add(module.__name__)
+            else:  # the seed comes from the operating system
+                self._seeded.discard(module.__name__)
             seed(*args, **kwargs)
 
         module.seed = seed_and_note
@@ -48,7 +54,9 @@ class Seeds:
     def set_after_fork(self) -> None:
         if "random" in self._seeded:  # Python has just reseeded it
             random.setstate(self._pythons_state)
-        if "numpy.random" not in self._seeded and (numpy_random := sys.modules.get("numpy.random")):
+        numpy_random = sys.modules.get("numpy.random")
+        if numpy_random and "numpy.random" not in self._seeded:
             numpy_random.seed()
-        if (torch := sys.modules.get("torch")) and torch.initial_seed() == self._torchs_first_seed:
+        torch = sys.modules.get("torch")
+        if torch and torch.initial_seed() == self._torchs_first_seed:
             torch.default_generator.seed()

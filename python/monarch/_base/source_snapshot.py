@@ -1,4 +1,4 @@
-"""Reads the user's own modules as they are now, before anybody edits them."""
+"""This module copies the user's own source files into memory, before anybody edits them."""
 
 import os
 from collections import deque
@@ -18,17 +18,21 @@ _PLAIN_FOLDERS_DEPTH_MAX = 2  # of those without an `__init__.py`, which mostly 
 
 @dataclass
 class SourceSnapshot:
+    """A snapshot holds the user's modules that could be imported at one moment, within bounds."""
+
     sources: dict[str, bytes] = field(default_factory=dict)  # by path
     paths: dict[str, str] = field(default_factory=dict)  # by the name of the module
 
     @classmethod
     def of(cls, import_path: Iterable[str]) -> "SourceSnapshot":
-        snapshot, size = cls(), 0
+        snapshot = cls()
+        size = 0
         for name, path in _modules_under(import_path):
             if path not in snapshot.sources:
                 if (source := pinned_sources.read(path)) is None:
                     continue
-                if (size := size + len(source)) > _BYTES_MAX:
+                size += len(source)
+                if size > _BYTES_MAX:
                     break
                 snapshot.sources[path] = source
             snapshot.paths.setdefault(name, path)
@@ -44,18 +48,19 @@ class SourceSnapshot:
         )
 
     def edited(self) -> "SourceSnapshot":
-        """The files that have been changed or removed since, as they were."""
+        """Returns the part of the snapshot whose files have been changed or removed since."""
         sources = {
             path: old for path, old in self.sources.items() if pinned_sources.read(path) != old
         }
         return SourceSnapshot(
-            sources, {name: at for name, at in self.paths.items() if at in sources}
+            sources, {name: path for name, path in self.paths.items() if path in sources}
         )
 
 
 def _modules_under(import_path: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Names and paths: first of the modules beside the roots, then of packages, then of others."""
-    roots = dict.fromkeys(os.path.abspath(e) for e in import_path if isinstance(e, str))
+    """Yields modules' names and paths: top-level ones, those of packages, and then the others."""
+    roots = dict.fromkeys(os.path.abspath(each) for each in import_path if isinstance(each, str))
+    # Each entry has a folder, its package's name in parts, and how many plain folders lead to it.
     packages: deque[tuple[str, list[str], int]] = deque((root, [], 0) for root in roots)
     plain: deque[tuple[str, list[str], int]] = deque()
     entries_left = _ENTRIES_MAX

@@ -1,4 +1,4 @@
-"""Makes `multiprocessing`, and so a DataLoader's workers, work in a proc."""
+"""This module makes `multiprocessing`, and so a DataLoader's workers, work in a proc."""
 
 import pickle
 import types
@@ -18,13 +18,13 @@ def _adjust(scratch: str, multiprocessing: types.ModuleType) -> None:
     # leaves the program free to choose.
     default = multiprocessing.context._default_context
     default._default_context = multiprocessing.get_context("forkserver")
-    if scratch:  # for its sockets, which a killed process cannot remove
+    if scratch:  # the agent removes this folder, with the sockets that a killed proc leaves
         multiprocessing.current_process()._config["tempdir"] = scratch
     _send_code_by_value()
 
 
 def _send_code_by_value() -> None:
-    """A child cannot look up a class of the controller's script by name, any more than we can."""
+    """Pickles the controller's script's classes by value, since no child can import them."""
     from multiprocessing.reduction import ForkingPickler
 
     ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign]
@@ -37,5 +37,5 @@ def _reduce(pickler: object, value: object) -> Any:
 
 
 def _load(data: bytes) -> object:
-    _send_code_by_value()  # for the way back
+    _send_code_by_value()  # the child's results may hold such classes too
     return pickle.loads(data)

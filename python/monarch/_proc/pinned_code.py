@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
-from monarch._base import pinned_sources
+from monarch._base import fork, pinned_sources
 from monarch._base.pinned_sources import CodeChanged
-from monarch._proc import template
 from monarch._runtime import process
 from monarch._runtime.code import record
 from monarch._runtime.errors import SupervisionError
@@ -47,7 +46,7 @@ class PinnedCode:
         if self._is_replacement:
             # A new host may have installed its packages just before its agent started.
             pinned_sources.refuse_installed_since(max(self._mesh_began, _agent_start_time()))
-        for module, path in template.imported_files().items():
+        for module, path in fork.imported_files().items():
             if not (path.endswith(".py") and pinned_sources.is_users(path) and os.path.isabs(path)):
                 pinned_sources.require_unchanged(path)
             elif pinned_sources.source_to_run(module, path) is not None:

@@ -1,4 +1,4 @@
-"""Sending values without calling a method."""
+"""A channel sends values to a receiver in any process, without calling a method."""
 
 from typing import Any, Generic, TypeVar
 
@@ -14,7 +14,7 @@ PORT_SUFFIX = "+port"
 
 
 class Port(Generic[_T]):
-    """The sending end of a channel, or of one call's answer. It can be sent, and shared."""
+    """A port is the sending end of a channel, or of one call's answer. It can be sent."""
 
     def __init__(self, address: _native.PortAddress, once: bool = False) -> None:
         self._address = address
@@ -27,7 +27,7 @@ class Port(Generic[_T]):
         self._send(value, raised=False)
 
     def exception(self, error: Exception) -> None:
-        """Makes the receiver raise `error`. With none, as under broadcast, raises it here."""
+        """Makes the receiver raise `error`. If there is none, as after a broadcast, this does."""
         if not isinstance(error, BaseException):
             raise TypeError(f"Port.exception takes an exception, not {error!r}")
         if self._address.discards:
@@ -42,7 +42,7 @@ class Port(Generic[_T]):
 
 
 class PortReceiver(Generic[_T]):
-    """The receiving end. It stays in its process, and the channel ends with it."""
+    """This is the receiving end of a channel, which ends with it. It cannot be sent."""
 
     def __init__(self, channel: _native.Channel, once: bool, ranked: bool = False) -> None:
         self._channel = channel
@@ -51,13 +51,13 @@ class PortReceiver(Generic[_T]):
         self._used = False
 
     def recv(self) -> Future[_T]:
-        """The next value. It is taken only while the future is waited for, so none is ever lost."""
+        """Gives the next value. That is taken only while the future is awaited, so none is lost."""
         if self._used:
             raise ValueError("this channel was opened with once=True, and has had its message")
         return future_of(self._channel.next(), self._take, "recv()")
 
     def ranked(self) -> "PortReceiver[tuple[int, _T]]":
-        """The same channel, giving each endpoint's result with the rank that it came from."""
+        """Returns a receiver of the same channel that gives each result with its sender's rank."""
         return PortReceiver(self._channel, self._once, ranked=True)
 
     def _take(self, ticket: _native.Ticket) -> Outcome:
@@ -78,6 +78,8 @@ def _read_ranked(ticket: _native.Ticket) -> Outcome:
 
 
 class Channel(Generic[_T]):
+    """This class opens channels. With `once`, a channel carries only one value."""
+
     @staticmethod
     def open(once: bool = False) -> tuple[Port[_T], PortReceiver[_T]]:
         channel = context()._mailbox.open_channel(once)

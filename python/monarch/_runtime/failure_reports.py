@@ -1,4 +1,4 @@
-"""Makes one report of a failure and of those that follow on its heels."""
+"""This module makes one report of a failure and of those that follow it closely."""
 
 import re
 import time
@@ -10,11 +10,11 @@ from monarch._runtime.errors import MeshFailure
 _PAUSE_S = 0.15
 _GATHERING_S = 1.0
 _ENTRIES_MAX = 5
-_RUNS_MAX = 8
+_RANGES_MAX = 8
 
 
 def gather(next_failure: Callable[[float], MeshFailure | None]) -> list[MeshFailure]:
-    """`next_failure` waits for up to the seconds that it is given."""
+    """Collects the failures that follow. `next_failure` takes a time-out in seconds."""
     deadline = time.monotonic() + _GATHERING_S
     failures = []
     while time.monotonic() < deadline and (failure := next_failure(_PAUSE_S)):
@@ -23,7 +23,7 @@ def gather(next_failure: Callable[[float], MeshFailure | None]) -> list[MeshFail
 
 
 def with_consequences(first: MeshFailure, later: Iterable[MeshFailure]) -> str:
-    """The first report in full, and a line for each set of ranks that failed alike."""
+    """Returns the first report in full, and a line for each set of ranks that failed alike."""
     alike: dict[tuple[str, str], list[MeshFailure]] = {}
     for failure in later:
         if failure.crashed_ranks:  # the others are messages that came back
@@ -37,15 +37,16 @@ def with_consequences(first: MeshFailure, later: Iterable[MeshFailure]) -> str:
             lines.append(f"  {who} failed in the same way.")
         else:
             summary = failures[0]._failure.summary
-            lines.append(
-                f"  {who} then {re.sub('^was ', 'were ', summary) if ranks[1:] else summary}"
-            )
+            if len(ranks) > 1:
+                summary = re.sub("^was ", "were ", summary)
+            lines.append(f"  {who} then {summary}")
     if left_out := sum(map(len, list(alike.values())[_ENTRIES_MAX:])):
         lines.append(f"  {left_out} more failed in other ways.")
     return "\n".join(lines)
 
 
 def _kind_of(failure: MeshFailure) -> tuple[str, str]:
+    """Failures of one mesh are shown together if their summaries differ only in numbers."""
     return failure.mesh_name, re.sub(r"0x[0-9a-f]+|\d+", "", failure._failure.summary)
 
 
@@ -57,4 +58,6 @@ def _ranges(ranks: list[int]) -> str:
         else:
             runs.append([rank])
     names = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    return ", ".join(names[:_RUNS_MAX] + ["..."] * (len(names) > _RUNS_MAX))
+    if len(names) > _RANGES_MAX:
+        names[_RANGES_MAX:] = ["..."]
+    return ", ".join(names)

@@ -1,4 +1,4 @@
-"""The result of something that has already started."""
+"""A future is the result of an operation that has already started, such as a call."""
 
 import contextvars
 import math
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from monarch._base.say import say
 from monarch._native import Ticket
-from monarch._runtime import wakeups as _wakeups
+from monarch._runtime import wakeups
 from monarch._runtime.errors import SupervisionError, describe
 
 if TYPE_CHECKING:
@@ -17,30 +17,32 @@ if TYPE_CHECKING:
 
 _R = TypeVar("_R", covariant=True)
 
-#: True and a value, or False and an exception.
+#: An outcome is True and a value, or False and an exception.
 Outcome = tuple[bool, Any]
 Reader = Callable[[Ticket], Outcome]
 
 
 def running_loop() -> "asyncio.AbstractEventLoop | None":
-    """Does not import asyncio, which many programs never need."""
+    """Returns this thread's running loop without importing asyncio, which many never need."""
     find = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)
     return find() if find else None
 
 
 def reads_as(value: object) -> Reader:
+    """Returns a reader that gives this value, whatever the answer was."""
     return lambda _: (True, value)
 
 
-class _Delay:
-    """A time-out's message. It asks the callee what it is doing only if somebody reads it."""
+class _TimeoutMessage:
+    """This message of a time-out asks the callee what it is doing only if somebody reads it."""
 
     def __init__(self, headline: str, ticket: Ticket) -> None:
         self._text = headline
         self._ticket: Ticket | None = ticket
 
     def __repr__(self) -> str:
-        ticket, self._ticket = self._ticket, None
+        ticket = self._ticket
+        self._ticket = None
         if ticket is not None and (state := ticket.explain_delay()):
             self._text += f": {state}"
         return self._text
@@ -50,7 +52,7 @@ class _Delay:
 
 
 class Future(Generic[_R]):
-    """Any thread or event loop may wait for it, any number of times, and gets the same result."""
+    """Any thread or event loop may wait for a future, any number of times, for the same result."""
 
     __slots__ = ("__weakref__", "_outcome", "_read", "_ticket", "_what")
 
@@ -63,7 +65,7 @@ class Future(Generic[_R]):
         raise TypeError("futures come from calls; they cannot be made directly")
 
     def get(self, timeout: float | None = None) -> _R:
-        """Blocks. After a TimeoutError the operation goes on, and can be waited for again."""
+        """Waits for the result. After a TimeoutError the operation goes on."""
         succeeded, value = self._block(timeout)
         if succeeded:
             return value  # type: ignore[no-any-return]
@@ -83,7 +85,8 @@ class Future(Generic[_R]):
     def cancel(self) -> bool:
         """Drops the call where it is queued and cancels it where it runs as a coroutine.
 
-        Waiters get `concurrent.futures.CancelledError`. False if it is too late, and for a stop.
+        Waiters get `concurrent.futures.CancelledError`. Returns False if it is too late, and
+        for the future of a stop.
         """
         ticket = self._ticket
         return ticket is not None and ticket.cancel()
@@ -95,9 +98,10 @@ class Future(Generic[_R]):
         def check() -> None:
             ticket = self._ticket
             if ticket is not None and not ticket.ready():
-                wakeups = _wakeups.on_thread()
-                wakeups.add(ticket, check)
-                if not (ticket.ready() and wakeups.remove(ticket, check)):
+                shared = wakeups.on_thread()
+                shared.add(ticket, check)
+                # If it became ready meanwhile, whoever takes `check` out of the list runs it.
+                if not (ticket.ready() and shared.remove(ticket, check)):
                     return
             try:
                 context.run(callback, self)
@@ -109,7 +113,7 @@ class Future(Generic[_R]):
         check()
 
     def as_asyncio(self) -> "asyncio.Future[_R]":
-        """A new future on the running loop. Cancelling it leaves this one alone."""
+        """Returns a new future on the running loop. Cancelling it leaves this one alone."""
         import asyncio
 
         return asyncio.ensure_future(self, loop=asyncio.get_running_loop())
@@ -122,7 +126,7 @@ class Future(Generic[_R]):
         if ticket is not None:
             yield  # other tasks get a turn, during which a quick reply arrives
             if not ticket.ready():
-                yield from _sleep(loop, ticket)
+                yield from _await_ticket(loop, ticket)
             self._settle(ticket)
         succeeded, value = self._outcome
         if succeeded:
@@ -140,20 +144,26 @@ class Future(Generic[_R]):
         ticket = self._ticket
         if ticket is not None:
             if not ticket.wait(timeout):
-                raise TimeoutError(_Delay(f"{self._what} did not end within {timeout} s", ticket))
+                raise TimeoutError(
+                    _TimeoutMessage(f"{self._what} did not end within {timeout} s", ticket)
+                )
             self._settle(ticket)
         return self._outcome
 
     def _settle(self, ticket: Ticket) -> None:
         try:
-            outcome = self._read(ticket) if ticket.answered() else (False, self._why_not(ticket))
+            outcome = (
+                self._read(ticket)
+                if ticket.answered()
+                else (False, self._error_of_unanswered(ticket))
+            )
         except Exception as error:
             outcome = False, error
         if self._ticket is not None:  # unless another thread was quicker
             self._outcome = outcome
             self._ticket = None
 
-    def _why_not(self, ticket: Ticket) -> Exception:
+    def _error_of_unanswered(self, ticket: Ticket) -> Exception:
         if failure := ticket.failure():
             return SupervisionError(f"{self._what} failed, {failure.report}")
         from concurrent.futures import CancelledError
@@ -161,10 +171,11 @@ class Future(Generic[_R]):
         return CancelledError(f"{self._what} was cancelled")
 
 
-def _sleep(loop: "asyncio.AbstractEventLoop", ticket: Ticket) -> Generator[Any, None, None]:
-    wakeups = _wakeups.on_loop(loop)
+def _await_ticket(loop: "asyncio.AbstractEventLoop", ticket: Ticket) -> Generator[Any, None, None]:
+    """Suspends the calling task until the ticket is ready."""
+    loops_wakeups = wakeups.on_loop(loop)
     # Polling holds up the loop, so it is only for a lone waiter.
-    if not wakeups.waiting and ticket.poll():
+    if not loops_wakeups.waiting and ticket.poll():
         return
 
     def wake() -> None:
@@ -173,7 +184,7 @@ def _sleep(loop: "asyncio.AbstractEventLoop", ticket: Ticket) -> Generator[Any, 
 
     while True:
         waiter = loop.create_future()
-        wakeups.add(ticket, wake)
+        loops_wakeups.add(ticket, wake)
         ticket.set_awaited(True)
         try:
             if ticket.ready():
@@ -181,11 +192,11 @@ def _sleep(loop: "asyncio.AbstractEventLoop", ticket: Ticket) -> Generator[Any, 
             yield from waiter
         finally:
             ticket.set_awaited(False)
-            wakeups.remove(ticket, wake)
+            loops_wakeups.remove(ticket, wake)
 
 
 def future_of(ticket: Ticket, read: Reader, what: str) -> Future[Any]:
-    """`read` gives the outcome once the ticket is answered. `what` names it in errors."""
+    """Makes a future. `read` gives the outcome of an answered ticket, and `what` is for errors."""
     future: Future[Any] = object.__new__(Future)
     future._ticket = ticket
     future._read = read

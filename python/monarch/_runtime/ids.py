@@ -1,4 +1,4 @@
-"""Printable, hashable names for procs and actors."""
+"""These classes are printable, hashable ids for procs and actors."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from monarch._native import Members
 
 @dataclass(frozen=True, repr=False)
 class Uid:
-    """Unique by its digits. The label is only for people."""
+    """An id is unique by its digits. Its label is only for people."""
 
     digits: str
     label: str | None = field(default=None, compare=False)
@@ -35,6 +35,8 @@ class Uid:
 
 @dataclass(frozen=True, repr=False)
 class ProcId:
+    """This id names one proc."""
+
     uid: Uid
 
     @staticmethod
@@ -51,6 +53,8 @@ class ProcId:
 
 @dataclass(frozen=True, repr=False)
 class ActorId:
+    """This id names one actor, and the proc that it is in."""
+
     uid: Uid
     proc_id: ProcId
 

@@ -1,4 +1,4 @@
-"""The operations that every kind of mesh has."""
+"""This module has the operations that every kind of mesh shares, such as slicing."""
 
 import builtins
 import math
@@ -9,12 +9,13 @@ from typing import SupportsIndex, TypeVar
 from monarch._native import Extent, Point, Shape
 
 _V = TypeVar("_V", bound="MeshView")
-# A notebook's table ends there.
-_COLUMNS_MAX, _CELLS_MAX = 16, 512
+# A table in a notebook is cut off at these sizes.
+_COLUMNS_MAX = 16
+_CELLS_MAX = 512
 
 
 class MeshView:
-    """Named dimensions over some members. Each operation is local, and returns a new view."""
+    """A view gives some members named dimensions. Each operation is local, and makes a new view."""
 
     _shape: Shape
 
@@ -37,7 +38,8 @@ class MeshView:
 
     def split(self: _V, /, **dims: Sequence[str] | int) -> _V:
         """`split(gpus=("node", "lane"), lane=2)` turns `{gpus: 8}` into `{node: 4, lane: 2}`."""
-        parts, sizes = {}, {}
+        parts = {}
+        sizes = {}
         for label, value in dims.items():
             if isinstance(value, int):
                 if label in self.extent and not any(label in _names(v) for v in dims.values()):
@@ -53,13 +55,15 @@ class MeshView:
         return self.split(**{old: (new,) for old, new in names.items()})
 
     def flatten(self: _V, name: str) -> _V:
-        """One dimension for all members, which must be contiguous."""
+        """Returns a view with one dimension for all members, which must be contiguous."""
         return self._with_shape(self._shape.flatten(name))
 
     def size(self, dim: str | Sequence[str] | None = None) -> int:
-        """The number of members, or the size of one dimension, or the product of several."""
+        """Returns the number of members, the size of one dimension, or the product of several."""
         sizes = self.sizes
-        labels = sizes if dim is None else [dim] if isinstance(dim, str) else dim
+        labels = list(sizes) if dim is None else dim
+        if isinstance(labels, str):
+            labels = [labels]
         for label in labels:
             if label not in sizes:
                 raise KeyError(f"no dimension {label!r} in {self.extent}")
@@ -77,7 +81,7 @@ class MeshView:
         return len(self._shape)
 
     def _cell(self, position: int) -> str:
-        """What a notebook shows for one member."""
+        """Returns what a notebook shows for one member."""
         return str(self._shape.ndslice[position])
 
     def _repr_html_(self) -> str:
@@ -102,17 +106,20 @@ def _names(value: Sequence[str] | int) -> Sequence[str]:
 def _rows(
     shape: Shape, cell: Callable[[int], str], columns_max: int, rows_max: int
 ) -> list[list[str]]:
-    """With a column for each index of the last dimension, and headings."""
+    """Returns a table with headings, and a column for each index of the last dimension."""
     *outer, last = shape.labels or [""]
     width = math.prod(shape.extent.sizes[-1:])
-    shown, more = range(min(width, columns_max)), ["…"] * (width > columns_max)
+    shown = range(min(width, columns_max))
+    more = ["…"] if width > columns_max else []
     rows = [["", *(f"{last}={index}" if last else "" for index in shown), *more]]
     starts = range(0, len(shape), width or 1)
     for first in starts[:rows_max]:
         point = Point(first, shape.extent)
         label = ", ".join(f"{name}={point[name]}" for name in outer)
         rows.append([label, *(cell(first + index) for index in shown), *more])
-    return rows + [["…"]] * (len(starts) > rows_max)
+    if len(starts) > rows_max:
+        rows.append(["…"])
+    return rows
 
 
 def table_of(shape: Shape) -> str:

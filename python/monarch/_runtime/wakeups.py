@@ -1,4 +1,4 @@
-"""Calls back when the runtime signals: on an event loop, or on a thread kept for the purpose."""
+"""This module calls back when a ticket is signalled, on an event loop or on a shared thread."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Wakeups:
-    """Each callback runs once, when its ticket may have become ready. Any thread."""
+    """This object runs each callback once, when its ticket may have become ready. Any thread."""
 
     def __init__(self) -> None:
         self.watcher = Watcher()
@@ -23,13 +23,13 @@ class Wakeups:
         self._lock = threading.Lock()
 
     def add(self, ticket: Ticket, callback: Callable[[], object]) -> None:
-        """Look at the ticket afterwards: it may be ready already."""
+        """Adds a callback. The caller must then look at the ticket, which may be ready already."""
         with self._lock:
             self.waiting.setdefault(ticket.signal, []).append(callback)
         ticket.watch(self.watcher)
 
     def remove(self, ticket: Ticket, callback: Callable[[], object]) -> bool:
-        """False if the callback has been taken to run."""
+        """Removes a callback, or returns False if it has already been taken to run."""
         with self._lock, contextlib.suppress(KeyError, ValueError):
             callbacks = self.waiting[ticket.signal]
             callbacks.remove(callback)

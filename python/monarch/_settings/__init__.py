@@ -1,1 +1,1 @@
-"""The process-wide settings behind `monarch.config`."""
+"""This package holds the process-wide settings behind `monarch.config`."""

@@ -1,11 +1,11 @@
-"""Durations as text, such as "1h 30m", and as nanoseconds."""
+"""This module converts durations between text, such as "1h 30m", and nanoseconds."""
 
 from itertools import groupby
 
 SECOND_NS = 10**9
 YEAR_NS = 31_557_600 * SECOND_NS
 
-# Largest first. A unit reads back in its first spelling.
+# The largest unit comes first. Each is written with the first of its spellings.
 _UNITS = {
     YEAR_NS: ("year", "years", "y", "yr", "yrs"),
     2_630_016 * SECOND_NS: ("month", "months", "M"),
@@ -22,21 +22,21 @@ _UNIT_NS |= dict.fromkeys(("w", "wk", "wks", "week", "weeks"), 7 * _UNIT_NS["day
 
 
 def parse_ns(text: str) -> int | None:
-    """The length of `text` in nanoseconds, or None if it is not a duration."""
+    """Returns the nanoseconds that `text` stands for, or None if it is not a duration."""
     words = ["".join(run).strip() for _, run in groupby(text.strip(), str.isalpha)]
     if not words or len(words) % 2:
         return None
     total = 0
     for number, unit in zip(words[::2], words[1::2], strict=True):
-        whole, _, fraction = number.partition(".")
-        if not (whole + fraction).isdecimal() or unit not in _UNIT_NS:
+        integer, _, fraction = number.partition(".")
+        if not (integer + fraction).isdecimal() or unit not in _UNIT_NS:
             return None
-        total += int(whole + fraction) * _UNIT_NS[unit] // 10 ** len(fraction)
+        total += int(integer + fraction) * _UNIT_NS[unit] // 10 ** len(fraction)
     return total
 
 
 def format_ns(duration_ns: int) -> str:
-    """The normal spelling of a duration."""
+    """Returns the normal spelling of a duration."""
     parts = []
     for size, (name, *_) in _UNITS.items():
         count, duration_ns = divmod(duration_ns, size)

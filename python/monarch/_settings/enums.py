@@ -1,10 +1,10 @@
-"""The enumerations that settings take as values."""
+"""Some settings take these enumerations as their values."""
 
 from enum import Enum, auto
 
 
 class ChannelTransport(Enum):
-    """How Monarch's controller listens for its procs. Ours only dials."""
+    """This says how PyTorch Monarch's controller listens for its procs. Ours only dials."""
 
     Unix = auto()
     TcpWithLocalhost = auto()
@@ -16,7 +16,7 @@ class ChannelTransport(Enum):
 
 
 class Encoding(Enum):
-    """The values of `default_encoding`."""
+    """These are the values of `default_encoding`, which has no effect."""
 
     Bincode = auto()
     Json = auto()

@@ -1,4 +1,4 @@
-"""Every setting: its kind, its default and its environment variable."""
+"""This module lists every setting, with its kind, its default and its environment variable."""
 
 from monarch._settings.enums import ChannelTransport, Encoding
 from monarch._settings.kinds import (
@@ -14,9 +14,10 @@ from monarch._settings.kinds import (
     transport,
 )
 
-Key = tuple[Kind, object, str | None]
+#: A setting is its kind, its default, and its environment variable if it has one.
+Setting = tuple[Kind, object, str | None]
 
-EFFECTIVE: dict[str, Key] = {
+EFFECTIVE: dict[str, Setting] = {
     "codec_max_frame_length": (size, 10 << 30, "HYPERACTOR_CODEC_MAX_FRAME_LENGTH"),
     "mailbox_bytes": (size, 16 << 20, "MONARCH_MAILBOX_BYTES"),
     "send_queue_bytes": (size, 1 << 30, "MONARCH_SEND_QUEUE_BYTES"),
@@ -43,8 +44,8 @@ EFFECTIVE: dict[str, Key] = {
     "rdma_force_ucx": (flag, False, "MONARCH_RDMA_FORCE_UCX"),
 }
 
-# Accepted so that programs written for Monarch run unchanged.
-WITHOUT_EFFECT: dict[str, Key] = {
+# These are accepted so that programs written for Monarch run unchanged.
+WITHOUT_EFFECT: dict[str, Setting] = {
     "default_transport": (transport, ChannelTransport.Unix, "HYPERACTOR_MESH_DEFAULT_TRANSPORT"),
     "enable_log_forwarding": (flag, False, "HYPERACTOR_MESH_ENABLE_LOG_FORWARDING"),
     "message_delivery_timeout": (duration, "30s", "HYPERACTOR_MESSAGE_DELIVERY_TIMEOUT"),

@@ -1,4 +1,4 @@
-"""The kinds of value that a setting can hold.
+"""These functions are the kinds of value that a setting can hold.
 
 Each function returns the value's normal form, or raises an error that says what was expected.
 """
@@ -23,7 +23,7 @@ _TRANSPORTS = {
 
 
 class OutOfRange(ValueError, TypeError):
-    """Also a TypeError, which is what Monarch raises for a number that does not fit."""
+    """A number does not fit its setting. PyTorch Monarch raises a TypeError for that."""
 
 
 def flag(value: object) -> bool:
@@ -101,7 +101,7 @@ def transport(value: object) -> ChannelTransport | str:
 
 
 def from_environment(kind: Kind, spelling: str) -> object:
-    """What an environment variable's text stands for. `kind` has yet to check it."""
+    """Returns the value that an environment variable's text stands for, still unchecked."""
     word = spelling.strip()
     if kind is flag:
         return {"1": True, "true": True, "0": False, "false": False}.get(word.lower(), word)

@@ -1,4 +1,4 @@
-"""This process's overrides, and the values that result from them. Any thread may call."""
+"""This module keeps the process's overrides, and gives the values in force. Any thread."""
 
 import os
 import warnings
@@ -36,13 +36,13 @@ def configured(**overrides: object) -> Iterator[dict[str, Any]]:
 
 
 def get_global_config() -> dict[str, Any]:
-    """The value in force for every key."""
+    """Returns the value in force for every key."""
     overrides = get_runtime_config()
     return {key: _value(key, overrides) for key in KEYS}
 
 
 def get_runtime_config() -> dict[str, Any]:
-    """The overrides alone, in a form that `configure` accepts."""
+    """Returns the overrides alone, in a form that `configure` accepts."""
     return _overrides.copy()
 
 
@@ -52,12 +52,12 @@ def clear_runtime_config() -> None:
 
 
 def get(key: str) -> Any:
-    """The value in force for one key."""
+    """Returns the value in force for one key."""
     return _value(key, get_runtime_config())
 
 
 def effective() -> dict[str, Any]:
-    """The values that the runtime acts on, with durations in seconds."""
+    """Returns the values that the runtime acts on, with durations in seconds."""
     for key, (_, _, variable) in WITHOUT_EFFECT.items():
         if variable and os.environ.get(variable):
             _warn_once(key, f"{key} (from {variable})", stacklevel=2)
@@ -114,7 +114,8 @@ def _check(key: str, value: object, source: str) -> object:
     if key not in KEYS:
         from difflib import get_close_matches
 
-        hint = "".join(f"; did you mean {near!r}?" for near in get_close_matches(key, KEYS, n=1))
+        similar = get_close_matches(key, KEYS, n=1)
+        hint = f"; did you mean {similar[0]!r}?" if similar else ""
         raise ValueError(f"unknown configuration key {key!r}{hint}")
     kind, _, _ = KEYS[key]
     try:

@@ -1,4 +1,4 @@
-"""When dead procs are replaced."""
+"""This module has the policy that says when dead procs are replaced."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from monarch._runtime.errors import MeshFailure
 
 @dataclass(frozen=True)
 class Restart:
-    """For `spawn_procs`: replace a proc that dies, and construct its actors again.
+    """This option of `spawn_procs` replaces a proc that dies, and constructs its actors again.
 
     Each rank may be restarted `max_restarts` times in any `within` seconds. Its next death fails
     the owner.
@@ -22,9 +22,9 @@ class Restart:
     _: KW_ONLY
     #: One death replaces every proc of the mesh, as ranks that share a process group need.
     together: bool = False
-    #: Seconds to wait before a restart. It doubles with each one that `within` still counts.
+    #: A restart waits for this many seconds, doubled for each earlier one that `within` counts.
     backoff: float = 0
-    #: Called in the owner for each death that leads to a restart.
+    #: It is called in the owner for each death that leads to a restart.
     on_restart: Callable[[MeshFailure], object] | None = None
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""One value for each member of a mesh."""
+"""This module has the mesh of values that a call to a mesh of actors returns."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
@@ -7,10 +7,11 @@ from monarch._native import Point, Shape, Slice
 from monarch._runtime.mesh_view import MeshView
 
 _R = TypeVar("_R")
+_CELL_CHARACTERS_MAX = 200
 
 
 class ValueMesh(MeshView, Generic[_R]):
-    """The result of `call`. `values` are in row-major order."""
+    """A value mesh has one value for each member of a mesh. `values` are in row-major order."""
 
     def __init__(self, shape: Shape, values: Iterable[_R]) -> None:
         self._values = list(values)
@@ -23,7 +24,7 @@ class ValueMesh(MeshView, Generic[_R]):
 
     @classmethod
     def from_indexed(cls, shape: Shape, pairs: Iterable[tuple[int, _R]]) -> "ValueMesh[_R]":
-        """From `(rank, value)` pairs in any order. The last one for a rank wins."""
+        """Makes one from `(rank, value)` pairs in any order. The last pair for a rank wins."""
         by_rank = dict(pairs)
         for rank in by_rank:
             if not 0 <= rank < len(shape):
@@ -32,7 +33,7 @@ class ValueMesh(MeshView, Generic[_R]):
 
     @staticmethod
     def _over(shape: Shape, values: list[_R]) -> "ValueMesh[_R]":
-        """A view whose ranks are indices into `values`."""
+        """Makes a view whose ranks are indices into `values`, without a copy or a check."""
         mesh: ValueMesh[_R] = object.__new__(ValueMesh)
         mesh._shape = shape
         mesh._values = values
@@ -51,13 +52,13 @@ class ValueMesh(MeshView, Generic[_R]):
     __iter__ = items
 
     def item(self, /, **coordinates: int) -> _R:
-        """The value at one coordinate for each dimension."""
+        """Returns the value at one coordinate for each dimension."""
         if coordinates.keys() != set(self._shape.labels):
             raise KeyError(f"give one index for each of {self.extent}, not {coordinates}")
         return self.slice(**coordinates).get(0)
 
     def get(self, rank: int) -> _R:
-        """The value at a row-major position."""
+        """Returns the value at a row-major position."""
         if not 0 <= rank < len(self):
             raise ValueError(f"rank {rank} lies outside {self.extent}")
         return self._values[self._shape.ndslice[rank]]
@@ -69,7 +70,7 @@ class ValueMesh(MeshView, Generic[_R]):
 
     def _cell(self, position: int) -> str:
         text = repr(self.get(position))
-        return text if len(text) <= 200 else text[:200] + "…"
+        return text if len(text) <= _CELL_CHARACTERS_MAX else text[:_CELL_CHARACTERS_MAX] + "…"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ValueMesh, (self._shape, self.values())

@@ -1,4 +1,4 @@
-"""Switches for the actor API, set by assignment. The runtime's are in `monarch.config`."""
+"""The actor API has these switches, which are assigned. The others are in `monarch.config`."""
 
-#: Starts each log record's message with `[actor=<path>]`.
+#: Whether each log record's message starts with `[actor=<path>]`.
 prefix_python_logs_with_actor = True

@@ -1,4 +1,7 @@
-"""Process-wide settings. An override beats the environment, which beats the default."""
+"""This package has the process-wide settings.
+
+An override beats the environment, which beats the default.
+"""
 
 from monarch._settings.enums import ChannelTransport, Encoding
 from monarch._settings.store import (

@@ -1,4 +1,4 @@
-"""Pytest decorators that run a test once for each of several configurations."""
+"""These pytest decorators run a test once for each of several configurations."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""Channels, and the primitives beneath the adverbs."""
+"""These tests cover channels, and the functions beneath an endpoint's ways to call."""
 
 import asyncio
 import operator

@@ -1,4 +1,4 @@
-"""What code can learn about the actor that runs it and the message that it handles."""
+"""Code can learn about the actor that runs it, and about the message that it handles."""
 
 import asyncio
 import os

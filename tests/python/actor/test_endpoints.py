@@ -1,4 +1,4 @@
-"""Defining endpoints, calling them, and the order in which they run."""
+"""These tests cover how endpoints are defined and called, and the order in which they run."""
 
 import asyncio
 import logging

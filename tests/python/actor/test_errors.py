@@ -1,4 +1,4 @@
-"""What the caller sees, which actor dies and who is told, for each kind of error."""
+"""Each kind of error decides what the caller sees, which actor dies and who is told."""
 
 import asyncio
 import os

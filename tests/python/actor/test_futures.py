@@ -1,4 +1,4 @@
-"""Waiting for, watching and cancelling futures."""
+"""A future can be waited for, watched and cancelled."""
 
 import asyncio
 import math

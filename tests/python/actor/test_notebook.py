@@ -1,4 +1,4 @@
-"""In a real IPython kernel."""
+"""Actors work in a real IPython kernel."""
 
 import textwrap
 

@@ -1,4 +1,4 @@
-"""Tensors and arrays of one message share on arrival the elements that they shared at home."""
+"""The tensors and arrays of a message share on arrival what they shared in the sender."""
 
 import pickle
 

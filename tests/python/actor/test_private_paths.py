@@ -1,4 +1,4 @@
-"""The private import paths of Monarch that existing programs rely on."""
+"""The private import paths of PyTorch Monarch that existing programs rely on work here too."""
 
 import importlib
 

@@ -1,4 +1,4 @@
-"""Graceful stops and `__cleanup__`."""
+"""A stop is graceful, and runs `__cleanup__`."""
 
 import asyncio
 import pickle

@@ -12,8 +12,9 @@ import pytest
 from hosts import Probe, homes, is_alive, port_of, run_on
 
 from monarch import testing
+from monarch._torchrun import loopback
 from monarch.actor import Restart, SupervisionError, current_rank, this_host
-from monarch.spmd import _elastic, _loopback, setup_torch_elastic_env
+from monarch.spmd import _elastic, setup_torch_elastic_env
 
 
 @pytest.fixture
@@ -185,7 +186,7 @@ def test_replacements_find_a_rank_0_that_has_moved(cluster, restarts):
     def take_an_address_of_its_own():
         number = int(Path.cwd().name.removeprefix("worker"))
         _elastic.master_address = lambda *_, **__: f"127.0.1.{number + 1}"
-        _loopback.identity = lambda: str(number)
+        loopback.interface_id = lambda: str(number)
 
     restart = Restart(together=True, on_restart=restarts.put)
     procs = hosts.spawn_procs(bootstrap=take_an_address_of_its_own, restart=restart)

@@ -1,4 +1,4 @@
-"""A host mesh on workers: what its procs get, who may use it, and how it ends."""
+"""These tests cover a host mesh on workers: what its procs get, who may use it, and its end."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""Starting, nesting and stopping processes."""
+"""These tests cover how procs start, nest and stop."""
 
 import asyncio
 import gc

@@ -1,4 +1,4 @@
-"""Workers and a bad network on loopback, for tests of several hosts."""
+"""Tests of several hosts use these workers, and this unreliable network on loopback."""
 
 import contextlib
 import ipaddress
@@ -40,7 +40,7 @@ PREAMBLE = """
 
 
 class Probe(Actor):
-    """It lives here so that its procs need not import pytest."""
+    """This actor runs any function. Here, its procs need not import pytest."""
 
     def __init__(self):
         self.seen = []
@@ -59,7 +59,7 @@ class Probe(Actor):
 
 
 def run_on(probes, function, *args):
-    """The function's result on each member."""
+    """Returns the function's result on each member."""
     return probes.run.call(function, *args).get(timeout=PATIENCE_S).values()
 
 
@@ -149,7 +149,7 @@ class Cluster:
         return self._meshes[-1]
 
     def probes(self, workers, per_host=None, restart=None, **options):
-        """A `Probe` in each proc of a new mesh, once all of them answer."""
+        """Spawns a `Probe` in each proc of a new mesh, and waits until all of them answer."""
         hosts = self.attach(workers, **options)
         hosts.initialized.get(timeout=PATIENCE_S)
         probes = hosts.spawn_procs(per_host, name="pool", restart=restart).spawn("probes", Probe)
@@ -187,7 +187,7 @@ def free_port():
 
 
 def status(pid, field):
-    """A line of /proc/PID/status, or None if the process has gone."""
+    """Returns a field of /proc/PID/status, or None if the process has gone."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         return re.search(rf"^{field}:\s*(\S+)", Path(f"/proc/{pid}/status").read_text(), re.M)[1]
 
@@ -207,18 +207,18 @@ def descendants(pid):
 
 
 def homes(probes, workers):
-    """For each member, the index of the worker that its proc descends from, or None."""
+    """Returns for each member the index of the worker that its proc descends from, or None."""
     lines = [ancestors(pid) for pid in run_on(probes, os.getpid)]
     return [next((i for i, w in enumerate(workers) if w.pid in line), None) for line in lines]
 
 
 def listeners(*pids):
-    """The (host, port) of each TCP socket at which these processes listen."""
+    """Returns the (host, port) of each TCP socket at which these processes listen."""
     return [near for state, near, _ in _tcp_sockets(pids) if state == "0A"]
 
 
 def peers(*pids):
-    """The (host, port) at the far end of each TCP connection of these processes."""
+    """Returns the (host, port) at the far end of each TCP connection of these processes."""
     return [far for state, _, far in _tcp_sockets(pids) if state == "01"]
 
 
@@ -278,7 +278,7 @@ class Relay:
         self.reset()
 
     def redirect(self, target):
-        """For new connections."""
+        """Changes where new connections go."""
         host, _, port = target.removeprefix("tcp://").rpartition(":")
         self._target = (host.strip("[]"), int(port))
 

@@ -1,3 +1,5 @@
+"""Every form of a worker's address is parsed, listened at and dialled, or refused."""
+
 import os
 import re
 import socket

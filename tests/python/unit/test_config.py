@@ -1,3 +1,5 @@
+"""Settings come from overrides, the environment and defaults, and are checked."""
+
 import asyncio
 import inspect
 import pickle
@@ -192,11 +194,11 @@ def test_a_variable_without_effect_warns(monkeypatch):
         store.effective()
 
 
-def test_a_proc_adopts_its_parents_settings_in_silence(monkeypatch):
+def test_a_proc_inherits_its_parents_settings_in_silence(monkeypatch):
     monkeypatch.setenv("HYPERACTOR_MESH_TAIL_LOG_LINES", "5")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        store.adopt({"max_cast_fanout": 2, "send_timeout": "2s"})
+        store.inherit({"max_cast_fanout": 2, "send_timeout": "2s"})
         assert store.effective()["send_timeout"] == 2
     assert get_global_config()["max_cast_fanout"] == 2
 
@@ -207,7 +209,7 @@ def test_subscribers_see_every_change():
     configure(send_timeout="1s")
     with configured(send_timeout="2s"):
         pass
-    store.adopt({"send_timeout": "3s"})
+    store.inherit({"send_timeout": "3s"})
     clear_runtime_config()
     assert seen == [1, 2, 1, 3, 300]
 

@@ -1,4 +1,4 @@
-"""Reading the stack of a thread that goes on running."""
+"""The stack of a thread can be read while that thread goes on running."""
 
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""The job's key is loaded or made safely, and a bad one is refused."""
+
 import errno
 import os
 import re

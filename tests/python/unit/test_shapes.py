@@ -1,4 +1,4 @@
-"""Extents, points, strided slices and shapes, and the view operations that all meshes share."""
+"""These tests cover extents, points, strided slices, shapes, and the views of every mesh."""
 
 import pickle
 import time

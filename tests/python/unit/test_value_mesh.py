@@ -1,4 +1,4 @@
-"""ValueMesh: one value for each member of a mesh."""
+"""A ValueMesh holds one value for each member of a mesh."""
 
 import pickle
 

@@ -1,1 +1,1 @@
-"""Decides which version of the user's code a proc runs."""
+"""These modules decide which version of the user's code a proc runs."""

@@ -1,1 +1,1 @@
-"""The job's key, and the addresses and links of other hosts."""
+"""These modules deal with other hosts: their addresses, their replacement and the job's key."""

@@ -1,4 +1,4 @@
-"""Workers' addresses: the forms that users write, and the sockets behind them."""
+"""This module parses the addresses of workers, as users write them, and listens at them."""
 
 import errno
 import os
@@ -16,6 +16,8 @@ _UNIX_NAME_BYTES_MAX = 107
 
 @dataclass(frozen=True)
 class _Tcp:
+    """This is the address of a TCP socket."""
+
     host: str
     port: int = 0
     descriptor: int | None = None  # of an inherited socket, in place of a port
@@ -27,6 +29,8 @@ class _Tcp:
 
 @dataclass(frozen=True)
 class _Unix:
+    """This is the address of a Unix socket."""
+
     name: str  # an absolute path, or "@" and an abstract name
 
     def __str__(self) -> str:
@@ -34,7 +38,7 @@ class _Unix:
 
 
 def to_dial(address: str) -> str:
-    """`address` as tcp://host:port, tcp://[v6]:port, ipc:///path or ipc://@abstract."""
+    """Returns `address` as tcp://host:port, tcp://[v6]:port, ipc:///path or ipc://@abstract."""
     advertised, _ = _parse(address)
     if isinstance(advertised, _Tcp) and advertised.port == 0:
         raise ValueError(
@@ -45,7 +49,7 @@ def to_dial(address: str) -> str:
 
 
 def listen(address: str) -> tuple[socket.socket, str]:
-    """A listening socket, which the caller owns, and the address at which to dial it."""
+    """Returns a listening socket, which the caller owns, and the address at which to dial it."""
     advertised, bound = _parse(address)
     try:
         listener = _listen_unix(bound.name) if isinstance(bound, _Unix) else _listen_tcp(bound)
@@ -58,7 +62,7 @@ def listen(address: str) -> tuple[socket.socket, str]:
 
 
 def _parse(address: str) -> tuple[_Tcp, _Tcp] | tuple[_Unix, _Unix]:
-    """What is advertised, and what is bound."""
+    """Returns the address to advertise, and the one to bind."""
     if not isinstance(address, str):
         raise TypeError(f'an address is a string such as "tcp://node7:26600", not {address!r}')
     text = re.sub(r"^service[^@:/]*@", "", address.strip())
@@ -69,11 +73,13 @@ def _parse(address: str) -> tuple[_Tcp, _Tcp] | tuple[_Unix, _Unix]:
         if scheme.lower() == "inproc":
             if not re.fullmatch(r"[0-9]{1,20}", rest):
                 raise ValueError("inproc:// takes a number")
-            return (_Unix(f"@monarch-inproc-{os.getpid()}-{int(rest)}"),) * 2
+            unix = _Unix(f"@monarch-inproc-{os.getpid()}-{int(rest)}")
+            return unix, unix
         if scheme.lower() == "ipc":
-            return (_parse_unix(rest),) * 2
-        left, at, right = text.partition("@")
-        return _parse_tcp(left), _parse_tcp(right if at else left)
+            unix = _parse_unix(rest)
+            return unix, unix
+        advertised, has_both, bound = text.partition("@")
+        return _parse_tcp(advertised), _parse_tcp(bound if has_both else advertised)
     except ValueError as error:
         raise ValueError(f"bad address {address!r}: {error}") from None
 
@@ -109,7 +115,7 @@ def _parse_tcp(text: str) -> _Tcp:
 
 
 def _parse_host(host: str) -> str:
-    import ipaddress  # which only a program with workers needs
+    import ipaddress  # only a program with workers needs it
 
     with suppress(ValueError):
         return str(ipaddress.ip_address(re.sub(r"^\[(.*)\]$", r"\1", host)))

@@ -1,4 +1,4 @@
-"""The key that a controller and its workers share."""
+"""This module loads or makes the secret key that a controller and its workers share."""
 
 import hashlib
 import os
@@ -19,13 +19,15 @@ _ADVICE = "`openssl rand -hex 32` prints a good key"
 
 @dataclass(frozen=True)
 class Key:
+    """A key is derived from a text, and secures every link between hosts."""
+
     secret: bytes = field(repr=False)  # 32 bytes
     fingerprint: str  # public
     origin: str  # where the user would find it
 
 
 def load(private_key: bytes | str | os.PathLike[str] | None) -> Key:
-    """The key with this text (bytes), or in this file, or else in `MONARCH_KEY_FILE`.
+    """Returns the key with this text (bytes), or in this file, or else in `MONARCH_KEY_FILE`.
 
     Only the last is made if it is missing. Raises `OSError` for a file that cannot be used, and
     `ValueError` for a text that is no key.
@@ -37,7 +39,8 @@ def load(private_key: bytes | str | os.PathLike[str] | None) -> Key:
         if not os.path.lexists(path):
             _create(path)
     elif isinstance(private_key, str | os.PathLike):
-        path = _absolute(name := os.fsdecode(private_key))
+        name = os.fsdecode(private_key)
+        path = _absolute(name)
         is_path = not isinstance(private_key, str) or name.startswith(("/", "~", "."))
         if not (is_path or os.path.exists(path)):
             # The usual message would quote the name, which may be the key itself.
@@ -69,7 +72,7 @@ def native_key(key: Key) -> _native.Key:
 
 
 def _create(path: str) -> None:
-    """Of several processes that do this at once, one wins, and none sees a partial file."""
+    """Makes a key file. Of several processes that do so at once, none sees a partial file."""
     folder = os.path.dirname(path)
     try:
         os.makedirs(folder, mode=0o700, exist_ok=True)
@@ -103,14 +106,14 @@ def _read(path: str) -> bytes:
 
 
 def _open_without_waiting(path: str, flags: int) -> int:
-    """A named pipe that has no writer then reads as empty, and does not hang."""
+    """Opens a file so that a named pipe without a writer reads as empty, and does not hang."""
     descriptor = os.open(path, flags | os.O_NONBLOCK)
     os.set_blocking(descriptor, True)
     return descriptor
 
 
 def _text(content: bytes, what: str) -> bytes:
-    """`content` without what an editor may change: a byte order mark and white space."""
+    """Returns `content` without what an editor may change: a byte order mark and white space."""
     if len(content) > _BYTES_MAX:
         raise ValueError(f"{what} is over {_BYTES_MAX >> 10} KiB, too large for a key; {_ADVICE}")
     try:

@@ -1,1 +1,1 @@
-"""Turns the values of messages into pickles and out-of-band buffers."""
+"""These modules turn the values of messages into pickles and out-of-band buffers."""

@@ -1,4 +1,4 @@
-"""Pickles a class from `__main__` once, not in every message that holds an instance of it.
+"""This module pickles a class from `__main__` once, not for every message with an instance.
 
 Cloudpickle takes most of a millisecond over a small dataclass, and as long again to rebuild it.
 Here the class travels as a stored pickle with an id, which a process that knows the id skips.
@@ -6,6 +6,8 @@ The pickle is made again when anything that went into it has been assigned to, a
 changes cannot be seen that way is never stored.
 """
 
+import collections
+import dataclasses
 import enum
 import os
 import pickle
@@ -34,15 +36,16 @@ _BUILT_IN = (
     types.WrapperDescriptorType,
     types.GenericAlias,
     types.UnionType,
+    type(vars(collections.namedtuple("Any", "field"))["field"]),  # a named tuple's accessor
 )
 
 
 class _Untrackable(Exception):
-    pass
+    """A class reaches an object whose changes cannot be seen."""
 
 
 class _Inputs:
-    """The mutable places that a class's pickle depends on, and what they held."""
+    """This object remembers what the mutable places that a class's pickle depends on held."""
 
     def __init__(self, cls: type) -> None:
         self._readers: list[Callable[[], Iterable[object]]] = []
@@ -89,7 +92,7 @@ class _Inputs:
             self._visit_all([value.fget, value.fset, value.fdel])
         elif isinstance(value, enum.Enum):
             self._visit_all([kind, value.value])
-        elif kind.__module__ == "dataclasses" and kind.__name__ == "Field":
+        elif kind is dataclasses.Field:
             self._visit_all([value.default, value.default_factory, value.type])
         elif not _is_constant(value):
             raise _Untrackable
@@ -112,23 +115,25 @@ class _Inputs:
 def _is_constant(value: object) -> bool:
     if isinstance(value, types.ModuleType):
         return not _is_registered(value.__name__)
-    if isinstance(value, _BUILT_IN) or type(value).__name__ == "_tuplegetter":
+    if isinstance(value, _BUILT_IN):
         return True
     return type(value).__module__ in ("typing", "dataclasses", "_abc")
 
 
 def _is_registered(module: str) -> bool:
-    """With `cloudpickle.register_pickle_by_value`, itself or through its package."""
+    """Tells whether the module or its package was given to `register_pickle_by_value`."""
     registered = cloudpickle.list_registry_pickle_by_value()
     return any(f"{module}.".startswith(f"{name}.") for name in registered)
 
 
 def names_in(code: types.CodeType) -> set[str]:
+    """Returns the names of globals and attributes that the code uses, at any depth."""
     inner = (names_in(c) for c in code.co_consts if isinstance(c, types.CodeType))
     return set(code.co_names).union(*inner)
 
 
 def travels_by_value(value: Any) -> bool:
+    """Tells whether a class or a function is pickled whole, and not by its name."""
     module = value.__module__
     if module == "builtins":
         return False
@@ -138,12 +143,13 @@ def travels_by_value(value: Any) -> bool:
     return found is not value or _is_registered(module)
 
 
+# A sender keeps the inputs and the reduced form of each class, or None if it cannot be stored.
 _by_class: dict[type, tuple[_Inputs, tuple[Any, ...]] | None] = {}
 _by_id: dict[bytes, type] = {}
 
 
 def reduce(cls: type, dumps: Callable[[type], bytes]) -> tuple[Any, ...] | None:
-    """None if the class is left to cloudpickle."""
+    """Reduces a class to its stored pickle, or returns None to leave it to cloudpickle."""
     if type(cls).__hash__ is None or not travels_by_value(cls):
         return None
     entry = _by_class.get(cls, ())

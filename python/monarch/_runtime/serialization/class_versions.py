@@ -1,8 +1,8 @@
-"""Decides when a class that travels by value replaces the copy that a process already has.
+"""This module decides when a class that travels by value replaces a process's earlier copy.
 
 Cloudpickle alone does so at every arrival. That would reset what an actor keeps in the class or in
-its methods' globals, and cut a class that comes home off from its module. Here only the process
-that defined a class makes new versions of it, and a copy is replaced only by a newer one.
+its methods' globals, and cut a class that returns to its origin off from its module. Here only the
+process that defined a class makes new versions of it, and a copy is replaced only by a newer one.
 """
 
 import types
@@ -19,7 +19,7 @@ _received: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 
 def with_version(cls: type, reduced: Any) -> Any:
-    """Takes and gives what `reducer_override` returns for `cls`."""
+    """Adds the class's version to what cloudpickle's `reducer_override` has returned for it."""
     if not _is_by_value(reduced):
         return reduced
     make, arguments, state, _, _, fill = reduced
@@ -33,7 +33,9 @@ def _is_by_value(reduced: Any) -> bool:
 def _version(cls: type) -> int:
     version, known = _defined.get(cls, (0, b""))
     digest = _Digester().digest(cls)
-    _defined[cls] = version, _ = version + (digest != known), digest
+    if digest != known:
+        version += 1
+    _defined[cls] = version, digest
     return version
 
 
@@ -45,10 +47,13 @@ def _fill(cls: type, filling: tuple[int, Callable[[type, object], object], objec
 
 
 class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
+    """This pickler computes the digest of a class's pickle, without keeping the pickle."""
+
     def __init__(self) -> None:
         import hashlib  # it loads OpenSSL, which most procs never need
 
-        self._hash = hashed = hashlib.sha256()
+        hashed = hashlib.sha256()
+        self._hash = hashed
         file = types.SimpleNamespace(write=hashed.update)
         super().__init__(file, 5, lambda buffer: hashed.update(buffer.raw()))
 

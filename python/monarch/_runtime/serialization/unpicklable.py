@@ -1,4 +1,4 @@
-"""Finds the name under which code holds something that cannot be pickled."""
+"""This module finds the name under which code holds something that cannot be pickled."""
 
 import contextlib
 import io
@@ -12,7 +12,7 @@ from monarch._runtime.serialization.class_cache import names_in
 
 
 class _Recorder(cloudpickle.Pickler):  # type: ignore[misc]
-    """Lists the functions and classes that it pickles by value."""
+    """This pickler lists the functions and classes that it pickles by value."""
 
     def __init__(self) -> None:
         super().__init__(io.BytesIO(), 5, lambda _: None)
@@ -26,7 +26,7 @@ class _Recorder(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def find(value: object) -> str | None:
-    """For a value whose pickling has failed. None if no function or class is to blame."""
+    """Names the variable that made pickling fail, or returns None if no code holds the cause."""
     recorder = _Recorder()
     with contextlib.suppress(Exception):
         recorder.dump(value)

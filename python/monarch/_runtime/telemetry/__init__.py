@@ -1,1 +1,1 @@
-"""The metrics, spans and status that a process reports about itself."""
+"""These modules hold the metrics, spans and status that a process reports about itself."""

@@ -1,4 +1,4 @@
-"""Marks stretches of code in the history, and in OpenTelemetry if the program uses that."""
+"""This module records spans of code in the history, and in OpenTelemetry if that is in use."""
 
 import contextlib
 import functools
@@ -16,9 +16,11 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 @contextlib.contextmanager
 def recorded(activity: Activity, name: str, number: int = 0) -> Iterator[None]:
+    """Records the block in this process's history of events."""
     found = context.current.get()
     actor = found.actor_instance._address.inbox if found else 0
-    began, failed = time.monotonic_ns(), False
+    began = time.monotonic_ns()
+    failed = False
     try:
         yield
     except Exception:
@@ -33,9 +35,10 @@ def span(name: str) -> Iterator[None]:
     """The block appears in `monarch trace` under this name."""
     if not isinstance(name, str):
         raise TypeError(f"a span's name is a string, not {name!r}")
-    tracing = sys.modules.get("opentelemetry.trace")
-    exported = tracing and tracing.get_tracer("monarch").start_as_current_span(name)
-    with recorded(Activity.SPAN, name), exported or contextlib.nullcontext():
+    exported = contextlib.nullcontext()
+    if tracing := sys.modules.get("opentelemetry.trace"):
+        exported = tracing.get_tracer("monarch").start_as_current_span(name)
+    with recorded(Activity.SPAN, name), exported:
         yield
 
 

@@ -1,11 +1,10 @@
-"""What higher layers add to the status that a process reports."""
+"""Higher layers register here what they add to the status that a process reports."""
 
 from collections.abc import Callable
 from typing import Any
 
-#: Further parts of a status, by their names. Each gives something that JSON can hold.
+#: Each of these gives one more part of the status, under its name, as a value that JSON can hold.
 reporters: dict[str, Callable[[], Any]] = {}
 
-
-#: Groups of NCCL's that torch's own table does not have, by names that their ranks share.
+#: These are NCCL groups that torch's own table lacks, by names that all their ranks share.
 other_groups: dict[str, Any] = {}
