@@ -18,7 +18,7 @@ from torch.testing import assert_close
 import monarch
 from monarch import RemoteException, inspect, remote, replayed, replicate
 from monarch.tensor_engine import _settings
-from monarch.tensor_engine._controller import turns
+from monarch.tensor_engine._controller import issue_lock
 
 LIBRARY = """
 import types
@@ -146,7 +146,7 @@ def test_threads_replay_and_coalesce_beside_each_other(procs):
 
 
 def test_a_block_that_waits_for_another_threads_operation_does_not_hang(one, monkeypatch):
-    monkeypatch.setattr(turns, "STALL_S", 0.1)
+    monkeypatch.setattr(issue_lock, "STALL_S", 0.1)
     with concurrent.futures.ThreadPoolExecutor(1) as thread, monarch.coalescing():
         error = thread.submit(one.add_, 1).exception(PATIENCE_S)
     assert "must not wait for them" in str(error) and one.item() == 1

@@ -11,9 +11,9 @@ from torch._C import _distributed_c10d as c10d
 from torch.utils import _pytree as pytree
 
 from monarch.actor import ProcMesh
-from monarch.tensor_engine._controller.issuing import add_task, lift, place_of
 from monarch.tensor_engine._controller.mesh import DeviceMesh, Dims
 from monarch.tensor_engine._controller.streams import Stream, get_active_stream, hand_over
+from monarch.tensor_engine._controller.tasks import add_task, lift, place_of
 from monarch.tensor_engine._controller.tensor import Tensor, wrap
 from monarch.tensor_engine._layout import Layout
 from monarch.tensor_engine._worker.worker import Job, always

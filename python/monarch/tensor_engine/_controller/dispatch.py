@@ -9,10 +9,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from monarch._native import issue, issue_on
-from monarch.tensor_engine._controller import engine, fetch, inference, random
+from monarch.tensor_engine._controller import engine, fetch, random, shape_inference
 from monarch.tensor_engine._controller.engine import Holds, follow_settings, turns
-from monarch.tensor_engine._controller.inference import mapped, tensors_of
-from monarch.tensor_engine._controller.issuing import (
+from monarch.tensor_engine._controller.mesh import active_mesh
+from monarch.tensor_engine._controller.shape_inference import mapped, tensors_of
+from monarch.tensor_engine._controller.streams import get_active_stream
+from monarch.tensor_engine._controller.tasks import (
     Use,
     in_backward,
     known_value,
@@ -20,8 +22,6 @@ from monarch.tensor_engine._controller.issuing import (
     place_of,
     remember,
 )
-from monarch.tensor_engine._controller.mesh import active_mesh
-from monarch.tensor_engine._controller.streams import get_active_stream
 from monarch.tensor_engine._controller.tensor import Tensor, relayout
 from monarch.tensor_engine._worker.worker import leaves_of
 
@@ -81,12 +81,12 @@ def _issue(op: Any, uses: list[Use], args: Any, kwargs: Any) -> Any:
     lane.admit(mesh)
     result: Any = issue_on(op, own_args, own_kwargs, lane.native, mesh)
     if result is NotImplemented:
-        inference.learn(lane, op, own_args, own_kwargs)
+        shape_inference.learn(lane, op, own_args, own_kwargs)
         result = issue_on(op, own_args, own_kwargs, lane.native, mesh)
     if Holds.recording:
         made = [each._ref for each in leaves_of(result) if isinstance(each, Tensor)]
         Holds.recording.note([each for _, each, _ in own_uses], made)
-        Holds.recording.surroundings.has_offsets |= inference.uses_offsets(op)
+        Holds.recording.surroundings.has_offsets |= shape_inference.uses_offsets(op)
     written = [tensor for _, tensor, is_written in uses if is_written]
     if written and is_known and torch.Tag.inplace_view not in op.tags:
         _locally(op, args, kwargs)

@@ -21,17 +21,17 @@ from monarch.actor._endpoint import WITH_TENSORS
 from monarch.tensor_engine._arguments import Parcel, unpack
 from monarch.tensor_engine._controller import fetch
 from monarch.tensor_engine._controller.engine import numbers, turns
-from monarch.tensor_engine._controller.issuing import Output, add_task, place_of
 from monarch.tensor_engine._controller.mesh import DeviceMesh
 from monarch.tensor_engine._controller.remote import Propagate, _note_changes
-from monarch.tensor_engine._controller.results import (
+from monarch.tensor_engine._controller.tasks import Output, add_task, place_of
+from monarch.tensor_engine._errors import Fault, RemoteException
+from monarch.tensor_engine._results import (
     NOTHING,
     conformed,
     lent,
     noting_changes,
     propagated,
 )
-from monarch.tensor_engine._errors import Fault, RemoteException
 from monarch.tensor_engine._worker.shared_state import Share
 from monarch.tensor_engine._worker.worker import Job, always
 

@@ -17,7 +17,7 @@ from monarch._native import PREPARER, Members, TensorLane, Ticket
 from monarch._runtime import process as _process
 from monarch.actor import ProcMesh, SupervisionError, _proc_mesh, context
 from monarch.tensor_engine import _settings
-from monarch.tensor_engine._controller.turns import Turns
+from monarch.tensor_engine._controller.issue_lock import Turns
 from monarch.tensor_engine._errors import TOKEN
 from monarch.tensor_engine._worker.shared_state import Desk
 from monarch.tensor_engine._worker.worker import Task, Worker, define_mesh, tell_machine

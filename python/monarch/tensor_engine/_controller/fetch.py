@@ -9,9 +9,9 @@ from monarch.actor import Future, SupervisionError
 from monarch.tensor_engine._aliases import copy_together
 from monarch.tensor_engine._arguments import Parcel, unpack
 from monarch.tensor_engine._controller.engine import Holds, turns
-from monarch.tensor_engine._controller.issuing import Use, add_task, place_of
 from monarch.tensor_engine._controller.mesh import DeviceMesh
 from monarch.tensor_engine._controller.streams import Stream
+from monarch.tensor_engine._controller.tasks import Use, add_task, place_of
 from monarch.tensor_engine._controller.tensor import Tensor
 from monarch.tensor_engine._errors import RemoteException
 from monarch.tensor_engine._worker.worker import Job, Task, always, operator_named

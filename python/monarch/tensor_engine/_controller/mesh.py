@@ -12,7 +12,7 @@ from monarch.actor import ProcMesh
 from monarch.tensor_engine._controller.engine import Engine, numbers
 
 if TYPE_CHECKING:
-    from monarch.tensor_engine._controller.groups import RemoteProcessGroup
+    from monarch.tensor_engine._controller.process_groups import RemoteProcessGroup
     from monarch.tensor_engine._controller.tensor import Tensor
 
 Dims = str | Sequence[str]
@@ -97,7 +97,7 @@ class DeviceMesh(MeshView):
 
     def process_group(self, dims: Dims) -> "RemoteProcessGroup":
         """In a remote function, it is the group of the procs that differ only in `dims`."""
-        from monarch.tensor_engine._controller.groups import RemoteProcessGroup
+        from monarch.tensor_engine._controller.process_groups import RemoteProcessGroup
 
         return RemoteProcessGroup.of(self, self._dims(dims) or self.names)
 

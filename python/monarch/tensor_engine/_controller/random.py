@@ -9,10 +9,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from monarch.tensor_engine._arguments import OpaqueRef
 from monarch.tensor_engine._controller import engine
 from monarch.tensor_engine._controller.engine import Holds, Lane, turns
-from monarch.tensor_engine._controller.issuing import add_task, in_backward
 from monarch.tensor_engine._controller.mesh import Activation, DeviceMesh, active_mesh
 from monarch.tensor_engine._controller.remote import Remote
 from monarch.tensor_engine._controller.streams import get_active_stream
+from monarch.tensor_engine._controller.tasks import add_task, in_backward
 from monarch.tensor_engine._worker.worker import Job
 
 _get_state, _set_state = torch.random.get_rng_state, torch.random.set_rng_state

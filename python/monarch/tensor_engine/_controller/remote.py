@@ -17,10 +17,12 @@ from monarch.actor import Future, ValueMesh
 from monarch.tensor_engine._arguments import Parcel, unpack
 from monarch.tensor_engine._controller import fetch
 from monarch.tensor_engine._controller.engine import turns
-from monarch.tensor_engine._controller.groups import groups_among, guarding
-from monarch.tensor_engine._controller.issuing import Output, add_task, place_of
 from monarch.tensor_engine._controller.mesh import DeviceMesh, get_active_mesh
-from monarch.tensor_engine._controller.results import (
+from monarch.tensor_engine._controller.process_groups import groups_among, guarding
+from monarch.tensor_engine._controller.streams import Stream
+from monarch.tensor_engine._controller.tasks import Output, add_task, place_of
+from monarch.tensor_engine._errors import describe
+from monarch.tensor_engine._results import (
     NOTHING,
     Expectation,
     are_equal,
@@ -31,8 +33,6 @@ from monarch.tensor_engine._controller.results import (
     require_plain_values,
     versions_of,
 )
-from monarch.tensor_engine._controller.streams import Stream
-from monarch.tensor_engine._errors import describe
 from monarch.tensor_engine._worker.worker import Job, always
 
 _SIGNATURES_MAX = 1024  # that a function remembers; the least recently used goes

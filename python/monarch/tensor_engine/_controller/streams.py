@@ -40,7 +40,7 @@ class Stream:
 
     def borrow(self, tensor: Tensor, mutable: bool = False) -> tuple[Tensor, "Borrow"]:
         """The same memory for this stream, after the work that has been issued on its own."""
-        from monarch.tensor_engine._controller.issuing import place_of
+        from monarch.tensor_engine._controller.tasks import place_of
 
         if isinstance(tensor, Tensor):
             storage = tensor._ref.storage
@@ -87,7 +87,7 @@ class Borrow:
 
     def drop(self) -> None:
         """The alias is gone, and the tensor's own stream waits for the borrower."""
-        from monarch.tensor_engine._controller.issuing import add_task
+        from monarch.tensor_engine._controller.tasks import add_task
 
         if self._refs is None:
             return
@@ -117,7 +117,7 @@ class Borrow:
 
 
 def hand_over(tensor: Tensor, stream: Stream) -> Tensor:
-    from monarch.tensor_engine._controller.issuing import add_task
+    from monarch.tensor_engine._controller.tasks import add_task
 
     key = next(numbers)
     add_task((_post, key), tensor.mesh, tensor.stream, [("", tensor, False)])

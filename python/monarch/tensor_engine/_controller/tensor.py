@@ -185,7 +185,7 @@ def _set_layout(tensor: Tensor, layout: Layout) -> None:
 
 
 def _traits(op: Any) -> tuple[bool, bool]:
-    from monarch.tensor_engine._controller.inference import traits_of
+    from monarch.tensor_engine._controller.shape_inference import traits_of
 
     return traits_of(op)[:2]
 

@@ -23,8 +23,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from monarch.tensor_engine._controller.tensor import Tensor
+from monarch.tensor_engine._replay.call_tracer import Trace
 from monarch.tensor_engine._replay.origins import Origin, origin_of, origin_of_file
-from monarch.tensor_engine._replay.trace import Trace
 
 #: A step that reaches more objects, or more bytes in arrays and in lists of plain values, is not
 #: replayed. Checking them would take longer than running it.

@@ -22,13 +22,13 @@ from torch.optim.optimizer import (
 
 from monarch.tensor_engine._controller.engine import turns
 from monarch.tensor_engine._controller.tensor import Tensor
+from monarch.tensor_engine._replay.call_tracer import Trace
 from monarch.tensor_engine._replay.guard_collector import (
     BYTES_MAX,
     OBJECTS_MAX,
     GuardCollector,
     PlainValues,
 )
-from monarch.tensor_engine._replay.trace import Trace
 
 _VALUES = bool, int, float, complex, str, bytes, tuple, torch.dtype, torch.device, PlainValues
 _GLOBAL_HOOKS = [

@@ -16,17 +16,17 @@ from monarch._native import TensorRef
 from monarch.tensor_engine import _settings
 from monarch.tensor_engine._controller import engine
 from monarch.tensor_engine._controller.engine import Holds, Lane, numbers, turns
-from monarch.tensor_engine._controller.issuing import place_of
 from monarch.tensor_engine._controller.mesh import active_mesh
 from monarch.tensor_engine._controller.streams import get_active_stream
+from monarch.tensor_engine._controller.tasks import place_of
 from monarch.tensor_engine._controller.tensor import Tensor, native_layout, wrap
+from monarch.tensor_engine._replay.call_tracer import Trace
 from monarch.tensor_engine._replay.guards import (
     ReplayGuards,
     are_alike,
     generator_states,
     signature,
 )
-from monarch.tensor_engine._replay.trace import Trace
 from monarch.tensor_engine._worker.worker import tell_machine
 
 _SIGNATURES_MAX = 32  # that a step remembers; the least recently used goes

@@ -10,9 +10,9 @@ from torch.utils import _pytree as pytree
 from monarch._native import TensorRef
 from monarch._runtime.serialization.pickling import dumps
 from monarch.tensor_engine._arguments import OpaqueRef, Parcel, unpack
-from monarch.tensor_engine._controller.groups import groups_among
-from monarch.tensor_engine._controller.inference import base_of, without_elements
-from monarch.tensor_engine._controller.issuing import Output
+from monarch.tensor_engine._controller.process_groups import groups_among
+from monarch.tensor_engine._controller.shape_inference import base_of, without_elements
+from monarch.tensor_engine._controller.tasks import Output
 from monarch.tensor_engine._controller.tensor import Tensor, wrap
 from monarch.tensor_engine._layout import Layout
 

@@ -13,7 +13,7 @@ from monarch._base.paths import PACKAGE_FOLDER
 from monarch.tensor_engine._replay.origins import Origin, origin_of_file
 
 _ENGINE = f"{PACKAGE_FOLDER}tensor_engine/"
-_CALLERS_OF_USERS_CODE = f"{_ENGINE}_replay/replay.py", f"{_ENGINE}_controller/autograd.py"
+_CALLERS_OF_USERS_CODE = f"{_ENGINE}_replay/replay.py", f"{_ENGINE}_grad_function.py"
 _COMMUNICATING = tuple(
     f"{PACKAGE_FOLDER}{path}"
     for path in (

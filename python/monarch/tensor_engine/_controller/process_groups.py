@@ -10,9 +10,9 @@ from torch._C._distributed_c10d import PrefixStore
 
 from monarch.tensor_engine._arguments import OpaqueRef, placeholder
 from monarch.tensor_engine._controller.engine import Holds, numbers
-from monarch.tensor_engine._controller.issuing import add_task
 from monarch.tensor_engine._controller.mesh import DeviceMesh
 from monarch.tensor_engine._controller.streams import get_active_stream
+from monarch.tensor_engine._controller.tasks import add_task
 from monarch.tensor_engine._worker.worker import Job, always
 
 
