@@ -1,4 +1,4 @@
-"""Copies tensors so that those whose elements overlap, as tied weights do, still share them."""
+"""These functions find and preserve aliasing, which is when tensors share their elements."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -6,50 +6,60 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from monarch._native import find_overlaps
+
+#: An output has this in the place of an input's index if it is a view of none.
+NO_BASE = -1
+
+
+def base_of(output: Tensor, inputs: Sequence[object]) -> int:
+    """Returns the index of the input whose storage `output` shares, or `NO_BASE`."""
+    storage = output.untyped_storage()._cdata
+    for index, value in enumerate(inputs):
+        if isinstance(value, Tensor) and value.untyped_storage()._cdata == storage:
+            return index
+    return NO_BASE
+
 
 def copy_together(tensors: Sequence[Tensor], copy: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    """`copy` is given each tensor that overlaps no other, and one flat tensor for each group."""
+    """Copies tensors so that those which overlap, as tied weights do, still share their elements.
+
+    `copy` is given each tensor that overlaps no other, and one flat tensor for each group that do.
+    """
+    group_of = {index: group for group in _overlapping_groups(tensors) for index in group[0]}
     copies: dict[int, Tensor] = {}
-    for group in _groups(tensors):
-        first = tensors[group[0]]
-        if len(group) == 1:
-            copies[group[0]] = copy(first)
-            continue
-        start, end = first.storage_offset(), max(_end(tensors[index]) for index in group)
-        whole = copy(first.detach().as_strided([end - start], [1]))
-        for index in group:
-            own = tensors[index]
-            view = whole.as_strided(own.shape, own.stride(), own.storage_offset() - start)
-            copies[index] = view.detach()
+    for index, tensor in enumerate(tensors):
+        if index not in group_of:
+            copies[index] = copy(tensor)
+        elif index not in copies:
+            members, begin, end = group_of[index]
+            flat = copy(tensor.detach().as_strided([end - begin], [1], begin))
+            for member in members:
+                source = tensors[member]
+                offset = source.storage_offset() - begin
+                copies[member] = flat.as_strided(source.shape, source.stride(), offset).detach()
     return [copies[index] for index in range(len(tensors))]
 
 
-def _groups(tensors: Sequence[Tensor]) -> list[list[int]]:
-    """Of indices. Each begins with the tensor that begins first."""
+def _overlapping_groups(tensors: Sequence[Tensor]) -> list[tuple[list[int], int, int]]:
+    """Each group has its members' indices, and the range of storage offsets that they span."""
     by_storage = defaultdict(list)
     for index, tensor in enumerate(tensors):
-        by_storage[_storage_key(tensor) or index].append(index)
-    groups: list[list[int]] = []
+        if _is_plain_view(tensor):
+            by_storage[tensor.untyped_storage()._cdata, tensor.dtype].append(index)
+    groups = []
     for indices in by_storage.values():
-        if len(indices) == 1:
-            groups.append(indices)
-            continue
-        end = 0
-        for index in sorted(indices, key=lambda index: tensors[index].storage_offset()):
-            if tensors[index].storage_offset() >= end:
-                groups.append([])
-            groups[-1].append(index)
-            end = max(end, _end(tensors[index]))
+        if len(indices) > 1:
+            sharers = [tensors[index] for index in indices]
+            # They have one storage and one dtype, so an element can count as one byte.
+            views = [(int(t.storage_offset()), 1, t.shape, t.stride(), 1) for t in sharers]
+            for members, begin, end in find_overlaps(views):
+                groups.append(([indices[member] for member in members], begin, end))
     return groups
 
 
-def _storage_key(tensor: Tensor) -> object:
-    is_plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    if not is_plain or not tensor.numel() or tensor.is_conj() or tensor.is_neg():
-        return None
-    return tensor.untyped_storage()._cdata, tensor.dtype
-
-
-def _end(tensor: Tensor) -> int:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return int(tensor.storage_offset()) + 1 + sum((size - 1) * step for size, step in steps)
+def _is_plain_view(tensor: Tensor) -> bool:
+    """Tells whether `as_strided` can rebuild the tensor from its storage."""
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return False
+    return tensor.numel() > 0 and not tensor.is_conj() and not tensor.is_neg()

@@ -1,4 +1,8 @@
-"""Any value with distributed tensors in it, taken apart for a journey."""
+"""This module pickles values that contain handles to objects on the workers.
+
+A handle is a distributed tensor, an `OpaqueRef` or a `RemoteProcessGroup`. It is left out of the
+pickle, and whoever unpickles supplies the object that takes its place.
+"""
 
 import threading
 from pickle import loads
@@ -7,61 +11,83 @@ from typing import Any
 import torch
 
 from monarch._native import TensorRef
-from monarch._runtime.serialization.pickling import HasDistributedTensors, dumps
+from monarch._runtime.hooks import NeedsInterceptor
+from monarch._runtime.serialization.pickling import dumps
+
+#: An input of an operation: a name for error messages, a handle, and whether it is written.
+Operand = tuple[str, Any, bool]
 
 
-class _Local(threading.local):
-    found: list[Any] | None = None  # while a parcel is packed
-    given: list[Any] | None = None  # while one is opened
+class HasDistributedTensors(NeedsInterceptor):
+    """A value with handles in it was pickled in the ordinary way."""
 
 
-local = _Local()
+class _PicklingState(threading.local):
+    """This holds the handles of the value that a thread is packing or unpacking."""
+
+    collected: list[Any] | None = None
+    replacements: list[Any] | None = None
 
 
-class Parcel:
-    """`parts` are the tensors, `OpaqueRef`s and groups, and `data` is a pickle of all else."""
+_state = _PicklingState()
+
+
+class PackedValue:
+    """A packed value is a list of its `handles`, and a pickle of all the rest in `data`."""
 
     def __init__(self, value: object) -> None:
-        self.parts: list[Any] = []
-        before, local.found = local.found, self.parts
+        self.handles: list[Any] = []
+        outer = _state.collected
+        _state.collected = self.handles
         try:
             self.data = dumps(value)
         finally:
-            local.found = before
+            _state.collected = outer
 
-    def uses(self, written: frozenset[int] = frozenset()) -> list[tuple[str, Any, bool]]:
-        return [(f"tensor {n + 1}", part, n in written) for n, part in enumerate(self.parts)]
+    def operands(self, written: frozenset[int] = frozenset()) -> list[Operand]:
+        """`written` has the indices of the handles that the operation changes."""
+        return [
+            (f"tensor {index + 1}", handle, index in written)
+            for index, handle in enumerate(self.handles)
+        ]
 
 
-def unpack(data: bytes, parts: list[Any]) -> Any:
-    before, local.given = local.given, parts
+def unpack(data: bytes, replacements: list[Any]) -> Any:
+    """Rebuilds a `PackedValue` from its `data`, with a replacement for each of its handles."""
+    outer = _state.replacements
+    _state.replacements = replacements
     try:
         return loads(data)
     finally:
-        local.given = before
+        _state.replacements = outer
 
 
-def placeholder(part: object) -> tuple[Any, ...]:
-    if local.found is None:
+def reduce_handle(handle: object) -> tuple[Any, ...]:
+    """Implements `__reduce_ex__` for a handle, which only a `PackedValue` can pickle."""
+    if _state.collected is None:
         raise HasDistributedTensors(
             "a distributed tensor can be sent only as the argument of an endpoint or a remote "
             "function. To save it, fetch it with monarch.inspect"
         )
-    local.found.append(part)
-    return _part, (len(local.found) - 1, isinstance(part, torch.nn.Parameter))
+    _state.collected.append(handle)
+    return _replacement, (len(_state.collected) - 1, isinstance(handle, torch.nn.Parameter))
 
 
-def _part(index: int, is_parameter: bool) -> Any:
-    assert local.given is not None
-    part = local.given[index]
-    return torch.nn.Parameter(part, requires_grad=False) if is_parameter else part
+def _replacement(index: int, is_parameter: bool) -> Any:
+    assert _state.replacements is not None
+    value = _state.replacements[index]
+    return torch.nn.Parameter(value, requires_grad=False) if is_parameter else value
 
 
 class OpaqueRef:
-    """A Python object that stays on each worker. A remote function makes it, and returns it."""
+    """An `OpaqueRef` keeps a Python object on each worker. A remote function makes and returns it.
 
+    The script then gets a handle without a value, which it can pass to other remote functions.
+    """
+
+    # Only the script's handle has these.
     _ref: TensorRef
-    _groups: list[int]
+    _group_ids: list[int]  # of the process groups that the value may hold
 
     def __init__(self, value: Any = None) -> None:
         self._value = value
@@ -81,4 +107,4 @@ class OpaqueRef:
             raise RuntimeError("an OpaqueRef has its value only in a remote function")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return placeholder(self) if hasattr(self, "_ref") else (OpaqueRef, ())
+        return reduce_handle(self) if hasattr(self, "_ref") else (OpaqueRef, ())

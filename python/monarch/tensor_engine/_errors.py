@@ -1,70 +1,66 @@
-"""What goes wrong on a worker, and how the controller shows it."""
+"""This module describes what goes wrong on a worker, and raises it in the controller."""
 
 import os
-import threading
 import traceback
 from typing import Any, NamedTuple
 
 import torch
 
 from monarch import _native
+from monarch._base.paths import PACKAGE_FOLDER
 from monarch._runtime import errors
 
-#: Tells this controller's faults, whose sites it knows, from any other's.
-TOKEN = os.urandom(8).hex()
-_PLUMBING = os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__)
+#: Identifies this process as a controller. Only it can look up the call sites of its own faults.
+CONTROLLER_ID = os.urandom(8).hex()
+_LIBRARY_FOLDERS = PACKAGE_FOLDER, os.path.dirname(torch.__file__)
+_FRAMES_SHOWN = 8
 
 
-class Refusal(threading.local):
-    """Torch's operators, such as `+`, swallow a TypeError. So the last one is kept here."""
+class WorkerFault(NamedTuple):
+    """A fault is the failure of one instruction on one worker. It taints all that depends on it.
 
-    last: TypeError | None = None
+    The fields are in such an order that the least of several faults is their root cause.
+    """
 
-
-refusal = Refusal()
-
-
-class Fault(NamedTuple):
-    """Of several, the least came first."""
-
-    count: int  # type: ignore[assignment]  # of the instructions before it
-    is_echo: bool  # of another rank's failure in a collective
+    instruction_number: int
+    is_secondary: bool  # a collective failed because another rank did
     rank: int
     text: str
-    site: int
-    controller: str
+    site: int  # the number of the Python stack that issued the instruction
+    controller_id: str
 
 
 class RemoteException(Exception):
     """The value depends on an operation that failed on a worker."""
 
-    def __init__(self, fault: Fault) -> None:
+    def __init__(self, fault: WorkerFault) -> None:
         self._fault = fault
-        self.rank, self.worker_error_string = fault.rank, fault.text
-        stack = _native.stack_of_site(fault.site) if fault.controller == TOKEN else []
+        self.rank = fault.rank
+        self.worker_error_string = fault.text
+        stack = _native.stack_of_site(fault.site) if fault.controller_id == CONTROLLER_ID else []
         self.controller_frames = [
             traceback.FrameSummary(code.co_filename, line, code.co_name)
             for code, line in reversed(stack)
-            if not code.co_filename.startswith(_PLUMBING)
+            if not code.co_filename.startswith(_LIBRARY_FOLDERS)
         ]
-        issued = "".join(traceback.format_list(self.controller_frames[-8:]))
-        super().__init__(
-            f"this value depends on an operation that failed on rank {fault.rank}."
-            + (f"\nThe controller issued it at:\n{issued}" if issued else "\n")
-            + f"The worker raised:\n{fault.text}"
-        )
+        text = f"this value depends on an operation that failed on rank {fault.rank}.\n"
+        if self.controller_frames:
+            lines = traceback.format_list(self.controller_frames[-_FRAMES_SHOWN:])
+            text += f"The controller issued it at:\n{''.join(lines)}"
+        super().__init__(f"{text}The worker raised:\n{fault.text}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteException, (self._fault,)
 
 
 def describe(error: BaseException) -> str:
-    return errors.describe(error, _PLUMBING[0])
+    """Formats a traceback, from its first frame outside this library."""
+    return errors.describe(error, PACKAGE_FOLDER)
 
 
-def users_line() -> str:
-    """Where the caller is."""
-    frames = (
-        f for f in traceback.walk_stack(None) if not f[0].f_code.co_filename.startswith(_PLUMBING)
-    )
-    return next((f"{frame.f_code.co_filename}:{line}" for frame, line in frames), "an unknown line")
+def callers_line() -> str:
+    """Returns the file and line of the innermost frame that is neither ours nor torch's."""
+    for frame, line in traceback.walk_stack(None):
+        if not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+            return f"{frame.f_code.co_filename}:{line}"
+    return "an unknown line"

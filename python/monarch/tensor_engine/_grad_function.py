@@ -1,4 +1,4 @@
-"""A shorter way to write an autograd function."""
+"""`grad_function` is a shorter way to write a `torch.autograd.Function`."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,10 @@ import torch
 
 
 def grad_function(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` returns its output, and a function from that one's gradients to its arguments'."""
+    """Makes an autograd function from one that returns its output and a closure.
+
+    The closure is the backward pass: it maps the output's gradients to those of the arguments.
+    """
 
     class Function(torch.autograd.Function):
         @staticmethod

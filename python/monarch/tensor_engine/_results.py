@@ -1,154 +1,73 @@
-"""What a remote function or an endpoint gives, as the controller expects it and as it really is."""
+"""`ResultSpec` describes the result of a remote function or an endpoint, without its elements."""
 
 import contextlib
-from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
 
-from monarch._native import TensorRef
 from monarch._runtime.serialization.pickling import dumps
-from monarch.tensor_engine._arguments import OpaqueRef, Parcel, unpack
-from monarch.tensor_engine._controller.process_groups import groups_among
-from monarch.tensor_engine._controller.shape_inference import base_of, without_elements
-from monarch.tensor_engine._controller.tasks import Output
-from monarch.tensor_engine._controller.tensor import Tensor, wrap
-from monarch.tensor_engine._layout import Layout
+from monarch.tensor_engine._aliases import NO_BASE, base_of
+from monarch.tensor_engine._arguments import OpaqueRef
+from monarch.tensor_engine._layout import Output, StridedLayout
 
-_HELD = torch.Tensor, OpaqueRef
+# The leaves of a result that stay on the workers. All others but None are its plain values.
+_OUTPUT_TYPES = torch.Tensor, OpaqueRef
 
 
-class _Gap:
-    """In the place of an output."""
+class OutputSlot:
+    """This class itself marks the place of an output in `ResultSpec.skeleton`."""
 
 
-class _Cut(torch.autograd.Function):
-    """Otherwise a backward pass would leave out this path without a word."""
+class ResultSpec(NamedTuple):
+    """A result spec is what the controller expects of a call, so that it need not wait for it."""
 
-    @staticmethod
-    def forward(ctx: Any, what: str, result: TensorRef, *arguments: Tensor) -> Tensor:
-        ctx.what = what
-        return wrap(result)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        raise RuntimeError(
-            f"{ctx.what} ran on the procs, so it has no gradient: give it one with "
-            "monarch.grad_function, or detach its arguments"
-        )
-
-
-class Expectation(NamedTuple):
-    value: Any  # with a `_Gap` for each output
+    skeleton: Any  # the result, with `OutputSlot` in the place of each output
     outputs: list[Output]
-    written: frozenset[int]  # inputs
+    written: frozenset[int]  # the indices of the inputs that the call changes
 
     @staticmethod
-    def of(result: Any, inputs: list[Any], versions: list[int]) -> "Expectation":
-        outputs: list[Output] = [
-            (Layout.of(leaf), base_of(leaf, inputs))
-            if isinstance(leaf, torch.Tensor)
-            else (None, -1)
-            for leaf in _held_in(result)
-        ]
-        changed = (n for n, now in enumerate(versions_of(inputs)) if now != versions[n])
-        return Expectation(
-            pytree.tree_map_only(_HELD, lambda _: _Gap, result), outputs, frozenset(changed)
-        )
+    def of(result: Any, inputs: list[Any], versions_before: list[int]) -> "ResultSpec":
+        outputs: list[Output] = []
+        for leaf in outputs_in(result):
+            if isinstance(leaf, torch.Tensor):
+                outputs.append((StridedLayout.of(leaf), base_of(leaf, inputs)))
+            else:
+                outputs.append((None, NO_BASE))
+        skeleton = pytree.tree_map_only(_OUTPUT_TYPES, lambda _: OutputSlot, result)
+        return ResultSpec(skeleton, outputs, frozenset(changed_inputs(inputs, versions_before)))
 
     def plain_values(self) -> list[Any]:
-        """The parts of the result that are neither outputs nor None."""
-        leaves = pytree.tree_leaves(self.value)
-        return [leaf for leaf in leaves if leaf is not None and leaf is not _Gap]
-
-    def filled(self, what: str, refs: list[TensorRef], arguments: Parcel) -> Any:
-        made, groups = iter(refs), groups_among(arguments.parts)
-        trained = [each for each in arguments.parts if getattr(each, "requires_grad", False)]
-
-        def fill(leaf: Any) -> Any:
-            if leaf is not _Gap:
-                return leaf
-            if (ref := next(made)).layout:
-                is_cut = trained and torch.is_grad_enabled()
-                return _Cut.apply(what, ref, *trained) if is_cut else wrap(ref)  # type: ignore[no-untyped-call]
-            opaque = OpaqueRef()
-            opaque._ref, opaque._groups = ref, groups
-            return opaque
-
-        return pytree.tree_map(fill, self.value)
+        leaves = pytree.tree_leaves(self.skeleton)
+        return [leaf for leaf in leaves if leaf is not None and leaf is not OutputSlot]
 
 
-NOTHING = Expectation(None, [], frozenset())
+#: The spec of a call that returns None and changes no argument.
+NO_RESULT = ResultSpec(None, [], frozenset())
 
 
-def _held_in(result: Any) -> list[Any]:
-    return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, _HELD)]
+def outputs_in(result: Any) -> list[Any]:
+    return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, _OUTPUT_TYPES)]
 
 
-def require_plain_values(what: str, result: Any, expected: list[Any]) -> None:
-    """The script has gone on with the expected ones."""
+def plain_values_in(result: Any) -> list[Any]:
     leaves = pytree.tree_leaves(result)
-    given = [leaf for leaf in leaves if leaf is not None and not isinstance(leaf, _HELD)]
-    if not are_equal(given, expected):
-        raise RuntimeError(
-            f"{what} gave the values {given!r:.80}, where {expected!r:.80} were expected. Return "
-            "them as tensors, or ask for them with .call()"
-        )
+    return [leaf for leaf in leaves if leaf is not None and not isinstance(leaf, _OUTPUT_TYPES)]
 
 
-def are_equal(ones: list[Any], others: list[Any]) -> bool:
-    with contextlib.suppress(ValueError):  # from arrays
-        if ones == others:
+def are_equal(values: list[Any], others: list[Any]) -> bool:
+    """Compares plain values with `==`, and failing that by their pickles."""
+    with contextlib.suppress(ValueError):  # arrays have no truth value
+        if values == others:
             return True
-    return [*map(dumps, ones)] == [*map(dumps, others)]
+    return [dumps(value) for value in values] == [dumps(other) for other in others]
 
 
 def versions_of(inputs: list[Any]) -> list[int]:
+    """Returns the counters that torch increments whenever a tensor is changed in place."""
     return [each._version if isinstance(each, torch.Tensor) else 0 for each in inputs]
 
 
-@contextlib.contextmanager
-def noting_changes(inputs: list[Any]) -> Iterator[None]:
-    """An error then also taints the inputs that were changed without a declaration."""
-    before = versions_of(inputs)
-    try:
-        yield
-    except BaseException as error:
-        changed = [n for n, now in enumerate(versions_of(inputs)) if now != before[n]]
-        vars(error)["_changed_inputs"] = changed
-        raise
-
-
-def propagated(propagate: Callable[..., Any], parcel: Parcel) -> Expectation:
-    """The parcel has the arguments."""
-    with without_elements() as fake:
-        inputs = [fake(p._ref.layout) if isinstance(p, Tensor) else p for p in parcel.parts]
-        versions = versions_of(inputs)
-        args, kwargs = unpack(parcel.data, inputs)
-        return Expectation.of(propagate(*args, **kwargs), inputs, versions)
-
-
-def lent(inputs: list[Any]) -> list[Any]:
-    """Users' code may change a tensor's shape or flags, which must not reach the stream's own."""
-    return [each.detach() if isinstance(each, torch.Tensor) else each for each in inputs]
-
-
-def conformed(
-    what: str, result: Any, inputs: list[Any], outputs: list[Output], may_be_kept: bool = False
-) -> list[Any]:
-    """The result's tensors, sharing no memory that the controller does not know of."""
-    leaves = _held_in(result) if outputs else []
-    may_be_kept |= any(isinstance(each, OpaqueRef) for each in (*inputs, *leaves))
-    if len(leaves) != len(outputs):
-        raise RuntimeError(f"{what} gave {len(leaves)} tensors, where {len(outputs)} were expected")
-    made: list[Any] = []
-    for leaf, (layout, base) in zip(leaves, outputs, strict=True):
-        if layout is None and not isinstance(leaf, OpaqueRef):
-            raise TypeError(f"{what} gave a tensor, where an OpaqueRef was expected")
-        if layout is not None:
-            leaf = layout.impose_on(leaf.detach() if isinstance(leaf, torch.Tensor) else leaf, what)
-            if base < 0 and (may_be_kept or base_of(leaf, inputs + made) >= 0):
-                leaf = layout.empty(leaf.device).copy_(leaf)
-        made.append(leaf)
-    return made
+def changed_inputs(inputs: list[Any], versions_before: list[int]) -> list[int]:
+    versions = versions_of(inputs)
+    return [index for index, version in enumerate(versions) if version != versions_before[index]]

@@ -1,4 +1,7 @@
-"""Torch's global settings that change what an operator computes. The procs follow the script's."""
+"""This module reads and applies torch's global settings that change what an operator computes.
+
+The procs follow the script's settings.
+"""
 
 import contextlib
 import functools
@@ -11,6 +14,8 @@ _C: Any = torch._C
 
 
 class _Setting(NamedTuple):
+    """A setting is one global switch of torch, with its accessors."""
+
     get: Callable[[], Any]
     set: Callable[[Any], Any]
     default: Any
@@ -52,10 +57,13 @@ DEFAULTS: Values = [each.default for each in _SETTINGS]
 
 
 class Changes(NamedTuple):
-    """Only these are sent, so that whatever else a proc has set for itself stays."""
+    """These are the settings that the script has changed.
 
-    older: dict[str, Any]
-    by_number: dict[int, Any]
+    Only they are sent, so that a proc keeps whatever else it has set for itself.
+    """
+
+    older: dict[str, Any]  # by name
+    by_number: dict[int, Any]  # by position in `_SETTINGS`
 
     def followed_by(self, later: "Changes") -> "Changes":
         return Changes(self.older | later.older, self.by_number | later.by_number)
@@ -66,15 +74,21 @@ def current() -> Values:
 
 
 def changes(before: Values, now: Values) -> Changes:
-    found = Changes({}, {n: value for n, value in enumerate(now) if value != before[n]})
-    for name in filter(None, (_SETTINGS[number].older for number in found.by_number)):
-        with contextlib.suppress(RuntimeError):  # the script uses only the newer form
-            found.older[name] = _flag(name, None).get()
-    found.by_number.update((n, now[n]) for n, s in enumerate(_SETTINGS) if s.older in found.older)
-    return found
+    by_number = {number: value for number, value in enumerate(now) if value != before[number]}
+    older = {}
+    for number in by_number:
+        if name := _SETTINGS[number].older:
+            with contextlib.suppress(RuntimeError):  # the script uses only the newer form
+                older[name] = _flag(name, None).get()
+    # Applying an older setting overwrites all that it covers, so those are sent too.
+    for number, setting in enumerate(_SETTINGS):
+        if setting.older in older:
+            by_number[number] = now[number]
+    return Changes(older, by_number)
 
 
 def apply(worker: object, changes: Changes) -> None:
+    """Runs on a worker, as a command."""
     for name, value in changes.older.items():
         _flag(name, None).set(value)
     for number, value in changes.by_number.items():
@@ -82,7 +96,7 @@ def apply(worker: object, changes: Changes) -> None:
 
 
 def of_the_controller() -> Values:
-    """Those that decide which operators the script issues."""
+    """Returns the settings that decide which operators the script issues."""
     kernels = "flash", "mem_efficient", "math", "cudnn", "overrideable"
     return [
         *(getattr(_C, f"_get_{kernel}_sdp_enabled")() for kernel in kernels),

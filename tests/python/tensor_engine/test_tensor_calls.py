@@ -1,4 +1,4 @@
-"""Distributed tensors in remote functions, in actors' endpoints and in replayed steps."""
+"""These tests use distributed tensors in remote functions, endpoints and replayed steps."""
 
 import asyncio
 import collections
@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from hosts import PATIENCE_S
-from test_tensors import each, fail_on, procs, ranked  # noqa: F401
+from sample_tensors import fail_on, ranked, stacked
 from torch import nn
 from torch.testing import assert_close
 
@@ -23,7 +23,10 @@ from monarch.actor import Actor, ActorError, SupervisionError, concurrent_endpoi
 from monarch.builtins.random import set_manual_seed_remote
 from monarch.tensor_engine import RemoteProcessGroup
 
-# ruff: noqa: F811
+
+@pytest.fixture(scope="module")
+def procs(spawn_for_module):
+    return spawn_for_module({"hosts": 2, "gpus": 2}, preload=["monarch.tensor_engine"])
 
 
 def test_a_remote_function_learns_its_results_from_its_first_call(procs, tmp_path):
@@ -39,24 +42,24 @@ def test_a_remote_function_learns_its_results_from_its_first_call(procs, tmp_pat
         result = positives(x, tmp_path / "calls")
     result["view"].zero_()
     assert result["name"] == "kernel" and result["both"].stride() == (1, 3)
-    assert_close(each(result["both"])[..., 1], -2 - values)
-    assert each(x)[:, 0].tolist() == [0] * 4 and (tmp_path / "calls").read_text() == "." * 8
+    assert_close(stacked(result["both"])[..., 1], -2 - values)
+    assert stacked(x)[:, 0].tolist() == [0] * 4 and (tmp_path / "calls").read_text() == "." * 8
 
 
 def test_a_result_is_held_to_what_propagate_promised(procs):
     x, values = ranked(procs, 2, 2)
     turned = remote(lambda x: x.t(), propagate=torch.empty_like)(x)
-    assert_close(each(turned.view(4)), values.mT.flatten(1))
+    assert_close(stacked(turned.view(4)), values.mT.flatten(1))
     same = remote("torch.as_tensor", propagate=torch.empty_like)(x)
     same.zero_()
-    assert_close(each(x), values)
+    assert_close(stacked(x), values)
     with pytest.raises(RemoteException, match=r"gave float32\[2\] on cpu, where float32\[2, 2\]"):
         inspect(remote(lambda x: x[0], propagate=lambda x: x)(x))
     with pytest.raises(RemoteException, match="ZeroDivisionError"):
         remote(lambda x: 1 / 0)(x)
 
 
-def test_adverbs_give_real_values_on_the_active_mesh(procs):
+def test_call_choose_and_stream_give_real_values_on_the_active_mesh(procs):
     x, values = ranked(procs, 2)
     total = remote(lambda x: x.sum().item())
     with procs.slice(hosts=1).activate():
@@ -80,7 +83,7 @@ def test_an_opaque_object_stays_on_its_worker(procs):
     result = remote(lambda box, x: box.value[0] * box.value[1], propagate=lambda box, x: x + 0)(
         box, x
     )
-    assert_close(each(result), 5 * values)
+    assert_close(stacked(result), 5 * values)
     with pytest.raises(RuntimeError, match="only in a remote function"):
         _ = box.value
 
@@ -123,11 +126,11 @@ def test_a_kernel_gets_a_gradient_and_each_proc_its_own_seed(procs):
 
     x, values = ranked(procs, 2)
     cubed(x.requires_grad_()).sum().backward()
-    assert_close(each(x.grad), 3 * values**2)
+    assert_close(stacked(x.grad), 3 * values**2)
     with procs.activate():
         set_manual_seed_remote(10, procs.rank_tensor("gpus"))
         drawn = torch.rand(2)
-    assert_close(each(drawn)[3], torch.rand(2, generator=torch.Generator().manual_seed(11)))
+    assert_close(stacked(drawn)[3], torch.rand(2, generator=torch.Generator().manual_seed(11)))
 
 
 def layer_classes():
@@ -177,7 +180,7 @@ def test_an_endpoint_has_its_place_among_the_operations(procs, Layer):
     x.add_(1)
     layers.update.broadcast(x)
     layers.update.rref(1)
-    assert_close(each(layers.forward.rref(x)), (2 * values + 1) * (3 * values + 2))
+    assert_close(stacked(layers.forward.rref(x)), (2 * values + 1) * (3 * values + 2))
     assert doubled.get().values() == (2 * values).tolist()
     assert (
         layers.slice(hosts=1, gpus=1).double.call_one(x + 0).get() == (4 * values[3] + 2).tolist()
@@ -242,12 +245,12 @@ def test_a_replay_follows_the_variables_that_it_names(procs):
     factor, other = 2.0, x
     step = replayed(lambda given: given * factor + other)
     for factor, other in [(2.0, x)] * 4 + [(3.0, x)] * 4 + [(3.0, -x)] * 4:
-        assert_close(each(step(x)), each(x * factor + other))
+        assert_close(stacked(step(x)), stacked(x * factor + other))
     assert step.replays == 6
-    assert_close(each(step(x + 1)), 2 * values + 3)
+    assert_close(stacked(step(x + 1)), 2 * values + 3)
     with pytest.raises(RemoteException, match="a bad sample"):
         inspect(step(fail_on(x, rank=2)))
-    assert_close(each(step(x)), 2 * values)
+    assert_close(stacked(step(x)), 2 * values)
 
 
 def test_what_a_replay_would_get_wrong_is_run_as_it_is_or_refused(procs):
@@ -264,7 +267,7 @@ def test_what_a_replay_would_get_wrong_is_run_as_it_is_or_refused(procs):
             for _ in range(9):
                 step(x)
     assert len(history) == 9
-    assert_close(each(state["total"]), 10 * values)
+    assert_close(stacked(state["total"]), 10 * values)
     with procs.activate():
         _, update, step = training(replayed, fused=False)
         with pytest.raises(NotImplementedError, match="fused=True"):
@@ -325,7 +328,7 @@ def test_an_error_taints_what_was_changed_without_a_declaration(procs):
     for spoiled in x, y:
         with pytest.raises(RemoteException):
             inspect(spoiled)
-    assert_close(each(untouched), values)
+    assert_close(stacked(untouched), values)
 
 
 SCALE = 1.0

@@ -1,4 +1,4 @@
-"""Whole programs on distributed tensors, against the same on local ones."""
+"""Whole programs give the same results on distributed tensors as on local ones."""
 
 import os
 import random

@@ -18,7 +18,9 @@ from torch.testing import assert_close
 import monarch
 from monarch import RemoteException, inspect, remote, replayed, replicate
 from monarch.tensor_engine import _settings
+from monarch.tensor_engine._aliases import copy_together
 from monarch.tensor_engine._controller import issue_lock
+from monarch.tensor_engine._replay import call_tracer
 
 LIBRARY = """
 import types
@@ -205,3 +207,16 @@ def test_replicated_tensors_that_overlap_still_share_their_elements(procs):
                 return replicate(state)
 
         assert_close(run(send, inspect), run(lambda state: state, lambda state: state))
+
+
+def test_the_files_and_folders_that_the_tracer_names_exist():
+    assert all(map(os.path.exists, [call_tracer._ENGINE_FOLDER, *call_tracer._COMMUNICATING]))
+
+
+def test_copies_share_elements_exactly_where_their_sources_do():
+    matrix = torch.arange(12.0).view(3, 4)
+    sources = [matrix[1:, 0], matrix[:, 1], matrix[2, :1], torch.ones(2), matrix[:0]]
+    copies = copy_together(sources, torch.Tensor.clone)
+    assert_close(copies, sources)
+    copies[0].fill_(-1)
+    assert copies[2].item() == -1 and copies[1].tolist() == [1, 5, 9] and matrix.min() == 0

@@ -1,4 +1,4 @@
-"""Distributed tensors: operations, communication, misuse and failures."""
+"""These tests cover distributed tensors' operations, communication, misuse and failures."""
 
 import asyncio
 import copy
@@ -12,6 +12,7 @@ import pytest
 import torch
 from hosts import PATIENCE_S, Probe, run_on
 from monarch.mesh_controller import RemoteException
+from sample_tensors import fail_on, ranked, stacked
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -29,30 +30,6 @@ def procs(spawn_for_module):
     return spawn_for_module({"hosts": 2, "gpus": 2}, preload=["monarch.tensor_engine"])
 
 
-def each(tensor):
-    """Every proc's, stacked by rank."""
-    extent = tensor.mesh.extent
-    points = (monarch.actor.Point(rank, extent) for rank in range(extent.nelements))
-    return torch.stack([inspect(tensor, **point) for point in points])
-
-
-def ranked(procs, *shape):
-    """Distinct numbers on each proc, and the same as one local tensor."""
-    values = torch.arange(1.0, 1 + len(procs) * torch.Size(shape).numel()).view(-1, *shape)
-    with procs.activate():
-        return replicate(values).index_select(0, procs.rank_tensor(list(procs.sizes)))[0], values
-
-
-def fail_on(tensor, rank):
-    def check(x, own):
-        assert own != rank, "a bad sample"
-        return x + 0
-
-    return remote(check, propagate=lambda x, own: x + 0)(
-        tensor, tensor.mesh.rank(tensor.mesh.names)
-    )
-
-
 def test_views_and_changes_in_place_act_on_each_procs_own_tensor(procs):
     x, values = ranked(procs, 2, 3)
     assert isinstance(x, monarch.Tensor) and x.mesh == procs and x.stream.name == "main"
@@ -60,9 +37,9 @@ def test_views_and_changes_in_place_act_on_each_procs_own_tensor(procs):
         tensor.t()[1:].mul_(2)
         tensor[0, [0, 2]] = -1.0
         tensor.copy_(torch.where(tensor > 4, tensor, 0.5))
-    assert_close(each(x), values)
+    assert_close(stacked(x), values)
     assert x.t_().unsqueeze_(0).shape == (1, 3, 2) and x.stride()[1:] == (1, 3)
-    assert_close(each(x + 1), values.mT[:, None] + 1)
+    assert_close(stacked(x + 1), values.mT[:, None] + 1)
     with procs.activate():
         out = torch.empty(0)
         assert torch.add(x, 1, out=out) is out and out.shape == x.shape
@@ -92,7 +69,7 @@ def test_activation_nests_and_ends(procs):
     variables = remote(lambda: [os.environ[n] for n in ("RANK", "LOCAL_RANK")])
     with procs.activate():
         assert variables.call().get().item(hosts=1, gpus=0) == ["2", "0"]
-    assert each(procs.rank_tensor(["gpus", "hosts"])).tolist() == [0, 2, 1, 3]
+    assert stacked(procs.rank_tensor(["gpus", "hosts"])).tolist() == [0, 2, 1, 3]
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW])
@@ -142,11 +119,11 @@ def test_a_reduction_and_its_gradient_are_those_of_the_whole(procs, reduction, s
         plain = x.reduce("gpus", reduction, scatter)
     result = x.requires_grad_().reduce("gpus", reduction, scatter)
     expected = FORMS[reduction, scatter](values.requires_grad_().view(2, 2, 2, 3)).flatten(0, 1)
-    assert_close([each(plain), each(result)], [expected.detach()] * 2)
+    assert_close([stacked(plain), stacked(result)], [expected.detach()] * 2)
     weights, local_weights = ranked(procs, *result.shape)
     (result * weights).sum().backward()
     (expected * local_weights).sum().backward()
-    assert_close(each(x.grad), values.grad)
+    assert_close(stacked(x.grad), values.grad)
 
 
 def test_tensors_and_their_gradients_move_between_meshes(procs):
@@ -155,12 +132,12 @@ def test_tensors_and_their_gradients_move_between_meshes(procs):
     moved = x.requires_grad_().to_mesh(second)
     spread = moved.slice_mesh(gpus=1).to_mesh(procs)
     assert moved.mesh == second
-    assert_close((each(moved), each(spread)), (values, values[1].expand(4, 3)))
+    assert_close((stacked(moved), stacked(spread)), (values, values[1].expand(4, 3)))
     with first.activate():
         (spread[1:] * procs.rank_tensor(["hosts", "gpus"])).sum().backward()
-    assert each(x.grad).tolist() == [[0, 0, 0], [0, 6, 6]]
+    assert stacked(x.grad).tolist() == [[0, 0, 0], [0, 6, 6]]
     with pytest.warns(UserWarning, match="broadcasts"):
-        assert_close(each(x.to_mesh(procs)), values.repeat(2, 1))
+        assert_close(stacked(x.to_mesh(procs)), values.repeat(2, 1))
 
 
 @pytest.mark.parametrize(
@@ -203,7 +180,7 @@ def test_a_failure_taints_what_depends_on_it_and_nothing_else(procs):
             inspect(tensor, gpus=0)
     assert caught.value.rank == 1 and "in check" in caught.value.worker_error_string
     assert caught.value.controller_frames[-1].name == "fail_on"
-    assert_close(each(kept.reduce(()).to_mesh(second))[0], 2 * values.sum(0))
+    assert_close(stacked(kept.reduce(()).to_mesh(second))[0], 2 * values.sum(0))
 
 
 def test_an_operators_own_error_shows_the_controllers_line(procs):
@@ -279,7 +256,7 @@ def test_a_coalescing_block_is_sent_whole_or_not_at_all(procs):
             lost = x.mul_(5).reduce("gpus")
             inspect(x)
         x.add_(1)
-    assert_close(each(x), values + 2)
+    assert_close(stacked(x), values + 2)
     with pytest.raises(RemoteException, match=r"coalescing\(\) block that raised"):
         inspect(lost)
 
@@ -304,12 +281,12 @@ def test_a_stream_runs_beside_the_main_one_and_borrows_in_order(procs, tmp_path)
         other.borrow(x, mutable=True)
     (tmp_path / "go").touch()
     borrow.drop()
-    assert_close((each(x), each(total)[0]), (2 * values, 2 * values[:2].sum(0)))
+    assert_close((stacked(x), stacked(total)[0]), (2 * values, 2 * values[:2].sum(0)))
     assert alias.dropped
 
     alias, borrow = other.borrow(x)
     with borrow:
-        assert_close(each(-x), -2 * values)
+        assert_close(stacked(-x), -2 * values)
         with pytest.raises(TypeError, match=r"MUTATING_BORROW.*would be mutated"):
             x[0].zero_()
         with other.activate(), pytest.raises(TypeError, match="MUTATING_BORROW"):
@@ -331,10 +308,10 @@ def test_activation_checkpointing_redraws_the_same_numbers(procs, drop, reentran
         y = checkpoint(drop, x, use_reentrant=reentrant)
         later = torch.rand(64)
     y.sum().backward()
-    assert_close(each(x.grad), each(y))
+    assert_close(stacked(x.grad), stacked(y))
     assert not isinstance(torch.ones(1), monarch.Tensor)
     with procs.activate():
-        assert not torch.equal(each(torch.rand(64)), each(later))
+        assert not torch.equal(stacked(torch.rand(64)), stacked(later))
 
 
 def test_a_transfer_can_be_differentiated_twice(procs):
@@ -393,7 +370,7 @@ def test_a_discarded_block_changes_no_shape(procs):
     with pytest.raises(ZeroDivisionError), monarch.coalescing():
         x.t_()
         raise ZeroDivisionError
-    assert_close(each(x.sum(0)), values.sum(1))
+    assert_close(stacked(x.sum(0)), values.sum(1))
 
 
 def test_one_name_is_one_stream():

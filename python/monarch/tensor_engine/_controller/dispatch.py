@@ -1,97 +1,112 @@
-"""Turns torch's operators into instructions. The native side does those that it has seen before."""
+"""This module catches torch's operators, and issues an instruction for each.
 
-import contextlib
+The fast path is native code, which issues an operator that it has seen with the same layouts. All
+else takes the slow path here.
+"""
+
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from monarch._native import issue, issue_on
-from monarch.tensor_engine._controller import engine, fetch, random, shape_inference
-from monarch.tensor_engine._controller.engine import Holds, follow_settings, turns
-from monarch.tensor_engine._controller.mesh import active_mesh
-from monarch.tensor_engine._controller.shape_inference import mapped, tensors_of
-from monarch.tensor_engine._controller.streams import get_active_stream
-from monarch.tensor_engine._controller.tasks import (
-    Use,
+from monarch.tensor_engine._arguments import Operand
+from monarch.tensor_engine._controller.constants import copy_to_procs, known_value, set_known_value
+from monarch.tensor_engine._controller.engine import issue_lock, sync_settings
+from monarch.tensor_engine._controller.fetch import fetch_common_value
+from monarch.tensor_engine._controller.instruction_queue import issue_state
+from monarch.tensor_engine._controller.placement import (
+    active_mesh,
     in_backward,
-    known_value,
-    lift,
-    place_of,
-    remember,
+    placement_of,
+    thread_state,
 )
-from monarch.tensor_engine._controller.tensor import Tensor, relayout
-from monarch.tensor_engine._worker.worker import leaves_of
+from monarch.tensor_engine._controller.proxy import TensorProxy, change_layout
+from monarch.tensor_engine._controller.shape_inference import (
+    infer,
+    map_leaves,
+    operands_of,
+    uses_offsets,
+)
+from monarch.tensor_engine._controller.streams import get_active_stream
+from monarch.tensor_engine._worker.commands import leaves_of
+from monarch.tensor_engine._worker.fetch import call_operator
 
 aten = torch.ops.aten
-_get_default_dtype, _is_inferring = torch.get_default_dtype, torch.is_inference_mode_enabled
-_depending_on_settings: set[int] = set()  # the ids of such operators, which are quicker to hash
+# The fast path calls these for every operator.
+_get_default_dtype = torch.get_default_dtype
+_is_inference_mode_enabled = torch.is_inference_mode_enabled
+# These operators may depend on torch's global settings. Their ids are quicker to hash than they.
+_ids_depending_on_settings: set[int] = set()
 
 
 def dispatch(_: object, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-    if _is_inferring():  # its tensors could not be views of others
+    """This is the `__torch_dispatch__` of both `Tensor` and `FactoryMode`."""
+    if _is_inference_mode_enabled():  # its tensors could not be views of others
         with torch.inference_mode(False), torch._C._AutoDispatchBelowADInplaceOrView():
             return dispatch(_, op, types, args, kwargs)
-    if id(op) in _depending_on_settings or _get_default_dtype() is not engine.procs_dtype:
-        follow_settings()
-    if turns.holder is None or turns.is_held_here():
+    if id(op) in _ids_depending_on_settings or _get_default_dtype() is not issue_state.default_dtype:
+        sync_settings()
+    if issue_lock.holder is None or issue_lock.is_held_here():
         result = issue(op, args, kwargs)
         if result is not NotImplemented:
             return result
-    return _look_closer(op, args, kwargs or {})
+    return _slow_path(op, args, kwargs or {})
 
 
-def _look_closer(op: Any, args: Any, kwargs: Any) -> Any:
-    uses = tensors_of(op, args, kwargs)
-    if not any(isinstance(tensor, Tensor) for _, tensor, _ in uses):
+def _slow_path(op: Any, args: Any, kwargs: Any) -> Any:
+    operands = operands_of(op, args, kwargs)
+    if not any(isinstance(tensor, TensorProxy) for _, tensor, _ in operands):
         # In a backward pass, the active mesh need not be the one that a new tensor is for.
-        active = active_mesh()
-        if active is None or (in_backward() and not random.is_recomputing()):
+        mesh = active_mesh()
+        if mesh is None or (in_backward() and not thread_state.recomputations):
             return op(*args, **kwargs)
-        if op is aten.lift_fresh.default:
-            return lift(args[0], active, get_active_stream())
-        if uses or not any("Tensor" in str(each.type) for each in op._schema.returns):
+        if op is aten.lift_fresh.default:  # from `torch.tensor`
+            return copy_to_procs(args[0], mesh, get_active_stream())
+        if operands or not any("Tensor" in str(each.type) for each in op._schema.returns):
             return op(*args, **kwargs)
     if _is_composite(op):
-        with Mode():  # type: ignore[no-untyped-call]
+        with FactoryMode():  # type: ignore[no-untyped-call]
             return op.decompose(*args, **kwargs)
     if torch.Tag.pointwise not in op.tags and not op.is_view:
-        _depending_on_settings.add(id(op))
-    with turns.shared():
-        return _issue(op, uses, args, kwargs)
+        _ids_depending_on_settings.add(id(op))
+    with issue_lock.shared():
+        return _issue(op, operands, args, kwargs)
 
 
-def _issue(op: Any, uses: list[Use], args: Any, kwargs: Any) -> Any:
-    values = [known_value(each) if isinstance(each, Tensor) else each for _, each, _ in uses]
-    is_known = all(each is not None for each in values) and not _is_random(op)
+def _issue(op: Any, operands: list[Operand], args: Any, kwargs: Any) -> Any:
+    is_known = torch.Tag.nondeterministic_seeded not in op.tags and all(
+        _local_value(tensor) is not None for _, tensor, _ in operands
+    )
     if torch.Tag.data_dependent_output in op.tags:
-        if is_known and not Holds.recording:
-            return _locally(op, args, kwargs)
-        return fetch.agreed(str(op), fetch.call_operator, (str(op), *args), kwargs)
-    own_args, own_kwargs = _with_strays_moved(uses, args, kwargs)
-    own_uses = tensors_of(op, own_args, own_kwargs)
-    mesh, stream = place_of(op, own_uses)
+        if is_known and not issue_state.recorder:
+            return _run_on_known_values(op, args, kwargs)
+        return fetch_common_value(str(op), call_operator, (str(op), *args), kwargs)
+    sent_args, sent_kwargs = _with_implicit_tensors_copied(operands, args, kwargs)
+    sent_operands = operands_of(op, sent_args, sent_kwargs)
+    mesh, stream = placement_of(op, sent_operands)
     if op is aten.set_.source_Tensor:
         args[0]._ref = args[1].detach()._ref
-        relayout(args[0], args[0]._ref.layout)
+        change_layout(args[0], args[0]._ref.layout)
         return args[0]
-    lane = mesh._engine.lane(stream)
-    lane.admit(mesh)
-    result: Any = issue_on(op, own_args, own_kwargs, lane.native, mesh)
+    queue = mesh._engine.queue(stream)
+    queue.prepare(mesh)
+    result: Any = issue_on(op, sent_args, sent_kwargs, queue.native, mesh)
     if result is NotImplemented:
-        shape_inference.learn(lane, op, own_args, own_kwargs)
-        result = issue_on(op, own_args, own_kwargs, lane.native, mesh)
-    if Holds.recording:
-        made = [each._ref for each in leaves_of(result) if isinstance(each, Tensor)]
-        Holds.recording.note([each for _, each, _ in own_uses], made)
-        Holds.recording.surroundings.has_offsets |= shape_inference.uses_offsets(op)
-    written = [tensor for _, tensor, is_written in uses if is_written]
+        infer(queue, op, sent_args, sent_kwargs)
+        result = issue_on(op, sent_args, sent_kwargs, queue.native, mesh)
+    if recorder := issue_state.recorder:
+        outputs = [leaf._ref for leaf in leaves_of(result) if isinstance(leaf, TensorProxy)]
+        recorder.note_instruction([tensor for _, tensor, _ in sent_operands], outputs)
+        if uses_offsets(op):
+            recorder.note_use_of_offsets()
+    # The values that the controller knows are kept up to date, or else forgotten.
+    written = [tensor for _, tensor, is_written in operands if is_written]
     if written and is_known and torch.Tag.inplace_view not in op.tags:
-        _locally(op, args, kwargs)
+        _run_on_known_values(op, args, kwargs)
     elif op is aten.scalar_tensor.default and result.device.type == "cpu":
-        remember(result, op(*args, **kwargs))
+        set_known_value(result, op(*args, **kwargs))
     else:
         for tensor in written:
             tensor._ref.storage.is_watched = False
@@ -99,43 +114,46 @@ def _issue(op: Any, uses: list[Use], args: Any, kwargs: Any) -> Any:
 
 
 def _is_composite(op: Any) -> bool:
-    """Torch hands such an operator over whole only in inference mode."""
-    has = torch._C._dispatch_has_kernel_for_dispatch_key
-    return bool(has(op.name(), "CompositeImplicitAutograd") and not has(op.name(), "CPU"))
+    """Tells whether an operator only calls others. We see such a one only in inference mode."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return has_kernel(op.name(), "CompositeImplicitAutograd") and not has_kernel(op.name(), "CPU")
 
 
-def _is_random(op: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
+def _local_value(argument: Any) -> Any:
+    return known_value(argument) if isinstance(argument, TensorProxy) else argument
 
 
-def _locally(op: Any, args: Any, kwargs: Any) -> Any:
-    args, kwargs = mapped(lambda x: known_value(x) if isinstance(x, Tensor) else x, (args, kwargs))
+def _run_on_known_values(op: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = map_leaves(_local_value, (args, kwargs))
     return op(*args, **kwargs)
 
 
-def _with_strays_moved(uses: list[Use], args: Any, kwargs: Any) -> Any:
-    """Torch makes scalars, indices and the zeros of a backward pass without knowing where."""
-    ours = [tensor for _, tensor, _ in uses if isinstance(tensor, Tensor)]
-    if not ours:
+def _with_implicit_tensors_copied(operands: list[Operand], args: Any, kwargs: Any) -> Any:
+    """Copies the tensors that torch has made by itself to where the other operands are.
+
+    Those are scalars, indices and the zeros of a backward pass, for which torch knows no mesh.
+    """
+    proxies = [tensor for _, tensor, _ in operands if isinstance(tensor, TensorProxy)]
+    if not proxies:
         return args, kwargs
-    home = next((tensor for tensor in ours if known_value(tensor) is None), ours[0])
-    stream = home.stream if in_backward() else get_active_stream()
-    moved = {}
-    for name, tensor, is_written in uses:
-        if isinstance(tensor, Tensor):
-            value = (
-                None if (tensor.mesh, tensor.stream) == (home.mesh, stream) else known_value(tensor)
-            )
+    anchor = next((tensor for tensor in proxies if known_value(tensor) is None), proxies[0])
+    mesh = anchor.mesh
+    stream = anchor.stream if in_backward() else get_active_stream()
+    copies = {}
+    for name, tensor, is_written in operands:
+        if isinstance(tensor, TensorProxy):
+            is_in_place = tensor.mesh is mesh and tensor.stream is stream
+            value = None if is_in_place else known_value(tensor)
         else:
             value = None if tensor.requires_grad else tensor
-        is_torchs = not tensor.dim() or name == "indices" or in_backward()
-        if value is not None and is_torchs and not is_written:
-            moved[id(tensor)] = lift(value, home.mesh, stream)
-    return mapped(lambda each: moved.get(id(each), each), (args, kwargs))
+        is_implicit = not tensor.dim() or name == "indices" or in_backward()
+        if value is not None and is_implicit and not is_written:
+            copies[id(tensor)] = copy_to_procs(value, mesh, stream)
+    return map_leaves(lambda leaf: copies.get(id(leaf), leaf), (args, kwargs))
 
 
-class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Catches the operators that have no distributed tensor, such as factories."""
+class FactoryMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """This mode catches the operators that are given no distributed tensor, such as `torch.ones`."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -144,30 +162,40 @@ class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     __torch_dispatch__ = dispatch
 
 
-class _Catchers(threading.local):
-    count = 0  # the blocks of several tasks may end in any order
-    mode = contextlib.ExitStack()
+class _ModeUse:
+    """This counts the activations that rely on one entered `FactoryMode`.
+
+    They are counted because the blocks of several asyncio tasks may end in any order.
+    """
+
+    def __init__(self, mode: Any, outer: "_ModeUse | None") -> None:
+        self.mode = mode
+        self.outer = outer  # torch had hidden its mode, as it does inside a dispatch
+        self.count = 0
 
 
-_catchers = _Catchers()
+class _ModeState(threading.local):
+    """This holds a thread's innermost use of the mode."""
+
+    use: _ModeUse | None = None
 
 
-def catch_factories() -> Callable[[], None]:
-    """In this thread, until the result is called."""
-    if not any(isinstance(mode, Mode) for mode in _get_current_dispatch_mode_stack()):
-        outer = _catchers.count, _catchers.mode
-        _catchers.count, _catchers.mode = 0, contextlib.ExitStack()
-        _catchers.mode.callback(vars(_catchers).update, count=outer[0], mode=outer[1])
-        _catchers.mode.enter_context(Mode())  # type: ignore[no-untyped-call]
-    _catchers.count += 1
-    return _release_factories
+_mode_state = _ModeState()
 
 
-def _release_factories() -> None:
-    _catchers.count -= 1
-    if not _catchers.count:
-        _catchers.mode.close()
+def acquire_factory_mode() -> None:
+    """Keeps `FactoryMode` entered in this thread, until `release_factory_mode`."""
+    use = _mode_state.use
+    if not any(isinstance(mode, FactoryMode) for mode in _get_current_dispatch_mode_stack()):
+        use = _mode_state.use = _ModeUse(FactoryMode(), use)  # type: ignore[no-untyped-call]
+        use.mode.__enter__()
+    if use:  # otherwise the mode is inherited from another thread, as in a backward pass
+        use.count += 1
 
 
-random.follow_torch()
-Tensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
+def release_factory_mode() -> None:
+    if use := _mode_state.use:
+        use.count -= 1
+        if not use.count:
+            use.mode.__exit__(None, None, None)
+            _mode_state.use = use.outer

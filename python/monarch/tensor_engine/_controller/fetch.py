@@ -1,47 +1,58 @@
-"""Brings values back. Every proc answers, since any may know that a value rests on a failure."""
+"""This module brings values back from the procs.
+
+Every proc of the engine answers a fetch, since any of them may know that the value is tainted.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from monarch._native import Ticket
 from monarch._runtime.future import Outcome, future_of
 from monarch.actor import Future, SupervisionError
-from monarch.tensor_engine._aliases import copy_together
-from monarch.tensor_engine._arguments import Parcel, unpack
-from monarch.tensor_engine._controller.engine import Holds, turns
-from monarch.tensor_engine._controller.mesh import DeviceMesh
+from monarch.tensor_engine._arguments import Operand, PackedValue, unpack
+from monarch.tensor_engine._controller.engine import issue_lock
+from monarch.tensor_engine._controller.instruction_queue import issue_state
+from monarch.tensor_engine._controller.placement import placement_of
+from monarch.tensor_engine._controller.proxy import TensorProxy
 from monarch.tensor_engine._controller.streams import Stream
-from monarch.tensor_engine._controller.tasks import Use, add_task, place_of
-from monarch.tensor_engine._controller.tensor import Tensor
+from monarch.tensor_engine._controller.tasks import issue_task
 from monarch.tensor_engine._errors import RemoteException
-from monarch.tensor_engine._worker.worker import Job, Task, always, operator_named
+from monarch.tensor_engine._worker.fetch import answer, copy_to_cpu, evaluate
+from monarch.tensor_engine._worker.worker import Task, make_task
+
+if TYPE_CHECKING:
+    from monarch.tensor_engine._controller.mesh import DeviceMesh
 
 
-def require_answerable(what: str) -> None:
-    if not turns.is_held_here():
+def require_can_fetch(what: str) -> None:
+    """Raises if this thread is in `coalescing()`, or is recording a step."""
+    if not issue_lock.is_held_here():
         return
-    if Holds.recording:
+    if issue_state.recorder:
         raise NotImplementedError(
             f"{what} needs a value from the procs, which a replay could not use. Return the tensor "
             "from the step instead. An optimizer that counts its steps needs fused=True"
         )
-    if Holds.coalescing:
+    if issue_state.coalescing_depth:
         raise NotImplementedError(
             f"{what} cannot fetch inside coalescing(), which has sent nothing"
         )
 
 
-@turns.sharing
-def ask(
+@issue_lock.sharing
+def fetch(
     what: str,
     task: Task,
-    mesh: DeviceMesh,
+    mesh: "DeviceMesh",
     stream: Stream,
-    uses: list[Use],
+    operands: list[Operand],
     finish: Callable[[list[Any]], Any],
 ) -> Future[Any]:
-    """`finish` gets the task's result on each proc of `mesh`."""
-    require_answerable(what)
+    """Issues a task that calls `keep_for_fetch`, and sends it at once.
+
+    `finish` gets the value of each proc of `mesh`, and gives the future's.
+    """
+    require_can_fetch(what)
     engine = mesh._engine
 
     def read(ticket: Ticket) -> Outcome:
@@ -49,38 +60,25 @@ def ask(
         if not succeeded:
             engine.fail(str(answers.exception))
             return False, SupervisionError(engine.failure)
-        if faults := [answer[0] for answer in answers if answer and answer[0]]:
+        if faults := [each[0] for each in answers if each and each[0]]:
             return False, RemoteException(min(faults))
-        places = map(engine.procs._shape.ndslice.index, mesh._shape.ranks())
-        return True, finish([answers[place][1] for place in places])
+        ranks = map(engine.procs._shape.ndslice.index, mesh._shape.ranks())
+        return True, finish([answers[rank][1] for rank in ranks])
 
-    lane = engine.lane(stream)
-    with lane.lock:
-        add_task(task, mesh, stream, uses)
-        add_task((_answer,), mesh, stream, [(name, each, False) for name, each, _ in uses])
-        return future_of(lane.flush(), read, what)
-
-
-def keep(job: Job, value: Any) -> None:
-    """For `ask`."""
-    job.worker.stash = [value]
-
-
-@always
-def _answer(job: Job) -> None:
-    worker = job.worker
-    kept, worker.stash = worker.stash, None
-    if fault := job.cause or (worker.last_fault if job.is_own and kept is None else None):
-        worker.answer = fault, None
-    elif job.is_own:
-        worker.answer = None, kept[0]
+    queue = engine.queue(stream)
+    with queue.lock:
+        issue_task(task, mesh, stream, operands)
+        read_only = [(name, operand, False) for name, operand, _ in operands]
+        issue_task(make_task(answer), mesh, stream, read_only)
+        return future_of(queue.flush(), read, what)
 
 
 def shard_of(
-    mesh: DeviceMesh, shard: dict[str, int] | None, coordinates: dict[str, int]
-) -> DeviceMesh:
+    mesh: "DeviceMesh", shard: dict[str, int] | None, coordinates: dict[str, int]
+) -> "DeviceMesh":
+    """Returns the one proc that these coordinates name, or without any, the first."""
     wanted = {**(shard or {}), **coordinates} or dict.fromkeys(mesh.names, 0)
-    mesh.size(list(wanted))
+    mesh.size(list(wanted))  # raises for an unknown dimension
     if missing := [name for name in mesh.names if name not in wanted]:
         raise ValueError(
             f"a shard needs every coordinate of {mesh.extent}, but {missing} are missing"
@@ -91,48 +89,41 @@ def shard_of(
 
 
 def fetch_shard(obj: Any, shard: dict[str, int] | None = None, **coordinates: int) -> Future[Any]:
-    """`obj` with one proc's copy, on the CPU, in the place of each distributed tensor."""
-    parcel = Parcel(obj)
-    if not all(isinstance(part, Tensor) for part in parcel.parts):
+    """Gives `obj` with one proc's copy, on the CPU, in the place of each distributed tensor."""
+    packed = PackedValue(obj)
+    if not all(isinstance(handle, TensorProxy) for handle in packed.handles):
         raise TypeError("only tensors can be fetched, and no OpaqueRef or process group")
-    mesh, stream = place_of("fetch_shard", parcel.uses(), any_stream=True)
-    data = parcel.data
-    one = shard_of(mesh, shard, coordinates)
-    return ask(
-        "fetch_shard", (_copy,), one, stream, parcel.uses(), lambda own: unpack(data, own[0])
-    )
+    operands = packed.operands()
+    mesh, stream = placement_of("fetch_shard", operands, any_stream=True)
+    proc = shard_of(mesh, shard, coordinates)
+    data = packed.data  # so that the future does not keep the tensors alive
+
+    def finish(values: list[Any]) -> Any:
+        return unpack(data, values[0])
+
+    return fetch("fetch_shard", make_task(copy_to_cpu), proc, stream, operands, finish)
 
 
 def inspect(obj: Any, shard: dict[str, int] | None = None, **coordinates: int) -> Any:
-    """`fetch_shard`, and wait."""
+    """Calls `fetch_shard`, and waits for its result."""
     return fetch_shard(obj, shard, **coordinates).get()
 
 
-def _copy(job: Job) -> None:
-    keep(job, copy_together(job.inputs, lambda tensor: tensor.to("cpu", copy=True)))
-
-
-def agreed(what: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The function's value, if it is the same on all procs."""
+def fetch_common_value(what: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls the function on every proc, and returns its value. Raises unless all have the same."""
 
     def finish(values: list[Any]) -> Any:
-        if other := next((n for n, v in enumerate(values) if repr(v) != repr(values[0])), 0):
-            raise RuntimeError(
-                f"{what} differs between procs: {values[0]!r:.60} on the first, and "
-                f"{values[other]!r:.60} on rank {other}. Reduce the tensor, or fetch one proc's "
-                "with monarch.inspect. A DataLoader belongs under monarch.no_mesh.activate()"
-            )
+        first = repr(values[0])
+        for rank, value in enumerate(values[1:], 1):
+            if repr(value) != first:
+                raise RuntimeError(
+                    f"{what} differs between procs: {first:.60} on the first, and "
+                    f"{value!r:.60} on rank {rank}. Reduce the tensor, or fetch one proc's "
+                    "with monarch.inspect. A DataLoader belongs under monarch.no_mesh.activate()"
+                )
         return values[0]
 
-    parcel = Parcel((function, args, kwargs))
-    mesh, stream = place_of(what, parcel.uses(), any_stream=True)
-    return ask(what, (_evaluate, parcel.data), mesh, stream, parcel.uses(), finish).get()
-
-
-def _evaluate(job: Job, data: bytes) -> None:
-    function, args, kwargs = unpack(data, job.inputs)
-    keep(job, function(*args, **kwargs))
-
-
-def call_operator(name: str, *args: Any, **kwargs: Any) -> Any:
-    return operator_named(name)(*args, **kwargs)
+    packed = PackedValue((function, args, kwargs))
+    operands = packed.operands()
+    mesh, stream = placement_of(what, operands, any_stream=True)
+    return fetch(what, make_task(evaluate, packed.data), mesh, stream, operands, finish).get()

@@ -1,4 +1,4 @@
-"""Keeps other threads' operations out of a `coalescing()` block or a step that is recorded."""
+"""`IssueLock` keeps other threads' operations out of `coalescing()` and out of a recording."""
 
 import contextlib
 import functools
@@ -16,17 +16,21 @@ _R = TypeVar("_R")
 STALL_S = 10
 
 
-class Turns:
-    """Any number of threads may issue together, unless one has the engine to itself."""
+class IssueLock:
+    """This is a reentrant readers-writer lock on the issuing of operations.
+
+    Any number of threads may hold it shared, unless one holds it exclusively.
+    """
 
     def __init__(self, progress: Callable[[], object]) -> None:
         """The value of `progress` changes whenever an operation is issued."""
-        self.holder: int | None = None  # the thread that has it to itself
+        self.holder: int | None = None  # the thread that holds it exclusively
         self._progress = progress
         self._issuing: Counter[int] = Counter()  # by thread
         self._changed = threading.Condition()
 
     def is_held_here(self) -> bool:
+        """Tells whether the calling thread holds the lock exclusively."""
         return self.holder == threading.get_ident()
 
     @contextlib.contextmanager
@@ -46,22 +50,23 @@ class Turns:
                     self._changed.notify_all()
 
     def sharing(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
-        """A decorator for `shared`, which unlike contextlib's adds no frame to users' errors."""
+        """Wraps a function in `shared`. Contextlib's decorator would show in users' errors."""
 
         @functools.wraps(function)
-        def in_turn(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        def locked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
             with self.shared():
                 return function(*args, **kwargs)
 
-        return in_turn
+        return locked
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
-        """Meanwhile backward passes run on this thread too, and not on one for each GPU."""
+        """In the block, backward passes run on this thread too, and not on one for each GPU."""
         own = threading.get_ident()
         with self._changed:
             self._await_release(own)
-            outer, self.holder = self.holder, own
+            outer = self.holder
+            self.holder = own
         try:
             with self._changed:
                 self._changed.wait_for(lambda: self._issuing.keys() <= {own})

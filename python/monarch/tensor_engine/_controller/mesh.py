@@ -1,84 +1,80 @@
-"""The meshes that tensors are on, and which of them is active."""
+"""`DeviceMesh` is a set of procs that tensors are on. Activating one makes new tensors there."""
 
 import contextlib
-import threading
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from monarch._native import Shape
 from monarch._runtime.mesh_view import MeshView, table_of
 from monarch.actor import ProcMesh
-from monarch.tensor_engine._controller.engine import Engine, numbers
+from monarch.tensor_engine._controller.constants import rank_tensor
+from monarch.tensor_engine._controller.dispatch import acquire_factory_mode, release_factory_mode
+from monarch.tensor_engine._controller.engine import TensorEngine
+from monarch.tensor_engine._controller.instruction_queue import new_id
+from monarch.tensor_engine._controller.placement import block_mesh, thread_state
+from monarch.tensor_engine._controller.process_groups import RemoteProcessGroup
 
 if TYPE_CHECKING:
-    from monarch.tensor_engine._controller.process_groups import RemoteProcessGroup
     from monarch.tensor_engine._controller.tensor import Tensor
 
 Dims = str | Sequence[str]
 
 
-class _Thread(threading.local):
-    mesh: "DeviceMesh | None" = None  # outside any `with` block
-
-
-_thread = _Thread()
-# In a list, so that `no_mesh` can be told from no block. Each asyncio task has its own.
-_in_block: ContextVar["list[DeviceMesh | None] | None"] = ContextVar("monarch_mesh", default=None)
-
-
-def active_mesh() -> "DeviceMesh | None":
-    return block[0] if (block := _in_block.get()) else _thread.mesh
-
-
 class Activation(contextlib.AbstractContextManager[Any]):
-    """It takes effect when it is made, and ends with its `with` block, if it has one."""
+    """An activation makes a mesh active as soon as it is created, and None makes none active.
+
+    If it is used in a `with` statement, it ends with that block.
+    """
 
     def __init__(self, mesh: "DeviceMesh | None") -> None:
-        from monarch.tensor_engine._controller.dispatch import catch_factories
-
-        self._mesh, self._before, self._outer = mesh, _thread.mesh, _in_block.get()
-        self._release = catch_factories() if mesh is not None else None
-        if self._outer:
-            _in_block.set([mesh])
+        self._mesh = mesh
+        self._previous_thread_mesh = thread_state.mesh
+        self._outer_block = block_mesh.get()
+        self._holds_mode = mesh is not None
+        if self._holds_mode:
+            acquire_factory_mode()
+        if self._outer_block:
+            block_mesh.set((mesh,))
         else:
-            _thread.mesh = mesh
+            thread_state.mesh = mesh
 
     def __enter__(self) -> Any:
-        _thread.mesh = self._before
-        _in_block.set([self._mesh])
+        thread_state.mesh = self._previous_thread_mesh
+        block_mesh.set((self._mesh,))
         return self._mesh
 
     def __exit__(self, *error: object) -> None:
-        _in_block.set(self._outer)
-        if release := self._release:
-            self._release = None
-            release()
+        block_mesh.set(self._outer_block)
+        if self._holds_mode:
+            self._holds_mode = False
+            release_factory_mode()
 
 
 class DeviceMesh(MeshView):
-    """Some procs of one engine. Equal views are the same object."""
+    """A device mesh is a view of some procs of one engine. Equal views are the same object."""
 
-    def __init__(self, engine: Engine, shape: Shape) -> None:
-        self._engine, self._shape, self._id = engine, shape, next(numbers)
+    def __init__(self, engine: TensorEngine, shape: Shape) -> None:
+        self._engine = engine
+        self._shape = shape
+        self._id = new_id()  # native code reads it by this name
         self._ranks = frozenset(shape.ranks())
         self._groups: dict[object, RemoteProcessGroup] = {}
 
     @staticmethod
     def of(mesh: "DeviceMesh | ProcMesh") -> "DeviceMesh":
-        """It starts the engine of a proc mesh that has none."""
+        """Returns the device mesh of these procs, and starts an engine if they have none."""
         if isinstance(mesh, DeviceMesh):
             return mesh
         if not isinstance(mesh, ProcMesh):
             raise TypeError(f"expected a mesh of procs, not {mesh!r}")
         mesh._require_running()
-        return _view(Engine.of(mesh._members, mesh._whole), mesh._shape)
+        return _view(TensorEngine.of(mesh._members, mesh._whole), mesh._shape)
 
     def _with_shape(self, shape: Shape) -> "DeviceMesh":
         return _view(self._engine, shape)
 
     def activate(self) -> Activation:
-        """New tensors are made on this mesh."""
+        """Makes torch create new tensors on this mesh."""
         return Activation(self)
 
     @property
@@ -86,20 +82,16 @@ class DeviceMesh(MeshView):
         return tuple(self._shape.labels)
 
     def rank(self, dims: Dims) -> "Tensor":
-        """An int64 scalar with each proc's index in these dimensions, the last changing fastest."""
-        from monarch.tensor_engine._controller.communication import rank_tensor
-
-        return rank_tensor(self, self._dims(dims))
+        """Returns an int64 scalar with each proc's index in `dims`, the last changing fastest."""
+        return rank_tensor(self, self._checked_dims(dims))
 
     @property
     def ranks(self) -> dict[str, "Tensor"]:
         return {name: self.rank(name) for name in self.names}
 
-    def process_group(self, dims: Dims) -> "RemoteProcessGroup":
-        """In a remote function, it is the group of the procs that differ only in `dims`."""
-        from monarch.tensor_engine._controller.process_groups import RemoteProcessGroup
-
-        return RemoteProcessGroup.of(self, self._dims(dims) or self.names)
+    def process_group(self, dims: Dims) -> RemoteProcessGroup:
+        """Returns, for remote functions, the group of the procs that differ only in `dims`."""
+        return RemoteProcessGroup.of(self, self._checked_dims(dims) or self.names)
 
     def to_table(self) -> str:
         return table_of(self._shape)
@@ -107,25 +99,23 @@ class DeviceMesh(MeshView):
     def exit(self) -> None:
         """Finishes what was issued, and frees every tensor of this engine. The procs stay."""
         if self._engine.close("this mesh's distributed tensors were ended by exit()"):
-            for stopping in self._engine.stop():
+            for stopping in self._engine.stop_actors():
                 stopping.get()
 
-    def _dims(self, dims: Dims) -> tuple[str, ...]:
+    def _checked_dims(self, dims: Dims) -> tuple[str, ...]:
         names = (dims,) if isinstance(dims, str) else tuple(dims)
-        self.size(names)
+        self.size(names)  # raises for an unknown dimension
         if len(set(names)) != len(names):
             raise ValueError(f"a dimension is repeated in {names}")
         return names
 
-    def _holds(self, other: "DeviceMesh") -> bool:
+    def _contains(self, other: "DeviceMesh") -> bool:
         return other._engine is self._engine and other._ranks <= self._ranks
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, ProcMesh):
-            return self is other
-        return (
-            other._members.mesh == self._engine.procs._members.mesh and other._shape == self._shape
-        )
+        if isinstance(other, ProcMesh):
+            return self._engine.is_on(other._members) and other._shape == self._shape
+        return self is other
 
     def __hash__(self) -> int:
         return self._id
@@ -134,23 +124,18 @@ class DeviceMesh(MeshView):
         return f"DeviceMesh({self.extent}, from rank {self._shape.ndslice.offset})"
 
 
-def _view(engine: Engine, shape: Shape) -> DeviceMesh:
+def _view(engine: TensorEngine, shape: Shape) -> DeviceMesh:
     return engine.meshes.get(shape) or engine.meshes.setdefault(shape, DeviceMesh(engine, shape))
 
 
 class _NoMesh:
+    """This is the class of `no_mesh`."""
+
     def activate(self) -> Activation:
-        """New tensors are local again."""
+        """Makes torch create local tensors again."""
         return Activation(None)
 
 
 no_mesh = _NoMesh()
-
-
-def get_active_mesh() -> DeviceMesh:
-    if (mesh := active_mesh()) is None:
-        raise ValueError("no mesh is active: put this inside `with procs.activate():`")
-    return mesh
-
-
+#: Monarch has this name in `monarch.mesh_controller`.
 spawn_tensor_engine = DeviceMesh.of

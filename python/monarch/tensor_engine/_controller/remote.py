@@ -1,7 +1,6 @@
-"""Functions that run on each proc, with its real tensors."""
+"""`remote` makes a function run on each proc, with that proc's real tensors."""
 
 import functools
-import pkgutil
 import random
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -9,39 +8,38 @@ from pickle import loads
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
-from monarch._base.say import say
-from monarch._runtime.future import future_of
+from monarch._native import TensorRef
+from monarch._runtime.future import Outcome, future_of
 from monarch._runtime.serialization.pickling import Sealed, dumps
 from monarch.actor import Future, ValueMesh
-from monarch.tensor_engine._arguments import Parcel, unpack
-from monarch.tensor_engine._controller import fetch
-from monarch.tensor_engine._controller.engine import turns
-from monarch.tensor_engine._controller.mesh import DeviceMesh, get_active_mesh
-from monarch.tensor_engine._controller.process_groups import groups_among, guarding
+from monarch.tensor_engine._arguments import OpaqueRef, PackedValue, unpack
+from monarch.tensor_engine._controller.engine import issue_lock
+from monarch.tensor_engine._controller.fetch import fetch, require_can_fetch, shard_of
+from monarch.tensor_engine._controller.mesh import DeviceMesh
+from monarch.tensor_engine._controller.placement import get_active_mesh, placement_of
+from monarch.tensor_engine._controller.process_groups import group_ids_among
+from monarch.tensor_engine._controller.proxy import TensorProxy, wrap
+from monarch.tensor_engine._controller.shape_inference import fake_tensors
 from monarch.tensor_engine._controller.streams import Stream
-from monarch.tensor_engine._controller.tasks import Output, add_task, place_of
-from monarch.tensor_engine._errors import describe
-from monarch.tensor_engine._results import (
-    NOTHING,
-    Expectation,
-    are_equal,
-    conformed,
-    lent,
-    noting_changes,
-    propagated,
-    require_plain_values,
-    versions_of,
-)
-from monarch.tensor_engine._worker.worker import Job, always
+from monarch.tensor_engine._controller.tasks import issue_task
+from monarch.tensor_engine._results import NO_RESULT, OutputSlot, ResultSpec, are_equal, versions_of
+from monarch.tensor_engine._worker import remote as on_worker
+from monarch.tensor_engine._worker.worker import make_task
 
-_SIGNATURES_MAX = 1024  # that a function remembers; the least recently used goes
+# A function remembers its results for so many signatures. The least recently used one goes first.
+_SIGNATURES_MAX = 1024
 
 Propagate = Callable[..., Any] | str | None
 
 
-class Remote:
-    """Calling it gives distributed tensors at once. Its adverbs give real values."""
+class Remote(on_worker.FunctionWrapper):
+    """This is a remote function.
+
+    Calling it gives distributed tensors at once. Its other methods are those of an endpoint, and
+    give real values from the active mesh.
+    """
 
     def __init__(self, function: Callable[..., Any] | str, propagate: Propagate) -> None:
         if propagate == "mocked":
@@ -50,118 +48,135 @@ class Remote:
             raise ValueError(f'propagate is a function, "inspect" or "cached", not {propagate!r}')
         if not (callable(function) or isinstance(function, str)):
             raise TypeError(f"remote takes a function or its dotted name, not {function!r}")
-        self._function, self._propagate = function, propagate
+        self._function = function
+        self._propagate = propagate
+        self._learns_specs = propagate in (None, "cached")
+        self._specs: OrderedDict[object, ResultSpec] = OrderedDict()  # by signature
         self._name = function if isinstance(function, str) else getattr(function, "__name__", "it")
-        self._known: OrderedDict[object, Expectation] = OrderedDict()
         self.__doc__ = None if isinstance(function, str) else function.__doc__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        parcel = Parcel((args, kwargs))
-        mesh, stream = place_of(self._name, parcel.uses())
-        call = self._call_of(parcel)
+        arguments = PackedValue((args, kwargs))
+        mesh, stream = placement_of(self._name, arguments.operands())
+        call = self._describe_call(arguments)
         if callable(self._propagate):
-            expected = propagated(self._propagate, parcel)
-        elif self._propagate == "inspect":
-            expected = NOTHING
-        else:
-            key = call[1:3], *(part._ref.layout for part in parcel.parts)
+            spec = propagated_spec(self._propagate, arguments)
+        elif self._learns_specs:
+            _, pickled_function, _, _ = call
+            layouts = (handle._ref.layout for handle in arguments.handles)
+            signature = pickled_function, arguments.data, *layouts
+            known = self._specs.get(signature)
             # Values that are no tensors may have changed, so the call waits for them if it can.
-            if key not in self._known or (
-                self._known[key].plain_values() and not turns.is_held_here()
-            ):
-                return self._learn(key, parcel, mesh, stream)
-            self._known.move_to_end(key)
-            expected = self._known[key]
-        place_of(self._name, uses := parcel.uses(expected.written))
-        task = _run, call, expected.outputs, self._promised_values(expected)
-        refs = add_task(task, mesh, stream, uses, expected.outputs)
-        _note_changes(parcel, expected)
-        return expected.filled(self._name, refs, parcel)
+            if known is None or (known.plain_values() and not issue_lock.is_held_here()):
+                return self._call_and_learn(signature, call, arguments, mesh, stream)
+            self._specs.move_to_end(signature)
+            spec = known
+        else:
+            spec = NO_RESULT
+        operands = arguments.operands(spec.written)
+        placement_of(self._name, operands)
+        task = make_task(on_worker.run, call, spec.outputs, self._promised_values(spec))
+        refs = issue_task(task, mesh, stream, operands, spec.outputs)
+        note_changes(arguments, spec)
+        return build_result(self._name, spec, refs, arguments)
 
     rref = __call__
 
-    def _promised_values(self, expected: Expectation) -> bytes | None:
-        """None if the result is not wanted."""
-        values = expected.plain_values()
-        is_wanted = values or expected.outputs or self._propagate in (None, "cached")
-        return dumps(values) if is_wanted else None
+    def _promised_values(self, spec: ResultSpec) -> bytes | None:
+        """Returns the plain values that the workers must confirm, or None if no result is used."""
+        values = spec.plain_values()
+        return dumps(values) if values or spec.outputs or self._learns_specs else None
 
-    def _call_of(self, parcel: Parcel) -> "Call":
-        return self._name, dumps(self._function), parcel.data, groups_among(parcel.parts)
+    def _describe_call(self, arguments: PackedValue) -> on_worker.RemoteCall:
+        return self._name, dumps(self._function), arguments.data, group_ids_among(arguments.handles)
 
-    def _learn(self, key: object, parcel: Parcel, mesh: DeviceMesh, stream: Stream) -> Any:
-        """The call itself shows what it gives, so it waits for that."""
-        fetch.require_answerable(f"the first call of {self._name}, without a propagate,")
-        with turns.shared(), mesh._engine.lane(stream).lock:
-            task = _run_and_describe, self._call_of(parcel)
-            asked = fetch.ask(self._name, task, mesh, stream, parcel.uses(), list)
-            expected, *others = map(loads, dict.fromkeys(asked.get()))
-            uses = parcel.uses(expected.written)
-            task2 = _adopt, self._name, expected.outputs
-            refs = add_task(task2, mesh, stream, uses, expected.outputs)
-        _note_changes(parcel, expected)
-        place_of(self._name, uses)
-        if not all(are_equal(each.plain_values(), expected.plain_values()) for each in others):
+    def _call_and_learn(
+        self,
+        signature: object,
+        call: on_worker.RemoteCall,
+        arguments: PackedValue,
+        mesh: DeviceMesh,
+        stream: Stream,
+    ) -> Any:
+        """Makes the call, waits for the spec of its real result, and remembers that."""
+        name = self._name
+        require_can_fetch(f"the first call of {name}, without a propagate,")
+        with issue_lock.shared(), mesh._engine.queue(stream).lock:
+            task = make_task(on_worker.run_and_fetch_spec, call)
+            pickled_specs = fetch(name, task, mesh, stream, arguments.operands(), list).get()
+            spec, *others = map(loads, dict.fromkeys(pickled_specs))
+            operands = arguments.operands(spec.written)
+            task = make_task(on_worker.adopt_result, name, spec.outputs)
+            refs = issue_task(task, mesh, stream, operands, spec.outputs)
+        note_changes(arguments, spec)
+        placement_of(name, operands)
+        if not all(are_equal(other.plain_values(), spec.plain_values()) for other in others):
             raise RuntimeError(
-                f"{self._name} gave the procs different values that are no tensors. Return them "
+                f"{name} gave the procs different values that are no tensors. Return them "
                 "as tensors, or ask for them with .call()"
             )
-        self._known[key] = expected
-        if len(self._known) > _SIGNATURES_MAX:
-            self._known.popitem(last=False)
-        return expected.filled(self._name, refs, parcel)
+        self._specs[signature] = spec
+        if len(self._specs) > _SIGNATURES_MAX:
+            self._specs.popitem(last=False)
+        return build_result(name, spec, refs, arguments)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Future[ValueMesh[Any]]:
         mesh = get_active_mesh()
-        return self._ask(mesh, args, kwargs, lambda values: ValueMesh(mesh._shape, values))
+        return self._fetch(mesh, args, kwargs, lambda values: ValueMesh(mesh._shape, values))
 
     def call_one(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        if len(mesh := get_active_mesh()) != 1:
+        mesh = get_active_mesh()
+        if len(mesh) != 1:
             raise ValueError(f"call_one needs an active mesh of one proc, not {mesh.extent}")
-        return self._ask(mesh, args, kwargs, _first)
+        return self._fetch(mesh, args, kwargs, _first)
 
     def choose(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         mesh = get_active_mesh()
         point = {name: random.SystemRandom().randrange(size) for name, size in mesh.sizes.items()}
-        return self._ask(mesh.slice(**point), args, kwargs, _first)
+        return self._fetch(mesh.slice(**point), args, kwargs, _first)
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Iterator[Future[Any]]:
-        """By rank. They complete together."""
-        whole = self.call(*args, **kwargs)
-        ticket = whole._ticket
+        """Gives a future for each rank, in order. They all complete together."""
+        of_all = self.call(*args, **kwargs)
+        ticket = of_all._ticket
         assert ticket
 
-        def read(rank: int, _: object) -> tuple[bool, Any]:
-            whole._settle(ticket)
-            succeeded, value = whole._outcome
+        def read(rank: int, _: object) -> Outcome:
+            of_all._settle(ticket)
+            succeeded, value = of_all._outcome
             return succeeded, value.get(rank) if succeeded else value
 
         ranks = range(len(get_active_mesh()))
         return (future_of(ticket, functools.partial(read, rank), self._name) for rank in ranks)
 
     def broadcast(self, /, *args: Any, **kwargs: Any) -> None:
-        parcel, stream = self._checked(mesh := get_active_mesh(), args, kwargs)
-        add_task((_run, self._call_of(parcel), [], None), mesh, stream, parcel.uses())
+        mesh = get_active_mesh()
+        arguments, stream = self._pack_for(mesh, args, kwargs)
+        task = make_task(on_worker.run, self._describe_call(arguments), [], None)
+        issue_task(task, mesh, stream, arguments.operands())
 
-    def _ask(self, mesh: DeviceMesh, args: Any, kwargs: Any, finish: Any) -> Future[Any]:
-        parcel, stream = self._checked(mesh, args, kwargs)
-        task = _run_and_keep, self._call_of(parcel)
+    def _fetch(
+        self, mesh: DeviceMesh, args: Any, kwargs: Any, finish: Callable[[list[Any]], Any]
+    ) -> Future[Any]:
+        arguments, stream = self._pack_for(mesh, args, kwargs)
+        task = make_task(on_worker.run_and_fetch_result, self._describe_call(arguments))
 
-        def opened(values: list[Sealed]) -> Any:
+        def open_and_finish(values: list[Sealed]) -> Any:
             return finish([value.open() for value in values])
 
-        return fetch.ask(self._name, task, mesh, stream, parcel.uses(), opened)
+        return fetch(self._name, task, mesh, stream, arguments.operands(), open_and_finish)
 
-    def _checked(self, mesh: DeviceMesh, args: Any, kwargs: Any) -> tuple[Parcel, Stream]:
-        parcel = Parcel((args, kwargs))
+    def _pack_for(self, mesh: DeviceMesh, args: Any, kwargs: Any) -> tuple[PackedValue, Stream]:
+        """Packs and checks the arguments of a call on `mesh`, which may be a part of theirs."""
+        arguments = PackedValue((args, kwargs))
         with mesh.activate():
-            home, stream = place_of(self._name, parcel.uses())
-        if not home._holds(mesh):
+            home, stream = placement_of(self._name, arguments.operands())
+        if not home._contains(mesh):
             raise ValueError(f"{self._name} would run on {mesh}, but its tensors are on {home}")
-        if mesh is not home and groups_among(parcel.parts):
+        if mesh is not home and group_ids_among(arguments.handles):
             raise ValueError(f"{self._name} has a process group, so it must run on all of {home}")
-        _note_changes(parcel, NOTHING)
-        return parcel, stream
+        note_changes(arguments, NO_RESULT)
+        return arguments, stream
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Remote, (self._function, self._propagate)
@@ -171,81 +186,79 @@ def _first(values: list[Any]) -> Any:
     return values[0]
 
 
-def _note_changes(parcel: Parcel, expected: Expectation) -> None:
-    for index, part in enumerate(parcel.parts):
-        part._ref.storage.is_watched = False
-        if index in expected.written:
-            torch.autograd.graph.increment_version(part)
-
-
 def remote(function: Callable[..., Any] | str | None = None, *, propagate: Propagate = None) -> Any:
-    """`propagate` tells what it gives: a function that does the same to tensors without elements;
-    "inspect" for nothing; or by default the first call with each signature, which waits."""
-    return (
-        functools.partial(remote, propagate=propagate)
-        if function is None
-        else Remote(function, propagate)
-    )
+    """Makes a remote function from a function or its dotted name. It is also a decorator.
+
+    `propagate` says how the script learns the shapes of the result. It is a function that does the
+    same to tensors without elements, or "inspect" for no result. By default, the script waits for
+    the first call with each signature.
+    """
+    if function is None:
+        return functools.partial(remote, propagate=propagate)
+    return Remote(function, propagate)
 
 
 def call_on_shard_and_fetch(
     function: Remote, /, *args: Any, shard: dict[str, int] | None = None, **kwargs: Any
 ) -> Future[Any]:
-    mesh, _ = place_of(function._name, Parcel((args, kwargs)).uses())
-    return function._ask(fetch.shard_of(mesh, shard, {}), args, kwargs, _first)
+    """Calls a remote function on one proc, by default the first, and gives its real result."""
+    mesh, _ = placement_of(function._name, PackedValue((args, kwargs)).operands())
+    return function._fetch(shard_of(mesh, shard, {}), args, kwargs, _first)
 
 
-# On the workers.
-
-#: A name, the pickles of the function and of its arguments, and the groups that it may use.
-Call = tuple[str, bytes, bytes, list[int]]
-
-
-def _invoke(job: Job, call: Call) -> Any:
-    _, code, data, groups = call
-    with guarding(job, groups), noting_changes(job.inputs):
-        if job.cause is None:
-            job.worker.use_gpu_if_any()
-            function: Any = loads(code)
-            function = pkgutil.resolve_name(function) if isinstance(function, str) else function
-            function = function._function if isinstance(function, Remote) else function
-            args, kwargs = unpack(data, lent(job.inputs))
-            return function(*args, **kwargs)
-    return None
+def propagated_spec(propagate: Callable[..., Any], arguments: PackedValue) -> ResultSpec:
+    """Runs a user's `propagate` function on fake tensors, and describes its result."""
+    with fake_tensors() as make_fake:
+        inputs = [
+            make_fake(handle._ref.layout) if isinstance(handle, TensorProxy) else handle
+            for handle in arguments.handles
+        ]
+        versions = versions_of(inputs)
+        args, kwargs = unpack(arguments.data, inputs)
+        return ResultSpec.of(propagate(*args, **kwargs), inputs, versions)
 
 
-@always
-def _run(job: Job, call: Call, outputs: list[Output], values: bytes | None) -> list[Any] | None:
-    if not job.is_own:
-        return None
-    try:
-        result = _invoke(job, call)
-        if values is not None and not job.cause:
-            require_plain_values(call[0], result, loads(values))
-    except Exception as error:
-        if not outputs:  # so nobody could fetch the error
-            say(f"{call[0]} failed:\n{describe(error)}")
-        raise
-    return None if job.cause else conformed(call[0], result, job.inputs, outputs)
+def note_changes(arguments: PackedValue, spec: ResultSpec) -> None:
+    """Forgets the known values of a call's arguments, and tells autograd which ones it writes."""
+    for index, handle in enumerate(arguments.handles):
+        handle._ref.storage.is_watched = False
+        if index in spec.written:
+            torch.autograd.graph.increment_version(handle)
 
 
-@always
-def _run_and_keep(job: Job, call: Call) -> None:
-    if job.is_own:
-        fetch.keep(job, Sealed(dumps(_invoke(job, call)), []))
+def build_result(what: str, spec: ResultSpec, refs: list[TensorRef], arguments: PackedValue) -> Any:
+    """Returns the script's result of a call, whose outputs are `refs`."""
+    remaining = iter(refs)
+    group_ids = group_ids_among(arguments.handles)
+    differentiable = [each for each in arguments.handles if getattr(each, "requires_grad", False)]
+
+    def fill(leaf: Any) -> Any:
+        if leaf is not OutputSlot:
+            return leaf
+        ref = next(remaining)
+        if ref.layout is None:
+            opaque = OpaqueRef()
+            opaque._ref = ref
+            opaque._group_ids = group_ids
+            return opaque
+        if differentiable and torch.is_grad_enabled():
+            return _NotDifferentiable.apply(what, ref, *differentiable)  # type: ignore[no-untyped-call]
+        return wrap(ref)
+
+    return pytree.tree_map(fill, spec.skeleton)
 
 
-@always
-def _run_and_describe(job: Job, call: Call) -> None:
-    if job.is_own and not job.cause:
-        versions = versions_of(job.inputs)
-        result = _invoke(job, call)
-        fetch.keep(job, dumps(Expectation.of(result, job.inputs, versions)))
-        job.worker.result = result
-    elif job.is_own:
-        _invoke(job, call)
+class _NotDifferentiable(torch.autograd.Function):
+    """This makes a backward pass through a call raise, which would otherwise skip it silently."""
 
+    @staticmethod
+    def forward(ctx: Any, what: str, result: TensorRef, *arguments: TensorProxy) -> TensorProxy:
+        ctx.what = what
+        return wrap(result)
 
-def _adopt(job: Job, name: str, outputs: list[Output]) -> list[Any]:
-    result, job.worker.result = job.worker.result, None
-    return conformed(name, result, job.inputs, outputs)
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise RuntimeError(
+            f"{ctx.what} ran on the procs, so it has no gradient: give it one with "
+            "monarch.grad_function, or detach its arguments"
+        )

@@ -1,4 +1,8 @@
-"""Learns what an operator gives for arguments of some layouts, by running it without elements."""
+"""This module infers the layouts of an operator's results, by running it on fake tensors.
+
+It does so once for each combination of argument layouts. Native code then issues the operator
+without Python.
+"""
 
 import contextlib
 import functools
@@ -12,14 +16,21 @@ import torch
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from monarch.tensor_engine._controller.engine import Holds, Lane, numbers
-from monarch.tensor_engine._controller.tensor import Tensor, native_layout, relayout
-from monarch.tensor_engine._layout import Layout
-from monarch.tensor_engine._worker.worker import define_operator, leaves_of
+from monarch.tensor_engine._aliases import NO_BASE, base_of
+from monarch.tensor_engine._arguments import Operand
+from monarch.tensor_engine._controller.instruction_queue import (
+    InstructionQueue,
+    issue_state,
+    new_id,
+)
+from monarch.tensor_engine._controller.proxy import TensorProxy, change_layout, native_layout
+from monarch.tensor_engine._layout import StridedLayout
+from monarch.tensor_engine._worker.commands import define_operator, leaves_of
+from monarch.tensor_engine._worker.worker import make_command
 
-# That a stream remembers. Then it begins again.
+# A queue that holds so many inferences forgets them all, and begins again.
 _INFERENCES_MAX = 16384
-_PLAIN = (
+_CONSTANT_TYPES = (
     bool,
     int,
     float,
@@ -30,26 +41,30 @@ _PLAIN = (
     torch.layout,
     torch.memory_format,
 )
-# They give views, or look at a whole storage, though their schemas do not say so.
-_SEE_STORAGE = "as_strided", "unsafe_", "_scatter", "resize", "set_"
+# Operators with these in their names depend on where a view lies in its storage.
+_USE_OFFSETS = "as_strided", "_scatter", "resize", "set_"
+# These give views, or look at a whole storage, though their schemas do not say so.
+_SEE_STORAGE = *_USE_OFFSETS, "unsafe_"
 _HINTS = {
     torch.Generator: ": seed the procs with torch.manual_seed, and load data under no_mesh",
     torch.UntypedStorage: ": load or copy local tensors under monarch.no_mesh.activate()",
 }
 _NORMS = "aten::native_layer_norm", "aten::native_batch_norm", "aten::native_group_norm"
 _FILLS = "aten::fill_", "aten::masked_fill_", "aten::full_like", "aten::scalar_tensor"
-_lock = threading.RLock()  # for torch's fake mode, and for what the streams know
+_lock = threading.RLock()  # for torch's fake mode, and for what the queues remember
 
 
-class Traits(NamedTuple):
-    takes_immediates: bool  # the values of its numbers change no layout
-    sees_storage: bool
-    written: frozenset[str]
-    names: tuple[str, ...]
+class OperatorTraits(NamedTuple):
+    """The traits of an operator are what its schema tells about all of its calls."""
+
+    takes_immediates: bool  # the values of its numbers change no layout, so one inference serves
+    sees_storage: bool  # the inference depends on its arguments' offsets and storage sizes
+    written: frozenset[str]  # the names of the arguments that it changes
+    argument_names: tuple[str, ...]
 
 
 @functools.cache
-def traits_of(op: Any) -> Traits:
+def traits_of(op: Any) -> OperatorTraits:
     schema = op._schema
     written = {a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write}
     if "batch_norm" in schema.name and "backward" not in schema.name:
@@ -57,7 +72,7 @@ def traits_of(op: Any) -> Traits:
     gives_view = any(r.alias_info and not r.alias_info.is_write for r in schema.returns)
     resizes = torch.Tag.inplace_view in op.tags or any(a.is_out for a in schema.arguments)
     is_elementwise = torch.Tag.pointwise in op.tags or schema.name in _FILLS
-    return Traits(
+    return OperatorTraits(
         is_elementwise or schema.name.startswith(("aten::_foreach_", "aten::_fused_adam")),
         gives_view or resizes or any(part in schema.name for part in _SEE_STORAGE),
         frozenset(written),
@@ -65,11 +80,18 @@ def traits_of(op: Any) -> Traits:
     )
 
 
-def tensors_of(op: Any, args: Any, kwargs: Any) -> list[tuple[str, Any, bool]]:
-    """Each with its argument's name, and whether it is written."""
+def uses_offsets(op: Any) -> bool:
+    """Tells whether the operator's result depends on where a view lies in its storage."""
+    return any(part in op._schema.name for part in _USE_OFFSETS)
+
+
+def operands_of(op: Any, args: Any, kwargs: Any) -> list[Operand]:
+    """Returns the tensors among an operator's arguments, both local and distributed."""
     traits = traits_of(op)
-    named = [*zip(traits.names, args, strict=False), *kwargs.items()]
-    written = frozenset() if ("training", False) in named[5:6] else traits.written
+    named = [*zip(traits.argument_names, args, strict=False), *kwargs.items()]
+    # Batch normalisation changes its statistics only in training, which is its sixth argument.
+    is_evaluating = len(named) > 5 and named[5] == ("training", False)
+    written = frozenset() if is_evaluating else traits.written
     return [
         (name, leaf, name in written)
         for name, value in named
@@ -78,20 +100,21 @@ def tensors_of(op: Any, args: Any, kwargs: Any) -> list[tuple[str, Any, bool]]:
     ]
 
 
-def mapped(change: Callable[[Any], Any], value: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Rebuilds nested dicts, lists and tuples, with the function applied to all else."""
     if isinstance(value, dict):
-        return {name: mapped(change, item) for name, item in value.items()}
+        return {name: map_leaves(function, item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [mapped(change, item) for item in value]
+        items = [map_leaves(function, item) for item in value]
         return items if isinstance(value, list) else tuple(items)
-    return change(value)
+    return function(value)
 
 
 @functools.cache
-def _mode() -> Any:
+def _fake_mode() -> Any:
     mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
-    mode.cache_enabled = False  # it has no bound
-    # It logs each error that it raises.
+    mode.cache_enabled = False  # that cache has no bound
+    # The mode would log each error that it raises.
     fake_tensor.log.addFilter(
         lambda record: not (mode.enter_stack and record.levelno == logging.ERROR)
     )
@@ -99,72 +122,78 @@ def _mode() -> Any:
 
 
 @contextlib.contextmanager
-def without_elements() -> Iterator[Callable[[Layout], torch.Tensor]]:
-    """Gives a maker of tensors that have none, as all that are made in the block do."""
+def fake_tensors() -> Iterator[Callable[[StridedLayout], torch.Tensor]]:
+    """Makes all new tensors of the block fake. It gives a function that makes one of a layout."""
 
-    def fake(layout: Layout) -> torch.Tensor:
+    def make_fake(layout: StridedLayout) -> torch.Tensor:
         with _disable_current_modes():
-            return fake_tensor.FakeTensor(_mode(), layout.empty("meta"), layout.device)
+            return fake_tensor.FakeTensor(_fake_mode(), layout.empty("meta"), layout.device)
 
-    with _lock, _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), _mode():
-        yield fake
+    with (
+        _lock,
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        _fake_mode(),
+    ):
+        yield make_fake
 
 
-def base_of(output: torch.Tensor, inputs: list[Any]) -> int:
-    """The index of the input whose memory it shares, or -1."""
-    own = output.untyped_storage()._cdata
-    storages = (isinstance(each, torch.Tensor) and each.untyped_storage()._cdata for each in inputs)
-    return next((index for index, storage in enumerate(storages) if storage == own), -1)
-
-
-def learn(lane: Lane, op: Any, args: Any, kwargs: Any) -> None:
-    """Tells the lane and its workers."""
+def infer(queue: InstructionQueue, op: Any, args: Any, kwargs: Any) -> None:
+    """Infers an operator's results for these arguments, and tells the queue and its workers."""
     with _lock:
-        _learn(lane, op, args, kwargs)
+        _infer(queue, op, args, kwargs)
 
 
-def _learn(lane: Lane, op: Any, args: Any, kwargs: Any) -> None:
-    inputs = tensors_of(op, args, kwargs)
+def _infer(queue: InstructionQueue, op: Any, args: Any, kwargs: Any) -> None:
+    operands = operands_of(op, args, kwargs)
     patterns = [_pattern(op, value) for value in (*args, *kwargs.values())]
-    fakes: list[Any] = []
-    with without_elements() as fake:
+    inputs: list[Any] = []
+    with fake_tensors() as make_fake:
 
-        def stand_in(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                fakes.append(value := fake(value._ref.layout))
-            return value
+        def to_fake(value: Any) -> Any:
+            if not isinstance(value, TensorProxy):
+                return value
+            inputs.append(make_fake(value._ref.layout))
+            return inputs[-1]
 
-        result = _corrected(op, fakes, _run(op, *mapped(stand_in, (args, kwargs))))
-        changed = [
-            (index, layout)
-            for index, (_, tensor, is_written) in enumerate(inputs)
-            if is_written and (layout := Layout.of(fakes[index])) != tensor._ref.layout
-        ]
-        places = {id(each): index for index, each in enumerate(fakes)}
-        outputs: list[tuple[int, Layout, int]] = []
-        for place, leaf in enumerate(leaves_of(result)):
-            if isinstance(leaf, torch.Tensor) and id(leaf) not in places:
-                places[id(leaf)] = len(fakes) + len(outputs)
-                outputs.append((place, Layout.of(leaf), base_of(leaf, fakes)))
-    shape = mapped(lambda x: _Place(places[id(x)]) if isinstance(x, torch.Tensor) else x, result)
-    if lane.inferences >= _INFERENCES_MAX and not Holds.recording:
-        lane.forget_inferences()
-    lane.inferences += 1
-    expected = [(place, None if base >= 0 else layout) for place, layout, base in outputs]
+        fake_args, fake_kwargs = map_leaves(to_fake, (args, kwargs))
+        result = _with_norm_dtypes_corrected(op, inputs, _run(op, fake_args, fake_kwargs))
+        changed = []  # the inputs whose layouts it changes
+        for index, (_, tensor, is_written) in enumerate(operands):
+            if is_written and (layout := StridedLayout.of(inputs[index])) != tensor._ref.layout:
+                changed.append((index, layout))
+        indices = {id(tensor): index for index, tensor in enumerate(inputs)}
+        outputs: list[tuple[int, StridedLayout, int]] = []
+        for position, leaf in enumerate(leaves_of(result)):
+            if isinstance(leaf, torch.Tensor) and id(leaf) not in indices:
+                indices[id(leaf)] = len(inputs) + len(outputs)
+                outputs.append((position, StridedLayout.of(leaf), base_of(leaf, inputs)))
+
+    def to_index(leaf: Any) -> Any:
+        return _TensorIndex(indices[id(leaf)]) if isinstance(leaf, torch.Tensor) else leaf
+
+    assemble = _assembler(map_leaves(to_index, result), len(inputs), changed)
+    if queue.inference_count >= _INFERENCES_MAX and not issue_state.recorder:
+        queue.forget_inferences()
+    queue.inference_count += 1
+    expected = [(at, layout if base == NO_BASE else None) for at, layout, base in outputs]
     definition = str(op), _module_of(op), patterns, tuple(kwargs), expected
-    # Views of different places are one form, so that a recording serves them all.
-    key = repr((definition, [tensor._ref.layout[:6] for _, tensor, _ in inputs]))
-    if (form := lane.forms.get(key)) is None:
-        form = lane.forms[key] = next(numbers)
-        lane.before.append((define_operator, form, *definition))
-    written = [is_written for _, _, is_written in inputs]
-    made = [(native_layout(layout), base) for _, layout, base in outputs]
-    lane.native.learn(op, args, kwargs, form, written, made, _assembler(shape, len(fakes), changed))
+    # Views at different offsets share one definition, so that a recording serves them all.
+    key = repr((definition, [tensor._ref.layout.view_key() for _, tensor, _ in operands]))
+    if key not in queue.operator_ids:
+        queue.operator_ids[key] = new_id()
+        queue.before.append(make_command(define_operator, queue.operator_ids[key], *definition))
+    written = [is_written for _, _, is_written in operands]
+    layouts = [(native_layout(layout), base) for _, layout, base in outputs]
+    queue.native.learn(op, args, kwargs, queue.operator_ids[key], written, layouts, assemble)
 
 
-def _corrected(op: Any, inputs: list[Any], result: Any) -> Any:
-    """Under autocast on the CPU, a norm's statistics are as precise as its weights, and
-    its input's gradient as coarse as its input. Torch's inference mixes them up."""
+def _with_norm_dtypes_corrected(op: Any, inputs: list[Any], result: Any) -> Any:
+    """Corrects the dtypes that torch infers for a normalisation under autocast on the CPU.
+
+    Its statistics are as precise as its weights, and its input's gradient as coarse as its input.
+    """
     is_mixed = len({each.dtype for each in inputs}) > 1 and inputs[0].is_cpu
     if is_mixed and op._schema.name in _NORMS:
         return result[0], *(each.float() for each in result[1:])
@@ -174,44 +203,49 @@ def _corrected(op: Any, inputs: list[Any], result: Any) -> Any:
 
 
 def _module_of(op: Any) -> str:
-    """Whose import defines a custom operator."""
+    """Returns the module that a worker must import to have the operator."""
     custom = torch._library.custom_ops.OPDEFS.get(op.name())
     return getattr(custom and custom._init_fn, "__module__", "torch")
 
 
-def uses_offsets(op: Any) -> bool:
-    """Whether its result depends on where a view lies in its storage."""
-    return any(part in op._schema.name for part in _SEE_STORAGE if part != "unsafe_")
+class _TensorIndex(int):
+    """This stands in a result for a tensor, by its index among the inputs and then the outputs."""
 
 
-class _Place(int):
-    """Among the inputs and then the outputs."""
+def _assembler(
+    skeleton: Any, input_count: int, changed: list[tuple[int, StridedLayout]]
+) -> Callable[[list[TensorProxy]], Any] | None:
+    """Returns the function that builds a call's result from its inputs and outputs.
 
+    It is None if the result is simply the one output.
+    """
 
-def _assembler(shape: Any, inputs: int, changed: list[tuple[int, Layout]]) -> Any:
-    def assemble(tensors: list[Tensor]) -> Any:
+    def assemble(tensors: list[TensorProxy]) -> Any:
         for index, layout in changed:
-            relayout(tensors[index], layout)
-        return mapped(lambda leaf: tensors[leaf] if type(leaf) is _Place else leaf, shape)
+            change_layout(tensors[index], layout)
+        return map_leaves(lambda x: tensors[x] if type(x) is _TensorIndex else x, skeleton)
 
-    if type(shape) is not _Place or changed:
+    if type(skeleton) is not _TensorIndex or changed:
         return assemble
-    return None if shape == inputs else operator.itemgetter(shape)
+    return None if skeleton == input_count else operator.itemgetter(skeleton)
 
 
 def _pattern(op: Any, value: Any) -> Any:
-    """With gaps for what each call supplies, as the native side finds them."""
+    """Returns an argument with placeholders for what each instruction supplies.
+
+    They are `...` for a tensor, and `int` or `float` for a number. Native code looks for them in
+    lists, so a sequence that has none becomes a tuple.
+    """
     if isinstance(value, list | tuple):
         items = [_pattern(op, item) for item in value]
-        return (
-            items if any(type(i) is list or i in (..., int, float) for i in items) else tuple(items)
-        )
-    if isinstance(value, Tensor):
+        has_placeholders = any(type(item) is list or item in (..., int, float) for item in items)
+        return items if has_placeholders else tuple(items)
+    if isinstance(value, TensorProxy):
         return ...
     is_number = type(value) is float or (type(value) is int and -(2**63) <= value < 2**63)
     if is_number and traits_of(op).takes_immediates:
         return type(value)
-    if value is None or type(value) in _PLAIN:
+    if value is None or type(value) in _CONSTANT_TYPES:
         return value
     hint = _HINTS.get(type(value), "")
     raise TypeError(f"{op} cannot take a {type(value).__name__} with distributed tensors{hint}")

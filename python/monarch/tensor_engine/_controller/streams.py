@@ -1,27 +1,32 @@
-"""Queues of work that run side by side, and the borrowing of tensors between them."""
+"""Streams are queues of work that run side by side. One can borrow a tensor from another."""
 
 import contextlib
 import warnings
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
-
-import torch
+from typing import TYPE_CHECKING
 
 from monarch import _native
-from monarch.tensor_engine._controller.engine import numbers
-from monarch.tensor_engine._controller.tensor import Tensor, wrap
-from monarch.tensor_engine._errors import users_line
-from monarch.tensor_engine._worker.worker import Job, always
+from monarch._native import TensorRef
+from monarch.tensor_engine._controller.instruction_queue import new_id
+from monarch.tensor_engine._controller.proxy import TensorProxy, wrap
+from monarch.tensor_engine._controller.tasks import issue_for_tensor, issue_task, require_usable
+from monarch.tensor_engine._errors import callers_line
+from monarch.tensor_engine._worker.streams import await_signal, send_signal
+from monarch.tensor_engine._worker.worker import MAIN_STREAM_ID, make_task
 
 if TYPE_CHECKING:
-    from monarch._native import TensorRef
+    from monarch.tensor_engine._controller.tensor import Tensor
 
-#: Each keeps threads and sockets on the procs, for as long as those have tensors.
+#: Each stream keeps threads and sockets on the procs, for as long as those have tensors.
 STREAMS_MAX = 64
 
 
 class Stream:
-    """On each proc it is a thread, and on a GPU also a CUDA stream. One name is one stream."""
+    """A stream is a thread on each proc, and on a GPU also a CUDA stream.
+
+    Streams of the same name are the same object.
+    """
 
     name: str
     _id: int
@@ -30,27 +35,31 @@ class Stream:
         if name not in _streams:
             if len(_streams) >= STREAMS_MAX:
                 raise RuntimeError(f"a script can have {STREAMS_MAX} streams: use a name again")
-            made = super().__new__(cls)
-            made.name, made._id = name, next(numbers) if _streams else 0
-            _streams.setdefault(name, made)
+            stream = super().__new__(cls)
+            stream.name = name
+            stream._id = new_id() if _streams else MAIN_STREAM_ID
+            _streams.setdefault(name, stream)
         return _streams[name]
 
     def activate(self) -> contextlib.AbstractContextManager["Stream"]:
+        """Issues the operations of a `with` block on this stream."""
         return _activating(self)
 
-    def borrow(self, tensor: Tensor, mutable: bool = False) -> tuple[Tensor, "Borrow"]:
-        """The same memory for this stream, after the work that has been issued on its own."""
-        from monarch.tensor_engine._controller.tasks import place_of
+    def borrow(self, tensor: "Tensor", mutable: bool = False) -> tuple["Tensor", "Borrow"]:
+        """Returns an alias of the tensor on this stream, and the borrow that ends it.
 
-        if isinstance(tensor, Tensor):
+        This stream first waits for the work that has been issued on the tensor's own.
+        """
+        if mutable and isinstance(tensor, TensorProxy):
             storage = tensor._ref.storage
-            if mutable and (storage.borrowers or storage.read_only):
+            if storage.borrowers or storage.read_only:
                 raise RuntimeError(
                     "this tensor is borrowed already, so it cannot be borrowed mutably"
                 )
-        place_of("borrow", [("the tensor", tensor, mutable)], any_stream=True)
-        alias = hand_over(tensor, self)
-        return alias.requires_grad_(tensor.requires_grad), Borrow(tensor, alias, mutable)  # type: ignore[return-value]
+        require_usable("borrow", [("the tensor", tensor, mutable)])
+        alias = alias_on_stream(tensor, self)
+        alias.requires_grad_(tensor.requires_grad)
+        return alias, Borrow(tensor, alias, mutable)
 
     def __repr__(self) -> str:
         return f"Stream({self.name!r})"
@@ -67,7 +76,7 @@ def get_active_stream() -> Stream:
 
 
 @contextlib.contextmanager
-def _activating(stream: Stream) -> Any:
+def _activating(stream: Stream) -> Iterator[Stream]:
     token = _active.set(stream)
     try:
         yield stream
@@ -76,33 +85,37 @@ def _activating(stream: Stream) -> Any:
 
 
 class Borrow:
-    """Until it is dropped, no stream may write to the tensor, or only the borrower may use it."""
+    """A borrow lasts for as long as another stream may use its alias of a tensor.
 
-    def __init__(self, tensor: Tensor, alias: Tensor, mutable: bool) -> None:
+    Meanwhile neither stream may write to it. If the borrow is mutable, only the alias may be used.
+    """
+
+    def __init__(self, tensor: TensorProxy, alias: TensorProxy, mutable: bool) -> None:
         self._refs: tuple[TensorRef, TensorRef] | None = tensor._ref, alias._ref
-        self._mutable, self._line = mutable, users_line()
+        self._mutable = mutable
+        self._line = callers_line()
         tensor._ref.storage.borrowers += 1
         tensor._ref.storage.lent_mutably = mutable
         alias._ref.storage.read_only = not mutable
 
     def drop(self) -> None:
-        """The alias is gone, and the tensor's own stream waits for the borrower."""
-        from monarch.tensor_engine._controller.tasks import add_task
-
+        """Drops the alias, and makes the tensor's own stream wait for the borrower."""
         if self._refs is None:
             return
-        own, alias = self._refs
+        original, alias = self._refs
         if alias.storage.borrowers:
             raise RuntimeError("the alias has been borrowed in turn: drop that borrow first")
-        if not own.mesh._engine.failure:
-            key = next(numbers)
-            uses = [] if alias.storage.dropped_at else [("", wrap(alias), False)]
-            add_task((_post, key), own.mesh, alias.stream, uses)
-            add_task((_collect, key), own.mesh, own.stream, [("", wrap(own), self._mutable)])
+        mesh = original.mesh
+        if not mesh._engine.failure:
+            signal_id = new_id()
+            operands = [] if alias.storage.dropped_at else [("", wrap(alias), False)]
+            issue_task(make_task(send_signal, signal_id), mesh, alias.stream, operands)
+            operands = [("", wrap(original), self._mutable)]
+            issue_task(make_task(await_signal, signal_id), mesh, original.stream, operands)
         self._refs = None
-        own.storage.borrowers -= 1
-        own.storage.lent_mutably = False
-        alias.drop(users_line())
+        original.storage.borrowers -= 1
+        original.storage.lent_mutably = False
+        alias.drop(callers_line())
 
     def __enter__(self) -> "Borrow":
         return self
@@ -116,29 +129,9 @@ class Borrow:
             self.drop()
 
 
-def hand_over(tensor: Tensor, stream: Stream) -> Tensor:
-    from monarch.tensor_engine._controller.tasks import add_task
-
-    key = next(numbers)
-    add_task((_post, key), tensor.mesh, tensor.stream, [("", tensor, False)])
-    return wrap(*add_task((_collect, key), tensor.mesh, stream, outputs=[(tensor._ref.layout, -1)]))
-
-
-@always
-def _post(job: Job, key: int) -> None:
-    event = torch.cuda.current_stream().record_event() if job.worker.uses_gpu else None
-    job.worker.share.post(key, (job.inputs, job.cause, event))
-
-
-@always
-def _collect(job: Job, key: int) -> Any:
-    tensors, cause, event = job.worker.share.collect(key)
-    if event:
-        job.worker.use(torch.device("cuda"))
-        event.wait()
-    if cause or not job.is_own:
-        return cause
-    for tensor in tensors:
-        if tensor is not None and tensor.is_cuda:
-            tensor.record_stream(torch.cuda.current_stream())
-    return [tensor.detach() for tensor in tensors if tensor is not None]
+def alias_on_stream(tensor: TensorProxy, stream: Stream) -> "Tensor":
+    """Returns the same memory on another stream, which waits for what the tensor's own has to do."""
+    signal_id = new_id()
+    mesh = tensor.mesh
+    issue_task(make_task(send_signal, signal_id), mesh, tensor.stream, [("", tensor, False)])
+    return issue_for_tensor(make_task(await_signal, signal_id), mesh, stream, tensor._ref.layout)

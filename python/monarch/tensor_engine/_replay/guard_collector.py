@@ -1,4 +1,4 @@
-"""Lists the Python values that a step can reach, so that two lists show any change."""
+"""`GuardCollector` lists the Python values that a step can reach, so that any change shows."""
 
 import contextvars
 import ctypes
@@ -15,7 +15,7 @@ import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, MappingView
+from collections.abc import Callable, Iterable, Iterator, MappingView
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from monarch.tensor_engine._controller.tensor import Tensor
-from monarch.tensor_engine._replay.call_tracer import Trace
+from monarch.tensor_engine._replay.call_tracer import CallTracer
 from monarch.tensor_engine._replay.origins import Origin, origin_of, origin_of_file
 
 #: A step that reaches more objects, or more bytes in arrays and in lists of plain values, is not
@@ -34,16 +34,21 @@ _CONTAINERS = dict, list, tuple, deque, set, frozenset
 _OPAQUE = logging.Logger, threading.Thread, io.IOBase
 # What these modules of Python define describes code, and does not change.
 _DESCRIBING = frozenset(("typing", "types", "dataclasses", "inspect", "re"))
-_TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
+_MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"}
 
 
 class PlainValues(tuple[Any, ...]):
-    """The items of a container, which are compared all at once."""
+    """This tuple holds the plain items of a container, which are compared all at once."""
 
 
 class GuardCollector:
-    def __init__(self, trace: Trace) -> None:
-        self._trace = trace
+    """A collector walks from a step's function through all that its code can reach.
+
+    The result is a flat list of objects, which are compared by identity, and of plain values.
+    """
+
+    def __init__(self, tracer: CallTracer) -> None:
+        self._tracer = tracer
         self.is_too_large = False
         self._bytes = 0
         # Only these attributes of a module or a class are followed.
@@ -51,13 +56,15 @@ class GuardCollector:
 
     @functools.cached_property
     def _names_that_ran(self) -> frozenset[str]:
-        """Only these attributes of torch's objects are followed, and those of `_names`."""
-        return frozenset().union(*(_names_in(code).attributes for code in self._trace.ran))
+        """Of torch's objects, only these attributes and those in `_names` are followed."""
+        return frozenset().union(*(_names_in(code).attributes for code in self._tracer.ran))
 
-    def state(self, roots: Iterable[Any]) -> list[Any]:
+    def collect(self, roots: Iterable[Any]) -> list[Any]:
+        """Returns the list. If there is too much to reach, that list is like no other."""
         queue = [*roots, os.environ._data]  # type: ignore[attr-defined]
-        for code, variables in self._trace.beyond_the_platform():
+        for code, variables in self._tracer.code_outside_platform():
             queue += self._globals_of(code, variables)
+        # A walk may find code that names more attributes, which the next one must follow.
         while not self.is_too_large:
             known = len(self._names)
             found = self._walk(deque(queue))
@@ -67,7 +74,8 @@ class GuardCollector:
 
     def _walk(self, queue: deque[Any]) -> list[Any]:
         found: list[Any] = []
-        seen: dict[int, object] = {id(sys.modules): None}  # it keeps them, so that no id recurs
+        # This keeps the objects alive, so that no id recurs.
+        seen: dict[int, object] = {id(sys.modules): None}
         self._bytes = 0
         while queue and not self.is_too_large:
             value = queue.popleft()
@@ -76,27 +84,30 @@ class GuardCollector:
                 continue
             seen[id(value)] = value
             if isinstance(value, Tensor):
-                place = value._ref.id, value.requires_grad, hash(value._ref.layout)
-                found.append(PlainValues(place))
+                identity = value._ref.id, value.requires_grad, hash(value._ref.layout)
+                found.append(PlainValues(identity))
                 if value._backward_hooks or value._post_accumulate_grad_hooks:
                     queue += value._backward_hooks, value._post_accumulate_grad_hooks
                 queue += vars(value).values()
                 continue
             found.append(value)
             try:
-                self._open(value, found, queue)
+                self._visit(value, found, queue)
             except Exception:  # from an object that cannot be looked into
                 found.append(object())
             self.is_too_large = len(seen) > OBJECTS_MAX or self._bytes > BYTES_MAX
         return found
 
-    def _open(self, value: Any, found: list[Any], queue: deque[Any]) -> None:
+    def _visit(self, value: Any, found: list[Any], queue: deque[Any]) -> None:
+        """Adds an object's own state to `found`, and what it refers to to `queue`."""
         kind: Any = type(value)
         if base := _container_type(kind):
             self._bytes += 8 * base.__len__(value)
             if self._bytes > BYTES_MAX:
                 return
-            items = [*base.__iter__(value), *(dict.values(value) if base is dict else ())]
+            items = [*base.__iter__(value)]
+            if base is dict:
+                items += dict.values(value)
             if _PLAIN.issuperset(map(type, items)):
                 found.append(PlainValues(items))
             else:
@@ -106,16 +117,16 @@ class GuardCollector:
         elif isinstance(value, nn.Module):
             queue += kind, *_settings_of_module(value)
         else:
-            found.append(self._contents(value))
-            queue += self._items(value)
+            found.append(self._hidden_state(value))
+            queue += self._referents(value)
 
-    def _items(self, value: Any) -> Iterable[Any]:
+    def _referents(self, value: Any) -> Iterable[Any]:
         kind: Any = type(value)
         if isinstance(value, Optimizer) and origin_of(kind) is Origin.PLATFORM:
             hooks = value._optimizer_step_pre_hooks, value._optimizer_step_post_hooks
             return value.param_groups, value.state, *hooks
         if kind is types.FunctionType:
-            return self._variables(value)
+            return self._variables_of(value)
         if kind is types.MethodType:
             return value.__self__, value.__func__
         if kind in (types.BuiltinMethodType, types.MethodWrapperType):
@@ -134,22 +145,23 @@ class GuardCollector:
 
     def _attributes(self, value: Any) -> list[Any]:
         kind: Any = type(value)
-        home = str(kind.__module__)
-        if home in _DESCRIBING and kind is not types.SimpleNamespace:
+        module = str(kind.__module__)
+        if module in _DESCRIBING and kind is not types.SimpleNamespace:
             return []
-        if home.startswith("monarch."):  # such as a replayed or remote function
+        if module.startswith("monarch."):  # such as a replayed or remote function
             return [getattr(value, "__dict__", {}).get("_function")]
         own = dict(getattr(value, "__dict__", {}))
         own.update((name, getattr(value, name, None)) for name in _slots_of(kind))
-        if home.startswith("torch."):  # most of their state, such as a dataset, plays no part
-            names = self._names, self._names_that_ran
-            return [item for name, item in own.items() if name in names[0] or name in names[1]]
+        if module.startswith("torch."):  # most of their state, such as a dataset, plays no part
+            named, ran = self._names, self._names_that_ran
+            return [item for name, item in own.items() if name in named or name in ran]
         compiled = gc.get_referents(value) if origin_of(kind) is Origin.LIBRARY else ()
         return [kind, *own.values(), *compiled]
 
-    def _variables(self, function: types.FunctionType) -> list[Any]:
-        origin, code = origin_of_file(function.__code__.co_filename), function.__code__
-        if origin is Origin.PLATFORM or (origin is Origin.LIBRARY and code not in self._trace.ran):
+    def _variables_of(self, function: types.FunctionType) -> list[Any]:
+        code = function.__code__
+        origin = origin_of_file(code.co_filename)
+        if origin is Origin.PLATFORM or (origin is Origin.LIBRARY and code not in self._tracer.ran):
             return [vars(function).get("__wrapped__")]
         cells = [c.cell_contents for c in function.__closure__ or () if c != types.CellType()]
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
@@ -162,7 +174,11 @@ class GuardCollector:
         return [*map(variables.get, names.variables), *map(sys.modules.get, names.imports)]
 
     def _named_attributes(self, value: type | types.ModuleType) -> Iterator[Any]:
-        """And all the plain ones of the user's, whose names may be computed."""
+        """Gives the attributes that the step's code names.
+
+        Of the user's own classes and modules it also gives all plain ones, since a name may be
+        computed.
+        """
         origin, own = origin_of(value), vars(value)
         if isinstance(value, type):
             if origin is Origin.PLATFORM:
@@ -173,13 +189,13 @@ class GuardCollector:
         else:
             yield from (own[name] for name in sorted(own.keys() & self._names))
 
-    def _contents(self, value: Any) -> object:
-        """What can change in it without any item or attribute changing."""
+    def _hidden_state(self, value: Any) -> object:
+        """Returns what can change in an object without any item or attribute changing."""
         kind: Any = type(value)
         if issubclass(kind, type | types.ModuleType | types.FunctionType):
             return None
         if isinstance(value, torch.Tensor):
-            return self._contents_of_tensor(value)
+            return self._state_of_tensor(value)
         if isinstance(value, logging.Logger):
             return value.getEffectiveLevel(), value.disabled, value.manager.disable
         if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
@@ -198,8 +214,8 @@ class GuardCollector:
             return None
         return self._digest(view.nbytes, view.tobytes)
 
-    def _contents_of_tensor(self, tensor: torch.Tensor) -> object:
-        """Its version would miss a change through `.data` or numpy."""
+    def _state_of_tensor(self, tensor: torch.Tensor) -> object:
+        """Hashes a local tensor, whose version would miss a change through `.data` or numpy."""
 
         def elements() -> bytes:
             with torch._C._DisableTorchDispatch():
@@ -210,7 +226,7 @@ class GuardCollector:
             return None if tensor.is_inference() else tensor._version
         return tuple(tensor.shape), self._digest(tensor.numel() * tensor.element_size(), elements)
 
-    def _digest(self, size: int, read: Any) -> bytes:
+    def _digest(self, size: int, read: Callable[[], bytes]) -> bytes:
         self._bytes += size
         return hashlib.sha1(read()).digest() if self._bytes <= BYTES_MAX else b""
 
@@ -219,37 +235,36 @@ def _settings_of_module(module: nn.Module) -> list[Any]:
     hooks = module._forward_hooks, module._forward_pre_hooks
     backward_hooks = module._backward_hooks, module._backward_pre_hooks
     held = module._parameters, module._buffers, module._modules, *hooks, *backward_hooks
-    attributes = (item for name, item in vars(module).items() if name not in _TORCHS_OWN)
+    attributes = (item for name, item in vars(module).items() if name not in _MODULE_INTERNALS)
     return [*attributes, *(item for some in held for item in some.values())]
 
 
 @functools.lru_cache(1024)
 def _container_type(kind: type) -> Any:
-    """The built-in one that it derives from, whose methods run none of the user's code."""
+    """Returns the built-in container that a class derives from, whose methods run no user's code."""
     return next((each for each in _CONTAINERS if issubclass(kind, each)), None)
 
 
 @functools.lru_cache(1024)
 def _slots_of(kind: type) -> list[str]:
-    members = (item for each in kind.__mro__ for item in vars(each).values())
-    is_builtin = kind.__module__ == "builtins"
-    return [
-        m.__name__ for m in members if isinstance(m, types.MemberDescriptorType) and not is_builtin
-    ]
+    if kind.__module__ == "builtins":
+        return []
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    return [each.__name__ for each in members if isinstance(each, types.MemberDescriptorType)]
 
 
 class _Names:
-    """Of some code, and of the functions that it defines."""
+    """These are the names that some code uses, with those of the functions that it defines."""
 
     def __init__(self, code: types.CodeType) -> None:
         inner = [_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
-        steps = list(dis.get_instructions(code))
-        variables = {each.argval for each in steps if each.opname == "LOAD_GLOBAL"}
-        imports = {each.argval for each in steps if each.opname == "IMPORT_NAME"}
+        instructions = list(dis.get_instructions(code))
+        variables = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
+        imports = {each.argval for each in instructions if each.opname == "IMPORT_NAME"}
         strings = (each for each in code.co_consts if isinstance(each, str))
         self.variables: list[str] = sorted(variables.union(*(each.variables for each in inner)))
         self.imports: list[str] = sorted(imports.union(*(each.imports for each in inner)))
-        #: All that could be the name of an attribute.
+        #: These are all the strings that could be the name of an attribute.
         self.attributes: frozenset[str] = frozenset((*code.co_names, *strings)).union(
             *(each.attributes for each in inner)
         )

@@ -1,4 +1,4 @@
-"""The Python state that a recorded step depends on. While it is the same, a replay is right."""
+"""Guards are the Python state that a recorded step depends on. While they hold, a replay is right."""
 
 import contextlib
 import functools
@@ -20,9 +20,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from monarch.tensor_engine._controller.engine import turns
+from monarch.tensor_engine._controller.engine import issue_lock
 from monarch.tensor_engine._controller.tensor import Tensor
-from monarch.tensor_engine._replay.call_tracer import Trace
+from monarch.tensor_engine._replay.call_tracer import CallTracer
 from monarch.tensor_engine._replay.guard_collector import (
     BYTES_MAX,
     OBJECTS_MAX,
@@ -42,13 +42,13 @@ _GLOBAL_HOOKS = [
 
 
 def signature(leaf: Any) -> object:
-    """Of an argument."""
+    """Returns what must be equal in two calls' arguments for one recording to serve both."""
     if isinstance(leaf, Tensor):
         if leaf.requires_grad:
             raise ValueError(
                 "a replayed step takes no argument that requires a gradient: detach it"
             )
-        return leaf._ref.layout[:6], leaf.mesh, leaf.stream
+        return leaf._ref.layout.view_key(), leaf.mesh, leaf.stream
     if isinstance(leaf, torch.Tensor):
         raise TypeError(
             "LOCAL_TENSOR: a replayed step takes distributed tensors: see monarch.replicate"
@@ -57,6 +57,7 @@ def signature(leaf: Any) -> object:
 
 
 def are_alike(ones: Sequence[Any], others: Sequence[Any]) -> bool:
+    """Compares two lists of guards: plain values by equality, and all else by identity."""
     if len(ones) != len(others):
         return False
     distinct = itertools.compress(
@@ -70,6 +71,7 @@ def _equal(a: Any, b: Any) -> bool:
 
 
 def generator_states() -> list[object]:
+    """Returns the states of the controller's global random number generators."""
     numpy = sys.modules.get("numpy.random")
     with torch._C._DisableTorchDispatch():
         return [
@@ -80,22 +82,29 @@ def generator_states() -> list[object]:
 
 
 class ReplayGuards:
-    """The variables that the function names, the modules and optimizers that it calls, and the
-    tensors that it captures."""
+    """This finds and reads the guards of one recording.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    They are the variables that the function names, the modules and optimizers that it calls, and
+    the tensors that it captures.
+    """
+
+    def __init__(self, function: Callable[..., Any], tracer: CallTracer) -> None:
         self._function = function
-        self.trace = Trace()
-        self._reach = GuardCollector(self.trace)
-        self._objects: dict[int, nn.Module | Optimizer] = {}
-        self.has_offsets = False  # it matters where the arguments lie in their storages
-        self.tensors: list[weakref.ref[Any]] = []
+        self._tracer = tracer
+        self._collector = GuardCollector(tracer)
+        self._called: dict[int, nn.Module | Optimizer] = {}
+        #: Whether it matters where the arguments lie in their storages.
+        self.includes_offsets = False
+        #: The tensors that the step uses, apart from its arguments.
+        self.captured: list[weakref.ref[Any]] = []
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        def note(caller: Any, *arguments: object) -> None:
-            if turns.is_held_here():
-                self._objects[id(caller)] = caller
+        """Surrounds the call that is recorded."""
+
+        def note(called: nn.Module | Optimizer, *arguments: object) -> None:
+            if issue_lock.is_held_here():
+                self._called[id(called)] = called
 
         with contextlib.ExitStack() as stack:
             stack.callback(nn.modules.module.register_module_forward_pre_hook(note).remove)
@@ -104,34 +113,51 @@ class ReplayGuards:
                 if "step" in vars(kind):
                     stack.callback(setattr, kind, "step", vars(kind)["step"])
                     kind.step = functools.partialmethod(_step_unless_recorded, vars(kind)["step"])
-            with self.trace.watching():
+            with self._tracer.tracing():
                 yield
 
     def obstacle(self) -> str:
-        """Why its state cannot be listed, if so."""
+        """Says why the guards could not be read, or is empty."""
+        if not self._collector.is_too_large:
+            return ""
         limits = f"{OBJECTS_MAX:,} objects or {BYTES_MAX >> 20} MiB of data"
-        return f"it can reach over {limits}, which could change" * self._reach.is_too_large
+        return f"it can reach over {limits}, which could change"
 
-    def state(self, arguments: list[Any]) -> list[Any]:
+    def read(self, arguments: list[Any]) -> list[Any]:
+        """Returns the guards' present values, for `are_alike`."""
         return [*self._variables(arguments), *self._gradients()]
 
-    def is_unchanged(self, state: list[Any], arguments: list[Any]) -> bool:
-        """By the step itself, which a replay would not do. But it does replace gradients."""
-        return are_alike(now := self._variables(arguments), state[: len(now)])
+    def are_unchanged_since(self, before: list[Any], arguments: list[Any]) -> bool:
+        """Tells whether the step has left its own guards alone, as a replay would.
+
+        Gradients do not count, since a replay does replace those.
+        """
+        now = self._variables(arguments)
+        return are_alike(now, before[: len(now)])
 
     def _variables(self, arguments: list[Any]) -> list[Any]:
-        roots = self._function, *(each for each in arguments if not isinstance(each, Tensor))
-        captured = (weak() for weak in self.tensors)
-        found = self._reach.state([*roots, *captured, *self._objects.values(), *_GLOBAL_HOOKS])
-        if self.has_offsets:
-            found += (each._ref.layout[6:] for each in arguments if isinstance(each, Tensor))
+        plain = (each for each in arguments if not isinstance(each, Tensor))
+        captured = (weak() for weak in self.captured)
+        roots = [self._function, *plain, *captured, *self._called.values(), *_GLOBAL_HOOKS]
+        found = self._collector.collect(roots)
+        if self.includes_offsets:
+            tensors = (each for each in arguments if isinstance(each, Tensor))
+            found += (tensor._ref.layout.storage_key() for tensor in tensors)
         return found
 
-    def _gradients(self) -> list[Any]:
-        tensors = [each for weak in self.tensors if isinstance(each := weak(), Tensor)]
-        captured = {each._ref.id for each in tensors}
-        gradients = (each.grad for each in tensors if each.requires_grad and each.is_leaf)
-        return [g if g is None else g._ref.id in captured and g._ref.id for g in gradients]  # type: ignore[attr-defined]
+    def _gradients(self) -> list[int | None]:
+        """Gives for each weight None without a gradient, or its id if the step uses it, else 0."""
+        tensors = [tensor for weak in self.captured if isinstance(tensor := weak(), Tensor)]
+        captured_ids = {tensor._ref.id for tensor in tensors}
+        found: list[int | None] = []
+        for tensor in tensors:
+            if tensor.requires_grad and tensor.is_leaf:
+                gradient: Any = tensor.grad
+                if gradient is None:
+                    found.append(None)
+                else:
+                    found.append(gradient._ref.id if gradient._ref.id in captured_ids else 0)
+        return found
 
 
 def _subclasses(kind: Any) -> list[Any]:
@@ -139,6 +165,7 @@ def _subclasses(kind: Any) -> list[Any]:
 
 
 def _step_unless_recorded(scheduler: Any, step: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if turns.is_held_here():
+    """Takes the place of each scheduler's `step` while a step is recorded."""
+    if issue_lock.is_held_here():
         raise NotImplementedError("a replay would not advance a scheduler: call its step() outside")
     return step(scheduler, *args, **kwargs)

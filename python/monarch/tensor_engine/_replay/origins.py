@@ -1,4 +1,4 @@
-"""Tells whose a piece of code is."""
+"""This module tells whether code is the user's, a library's or the platform's."""
 
 import enum
 import functools
@@ -11,15 +11,16 @@ import torch
 
 from monarch._base.paths import PACKAGE_FOLDER
 
-_FOLDERS = [os.path.dirname(PACKAGE_FOLDER), os.path.dirname(torch.__file__)]
-_OURS_OR_TORCHS = tuple(f"{folder}/" for folder in _FOLDERS)
+_OURS_OR_TORCHS = PACKAGE_FOLDER, f"{os.path.dirname(torch.__file__)}/"
 _PYTHONS = f"{os.path.dirname(os.__file__)}/", "<frozen"
 _INSTALLED = re.compile("/(site|dist)-packages/")
 
 
 class Origin(enum.Enum):
+    """The origin of code decides how much of its state the guards cover."""
+
     PLATFORM = enum.auto()  # Python, torch and this package, whose state is known
-    LIBRARY = enum.auto()  # any other that is installed
+    LIBRARY = enum.auto()  # any other package that is installed
     USER = enum.auto()
 
 

@@ -1,165 +1,120 @@
-"""What one proc's streams and actors have in common for one engine."""
+"""This module holds what the threads of one proc share for one tensor engine."""
 
-import os
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from monarch._groups.actor_store import ActorStore
 from monarch._groups.groups import Groups
-from monarch._groups.scoped_store import ScopeClosed, ScopedStore
 from monarch._native import Shape
-from monarch.actor import Actor, concurrent_endpoint, context, endpoint
+from monarch.tensor_engine._errors import WorkerFault
+from monarch.tensor_engine._worker.environment import set_rank_variables
 
 _lock = threading.RLock()
-_shares: dict[str, "Share"] = {}
+_by_engine: dict[str, "SharedState"] = {}
+
+
+class StreamSignal(NamedTuple):
+    """A signal tells one stream that another has reached a point, and may pass it tensors."""
+
+    tensors: list[torch.Tensor | None]
+    fault: WorkerFault | None  # that taints them
+    event: torch.cuda.Event | None  # marks the same point on the GPU
 
 
 @dataclass
-class Loan:
-    """Tensors for one call of an actor. Their stream waits until they are back."""
+class Handoff:
+    """A handoff passes tensors from a stream to one call of an actor, and the result back.
 
-    offered: Future[Any] = field(default_factory=Future)
-    returned: Future[Any] = field(default_factory=Future)
-    is_claimed: bool = False
-    parties: int = 2  # the stream, and the message that follows the call
+    The stream waits until the call has returned.
+    """
+
+    #: The stream sets this to the real inputs, and the fault that taints them, if any.
+    offered: Future[tuple[list[Any], WorkerFault | None]] = field(default_factory=Future)
+    #: The actor sets this to the call's result, or what it raised.
+    returned: Future[tuple[Any, BaseException | None]] = field(default_factory=Future)
+    is_claimed: bool = False  # the actor has begun the call
+    holders: int = 2  # the stream, and the release message that follows the call
 
 
-class Share:
+class SharedState:
+    """Through this object, a proc's streams, its control actor and users' actors meet.
+
+    Any thread may call its methods.
+    """
+
     def __init__(self) -> None:
-        self.groups: dict[str, Groups] = {}  # by stream
-        self.default_group: Any = None
-        self.is_prepared = False
-        self._notes: dict[int, Future[Any]] = {}
-        self._loans: dict[int, Loan] = {}
+        self.groups: dict[int, Groups] = {}  # by the stream's id
+        self.default_group: dist.ProcessGroup | None = None  # if this engine made torch's
+        self._has_variables = False
+        self._signals: dict[int, Future[StreamSignal]] = {}
+        self._handoffs: dict[int, Handoff] = {}
         self._failure: RuntimeError | None = None
 
     @staticmethod
-    def of(engine: str) -> "Share":
+    def of(engine_id: str) -> "SharedState":
         with _lock:
-            return _shares.setdefault(engine, Share())
+            return _by_engine.setdefault(engine_id, SharedState())
 
-    def prepare(self, procs: Shape, rank: int, local_size: int) -> None:
-        """It must come before the first use of a GPU."""
+    @staticmethod
+    def forget(engine_id: str) -> None:
+        del _by_engine[engine_id]
+
+    def set_rank_variables_once(self, procs: Shape, rank: int, procs_per_host: int) -> None:
         with _lock:
-            if not self.is_prepared:
-                _set_variables(procs, rank, local_size)
-            self.is_prepared = True
+            if not self._has_variables:
+                set_rank_variables(procs, rank, procs_per_host)
+            self._has_variables = True
 
-    def post(self, key: int, note: object) -> None:
-        """From one stream to another, once for each key."""
+    def send_signal(self, signal_id: int, signal: StreamSignal) -> None:
+        """Each id is used once."""
         with _lock:
             if not self._failure:
-                self._notes.setdefault(key, Future()).set_result(note)
+                self._signals.setdefault(signal_id, Future()).set_result(signal)
 
-    def collect(self, key: int) -> Any:
+    def await_signal(self, signal_id: int) -> StreamSignal:
         with _lock:
-            future = self._guarded(self._notes.setdefault(key, Future()))
-        note = future.result()
-        del self._notes[key]
-        return note
+            future = self._signals.setdefault(signal_id, Future())
+            self._fail_if_aborted(future)
+        signal = future.result()
+        del self._signals[signal_id]
+        return signal
 
-    def loan(self, key: int) -> Loan:
+    def handoff(self, handoff_id: int) -> Handoff:
+        """Returns the handoff with this id. Whichever side comes first creates it."""
         with _lock:
-            loan = self._loans.setdefault(key, Loan())
-            self._guarded(loan.offered)
-            self._guarded(loan.returned)
-            return loan
+            handoff = self._handoffs.setdefault(handoff_id, Handoff())
+            self._fail_if_aborted(handoff.offered)
+            self._fail_if_aborted(handoff.returned)
+            return handoff
 
-    def leave_loan(self, key: int, abandons: bool) -> None:
+    def release_handoff(self, handoff_id: int, cancels_if_unclaimed: bool) -> None:
+        """Each of the two holders calls this once. Cancelling ends the stream's wait."""
         with _lock:
-            loan = self.loan(key)
-            if abandons and not loan.is_claimed and not loan.returned.done():
-                loan.returned.set_exception(
+            handoff = self.handoff(handoff_id)
+            if cancels_if_unclaimed and not handoff.is_claimed and not handoff.returned.done():
+                handoff.returned.set_exception(
                     RuntimeError("the call was cancelled, or its actor has ended")
                 )
-            loan.parties -= 1
-            if not loan.parties:
-                del self._loans[key]
+            handoff.holders -= 1
+            if not handoff.holders:
+                del self._handoffs[handoff_id]
 
     def abort(self, cause: str) -> None:
-        """Ends every wait."""
+        """Makes every wait raise: for a signal, for a handoff, and in a collective."""
         with _lock:
             self._failure = self._failure or RuntimeError(cause)
-            for key in self._loans:
-                self.loan(key)
-            for note in self._notes.values():
-                self._guarded(note)
+            for handoff in self._handoffs.values():
+                self._fail_if_aborted(handoff.offered)
+                self._fail_if_aborted(handoff.returned)
+            for future in self._signals.values():
+                self._fail_if_aborted(future)
         for groups in list(self.groups.values()):
             groups.abort()
 
-    def _guarded(self, future: Future[Any]) -> Future[Any]:
+    def _fail_if_aborted(self, future: Future[Any]) -> None:
         if self._failure and not future.done():
             future.set_exception(self._failure)
-        return future
-
-
-def _set_variables(procs: Shape, rank: int, local_size: int) -> None:
-    point = procs.coordinates(procs.ndslice.get(rank))
-    label = next((name for name in ("gpus", "gpu") if name in point), None)
-    local_rank = point[label] if label else rank % local_size
-    numbers = {"RANK": rank, "WORLD_SIZE": len(procs), "LOCAL_RANK": local_rank}
-    numbers["LOCAL_WORLD_SIZE"] = procs.extent[label] if label else local_size
-    os.environ.update({name: str(number) for name, number in numbers.items()})
-    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        every = range(torch.cuda.device_count() or local_rank + 1)
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, every))).split(",")
-        os.environ["CUDA_VISIBLE_DEVICES"] = visible[local_rank % len(visible)]
-
-
-def own_gpu() -> int:
-    """It is 0 unless `CUDA_VISIBLE_DEVICES` came too late for the driver, or does not bind it."""
-    # Before this, torch counts by reading the variables, and the driver may see other GPUs.
-    torch.cuda.init()  # type: ignore[no-untyped-call]
-    return int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
-
-
-class Desk(Actor):
-    """It answers while the streams are busy. The first one is the store of their groups."""
-
-    def __init__(self, engine: str) -> None:
-        self._engine, self._share, self._board = engine, Share.of(engine), ScopedStore()
-
-    @concurrent_endpoint
-    async def board(self, method: str, *arguments: Any) -> Any:
-        try:
-            return await getattr(self._board, method)(*arguments)
-        except ScopeClosed:
-            return ScopeClosed("a proc of the mesh has gone")
-
-    @endpoint
-    async def abandon(self, loan: int) -> None:
-        self._share.leave_loan(loan, abandons=True)
-
-    @endpoint
-    async def abort(self, cause: str) -> None:
-        self._board.close(0)
-        self._share.abort(cause)
-
-    async def __cleanup__(self, error: Exception | None) -> None:
-        self._share.abort("the distributed tensors have been stopped")
-        if self._share.default_group is not None and self._share.default_group is dist.group.WORLD:
-            dist.destroy_process_group()
-        del _shares[self._engine]
-
-
-def store_at(desk: Any) -> ActorStore:
-    mailbox, ask = context()._mailbox, desk.board
-
-    def call(*arguments: Any) -> Any:
-        ticket = mailbox.call(ask._target, (arguments, {}), False)
-        ticket.wait(None)
-        answer = (
-            ticket.outcome()[1]
-            if ticket.answered()
-            else ScopeClosed("the mesh's first proc has gone")
-        )
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
-
-    return ActorStore(call, 0)
