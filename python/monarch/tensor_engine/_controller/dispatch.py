@@ -38,7 +38,7 @@ aten = torch.ops.aten
 _get_default_dtype = torch.get_default_dtype
 _is_inference_mode_enabled = torch.is_inference_mode_enabled
 # These operators may depend on torch's global settings. Their ids are quicker to hash than they.
-_ids_depending_on_settings: set[int] = set()
+_settings_dependent_ids: set[int] = set()
 
 
 def dispatch(_: object, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
@@ -46,7 +46,7 @@ def dispatch(_: object, op: Any, types: object, args: Any = (), kwargs: Any = No
     if _is_inference_mode_enabled():  # its tensors could not be views of others
         with torch.inference_mode(False), torch._C._AutoDispatchBelowADInplaceOrView():
             return dispatch(_, op, types, args, kwargs)
-    if id(op) in _ids_depending_on_settings or _get_default_dtype() is not issue_state.default_dtype:
+    if id(op) in _settings_dependent_ids or _get_default_dtype() is not issue_state.default_dtype:
         sync_settings()
     if issue_lock.holder is None or issue_lock.is_held_here():
         result = issue(op, args, kwargs)
@@ -70,7 +70,7 @@ def _slow_path(op: Any, args: Any, kwargs: Any) -> Any:
         with FactoryMode():  # type: ignore[no-untyped-call]
             return op.decompose(*args, **kwargs)
     if torch.Tag.pointwise not in op.tags and not op.is_view:
-        _ids_depending_on_settings.add(id(op))
+        _settings_dependent_ids.add(id(op))
     with issue_lock.shared():
         return _issue(op, operands, args, kwargs)
 
@@ -153,7 +153,7 @@ def _with_implicit_tensors_copied(operands: list[Operand], args: Any, kwargs: An
 
 
 class FactoryMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """This mode catches the operators that are given no distributed tensor, such as `torch.ones`."""
+    """This mode catches operators that are given no distributed tensor, such as `torch.ones`."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -1,4 +1,4 @@
-"""`TensorEngine` owns the workers of one proc mesh. This module also acts on all engines at once."""
+"""`TensorEngine` owns the workers of one proc mesh. This module also lists all engines."""
 
 import atexit
 import contextlib

@@ -1,4 +1,4 @@
-"""`InstructionQueue` collects one stream's instructions, and sends them to the workers in batches."""
+"""`InstructionQueue` collects one stream's instructions, and sends them in batches."""
 
 import itertools
 import threading
@@ -113,7 +113,9 @@ class InstructionQueue:
             "tensors", StreamWorker, engine.id, stream._id, shape, procs_per_host, engine.controls
         )
         self._target = self.workers.run._target
-        threading.Thread(target=self._send_in_background, name="monarch-tensors", daemon=True).start()
+        threading.Thread(
+            target=self._send_in_background, name="monarch-tensors", daemon=True
+        ).start()
 
     def prepare(self, *meshes: "DeviceMesh") -> None:
         """Makes the queue ready for an instruction on these meshes. Call it before each one."""

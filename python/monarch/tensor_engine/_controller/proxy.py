@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class TensorProxy(torch.Tensor):
-    """A proxy stands in the controller for one tensor on each proc of a mesh. It has no elements."""
+    """A proxy stands for one tensor on each proc of a mesh. It has no elements."""
 
     __slots__ = ("_ref",)
     #: The workers free their tensors when this goes. Native code reads it by its name.

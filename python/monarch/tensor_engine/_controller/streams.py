@@ -130,7 +130,7 @@ class Borrow:
 
 
 def alias_on_stream(tensor: TensorProxy, stream: Stream) -> "Tensor":
-    """Returns the same memory on another stream, which waits for what the tensor's own has to do."""
+    """Returns the same memory on another stream, which first waits for the tensor's own."""
     signal_id = new_id()
     mesh = tensor.mesh
     issue_task(make_task(send_signal, signal_id), mesh, tensor.stream, [("", tensor, False)])

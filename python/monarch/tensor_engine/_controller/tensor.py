@@ -32,7 +32,7 @@ class Tensor(TensorProxy):
     Its shape, dtype and device are those of each proc's own tensor. It has no elements.
     """
 
-    __torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
+    __torch_dispatch__: Any = classmethod(dispatch)
 
     def __new__(cls, *args: object, **kwargs: object) -> "Tensor":
         raise TypeError("distributed tensors come from torch's functions, under procs.activate()")

@@ -116,7 +116,7 @@ def _is_impure(function: Any) -> bool:
 
 
 def _module_of(function: Any, owner: Any) -> str:
-    """Returns the name of the module that defines a compiled function, which is bound to `owner`."""
+    """Names the module that defines a compiled function, which is bound to `owner`."""
     if isinstance(owner, types.ModuleType):
         return owner.__name__
     if function.__module__:

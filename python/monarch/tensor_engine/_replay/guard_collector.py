@@ -241,7 +241,7 @@ def _settings_of_module(module: nn.Module) -> list[Any]:
 
 @functools.lru_cache(1024)
 def _container_type(kind: type) -> Any:
-    """Returns the built-in container that a class derives from, whose methods run no user's code."""
+    """Returns the class's built-in container base, whose methods run no user's code."""
     return next((each for each in _CONTAINERS if issubclass(kind, each)), None)
 
 

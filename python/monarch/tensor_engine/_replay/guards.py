@@ -1,4 +1,4 @@
-"""Guards are the Python state that a recorded step depends on. While they hold, a replay is right."""
+"""Guards are the Python state that a recording depends on. While they hold, a replay is right."""
 
 import contextlib
 import functools

@@ -6,7 +6,6 @@ from monarch._groups.store_actor import StoreActor
 from monarch.actor import endpoint
 from monarch.tensor_engine._worker.shared_state import SharedState
 
-
 #: An engine uses only this scope of its store.
 STORE_SCOPE = 0
 

@@ -31,7 +31,8 @@ MAIN_STREAM_ID = 0
 
 #: A function and its arguments, as `make_task` and `make_command` join them. These are plain tuples
 #: because a batch may have thousands to pickle.
-Task = Command = tuple[Any, ...]
+Task = tuple[Any, ...]
+Command = tuple[Any, ...]
 #: A task returns its outputs, or None if it has none here, or a fault that is to taint them.
 TaskResult = list[Any] | WorkerFault | None
 #: A worker's answer to a fetch has the fault that taints the value, or else the value.
@@ -210,7 +211,9 @@ class StreamWorker(Actor):
         It is formed on first use, which all members reach in the same order.
         """
         if members not in self._own_groups:
-            self._own_groups[members] = self.groups().form(f"{members[-1]}-{hash(members)}", members)
+            self._own_groups[members] = self.groups().form(
+                f"{members[-1]}-{hash(members)}", members
+            )
         return self._own_groups[members]
 
     def groups(self) -> Groups:
