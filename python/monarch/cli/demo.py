@@ -1,4 +1,4 @@
-"""`monarch demo`: checks the input, then starts the demo's controller."""
+"""`monarch demo` checks its input, and then starts the demo's controller."""
 
 import importlib.util
 import math
@@ -52,7 +52,7 @@ def demo(
     """
     if job and workers:
         raise click.UsageError("give --job or --worker, not both")
-    if (trainers or 0) % (len(workers) or 1):
+    if trainers and workers and trainers % len(workers):
         raise click.UsageError(
             f"--trainers {trainers} cannot be split evenly over {len(workers)} workers: "
             f"give a multiple of {len(workers)}"
@@ -81,7 +81,7 @@ def _hosts_of(spec: str) -> "HostMesh":
 
 
 def _connect(workers: tuple[str, ...]) -> "HostMesh":
-    """The workers once they all answer, or this machine if there are none."""
+    """Returns the workers once they all answer, or this machine if there are none."""
     from monarch.actor import SupervisionError, attach_to_workers, this_host
 
     if not workers:

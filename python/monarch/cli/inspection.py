@@ -1,29 +1,30 @@
-"""The commands that look inside a running job."""
+"""These commands look inside a running job: status, stacks, logs, top, trace, debug, dashboard."""
 
 import contextlib
 import functools
-import itertools
 import json
 import os
 import pathlib
 import re
-import sys
 import time
 from collections.abc import Callable, Container
 from typing import Any
 
 import click
 
-from monarch._inspection.client import diagnosis, history, snapshot
+from monarch._base.say import say
+from monarch._inspection.client import diagnosis, history
 from monarch._inspection.client.formatting import counted, printable
-from monarch._inspection.client.probe import Job, JobEnded, Survey, running_jobs
-from monarch._inspection.views import stacks as _stacks
-from monarch._inspection.views import status as _status
-from monarch._inspection.views import trace as _trace
+from monarch._inspection.client.kinds import ProcState
+from monarch._inspection.client.probe import Job, JobEnded, running_jobs
+from monarch._inspection.client.snapshot import take
+from monarch._inspection.views import stacks as stacks_view
+from monarch._inspection.views import status as status_view
+from monarch._inspection.views import trace as trace_view
 from monarch._native import Finding, Inspect, Topic
 from monarch.cli._errors import reported
 
-_POLL_S = 0.05  # a proc's history holds 16,384 events
+_POLL_S = 0.05  # so often, since a proc's history holds only 16,384 events
 _FOLLOW_S = 0.25
 _TRACE_BYTES_MAX = 256 << 20  # about two million events
 _NO_JOB = (
@@ -36,7 +37,7 @@ _job_option = click.option(
 )
 
 
-def _say(text: str) -> None:
+def _print(text: str) -> None:
     print(printable(text), flush=True)
 
 
@@ -44,60 +45,68 @@ def _table(jobs: list[Job]) -> str:
     return "\n".join(f"  --job {job.pid:<8} {job.command}  (in {job.directory})" for job in jobs)
 
 
-def _among(jobs: list[Job], pid: int | None) -> Job:
+def _choose_job(jobs: list[Job], pid: int | None) -> Job:
     wanted = [job for job in jobs if pid in (None, job.pid)]
     if len(wanted) == 1 or (wanted and pid):
         return wanted[-1]
+    if not jobs:
+        raise click.ClickException(_NO_JOB)
     cause = f"no job has the controller {pid}" if pid else "several jobs are running"
-    raise click.ClickException(
-        printable(f"{cause}. Name one:\n{_table(jobs)}") if jobs else _NO_JOB
-    )
+    raise click.ClickException(printable(f"{cause}. Name one:\n{_table(jobs)}"))
 
 
-def _of_one_job(function: Callable[..., None]) -> Callable[..., None]:
+def _with_job(function: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the option `--job`, and a client of that job as its first argument."""
+
     @_job_option
     @functools.wraps(function)
     def command(pid: int | None, **options: Any) -> None:
         with reported():
-            function(_among(running_jobs(), pid), **options)
+            function(_choose_job(running_jobs(), pid), **options)
 
     return command
 
 
-def _ranks(context: object, option: object, text: str | None) -> Container[int] | None:
+class _RankRanges:
+    """This is the value of `--rank`. Its ranges may be too large to list."""
+
+    def __init__(self, ranges: list[range]) -> None:
+        self._ranges = ranges
+
+    def __contains__(self, rank: object) -> bool:
+        return any(rank in each for each in self._ranges)
+
+
+def _parse_ranks(context: object, option: object, text: str | None) -> Container[int] | None:
     if text is None:
         return None
-    if not re.fullmatch(r"\d+(-\d+)?(,\d+(-\d+)?)*", text := text.replace(" ", "")):
+    text = text.replace(" ", "")
+    if not re.fullmatch(r"\d+(-\d+)?(,\d+(-\d+)?)*", text):
         raise click.BadParameter(f"{text!r} is not like 3 or 0-7,12")
-    runs = [
-        range(int(ends[0]), int(ends[-1]) + 1) for ends in (p.split("-") for p in text.split(","))
-    ]
-
-    if not all(runs):
+    ranges = []
+    for part in text.split(","):
+        first, _, last = part.partition("-")
+        ranges.append(range(int(first), int(last or first) + 1))
+    if not all(ranges):
         raise click.BadParameter(f"{text!r} runs backwards")
-
-    class Ranks:
-        def __contains__(self, rank: object) -> bool:
-            return any(rank in run for run in runs)
-
-    return Ranks()
+    return _RankRanges(ranges)
 
 
-def _filters(function: Callable[..., None]) -> Callable[..., None]:
-    function = click.option("--rank", "ranks", callback=_ranks, help="Only these, such as 0-3,7.")(
-        function
-    )
-    return click.option("--mesh", help="Only this proc mesh, or the procs of this actor.")(function)
+_mesh_option = click.option("--mesh", help="Only this proc mesh, or the procs of this actor.")
+_rank_option = click.option(
+    "--rank", "ranks", callback=_parse_ranks, help="Only these, such as 0-3,7."
+)
 
 
 def _selection(
     job: Job, mesh: str | None, ranks: Container[int] | None
 ) -> Callable[[str, int], bool]:
+    """Returns a test of a mesh's name and a rank, for `--mesh` and `--rank`."""
     names = {mesh}
     if mesh is not None:
         known = [each["name"] for each in job.survey(Inspect(Topic.HOST)).meshes.values()]
         if mesh not in known:
-            procs = snapshot.take(job).procs
+            procs = take(job).procs
             names = {proc.mesh for proc in procs if any(a["name"] == mesh for a in proc.actors)}
         if not names:
             raise click.ClickException(
@@ -114,61 +123,76 @@ def status(pid: int | None, as_json: bool) -> None:
     with reported():
         jobs = running_jobs()
         if pid is None and len(jobs) > 1:
-            listing = [{"pid": j.pid, "command": j.command, "directory": j.directory} for j in jobs]
-            as_text = f"{len(jobs)} jobs are running. Name one:\n{_table(jobs)}"
-            return _say(
-                json.dumps({"format": _status.FORMAT, "jobs": listing}) if as_json else as_text
-            )
-        found = diagnosis.examine(_among(jobs, pid))
-        return _say(json.dumps(_status.as_json(*found)) if as_json else _status.as_text(*found))
+            _list_jobs(jobs, as_json)
+            return
+        snapshot, diagnoses = diagnosis.examine(_choose_job(jobs, pid))
+        if as_json:
+            _print(json.dumps(status_view.as_json(snapshot, diagnoses)))
+        else:
+            _print(status_view.as_text(snapshot, diagnoses))
+
+
+def _list_jobs(jobs: list[Job], as_json: bool) -> None:
+    if as_json:
+        listing = [{"pid": j.pid, "command": j.command, "directory": j.directory} for j in jobs]
+        _print(json.dumps({"format": status_view.FORMAT, "jobs": listing}))
+    else:
+        _print(f"{len(jobs)} jobs are running. Name one:\n{_table(jobs)}")
 
 
 @click.command()
-@_of_one_job
-@_filters
+@_with_job
+@_mesh_option
+@_rank_option
 @click.option(
     "--all", "everything", is_flag=True, help="Also the runtime's frames and idle threads."
 )
 def stacks(job: Job, mesh: str | None, ranks: Container[int] | None, everything: bool) -> None:
     """Show every rank's Python stacks, with equal ones together."""
-    picks = _selection(job, mesh, ranks)
-    survey = _stacks.gather(job)
+    selects = _selection(job, mesh, ranks)
+    survey = stacks_view.gather(job)
 
     def wanted(finding: Finding) -> bool:
-        return picks(survey.name_of(finding), finding.rank)
+        return selects(survey.mesh_name(finding), finding.rank)
 
-    _say(_stacks.as_text(job, survey, wanted, everything))
+    _print(stacks_view.as_text(job, survey, wanted, everything))
 
 
 @click.command()
-@_of_one_job
-@_filters
+@_with_job
+@_mesh_option
+@_rank_option
 @click.option("-n", "--lines", "count", type=click.IntRange(0), help="Only the last so many.")
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
 def logs(
     job: Job, mesh: str | None, ranks: Container[int] | None, count: int | None, follow: bool
 ) -> None:
     """Show what the procs have printed lately."""
-    picks, reader = _selection(job, mesh, ranks), history.Reader(job)
+    selects = _selection(job, mesh, ranks)
+    reader = history.Reader(job)
     with contextlib.suppress(JobEnded):
         if follow:
             job.follow()
-        for is_first in itertools.chain([True], itertools.repeat(False)):
-            survey, lines = reader.lines()
-            lines = [line for line in lines if picks(line.mesh, line.rank)]
-            if not is_first and history.missed(survey):
-                print("monarch: some lines came too fast, and are left out", file=sys.stderr)
-            for line in (
-                lines[max(len(lines) - count, 0) :] if is_first and count is not None else lines
-            ):
-                _say(f"[{line.mesh} {line.rank}] {line.text}")
-            if not follow:
-                return
+        _, lines = reader.lines()
+        lines = [line for line in lines if selects(line.mesh, line.rank)]
+        if count is not None:
+            lines = lines[max(len(lines) - count, 0) :]
+        _print_lines(lines)
+        while follow:
             time.sleep(_FOLLOW_S)
+            survey, lines = reader.lines()
+            if history.missed(survey):
+                say("some lines came too fast, and are left out")
+            _print_lines([line for line in lines if selects(line.mesh, line.rank)])
+
+
+def _print_lines(lines: list[history.OutputLine]) -> None:
+    for line in lines:
+        _print(f"[{line.mesh} {line.rank}] {line.text}")
 
 
 @click.command()
-@_of_one_job
+@_with_job
 @click.option(
     "--interval",
     type=click.FloatRange(0.1, 3600),
@@ -178,18 +202,18 @@ def logs(
 )
 def top(job: Job, interval: float) -> None:
     """Watch a job's procs and actors in the terminal."""
-    from monarch._inspection.views import top as _top
+    from monarch._inspection.views import top as top_view
 
     if not (os.isatty(0) and os.isatty(1)):
         raise click.ClickException("this needs a terminal: elsewhere, use `monarch status`")
     try:
-        _top.run(job, interval)
+        top_view.run(job, interval)
     except JobEnded:
         print("The job has ended.")
 
 
 @click.command()
-@_of_one_job
+@_with_job
 @click.option(
     "-o",
     "--output",
@@ -205,29 +229,35 @@ def top(job: Job, interval: float) -> None:
 )
 def trace(job: Job, output: str, seconds: float) -> None:
     """Write a job's recent events as one timeline, for ui.perfetto.dev."""
-    if not os.access(folder := os.path.dirname(os.path.abspath(output)), os.W_OK):
+    folder = os.path.dirname(os.path.abspath(output))
+    if not os.access(folder, os.W_OK):
         raise click.ClickException(f"{folder} is no folder that you can write to")
-    picture = snapshot.take(job)
-    reader, deadline = history.Reader(job, picture.time), time.monotonic() + seconds
+    snapshot = take(job)
+    reader = history.Reader(job, snapshot.time)
+    deadline = time.monotonic() + seconds
     if seconds:
         job.follow()
-    surveys: list[Survey] = [reader.events()]
-    ongoing, size = [], 0
+    surveys = [reader.events()]
+    unfinished = []
+    size = 0
     with contextlib.suppress(JobEnded, KeyboardInterrupt):
         while time.monotonic() < deadline and size < _TRACE_BYTES_MAX:
             time.sleep(_POLL_S)
             survey = reader.events()
-            survey.findings = [each for each in survey.findings if each.data]
-            surveys += [survey] * bool(survey.findings)
-            size += sum(len(each.data) for each in survey.findings)
-        picture = snapshot.take(job) if seconds else picture
-        ongoing = list(_trace.unfinished(picture, reader.origin))
+            survey.findings = [finding for finding in survey.findings if finding.data]
+            if survey.findings:
+                surveys.append(survey)
+            size += sum(len(finding.data) for finding in survey.findings)
+        if seconds:
+            snapshot = take(job)
+        unfinished = list(trace_view.unfinished(snapshot, reader.origin))
     events = [event for survey in surveys for event in reader.decoded(survey)]
-    ended = {(each.mesh, each.rank, each.activity, each.call) for each in events if each.call}
-    events += (
-        each for each in ongoing if (each.mesh, each.rank, each.activity, each.call) not in ended
-    )
-    _trace.write(output, events, picture, reader.origin)
+    # A call that the snapshot shows as unfinished may have ended before the events were read.
+    ended = {(event.mesh, event.rank, event.activity, event.call) for event in events if event.call}
+    for event in unfinished:
+        if (event.mesh, event.rank, event.activity, event.call) not in ended:
+            events.append(event)
+    trace_view.write(output, events, snapshot, reader.origin)
     print(f"Wrote {counted(len(events), 'event')} to {output}. Open it at https://ui.perfetto.dev")
     if size >= _TRACE_BYTES_MAX:
         print("The recording was full, and ended early.")
@@ -249,23 +279,27 @@ def trace(job: Job, output: str, seconds: float) -> None:
 def debug(pid: int | None, host: str | None, port: int | None, key_file: str | None) -> None:
     """Debug the ranks that have called breakpoint()."""
     from monarch._inspection.controller import debug_server
-    from monarch._inspection.views import console
+    from monarch._inspection.views import debug_console
 
     with reported():
-        host = host or (None if pid else os.environ.get(debug_server.HOST_VARIABLE))
+        if not (host or pid):
+            host = os.environ.get(debug_server.HOST_VARIABLE)
         is_here = host in (None, "localhost", "127.0.0.1", "::1") and not key_file
         jobs = running_jobs() if is_here else []
         if pid is None and len(jobs) > 1:
-            jobs = [
-                j for j in jobs if any(p.state == "paused" for p in snapshot.take(j).procs)
-            ] or jobs
+            jobs = [job for job in jobs if _has_paused_proc(job)] or jobs
+        relay: debug_console.DebugRelay
         if jobs or pid:
-            link: Any = functools.partial(debug_server.relay, _among(jobs, pid))
+            relay = functools.partial(debug_server.relay, _choose_job(jobs, pid))
         else:
             where = port or os.environ.get(debug_server.PORT_VARIABLE) or debug_server.DEFAULT_PORT
             address = debug_server.address(host or debug_server.DEFAULT_HOST, where)
-            link = console.dial(address, _key_of_job(key_file))
-        console.Console(link).run()
+            relay = debug_console.dial(address, _key_of_job(key_file))
+        debug_console.DebugConsole(relay).run()
+
+
+def _has_paused_proc(job: Job) -> bool:
+    return any(proc.state is ProcState.PAUSED for proc in take(job).procs)
 
 
 def _key_of_job(key_file: str | None) -> Any:
@@ -281,7 +315,7 @@ def _key_of_job(key_file: str | None) -> Any:
 
 
 @click.command()
-@_of_one_job
+@_with_job
 @click.option(
     "--port",
     type=click.IntRange(0, 65535),

@@ -1,1 +1,1 @@
-"""What `monarch demo` runs. Start reading at `controller.py`."""
+"""This package is the program that `monarch demo` runs. Start reading at `controller.py`."""

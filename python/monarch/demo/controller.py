@@ -1,4 +1,4 @@
-"""Trains a small GPT on replicas, one of which is killed, while an actor evaluates it."""
+"""The demo trains a small GPT on replicas, and kills one, while an actor evaluates the model."""
 
 import functools
 import math
@@ -17,20 +17,26 @@ EVALUATIONS = 10
 PASSES_MAX = 20  # over the text; with more, the model only learns it by heart
 KILL_AT = 0.42  # of the run
 
+#: The evaluator sends each step and its held-out loss here.
 Scores = Port[tuple[int, float]]
 
 
 @dataclass
 class Limits:
+    """A run ends when it reaches either of these limits."""
+
     steps: int
     seconds: float
 
 
 class Evaluator(Actor):
+    """This actor scores the trainers' weights on the held-out text, and writes samples."""
+
     def __init__(self, corpus: Corpus, scores: Scores) -> None:
         torch.set_num_threads(1)
         torch.manual_seed(0)
-        self.corpus, self.scores = corpus, scores
+        self.corpus = corpus
+        self.scores = scores
         self.windows = torch.tensor(corpus.encode(corpus.held_out)).unfold(0, CONTEXT + 1, CONTEXT)
         self.model = GPT(len(corpus.alphabet)).requires_grad_(False)
 
@@ -48,13 +54,15 @@ class Evaluator(Actor):
 def train(
     corpus: Corpus, batch: int, limits: Limits, evaluator: Evaluator, replica: ft.Replica
 ) -> dict[str, torch.Tensor]:
+    """Runs on each replica, and returns its final weights."""
     torch.manual_seed(0)
     windows = torch.tensor(corpus.encode(corpus.training)).unfold(0, CONTEXT + 1, 1)
     model = GPT(len(corpus.alphabet))
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1, fused=True)
-    # The rate follows the clock. In a buffer, the leader's reading becomes everybody's.
+    # The learning rate follows the clock. It is a buffer, so all replicas get the leader's reading.
+    seconds = torch.zeros(())
     clock = torch.nn.Module()
-    clock.register_buffer("seconds", seconds := torch.zeros(()))
+    clock.register_buffer("seconds", seconds)
     last_tick = time.monotonic()
 
     def progress_at(step: int) -> float:
@@ -110,27 +118,29 @@ def run(corpus: Corpus, hosts: HostMesh, trainers: int, steps: int | None, secon
         Display(corpus, trainers) as display,
         ft.start(function, trainers, hosts=hosts, device="cpu") as training,
     ):
-        score, seen, victim = scores.recv(), 0, trainers - 1
+        score = scores.recv()
+        records_shown = 0
+        victim = trainers - 1
         while not training.done():
             training.wait(limits.steps + 1, timeout=0.1)
             records = training.records
-            display.trained(records[seen:])
-            seen = len(records)
-            if victim and display.progress >= KILL_AT and display.killed_at is None:
+            display.add_records(records[records_shown:])
+            records_shown = len(records)
+            if trainers > 1 and display.progress >= KILL_AT and display.killed_at is None:
                 for procs in training.procs(victim):
-                    display.killed(victim, training.step)
+                    display.show_kill(victim, training.step)
                     testing.kill(procs)
-            display.recovered(training.failures)
+            display.show_recoveries(training.failures)
             while score.done():
-                display.evaluated(*score.get())
+                display.show_evaluation(*score.get())
                 score = scores.recv()
         result = training.result()
-        display.trained(result.records[seen:])
+        display.add_records(result.records[records_shown:])
         while display.evaluated_step < result.steps:
-            display.evaluated(*score.get())
+            display.show_evaluation(*score.get())
             score = scores.recv()
 
     first, *others = result.values
     are_equal = all(torch.equal(first[name], other[name]) for other in others for name in first)
-    display.finished(evaluator.write.call_one(400).get(), are_equal)
+    display.show_summary(evaluator.write.call_one(400).get(), are_equal)
     evaluator_procs.stop().get()

@@ -1,4 +1,4 @@
-"""What the demo shows: a progress bar, a line for each event, the loss, and a sample of text."""
+"""The demo shows a progress bar, a line for each event, a chart of the loss, and sample text."""
 
 import bisect
 import itertools
@@ -17,7 +17,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Display:
-    """Shows its progress bar for the length of a `with` block."""
+    """A display writes to the terminal, and shows its progress bar within a `with` block."""
 
     def __init__(self, corpus: Corpus, trainer_count: int) -> None:
         self._console = Console(markup=False, emoji=False, highlight=False)
@@ -28,7 +28,8 @@ class Display:
         self._held_out_loss = math.nan
         self._losses: list[float] = []
         self._recovered: list[Failure] = []
-        self.progress, self.evaluated_step = 0.0, 0
+        self.progress = 0.0
+        self.evaluated_step = 0
         self.killed_at: int | None = None
         self._console.out(
             f"Training on {len(corpus.training):,} characters, with {len(corpus.held_out):,} "
@@ -44,27 +45,29 @@ class Display:
             self._bar.update(self._task, completed=1)
         self._bar.stop()
 
-    def trained(self, records: Sequence[Record]) -> None:
-        """Each has one part's share of its step's loss."""
+    def add_records(self, records: Sequence[Record]) -> None:
+        """Adds up the losses of each step, of which a record has one micro-batch's share."""
         for record in records:
-            self._losses += [0.0] * (record.step + 1 - len(self._losses))
+            while len(self._losses) <= record.step:
+                self._losses.append(0.0)
             self._losses[record.step] += record["loss"]
             self.progress = record["progress"]
             description = f"step {len(self._losses)} loss {self._losses[-1]:.2f}"
             self._bar.update(self._task, completed=self.progress, description=description)
 
-    def evaluated(self, step: int, held_out_loss: float) -> None:
-        self.evaluated_step, self._held_out_loss = step, held_out_loss
+    def show_evaluation(self, step: int, held_out_loss: float) -> None:
+        self.evaluated_step = step
+        self._held_out_loss = held_out_loss
         training_loss = fmean(self._losses[:step][-5:] or [math.nan])
         self._console.out(
             f"step {step:5}  training loss {training_loss:.3f}  held-out loss {held_out_loss:.3f}"
         )
 
-    def killed(self, trainer: int, step: int) -> None:
+    def show_kill(self, trainer: int, step: int) -> None:
         self.killed_at = step
         self._console.out(f"step {step:5}  killing trainer {trainer}", style="red")
 
-    def recovered(self, failures: Sequence[Failure]) -> None:
+    def show_recoveries(self, failures: Sequence[Failure]) -> None:
         for failure in failures:
             if failure.recovery_seconds and failure not in self._recovered:
                 self._recovered.append(failure)
@@ -74,7 +77,7 @@ class Display:
                     style="green",
                 )
 
-    def finished(self, sample: str, are_equal: bool) -> None:
+    def show_summary(self, sample: str, are_equal: bool) -> None:
         self._console.out("\nTraining loss:\n", style="bold")
         self._console.out(draw(self._losses, self.killed_at))
         self._console.out(f"\nThe trainers' weights {'are identical' if are_equal else 'DIFFER'}.")
@@ -91,20 +94,21 @@ class Display:
 
 
 def draw(losses: Sequence[float], marked: int | None, width: int = 64, height: int = 12) -> str:
-    """A chart in plain characters, with a line at the step that is `marked`."""
+    """Draws a chart in plain characters, with a line at the step that is `marked`."""
     if not losses:
         return ""
     width = min(width, len(losses))
     edges = [len(losses) * column // width for column in range(width + 1)]
     means = [fmean(losses[start:end]) for start, end in itertools.pairwise(edges)]
-    top, spacing = max(means), (max(means) - min(means)) / (height - 1) or 1
+    top = max(means)
+    spacing = (top - min(means)) / (height - 1) or 1
     mark = None if marked is None else min(bisect.bisect(edges, marked), width) - 1
     lines = []
     for row in range(height):
-        cells = [
-            "*" if round((top - mean) / spacing) == row else "|" if column == mark else " "
-            for column, mean in enumerate(means)
-        ]
+        cells = ["|" if column == mark else " " for column in range(width)]
+        for column, mean in enumerate(means):
+            if round((top - mean) / spacing) == row:
+                cells[column] = "*"
         lines.append(f"{top - row * spacing:5.2f} {''.join(cells)}".rstrip())
     if mark is not None:
         lines.append(f"{'':{6 + mark}}^ killed at step {marked}")

@@ -1,4 +1,4 @@
-"""A GPT that predicts the next character, small enough to learn in a minute on a CPU."""
+"""The demo's GPT predicts the next character, and can learn in a minute on a CPU."""
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ _SLOPES = (2.0, 1.0, 0.5, 0.06)  # one per attention head
 
 
 def learning_rate(progress: float) -> float:
-    """Rises over the first twentieth of a run, then falls to nearly nothing at its end."""
+    """The rate rises over the first twentieth of a run, then falls to nearly nothing."""
     return 6e-3 * max(0.05, min(20 * progress, 1 - progress))
 
 
@@ -28,6 +28,8 @@ def _attention_bias() -> Tensor:
 
 
 class Block(nn.Module):
+    """A transformer block is causal self-attention, and then a feed-forward network."""
+
     def __init__(self) -> None:
         super().__init__()
         self.bias = _attention_bias()
@@ -51,6 +53,8 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
+    """This is a decoder-only transformer whose tokens are characters."""
+
     def __init__(self, alphabet_size: int) -> None:
         super().__init__()
         self.layers = nn.Sequential(
@@ -61,7 +65,7 @@ class GPT(nn.Module):
         )
 
     def forward(self, windows: Tensor) -> Tensor:
-        """The mean loss, in nats per character, over rows of CONTEXT + 1 tokens."""
+        """Returns the mean loss, in nats per character, over rows of CONTEXT + 1 tokens."""
         logits = self.layers(windows[:, :-1])
         return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 

@@ -1,4 +1,4 @@
-"""Reads a text and divides it into characters to train on and characters to hold out."""
+"""This module reads a text, and divides it into a part to train on and a part to hold out."""
 
 import math
 import unicodedata
@@ -19,7 +19,7 @@ class BadText(Exception):
 
 
 def python_documentation() -> str:
-    """The language reference that ships with Python."""
+    """Returns the language reference that ships with Python."""
     try:
         from pydoc_data.topics import topics
     except ImportError:
@@ -30,7 +30,7 @@ def python_documentation() -> str:
 
 
 def read_text(path: Path) -> str:
-    """The file's text, without a byte order mark, with plain newlines and composed accents."""
+    """Reads a file without its byte order mark, with plain newlines and composed accents."""
     name = repr(str(path))
     not_text = f"{name} is not UTF-8 text: it is binary, or must be saved again as UTF-8"
     try:
@@ -55,7 +55,7 @@ def read_text(path: Path) -> str:
 
 
 class Corpus:
-    """A text in two parts. The held-out part, a tenth at most, comes from all over the text."""
+    """A corpus is a text in two parts. The held-out one, a tenth at most, is from all over it."""
 
     def __init__(self, text: str) -> None:
         common = {character for character, _ in Counter(text).most_common(ALPHABET_MAX - 1)}
@@ -75,7 +75,7 @@ class Corpus:
         return "".join(self.alphabet[token] for token in tokens)
 
     def frequency_loss(self) -> float:
-        """The held-out loss of a model that knows only how common each character is."""
+        """Returns the held-out loss of a model that knows only how common each character is."""
         counts = Counter(self.encode(self.training))
         total = len(self.training) + len(self.alphabet)  # every character gets one extra count
         losses = [math.log(total / (counts[token] + 1)) for token in self.encode(self.held_out)]

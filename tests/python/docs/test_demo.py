@@ -1,3 +1,5 @@
+"""`monarch demo` learns, heals, and refuses bad input with its cause."""
+
 import io
 import math
 import random
@@ -18,7 +20,7 @@ PROSE = "Déjà vu: the quick brown fox\njumps over the lazy dog.\n" * 120
 
 
 def run_demo(*arguments, status=0):
-    """Its output, or its errors if it is to fail."""
+    """Returns the demo's output, or its errors if it is to fail."""
     pytest.importorskip("torch")
     command = [sys.executable, "-m", "monarch", "demo", *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True)
@@ -27,7 +29,7 @@ def run_demo(*arguments, status=0):
     return result.stderr if status else result.stdout
 
 
-def refusal(*arguments):
+def error_of(*arguments):
     result = CliRunner().invoke(main, ["demo", *map(str, arguments)])
     assert isinstance(result.exception, SystemExit) and result.exit_code != 0
     return result.output
@@ -94,13 +96,13 @@ def test_it_trains_on_workers_and_leaves_them_running(start_worker):
 
 @pytest.mark.parametrize("trainers", [1, 3])
 def test_trainers_that_do_not_split_evenly_are_refused(no_controller, key_file, trainers):
-    message = refusal("--worker", "ipc://@a", "--worker", "ipc://@b", "--trainers", trainers)
+    message = error_of("--worker", "ipc://@a", "--worker", "ipc://@b", "--trainers", trainers)
     assert f"--trainers {trainers} cannot be split evenly over 2 workers" in message
 
 
 def test_a_bad_address_is_refused(no_controller, key_file):
     pytest.importorskip("torch")
-    assert "bad address '127.0.0.1'" in refusal("--worker", "127.0.0.1")
+    assert "bad address '127.0.0.1'" in error_of("--worker", "127.0.0.1")
 
 
 def test_an_absent_worker_is_named(key_file, monkeypatch):
@@ -138,28 +140,28 @@ def test_an_unusable_key_is_named(start_worker, key_file, key, mode, cause):
 )
 def test_a_bad_text_is_refused_with_its_name_and_the_cause(tmp_path, no_controller, content, cause):
     (tmp_path / "bad.txt").write_bytes(content)
-    message = refusal(tmp_path / "bad.txt")
+    message = error_of(tmp_path / "bad.txt")
     assert "bad.txt" in message and cause in message
 
 
 def test_a_huge_text_is_refused(tmp_path, no_controller):
     (tmp_path / "huge.txt").write_bytes(b"a" * (text.CHARACTERS_MAX + 1))
-    assert "too large" in refusal(tmp_path / "huge.txt")
+    assert "too large" in error_of(tmp_path / "huge.txt")
 
 
 def test_a_path_that_cannot_be_read_is_refused(tmp_path, no_controller):
-    assert re.search(r"cannot read .*gone\.txt.*No such file", refusal(tmp_path / "gone.txt"))
-    assert "Is a directory" in refusal(tmp_path)
+    assert re.search(r"cannot read .*gone\.txt.*No such file", error_of(tmp_path / "gone.txt"))
+    assert "Is a directory" in error_of(tmp_path)
 
 
 @pytest.mark.parametrize("option", ["--steps", "--seconds", "--trainers"])
 def test_an_option_of_zero_is_refused(no_controller, option):
-    assert option in refusal(option, 0)
+    assert option in error_of(option, 0)
 
 
 def test_missing_torch_is_named(no_controller, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert "pip install torch" in refusal()
+    assert "pip install torch" in error_of()
 
 
 def test_no_subcommand_prints_help_and_fails():
@@ -200,7 +202,7 @@ def test_the_frequency_loss_of_four_equally_common_characters_is_log_four():
 def test_generated_text_is_printed_as_text(monkeypatch, encoding, accent):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding=encoding))
     monkeypatch.setenv("TERM", "dumb")
-    Display(Corpus(PROSE), 1).finished("[/bold] :smile: é \x1b[2J\x9b\x07", True)
+    Display(Corpus(PROSE), 1).show_summary("[/bold] :smile: é \x1b[2J\x9b\x07", True)
     sys.stdout.seek(0)
     output = sys.stdout.read()
     assert f"[/bold] :smile: {accent} " in output

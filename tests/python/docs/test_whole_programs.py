@@ -1,4 +1,4 @@
-"""Reinforcement learning, serving and fine-tuning, as examples/ has them."""
+"""The examples of reinforcement learning, serving and fine-tuning work through failures."""
 
 import json
 import re
@@ -44,8 +44,9 @@ def test_serving_loses_no_request_to_kills_and_takes_new_weights(start_job):
         + """
 from aiohttp.test_utils import TestClient, TestServer
 from monarch import testing
-from monarch.actor import _process
-from monarch._inspection.client import probe as _probe, snapshot as _picture
+from monarch._runtime import process
+from monarch._inspection.client import snapshot
+from monarch._inspection.client.probe import Job
 import os
 
 def alone(model, prompt, count):
@@ -53,7 +54,7 @@ def alone(model, prompt, count):
     return model.generate(tokens, max_new_tokens=count, do_sample=False)[0, -count:].tolist()
 
 def kill_a_shard():
-    procs = _picture.take(_probe.Job.own(_process.current().runtime)).procs
+    procs = snapshot.take(Job.own(process.current().runtime)).procs
     os.kill(next(p.pid for p in procs if p.mesh.startswith("shards") and p.actors), 9)
 
 async def check():

@@ -1,4 +1,4 @@
-"""The dashboard's server, its Prometheus page and its SQL."""
+"""These tests cover the dashboard's server, its Prometheus page and its SQL."""
 
 import http.client
 import json
@@ -36,23 +36,25 @@ def fetch(url, method="GET"):
     return response.status, response.read().decode()
 
 
-def test_it_needs_its_token_serves_prometheus_and_ends_with_the_job(admit):
-    patient = admit(COUNTING + "    stay()")
+def test_it_needs_its_token_serves_prometheus_and_ends_with_the_job(start_inspected):
+    target = start_inspected(COUNTING + "    stay()")
     with subprocess.Popen(
-        patient.command("dashboard", "--port=0"), stdout=subprocess.PIPE, text=True
+        target.command("dashboard", "--port=0"), stdout=subprocess.PIPE, text=True
     ) as server:
         try:
             url = server.stdout.readline().strip()
             base, token = re.fullmatch(r"(http://127\.0\.0\.1:\d+)/([\w-]{32})/", url).groups()
             for path in "/", "/status", f"/{token[:-1]}/view", "//metrics":
                 assert fetch(base + path)[0] == fetch(base + path, "POST")[0] == 403
-            assert fetch(url + "../_server.py")[0] == 404
+            assert fetch(url + "../server.py")[0] == 404
             assert not re.search(r"(src|href)=\"(?!page\.|data:)", fetch(url)[1])
-            assert json.loads(fetch(url + "status")[1])["job"]["pid"] == patient.pid
+            assert json.loads(fetch(url + "status")[1])["job"]["pid"] == target.pid
+            [_, pool] = json.loads(fetch(url + "view")[1])["meshes"]
+            assert [cell["rank"] for cell in pool["cells"]] == [0, 1, 2, 3]
             families = text_string_to_metric_families(fetch(url + "metrics")[1])
             samples = [each for family in families for each in family.samples]
         finally:
-            patient.job.process.kill()
+            target.job.process.kill()
         assert server.wait(PATIENCE_S) == 0
 
     def values(name, **labels):
@@ -63,7 +65,7 @@ def test_it_needs_its_token_serves_prometheus_and_ends_with_the_job(admit):
     assert values("tokens_seen", split='a "b"\n') == [15] * 4 and values("sizes_sum") == [9] * 4
 
 
-def test_a_job_starts_it_and_answers_sql(admit):
+def test_a_job_starts_it_and_answers_sql(start_inspected):
     source = """
     from monarch.job import LocalJob
     assert LocalJob().state(None).query_engine_client is None
@@ -93,6 +95,7 @@ def test_a_job_starts_it_and_answers_sql(admit):
             print(error)
     print("ready")
     """
-    patient = admit(source + COUNTING + queries, local=True)
-    assert patient.job.wait() == 0 and patient.job.stdout.count("the query failed") == 4
-    assert not (patient.job.folder / "stolen.db").exists()
+    target = start_inspected(source + COUNTING + queries, local=True)
+    assert target.job.wait() == 0 and target.job.stdout.count("the query failed") == 4
+    assert target.job.stdout.count("only SELECT is allowed") == 2
+    assert not (target.job.folder / "stolen.db").exists()

@@ -33,22 +33,24 @@ RING = """
 
 
 @pytest.mark.parametrize("a, w, g", [("", "", ".get()"), ("async ", "await ", "")])
-def test_a_cycle_of_calls_is_named_as_a_deadlock(admit, a, w, g):
-    patient = admit(RING.format(a=a, w=w, g=g, kind="endpoint"))
-    problem = patient.problem("deadlock")
+def test_a_cycle_of_calls_is_named_as_a_deadlock(start_inspected, a, w, g):
+    target = start_inspected(RING.format(a=a, w=w, g=g, kind="endpoint"))
+    problem = target.problem("deadlock")
     assert sorted(problem["culprits"]) == [["ring", 0], ["ring", 1]]
     assert problem["text"].endswith(
         "peers[0].ask waits for peers[1].answer; "
         "peers[1].answer waits for peers[0].ping, which is queued behind peers[0].ask"
     )
-    text = patient.run("status")
+    text = target.run("status")
     assert "1 queued (ping)" in text and "waits for peers[0].ask, called" in text
-    stacks = patient.run("stacks")
-    assert f"{w}first.ping.call_one(){g}" in stacks and "/monarch/actor/" not in stacks
+    stacks = target.run("stacks")
+    assert f"{w}first.ping.call_one(){g}" in stacks and not re.search(
+        r"/monarch/(actor|_\w+)/", stacks
+    )
 
 
-def test_a_long_wait_and_a_call_that_nobody_waits_for_are_no_deadlock(admit, wait_until):
-    patient = admit("""
+def test_a_long_wait_and_a_call_that_nobody_waits_for_are_no_deadlock(start_inspected, wait_until):
+    target = start_inspected("""
         class Peer(Actor):
             @endpoint
             def work(self, itself):
@@ -63,12 +65,12 @@ def test_a_long_wait_and_a_call_that_nobody_waits_for_are_no_deadlock(admit, wai
         peers.slice(hosts=0).ask.broadcast(peers.slice(hosts=1))
         stay()
     """)
-    wait_until(lambda: any(w["age"] > 1.5 for p in patient.status()["procs"] for w in p["waits"]))
-    assert patient.status()["problems"] == []
+    wait_until(lambda: any(w["age"] > 1.5 for p in target.status()["procs"] for w in p["waits"]))
+    assert target.status()["problems"] == []
 
 
-def test_a_held_gil_is_named_and_its_stack_is_shown(admit):
-    patient = admit("""
+def test_a_held_gil_is_named_and_its_stack_is_shown(start_inspected, wait_until):
+    target = start_inspected("""
         def hold():
             ctypes.PyDLL(None).sleep(1000)
 
@@ -85,18 +87,16 @@ def test_a_held_gil_is_named_and_its_stack_is_shown(admit):
     """)
 
     def held():
-        return [p for p in patient.status()["problems"] if p["kind"] == "gil"]
+        return [p for p in target.status()["problems"] if p["kind"] == "gil"]
 
-    patient._wait_until(
-        lambda: [p["culprits"] for p in held()] == [[["controller", 0]], [["pool", 2]]]
-    )
+    wait_until(lambda: [p["culprits"] for p in held()] == [[["controller", 0]], [["pool", 2]]])
     assert "holding the GIL in trainers.step" in held()[1]["text"]
-    stacks = patient.run("stacks")
+    stacks = target.run("stacks")
     assert re.search(
         r"pool\[2\]: actor trainers \(the GIL is held\)\n.*in step\n.*\n.*in hold\n", stacks
     )
     assert "pool[0-1,3]: actor trainers\n" in stacks and "controller: " in stacks
-    assert "pool[0" not in patient.run("stacks", "--mesh=trainers", "--rank=2-3")
+    assert "pool[0" not in target.run("stacks", "--mesh=trainers", "--rank=2-3")
 
 
 GROUP = """
@@ -130,20 +130,22 @@ GROUP = """
 
 
 @pytest.mark.parametrize("backend", ["monarch", "gloo"])
-def test_a_rank_that_is_missing_from_an_all_reduce_is_named(admit, backend):
-    problem = admit(GROUP.format(backend=backend, absent=3, slow=None)).problem("collective")
+def test_a_rank_that_is_missing_from_an_all_reduce_is_named(start_inspected, backend):
+    problem = start_inspected(GROUP.format(backend=backend, absent=3, slow=None)).problem(
+        "collective"
+    )
     assert problem["culprits"] == [["pool", 3]]
     assert "for rank 3 of a group of 4" in problem["text"] and "trainers.train" in problem["text"]
     assert ("all_reduce (sum) of 8 float32" in problem["text"]) == (backend == "monarch")
 
 
-def test_a_rank_that_keeps_a_group_waiting_is_named_as_slow(admit):
-    patient = admit(GROUP.format(backend="monarch", absent=None, slow=1))
-    assert patient.problem("slow")["culprits"] == [["pool", 1]]
+def test_a_rank_that_keeps_a_group_waiting_is_named_as_slow(start_inspected):
+    target = start_inspected(GROUP.format(backend="monarch", absent=None, slow=1))
+    assert target.problem("slow")["culprits"] == [["pool", 1]]
 
 
-def test_like_ranks_share_a_line_and_a_slow_endpoint_is_named(admit):
-    patient = admit("""
+def test_like_ranks_share_a_line_and_a_slow_endpoint_is_named(start_inspected):
+    target = start_inspected("""
         class Loader(Actor):
             @endpoint
             def load(self):
@@ -160,8 +162,8 @@ def test_like_ranks_share_a_line_and_a_slow_endpoint_is_named(admit):
         [next(hanging).get() for _ in range(15)]
         stay()
     """)
-    assert patient.problem("slow")["culprits"] == [["pool", 5]]
-    text = patient.run("status")
+    assert target.problem("slow")["culprits"] == [["pool", 5]]
+    text = target.run("status")
     assert re.search(r"hosts 1-2 .*\n  pool\[0-8,10-15\]: running.*\n    loaders: idle\n", text)
     assert re.search(r"host 2 .*\n  pool\[9\]: running, pid \d+.*\n    loaders: hang for", text)
 
@@ -190,57 +192,57 @@ PRINTERS = """
 """
 
 
-def pid_of(patient, mesh, rank):
+def pid_of(target, mesh, rank):
     return next(
-        p["pid"] for p in patient.status()["procs"] if (p["mesh"], p["rank"]) == (mesh, rank)
+        p["pid"] for p in target.status()["procs"] if (p["mesh"], p["rank"]) == (mesh, rank)
     )
 
 
-def test_a_suspended_proc_and_controller_and_a_restart_are_shown(admit, wait_until):
-    patient = admit(PRINTERS)
-    os.kill(pid_of(patient, "pool", 3), signal.SIGKILL)
-    wait_until(lambda: "pool[3]: running, restarted 1 time" in patient.run("status"))
+def test_a_suspended_proc_and_controller_and_a_restart_are_shown(start_inspected, wait_until):
+    target = start_inspected(PRINTERS)
+    os.kill(pid_of(target, "pool", 3), signal.SIGKILL)
+    wait_until(lambda: "pool[3]: running, restarted 1 time" in target.run("status"))
     assert re.search(
-        r"Recent failures:\n.* ago: pool\[3\] was killed by SIGKILL", patient.run("status")
+        r"Recent failures:\n.* ago: pool\[3\] was killed by SIGKILL", target.run("status")
     )
-    for pid in patient.pid, pid_of(patient, "pool", 1):
+    for pid in target.pid, pid_of(target, "pool", 1):
         os.kill(pid, signal.SIGSTOP)
-    text = wait_until(lambda: (text := patient.run("status")).count("by a signal") == 2 and text)
+    text = wait_until(lambda: (text := target.run("status")).count("by a signal") == 2 and text)
     assert re.search(r"! pool\[1\] .* by a signal.* in printers.hang", text)
     assert "pool[0,2]: running" in text
 
 
-def test_a_host_that_does_not_answer_hides_no_other(admit, two_workers):
-    patient = admit(PRINTERS)
+def test_a_host_that_does_not_answer_hides_no_other(start_inspected, two_workers):
+    target = start_inspected(PRINTERS)
     two_workers[1].freeze()
     try:
-        status = patient.status()
+        status = target.status()
     finally:
         two_workers[1].resume()
     assert status["problems"][0]["text"] == f"host 2 ({two_workers[1].address}): no answer"
     assert [p["rank"] for p in status["procs"] if p["mesh"] == "pool"] == [0, 1]
 
 
-def test_logs_are_picked_by_mesh_and_rank_and_followed(admit, wait_until):
-    patient = admit(PRINTERS)
-    wait_until(lambda: len(patient.run("logs").splitlines()) == 10)
-    assert patient.run("logs", "--mesh=printers", "--rank=2").splitlines() == [
+def test_logs_are_picked_by_mesh_and_rank_and_followed(start_inspected, wait_until):
+    target = start_inspected(PRINTERS)
+    wait_until(lambda: len(target.run("logs").splitlines()) == 10)
+    assert target.run("logs", "--mesh=printers", "--rank=2").splitlines() == [
         "[pool 2] first from 2",
         "[pool 2] second \\x1b]0;title\\x07 from 2",
     ]
-    assert "no proc mesh or actor is named 'x'" in patient.run("logs", "--mesh=x", status=1)
-    command = patient.command("logs", "--mesh=other", "-f", "-n1")
+    assert "no proc mesh or actor is named 'x'" in target.run("logs", "--mesh=x", status=1)
+    command = target.command("logs", "--mesh=other", "-f", "-n1")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as follower:
         assert "second" in follower.stdout.readline()
-        patient.job.process.stdin.write(b"third\n")
-        patient.job.process.stdin.flush()
+        target.job.process.stdin.write(b"third\n")
+        target.job.process.stdin.flush()
         assert follower.stdout.readline() == "[other 0] third from 0\n"
-        patient.job.process.kill()
+        target.job.process.kill()
         assert follower.wait(PATIENCE_S) == 0
 
 
-def test_several_jobs_are_listed_and_an_unknown_one_is_refused(admit):
-    first, second = (admit("hosts.spawn_procs(); stay()", local=True) for _ in range(2))
+def test_several_jobs_are_listed_and_an_unknown_one_is_refused(start_inspected):
+    first, second = (start_inspected("hosts.spawn_procs(); stay()", local=True) for _ in range(2))
     listing = subprocess.check_output([sys.executable, "-m", "monarch", "status", "--json"])
     assert {first.pid, second.pid} <= {job["pid"] for job in json.loads(listing)["jobs"]}
     first.pid = 1
@@ -248,20 +250,21 @@ def test_several_jobs_are_listed_and_an_unknown_one_is_refused(admit):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
-def test_another_user_can_read_nothing(admit):
-    patient = admit("hosts.spawn_procs(); stay()", local=True)
+def test_another_user_can_read_nothing(start_inspected):
+    target = start_inspected("hosts.spawn_procs(); stay()", local=True)
     source = f"""if True:
         import os, re, socket
-        from monarch._inspection.client import probe as _probe
-        runtime = _probe.Runtime.visit(os.fsencode(_probe.HOST_PROGRAM))
-        folders = [f"/proc/{{pid}}/fd" for pid in {patient.job.pids()}]
+        from monarch._inspection.client import probe
+        from monarch._inspection.client.probe import Job
+        runtime = probe.Runtime.visit(os.fsencode(probe.HOST_PROGRAM))
+        folders = [f"/proc/{{pid}}/fd" for pid in {target.job.pids()}]
         links = [os.readlink(each.path) for folder in folders for each in os.scandir(folder)]
         table = re.findall(r"(\\d+) @monarch-(\\d+)$", open("/proc/net/unix").read(), re.M)
         [number] = {{int(name) for inode, name in table if f"socket:[{{inode}}]" in links}}
         os.setuid(65534)
         try:
-            _probe.Job(runtime, number).greet()
-        except _probe.JobEnded:
+            Job(runtime, number).identify()
+        except probe.JobEnded:
             with socket.socket(socket.AF_UNIX) as line:
                 line.connect(f"\\0monarch-{{number}}")
                 print("refused", line.recv(100), flush=True)
@@ -269,11 +272,11 @@ def test_another_user_can_read_nothing(admit):
     """
     found = subprocess.check_output([sys.executable, "-c", source], text=True, timeout=PATIENCE_S)
     assert found == "refused b''\n"
-    assert patient.status()["job"]["pid"] == patient.pid
+    assert target.status()["job"]["pid"] == target.pid
 
 
-def test_stacks_do_not_harm_a_proc_whose_threads_are_all_running(admit):
-    patient = admit(
+def test_stacks_do_not_harm_a_proc_whose_threads_are_all_running(start_inspected):
+    target = start_inspected(
         """
         import threading
 
@@ -294,20 +297,20 @@ def test_stacks_do_not_harm_a_proc_whose_threads_are_all_running(admit):
         """,
         local=True,
     )
-    pid = pid_of(patient, "anon", 0)
-    assert any(["in recurse" in patient.run("stacks") for _ in range(12)])  # noqa: C419 - all of them
-    assert pid_of(patient, "anon", 0) == pid
+    pid = pid_of(target, "anon", 0)
+    assert any(["in recurse" in target.run("stacks") for _ in range(12)])  # noqa: C419 - all of them
+    assert pid_of(target, "anon", 0) == pid
 
 
-def test_a_follower_gets_the_last_lines(admit):
+def test_a_follower_gets_the_last_lines(start_inspected):
     source = """
         procs = hosts.spawn_procs(bootstrap=lambda: print("ready"))
         input()
         hosts.spawn_procs(bootstrap=lambda: print("last words")).initialized.get()
     """
-    patient = admit(source, local=True)
-    with subprocess.Popen(patient.command("logs", "-f"), stdout=subprocess.PIPE) as follower:
+    target = start_inspected(source, local=True)
+    with subprocess.Popen(target.command("logs", "-f"), stdout=subprocess.PIPE) as follower:
         assert b"ready" in follower.stdout.readline()
-        patient.job.process.stdin.write(b"\n")
-        patient.job.process.stdin.flush()
+        target.job.process.stdin.write(b"\n")
+        target.job.process.stdin.flush()
         assert b"last words" in follower.stdout.read()

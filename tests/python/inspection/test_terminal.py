@@ -1,4 +1,4 @@
-"""`monarch debug` and `monarch top`, through a real terminal."""
+"""These tests drive `monarch debug` and `monarch top` through a real terminal."""
 
 import contextlib
 import os
@@ -60,12 +60,14 @@ def connect(terminal, wait_until, command, count):
 
 
 @pytest.mark.parametrize("a", ["", "async "])
-def test_ranks_on_two_hosts_are_listed_stepped_changed_and_resumed(admit, terminal, wait_until, a):
+def test_ranks_on_two_hosts_are_listed_stepped_changed_and_resumed(
+    start_inspected, terminal, wait_until, a
+):
     source = PAUSING.format(a=a, fails=False)
-    patient = admit(source, "monarch debug --job", MONARCH_DEBUG_SERVER_PORT="0")
-    child = connect(terminal, wait_until, patient.command("debug"), 4)
+    target = start_inspected(source, "monarch debug --job", MONARCH_DEBUG_SERVER_PORT="0")
+    child = connect(terminal, wait_until, target.command("debug"), 4)
     assert re.search(r"trainers +3 +hosts=1, gpus=1 +\S+ +step +\d+", tell(child, "l"))
-    assert patient.problem("paused")["culprits"] == [["anon", rank] for rank in range(4)]
+    assert target.problem("paused")["culprits"] == [["anon", rank] for rank in range(4)]
     tell(child, "attach trainers 2", "(Pdb) ")
     assert "20" in tell(child, "p value", "(Pdb) ")
     assert "breakpoint()" in tell(child, "list", "(Pdb) ")
@@ -82,36 +84,36 @@ def test_ranks_on_two_hosts_are_listed_stepped_changed_and_resumed(admit, termin
         child.sendline("next")
     child.expect_exact(PROMPT)
     tell(child, "continue")
-    patient.says("[1, 11, 701, 31]")
+    target.wait_for_output("[1, 11, 701, 31]")
     assert "No rank is paused" in tell(child, "list")
 
 
 def test_a_local_job_needs_no_key_and_an_error_is_examined_first(
-    admit, terminal, wait_until, tmp_path
+    start_inspected, terminal, wait_until, tmp_path
 ):
     missing = str(tmp_path / "key")
-    patient = admit(
+    target = start_inspected(
         PAUSING.format(a="", fails=True), "monarch debug", local=True, MONARCH_KEY_FILE=missing
     )
-    first = connect(terminal, wait_until, patient.command("debug"), 2)
-    child = connect(terminal, wait_until, patient.command("debug"), 2)
+    first = connect(terminal, wait_until, target.command("debug"), 2)
+    child = connect(terminal, wait_until, target.command("debug"), 2)
     tell(first, "list", "has taken over")
     tell(child, "c")
     wait_until(lambda: tell(child, "list").count("trainers") == 1)
     assert "Post-mortem: KeyError" in tell(child, "a trainers 1", "(Pdb) ")
-    assert "11" in tell(child, "p value", "(Pdb) ") and "got" not in patient.job.stdout
+    assert "11" in tell(child, "p value", "(Pdb) ") and "got" not in target.job.stdout
     tell(child, "c")
-    patient.says("got KeyError")
-    assert not os.path.exists(missing) and "--port" not in patient.job.stderr
+    target.wait_for_output("got KeyError")
+    assert not os.path.exists(missing) and "--port" not in target.job.stderr
 
 
 def test_the_port_needs_the_key_and_a_pause_outlasts_the_liveness_timeout(
-    admit, terminal, wait_until, key_file, tmp_path
+    start_inspected, terminal, wait_until, key_file, tmp_path
 ):
     variables = {"MONARCH_DEBUG_SERVER_PORT": "0", "MONARCH_DEBUG_SERVER_HOST": "127.0.0.1"}
     source = PAUSING.format(a="", fails=False)
-    patient = admit(source, "--port", MONARCH_LIVENESS_TIMEOUT="2s", **variables)
-    port = re.search(r"--port (\d+)", patient.job.stderr)[1]
+    target = start_inspected(source, "--port", MONARCH_LIVENESS_TIMEOUT="2s", **variables)
+    port = re.search(r"--port (\d+)", target.job.stderr)[1]
     command = [sys.executable, "-m", "monarch", "debug", "--host=127.0.0.1", f"--port={port}"]
     (wrong := tmp_path / "wrong").write_text("w" * 32)
     wrong.chmod(0o600)
@@ -119,7 +121,7 @@ def test_the_port_needs_the_key_and_a_pause_outlasts_the_liveness_timeout(
     child = connect(terminal, wait_until, [*command, f"--key-file={key_file}"], 4)
     tell(child, "cast trainers ranks(0) import time; time.sleep(3)")
     tell(child, "c")
-    patient.says("[1, 11, 21, 31]")
+    target.wait_for_output("[1, 11, 21, 31]")
 
 
 @pytest.mark.parametrize(
@@ -145,8 +147,8 @@ def test_a_bad_selector_is_explained(text):
         parse(text)
 
 
-def test_top_shows_rates_and_a_new_problem_and_restores_the_terminal(admit, terminal):
-    patient = admit("""
+def test_top_shows_rates_and_a_new_problem_and_restores_the_terminal(start_inspected, terminal):
+    target = start_inspected("""
         class Pinger(Actor):
             @endpoint
             def ping(self):
@@ -160,11 +162,11 @@ def test_top_shows_rates_and_a_new_problem_and_restores_the_terminal(admit, term
             pingers.ping.call().get()
             time.sleep(0.01)
     """)
-    child = terminal(patient.command("top", "--interval=0.2"))
+    child = terminal(target.command("top", "--interval=0.2"))
     child.expect(r"\[red\]pool\[.*pingers +[1-9]\d+\.\d +\d+ [µm]s")
-    (patient.job.folder / "hold").touch()
+    (target.job.folder / "hold").touch()
     child.expect(r"pool\[1\] [^\n]*holding the GIL in pingers.ping")
     child.send("q")
     child.expect(pexpect.EOF)
     assert child.getecho() and child.wait() == 0
-    assert "needs a terminal" in patient.run("top", status=1)
+    assert "needs a terminal" in target.run("top", status=1)

@@ -1,4 +1,4 @@
-"""Spans, metrics, `monarch trace` and the history of a job that fails."""
+"""These tests cover spans, metrics, `monarch trace` and the history of a job that fails."""
 
 import collections
 import json
@@ -23,8 +23,10 @@ def read(path):
     return trace, slices
 
 
-def test_one_timeline_has_every_kind_of_event_and_links_calls_to_handlers(admit, tmp_path):
-    patient = admit("""
+def test_one_timeline_has_every_kind_of_event_and_links_calls_to_handlers(
+    start_inspected, tmp_path
+):
+    target = start_inspected("""
         import torch, torch.distributed as dist
         from monarch import ft
         from monarch.rdma import RDMABuffer
@@ -69,7 +71,7 @@ def test_one_timeline_has_every_kind_of_event_and_links_calls_to_handlers(admit,
         workers.nap.broadcast(1000)
         stay()
     """)
-    patient.run("trace", "-o", path := tmp_path / "trace.json", "--seconds=0.2")
+    target.run("trace", "-o", path := tmp_path / "trace.json", "--seconds=0.2")
     trace, slices = read(path)
     seen = collections.Counter((each["proc"], each["name"]) for each in slices)
     for proc in "pool[0]", "pool[1]":
@@ -92,7 +94,7 @@ def test_one_timeline_has_every_kind_of_event_and_links_calls_to_handlers(admit,
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
-def test_the_history_is_bounded_and_keeps_the_newest(admit, tmp_path):
+def test_the_history_is_bounded_and_keeps_the_newest(start_inspected, tmp_path):
     source = """
         hosts.spawn_procs()
         for number in range(20_000):
@@ -100,7 +102,7 @@ def test_the_history_is_bounded_and_keeps_the_newest(admit, tmp_path):
                 pass
         stay()
     """
-    admit(source, local=True).run("trace", "-o", path := tmp_path / "trace.json")
+    start_inspected(source, local=True).run("trace", "-o", path := tmp_path / "trace.json")
     assert [int(each["name"].strip("é")) for each in read(path)[1]] == [*range(3616, 20_000)]
 
 

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import monarch
-from monarch import inspect, remote, replicate
+from monarch import inspect, remote
 from monarch.actor import Restart, SupervisionError
 from monarch.testing import kill
 

@@ -1,1 +1,1 @@
-"""Asks a job's hosts about their state, and diagnoses the answers."""
+"""This package asks a running job's hosts about their state, and diagnoses the answers."""

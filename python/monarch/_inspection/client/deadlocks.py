@@ -1,17 +1,20 @@
-"""Finds handlers that wait for each other in a circle."""
+"""This module finds deadlocks, as cycles in the graph of which handler waits for which."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from monarch._inspection.client.formatting import duration
-from monarch._inspection.client.probe import members
-from monarch._inspection.client.snapshot import JobSnapshot, Proc
+from monarch._inspection.client.ranges import from_ranges
+from monarch._inspection.client.snapshot import JobSnapshot, ProcStatus
 
 _CYCLES_MAX = 4
 
 
 class _Handler(NamedTuple):
-    proc: Proc
+    """A node of the graph is an endpoint that is running."""
+
+    proc: ProcStatus
     actor: int
     call: int
     name: str
@@ -19,29 +22,36 @@ class _Handler(NamedTuple):
 
 
 class _Edge(NamedTuple):
+    """An edge is a call that cannot be answered until a handler has ended."""
+
     to: _Handler
-    queued: str  # the method that waits behind it, or nothing if `to` is the call's own handler
+    queued_method: str  # if the call is queued behind `to`. It is empty if `to` is handling it
     age: float
 
 
-def cycles(picture: JobSnapshot, age_min_s: float) -> Iterator[tuple[str, list[Proc]]]:
-    edges = _edges(picture, age_min_s)
+def cycles(snapshot: JobSnapshot, age_min_s: float) -> Iterator[tuple[str, list[ProcStatus]]]:
+    """Gives a description of each cycle of calls that are so old, and its procs."""
+    edges = _wait_graph(snapshot, age_min_s)
     done: set[_Handler] = set()
     found = 0
     for start in edges:
+        if start in done:
+            continue
+        # This is a depth-first search, with the edge by which it has left each handler on its path.
         path: dict[_Handler, _Edge] = {}
-        stack = [] if start in done else [(start, iter(edges[start]))]
+        stack = [(start, iter(edges[start]))]
         while stack and found < _CYCLES_MAX:
-            handler, rest = stack[-1]
-            edge = next(rest, None)
+            handler, remaining = stack[-1]
+            edge = next(remaining, None)
             if edge is None:
-                done.add(stack.pop()[0])
+                stack.pop()
+                done.add(handler)
                 path.pop(handler, None)
                 continue
             path[handler] = edge
             if edge.to in path:
-                circle = list(path.items())[list(path).index(edge.to) :]
-                yield _describe(circle), list(dict.fromkeys(each.proc for each, _ in circle))
+                cycle = list(path.items())[list(path).index(edge.to) :]
+                yield _describe(cycle), list(dict.fromkeys(each.proc for each, _ in cycle))
                 done.update(path)
                 found += 1
                 break
@@ -49,37 +59,48 @@ def cycles(picture: JobSnapshot, age_min_s: float) -> Iterator[tuple[str, list[P
                 stack.append((edge.to, iter(edges.get(edge.to, ()))))
 
 
-def _edges(picture: JobSnapshot, age_min_s: float) -> dict[_Handler, list[_Edge]]:
-    running: dict[tuple[int, int, int], list[_Handler]] = {}
-    blocking = {}
-    for proc in picture.procs:
-        for actor, each in proc.handlers():
-            place = proc.mesh_id, proc.rank, actor["id"]
-            name = f"{actor['name']}[{proc.rank}].{each['method']}"
-            handler = _Handler(proc, actor["id"], each["call"], name, each["age"])
-            running.setdefault(place, []).append(handler)
-            if each["blocks"] and actor["queued"]:
-                blocking[place] = handler
+def _wait_graph(snapshot: JobSnapshot, age_min_s: float) -> dict[_Handler, list[_Edge]]:
+    # The keys of these two are an actor's mesh, rank and id.
+    running: dict[tuple[int, int, int], list[_Handler]] = defaultdict(list)
+    blocking_queue = {}
+    for proc in snapshot.procs:
+        for actor, entry in proc.handlers():
+            key = proc.mesh_id, proc.rank, actor["id"]
+            name = f"{actor['name']}[{proc.rank}].{entry['method']}"
+            handler = _Handler(proc, actor["id"], entry["call"], name, entry["age"])
+            running[key].append(handler)
+            if entry["blocks"] and actor["queued"]:
+                blocking_queue[key] = handler
     edges: dict[_Handler, list[_Edge]] = {}
-    for proc in picture.procs:
+    for proc in snapshot.procs:
         asleep = {actor["id"] for actor in proc.actors if actor["asleep"]}
-        for wait in (w for w in proc.waits if w["age"] >= age_min_s and w["sender"] not in asleep):
-            own = running.get((proc.mesh_id, proc.rank, wait["sender"]), [])
-            waiters = [handler for handler in own if handler.age >= wait["age"] - 1e-3]
-            for rank in members(wait["ranks"]) if waiters else ():
-                place = wait["mesh"], rank, wait["actor"]
-                serving = [each for each in running.get(place, ()) if each.call == wait["call"]]
-                if to := (serving[0] if serving else blocking.get(place)):
-                    edge = _Edge(to, "" if serving else wait["method"], wait["age"])
-                    # Of concurrent handlers, the last to begin before it is taken for its maker.
-                    edges.setdefault(min(waiters, key=lambda each: each.age), []).append(edge)
+        for wait in proc.waits:
+            if wait["age"] < age_min_s or wait["sender"] in asleep:
+                continue
+            senders = running.get((proc.mesh_id, proc.rank, wait["sender"]), [])
+            older = [handler for handler in senders if handler.age >= wait["age"] - 1e-3]
+            if not older:
+                continue
+            # Of concurrent handlers, the last to begin before the call is taken for its maker.
+            waiter = min(older, key=lambda handler: handler.age)
+            for rank in from_ranges(wait["ranks"]):
+                key = wait["mesh"], rank, wait["actor"]
+                serving = [each for each in running.get(key, ()) if each.call == wait["call"]]
+                if serving:
+                    edges.setdefault(waiter, []).append(_Edge(serving[0], "", wait["age"]))
+                elif key in blocking_queue:
+                    edge = _Edge(blocking_queue[key], wait["method"], wait["age"])
+                    edges.setdefault(waiter, []).append(edge)
     return edges
 
 
-def _describe(circle: list[tuple[_Handler, _Edge]]) -> str:
+def _describe(cycle: list[tuple[_Handler, _Edge]]) -> str:
     steps = []
-    for handler, (to, queued, _) in circle:
-        callee = f"{to.name.rpartition('.')[0]}.{queued}, which is queued behind " * bool(queued)
-        steps.append(f"{handler.name} waits for {callee}{to.name}")
-    age = duration(min(edge.age for _, edge in circle))
+    for handler, edge in cycle:
+        awaited = edge.to.name
+        if edge.queued_method:
+            actor = awaited.rpartition(".")[0]
+            awaited = f"{actor}.{edge.queued_method}, which is queued behind {awaited}"
+        steps.append(f"{handler.name} waits for {awaited}")
+    age = duration(min(edge.age for _, edge in cycle))
     return f"deadlock for {age}: {'; '.join(steps)}"

@@ -1,4 +1,4 @@
-"""Finds what is wrong in a picture, and names the culprits."""
+"""This module finds the problems in a job's snapshot, and names the procs that cause them."""
 
 import statistics
 import time
@@ -7,211 +7,251 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from monarch._inspection.client import snapshot
 from monarch._inspection.client.deadlocks import cycles
 from monarch._inspection.client.formatting import duration, listed, numbers
-from monarch._inspection.client.probe import Job
-from monarch._inspection.client.snapshot import Facts, JobSnapshot, Proc
+from monarch._inspection.client.kinds import DiagnosisKind, HostState, ProcState
+from monarch._inspection.client.probe import Job, JsonObject
+from monarch._inspection.client.snapshot import JobSnapshot, ProcStatus, take
 
 #: A wait is not called stuck before this.
 STUCK_S = 1.0
-# A rank is slow if it takes so many times as long as the median of the others, and so much longer.
+# A rank is slow if it takes so many times as long as the median of all, and so much longer.
 _SLOW_FACTOR, _SLOW_S = 1.5, 0.02
-_CALLS_MIN, _LATELY_S = 3, 30
+# An endpoint's times count if it has had so many calls, and the last was this recent.
+_CALLS_MIN, _RECENT_S = 3, 30
+_COLLECTIVES_MIN = 6
 
-Member = tuple[Proc, Facts]
+_HOST_PROBLEMS = {
+    HostState.SILENT: "no answer",
+    HostState.VACANT: "lost, and a replacement is awaited",
+}
+# Each text has a place for the endpoints that are running.
+_PROC_PROBLEMS = {
+    ProcState.SUSPENDED: (DiagnosisKind.SUSPENDED, "stopped by a signal, such as Ctrl-Z's{}"),
+    ProcState.SILENT: (DiagnosisKind.SILENT, "no answer, even from the runtime's own thread{}"),
+    ProcState.PAUSED: (DiagnosisKind.PAUSED, "at a breakpoint{}. Run `monarch debug`"),
+    ProcState.BUSY: (DiagnosisKind.GIL, "holding the GIL{}. `monarch stacks` shows where"),
+}
+
+#: A member of a process group is a proc, with what it reports of that group.
+_Member = tuple[ProcStatus, JsonObject]
 _T = TypeVar("_T")
 
 
 @dataclass
-class Problem:
-    kind: str
+class Diagnosis:
+    """A diagnosis describes one problem of a job, and names the procs that cause it."""
+
+    kind: DiagnosisKind
     text: str
-    culprits: list[Proc]
+    culprits: list[ProcStatus]
 
 
-def examine(job: Job) -> tuple[JobSnapshot, list[Problem]]:
-    """Gloo and NCCL tell no ages, so unequal counts are looked at twice."""
-    picture, earlier = snapshot.take(job), None
-    if any(len({*_counts(each)}) > 1 for each in _groups(picture, "torch").values()):
-        time.sleep(STUCK_S)
-        picture, earlier = snapshot.take(job), picture
-    return picture, diagnose(picture, earlier)
+def examine(job: Job) -> tuple[JobSnapshot, list[Diagnosis]]:
+    """Takes a snapshot of the job, and diagnoses it.
+
+    Gloo and NCCL do not tell how long a collective has waited. So if the ranks of such a group have
+    different counts of operations, it takes a second snapshot to see whether those move.
+    """
+    first = take(job)
+    if all(len(set(_counts(members))) == 1 for members in _torch_groups(first).values()):
+        return first, diagnose(first)
+    time.sleep(STUCK_S)
+    second = take(job)
+    return second, diagnose(second, first)
 
 
-class Watch:
-    """For a series of pictures."""
+class SeriesDiagnoser:
+    """This diagnoses a series of snapshots, each beside one that is at least `STUCK_S` older."""
 
     def __init__(self) -> None:
-        self._pictures: deque[JobSnapshot] = deque()
+        self._snapshots: deque[JobSnapshot] = deque()
 
-    def diagnose(self, picture: JobSnapshot) -> list[Problem]:
-        self._pictures.append(picture)
-        while len(self._pictures) > 1 and picture.time - self._pictures[1].time >= STUCK_S:
-            self._pictures.popleft()
-        return diagnose(picture, self._pictures[0])
+    def diagnose(self, snapshot: JobSnapshot) -> list[Diagnosis]:
+        self._snapshots.append(snapshot)
+        while len(self._snapshots) > 1 and snapshot.time - self._snapshots[1].time >= STUCK_S:
+            self._snapshots.popleft()
+        return diagnose(snapshot, self._snapshots[0])
 
 
-def diagnose(picture: JobSnapshot, earlier: JobSnapshot | None = None) -> list[Problem]:
-    """The likeliest first causes come first."""
-    found = [*_hosts(picture), *_states(picture)]
-    found += (Problem("deadlock", text, procs) for text, procs in cycles(picture, STUCK_S))
-    found += _absences(picture)
-    if earlier and picture.time - earlier.time >= STUCK_S:
-        found += _torch_absences(picture, earlier)
-    slow = list(_slow_in_groups(picture))
-    named = {proc for each in slow for proc in each.culprits}
-    return (
-        found + slow + [each for each in _slow_endpoints(picture) if not named & {*each.culprits}]
+def diagnose(snapshot: JobSnapshot, earlier: JobSnapshot | None = None) -> list[Diagnosis]:
+    """Returns the job's problems, with the likeliest root causes first."""
+    found = [*_unreachable_hosts(snapshot), *_unresponsive_procs(snapshot)]
+    for text, procs in cycles(snapshot, STUCK_S):
+        found.append(Diagnosis(DiagnosisKind.DEADLOCK, text, procs))
+    found += _stuck_monarch_groups(snapshot)
+    if earlier and snapshot.time - earlier.time >= STUCK_S:
+        found += _stuck_torch_groups(snapshot, earlier)
+    stragglers = list(_stragglers_in_groups(snapshot))
+    found += stragglers
+    named = {proc for straggler in stragglers for proc in straggler.culprits}
+    found += (
+        each for each in _stragglers_in_endpoints(snapshot) if named.isdisjoint(each.culprits)
     )
+    return found
 
 
-def who(picture: JobSnapshot, procs: list[Proc]) -> str:
+def _names(snapshot: JobSnapshot, procs: list[ProcStatus]) -> str:
     if len(procs) == 1:
-        name = "the controller" if procs[0].is_controller else f"{procs[0].mesh}[{procs[0].rank}]"
-        return f"{name} ({picture.where(procs[0])})"
-    ranks = _by((proc.mesh, proc.rank) for proc in procs)
-    return ", ".join(f"{mesh}[{numbers(own)}]" for mesh, own in ranks.items())
+        [proc] = procs
+        name = "the controller" if proc.is_controller else f"{proc.mesh}[{proc.rank}]"
+        return f"{name} ({snapshot.location_of(proc)})"
+    ranks_by_mesh = _grouped((proc.mesh, proc.rank) for proc in procs)
+    return ", ".join(f"{mesh}[{numbers(ranks)}]" for mesh, ranks in ranks_by_mesh.items())
 
 
-def _by(pairs: Iterable[tuple[Any, _T]]) -> dict[Any, list[_T]]:
+def _grouped(pairs: Iterable[tuple[Any, _T]]) -> dict[Any, list[_T]]:
     grouped = defaultdict(list)
     for key, value in pairs:
         grouped[key].append(value)
     return grouped
 
 
-def _running(proc: Proc) -> str:
-    names = [f"{actor['name']}.{each['method']}" for actor, each in proc.handlers()]
+def _running_endpoints(proc: ProcStatus) -> str:
+    names = [f"{actor['name']}.{handler['method']}" for actor, handler in proc.handlers()]
     return ", ".join(dict.fromkeys(names or proc.last_seen_running))
 
 
-def _doing(proc: Proc) -> str:
-    if waits := [each["what"] for group in proc.groups for each in group["open"]]:
-        return f"is in {waits[0]} of another group"
-    if not _running(proc):
-        return "is running no endpoint"
-    return f"is running {_running(proc)}"
+def _occupation(proc: ProcStatus) -> str:
+    """Says what a proc does instead of joining a collective."""
+    if operations := [each["what"] for group in proc.groups for each in group["open"]]:
+        return f"in {operations[0]} of another group"
+    return f"running {_running_endpoints(proc) or 'no endpoint'}"
 
 
-def _hosts(picture: JobSnapshot) -> Iterator[Problem]:
-    states = {"silent": "no answer", "vacant": "lost, and a replacement is awaited"}
-    for state, what in states.items():
-        if hosts := [host for host in picture.hosts.values() if host.state == state]:
-            address = f" ({hosts[0].address})" * (len(hosts) == 1)
-            yield Problem(
-                "host", f"{listed('host', (h.index for h in hosts))}{address}: {what}", []
-            )
+def _unreachable_hosts(snapshot: JobSnapshot) -> Iterator[Diagnosis]:
+    for state, problem in _HOST_PROBLEMS.items():
+        if hosts := [host for host in snapshot.hosts.values() if host.state is state]:
+            names = listed("host", (host.index for host in hosts))
+            if len(hosts) == 1:
+                names += f" ({hosts[0].address})"
+            yield Diagnosis(DiagnosisKind.HOST, f"{names}: {problem}", [])
 
 
-def _states(picture: JobSnapshot) -> Iterator[Problem]:
-    states = {
-        "suspended": ("suspended", "stopped by a signal, such as Ctrl-Z's{}"),
-        "silent": ("silent", "no answer, even from the runtime's own thread{}"),
-        "paused": ("paused", "at a breakpoint{}. Run `monarch debug`"),
-        "busy": ("gil", "holding the GIL{}. `monarch stacks` shows where"),
-    }
-    for state, (kind, what) in states.items():
-        alike = _by((_running(proc), proc) for proc in picture.procs if proc.state == state)
-        for running, procs in alike.items():
-            text = f"{who(picture, procs)}: {what.format(f' in {running}' * bool(running))}"
-            yield Problem(kind, text, procs)
+def _unresponsive_procs(snapshot: JobSnapshot) -> Iterator[Diagnosis]:
+    for state, (kind, template) in _PROC_PROBLEMS.items():
+        affected = (proc for proc in snapshot.procs if proc.state is state)
+        for running, procs in _grouped((_running_endpoints(p), p) for p in affected).items():
+            problem = template.format(f" in {running}" if running else "")
+            yield Diagnosis(kind, f"{_names(snapshot, procs)}: {problem}", procs)
 
 
-def _groups(picture: JobSnapshot, backend: str) -> dict[object, list[Member]]:
-    if backend == "torch":
-        pairs = ((p, g) for p in picture.procs for g in p.program.get("torch_groups", ()))
-    else:
-        pairs = ((p, g) for p in picture.procs for g in p.groups)
-    return _by(((group["name"], group["ranks"]), (proc, group)) for proc, group in pairs)
+def _monarch_groups(snapshot: JobSnapshot) -> dict[object, list[_Member]]:
+    return _by_group((proc, group) for proc in snapshot.procs for group in proc.groups)
 
 
-def _absences(picture: JobSnapshot) -> Iterator[Problem]:
-    for members in _groups(picture, "monarch").values():
-        stuck = [
-            (group, each)
-            for _, group in members
-            for each in group["open"][:1]
-            if each["is_collective"] and each["age"] >= STUCK_S
-        ]
-        if stuck:
-            group, first = max(stuck, key=lambda pair: pair[1]["age"])
-            what = f"{first['what']} has waited {duration(first['age'])}"
-            yield from _absent(picture, members, group["finished"] + 1, what)
-        waits = [(proc, each) for proc, group in members for each in group["open"][:1]]
-        receives = [w["what"].startswith("recv") and w["age"] >= STUCK_S for _, w in waits]
-        if len(waits) == members[0][1]["ranks"] and all(receives):
-            procs = [proc for proc, _ in waits]
-            yield Problem(
-                "deadlock",
-                f"deadlock: {who(picture, procs)} all wait to receive from each other",
-                procs,
-            )
+def _torch_groups(snapshot: JobSnapshot) -> dict[object, list[_Member]]:
+    """Returns the groups of Gloo and NCCL."""
+    return _by_group(
+        (proc, group) for proc in snapshot.procs for group in proc.program.get("torch_groups", ())
+    )
 
 
-def _counts(members: list[Member], name: str = "operations") -> list[Any]:
+def _by_group(members: Iterable[_Member]) -> dict[object, list[_Member]]:
+    return _grouped(((group["name"], group["ranks"]), (proc, group)) for proc, group in members)
+
+
+def _group_size(members: list[_Member]) -> int:
+    _, group = members[0]
+    return int(group["ranks"])
+
+
+def _counts(members: list[_Member], name: str = "operations") -> list[int | None]:
     return [group[name] for _, group in members]
 
 
-def _torch_absences(picture: JobSnapshot, earlier: JobSnapshot) -> Iterator[Problem]:
-    before = _groups(earlier, "torch")
-    for key, members in _groups(picture, "torch").items():
-        begun = set(_counts(members, "begun"))
-        if (
-            len(begun) > 1
-            and None not in begun
-            and _counts(members) == _counts(before.get(key, []))
-        ):
+def _stuck_monarch_groups(snapshot: JobSnapshot) -> Iterator[Diagnosis]:
+    for members in _monarch_groups(snapshot).values():
+        # These are the members that have an operation under way, each with its oldest.
+        waiting = [(proc, group, group["open"][0]) for proc, group in members if group["open"]]
+        stuck = [entry for entry in waiting if entry[2]["age"] >= STUCK_S]
+        if collectives := [
+            (group, oldest) for _, group, oldest in stuck if oldest["is_collective"]
+        ]:
+            group, oldest = max(collectives, key=lambda pair: pair[1]["age"])
+            what = f"{oldest['what']} has waited {duration(oldest['age'])}"
+            yield from _absent_ranks(snapshot, members, group["finished"] + 1, what)
+        receivers = [proc for proc, _, oldest in stuck if oldest["what"].startswith("recv")]
+        if len(receivers) == len(waiting) == _group_size(members):
+            text = f"deadlock: {_names(snapshot, receivers)} all wait to receive from each other"
+            yield Diagnosis(DiagnosisKind.DEADLOCK, text, receivers)
+
+
+def _stuck_torch_groups(snapshot: JobSnapshot, earlier: JobSnapshot) -> Iterator[Diagnosis]:
+    before = _torch_groups(earlier)
+    for key, members in _torch_groups(snapshot).items():
+        begun: set[Any] = set(_counts(members, "begun"))
+        has_moved = _counts(members) != _counts(before.get(key, []))
+        if len(begun) > 1 and None not in begun and not has_moved:
             number = min(begun) + 1
-            yield from _absent(picture, members, number, f"collective number {number} waits")
+            yield from _absent_ranks(snapshot, members, number, f"collective number {number} waits")
 
 
-def _absent(
-    picture: JobSnapshot, members: list[Member], number: int, what: str
-) -> Iterator[Problem]:
+def _absent_ranks(
+    snapshot: JobSnapshot, members: list[_Member], number: int, what: str
+) -> Iterator[Diagnosis]:
+    """Blames the ranks that have not begun the collective of this number, if there are any."""
+    size = _group_size(members)
     late = [(proc, group["rank"]) for proc, group in members if group["begun"] < number]
-    unheard = set(range(members[0][1]["ranks"])) - {group["rank"] for _, group in members}
-    if late or unheard:
-        text = f"{what} for {listed('rank', {rank for _, rank in late} or unheard)}"
-        text += f" of a group of {members[0][1]['ranks']}"
-        for doing, procs in _by((_doing(proc), proc) for proc, _ in late).items():
-            text += f". {who(picture, procs)}: {doing.removeprefix('is ')}"
-        if unheard:
-            text += f". Nothing is known of {listed('rank', unheard)}"
-        yield Problem("collective", text, [proc for proc, _ in late])
+    unknown = set(range(size)) - {group["rank"] for _, group in members}
+    if not (late or unknown):
+        return
+    ranks = {rank for _, rank in late} or unknown
+    text = f"{what} for {listed('rank', ranks)} of a group of {size}"
+    for occupation, procs in _grouped((_occupation(proc), proc) for proc, _ in late).items():
+        text += f". {_names(snapshot, procs)}: {occupation}"
+    if unknown:
+        text += f". Nothing is known of {listed('rank', unknown)}"
+    yield Diagnosis(DiagnosisKind.COLLECTIVE, text, [proc for proc, _ in late])
 
 
-def _slow_in_groups(picture: JobSnapshot) -> Iterator[Problem]:
+def _stragglers_in_groups(snapshot: JobSnapshot) -> Iterator[Diagnosis]:
     """Ranks that wait for each other all take equally long. The slow one waits least."""
-    named: set[Proc] = set()
-    for members in _groups(picture, "monarch").values():
-        busy = {p: g["between"] for p, g in members if g["finished"] >= _CALLS_MIN + 3}
-        if (slow := _outliers(busy, 10 * _SLOW_S)) and not named & {*slow}:
-            shares = {p: g["inside"] / ((g["inside"] + g["between"]) or 1) for p, g in members}
-            others = statistics.median(share for p, share in shares.items() if p not in slow)
-            text = f"{who(picture, slow)}: slow. The others wait in collectives"
-            own = max(shares[proc] for proc in slow)
-            named.update(slow)
-            yield Problem("slow", f"{text} {others:.0%} of the time, against {own:.0%}", slow)
+    named: set[ProcStatus] = set()
+    for members in _monarch_groups(snapshot).values():
+        working_s = {
+            proc: group["between"]
+            for proc, group in members
+            if group["finished"] >= _COLLECTIVES_MIN
+        }
+        slow = _outliers(working_s, 10 * _SLOW_S)
+        if not slow or not named.isdisjoint(slow):
+            continue
+        named.update(slow)
+        waiting = {
+            proc: group["inside"] / ((group["inside"] + group["between"]) or 1)
+            for proc, group in members
+        }
+        of_others = statistics.median(share for proc, share in waiting.items() if proc not in slow)
+        of_slow = max(waiting[proc] for proc in slow)
+        text = (
+            f"{_names(snapshot, slow)}: slow. The others wait in collectives "
+            f"{of_others:.0%} of the time, against {of_slow:.0%}"
+        )
+        yield Diagnosis(DiagnosisKind.SLOW, text, slow)
 
 
-def _slow_endpoints(picture: JobSnapshot) -> Iterator[Problem]:
-    alike = _by(
-        ((actor["id"], actor["name"], each["method"]), (proc, each["recent"]))
-        for proc in picture.procs
+def _stragglers_in_endpoints(snapshot: JobSnapshot) -> Iterator[Diagnosis]:
+    by_endpoint = _grouped(
+        ((actor["id"], actor["name"], entry["method"]), (proc, entry["recent"]))
+        for proc in snapshot.procs
         for actor in proc.actors
-        for each in actor["endpoints"]
-        if each["calls"] >= _CALLS_MIN and each["ago"] < max(_LATELY_S, 3 * each["recent"])
+        for entry in actor["endpoints"]
+        if entry["calls"] >= _CALLS_MIN and entry["ago"] < max(_RECENT_S, 3 * entry["recent"])
     )
-    for (_, actor, method), pairs in alike.items():
-        if slow := _outliers(times := dict(pairs), _SLOW_S):
-            others = statistics.median(took for proc, took in pairs if proc not in slow)
-            text = f"{actor}.{method} takes {duration(max(times[proc] for proc in slow))}"
-            yield Problem(
-                "slow", f"{who(picture, slow)}: slow. {text}, against {duration(others)}", slow
+    for (_, actor, method), pairs in by_endpoint.items():
+        times = dict(pairs)
+        if slow := _outliers(times, _SLOW_S):
+            of_others = statistics.median(took for proc, took in pairs if proc not in slow)
+            of_slow = max(times[proc] for proc in slow)
+            text = (
+                f"{_names(snapshot, slow)}: slow. {actor}.{method} takes {duration(of_slow)}, "
+                f"against {duration(of_others)}"
             )
+            yield Diagnosis(DiagnosisKind.SLOW, text, slow)
 
 
-def _outliers(times: dict[Proc, float], margin_s: float) -> list[Proc]:
+def _outliers(times: dict[ProcStatus, float], margin_s: float) -> list[ProcStatus]:
     usual = statistics.median_low(times.values()) if times else 0
-    return [p for p, took in times.items() if took > max(usual * _SLOW_FACTOR, usual + margin_s)]
+    limit = max(usual * _SLOW_FACTOR, usual + margin_s)
+    return [proc for proc, took in times.items() if took > limit]

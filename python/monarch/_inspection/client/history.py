@@ -1,4 +1,4 @@
-"""What a job's procs have done and printed lately."""
+"""This module reads what a job's procs have done and printed lately."""
 
 import json
 import os
@@ -6,29 +6,37 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from monarch._inspection.client import formatting
-from monarch._inspection.client.probe import Job, Survey
+from monarch._inspection.client.formatting import method_name
+from monarch._inspection.client.kinds import EventKind
+from monarch._inspection.client.probe import HostStatus, Job, Survey
 from monarch._native import EVENT_FORMAT, Activity, Inspect, Topic
 
-_ACTIVITIES = {each.value: each.name.lower() for each in Activity}
+_KINDS = {activity.value: EventKind[activity.name] for activity in Activity}
+_ALL = 2**32 - 1
+# A host whose clocks move apart by more than this has been replaced by another machine.
+_CLOCK_JUMP_US = 1e5
 
 
 class Event(NamedTuple):
+    """An event is something that a proc has finished, such as a call or a collective."""
+
     mesh: str
     rank: int
     host: int
-    activity: str
+    activity: EventKind
     began_us: float  # by its host's wall clock, after the reader's `origin`
     took_us: float
-    call: int
+    call: int  # the id that a call and its handlers share
     actor: int
-    actor_name: str  # only of a handler or an ending
+    actor_name: str  # only for a handler or an ending
     name: str
-    other: int
+    other: int  # the actor that a call goes to, a number of bytes, or the number of a step
     failed: bool
 
 
-class Line(NamedTuple):
+class OutputLine(NamedTuple):
+    """This is one line that a proc has printed."""
+
     time: float
     mesh: str
     rank: int
@@ -37,60 +45,68 @@ class Line(NamedTuple):
 
 
 class Reader:
-    """Each question gives only what is new to it."""
+    """A history reader fetches a job's events and output. Each read gives only what is new."""
 
     def __init__(self, job: Job, origin: float = 0.0) -> None:
-        self._job, self._number, self.origin = job, int.from_bytes(os.urandom(7), "big") + 1, origin
-        self._shifts: dict[int, float] = {}  # fixed for each host, so that its events stay in step
+        self._job = job
+        self._id = int.from_bytes(os.urandom(7), "big") + 1  # by which agents remember its place
+        self.origin = origin
+        self._clock_offsets_us: dict[int, float] = {}  # by host
 
-    def events(self, count_max: int = 2**32 - 1) -> Survey:
-        """Cheap, since nothing is decoded until `decoded`."""
-        return self._job.survey(Inspect(Topic.EVENTS, reader=self._number, count_max=count_max))
+    def events(self, count_max: int = _ALL) -> Survey:
+        """Fetches each proc's newest events. It is cheap, since only `decoded` looks into them."""
+        return self._job.survey(Inspect(Topic.EVENTS, reader=self._id, count_max=count_max))
 
     def decoded(self, survey: Survey) -> Iterator[Event]:
         for finding in survey.findings:
-            place = survey.name_of(finding), finding.rank, finding.host
-            shift_us = (survey.hosts[finding.host].time_of(0) - self.origin) * 1e6
-            if abs(shift_us - self._shifts.setdefault(finding.host, shift_us)) > 1e5:
-                self._shifts[finding.host] = shift_us  # another machine has taken its place
-            shift_us = self._shifts[finding.host]
+            mesh = survey.mesh_name(finding)
+            rank, host = finding.rank, finding.host
+            offset_us = self._clock_offset_us(survey.hosts[host])
             for fields in struct.iter_unpack(EVENT_FORMAT, finding.data):
-                began_ns, took_ns, call, actor, other, activity, failed, cut, name = fields
-                times = began_ns / 1e3 + shift_us, took_ns / 1e3
-                owner, own = (
-                    p.rstrip(b"\0").decode(errors="ignore") for p in (name[:cut], name[cut:])
-                )
+                began_ns, took_ns, call, actor, other, activity, failed, split_at, names = fields
                 yield Event(
-                    *place,
-                    _ACTIVITIES[activity],
-                    *times,
+                    mesh,
+                    rank,
+                    host,
+                    _KINDS[activity],
+                    began_ns / 1e3 + offset_us,
+                    took_ns / 1e3,
                     call,
                     actor,
-                    owner,
-                    formatting.method(own),
+                    _text(names[:split_at]),
+                    method_name(_text(names[split_at:])),
                     other,
                     failed,
                 )
 
-    def lines(self, count_max: int = 2**32 - 1) -> tuple[Survey, list[Line]]:
-        survey = self._job.survey(Inspect(Topic.OUTPUT, reader=self._number, count_max=count_max))
+    def _clock_offset_us(self, host: HostStatus) -> float:
+        """The first offset that is measured for a host is kept, so that its events stay in step."""
+        measured = (host.wall_time(0) - self.origin) * 1e6
+        kept = self._clock_offsets_us.get(host.index)
+        if kept is None or abs(measured - kept) > _CLOCK_JUMP_US:
+            self._clock_offsets_us[host.index] = measured
+        return self._clock_offsets_us[host.index]
+
+    def lines(self, count_max: int = _ALL) -> tuple[Survey, list[OutputLine]]:
+        """Fetches each proc's newest output, and sorts the lines by time."""
+        survey = self._job.survey(Inspect(Topic.OUTPUT, reader=self._id, count_max=count_max))
         lines = []
         for finding in survey.findings:
-            host, name = survey.hosts[finding.host], survey.name_of(finding)
+            mesh = survey.mesh_name(finding)
             for piece in json.loads(finding.outside)["output"]:
+                time = survey.hosts[finding.host].wall_time(piece["at"])
                 for text in piece["text"].removesuffix("\n").split("\n"):
-                    last_drawn = text.rstrip("\r").rpartition("\r")[2]
+                    last_drawn = text.rstrip("\r").rpartition("\r")[2]  # as of a progress bar
                     lines.append(
-                        Line(
-                            host.time_of(piece["at"]),
-                            name,
-                            finding.rank,
-                            piece["is_error"],
-                            last_drawn,
-                        )
+                        OutputLine(time, mesh, finding.rank, piece["is_error"], last_drawn)
                     )
         return survey, sorted(lines, key=lambda line: line.time)
 
 
+def _text(padded: bytes) -> str:
+    return padded.rstrip(b"\0").decode(errors="ignore")
+
+
 def missed(survey: Survey) -> int:
+    """Returns how many events or lines were overwritten before this read."""
     return sum(json.loads(finding.outside)["missed"] for finding in survey.findings)

@@ -1,4 +1,4 @@
-"""Finds this user's jobs on this machine, and puts questions to all of a job's hosts."""
+"""This module finds this user's jobs on this machine, and puts questions to a job's hosts."""
 
 import contextlib
 import json
@@ -6,170 +6,202 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from monarch._inspection.client.kinds import HostState
+from monarch._inspection.client.ranges import from_ranges, to_ranges
+from monarch._inspection.protocol import Question
 from monarch._native import CONTROLLER_MESH, GATEWAY_MESH, Finding, Inspect, Runtime, Ticket, Topic
 from monarch._runtime.command import HOST_PROGRAM
 
+JsonObject = dict[str, Any]
+
 #: A host that has not answered by then is reported as silent. Its agent waits 1 s for its procs.
 HOST_TIMEOUT_S = 2.5
+# The low bits of an agent's number are its host's index, which is 0 for the controller's host.
 _HOST_BITS = 24
 
 
 class JobEnded(RuntimeError):
+    """The job's controller has gone, or does not let this user in."""
+
     def __init__(self) -> None:
         super().__init__("the job has ended")
 
 
 @dataclass
-class Host:
+class HostStatus:
+    """This is what a survey has found out about one host."""
+
     index: int
     address: str = ""
-    state: str = "silent"  # or "ok", "lost", or "vacant" while it waits for a replacement
+    state: HostState = HostState.SILENT
     name: str = ""
-    report: str = ""  # of its last loss
-    facts: dict[str, Any] = field(default_factory=dict, repr=False)  # from its agent
+    report: str = ""  # on its last loss
+    agent_answer: JsonObject = field(default_factory=dict, repr=False)
 
-    def time_of(self, clock_s: float) -> float:
-        """From its monotonic clock to its wall clock."""
-        return float(clock_s - self.facts["clock"] + self.facts["time"])
+    def wall_time(self, monotonic_s: float) -> float:
+        """Converts a reading of the host's monotonic clock to its wall clock."""
+        return float(monotonic_s - self.agent_answer["clock"] + self.agent_answer["time"])
 
 
 @dataclass
 class Survey:
-    """The answers to one question."""
+    """A survey holds the answers of a job's hosts and procs to one question."""
 
-    hosts: dict[int, Host]
-    findings: list[Finding]  # about procs, in order
-    meshes: dict[int, dict[str, Any]]  # the oldest first, each with a name of its own
+    hosts: dict[int, HostStatus]
+    findings: list[Finding]  # one for each proc, by mesh and rank
+    meshes: dict[int, JsonObject]  # by id, the oldest first, each with a unique name
 
-    def name_of(self, finding: Finding) -> str:
+    def mesh_name(self, finding: Finding) -> str:
         return str(self.meshes[finding.mesh]["name"])
 
 
 class Job:
-    def __init__(self, runtime: Runtime, number: int) -> None:
-        self._runtime, self._number = runtime, number
-        self.pid, self.command, self.directory = 0, "", ""
+    """A job client sends questions to one running job, through the agent of its controller."""
+
+    def __init__(self, runtime: Runtime, agent_number: int) -> None:
+        self._runtime = runtime
+        self._agent_number = agent_number
         self._has_workers = False
+        # These describe the controller, once `identify` has been called.
+        self.pid = 0
+        self.command = ""
+        self.directory = ""
 
     @classmethod
     def own(cls, runtime: Runtime) -> "Job":
+        """Returns a client of the job whose controller this process is."""
         job = cls(runtime, runtime.root().address.host)
-        job.greet()
+        job.identify()
         return job
 
-    def greet(self) -> bool:
-        """False for a process that only looks at others."""
+    def identify(self) -> bool:
+        """Learns who the controller is. Returns False if that only inspects other jobs."""
         ticket = self._ask(0, 1, Inspect(Topic.HOST, CONTROLLER_MESH))
         ticket.wait(HOST_TIMEOUT_S)
         findings = Runtime.findings(ticket)
         if len(findings) < 2:
             raise JobEnded
         host, controller = (json.loads(each.outside) for each in findings)
-        self.pid, self._has_workers = controller["pid"], host["has_workers"]
+        self.pid = controller["pid"]
+        self._has_workers = host["has_workers"]
         with contextlib.suppress(OSError):
             words = os.fsdecode(Path(f"/proc/{self.pid}/cmdline").read_bytes()).split("\0")[:-1]
-            self.command = shlex.join([os.path.basename(word) for word in words[:1]] + words[1:])
+            if words:
+                words[0] = os.path.basename(words[0])
+            self.command = shlex.join(words)
             self.directory = os.readlink(f"/proc/{self.pid}/cwd")
         return bool(host["is_job"])
 
     def survey(self, request: Inspect, only_host: int | None = None) -> Survey:
+        """Asks every host that is not lost, and waits up to `HOST_TIMEOUT_S` for the answers."""
         if not self._has_workers:
-            self.greet()
-        hosts = {0: Host(0)} | (self._workers() if self._has_workers else {})
+            self.identify()  # it may have attached some since
+        hosts = {0: HostStatus(0)}
+        if self._has_workers:
+            hosts |= self._workers()
         asked = [
-            i for i, host in hosts.items() if host.state == "silent" and only_host in (None, i)
+            index
+            for index, host in hosts.items()
+            if host.state is HostState.SILENT and only_host in (None, index)
         ]
-        runs = [(0, 1)] * (0 in asked) + spans([index for index in asked if index])
-        tickets = [self._ask(first, end, request) for first, end in runs]
+        # The controller's agent is asked directly, and the workers' through the gateways.
+        ranges = to_ranges(index for index in asked if index != 0)
+        if 0 in asked:
+            ranges.insert(0, (0, 1))
+        tickets = [self._ask(first, end, request) for first, end in ranges]
         deadline = time.monotonic() + HOST_TIMEOUT_S
         for ticket in tickets:
             ticket.wait(max(deadline - time.monotonic(), 0))
         findings: list[Finding] = []
-        meshes: dict[int, dict[str, Any]] = {}
+        meshes: dict[int, JsonObject] = {}
         for finding in (each for ticket in tickets for each in Runtime.findings(ticket)):
             if finding.mesh != GATEWAY_MESH:
                 findings.append(finding)
                 continue
-            host = hosts[finding.host]
-            host.state, host.facts = "ok", json.loads(finding.outside)
-            host.name = host.facts["name"]
-            for mesh in host.facts["meshes"]:
-                meshes.setdefault(mesh["id"], mesh | {"at": host.time_of(mesh["at"])})
-        if 0 in asked and hosts[0].state != "ok":
+            host = hosts[finding.host]  # this finding is about the host itself
+            host.state = HostState.OK
+            host.agent_answer = json.loads(finding.outside)
+            host.name = host.agent_answer["name"]
+            for mesh in host.agent_answer["meshes"]:
+                meshes.setdefault(mesh["id"], mesh | {"at": host.wall_time(mesh["at"])})
+        if 0 in asked and hosts[0].state is not HostState.OK:
             raise JobEnded
-        meshes = _named(meshes)
-        places = {mesh: place for place, mesh in enumerate(meshes)}
-        return Survey(hosts, sorted(findings, key=lambda f: (places[f.mesh], f.rank)), meshes)
+        meshes = _with_unique_names(meshes)
+        positions = {mesh_id: position for position, mesh_id in enumerate(meshes)}
+        findings.sort(key=lambda finding: (positions[finding.mesh], finding.rank))
+        return Survey(hosts, findings, meshes)
 
     def follow(self) -> None:
-        """While this process lives, the job leaves it time for a last look."""
-        question = json.dumps({"ask": "follow", "pid": os.getpid()})
+        """Asks the job to delay its exit briefly, so that this process can read its last events."""
+        question = json.dumps({"ask": Question.FOLLOW, "pid": os.getpid()})
         self.survey(Inspect(Topic.PROCS, CONTROLLER_MESH, question=question), only_host=0)
 
-    def _ask(self, first: int, end: int, request: Inspect) -> Ticket:
+    def _ask(self, first_host: int, end_host: int, request: Inspect) -> Ticket:
         try:
-            return self._runtime.inspect(self._number, first, end, request)
+            return self._runtime.inspect(self._agent_number, first_host, end_host, request)
         except RuntimeError:
             raise JobEnded from None
 
-    def _workers(self) -> dict[int, Host]:
-        ticket = self._runtime.roll(self._number)
+    def _workers(self) -> dict[int, HostStatus]:
+        """Returns the job's other hosts, without those that it has released."""
+        ticket = self._runtime.roll(self._agent_number)
         ticket.wait(HOST_TIMEOUT_S)
-        hosts: dict[int, Host] = {}
-        for roll in (json.loads(each.outside) for each in Runtime.findings(ticket)):
-            for group in roll["groups"]:
-                for place, address in enumerate(group["addresses"].split("\n")[: group["count"]]):
-                    hosts[group["first"] + place] = Host(group["first"] + place, address)
-            for loss in roll["losses"]:
-                for index in filter(hosts.__contains__, members(loss["hosts"])):
-                    # It begins with the host's place in its own mesh.
+        hosts: dict[int, HostStatus] = {}
+        for finding in Runtime.findings(ticket):
+            membership = json.loads(finding.outside)
+            for group in membership["groups"]:
+                addresses = group["addresses"].split("\n")[: group["count"]]
+                for index, address in enumerate(addresses, group["first"]):
+                    hosts[index] = HostStatus(index, address)
+            for loss in membership["losses"]:
+                for index in hosts.keys() & from_ranges(loss["hosts"]):
+                    # The report begins with the host's index in its own mesh, not in the job.
                     hosts[index].report = re.sub(r"^host \d+", f"host {index}", loss["report"])
-            for index in filter(hosts.__contains__, members(roll["vacant"])):
-                hosts[index].state = "vacant"
-            for first, end in roll["gone"]:
-                for index in [each for each in hosts if first <= each < end]:
-                    hosts[index].state = "lost"
-        return {i: host for i, host in hosts.items() if host.state != "lost" or host.report}
+            for index in hosts.keys() & from_ranges(membership["vacant"]):
+                hosts[index].state = HostState.VACANT
+            for first, end in membership["gone"]:
+                for host in hosts.values():
+                    if first <= host.index < end:
+                        host.state = HostState.LOST
+        return {
+            index: host
+            for index, host in hosts.items()
+            if host.state is not HostState.LOST or host.report
+        }
 
 
-def _named(meshes: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
-    counts: dict[str, int] = {}
+def _with_unique_names(meshes: dict[int, JsonObject]) -> dict[int, JsonObject]:
+    """Sorts the meshes by age, after the controller's. A name that recurs gets "#2" and so on."""
+    counts: Counter[str] = Counter()
     named = {}
-    for mesh in sorted(
-        meshes.values(), key=lambda each: (each["id"] != CONTROLLER_MESH, each["at"])
-    ):
+    by_age = sorted(meshes.values(), key=lambda mesh: (mesh["id"] != CONTROLLER_MESH, mesh["at"]))
+    for mesh in by_age:
         if mesh["id"] != GATEWAY_MESH:
-            count = counts[mesh["name"]] = counts.get(mesh["name"], 0) + 1
-            named[mesh["id"]] = mesh | {"name": mesh["name"] + f"#{count}" * (count > 1)}
+            name = mesh["name"]
+            counts[name] += 1
+            unique = name if counts[name] == 1 else f"{name}#{counts[name]}"
+            named[mesh["id"]] = mesh | {"name": unique}
     return named
 
 
-def spans(numbers: list[int]) -> list[tuple[int, int]]:
-    """The runs among them, each as its first and the one after its last."""
-    runs: list[tuple[int, int]] = []
-    for number in sorted(set(numbers)):
-        first = runs.pop()[0] if runs and runs[-1][1] == number else number
-        runs.append((first, number + 1))
-    return runs
-
-
-def members(runs: list[Any]) -> Iterator[int]:
-    return (number for first, end in runs for number in range(first, end))
-
-
 def running_jobs() -> list[Job]:
-    """Another user's agent would not answer, and is not asked: its socket shows its owner."""
+    """Finds this user's jobs whose controllers are on this machine, by their agents' sockets.
+
+    Another user's agent would not answer, and is not asked: its socket shows its owner.
+    """
     sockets = Path("/proc/net/unix").read_text(errors="replace")
     numbers = {int(each) for each in re.findall(r" @monarch-(\d{1,20})$", sockets, re.MULTILINE)}
     runtime = Runtime.visit(os.fsencode(HOST_PROGRAM))
     jobs = []
-    for number in sorted(each for each in numbers if each < 2**64 and not each % 2**_HOST_BITS):
-        with contextlib.suppress(JobEnded):
-            if (job := Job(runtime, number)).greet():
-                jobs.append(job)
+    for number in sorted(numbers):
+        if number < 2**64 and number % 2**_HOST_BITS == 0:
+            job = Job(runtime, number)
+            with contextlib.suppress(JobEnded):
+                if job.identify():
+                    jobs.append(job)
     return sorted(jobs, key=lambda job: job.pid)

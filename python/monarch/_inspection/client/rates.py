@@ -1,51 +1,67 @@
-"""What has happened between two pictures."""
+"""`Rates` computes CPU use and call rates from the difference between two snapshots."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from monarch._inspection.client.snapshot import Facts, JobSnapshot, Proc
+from monarch._inspection.client.probe import JsonObject
+from monarch._inspection.client.snapshot import JobSnapshot, ProcStatus
 
 
 @dataclass
-class Traffic:
-    """Of some ranks of one actor."""
+class CallRate:
+    """This sums up the calls that some ranks of one actor have handled."""
 
     calls_per_s: float = 0.0
     latency_s: float | None = None  # the mean of the calls that ended, or else of earlier ones
-    errors: int = 0  # ever
+    errors: int = 0  # since the actor began
+
+
+class _Totals(NamedTuple):
+    """These are one actor's counters, summed over its endpoints."""
+
+    calls: float = 0
+    seconds: float = 0
+    errors: float = 0
+
+    @staticmethod
+    def of(actor: JsonObject) -> "_Totals":
+        endpoints = [each for each in actor["endpoints"] if each["method"] != "__init__"]
+        return _Totals(
+            calls=sum(each["calls"] for each in endpoints),
+            seconds=sum(each["total"] for each in endpoints),
+            errors=sum(each["errors"] for each in endpoints),
+        )
 
 
 class Rates:
-    def __init__(self, picture: JobSnapshot, earlier: JobSnapshot | None) -> None:
-        self._seconds = picture.time - earlier.time if earlier else 0.0
-        self._before = {(p.host, p.pid): p for p in earlier.procs} if earlier else {}
+    """Rates compare a snapshot with an earlier one. Without that, they are zero."""
 
-    def cores(self, procs: Iterable[Proc]) -> float:
-        """How many they kept busy, each on average."""
-        pairs = [(p, self._before[p.host, p.pid]) for p in procs if (p.host, p.pid) in self._before]
-        used = sum(max(now.cpu_seconds - then.cpu_seconds, 0) for now, then in pairs)
-        return used / len(pairs) / self._seconds if pairs else 0.0
+    def __init__(self, snapshot: JobSnapshot, earlier: JobSnapshot | None) -> None:
+        self._interval_s = snapshot.time - earlier.time if earlier else 0.0
+        self._before = {(proc.host, proc.pid): proc for proc in earlier.procs} if earlier else {}
 
-    def traffic(self, ranks: Iterable[tuple[Proc, Facts]]) -> Traffic:
-        calls = seconds = errors = all_calls = all_seconds = 0.0
-        for proc, actor in ranks:
-            now = _sums(actor)
-            errors, all_calls, all_seconds = (
-                errors + now[2],
-                all_calls + now[0],
-                all_seconds + now[1],
-            )
+    def cores(self, procs: Iterable[ProcStatus]) -> float:
+        """Returns how many cores each of the procs has kept busy, on average."""
+        used = []
+        for proc in procs:
             if before := self._before.get((proc.host, proc.pid)):
-                then = next((_sums(a) for a in before.actors if a["id"] == actor["id"]), None)
-                then = then or ((0, 0, 0) if before.actors else now)
-                calls, seconds = calls + now[0] - then[0], seconds + now[1] - then[1]
-        latency_s = seconds / calls if calls else all_seconds / all_calls if all_calls else None
-        return Traffic(calls / self._seconds if calls else 0.0, latency_s, int(errors))
+                used.append(max(proc.cpu_seconds - before.cpu_seconds, 0))
+        return sum(used) / len(used) / self._interval_s if used else 0.0
 
-
-def _sums(actor: Facts) -> tuple[float, float, float]:
-    own = [each for each in actor["endpoints"] if each["method"] != "__init__"]
-    calls, seconds, errors = (
-        sum(each[name] for each in own) for name in ("calls", "total", "errors")
-    )
-    return calls, seconds, errors
+    def calls(self, actors: Iterable[tuple[ProcStatus, JsonObject]]) -> CallRate:
+        new_calls = new_seconds = all_calls = all_seconds = errors = 0.0
+        for proc, actor in actors:
+            now = _Totals.of(actor)
+            all_calls += now.calls
+            all_seconds += now.seconds
+            errors += now.errors
+            before = self._before.get((proc.host, proc.pid))
+            if before and before.actors:  # or it may only have been silent
+                same = (_Totals.of(each) for each in before.actors if each["id"] == actor["id"])
+                then = next(same, _Totals())
+                new_calls += now.calls - then.calls
+                new_seconds += now.seconds - then.seconds
+        if new_calls:
+            return CallRate(new_calls / self._interval_s, new_seconds / new_calls, int(errors))
+        return CallRate(0.0, all_seconds / all_calls if all_calls else None, int(errors))

@@ -1,40 +1,43 @@
-"""A job at one moment."""
+"""`JobSnapshot` is the state of a job's hosts, procs and actors at one moment."""
 
 import json
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
-from monarch._inspection.client import formatting
-from monarch._inspection.client.probe import Host, Job, Survey
+from monarch._inspection.client.formatting import method_name
+from monarch._inspection.client.kinds import ProcState
+from monarch._inspection.client.probe import HostStatus, Job, JsonObject, Survey
+from monarch._inspection.protocol import Question
 from monarch._native import CONTROLLER_MESH, Finding, Inspect, Topic
 
-Facts = dict[str, Any]
-_STATUS = json.dumps({"ask": "status"})
+_STATUS_QUESTION = json.dumps({"ask": Question.STATUS})
 _FAILURES_MAX = 64
 
 
 @dataclass(eq=False)
-class Proc:
+class ProcStatus:
+    """This is one proc in a snapshot. Its fields are those of `monarch status --json`."""
+
     mesh: str
     mesh_id: int
     rank: int
     host: int
+    # Its agent knows these.
     pid: int
-    #: "starting", "running", "busy" (its GIL is held), "paused" (in the debugger), "suspended"
-    #: (by a signal), "silent", "stopped" or "dead".
-    state: str
+    state: ProcState
     restarts: int
     age: float
     memory_bytes: int = 0
     cpu_seconds: float = 0.0
-    end: str = ""
+    end: str = ""  # how it has ended
     last_seen_running: list[str] = field(default_factory=list)
-    actors: list[Facts] = field(default_factory=list)
-    waits: list[Facts] = field(default_factory=list)
-    groups: list[Facts] = field(default_factory=list)
-    program: Facts = field(default_factory=dict)
+    # Its I/O thread knows these.
+    actors: list[JsonObject] = field(default_factory=list)
+    waits: list[JsonObject] = field(default_factory=list)  # its unanswered calls
+    groups: list[JsonObject] = field(default_factory=list)  # its process groups
+    # Its Python knows this: metrics, training runs and torch's own groups.
+    program: JsonObject = field(default_factory=dict)
 
     @property
     def is_controller(self) -> bool:
@@ -42,24 +45,27 @@ class Proc:
 
     @property
     def has_ended(self) -> bool:
-        return self.state in ("stopped", "dead")
+        return self.state in (ProcState.STOPPED, ProcState.DEAD)
 
-    def handlers(self) -> Iterator[tuple[Facts, Facts]]:
-        return ((actor, each) for actor in self.actors for each in actor["running"])
+    def handlers(self) -> Iterator[tuple[JsonObject, JsonObject]]:
+        """Gives each running handler, after its actor."""
+        return ((actor, handler) for actor in self.actors for handler in actor["running"])
 
 
 @dataclass
 class JobSnapshot:
+    """A snapshot has the procs of every mesh that is still alive, and the recent failures."""
+
     pid: int
     command: str
     directory: str
     time: float
-    hosts: dict[int, Host]
-    meshes: dict[int, Facts]
-    procs: list[Proc]
-    failures: list[Facts]
+    hosts: dict[int, HostStatus]
+    meshes: dict[int, JsonObject]
+    procs: list[ProcStatus]
+    failures: list[JsonObject]
 
-    def where(self, proc: Proc) -> str:
+    def location_of(self, proc: ProcStatus) -> str:
         return f"{self.hosts[proc.host].name}, pid {proc.pid}"
 
     def actor_names(self) -> dict[int, str]:
@@ -67,20 +73,20 @@ class JobSnapshot:
 
 
 def take(job: Job) -> JobSnapshot:
-    survey = job.survey(Inspect(Topic.PROCS, question=_STATUS))
+    survey = job.survey(Inspect(Topic.PROCS, question=_STATUS_QUESTION))
     procs, failures = [], []
     for finding in survey.findings:
-        inside = json.loads(finding.inside or "{}")
-        procs.append(proc := _proc(survey, finding, inside))
-        for each in inside.get("failures", ()):
-            failures.append(_failure(survey.hosts[proc.host], each, proc.mesh, proc.rank))
+        runtime_answer = json.loads(finding.inside or "{}")
+        proc = _proc_status(survey, finding, runtime_answer)
+        procs.append(proc)
+        for failure in runtime_answer.get("failures", ()):  # of actors
+            failures.append(_failure(survey.hosts[proc.host], failure, proc.mesh, proc.rank))
     for host in survey.hosts.values():
-        for each in host.facts.get("failures", ()):
-            mesh = survey.meshes.get(each["mesh"], each)["name"]
-            failures.append(_failure(host, each | {"name": mesh}, mesh, each["rank"]))
-    failures = sorted(failures, key=lambda each: each["time"])[-_FAILURES_MAX:]
-    living = {proc.mesh_id for proc in procs if not proc.has_ended}
-    procs = [proc for proc in procs if proc.mesh_id in living]
+        for failure in host.agent_answer.get("failures", ()):  # of procs
+            mesh = survey.meshes.get(failure["mesh"], failure)["name"]
+            failures.append(_failure(host, failure | {"name": mesh}, mesh, failure["rank"]))
+    failures.sort(key=lambda failure: failure["time"])
+    living_meshes = {proc.mesh_id for proc in procs if not proc.has_ended}
     return JobSnapshot(
         job.pid,
         job.command,
@@ -88,46 +94,48 @@ def take(job: Job) -> JobSnapshot:
         time.time(),
         survey.hosts,
         survey.meshes,
-        procs,
-        failures,
+        [proc for proc in procs if proc.mesh_id in living_meshes],
+        failures[-_FAILURES_MAX:],
     )
 
 
-def _failure(host: Host, facts: Facts, mesh: str, rank: int) -> Facts:
-    kept = {name: facts[name] for name in ("name", "summary", "report")}
-    return kept | {
-        "time": host.time_of(facts["at"]),
+def _failure(host: HostStatus, failure: JsonObject, mesh: str, rank: int) -> JsonObject:
+    return {
+        "name": failure["name"],
+        "summary": failure["summary"],
+        "report": failure["report"],
+        "time": host.wall_time(failure["at"]),
         "mesh": mesh,
         "rank": rank,
         "host": host.index,
     }
 
 
-def _proc(survey: Survey, finding: Finding, inside: Facts) -> Proc:
-    proc = Proc(
-        survey.name_of(finding),
-        finding.mesh,
-        finding.rank,
-        finding.host,
-        **json.loads(finding.outside),
-    )
-    if not inside:
-        proc.state = "silent" if proc.state == "running" else proc.state
+def _proc_status(survey: Survey, finding: Finding, runtime_answer: JsonObject) -> ProcStatus:
+    """Joins the answers of a proc's agent, its I/O thread and its Python."""
+    agent_answer = json.loads(finding.outside)
+    agent_answer["state"] = ProcState(agent_answer["state"])
+    mesh = survey.mesh_name(finding)
+    proc = ProcStatus(mesh, finding.mesh, finding.rank, finding.host, **agent_answer)
+    if not runtime_answer:
+        if proc.state is ProcState.RUNNING:
+            proc.state = ProcState.SILENT
         return proc
-    proc.actors, proc.waits = inside["actors"], inside["waits"]
-    proc.groups = [each for each in inside["groups"] if each["in_use"]]
+    proc.actors = runtime_answer["actors"]
+    proc.waits = runtime_answer["waits"]
+    proc.groups = [group for group in runtime_answer["groups"] if group["in_use"]]
     proc.program = json.loads(finding.data or "{}")
-    if inside["silent"]:
-        proc.state = "busy"
+    if runtime_answer["silent"]:
+        proc.state = ProcState.BUSY
     elif proc.program.get("paused"):
-        proc.state = "paused"
-    sleepers = proc.program.pop("sleepers", ())
-    asleep = {each["name"] for each in inside["threads"] if each["id"] in sleepers}
+        proc.state = ProcState.PAUSED
+    sleeping_threads = proc.program.pop("sleepers", ())
+    asleep = {each["name"] for each in runtime_answer["threads"] if each["id"] in sleeping_threads}
     for actor in proc.actors:
         actor["asleep"] = actor["name"] in asleep
-        actor["next"] = [*map(formatting.method, actor["next"])]
-        for each in *actor["running"], *actor["endpoints"]:
-            each["method"] = formatting.method(each["method"])
-    for each in proc.waits:
-        each["method"] = formatting.method(each["method"])
+        actor["next"] = [method_name(method) for method in actor["next"]]
+        for entry in *actor["running"], *actor["endpoints"]:
+            entry["method"] = method_name(entry["method"])
+    for wait in proc.waits:
+        wait["method"] = method_name(wait["method"])
     return proc

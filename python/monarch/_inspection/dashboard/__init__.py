@@ -1,1 +1,1 @@
-"""The web page about a job, its Prometheus page and its SQL. `monarch dashboard` serves them."""
+"""`monarch dashboard` serves a web page about a job, its Prometheus metrics and SQL queries."""

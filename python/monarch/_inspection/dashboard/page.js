@@ -1,4 +1,4 @@
-// Whatever comes from the job is only ever set as text.
+// This script draws the JSON of page_data.py. Whatever comes from the job is only ever set as text.
 "use strict";
 
 const HEALTHS = ["working", "idle", "starting", "slow", "paused", "stuck", "dead"];
@@ -21,7 +21,7 @@ function shape(tag, attributes, ...children) {
   return node;
 }
 
-// Leaves alone what has not changed, so that a selection survives.
+// Redraws an element only if its items have changed, so that a selection of text survives.
 function fill(id, items, draw, whenEmpty) {
   const key = JSON.stringify(items);
   if (drawn.get(id) === key) return;

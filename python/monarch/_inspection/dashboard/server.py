@@ -1,4 +1,4 @@
-"""Watches a job, and serves what it sees on loopback to those who have the token."""
+"""The dashboard's server polls a job, and answers on loopback those who have its token."""
 
 import contextlib
 import hmac
@@ -12,17 +12,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
-from monarch._inspection.client import snapshot
-from monarch._inspection.client.diagnosis import Watch
-from monarch._inspection.client.history import Line, Reader
+from monarch._inspection.client.diagnosis import SeriesDiagnoser
+from monarch._inspection.client.history import OutputLine, Reader
 from monarch._inspection.client.probe import Job, JobEnded
 from monarch._inspection.client.rates import Rates
+from monarch._inspection.client.snapshot import JobSnapshot, take
 from monarch._inspection.dashboard import prometheus
-from monarch._inspection.dashboard.archive import Archive
-from monarch._inspection.dashboard.view import view
-from monarch._inspection.views import status as _status
+from monarch._inspection.dashboard.database import HistoryDatabase
+from monarch._inspection.dashboard.page_data import page_data
+from monarch._inspection.views import status
 
-#: Of one look, the newest events are kept. Each proc has an equal share.
+#: One poll keeps at most so many events, the newest. Each proc has an equal share.
 EVENTS_MAX = 20_000
 SQL_BYTES_MAX = 1 << 20
 _INTERVAL_S = 1.0
@@ -36,73 +36,88 @@ _HEADERS = {
 }
 
 
-class Observer:
-    def __init__(self, job: Job, retention_s: float) -> None:
-        self._job, self._reader, self._watch = job, Reader(job), Watch()
-        self._archive, self._lock = Archive(retention_s), threading.RLock()
-        self._lines: deque[Line] = deque(maxlen=_LINES_SHOWN)
-        self._earlier: snapshot.JobSnapshot | None = None
-        self.look()
+class JobPoller:
+    """A poller keeps all that the dashboard serves about a job. Any thread may call it."""
 
-    def look(self) -> None:
+    def __init__(self, job: Job, retention_s: float) -> None:
+        self._job = job
+        self._reader = Reader(job)
+        self._diagnoser = SeriesDiagnoser()
+        self._database = HistoryDatabase(retention_s)
+        self._lock = threading.RLock()
+        self._lines: deque[OutputLine] = deque(maxlen=_LINES_SHOWN)
+        self._shown: JobSnapshot | None = None  # the one that `page_data` is from
+        self.poll()
+
+    def poll(self) -> None:
         with self._lock:
-            picture = snapshot.take(self._job)
-            share = max(EVENTS_MAX // len(picture.procs), 16)
-            lines = self._reader.lines(share)[1]
-            self._archive.add(picture, self._reader.decoded(self._reader.events(share)), lines)
+            snapshot = take(self._job)
+            share = max(EVENTS_MAX // len(snapshot.procs), 16)
+            _, lines = self._reader.lines(share)
+            self._database.add(snapshot, self._reader.decoded(self._reader.events(share)), lines)
             self._lines += lines
-            self.seen = picture, self._watch.diagnose(picture)
-            if not self._earlier or picture.time - self._earlier.time > _INTERVAL_S / 2:
-                self.view = view(*self.seen, Rates(picture, self._earlier), self._lines)
-                self._earlier = picture
+            diagnoses = self._diagnoser.diagnose(snapshot)
+            self.latest = snapshot, diagnoses
+            # Queries poll too, and rates over a short time would be noisy.
+            if not self._shown or snapshot.time - self._shown.time > _INTERVAL_S / 2:
+                rates = Rates(snapshot, self._shown)
+                self.page_data = page_data(snapshot, diagnoses, rates, self._lines)
+                self._shown = snapshot
 
     def query(self, sql: str) -> dict[str, Any]:
         with self._lock:
-            self.look()
-            return self._archive.query(sql)
+            self.poll()
+            return self._database.query(sql)
 
 
 class _Server(ThreadingHTTPServer):
-    observer: Observer
+    """This server's pages are all below a random token, which is the first part of the path."""
+
+    poller: JobPoller
     token = secrets.token_urlsafe(24)
 
     def handle_error(self, *_: object) -> None:
-        """A browser has gone away."""
+        """Prints nothing, since an error here means that a browser has gone away."""
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """A handler answers one HTTP request."""
+
     server: _Server
     timeout = 30
 
     def do_GET(self) -> None:
-        observer, page = self.server.observer, self._page()
+        poller, page = self.server.poller, self._page()
         if page in _FILES:
             self._send(_FILES[page], Path(__file__).with_name(page or "page.html").read_text())
         elif page == "view":
-            self._send("application/json", json.dumps(observer.view))
+            self._send("application/json", json.dumps(poller.page_data))
         elif page == "status":
-            self._send("application/json", json.dumps(_status.as_json(*observer.seen)))
+            self._send("application/json", json.dumps(status.as_json(*poller.latest)))
         elif page == "metrics":
-            self._send("text/plain; version=0.0.4", prometheus.as_text(*observer.seen))
+            self._send("text/plain; version=0.0.4", prometheus.as_text(*poller.latest))
         else:
             self._refuse(page)
 
     def do_POST(self) -> None:
-        if (page := self._page()) != "query":
+        page = self._page()
+        if page != "query":
             return self._refuse(page)
         try:
-            if not 0 <= (length := int(self.headers["Content-Length"] or 0)) <= SQL_BYTES_MAX:
+            length = int(self.headers["Content-Length"] or 0)
+            if not 0 <= length <= SQL_BYTES_MAX:
                 raise ValueError(f"a query may have {SQL_BYTES_MAX:,} bytes")
-            found = self.server.observer.query(self.rfile.read(length).decode())
+            found = self.server.poller.query(self.rfile.read(length).decode())
         except (ValueError, JobEnded) as error:
             return self._send("text/plain", str(error), HTTPStatus.BAD_REQUEST)
         return self._send("application/json", json.dumps(found, default=bytes.hex))
 
     def _page(self) -> str | None:
-        """None without the token."""
+        """Returns the path after the token, "/" if no slash follows that, or None without it."""
         token, slash, page = self.path.partition("?")[0].removeprefix("/").partition("/")
-        is_right = hmac.compare_digest(token.encode(), self.server.token.encode())
-        return (page if slash else "/") if is_right else None
+        if not hmac.compare_digest(token.encode(), self.server.token.encode()):
+            return None
+        return page if slash else "/"
 
     def _refuse(self, page: str | None) -> None:
         if page is None:
@@ -114,17 +129,17 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._send("text/plain", "There is no such page.", HTTPStatus.NOT_FOUND)
 
-    def _send(self, kind: str, text: str, status: int = HTTPStatus.OK, **more: str) -> None:
+    def _send(self, media_type: str, text: str, code: int = HTTPStatus.OK, **more: str) -> None:
         body = text.encode(errors="replace")
-        self.send_response(status)
-        own = {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": str(len(body))}
-        for name, value in (_HEADERS | own | more).items():
+        self.send_response(code)
+        content = {"Content-Type": f"{media_type}; charset=utf-8", "Content-Length": str(len(body))}
+        for name, value in (_HEADERS | content | more).items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)
 
     def log_message(self, *_: object) -> None:
-        """A request's line has the token."""
+        """Logs nothing, since a request's line has the token."""
 
 
 def serve(job: Job, port: int, retention_s: float) -> None:
@@ -134,11 +149,11 @@ def serve(job: Job, port: int, retention_s: float) -> None:
     except OSError:
         server = _Server(("127.0.0.1", 0), _Handler)
     with server, contextlib.suppress(JobEnded):
-        server.observer = Observer(job, retention_s)
+        server.poller = JobPoller(job, retention_s)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         print(f"http://127.0.0.1:{server.server_port}/{server.token}/", flush=True)
         while True:
             began = time.thread_time()
-            server.observer.look()
-            # A large job is looked at less often, so that this takes a fifth of a core at most.
+            server.poller.poll()
+            # A large job is polled less often, so that this takes a fifth of a core at most.
             time.sleep(max(_INTERVAL_S, 4 * (time.thread_time() - began)))

@@ -1,1 +1,1 @@
-"""Shows a job's state in a terminal or as a file."""
+"""This package shows a job's state in a terminal, or writes it to a file."""

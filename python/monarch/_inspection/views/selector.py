@@ -1,22 +1,17 @@
-"""Picks ranks, as in `ranks(0,2)`, `ranks(2:8:2)` and `ranks(hosts=0, gpus=(1,3))`."""
+"""This module parses the debugger's selectors, such as `ranks(2:8:2)` and `ranks(gpus=(1,3))`."""
 
 import ast
 import sys
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
+#: A selector tells from a rank and its coordinates whether it is selected.
 Selector = Callable[[int, Mapping[str, int]], bool]
 
 
 def parse(text: str) -> Selector:
-    """`text` is what stands between the brackets."""
-    parts, depth = [""], 0
-    for letter in text:
-        depth += (letter == "(") - (letter == ")")
-        if letter == "," and not depth:
-            parts.append("")
-        else:
-            parts[-1] += letter
+    """Parses what stands between the brackets of `ranks(...)`."""
+    parts = _split_at_outer_commas(text)
     try:
         if not any("=" in part for part in parts):
             ranks = [_numbers(part) for part in parts]
@@ -35,7 +30,23 @@ def parse(text: str) -> Selector:
     return picks
 
 
+def _split_at_outer_commas(text: str) -> list[str]:
+    parts = [""]
+    depth = 0
+    for character in text:
+        if character == "(":
+            depth += 1
+        elif character == ")":
+            depth -= 1
+        if character == "," and depth == 0:
+            parts.append("")
+        else:
+            parts[-1] += character
+    return parts
+
+
 def _numbers(text: str) -> Container[int]:
+    """Parses a number, a tuple of numbers or a slice."""
     if ":" in text:
         bounds = [int(part) if part.strip() else None for part in text.split(":")]
         if any(bound is not None and bound < 0 for bound in bounds):

@@ -1,4 +1,4 @@
-"""Every rank's Python stacks, with equal ones together."""
+"""`monarch stacks` shows every rank's Python stacks, with equal ones together."""
 
 import itertools
 import json
@@ -7,76 +7,95 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from monarch._inspection.client.formatting import listed, numbers
-from monarch._inspection.client.probe import Job, Survey
+from monarch._inspection.client.kinds import HostState, ProcState
+from monarch._inspection.client.probe import Job, JsonObject, Survey
+from monarch._inspection.protocol import Question
 from monarch._native import Finding, Inspect, Topic
 
+#: A frame is a file, a line and a function.
 Frame = tuple[str, int, str]
-_MACHINERY = re.compile(
-    r"/monarch/(actor/|_\w+\.py|insight/)"
+
+_STACKS_QUESTION = json.dumps({"ask": Question.STACKS})
+# Frames in these files only carry the program's code. Other hosts have other installation paths.
+_RUNTIME_FILES = re.compile(
+    r"/monarch/((actor|_base|_inspection|_proc|_runtime|_settings)/|_\w+\.py)"
     r"|/python3[^/]*/((threading|selectors|contextlib|queue|runpy)\.py|asyncio/|concurrent/)"
     r"|^<frozen runpy>"
 )
-_SILENCES = {
-    "running": "does not answer",
-    "suspended": "is stopped by a signal",
-    "starting": "is starting",
+# These say why a proc in that state has given no stacks.
+_REASONS_FOR_SILENCE = {
+    ProcState.RUNNING: "does not answer",
+    ProcState.SUSPENDED: "is stopped by a signal",
+    ProcState.STARTING: "is starting",
 }
 
 
 def gather(job: Job) -> Survey:
-    return job.survey(Inspect(Topic.PROCS, question='{"ask": "stacks"}', wants_stacks=True))
+    return job.survey(Inspect(Topic.PROCS, question=_STACKS_QUESTION, wants_stacks=True))
 
 
 def as_text(
     job: Job, survey: Survey, wanted: Callable[[Finding], bool], everything: bool = False
 ) -> str:
-    """The rarest come first. `everything` includes the runtime's frames and idle threads."""
+    """Formats the stacks, the rarest first. `everything` adds our own frames and idle threads."""
+    # Each thread's label and stack leads to the ranks that have it, by mesh.
     alike: dict[tuple[str, tuple[Frame, ...]], dict[str, list[int]]] = {}
     for finding in filter(wanted, survey.findings):
         for label, frames in _threads(finding):
-            own = tuple(f for f in frames if everything or not _MACHINERY.search(f[0]))
-            is_ours = label.startswith("monarch-") and all("/monarch/" in f[0] for f in own)
-            if everything or not frames or (own and not is_ours):
-                ranks = alike.setdefault((label, own), defaultdict(list))
-                ranks[survey.name_of(finding)].append(finding.rank)
-    parts = []
-    for (label, own), ranks in sorted(
-        alike.items(), key=lambda item: sum(map(len, item[1].values()))
-    ):
-        who = ", ".join(m if m == "controller" else f"{m}[{numbers(r)}]" for m, r in ranks.items())
-        lines = [f"{who}: {label}"]
-        for (file, line, function), run in itertools.groupby(own):
-            lines.append(f'  File "{file}", line {line}, in {function}')
-            if source := linecache.getline(os.path.join(job.directory, file), line).strip():
-                lines.append(f"    {source}")
-            if repeats := len(list(run)) - 1:
-                lines.append(f"  [the same, {repeats} more times]")
-        parts.append("\n".join(lines))
-    if silent := [host.index for host in survey.hosts.values() if host.state == "silent"]:
-        parts.append(f"{listed('host', silent)}: no answer")
-    return "\n\n".join(parts) or "No thread is running the program's code."
+            shown = tuple(f for f in frames if everything or not _RUNTIME_FILES.search(f[0]))
+            is_ours = label.startswith("monarch-") and all("/monarch/" in f[0] for f in shown)
+            if everything or not frames or (shown and not is_ours):
+                ranks = alike.setdefault((label, shown), defaultdict(list))
+                ranks[survey.mesh_name(finding)].append(finding.rank)
+    rarest_first = sorted(alike.items(), key=lambda item: sum(map(len, item[1].values())))
+    paragraphs = []
+    for (label, shown), ranks in rarest_first:
+        names = [
+            mesh if mesh == "controller" else f"{mesh}[{numbers(ranks[mesh])}]" for mesh in ranks
+        ]
+        lines = [f"{', '.join(names)}: {label}", *_traceback_lines(shown, job.directory)]
+        paragraphs.append("\n".join(lines))
+    if silent := [host.index for host in survey.hosts.values() if host.state is HostState.SILENT]:
+        paragraphs.append(f"{listed('host', silent)}: no answer")
+    return "\n\n".join(paragraphs) or "No thread is running the program's code."
+
+
+def _traceback_lines(frames: tuple[Frame, ...], directory: str) -> Iterator[str]:
+    for (file, line, function), equal_frames in itertools.groupby(frames):
+        yield f'  File "{file}", line {line}, in {function}'
+        if source := linecache.getline(os.path.join(directory, file), line).strip():
+            yield f"    {source}"
+        if repeats := len(list(equal_frames)) - 1:
+            yield f"  [the same, {repeats} more times]"
 
 
 def _threads(finding: Finding) -> Iterator[tuple[str, list[Frame]]]:
+    """Gives a label and the frames of each thread and task, or else a reason without frames."""
     if not finding.inside:
-        if why := _SILENCES.get(json.loads(finding.outside)["state"]):
-            yield why, []
+        state = ProcState(json.loads(finding.outside)["state"])
+        if state in _REASONS_FOR_SILENCE:
+            yield _REASONS_FOR_SILENCE[state], []
         return
-    inside = json.loads(finding.inside)
-    actors = {each["id"]: f"actor {each['name']}" for each in inside["threads"]}
-    stacks: Any = _parsed(finding.data) if inside["silent"] else json.loads(finding.data or "[]")
-    for each in stacks if isinstance(stacks, list) else ():
-        label = actors.get(each["id"]) or each["name"]
-        label += ", a task that waits" * ("task" in each) + " (the GIL is held)" * inside["silent"]
-        if each["frames"]:
-            yield label, [(file, line, function) for file, line, function in each["frames"]]
+    runtime_answer = json.loads(finding.inside)
+    is_gil_held = runtime_answer["silent"]
+    actors = {thread["id"]: f"actor {thread['name']}" for thread in runtime_answer["threads"]}
+    stacks = _parse_dump(finding.data) if is_gil_held else json.loads(finding.data or "[]")
+    if not isinstance(stacks, list):  # it has answered with an error
+        return
+    for stack in stacks:
+        label = actors.get(stack["id"]) or stack["name"]
+        if "task" in stack:
+            label += ", a task that waits"
+        if is_gil_held:
+            label += " (the GIL is held)"
+        if stack["frames"]:
+            yield label, [(file, line, function) for file, line, function in stack["frames"]]
 
 
-def _parsed(dump: bytes) -> Any:
-    """From Python's fault handler, which writes the innermost frame first, in ASCII."""
+def _parse_dump(dump: bytes) -> list[JsonObject]:
+    """Parses the output of `faulthandler`, which writes the innermost frame first, in ASCII."""
     stacks = []
     for ident, text in re.findall(r"[Tt]hread (0x[0-9a-f]+) .*\n((?:  .*\n)*)", dump.decode()):
         frames = re.findall(r'  File "(.*)", line (\d+) in (.*)', text)
