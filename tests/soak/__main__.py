@@ -63,7 +63,10 @@ class Soak:
         for round_ in range(1, ROUNDS + 1):
             await asyncio.gather(
                 *(self.run_episodes(faults * round_ / ROUNDS) for _ in range(CONCURRENT_EPISODES)),
-                *(self.host_lane(fleet, host_faults * round_ / ROUNDS) for fleet in self.fleets),
+                *(
+                    self.run_host_episodes(fleet, host_faults * round_ / ROUNDS)
+                    for fleet in self.fleets
+                ),
             )
             usage = await self.usage()
             amounts = (f"{name} {'/'.join(map(str, u.values()))}" for name, u in usage.items())
@@ -88,7 +91,7 @@ class Soak:
                 tally = await self.owner.play(index, self.remote)
             self.tally += tally
 
-    async def host_lane(self, fleet, faults):
+    async def run_host_episodes(self, fleet, faults):
         while self.tally["host faults"] < faults:
             faulthandler.dump_traceback_later(3 * PATIENCE_S, exit=True, file=sys.stdout)
             index = next(self.host_indices)

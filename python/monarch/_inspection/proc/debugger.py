@@ -69,7 +69,7 @@ class DebugSession(pdb.Pdb):
         return self.input.get()
 
     def type_line(self, line: str) -> None:
-        """The caller holds the lock."""
+        """Gives pdb a line of input. The caller holds the lock."""
         self.input.put(line + "\n")
         self.is_waiting = False
 
