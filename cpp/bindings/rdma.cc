@@ -84,9 +84,9 @@ void bind_rdma_values(nb::module_& module) {
       .value("ucx", rdma::Route::ucx)
       .value("tls", rdma::Route::tls)
       .value("relay", rdma::Route::relay);
-  nb::class_<rdma::TransferStats>(module, "RdmaPassage")
+  nb::class_<rdma::TransferStats>(module, "RdmaTransferStats")
       .def_ro("route", &rdma::TransferStats::route)
-      .def_ro("way", &rdma::TransferStats::path)
+      .def_ro("path", &rdma::TransferStats::path)
       .def_ro("writes", &rdma::TransferStats::writes)
       .def_ro("bytes", &rdma::TransferStats::bytes)
       .def_prop_ro("seconds",
@@ -154,13 +154,13 @@ void bind_rdma(nb::module_& module) {
              const auto totals = usable(self).state().registry.totals();
              return std::pair(totals.buffers, totals.bytes);
            })
-      .def("await_news",
+      .def("await_completions",
            [](const Service& self) {
              bool any = false;
              without_gil([&] { any = self.get->state().completions.wait(); });
              return any;
            })
-      .def("take_news",
+      .def("take_completions",
            [](const Service& self) {
              auto events = usable(self).state().completions.take();
              return std::tuple(std::move(events.released), std::move(events.stats),

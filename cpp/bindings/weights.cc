@@ -86,7 +86,7 @@ void bind_layouts(nb::module_& module) {
 void bind_weights(nb::module_& module) {
   using weights::VersionCatalog;
   bind_layouts(module);
-  nb::class_<VersionCatalog>(module, "Catalogue")
+  nb::class_<VersionCatalog>(module, "VersionCatalog")
       .def(nb::init<>())
       .def_prop_ro("newest", &VersionCatalog::newest)
       .def("needed", &VersionCatalog::needed)

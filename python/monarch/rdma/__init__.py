@@ -1,4 +1,4 @@
-"""One-sided transfers: reading and writing another process's memory without its help."""
+"""This package reads and writes another process's memory without its help, and moves weights."""
 
 from monarch.rdma._buffer import RDMAAction, RDMABuffer
 from monarch.rdma._service import (

@@ -1,4 +1,4 @@
-"""Buffers, and transfers to and from them."""
+"""This module holds `RDMABuffer` and `RDMAAction`, the public API of one-sided transfers."""
 
 import operator
 from typing import Any, NoReturn
@@ -11,7 +11,7 @@ _TIMEOUT_S_MAX = 2**64 - 1
 
 
 class RDMABuffer:
-    """Exposes memory, without a copy, to whoever is sent this handle.
+    """A buffer exposes memory, without a copy, to whoever is sent this handle.
 
     The memory stays alive until `drop`, or until its proc ends. Sizes and offsets are in bytes.
     """
@@ -22,7 +22,8 @@ class RDMABuffer:
             raise ValueError("an RDMABuffer's data must not be empty")
         if reason := _service.require_backend():
             _service.warn_of_fallback(reason, stacklevel=2)
-        service, token = _service.current(), next(_service.tokens)
+        service = _service.current()
+        token = next(_service.tokens)
         _service.held[token] = memory
         try:
             self._handle = service.native.expose(
@@ -37,7 +38,7 @@ class RDMABuffer:
 
     @property
     def owner(self) -> str:
-        """Equal for the buffers of one proc."""
+        """Names the proc that holds the memory. It is equal for the buffers of one proc."""
         proc = self._handle.owner
         return f"{proc.host:x}/{proc.mesh:x}[{proc.view.ndslice.offset}]"
 
@@ -54,7 +55,7 @@ class RDMABuffer:
         return RDMAAction().write_remote(self, src, offset=offset)._submit(timeout, "write_from")
 
     def drop(self) -> Future[None]:
-        """Any holder may. When it is done, no transfer touches the memory any more."""
+        """Releases the memory. Any holder may call it. Afterwards no transfer touches that."""
         service = _service.current()
         return _future(service, service.native.drop(self._handle), "RDMABuffer.drop")
 
@@ -69,7 +70,7 @@ class RDMABuffer:
 
 
 class RDMAAction:
-    """Transfers that run together, in no order. It can be submitted again and again."""
+    """An action is a batch of transfers that run in any order. It can be submitted repeatedly."""
 
     def __init__(self) -> None:
         self._copies: list[tuple[RdmaHandle, int, Any, int, bool]] = []
@@ -101,7 +102,7 @@ class RDMAAction:
     compare_and_swap = fetch_add
 
     def submit(self, *, timeout: int = 60) -> Future[None]:
-        """It fails if any transfer does, and only when none is running any more."""
+        """Starts the transfers. The future ends when all have, and fails if any of them does."""
         future = self._submit(timeout, "RDMAAction.submit")
         self._running = [each for each in self._running if not each.done()] + [future]
         return future
@@ -125,14 +126,17 @@ class RDMAAction:
         if not 0 <= timeout <= _TIMEOUT_S_MAX:
             raise OverflowError(f"timeout takes seconds from 0 to 2**64 - 1, not {timeout}")
         _service.require_backend()
-        # Looked up again each time, since a tensor's memory and the current stream can change.
-        memories, copies = [], []
+        # A tensor's memory and the current stream can change, so they are looked up each time.
+        memories = []
+        copies = []
         for handle, offset, data, size, writes in self._copies:
-            memories.append(memory := _memory.of(data, "the local memory", to_write=not writes))
+            memory = _memory.of(data, "the local memory", to_write=not writes)
+            memories.append(memory)
             if memory.span.size < size:
                 raise ValueError("the local memory has shrunk since it was added to the action")
             copies.append((handle, offset, memory.span.first(size), writes, memory.guards()))
-        service, token = _service.current(), next(_service.tokens)
+        service = _service.current()
+        token = next(_service.tokens)
         _service.held[token] = memories
         try:
             ticket = service.native.transfer(copies, float(timeout), token)

@@ -1,4 +1,4 @@
-"""Finds the bytes of a tensor, an array or any other buffer."""
+"""This module finds the bytes of a tensor, an array or any other buffer."""
 
 import ctypes
 import sys
@@ -14,20 +14,23 @@ _STORAGE_WORDS = 8
 
 @dataclass(frozen=True)
 class Memory:
+    """This is a run of bytes, with the objects that keep it alive."""
+
     span: Span
     writable: bool
     holder: Any  # a storage or a view, which keeps the bytes alive
     owner: Any = None  # keeps them alive also if the storage lets go of them
 
     def guards(self) -> list[int]:
-        """The addresses of words that change if the bytes are no longer the holder's.
+        """Returns the addresses of words that change if the bytes are no longer the holder's.
 
         `resize_` and `share_memory_` do that to a tensor's storage, and FSDP2 does so at each step.
         """
         if isinstance(self.holder, memoryview):
             return []
         words = (ctypes.c_size_t * _STORAGE_WORDS).from_address(self.holder._cdata)
-        start, size = self.holder.data_ptr(), self.holder.nbytes()
+        start = self.holder.data_ptr()
+        size = self.holder.nbytes()
         return [
             ctypes.addressof(words) + index * ctypes.sizeof(ctypes.c_size_t)
             for index, word in enumerate(words)

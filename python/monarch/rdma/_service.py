@@ -1,4 +1,4 @@
-"""This process's end of all transfers, and the memory that it keeps alive for them."""
+"""This module runs a process's end of all transfers, and keeps their memory alive."""
 
 import functools
 import itertools
@@ -27,60 +27,65 @@ class RDMATcpFallbackWarning(Warning):
 
 
 class RDMAReadTransferWarning(Warning):
-    """Never issued. Programs written for Monarch may filter it."""
+    """This is never issued. It exists because programs written for Monarch may filter it."""
 
 
 class RDMAWriteTransferWarning(Warning):
-    """Never issued. Programs written for Monarch may filter it."""
+    """This is never issued. It exists because programs written for Monarch may filter it."""
 
 
 @dataclass(frozen=True)
 class RDMAStats:
+    """These are one process's counts of buffers and of bytes moved."""
+
     registered_buffers: int
     registered_bytes: int
     bytes_by_route: dict[str, int]  # of the transfers that this process has started
 
 
-# By token. It outlasts a service, for memory that another process may still be copying.
+# The objects that own memory in use, by the token that the native service releases. They outlast
+# a service, since another process may still be copying that memory.
 held: dict[int, object] = {}
 tokens = itertools.count()
 
 
 class Service:
+    """The service wraps the native one, and has a thread that collects its completions."""
+
     def __init__(self, process: _process.Process) -> None:
         self.process = process
         self.native = _native.RdmaService(process.runtime, _settings(process))
         self.bytes_by_route: Counter[str] = Counter()
-        self._ways_shown: set[tuple[str, str]] = set()
+        self._paths_logged: set[tuple[str, str]] = set()
         self._lock = threading.RLock()
         self._thread = threading.Thread(target=self._run, name="monarch-rdma", daemon=True)
         self._thread.start()
         process.before_closing.append(self.native.close)
 
     def _run(self) -> None:
-        while self.native.await_news():
+        while self.native.await_completions():
             self.collect()
 
     def collect(self) -> None:
         """Lets go of the memory that is no longer in use, and reports what has been moved."""
         with self._lock:
-            released, passages, notices = self.native.take_news()
+            released, transfers, notices = self.native.take_completions()
             for token in released:
                 del held[token]
-            for passage in passages:
-                self.bytes_by_route[passage.route.name] += passage.bytes
-                way = passage.route.name, passage.way
-                is_news = passage.bytes >= _BULK_BYTES and way not in self._ways_shown
-                if is_news:
-                    self._ways_shown.add(way)
+            for transfer in transfers:
+                self.bytes_by_route[transfer.route.name] += transfer.bytes
+                path = transfer.route.name, transfer.path
+                is_first_bulk = transfer.bytes >= _BULK_BYTES and path not in self._paths_logged
+                if is_first_bulk:
+                    self._paths_logged.add(path)
                 _log.log(
-                    logging.INFO if is_news else logging.DEBUG,
+                    logging.INFO if is_first_bulk else logging.DEBUG,
                     "%s %d bytes by %s%s at %.2f GB/s",
-                    "wrote" if passage.writes else "read",
-                    passage.bytes,
-                    passage.route.name,
-                    f" ({passage.way})" if passage.way else "",
-                    passage.bytes / passage.seconds / 1e9,
+                    "wrote" if transfer.writes else "read",
+                    transfer.bytes,
+                    transfer.route.name,
+                    f" ({transfer.path})" if transfer.path else "",
+                    transfer.bytes / transfer.seconds / 1e9,
                 )
             for notice in notices:
                 _log.warning("%s", notice)
@@ -121,7 +126,7 @@ store.subscribe(_reconfigure)
 
 
 @functools.cache
-def _device_trouble() -> str | None:
+def _device_error() -> str | None:
     try:
         _native.try_rdma_device()
     except RuntimeError as error:
@@ -132,7 +137,7 @@ def _device_trouble() -> str | None:
 def _why_no_device() -> str | None:
     if store.get("rdma_disable_ibverbs"):
         return "rdma_disable_ibverbs is set"
-    return _device_trouble() if is_ibverbs_available() else "it has no RDMA device"
+    return _device_error() if is_ibverbs_available() else "it has no RDMA device"
 
 
 def require_backend() -> str | None:
@@ -157,7 +162,7 @@ def warn_of_fallback(reason: str, stacklevel: int) -> None:
 
 
 def get_rdma_backend() -> Literal["ibverbs", "tcp", "none"]:
-    """What this host uses between hosts. "none" if it has no device and may not fall back."""
+    """Says what this host uses between hosts. It is "none" without a device or a fallback."""
     if _why_no_device() is None:
         return "ibverbs"
     return "tcp" if store.get("rdma_allow_tcp_fallback") else "none"
@@ -165,7 +170,7 @@ def get_rdma_backend() -> Literal["ibverbs", "tcp", "none"]:
 
 @functools.cache
 def is_ibverbs_available() -> bool:
-    """Whether this host has an RDMA device. Buffers work without one."""
+    """Says whether this host has an RDMA device. Buffers work without one."""
     return _native.has_rdma_device()
 
 
@@ -175,7 +180,7 @@ def is_rdma_available() -> bool:
 
 
 def stats() -> RDMAStats:
-    """What this process has registered now, and has moved so far."""
+    """Returns what this process has registered now, and has moved so far."""
     service = current()
     totals = service.native.totals()
     service.collect()

@@ -42,9 +42,9 @@ def pull_one_value(store, count=1000, least=1):
     return version
 
 
-def depots():
+def host_caches():
     procs = snapshot.take(Job.own(process.current().runtime)).procs
-    return [p for p in procs if any(actor["name"] == "depot" for actor in p.actors)]
+    return [p for p in procs if any(actor["name"] == "host_cache" for actor in p.actors)]
 
 
 def test_a_pull_waits_for_a_version_which_is_a_snapshot(store):
@@ -127,21 +127,21 @@ def test_a_frozen_reader_keeps_one_more_version_and_a_dead_one_none(
     store, spawn_procs, wait_until, faults
 ):
     def freeze_in_a_pull(store):
-        from monarch.rdma._weights import moves
+        from monarch.rdma._weights import copying
 
-        moves.copy_all = lambda *_: signal.raise_signal(signal.SIGSTOP)
+        copying.copy_all = lambda *_: signal.raise_signal(signal.SIGSTOP)
         store.pull(filled(0, MIB)).get()
 
     def versions_held():
         with contextlib.suppress(FileNotFoundError):
-            return held_bytes(depot.pid) / (12 * MIB)
+            return held_bytes(host_cache.pid) / (12 * MIB)
 
     store.publish(filled(1, MIB)).get()
     reader = spawn_procs(preload=PRELOAD).spawn("reader", User, store)
     reader.run.call(freeze_in_a_pull)
     job = Job.own(process.current().runtime)
     wait_until(lambda: any(p.state == "suspended" for p in snapshot.take(job).procs))
-    [depot] = depots()
+    [host_cache] = host_caches()
     for version in range(2, 8):
         assert store.publish(filled(version, MIB)).get() == pull_one_value(store, MIB) == version
     assert versions_held() == 3
@@ -149,10 +149,10 @@ def test_a_frozen_reader_keeps_one_more_version_and_a_dead_one_none(
     wait_until(lambda: versions_held() == 2)
 
 
-def test_a_version_is_lost_with_its_depot_and_can_be_published_again(store, wait_until):
+def test_a_version_is_lost_with_its_host_cache_and_can_be_published_again(store, wait_until):
     store.publish(filled(1)).get()
-    os.kill(depots()[0].pid, signal.SIGKILL)
-    wait_until(lambda: not depots())
+    os.kill(host_caches()[0].pid, signal.SIGKILL)
+    wait_until(lambda: not host_caches())
     with pytest.raises(RuntimeError, match="no host can give version 1"):
         store.pull(state := filled(0)).get(timeout=PATIENCE_S)
     assert not state["a"].any()
@@ -267,15 +267,30 @@ def test_a_groups_ranks_cannot_publish_different_values_under_one_name(store, ra
     assert on(ranks.spawn("users", User, store), publish) == [1] * 4
 
 
-def test_a_strided_shard_and_two_values_for_tied_weights_are_refused(store, ranks):
-    def publish(store):
+def test_strided_shards_are_published_and_pulled(store, ranks):
+    def flattened_columns(matrix):
+        """Each rank has a few elements of each row."""
         from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 
-        columns = distribute_tensor(torch.ones(2, 8), DeviceMesh("cpu", [0, 1, 2, 3]), [Shard(1)])
-        with pytest.raises(ValueError, match="strided"):
-            store.publish({"w": columns.view(16)})
+        mesh = DeviceMesh("cpu", [0, 1, 2, 3])
+        return distribute_tensor(matrix, mesh, [Shard(1)]).view(-1)
 
-    on(ranks.spawn("users", User, store), publish)
+    def publish(store):
+        return store.publish({"w": flattened_columns(torch.arange(2400.0).view(3, 800))}).get()
+
+    def pull(store):
+        store.pull(state := {"w": flattened_columns(torch.zeros(6, 400))}).get()
+        return state["w"].to_local()
+
+    users = ranks.spawn("users", User, store)
+    assert on(users, publish) == [1] * 4
+    store.pull(alone := {"w": torch.zeros(2400)}).get()
+    assert torch.equal(alone["w"], torch.arange(2400.0))
+    expected = [columns.flatten() for columns in alone["w"].view(6, 400).chunk(4, dim=1)]
+    assert_close(on(users, pull), expected, rtol=0, atol=0)
+
+
+def test_two_values_for_tied_weights_are_refused(store):
     tied = torch.zeros(2)
     store.publish({"a": torch.ones(2), "b": torch.ones(2) * 2}).get()
     with pytest.raises(ValueError, match="ties a and b"):

@@ -1,4 +1,4 @@
-"""Puts a model back as it was, after a `load_state_dict` that has failed half way."""
+"""This module restores a model after a `load_state_dict` that has failed half way."""
 
 import contextlib
 import copy
@@ -8,13 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from monarch.rdma._weights.owners import own_tensors
-from monarch.rdma._weights.tensors import local_part, storage_of
+from monarch._torch.dtensor import local_part
+from monarch.rdma._weights.copying import is_expanded
+from monarch.rdma._weights.state_dicts import storage_of
+from monarch.rdma._weights.targets import own_tensors
 
 
 @contextlib.contextmanager
 def undoing_on_error(model: nn.Module) -> Iterator[None]:
-    """It covers each module's attributes, tensors and extra state. The copies are on the CPU."""
+    """Restores each module's attributes, tensors and extra state if the block raises.
+
+    The copies of the tensors are kept on the CPU.
+    """
     modules = list(model.modules())
     extra_states = [(m, copy.deepcopy(m.get_extra_state())) for m in modules if _has_extra_state(m)]
     containers: list[Any] = [vars(module) for module in modules]
@@ -29,11 +34,14 @@ def undoing_on_error(model: nn.Module) -> Iterator[None]:
             module.set_extra_state(state)
         for container, content in zip(containers, contents, strict=True):
             container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
+            if isinstance(container, list):
+                container.extend(content)
+            else:
+                container.update(content)
         for tensor, data, values in saved:
             tensor.data = data
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                if not _is_expanded(tensor):
+                if not is_expanded(tensor):  # nothing can have written to such a view
                     tensor.copy_(values)
         raise
 
@@ -48,15 +56,8 @@ def _has_extra_state(module: nn.Module) -> bool:
 
 def _tensors_of(module: nn.Module) -> Iterator[Tensor]:
     attributes = (each for each in vars(module).values() if isinstance(each, Tensor))
-    for each in (*own_tensors(module), *attributes):
-        local = local_part(each)
+    for tensor in (*own_tensors(module), *attributes):
+        local = local_part(tensor)
         is_freed = storage_of(local) is not None and not local.untyped_storage().nbytes()
         if not (local.is_meta or is_freed):
             yield local
-
-
-def _is_expanded(tensor: Tensor) -> bool:
-    """Nothing can have written to such a view."""
-    return tensor.layout is torch.strided and any(
-        size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )

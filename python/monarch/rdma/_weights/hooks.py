@@ -1,4 +1,4 @@
-"""Tells whether a module has code of its own that `state_dict` or `load_state_dict` would run."""
+"""This module tells whether `state_dict` or `load_state_dict` would run a model's own code."""
 
 import functools
 from collections.abc import Iterable
@@ -21,13 +21,13 @@ _SAVE_METHODS = "state_dict", "_save_to_state_dict", "get_extra_state"
 
 
 def has_load_code(module: nn.Module) -> bool:
-    """Its children are not looked at."""
+    """Looks at the module itself, and not at its children."""
     hooks = module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
     return _has_code(module, _LOAD_METHODS, hooks)
 
 
 def has_save_code(module: nn.Module) -> bool:
-    """Its children are not looked at."""
+    """Looks at the module itself, and not at its children."""
     hooks = module._state_dict_pre_hooks, module._state_dict_hooks
     return _has_code(module, _SAVE_METHODS, hooks)
 

@@ -1,4 +1,4 @@
-"""The actor that holds a store's memory on one host, and fetches from other hosts what it lacks."""
+"""This module holds the actor that keeps a store's versions on one host."""
 
 import asyncio
 import hashlib
@@ -9,154 +9,190 @@ import re
 import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
+from monarch._native import shard_block_bytes
 from monarch.actor import Actor, ActorError, SupervisionError, concurrent_endpoint
 from monarch.rdma._buffer import RDMAAction, RDMABuffer
 from monarch.rdma._service import RDMATcpFallbackWarning, RDMATransferError
-from monarch.rdma._weights.layout import Team, block_bytes
-from monarch.rdma._weights.registry import Manifest, Needed, Shard
-from monarch.rdma._weights.slabs import Address, Slab
+from monarch.rdma._weights.protocol import (
+    Manifest,
+    Participant,
+    PublishGrant,
+    PullGrant,
+    RetainedVersions,
+    Shard,
+)
+from monarch.rdma._weights.shard_memory import MemoryAddress, ShardMemory
 
-_WATCH_S = 0.2  # how soon a dead user's memory is freed
-# A transfer gets a minute, and a second for each so many bytes.
-_TIMEOUT_S, _SLOWEST_BYTES_PER_S = 60, 10 << 20
+if TYPE_CHECKING:
+    from monarch.rdma._weights.registry import VersionRegistry
 
-
-class Offer(NamedTuple):
-    lease: int
-    version: int
-    shards: list[Shard]
-    addresses: list[Address | None]  # of those that were published on this host
+_WATCH_INTERVAL_S = 0.2  # how soon the memory of a dead client is freed
+# A transfer may take a minute, plus the time that it needs at the slowest rate.
+_TIMEOUT_S = 60
+_SLOWEST_BYTES_PER_S = 10 << 20
+_ALL_BLOCKS = -1
 
 
 @dataclass
-class _Copy:
-    """Of a shard."""
+class _CachedShard:
+    """This is the host's copy of a shard, of which some blocks may be missing."""
 
-    slab: Slab
-    blocks: int  # a byte for each, which is 1 if it is here. -1 for all
+    memory: ShardMemory
+    blocks: int  # as little-endian bytes, one for each block, which is 1 if the block is here
     fetching: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 @dataclass
-class _Lease:
-    """A publish or a pull that is under way."""
+class _Operation:
+    """An operation is a client's publish or pull that is under way."""
 
     pid: int
     version: int = 0  # of a pull
     shards: list[Shard] = field(default_factory=list)
-    is_pinned: bool = False  # at the registrar
-    is_busy: bool = False  # in a call of ours, which its user's death does not end
-    slab: Slab | None = None  # of a publish
+    is_pinned: bool = False  # at the registry
+    is_busy: bool = False  # an endpoint is using it, so its client's death must not end it yet
+    memory: ShardMemory | None = None  # of a publish, until a version owns it
 
 
 class HostCache(Actor):
-    def __init__(self, number: int, registrar: Any) -> None:
+    """A host cache holds a store's shards on one host, and fetches those that its readers lack.
+
+    The host's procs map its memory, so a publish and a pull are one copy each. It has a proc of its
+    own, so a version outlives the proc that published it.
+    """
+
+    def __init__(self, cache_id: int, registry: "VersionRegistry") -> None:
         warnings.simplefilter("ignore", RDMATcpFallbackWarning)
         logging.getLogger("monarch.rdma").setLevel(logging.WARNING)
-        self._number, self._registrar, self._numbers = number, registrar, itertools.count(1)
-        self._copies: dict[tuple[int, int], _Copy] = {}  # by the depot and slab of the original
+        self._id = cache_id
+        self._registry = registry
+        self._operation_ids = itertools.count(1)
+        self._cached: dict[tuple[int, int], _CachedShard] = {}  # by cache id and publish id
         self._versions: dict[int, set[Shard]] = defaultdict(set)
-        self._spares: list[Slab] = []  # those of one retired version: new pages are slow
-        self._leases: dict[int, _Lease] = {}
-        self._teams: dict[int, set[str]] = defaultdict(set)  # by pid
-        self._needed = Needed(0, [])
-        self._chores: set[asyncio.Task[None]] = set()
+        # The memory of one retired version is kept for the next, since new pages are slow.
+        self._spares: list[ShardMemory] = []
+        self._operations: dict[int, _Operation] = {}
+        self._groups: dict[int, set[str]] = defaultdict(set)  # by the pid of a rank
+        self._retained = RetainedVersions(0, [])
+        self._destroying: set[asyncio.Task[None]] = set()
 
     @concurrent_endpoint
     async def watch(self) -> None:
-        """It never returns, so its error tells the registrar of this proc's end."""
+        """Ends the operations of clients that have died.
+
+        It never returns, so the call's error tells the registry that this proc has ended.
+        """
         while True:
-            await asyncio.sleep(_WATCH_S)
-            pids = {lease.pid for lease in self._leases.values()} | self._teams.keys()
-            for pid in (each for each in pids if not os.path.exists(f"/proc/{each}")):
-                if teams := self._teams.pop(pid, None):
-                    self._registrar.disband.broadcast(teams)
-                for number, lease in list(self._leases.items()):
-                    if lease.pid == pid and not lease.is_busy:
-                        self._end(number)
+            await asyncio.sleep(_WATCH_INTERVAL_S)
+            pids = {operation.pid for operation in self._operations.values()} | self._groups.keys()
+            for pid in pids:
+                if not os.path.exists(f"/proc/{pid}"):
+                    self._forget_client(pid)
+
+    def _forget_client(self, pid: int) -> None:
+        if groups := self._groups.pop(pid, None):
+            self._registry.abort_groups.broadcast(groups)
+        for operation_id, operation in list(self._operations.items()):
+            if operation.pid == pid and not operation.is_busy:
+                self._end(operation_id)
 
     @concurrent_endpoint
-    async def begin_publish(self, pid: int, size: int, team: Team) -> tuple[int, Address]:
-        self._note(pid, team)
-        self._leases[number := next(self._numbers)] = _Lease(pid, slab=(slab := self._slab(size)))
-        return number, slab.address
+    async def begin_publish(self, pid: int, size: int, participant: Participant) -> PublishGrant:
+        self._note_group(pid, participant)
+        operation_id = next(self._operation_ids)
+        memory = self._allocate(size)
+        self._operations[operation_id] = _Operation(pid, memory=memory)
+        return PublishGrant(operation_id, memory.address)
 
     @concurrent_endpoint
-    async def commit(self, number: int, manifest: Manifest, team: Team) -> int:
-        lease = self._leases[number]
-        assert lease.slab
-        shard = Shard(manifest.digest, lease.slab.address.size, self._number, number)
-        self._copies[self._number, number], lease.is_busy = _Copy(lease.slab, -1), True
+    async def commit(self, operation_id: int, manifest: Manifest, participant: Participant) -> int:
+        """Adds the shard that has been written to a version, and returns that when it is whole."""
+        operation = self._operations[operation_id]
+        assert operation.memory
+        shard = Shard(manifest.layout_digest, operation.memory.address.size, self._id, operation_id)
+        self._cached[_key(shard)] = _CachedShard(operation.memory, _ALL_BLOCKS)
+        operation.is_busy = True
         try:
-            newest, shards, needed = await self._registrar.commit.call_one(shard, manifest, team)
-            if shard in shards:
-                self._versions[newest].update(shards)
-                lease.slab = None
-            self._needed = max(self._needed, needed, key=lambda each: each.newest)
-            return int(newest)
+            version, shards, retained = await self._registry.commit.call_one(
+                shard, manifest, participant
+            )
+            if shard in shards:  # it is not if the version had been published before
+                self._versions[version].update(shards)
+                operation.memory = None
+            if retained.newest > self._retained.newest:
+                self._retained = retained
+            return version
         finally:
-            if lease.slab:
-                del self._copies[self._number, number]
-            self._end(number)
+            if operation.memory:
+                del self._cached[_key(shard)]
+            self._end(operation_id)
 
     @concurrent_endpoint
-    async def begin_pull(self, pid: int, team: Team) -> Offer:
-        self._note(pid, team)
-        version, shards = await self._registrar.acquire.call_one(self._number, team)
-        self._leases[number := next(self._numbers)] = _Lease(pid, version, shards, is_pinned=True)
+    async def begin_pull(self, pid: int, participant: Participant) -> PullGrant:
+        self._note_group(pid, participant)
+        version, shards = await self._registry.acquire.call_one(self._id, participant)
+        operation_id = next(self._operation_ids)
+        self._operations[operation_id] = _Operation(pid, version, shards, is_pinned=True)
         self._versions[version].update(shards)
-        own = [
-            self._copies[s.depot, s.slab].slab.address if s.depot == self._number else None
-            for s in shards
+        addresses = [
+            self._cached[_key(shard)].memory.address if shard.cache_id == self._id else None
+            for shard in shards
         ]
-        if all(own):
-            self._unpin(self._leases[number])
-        return Offer(number, version, shards, own)
+        if all(addresses):  # then no other host needs to keep the version for this pull
+            self._unpin(self._operations[operation_id])
+        return PullGrant(operation_id, version, shards, addresses)
 
     @concurrent_endpoint
-    async def fetch(self, number: int, wanted: dict[int, bytes]) -> dict[int, Address]:
-        """`wanted` has a byte for each block of some shards."""
-        lease = self._leases[number]
-        lease.is_busy = True
-        work = (
-            self._fetch(lease.version, index, lease.shards[index], mask)
-            for index, mask in wanted.items()
+    async def fetch(self, operation_id: int, masks: dict[int, bytes]) -> dict[int, MemoryAddress]:
+        """Brings blocks of some shards to this host. A mask has a 1 for each block to bring."""
+        operation = self._operations[operation_id]
+        operation.is_busy = True
+        fetches = (
+            self._fetch(operation.version, index, operation.shards[index], mask)
+            for index, mask in masks.items()
         )
-        outcomes = await asyncio.gather(*work, return_exceptions=True)
-        lease.is_busy = False
-        self._unpin(lease)
-        for error in (each for each in outcomes if isinstance(each, BaseException)):
-            raise error
-        return dict(zip(wanted, outcomes, strict=True))  # type: ignore[arg-type]
+        outcomes = await asyncio.gather(*fetches, return_exceptions=True)
+        operation.is_busy = False
+        self._unpin(operation)
+        addresses = {}
+        for index, outcome in zip(masks, outcomes, strict=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+            addresses[index] = outcome
+        return addresses
 
-    async def _fetch(self, version: int, index: int, shard: Shard, mask: bytes) -> Address:
-        key = shard.depot, shard.slab
-        copy = self._copies[key] = self._copies.get(key) or _Copy(self._slab(shard.size), 0)
-        async with copy.fetching:
-            missing = int.from_bytes(mask, "little") & ~copy.blocks
+    async def _fetch(self, version: int, index: int, shard: Shard, mask: bytes) -> MemoryAddress:
+        if _key(shard) not in self._cached:
+            self._cached[_key(shard)] = _CachedShard(self._allocate(shard.size), 0)
+        cached = self._cached[_key(shard)]
+        async with cached.fetching:
+            missing = int.from_bytes(mask, "little") & ~cached.blocks
             if missing:
-                await self._read(
-                    version, index, shard, copy.slab, missing.to_bytes(len(mask), "little")
-                )
-                copy.blocks |= missing
-        return copy.slab.address
+                missing_mask = missing.to_bytes(len(mask), "little")
+                await self._read(version, index, shard, cached.memory, missing_mask)
+                cached.blocks |= missing
+        return cached.memory.address
 
-    async def _read(self, version: int, index: int, shard: Shard, slab: Slab, mask: bytes) -> None:
-        part, block = hashlib.sha1(mask).hexdigest(), block_bytes(shard.size)
-        failed: list[int] = []
+    async def _read(
+        self, version: int, index: int, shard: Shard, memory: ShardMemory, mask: bytes
+    ) -> None:
+        """Reads the blocks from the hosts that the registry names, until one of them succeeds."""
+        part = hashlib.sha1(mask).hexdigest()
+        block = shard_block_bytes(shard.size)
         runs = [(run.start() * block, run.end() * block) for run in re.finditer(b"\x01+", mask)]
         timeout_s = _TIMEOUT_S + mask.count(1) * block // _SLOWEST_BYTES_PER_S
+        tried: list[int] = []
         cause = "its host was lost"
-        while source := await self._registrar.source.call_one(
-            version, index, part, self._number, failed
-        ):
-            failed.append(source[0])
+        while source := await self._registry.source.call_one(version, index, part, self._id, tried):
+            source_id, source_cache = source
+            tried.append(source_id)
             try:
-                buffer, action = await source[1].expose.call_one(shard, mask), RDMAAction()
+                buffer = await source_cache.expose.call_one(shard, mask)
+                action = RDMAAction()
                 for first, end in runs:
-                    action.read_remote(slab.memory[first:end], buffer, offset=first)
+                    action.read_remote(memory.view[first:end], buffer, offset=first)
                 return await action.submit(timeout=timeout_s)
             except (ActorError, SupervisionError, RDMATransferError) as error:
                 cause = str(getattr(error, "exception", error))
@@ -164,72 +200,83 @@ class HostCache(Actor):
 
     @concurrent_endpoint
     async def expose(self, shard: Shard, mask: bytes) -> RDMABuffer:
-        """For another depot, once these blocks are here."""
-        copy, wanted = self._copies[shard.depot, shard.slab], int.from_bytes(mask, "little")
-        if wanted & ~copy.blocks:
-            async with copy.fetching:
-                if wanted & ~copy.blocks:
+        """Gives another host cache a buffer of the shard, once these blocks are here."""
+        cached = self._cached[_key(shard)]
+        wanted = int.from_bytes(mask, "little")
+        if wanted & ~cached.blocks:
+            async with cached.fetching:
+                if wanted & ~cached.blocks:
                     raise RuntimeError("the host that was to pass it on could not get it")
-        return copy.slab.exposed()
+        return cached.memory.exposed()
 
     @concurrent_endpoint
-    async def end(self, number: int) -> None:
-        self._end(number)
+    async def end(self, operation_id: int) -> None:
+        self._end(operation_id)
 
     @concurrent_endpoint
-    async def retire(self, needed: Needed) -> None:
-        if needed.newest >= self._needed.newest:
-            self._needed = needed
-            self._tidy()
+    async def retain_only(self, retained: RetainedVersions) -> None:
+        if retained.newest >= self._retained.newest:
+            self._retained = retained
+            self._free_old_versions()
 
-    def _note(self, pid: int, team: Team) -> None:
-        if team.members > 1:
-            self._teams[pid].add(team.name)
+    def _note_group(self, pid: int, participant: Participant) -> None:
+        if participant.group_size > 1:
+            self._groups[pid].add(participant.group)
 
-    def _unpin(self, lease: _Lease) -> None:
-        if lease.is_pinned:
-            lease.is_pinned = False
-            self._registrar.release.broadcast(self._number, lease.version)
+    def _unpin(self, operation: _Operation) -> None:
+        if operation.is_pinned:
+            operation.is_pinned = False
+            self._registry.release.broadcast(self._id, operation.version)
 
-    def _end(self, number: int) -> None:
-        if lease := self._leases.pop(number, None):
-            self._unpin(lease)
-            if lease.slab:
+    def _end(self, operation_id: int) -> None:
+        if operation := self._operations.pop(operation_id, None):
+            self._unpin(operation)
+            if operation.memory:
                 self._destroy(self._spares)
-                self._spares = [lease.slab]
-            self._tidy()
+                self._spares = [operation.memory]
+            self._free_old_versions()
 
-    def _slab(self, size: int) -> Slab:
+    def _allocate(self, size: int) -> ShardMemory:
         for spare in self._spares:
             if spare.address.size == size:
                 self._spares.remove(spare)
                 return spare
         self._destroy(self._spares)
-        return Slab(size)
+        return ShardMemory(size)
 
-    def _tidy(self) -> None:
-        kept = {*self._needed.all, *(lease.version for lease in self._leases.values())}
-        for version in [v for v in self._versions if v < self._needed.newest and v not in kept]:
-            keys = [(shard.depot, shard.slab) for shard in self._versions[version]]
-            if any(depot == self._number and slab in self._leases for depot, slab in keys):
+    def _free_old_versions(self) -> None:
+        operations = self._operations.values()
+        kept = {*self._retained.versions, *(operation.version for operation in operations)}
+        for version in list(self._versions):
+            if version >= self._retained.newest or version in kept:
+                continue
+            shards = self._versions[version]
+            if any(s.cache_id == self._id and s.publish_id in self._operations for s in shards):
                 continue  # its publisher has yet to hear that it is whole
             del self._versions[version]
-            slabs = [self._copies.pop(key).slab for key in keys if key in self._copies]
-            if any(lease.slab and not lease.is_busy for lease in self._leases.values()):
-                self._destroy(slabs)  # since the next version is being written already
-            elif slabs:
+            keys = [key for key in map(_key, shards) if key in self._cached]
+            memories = [self._cached.pop(key).memory for key in keys]
+            if any(operation.memory and not operation.is_busy for operation in operations):
+                self._destroy(memories)  # the next version is being written to other memory
+            elif memories:
                 self._destroy(self._spares)
-                self._spares = slabs
+                self._spares = memories
 
-    def _destroy(self, slabs: list[Slab]) -> None:
-        while slabs:
-            self._chores.add(chore := asyncio.create_task(slabs.pop().destroy()))
-            chore.add_done_callback(self._chores.discard)
+    def _destroy(self, memories: list[ShardMemory]) -> None:
+        """Empties the list, and frees its memory in the background."""
+        while memories:
+            task = asyncio.create_task(memories.pop().destroy())
+            self._destroying.add(task)
+            task.add_done_callback(self._destroying.discard)
 
     async def __cleanup__(self, error: Exception | None) -> None:
-        if not self._leases:  # whose users may be in the middle of a copy
-            self._destroy(self._spares + [copy.slab for copy in self._copies.values()])
-            await asyncio.gather(*self._chores)
+        if not self._operations:  # otherwise a client may be in the middle of a copy
+            self._destroy(self._spares + [cached.memory for cached in self._cached.values()])
+            await asyncio.gather(*self._destroying)
 
     def _handle_undeliverable_message(self, message: object) -> bool:
         return True
+
+
+def _key(shard: Shard) -> tuple[int, int]:
+    return shard.cache_id, shard.publish_id

@@ -1,252 +1,263 @@
-"""The one actor of a store that says which versions exist. No weights pass through it."""
+"""This module holds the one actor of a store that says which versions exist."""
 
 import asyncio
 import contextlib
 import functools
 import itertools
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from monarch._native import Catalogue
+from monarch._native import ShardLayout, VersionCatalog, VersionLayout
 from monarch.actor import Actor, HostMesh, MeshFailure, SupervisionError, concurrent_endpoint
-from monarch.rdma._weights.layout import Layout, Team, require_same_copies, require_whole
+from monarch.rdma._weights.host_cache import HostCache
+from monarch.rdma._weights.protocol import Manifest, Participant, RetainedVersions, Shard
 
 #: The ranks of a sharded model wait this long for each other.
-TEAM_TIMEOUT_S = 300
-# The ranks of a pull meet to choose a version, when all have it, and when all can take it.
-_PULL_MEETINGS = 3
-_CAUSES_MAX = 256  # of failed meetings, which are kept for the ranks that come late
+BARRIER_TIMEOUT_S = 300
+# The ranks of a pull meet three times: to choose a version, when all have fetched it, and when all
+# can load it.
+_PULL_BARRIERS = 3
+# The causes of so many failed barriers are kept, for ranks that come late.
+_CAUSES_MAX = 256
 
-
-class Shard(NamedTuple):
-    layout: bytes  # its digest
-    size: int
-    depot: int
-    slab: int  # that depot's number for it
-
-
-class Manifest(NamedTuple):
-    """What one rank says of the shard that it publishes."""
-
-    digest: bytes  # of its layout
-    layout: Layout | None  # unless the registrar has it
-    version: int | None
-    checksums: list[int]  # of its pieces, or none
-
-
-class Needed(NamedTuple):
-    """A depot lets go of the versions before `newest` that are not among `all`."""
-
-    newest: int
-    all: list[int]
+#: A version, and its shards.
+_Version = tuple[int, list[Shard]]
+#: A group's name, and the sequence number of one of its calls.
+_CallKey = tuple[str, int]
 
 
 @dataclass
-class _Meeting:
-    """Of the ranks of one publish or pull."""
+class _Barrier:
+    """A barrier is where the ranks of one publish or pull wait for each other."""
 
-    outcome: "asyncio.Future[tuple[int, list[Shard]]]" = field(default_factory=asyncio.Future)
-    depots: dict[int, int] = field(default_factory=dict)  # by member
-    offers: dict[int, Any] = field(default_factory=dict)
+    outcome: "asyncio.Future[_Version]" = field(default_factory=asyncio.Future)
+    arrived: set[int] = field(default_factory=set)
+    cache_ids: dict[int, int] = field(default_factory=dict)  # by rank
+    published: dict[int, tuple[Shard, Manifest]] = field(default_factory=dict)  # by rank
     timer: asyncio.TimerHandle | None = None
-    number: int = 1  # among those of one pull
+    number: int = 1  # among the barriers of one pull
 
 
 class VersionRegistry(Actor):
+    """The registry numbers a store's versions, starts its host caches, and keeps ranks in step.
+
+    The native `VersionCatalog` decides which versions are kept, and which host fetches from which.
+    No weights pass through the registry.
+    """
+
     def __init__(self) -> None:
-        self._catalogue, self._numbers = Catalogue(), itertools.count(1)
-        self._news = asyncio.Event()
-        self._depots: dict[int, Any] = {}
-        self._depot_of: dict[int, int] = {}  # by host
+        self._catalog = VersionCatalog()
+        self._version_added = asyncio.Event()
+        self._cache_ids = itertools.count(1)
+        self._caches: dict[int, HostCache] = {}
+        self._cache_id_of_host: dict[int, int] = {}
         self._shards: dict[int, list[Shard]] = {}  # by version
-        self._users: dict[int, set[int]] = {}  # the depots that may have each
-        self._layouts: dict[bytes, Layout] = {}
-        self._meetings: dict[tuple[str, int], _Meeting] = {}
-        self._causes: dict[tuple[str, int], str] = {}
-        self._turns: dict[str, int] = {}  # the last of each team
-        self._check = functools.lru_cache(16)(self._require_whole)
+        self._holders: dict[int, set[int]] = {}  # by version, the caches that may have some of it
+        self._layouts: dict[bytes, ShardLayout] = {}  # by digest
+        self._barriers: dict[_CallKey, _Barrier] = {}
+        self._causes: dict[_CallKey, str] = {}
+        self._last_sequences: dict[str, int] = {}  # by group
+        self._checked_layout = functools.lru_cache(16)(self._check_layout)
 
     @concurrent_endpoint
-    async def depot_on(
-        self, host: HostMesh, key: int, itself: "VersionRegistry", broken: int
-    ) -> tuple[int, Any]:
-        from monarch.rdma._weights.host_cache import HostCache
+    async def cache_on(
+        self, host: HostMesh, host_id: int, itself: "VersionRegistry", broken_id: int
+    ) -> tuple[int, HostCache]:
+        """Returns a host's cache and its id. It starts one if there is none, or it is broken."""
+        if self._cache_id_of_host.get(host_id) == broken_id:
+            self._lose(broken_id)
+        if self._cache_id_of_host.get(host_id) not in self._caches:
+            self._start_cache(host, host_id, itself)
+        cache_id = self._cache_id_of_host[host_id]
+        return cache_id, self._caches[cache_id]
 
-        if self._depot_of.get(key) == broken:
-            self._lose(broken)
-        if self._depot_of.get(key) not in self._depots:
-            number = self._depot_of[key] = next(self._numbers)
-            procs = host.spawn_procs(name="weights")
-            depot = self._depots[number] = procs.spawn("depot", HostCache, number, itself)
+    def _start_cache(self, host: HostMesh, host_id: int, itself: "VersionRegistry") -> None:
+        cache_id = self._cache_id_of_host[host_id] = next(self._cache_ids)
+        procs = host.spawn_procs(name="weights")
+        cache = self._caches[cache_id] = procs.spawn("host_cache", HostCache, cache_id, itself)
 
-            def bury(life: "asyncio.Future[Any]") -> None:
-                if not life.cancelled() and life.exception():
-                    self._lose(number)
-                    procs.stop()
+        def on_cache_ended(watch: "asyncio.Future[Any]") -> None:
+            if not watch.cancelled() and watch.exception():
+                self._lose(cache_id)
+                procs.stop()
 
-            depot.watch.call_one().as_asyncio().add_done_callback(bury)
-        return self._depot_of[key], self._depots[self._depot_of[key]]
+        cache.watch.call_one().as_asyncio().add_done_callback(on_cache_ended)
 
     @concurrent_endpoint
     async def commit(
-        self, shard: Shard, manifest: Manifest, team: Team
-    ) -> tuple[int, list[Shard], Needed]:
-        """The newest version when this one is whole, and its shards."""
+        self, shard: Shard, manifest: Manifest, participant: Participant
+    ) -> tuple[int, list[Shard], RetainedVersions]:
+        """Waits until every rank has published its shard, and returns the version."""
         if manifest.layout is not None:
-            self._layouts[shard.layout] = manifest.layout
-        meeting = self._join(team, "publish", (shard, manifest))
-        meeting.depots[team.member] = shard.depot
-        if len(meeting.offers) == team.members:
+            self._layouts[shard.layout_digest] = ShardLayout.from_bytes(manifest.layout)
+        barrier = self._arrive(participant, "publish")
+        barrier.cache_ids[participant.rank] = shard.cache_id
+        barrier.published[participant.rank] = shard, manifest
+        if len(barrier.arrived) == participant.group_size:
             try:
-                number = self._commit([offer for _, offer in sorted(meeting.offers.items())])
-                self._end_meeting(team.name, team.turn, (number, self._shards[number]))
+                version = self._add_version([barrier.published[r] for r in sorted(barrier.arrived)])
+                self._end_barrier(_call_key(participant), (version, self._shards[version]))
             except ValueError as error:
-                self._end_meeting(team.name, team.turn, error)
-        return *await asyncio.shield(meeting.outcome), self._needed()
+                self._end_barrier(_call_key(participant), error)
+        version, shards = await asyncio.shield(barrier.outcome)
+        return version, shards, self._retained()
 
-    def _commit(self, members: list[tuple[Shard, Manifest]]) -> int:
-        shards, numbers = [shard for shard, _ in members], {each.version for _, each in members}
-        if len(numbers) > 1:
-            raise ValueError(f"the ranks publish different versions: {numbers}")
-        self._check(tuple(shard.layout for shard in shards))
-        layouts = [self._layouts[shard.layout] for shard in shards]
-        require_same_copies(layouts, [each.checksums for _, each in members])
-        version = numbers.pop() or self._catalogue.newest + 1
-        if self._catalogue.commit(version, origins := [shard.depot for shard in shards]):
+    def _add_version(self, published: list[tuple[Shard, Manifest]]) -> int:
+        """Raises `ValueError` unless the ranks' shards make one whole version."""
+        shards = [shard for shard, _ in published]
+        asked_for = {manifest.version for _, manifest in published}
+        if len(asked_for) > 1:
+            raise ValueError(f"the ranks publish different versions: {asked_for}")
+        layout = self._checked_layout(tuple(shard.layout_digest for shard in shards))
+        layout.check_replicas_agree([manifest.checksums for _, manifest in published])
+        version = asked_for.pop() or self._catalog.newest + 1
+        origins = [shard.cache_id for shard in shards]
+        if self._catalog.commit(version, origins):
             self._shards[version] = shards
-            self._users.setdefault(version, set()).update(origins)
-            self._news.set()
-            self._news = asyncio.Event()
-            self._retire()
+            self._holders.setdefault(version, set()).update(origins)
+            self._version_added.set()
+            self._version_added = asyncio.Event()
+            self._retire_old_versions()
         return version
 
-    def _require_whole(self, digests: tuple[bytes, ...]) -> None:
-        require_whole([self._layouts[digest] for digest in digests])
+    def _check_layout(self, digests: tuple[bytes, ...]) -> VersionLayout:
+        layout = VersionLayout([self._layouts[digest] for digest in digests])
+        layout.check_complete()
+        return layout
 
     @concurrent_endpoint
-    async def await_version(self, least: int) -> int:
-        while self._catalogue.newest < least:
-            await self._news.wait()
-        return self._catalogue.newest
+    async def await_version(self, min_version: int) -> int:
+        while self._catalog.newest < min_version:
+            await self._version_added.wait()
+        return self._catalog.newest
 
     @concurrent_endpoint
-    async def acquire(self, depot: int, team: Team) -> tuple[int, list[Shard]]:
-        """Pins the version that is the newest when the whole team has come."""
-        meeting = self._join(team, "pull", None)
-        meeting.depots[team.member] = depot
-        if len(meeting.offers) == team.members:
-            version = self._catalogue.newest
-            for each in filter(self._depots.__contains__, meeting.depots.values()):
-                self._catalogue.pin(version, each)
-                self._users[version].add(each)
-            self._adjourn(team, (version, self._shards[version]))
-        return await asyncio.shield(meeting.outcome)
+    async def acquire(self, cache_id: int, participant: Participant) -> tuple[int, list[Shard]]:
+        """Pins the version that is the newest when all ranks of the pull have arrived."""
+        barrier = self._arrive(participant, "pull")
+        barrier.cache_ids[participant.rank] = cache_id
+        if len(barrier.arrived) == participant.group_size:
+            version = self._catalog.newest
+            for holder in barrier.cache_ids.values():
+                if holder in self._caches:
+                    self._catalog.pin(version, holder)
+                    self._holders[version].add(holder)
+            self._pass_pull_barrier(participant, (version, self._shards[version]))
+        return await asyncio.shield(barrier.outcome)
 
     @concurrent_endpoint
-    async def agree(self, team: Team) -> None:
+    async def barrier(self, participant: Participant) -> None:
         """Returns when every rank of a pull has come as far, and raises if one never will."""
-        meeting = self._join(team, "pull", None)
-        if len(meeting.offers) == team.members:
-            self._adjourn(team, (0, []))
-        await asyncio.shield(meeting.outcome)
+        barrier = self._arrive(participant, "pull")
+        if len(barrier.arrived) == participant.group_size:
+            self._pass_pull_barrier(participant, (0, []))
+        await asyncio.shield(barrier.outcome)
 
-    def _adjourn(self, team: Team, outcome: tuple[int, list[Shard]]) -> None:
-        """The pull's next meeting opens at once, so that any rank's failure from now on ends it."""
-        last = self._meetings[team.name, team.turn]
-        self._end_meeting(team.name, team.turn, outcome)
-        if team.members > 1 and last.number < _PULL_MEETINGS:
-            following = _Meeting(depots=last.depots, number=last.number + 1)
-            self._meetings[team.name, team.turn] = following
-
-    @concurrent_endpoint
-    async def call_off(self, team: Team, cause: str) -> None:
-        """One rank will not come."""
-        self._turns[team.name] = max(self._turns.get(team.name, 0), team.turn)
-        self._meetings.setdefault((team.name, team.turn), _Meeting())
-        self._end_meeting(
-            team.name, team.turn, RuntimeError(f"rank {team.member} gave up: {cause}")
-        )
+    def _pass_pull_barrier(self, participant: Participant, outcome: _Version) -> None:
+        """Opens the pull's next barrier at once, so that any rank's failure from now on ends it."""
+        key = _call_key(participant)
+        passed = self._barriers[key]
+        self._end_barrier(key, outcome)
+        if participant.group_size > 1 and passed.number < _PULL_BARRIERS:
+            self._barriers[key] = _Barrier(cache_ids=passed.cache_ids, number=passed.number + 1)
 
     @concurrent_endpoint
-    async def release(self, depot: int, version: int) -> None:
-        self._catalogue.unpin(version, depot)
-        self._retire()
+    async def abort(self, participant: Participant, cause: str) -> None:
+        """Fails a publish or a pull on all its ranks, because this one will not arrive."""
+        self._note_sequence(participant)
+        key = _call_key(participant)
+        self._barriers.setdefault(key, _Barrier())
+        self._end_barrier(key, RuntimeError(f"rank {participant.rank} gave up: {cause}"))
 
     @concurrent_endpoint
-    async def layouts(self, digests: list[bytes]) -> list[Layout]:
-        return [self._layouts[digest] for digest in digests]
+    async def abort_groups(self, groups: set[str]) -> None:
+        """Fails the open calls of these groups, because a rank of each has died."""
+        for group, sequence in list(self._barriers):
+            if group in groups:
+                self._end_barrier((group, sequence), RuntimeError("another rank has died"))
+
+    @concurrent_endpoint
+    async def release(self, cache_id: int, version: int) -> None:
+        self._catalog.unpin(version, cache_id)
+        self._retire_old_versions()
+
+    @concurrent_endpoint
+    async def layouts(self, digests: list[bytes]) -> list[bytes]:
+        return [self._layouts[digest].to_bytes() for digest in digests]
 
     @concurrent_endpoint
     async def source(
         self, version: int, shard: int, part: str, asker: int, failed: list[int]
-    ) -> tuple[int, Any] | None:
-        number = self._catalogue.source(version, shard, part, asker, failed)
-        return None if number is None else (number, self._depots[number])
+    ) -> tuple[int, HostCache] | None:
+        """Returns the cache from which `asker` should fetch a part of a shard, if one is left."""
+        cache_id = self._catalog.source(version, shard, part, asker, failed)
+        return None if cache_id is None else (cache_id, self._caches[cache_id])
 
-    @concurrent_endpoint
-    async def disband(self, teams: set[str]) -> None:
-        """A rank of each has died."""
-        for name, turn in [key for key in self._meetings if key[0] in teams]:
-            self._end_meeting(name, turn, RuntimeError("another rank has died"))
-
-    def _join(self, team: Team, what: str, offer: object) -> _Meeting:
-        key = team.name, team.turn
-        if key not in self._meetings:
-            if team.turn <= self._turns.get(team.name, 0):
+    def _arrive(self, participant: Participant, what: str) -> _Barrier:
+        key = _call_key(participant)
+        if key not in self._barriers:
+            if participant.sequence <= self._last_sequences.get(participant.group, 0):
                 cause = self._causes.get(key, "another rank gave it up")
                 raise RuntimeError(f"this rank came to a {what} that had failed: {cause}")
-            self._meetings[key] = _Meeting()
-        meeting = self._meetings[key]
+            self._barriers[key] = _Barrier()
+        barrier = self._barriers[key]
 
-        def give_up() -> None:
-            absent = sorted({*range(team.members)} - {*meeting.offers})
-            cause = f"ranks {absent} did not {what} within {TEAM_TIMEOUT_S} s"
-            self._end_meeting(*key, TimeoutError(cause))
+        def time_out() -> None:
+            absent = sorted(set(range(participant.group_size)) - barrier.arrived)
+            cause = f"ranks {absent} did not {what} within {BARRIER_TIMEOUT_S} s"
+            self._end_barrier(key, TimeoutError(cause))
 
-        if team.members > 1 and not meeting.timer:
-            self._turns[team.name] = max(self._turns.get(team.name, 0), team.turn)
-            meeting.timer = asyncio.get_running_loop().call_later(TEAM_TIMEOUT_S, give_up)
-        meeting.offers[team.member] = offer
-        return meeting
+        if participant.group_size > 1 and not barrier.timer:
+            self._note_sequence(participant)
+            barrier.timer = asyncio.get_running_loop().call_later(BARRIER_TIMEOUT_S, time_out)
+        barrier.arrived.add(participant.rank)
+        return barrier
 
-    def _end_meeting(
-        self, name: str, turn: int, outcome: tuple[int, list[Shard]] | Exception
-    ) -> None:
-        meeting = self._meetings.pop((name, turn))
-        if meeting.timer:
-            meeting.timer.cancel()
+    def _note_sequence(self, participant: Participant) -> None:
+        last = self._last_sequences.get(participant.group, 0)
+        self._last_sequences[participant.group] = max(last, participant.sequence)
+
+    def _end_barrier(self, key: _CallKey, outcome: _Version | Exception) -> None:
+        barrier = self._barriers.pop(key)
+        if barrier.timer:
+            barrier.timer.cancel()
         if isinstance(outcome, Exception):
-            meeting.outcome.set_exception(outcome)
-            meeting.outcome.exception()  # or asyncio would complain if no rank waits for it
-            self._causes.setdefault((name, turn), str(outcome))
+            barrier.outcome.set_exception(outcome)
+            barrier.outcome.exception()  # or asyncio would complain if no rank waits for it
+            self._causes.setdefault(key, str(outcome))
             if len(self._causes) > _CAUSES_MAX:
                 del self._causes[next(iter(self._causes))]
         else:
-            meeting.outcome.set_result(outcome)
+            barrier.outcome.set_result(outcome)
 
-    def _lose(self, depot: int) -> None:
-        if self._depots.pop(depot, None) is None:
+    def _lose(self, cache_id: int) -> None:
+        if self._caches.pop(cache_id, None) is None:
             return
-        self._catalogue.lose(depot)
-        for key, meeting in list(self._meetings.items()):
-            if depot in meeting.depots.values():
-                self._end_meeting(*key, RuntimeError("another rank's host was lost"))
-        self._retire()
+        self._catalog.lose(cache_id)
+        for key, barrier in list(self._barriers.items()):
+            if cache_id in barrier.cache_ids.values():
+                self._end_barrier(key, RuntimeError("another rank's host was lost"))
+        self._retire_old_versions()
 
-    def _needed(self) -> Needed:
-        return Needed(self._catalogue.newest, self._catalogue.needed())
+    def _retained(self) -> RetainedVersions:
+        return RetainedVersions(self._catalog.newest, self._catalog.needed())
 
-    def _retire(self) -> None:
-        needed, users = self._needed(), set[int]()
-        for version in self._shards.keys() - {*needed.all}:
+    def _retire_old_versions(self) -> None:
+        retained = self._retained()
+        holders: set[int] = set()
+        for version in self._shards.keys() - set(retained.versions):
             del self._shards[version]
-            users |= self._users.pop(version)
-        for depot in users & self._depots.keys():
+            holders |= self._holders.pop(version)
+        for cache_id in holders & self._caches.keys():
             with contextlib.suppress(SupervisionError):
-                self._depots[depot].retire.broadcast(needed)
+                self._caches[cache_id].retain_only.broadcast(retained)
 
     async def __supervise__(self, failure: MeshFailure) -> bool:
-        return True  # `bury` deals with it
+        return True  # `on_cache_ended` deals with it
 
     def _handle_undeliverable_message(self, message: object) -> bool:
         return True
+
+
+def _call_key(participant: Participant) -> _CallKey:
+    return participant.group, participant.sequence

@@ -1,5 +1,6 @@
-"""Versions of a model's weights, from its trainers to those who use it."""
+"""This module holds `WeightStore`, the public handle of a store of weights."""
 
+import contextlib
 import functools
 import operator
 import threading
@@ -8,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from monarch.actor import Future, ProcMesh, this_host
-from monarch.rdma._weights.jobs import Job
+from monarch.rdma._weights.background import BackgroundCall
 from monarch.rdma._weights.registry import VersionRegistry
 
 if TYPE_CHECKING:
@@ -19,41 +20,52 @@ _lock = threading.Lock()
 
 
 class WeightStore:
-    """A handle that any actor can be given. The store lasts until `close`, or its creator's end."""
+    """A weight store carries versions of a model from its trainers to those who use it.
+
+    Any actor can be given this handle. The store lasts until `close`, or until its creator ends.
+    """
 
     def __init__(self) -> None:
         self._id = uuid.uuid4().hex
         self._procs: ProcMesh = this_host().spawn_procs(name="weights")
-        self._registrar = self._procs.spawn("registrar", VersionRegistry)
+        self._registry = self._procs.spawn("registry", VersionRegistry)
 
     def publish(
         self, state_dict: Mapping[str, Any], *, version: int | None = None, group: Any = None
     ) -> Future[int]:
         """Takes a snapshot before it returns, and gives a future of the new version's number."""
-        from monarch.rdma._weights import tensors
+        from monarch.rdma._weights import state_dicts
 
-        client, job, is_taken = self._client(), Job("publish"), threading.Event()
-        with (
-            _lock,
-            client.taking_part(team := client.team("publish", tensors.ranks_of(state_dict, group))),
-        ):
-            boxes, earlier = tensors.boxes_to_publish(state_dict), client.last_publish
-            streams = tensors.streams_of(box.local for box in boxes.values())
+        client = self._client()
+        call = BackgroundCall("publish")
+        is_taken = threading.Event()
+        with _lock, contextlib.ExitStack() as stack:
+            participant = client.next_participant(
+                "publish", state_dicts.ranks_of(state_dict, group)
+            )
+            stack.enter_context(client.aborting_on_error(participant))
+            tensors = state_dicts.tensors_to_publish(state_dict)
+            earlier = client.last_publish
+            streams = state_dicts.streams_of(tensor.local for tensor in tensors.values())
             number = None if version is None else _positive(version)
-            has_checksums = team.members > 1 and tensors.is_first_of_its_mesh(state_dict)
+            has_checksums = participant.group_size > 1 and state_dicts.is_first_of_its_mesh(
+                state_dict
+            )
 
             def after_snapshot() -> None:
-                job.pass_point_of_no_return()
+                call.pass_point_of_no_return()
                 is_taken.set()
 
-            @client.taking_part(team)
+            @client.aborting_on_error(participant)
             def work() -> int:
                 if earlier:
                     earlier.join()
-                return client.publish(boxes, streams, team, number, has_checksums, after_snapshot)
+                return client.publish(
+                    tensors, streams, participant, number, has_checksums, after_snapshot
+                )
 
-            future = job.start(work, at_end=is_taken.set)
-            client.last_publish = job.thread
+            future = call.start(work, at_end=is_taken.set)
+            client.last_publish = call.thread
         try:
             is_taken.wait()
         except BaseException:  # after Ctrl-C, the tensors may change in the middle of the copy
@@ -65,17 +77,20 @@ class WeightStore:
         self, model: Any, min_version: int = 1, *, strict: bool = True, group: Any = None
     ) -> Future[int]:
         """Loads the newest version into a module or a dict of tensors, and gives its number."""
-        from monarch.rdma._weights import claims, loaders, owners, tensors
+        from monarch.rdma._weights import loaders, pull_guard, state_dicts, targets
 
-        client, job = self._client(), Job("pull")
-        state = model.state_dict() if owners.is_module(model) else model
-        with client.taking_part(team := client.team("pull", tensors.ranks_of(state, group))):
+        client = self._client()
+        call = BackgroundCall("pull")
+        state = model.state_dict() if targets.is_module(model) else model
+        participant = client.next_participant("pull", state_dicts.ranks_of(state, group))
+        with client.aborting_on_error(participant):
             least = max(operator.index(min_version), 1)
-            target = owners.target_of(model, state)
+            target = targets.target_of(model, state)
             loader = loaders.loader_for(target, strict)
-            claim = claims.Claim(target, job, self._id, least)
-            work = client.taking_part(team)(functools.partial(client.pull, loader, claim, team))
-            return job.start(work, at_end=claim.release)
+            guard = pull_guard.PullGuard(target, call, self._id, least)
+            pull = functools.partial(client.pull, loader, guard, participant)
+            work = client.aborting_on_error(participant)(pull)
+            return call.start(work, at_end=guard.release)
 
     def close(self) -> Future[None]:
         """Frees every version."""
@@ -87,7 +102,7 @@ class WeightStore:
     def _client(self) -> "Client":
         from monarch.rdma._weights.client import Client
 
-        return _clients.get(self._id) or _clients.setdefault(self._id, Client(self._registrar))
+        return _clients.get(self._id) or _clients.setdefault(self._id, Client(self._registry))
 
 
 def _positive(number: int) -> int:

@@ -1,4 +1,4 @@
-"""Finds the modules behind a dict of tensors, since a pull into the dict would bypass them.
+"""This module finds the modules behind a dict of tensors, which a pull into it would bypass.
 
 A tensor does not know its module, so the garbage collector's list of objects is searched.
 """
@@ -14,24 +14,25 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from monarch._torch.dtensor import local_part
 from monarch.rdma._weights import hooks
-from monarch.rdma._weights.tensors import local_part, require_state, storage_of
+from monarch.rdma._weights.state_dicts import require_state, storage_of
 
 State = Mapping[str, Any]
 
-# By the storage of a state dict's first tensor. It saves a search in each later pull.
-_last_owners: Any = WeakIdKeyDictionary()
+# The key is the storage of a state dict's first tensor. This saves a search in each later pull.
+_module_by_storage: Any = WeakIdKeyDictionary()
 
 
-class Target(NamedTuple):
-    """What a pull loads into."""
+class PullTarget(NamedTuple):
+    """A target is what a pull loads into."""
 
     state: State
     model: nn.Module | None  # whose state dict that is
     modules: list[nn.Module]  # that compute with it
 
     def addresses(self) -> list[int]:
-        """Of the tensors that it has now."""
+        """Returns the addresses of the tensors that it has now."""
         if self.model is None:
             return [*map(_address, self.state.values())]
         return [_address(each) for module in self.model.modules() for each in own_tensors(module)]
@@ -41,26 +42,27 @@ def is_module(value: object) -> bool:
     return isinstance(value, nn.Module)
 
 
-def target_of(model: Any, state: State) -> Target:
+def target_of(model: Any, state: State) -> PullTarget:
     """Raises `ValueError` for a dict whose model would not run what is put into it."""
     require_state(state)
     if isinstance(model, nn.Module):
-        return Target(state, model, list(model.modules()))
+        return PullTarget(state, model, list(model.modules()))
     tensors = [each for each in state.values() if isinstance(each, Tensor)]
     if not tensors or not (hasattr(state, "_metadata") or any(map(_may_be_shared, tensors))):
-        return Target(state, None, [])
+        return PullTarget(state, None, [])
     key = _first_storage(tensors)
-    if (owner := _last_owners.get(key, lambda: None)()) is not None and _is_state_of(owner, state):
-        return Target(state, owner, list(owner.modules()))
+    known = _module_by_storage[key]() if key in _module_by_storage else None
+    if known is not None and _is_state_of(known, state):
+        return PullTarget(state, known, list(known.modules()))
     modules, sharded = _live_objects()
     users = _users_of(state, modules, sharded)
     for module in reversed(users):
         if _is_state_of(module, state):
-            _last_owners[key] = weakref.ref(module)
-            return Target(state, module, list(module.modules()))
+            _module_by_storage[key] = weakref.ref(module)
+            return PullTarget(state, module, list(module.modules()))
     _require_no_bypass(users)
     _require_no_copies(state, modules)
-    return Target(state, None, users)
+    return PullTarget(state, None, users)
 
 
 def own_tensors(module: nn.Module) -> Iterator[Tensor]:
@@ -73,7 +75,7 @@ def _address(value: Any) -> int:
 
 
 def _may_be_shared(tensor: Tensor) -> bool:
-    """The storage of a tensor that shares it with no other has two users: the tensor, and us."""
+    """A storage that no other tensor shares has two users: its tensor, and this function."""
     if type(tensor) is not Tensor or (storage := storage_of(tensor)) is None:
         return True
     return bool(torch._C._storage_Use_Count(storage) > 2)
@@ -85,18 +87,17 @@ def _first_storage(tensors: list[Any]) -> object:
 
 
 def _live_objects() -> tuple[list[nn.Module], list[Any]]:
-    """All modules, and all of FSDP2's records of a parameter."""
+    """Returns all modules, and all of FSDP2's records of a parameter."""
     fsdp = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param")
     kinds = nn.Module, getattr(fsdp, "FSDPParam", nn.Module)
     found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
     modules = [each for each in found if is_module(each) and "_modules" in vars(each)]
-    return modules, [
-        each for each in found if not is_module(each) and hasattr(each, "sharded_param")
-    ]
+    sharded = [each for each in found if not is_module(each) and hasattr(each, "sharded_param")]
+    return modules, sharded
 
 
 def _users_of(state: State, modules: list[nn.Module], sharded: list[Any]) -> list[nn.Module]:
-    """The modules that hold one of its tensors, and then those that contain them."""
+    """Returns the modules that hold one of its tensors, and then those that contain them."""
     storages = {*map(storage_of, state.values())} - {None}
     users = [m for m in modules if not storages.isdisjoint(map(storage_of, own_tensors(m)))]
     # While FSDP2 has gathered a weight, its module does not hold the shard.
@@ -106,7 +107,7 @@ def _users_of(state: State, modules: list[nn.Module], sharded: list[Any]) -> lis
         for child in module._modules.values():
             parents[id(child)].append(module)
     found: dict[int, nn.Module] = {}
-    for module in users:  # which grows
+    for module in users:  # the list grows meanwhile
         if id(module) not in found:
             found[id(module)] = module
             users += parents[id(module)]
@@ -132,16 +133,20 @@ def _require_no_bypass(users: list[nn.Module]) -> None:
 
 
 def _require_no_copies(state: State, modules: list[nn.Module]) -> None:
-    """Of a model whose `state_dict` makes copies, or that has been cast or moved since."""
+    """Raises if the state is that of a module which copies it, or was cast or moved since."""
     paths = getattr(state, "_metadata", {}).keys()
     children = {path for path in paths if path and "." not in path}
-    for module in (each for each in modules if paths and each._modules.keys() == children):
-        if (own := module.state_dict()).keys() != state.keys():
+    if not paths:
+        return
+    for module in modules:
+        if module._modules.keys() != children:
+            continue
+        own = module.state_dict()
+        if own.keys() != state.keys():
             continue
         held = {storage_of(each) for each in (*module.parameters(), *module.buffers())}
-        if _kinds(own, own) != _kinds(state, own) or {*map(storage_of, own.values())} - held - {
-            None
-        }:
+        makes_copies = not {*map(storage_of, own.values())} <= held | {None}
+        if makes_copies or _types_and_devices(own, own) != _types_and_devices(state, own):
             raise ValueError(
                 f"this state dict holds copies of the weights of a {type(module).__name__}, which "
                 "would go on with its old ones. Pull into the module. To fill only the copies, "
@@ -149,5 +154,6 @@ def _require_no_copies(state: State, modules: list[nn.Module]) -> None:
             )
 
 
-def _kinds(state: State, names: Iterable[str]) -> list[object]:
-    return [isinstance(t := state[name], Tensor) and (t.dtype, t.device) for name in names]
+def _types_and_devices(state: State, names: Iterable[str]) -> list[object]:
+    values = (state[name] for name in names)
+    return [(each.dtype, each.device) if isinstance(each, Tensor) else None for each in values]

@@ -1,4 +1,4 @@
-"""Shared memory for one shard, which a depot owns and its host's procs map."""
+"""This module provides the shared memory for a shard, which a host cache owns and procs map."""
 
 import mmap
 import os
@@ -8,9 +8,11 @@ from monarch._native import memory_file
 from monarch.rdma._buffer import RDMABuffer
 
 
-class Address(NamedTuple):
+class MemoryAddress(NamedTuple):
+    """This names a `ShardMemory` for the other processes of its host."""
+
     path: str
-    inode: int
+    inode: int  # tells it from a later file that has the same descriptor number
     size: int
 
     def mapped(self) -> mmap.mmap:
@@ -23,22 +25,25 @@ class Address(NamedTuple):
         raise RuntimeError("the store's proc on this host has ended")
 
 
-class Slab:
+class ShardMemory:
+    """This is a memfd that holds one shard of one version."""
+
     def __init__(self, size: int) -> None:
         self._fd = memory_file()
         os.ftruncate(self._fd, size)
-        self.address = Address(
-            f"/proc/{os.getpid()}/fd/{self._fd}", os.fstat(self._fd).st_ino, size
-        )
-        self.memory = memoryview(mmap.mmap(self._fd, size))
+        path = f"/proc/{os.getpid()}/fd/{self._fd}"
+        self.address = MemoryAddress(path, os.fstat(self._fd).st_ino, size)
+        self.view = memoryview(mmap.mmap(self._fd, size))
         self._buffer: RDMABuffer | None = None
 
     def exposed(self) -> RDMABuffer:
-        self._buffer = self._buffer or RDMABuffer(self.memory.toreadonly())
+        """Returns a buffer from which other hosts can read it."""
+        if self._buffer is None:
+            self._buffer = RDMABuffer(self.view.toreadonly())
         return self._buffer
 
     async def destroy(self) -> None:
-        """Frees it, although idle procs may still map it."""
+        """Frees the pages, although idle procs may still map them."""
         if self._buffer:
             await self._buffer.drop()
         os.ftruncate(self._fd, 0)

@@ -1,4 +1,4 @@
-"""A publish or a pull runs on a thread of its own, and its caller gets a future."""
+"""This module runs a publish or a pull on a thread of its own, and gives its caller a future."""
 
 import contextlib
 import threading
@@ -11,12 +11,14 @@ from monarch._base.say import say
 from monarch.actor import ActorError, Channel, Future
 
 
-class Job:
-    """It can be cancelled until it has passed its point of no return."""
+class BackgroundCall:
+    """This is one publish or pull. It can be cancelled until its point of no return."""
 
     def __init__(self, what: str) -> None:
-        self._what, self._lock = what, threading.Lock()
-        self._is_cancelled = self._is_irrevocable = False
+        self._what = what
+        self._lock = threading.Lock()
+        self._is_cancelled = False
+        self._is_irrevocable = False
         self.thread: threading.Thread | None = None
 
     def is_wanted(self) -> bool:
@@ -28,18 +30,18 @@ class Job:
             return self._is_cancelled
 
     def pass_point_of_no_return(self) -> None:
-        """Raises if it has been cancelled."""
+        """Makes later cancellations fail. Raises if the call has been cancelled already."""
         with self._lock:
             if self._is_cancelled:
                 raise CancelledError(f"the {self._what} was cancelled")
             self._is_irrevocable = True
 
     def start(self, work: Callable[[], int], at_end: Callable[[], None]) -> Future[int]:
-        """`at_end` is called however the work ends, before the future completes."""
+        """Starts `work`. However that ends, `at_end` is called before the future completes."""
         port, receiver = Channel[int].open(once=True)
         port.return_undeliverable = False
-        future = _JobFuture(self, receiver.recv(), f"WeightStore.{self._what}()")
-        is_held = weakref.ref(future)
+        future = _CallFuture(self, receiver.recv(), f"WeightStore.{self._what}()")
+        future_ref = weakref.ref(future)
 
         def run() -> None:
             try:
@@ -52,7 +54,7 @@ class Job:
                 cause: Any = error
                 while isinstance(cause, ActorError):
                     cause = cause.exception
-                if not is_held() and self.is_wanted():
+                if future_ref() is None and self.is_wanted():
                     say(f"a {self._what} that nobody waits for has failed: {cause}")
                 with contextlib.suppress(RuntimeError):  # from a runtime that has shut down
                     port.exception(cause)
@@ -62,11 +64,16 @@ class Job:
         return future
 
 
-class _JobFuture(Future[int]):
-    __slots__ = ("_job",)
+class _CallFuture(Future[int]):
+    """This is the future of a `BackgroundCall`, which it can cancel."""
 
-    def __init__(self, job: Job, reply: Future[int], what: str) -> None:
-        self._job, self._ticket, self._read, self._what = job, reply._ticket, reply._read, what
+    __slots__ = ("_call",)
+
+    def __init__(self, call: BackgroundCall, reply: Future[int], what: str) -> None:
+        self._call = call
+        self._ticket = reply._ticket
+        self._read = reply._read
+        self._what = what
 
     def cancel(self) -> bool:
-        return self._job.cancel() and super().cancel()
+        return self._call.cancel() and super().cancel()
