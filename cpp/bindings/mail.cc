@@ -36,8 +36,11 @@ std::optional<Mail> take(const Mailbox& mailbox, Wait wait, bool notices_only) {
   const Signal signal = signal_of(mailbox.id);
   if (!ready(*mailbox.runtime->lock()) && wait != Wait::no) {
     without_gil([&] {
-      wait == Wait::briefly ? mailbox.runtime->poll(signal, ready)
-                            : mailbox.runtime->wait(signal, {}, ready);
+      if (wait == Wait::briefly) {
+        mailbox.runtime->poll(signal, ready);
+      } else {
+        mailbox.runtime->wait(signal, {}, ready);
+      }
     });
   }
   if (!next) return {};

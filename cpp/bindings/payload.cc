@@ -155,7 +155,11 @@ Buffer pack(Runtime& runtime, nb::handle value) {
       pieces[i].copy_to(body.data() + offsets[i], interrupt);
     }
   };
-  end < transport::SegmentPool::kBytesMin ? fill() : without_gil(fill);
+  if (end < transport::SegmentPool::kBytesMin) {
+    fill();
+  } else {
+    without_gil(fill);
+  }
   return body;
 }
 

@@ -24,13 +24,14 @@ namespace monarch::python {
 namespace nb = nanobind;
 using namespace nb::literals;
 
-/// Python's reference to something that C++ may drop last, on a thread without the GIL.
+/// This is Python's reference to something that C++ may drop last, on a thread without the GIL.
 template <class T>
 struct Shared {
   std::shared_ptr<T> get;
 };
 
-/// One actor's hold on the runtime: its inbox, and its name as a sender and an owner.
+/// A mailbox is one actor's handle on the runtime: its inbox, and its name as a sender and an
+/// owner.
 struct Mailbox {
   std::shared_ptr<Runtime> runtime;
   InboxId id;

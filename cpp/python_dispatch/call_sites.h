@@ -12,10 +12,11 @@ inline int PyFrame_GetLasti(PyFrameObject* frame) { return frame->f_lasti; }
 
 namespace monarch::python_dispatch {
 
-/// Numbers the Python stacks from which operations are issued.
+/// This numbers the Python stacks from which operations are issued.
 class CallSites {
  public:
-  /// Of the caller. Past `kCountMax` different ones it is 0, which has no frames.
+  /// Returns the number of the caller's stack. Past `kCountMax` different ones it is 0, which has
+  /// no frames.
   tensor::Word current() {
     std::uint64_t hash = 0;
     walk([&](PyFrameObject* frame, nb::handle code) {

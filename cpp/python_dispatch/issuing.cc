@@ -13,7 +13,7 @@ namespace {
 
 using namespace tensor;
 
-// As in monarch.tensor_engine._layout.
+// This is the shape, strides and type that were inferred for a tensor.
 struct TensorLayout {
   nb::object description;
   nb::object make;  // a tensor that has no elements
@@ -26,7 +26,7 @@ struct Output {
   Word base = Instruction::kFresh;
 };
 
-// What was inferred for an operator and the layouts of its arguments.
+// An inference is what was inferred for an operator and the layouts of its arguments.
 struct Inference {
   Word form = 0;
   std::vector<bool> written;
@@ -34,6 +34,7 @@ struct Inference {
   nb::object assemble;  // takes the inputs and outputs. None if the result is the one output
 };
 
+// This is the controller's state for one stream: its log, and the inferences made for it.
 struct StreamState {
   std::shared_ptr<Log> log = std::make_shared<Log>();
   nb::object stream;
@@ -43,6 +44,7 @@ struct StreamState {
   nb::list recorded_tasks;
 };
 
+// A ref is the native part of one of the controller's tensors.
 struct Ref {
   Handle handle;
   std::shared_ptr<TensorLayout> layout;
@@ -51,13 +53,15 @@ struct Ref {
   nb::object constant = nb::none();
 };
 
+// The traits say what an operator's inference depends on.
 struct Traits {
   nb::object op;
   bool takes_immediates = false;
   bool sees_storage = false;
 };
 
-// Never destroyed, since it holds Python objects.
+// These are the objects that all streams share. They are never destroyed, since they hold Python
+// objects.
 struct Globals {
   nb::object tensor_type;
   nb::object traits_of;
@@ -71,7 +75,8 @@ Globals& globals() {
   return *all;
 }
 
-// An operator's arguments: what its inference depends on, and what varies from call to call.
+// This holds an operator's arguments: what its inference depends on, and what varies from call to
+// call.
 struct OperatorCall {
   OperatorCall(nb::handle op, nb::handle args, nb::handle kwargs) {
     auto known = globals().traits.find(op.ptr());

@@ -22,7 +22,7 @@ nb::object call(nb::handle function, std::span<PyObject* const> arguments, nb::h
   return nb::steal(result);
 }
 
-// Fills an argument's gaps: `...` for a tensor, and `int` or `float` for an immediate.
+// A filler fills an argument's gaps: `...` for a tensor, and `int` or `float` for an immediate.
 struct Filler {
   std::span<const nb::object> tensors;
   std::span<const Word> immediates;
@@ -46,6 +46,7 @@ struct Filler {
   }
 };
 
+// An operator is a function of torch, with the pattern of its arguments.
 struct Operator {
   nb::object function;
   nb::list patterns;
@@ -64,6 +65,7 @@ struct StoredRecording {
   Operators operators;
 };
 
+// This is what a worker keeps for one stream.
 struct WorkerState {
   nb::object fault_of;  // takes an exception, a site and a count of instructions
   std::set<Word> own_meshes;
@@ -73,6 +75,7 @@ struct WorkerState {
   Word count = 0;
 };
 
+// An executor runs instructions by calling torch's operators, or the worker's tasks.
 class Executor final : public Table::Executor {
  public:
   Executor(WorkerState& state, const Operators& operators, nb::list tasks, nb::handle worker)

@@ -36,7 +36,7 @@ TEST(History, AReaderGetsOnlyWholeEventsWhileThreadsOverwriteThem) {
   }
 }
 
-TEST(host::ProcRecord, EachReaderGetsEachEventOnceAndTheLastOutliveTheirProc) {
+TEST(ProcRecord, EachReaderGetsEachEventOnceAndTheLastOutliveTheirProc) {
   host::ProcRecord record;
   record.reported_in(open_history());
   const auto take = [&](std::uint64_t reader) {
@@ -53,7 +53,7 @@ TEST(host::ProcRecord, EachReaderGetsEachEventOnceAndTheLastOutliveTheirProc) {
   EXPECT_EQ(take(2).back().other, 1999);
 }
 
-TEST(host::ProcRecord, OutputIsBounded) {
+TEST(ProcRecord, OutputIsBounded) {
   host::ProcRecord record;
   for (int i = 0; i < 100'000; ++i) record.wrote(false, text("line ", i, "\n"));
   Json out;

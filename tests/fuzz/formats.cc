@@ -52,10 +52,10 @@ void fuzz(Input& input) {
                                round_trip<Returned>,
                                round_trip<HostLoss>,
                                round_trip<rdma::Handle>,
-                               round_trip<rdma::ForwardRequest>,
+                               round_trip<rdma::OwnerRequest>,
                                round_trip<rdma::Location>,
                                round_trip<rdma::Grant>,
-                               round_trip<rdma::Dependency>,
+                               round_trip<rdma::PipeRequest>,
                                use_members,
                                use_payload,
                                use_greeting});

@@ -9,6 +9,7 @@
 
 namespace monarch::actor {
 
+/// A reply is the answer of one rank, or the equal answers of neighbouring ranks.
 struct Reply {
   std::uint32_t rank = 0;
   Status status = Status::value;
@@ -18,7 +19,7 @@ struct Reply {
   std::uint32_t earlier = 0;  // how many ranks had replied before
 };
 
-/// The receivers of one request: positions `begin` to `end` of a view.
+/// The recipients of one request are positions `begin` to `end` of a view.
 struct Recipients {
   std::shared_ptr<const Members> members;
   Index begin = 0;
@@ -31,8 +32,9 @@ struct Recipients {
   Index count() const { return end - begin; }
 };
 
-/// Something started that ends exactly once: a request's replies, or a stop, which has none.
-/// `signal_of(id)` is notified at each change. Until it is done, it belongs to its `Node`.
+/// A call is something that was started and ends exactly once: a request's replies, or a stop,
+/// which has none. `signal_of(id)` is notified at each change. Until it is done, it belongs to its
+/// `Node`.
 struct Call {
   CallId id = kNoCall;
   bool done = false;

@@ -7,8 +7,8 @@
 
 namespace monarch::actor {
 
-/// All that protocol code knows of the world: the runtime provides one, and so does the simulator.
-/// No method blocks or calls back in.
+/// The environment gives a proc's protocol code its clock and I/O. The runtime provides one, and so
+/// does the simulator. No method blocks or calls back in.
 class Environment {
  public:
   virtual ~Environment() = default;

@@ -7,7 +7,7 @@
 
 namespace monarch::actor {
 
-/// What one actor is running, and how its endpoints have done.
+/// This tracks which handlers one actor is running, and the counts and times of its endpoints.
 class HandlerStats {
  public:
   using HandlerId = std::uint64_t;
@@ -23,14 +23,14 @@ class HandlerStats {
   /// The handler that keeps the actor from its mail, if one does.
   HandlerId current() const { return current_.handler_id; }
   Instant since() const { return current_.since; }
-  /// Of all that are running. Empty if none is.
+  /// Returns the method of the newest handler that is running. Empty if none is.
   std::string_view latest_method() const;
 
-  /// The current one must have ended, or been detached.
+  /// Starts a handler. The current one must have ended, or been detached.
   HandlerId begin(std::string_view method, CallId call, Instant now);
-  /// The current one goes on beside later ones.
+  /// Lets the current handler go on beside later ones.
   void detach();
-  /// Does nothing the second time.
+  /// Ends a handler. It does nothing the second time.
   void end(HandlerId handler_id, bool failed, Instant now);
   void end_all(bool failed, Instant now);
 

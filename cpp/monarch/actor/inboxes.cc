@@ -234,7 +234,8 @@ void Inboxes::cancel(Inbox& inbox, const ProcId& from, Message message) {
     add_notice(id, {from, std::move(message)});
     return;
   }
-  // Its shell keeps the place, because its mark also gives credit for the messages before it.
+  // An empty message stays in its place, because its mark also gives credit for the messages before
+  // it.
   queued->message = {.header = queued->message.header};
   queued->message.header.kind = Kind::credit;
 }

@@ -12,6 +12,7 @@
 
 namespace monarch::actor {
 
+/// A delivery is a message in an inbox, with its sender.
 struct Delivery {
   ProcId from;
   Message message;
@@ -19,7 +20,8 @@ struct Delivery {
       HandlerStats::kNoHandler;  // of a request that an actor has taken
 };
 
-/// The receiving half of a proc: the mail of its actors and channels, and the credit for it.
+/// The inboxes are the receiving half of a proc: the mail of its actors and channels, and the
+/// credit for it.
 class Inboxes {
  public:
   /// Past this many, an actor that is not reading them misses cancellations and returned mail.

@@ -6,7 +6,7 @@
 
 namespace monarch::actor {
 
-/// What the state machines of one proc have in common, and the way out for their messages.
+/// The context holds what the state machines of one proc have in common, and routes their messages.
 struct NodeContext {
   Environment& environment;
   ProcId self;
@@ -28,13 +28,13 @@ struct NodeContext {
   void transmit(const ProcId& to, Message message) const;
   /// Gives each member a copy with its position as the rank.
   void transmit(const Members& to, const Message& message) const;
-  /// For the agents of the whole mesh, whatever the view.
+  /// Sends a request to the agents of the whole mesh, whatever the view.
   void tell_agents(const Members& procs, const control::ToAgent& request) const;
   /// From now on, the controller is asked for a new worker when one of these hosts is lost.
   void keep_hosts_of(const Members& members) const;
 };
 
-/// A request for a gateway itself.
+/// Makes a message that is a request for a gateway itself.
 Message for_gateway(const control::ToGateway& request);
 
 }  // namespace monarch::actor

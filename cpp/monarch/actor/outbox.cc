@@ -269,7 +269,11 @@ void Outbox::fail_calls(const ProcId& proc, std::optional<InboxId> inbox, const 
     if (inbox && members.inbox != inbox) continue;
     const auto position = members.position(proc);
     if (!position || !entry->second.awaits(*position)) continue;
-    entry->second.then ? count_answers(entry, Ranges::only(*position)) : end(entry, &why);
+    if (entry->second.then) {
+      count_answers(entry, Ranges::only(*position));
+    } else {
+      end(entry, &why);
+    }
   }
 }
 

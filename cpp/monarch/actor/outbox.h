@@ -11,10 +11,10 @@
 
 namespace monarch::actor {
 
-/// The sending half of a proc: requests and their replies.
+/// The outbox is the sending half of a proc: requests and their replies.
 ///
 /// On this host a message goes to each member through its own send queue. For other hosts it is one
-/// *cast*, and nothing that is done for it here takes time by the number of members.
+/// *cast*, and nothing that is done for it here takes time in proportion to the number of members.
 class Outbox {
  public:
   /// `pick` compares no more members than this.
@@ -31,13 +31,14 @@ class Outbox {
   /// If the view holds a member that is known to be gone, the call fails at once and nobody gets
   /// the message.
   std::shared_ptr<Call> call(const Recipients& recipients, const Message& message);
-  /// A call that never fails: it is done when each member has answered or is gone. `then` runs
-  /// after that, at the latest in the next `advance`. Not for a `request`.
+  /// Makes a call that never fails: it is done when each member has answered or is gone. `then`
+  /// runs after that, at the latest in the next `advance`. Not for a `request`.
   std::shared_ptr<Call> survey(const SendQueues::View& members, Message message,
                                std::function<void()> then = {});
-  /// Wants no reply. A member that is gone is skipped, and the message is returned if it asks.
+  /// Sends a message that wants no reply. A member that is gone is skipped, and the message is
+  /// returned if it asks.
   void post(const Recipients& recipients, const Message& message);
-  /// Needs no credit. Throws if the body is too large.
+  /// Sends a reply, which needs no credit. Throws if the body is too large.
   void reply(InboxId sender, const Port& port, Status status, Buffer body, std::uint16_t flags = 0);
   /// False if the call has ended already, or is not a request.
   bool cancel(CallId id);

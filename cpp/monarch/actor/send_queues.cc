@@ -105,7 +105,7 @@ Message SendQueues::dequeue(Queue& queue, const std::deque<Queued>::iterator& en
   return message;
 }
 
-// In the order of their turns, across queues.
+// Sends in the order of the messages' sequence numbers, across queues.
 template <class Wanted>
 void SendQueues::send_waiting(Wanted wanted) {
   for (auto next = waiting_.begin(); next != waiting_.end();) {
@@ -134,7 +134,11 @@ void SendQueues::flush_all() {
 }
 
 void SendQueues::pause(MeshId mesh, bool paused) {
-  paused ? void(paused_.insert(mesh)) : void(paused_.erase(mesh));
+  if (paused) {
+    paused_.insert(mesh);
+  } else {
+    paused_.erase(mesh);
+  }
   advance();
 }
 

@@ -10,14 +10,16 @@
 
 namespace monarch::actor {
 
-/// Flow control. A queue holds this proc's requests to one inbox, in order, and lets out no more
-/// than `mailbox_bytes` and one message beyond what the inbox has read.
+/// The send queues do credit-based flow control. A queue holds this proc's requests to one inbox,
+/// in order, and lets out no more than `mailbox_bytes` and one message beyond what the inbox has
+/// read.
 ///
 /// Casts to a view on other hosts have one queue for the view, which goes by its slowest member.
 /// No request passes an earlier one that waits in another queue for one of its receivers.
 class SendQueues {
  public:
-  /// Stands for a body in the queues. The queues that one message goes to share it.
+  /// A charge counts a body in `queued_bytes` for as long as it lives. The queues that one message
+  /// goes to share it.
   using Charge = std::shared_ptr<void>;
   using View = std::shared_ptr<const Members>;
   /// Must call `credit` once every member of the view has read all that it was sent, or is gone.
@@ -110,7 +112,7 @@ class SendQueues {
   std::uint64_t last_sequence_ = 0;
   std::map<Address, Queue> queues_;
   std::map<std::string, Queue> casts_;       // by the encoded view
-  std::map<std::uint64_t, Queue*> waiting_;  // by the turn of the first in its queue
+  std::map<std::uint64_t, Queue*> waiting_;  // by the sequence number of the first in its backlog
   std::size_t waiting_casts_ = 0;            // messages
   std::set<MeshId> paused_;
 };

@@ -9,8 +9,8 @@
 
 namespace monarch::actor {
 
-/// The inboxes, procs and hosts that this proc knows to have ended for good. What it has forgotten,
-/// it is told again when it next sends there.
+/// The tombstones record the inboxes, procs and hosts that this proc knows to have ended for good.
+/// What it has forgotten, it is told again when it next sends there.
 class Tombstones {
  public:
   /// Positions in a view. The failure is valid until the next change.
@@ -21,12 +21,13 @@ class Tombstones {
   }
   void lose(const ProcId& proc, const Failure& why) { procs_.remember(proc, why); }
   void lose(const HostLoss& loss) { hosts_.push_back(loss); }
-  /// Its failed actors are rebuilt.
+  /// Forgets the failures of a proc's actors, which its replacement rebuilds.
   void revive(const ProcId& proc);
 
   const Failure* why(const ProcId& proc) const;
   const Failure* why(const Address& inbox) const;
-  /// Take time by the number that are gone, not by the size of the view. Runs may overlap.
+  /// These take time in proportion to the number that have ended, and not to the size of the view.
+  /// Runs may overlap.
   std::vector<Run> lost_procs(const Members& members) const;
   std::vector<Run> closed_or_lost(const Members& members) const;
 

@@ -9,8 +9,8 @@
 
 namespace monarch {
 
-/// Bytes with shared ownership, on the heap or in shared memory. Copies are cheap and alias.
-/// Any thread may drop one, under any lock.
+/// A buffer is a run of bytes with shared ownership, on the heap or in shared memory. Copies are
+/// cheap and share the bytes. Any thread may drop one, under any lock.
 class Buffer {
  public:
   static constexpr std::size_t kAlignment = 64;
@@ -19,7 +19,7 @@ class Buffer {
   Buffer(std::shared_ptr<char> data, std::size_t size, std::optional<std::uint32_t> segment = {})
       : data_(std::move(data)), size_(size), segment_(segment) {}
 
-  /// Uninitialised heap memory.
+  /// Returns uninitialised heap memory.
   static Buffer allocate(std::size_t size) {
     if (size == 0) return {};
     std::size_t space = size + kAlignment;

@@ -9,6 +9,7 @@
 
 namespace monarch {
 
+/// An error code says what kind of failure an `Error` is.
 enum class Code : std::uint8_t {
   invalid_argument,
   out_of_range,
@@ -28,6 +29,7 @@ std::string text(const Parts&... parts) {
   return std::move(out).str();
 }
 
+/// This is the one exception that the library throws. Its message is for the user.
 class Error : public std::runtime_error {
  public:
   template <class... Parts>

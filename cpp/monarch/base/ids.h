@@ -21,7 +21,8 @@ constexpr HostId host_at(HostId of_job, std::uint64_t index) {
 }
 constexpr bool of_one_job(HostId one, HostId other) { return host_at(one, 0) == host_at(other, 0); }
 
-/// The controller is rank 0 of the first. In the second, a gateway's rank is its host's index.
+/// The controller is rank 0 of `kControllerMesh`. In `kGatewayMesh`, a gateway's rank is its host's
+/// index.
 inline constexpr MeshId kControllerMesh{1};
 inline constexpr MeshId kGatewayMesh{2};
 
@@ -35,12 +36,14 @@ inline constexpr CallId kNoCall{0};
 /// Set in the id of a call that the runtime acts on itself, with no thread waiting for the replies.
 inline constexpr std::uint64_t kUnawaitedCall = 1ULL << 63U;
 
-/// Names something that a thread can wait for: a call's replies, an inbox's mail, room to send.
+/// A signal names something that a thread can wait for: a call's replies, an inbox's mail, or room
+/// to send.
 enum class Signal : std::uint64_t {};
 inline constexpr Signal kRoomToSend{1};
 constexpr Signal signal_of(InboxId id) { return Signal{static_cast<std::uint64_t>(id)}; }
 constexpr Signal signal_of(CallId id) { return Signal{static_cast<std::uint64_t>(id)}; }
 
+/// A proc id names one rank of a proc mesh. A replacement has the same id.
 struct ProcId {
   HostId host{};
   MeshId mesh{};
@@ -57,6 +60,7 @@ struct ProcId {
 /// The proc through which all others on `host` reach the rest of the job.
 constexpr ProcId gateway_of(HostId host) { return {host, kGatewayMesh, index_of(host)}; }
 
+/// An address names one inbox of one proc.
 struct Address {
   ProcId proc;
   InboxId inbox{};
@@ -65,7 +69,8 @@ struct Address {
   MONARCH_FIELDS(proc, inbox)
 };
 
-/// Counts up from a random start, so ids differ between procs and sort by age within one.
+/// An id source counts up from a random start, so ids differ between procs and sort by age within
+/// one.
 class IdSource {
  public:
   explicit IdSource(std::uint64_t random) : last_((random >> 2U) | (1ULL << 62U)) {}

@@ -7,15 +7,15 @@
 
 namespace monarch {
 
-/// The bounds that users can set. Each comment says what happens at the bound.
+/// The limits are the bounds that users can set. Each comment says what happens at the bound.
 struct Limits {
-  /// That one send fails.
+  /// A send of a larger message fails.
   std::uint64_t message_bytes_max = 10ULL << 30U;
   /// Unread bytes from one proc in one inbox. Further messages queue in the sender.
   std::uint64_t mailbox_bytes = 16ULL << 20U;
   /// Bytes queued in a sender. Sends to full inboxes wait.
   std::uint64_t send_queue_bytes = 1ULL << 30U;
-  /// Shared memory for large messages. They are copied through the rings instead.
+  /// Shared memory for large messages. Past it, they are copied through the rings instead.
   std::uint64_t segment_pool_bytes = 4ULL << 30U;
   /// A send that has waited this long without progress fails.
   Duration send_timeout = std::chrono::minutes(5);

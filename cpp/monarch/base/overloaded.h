@@ -2,7 +2,7 @@
 
 namespace monarch {
 
-/// Joins handlers into one, for `std::visit`.
+/// This joins several lambdas into one visitor, for `std::visit`.
 template <class... Handlers>
 struct Overloaded : Handlers... {
   using Handlers::operator()...;

@@ -7,7 +7,8 @@
 
 namespace monarch {
 
-/// A set of ranks or hosts. Its size, and the time of each operation, go by its number of runs.
+/// This is a set of ranks or hosts, stored as runs of numbers. Its size, and the time of each
+/// operation, depend on the number of runs.
 class Ranges {
  public:
   struct Span {
@@ -25,7 +26,7 @@ class Ranges {
   void add(std::uint32_t begin, std::uint32_t end);
   void add(const Ranges& other);
 
-  /// Ascending, and no two touch.
+  /// The spans are in ascending order, and no two touch.
   const std::vector<Span>& spans() const { return spans_; }
   bool empty() const { return spans_.empty(); }
   std::uint32_t count() const;

@@ -7,7 +7,8 @@
 
 namespace monarch {
 
-/// A map that forgets its oldest entry when it is full. The first value for a key sticks.
+/// This is a bounded map, which forgets its oldest entry when it is full. A key keeps its first
+/// value.
 template <class Key, class Value, std::size_t Capacity = 4096>
 class Recent {
  public:

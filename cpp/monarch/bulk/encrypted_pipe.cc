@@ -22,6 +22,7 @@ struct Prefix {
   std::uint64_t tag = 0;
 };
 
+// This is the pipe between processes of different hosts.
 class EncryptedPipe final : public Pipe {
  public:
   EncryptedPipe(tls::TlsStream::Parts parts, Duration liveness_timeout)

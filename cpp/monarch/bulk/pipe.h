@@ -11,19 +11,21 @@
 #include "monarch/io/threads.h"
 #include "monarch/tls/tls_stream.h"
 
-// The road that tensors take between two processes, with no gateway on it.
+// Pipes carry tensors straight from one process to another, and pass no gateway.
 namespace monarch::bulk {
 
 /// Small enough that a few frames stay in a core's own cache.
 /// With its TLS records, a frame fits in two of the kernel's 64 KiB packets. A third costs 30%.
 inline constexpr std::size_t kFrameBytesMax = 124U << 10U;
 
+/// A frame is one message on a pipe.
 struct Frame {
   std::uint64_t tag = 0;
   std::string_view bytes;  // aligned for any number
 };
 
-/// Frames in order, both ways. It never blocks: `Waiter` does that. One thread at a time.
+/// A pipe carries frames in order, both ways. It never blocks: `Waiter` does that. One thread at a
+/// time.
 ///
 /// When the peer has gone, and its last frames have been taken, the methods throw `Error`: with
 /// `timeout` if its host fell silent, and else with `unreachable`.
@@ -60,12 +62,13 @@ class Pipe {
   io::NotInherited not_inherited_;
 };
 
-/// For `share_pipe`, at both ends.
+/// Makes the memory that both ends give to `share_pipe`.
 io::Fd make_pipe_memory();
-/// Two rings in `memory`. The Unix socket carries only wake-ups, and shows the peer's end.
+/// Makes a pipe of two rings in `memory`. The Unix socket carries only wake-ups, and shows the
+/// peer's end.
 std::unique_ptr<Pipe> share_pipe(io::Fd socket, const io::Fd& memory, bool dialled);
-/// It ends when the peer's kernel has not answered for `liveness_timeout`. A process that is busy,
-/// stopped or not reading does not end it.
+/// Makes a pipe of a TLS stream. It ends when the peer's kernel has not answered for
+/// `liveness_timeout`. A process that is busy, stopped or not reading does not end it.
 std::unique_ptr<Pipe> encrypt_pipe(std::unique_ptr<tls::TlsStream> stream,
                                    Duration liveness_timeout);
 

@@ -47,7 +47,7 @@ void PipeConnector::accept() {
   incoming->connection.emplace(loop_, std::move(socket), [this, incoming] { greet(incoming); });
 }
 
-// A guest that cannot be taken sees its connection close.
+// A peer that cannot be accepted sees its connection close.
 void PipeConnector::greet(Attempts::iterator incoming) {
   const std::optional<io::Packet> packet = incoming->connection->receive();
   if (!packet && !incoming->connection->closed()) return;

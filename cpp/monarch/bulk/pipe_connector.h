@@ -10,26 +10,26 @@
 
 namespace monarch::bulk {
 
-/// How a process reaches other hosts.
+/// These settings say how a process reaches other hosts.
 struct Network {
   Key key;
   std::string source;  // the address to dial from, if that matters
   Duration liveness_timeout = std::chrono::seconds(10);
 };
 
-/// Opens pipes, and takes those that others open: from processes of this user on this host, and
-/// from other hosts that prove the key. Any thread. Callbacks run on a thread of its own.
+/// A connector opens pipes, and accepts those that others open: from processes of this user on this
+/// host, and from other hosts that prove the key. Any thread. Callbacks run on a thread of its own.
 class PipeConnector {
  public:
   using OnAccepted = std::function<void(const std::string& greeting, std::unique_ptr<Pipe>)>;
-  /// With a pipe, or else with the reason.
+  /// It is called with a pipe, or else with the reason why there is none.
   using OnDialled = std::function<void(std::unique_ptr<Pipe>, const std::string& reason)>;
 
   explicit PipeConnector(OnAccepted on_accepted);
   /// No callback runs after it.
   ~PipeConnector();
 
-  /// For processes of this host.
+  /// Returns the address that processes of this host dial.
   const std::string& local_address() const { return local_address_; }
   /// Listens on the IP address, if it does not yet, and returns what to dial. Not from a callback.
   std::string listen(const std::string& address, const Network& network);
@@ -71,7 +71,7 @@ class PipeConnector {
   io::NotInherited not_inherited_;
   io::Timer accept_again_;
   std::map<std::string, TcpListener> tcp_listeners_;
-  Attempts attempts_;  // and guests that have yet to greet
+  Attempts attempts_;  // and incoming connections that have yet to greet
   std::mutex requests_mutex_;
   std::vector<Request> requests_;
   io::Fd requested_ = io::make_event();

@@ -14,7 +14,7 @@ namespace {
 constexpr std::size_t kLineBytes = 64;
 constexpr std::size_t kCapacity = 6 * (kFrameBytesMax + kLineBytes);
 
-// It has a cache line to itself.
+// A frame's header has a cache line to itself.
 struct FrameHeader {
   std::uint64_t size;
   std::uint64_t tag;
@@ -22,7 +22,7 @@ struct FrameHeader {
 // In place of a size: a frame is never split, and the next did not fit before the ring's end.
 constexpr std::uint64_t kWrap = UINT64_MAX;
 
-// What one end writes.
+// This is the part of the shared memory that one end writes.
 struct End {
   alignas(kLineBytes) std::atomic<std::uint64_t> written;
   alignas(kLineBytes) std::atomic<std::uint64_t> read;
@@ -34,6 +34,7 @@ std::size_t room_for(std::size_t size) {
   return kLineBytes + (size + kLineBytes - 1) / kLineBytes * kLineBytes;
 }
 
+// This is the pipe between two processes of one host.
 class SharedPipe final : public Pipe {
  public:
   SharedPipe(io::Fd socket, const io::Fd& memory, bool dialled)
@@ -61,7 +62,10 @@ class SharedPipe final : public Pipe {
 
   std::optional<Frame> peek() override {
     if (read_ == readable_) readable_ = theirs_.written.load();
-    if (read_ == readable_) return require_open(), std::nullopt;
+    if (read_ == readable_) {
+      require_open();
+      return std::nullopt;
+    }
     FrameHeader prefix = prefix_at(read_);
     if (prefix.size == kWrap) prefix = prefix_at(read_ += kCapacity - read_ % kCapacity);
     if (prefix.size > kFrameBytesMax || read_ % kCapacity + room_for(prefix.size) > kCapacity) {

@@ -8,7 +8,7 @@
 
 namespace monarch::bulk {
 
-/// Blocks one thread on any number of pipes.
+/// A waiter blocks one thread on any number of pipes.
 class Waiter {
  public:
   /// Ends a sleep. Any thread.

@@ -8,8 +8,8 @@
 
 namespace monarch::cluster {
 
-/// A gateway as a receiver: passes requests to its host's agent, and that agent's output to the
-/// controller's.
+/// The proxy handles the messages that are addressed to a gateway itself. It passes requests to its
+/// host's agent, and that agent's output to the controller's.
 class AgentProxy {
  public:
   /// Output that the controller has not taken yet. Past it, procs that print wait.
@@ -26,7 +26,7 @@ class AgentProxy {
   bool wants_output() const { return output_bytes_ < kOutputBytesMax; }
   void take_output(control::Output output);
 
-  /// Of a mesh that was started through this gateway, while both last.
+  /// Returns the owner of a mesh that was started through this gateway, while both last.
   std::optional<ProcId> owner_of(MeshId mesh) const;
   /// In the controller's gateway: the hosts of every `Keep`.
   const Ranges& kept() const { return kept_; }

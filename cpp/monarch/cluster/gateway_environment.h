@@ -6,7 +6,8 @@
 
 namespace monarch::cluster {
 
-/// Two hosts have a link for each of them that has dialled the other.
+/// A link id names a link to another host. Two hosts have a link for each of them that has dialled
+/// the other.
 struct LinkId {
   HostIncarnation peer;
   bool outgoing = false;
@@ -14,16 +15,18 @@ struct LinkId {
   auto operator<=>(const LinkId&) const = default;
 };
 
+/// A dial error says why a host could not be connected.
 enum class DialError : std::uint8_t {
   unreachable,   // also if the connection was refused, which a tunnel or a firewall can do
   gone,          // the worker says that it is not that host
   incompatible,  // another key or version, which trying again will not mend
 };
 
-/// Stands for work that somebody waits to hear the end of. They hear when the last copy is dropped.
+/// A receipt stands for work that somebody waits to hear the end of. They hear when the last copy
+/// is dropped.
 using Receipt = std::shared_ptr<void>;
 
-/// All that a gateway's protocol code knows of the world: the real gateway provides one, and so
+/// This gives a gateway's protocol code its clock and I/O. The real gateway provides one, and so
 /// does the simulator. No method blocks or calls back in.
 class GatewayEnvironment {
  public:

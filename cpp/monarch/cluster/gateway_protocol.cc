@@ -83,7 +83,7 @@ void GatewayProtocol::post(const ProcId& from, std::optional<FarEnd> to, const R
   std::uint32_t epoch = neighbours().membership().size();
   if (Local* sender = find(locals_, from)) {
     if (!sender->unheard_spares.empty()) epoch = sender->unheard_spares.front();
-    // Gathered replies have no place in the order, so copies that have one go ahead of such news.
+    // Aggregated replies have no place in the order, so copies that have one go ahead of such news.
     for (; Sequencer::waits_for_all(kind) && !sender->aggregated.empty();
          sender->aggregated.pop_front()) {
       const auto& [caller, reply, under_way] = sender->aggregated.front();
@@ -98,8 +98,11 @@ void GatewayProtocol::post(const ProcId& from, std::optional<FarEnd> to, const R
   const Router::RoutedContent routed{std::make_shared<const Content>(std::move(envelope)),
                                      std::move(message.body), router_.receipt(delivered)};
   const bool users = kind == Kind::request || kind == Kind::reply || kind == Kind::credit;
-  users&& incarnation_.host != 0 && from != self_ ? router_.send_across(hosts, routed)
-                                                  : router_.send(hosts, routed);
+  if (users && incarnation_.host != 0 && from != self_) {
+    router_.send_across(hosts, routed);
+  } else {
+    router_.send(hosts, routed);
+  }
 }
 
 void GatewayProtocol::open_aggregation(const Envelope& envelope, const std::optional<LinkId>& back,
@@ -268,7 +271,7 @@ void GatewayProtocol::report_failure(FailureReport failure_report) {
 
 void GatewayProtocol::hosts_died(const HostsDead& death, std::uint32_t epoch) {
   if (epoch < incarnation_.generation)
-    return;  // before its time. `local` tells of what still matters
+    return;  // from before this incarnation; `local` reports what still matters
   const auto has_ended = [&](const ProcId& proc) { return death.hosts.contains(place(proc)); };
   reorder_buffer_.forget(death.hosts);
   agent_proxy_.owners_ended(has_ended);

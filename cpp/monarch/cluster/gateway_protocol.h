@@ -10,8 +10,8 @@
 
 namespace monarch::cluster {
 
-/// All the protocol state of one gateway. It has no threads, clock or I/O of its own: the real
-/// gateway and the simulator run this same code.
+/// This is all the protocol state of one gateway. It has no threads, clock or I/O of its own: the
+/// real gateway and the simulator run this same code.
 ///
 /// It turns its procs' messages into envelopes and back, and does across hosts what an agent does
 /// on one: a proc hears of the end of each that it has dealt with, after that one's last message,

@@ -9,7 +9,8 @@
 
 namespace monarch::cluster {
 
-/// One host's copy of the job's log, and what follows from it: who is alive, where, and the tree.
+/// This is one host's copy of the job's log of attaches and deaths, and what follows from it: who
+/// is alive, where, and the tree.
 ///
 /// A group's hosts are cut into `kFanout` runs. The first host of each is the parent of the rest,
 /// which are cut in the same way. That never changes: when a host dies, the nearest living host
@@ -27,8 +28,8 @@ class MembershipLog {
   void append(Entry entry);
   const std::deque<Entry>& log() const { return log_; }
   std::uint32_t size() const { return static_cast<std::uint32_t>(log_.size()); }
-  /// For the controller's gateway. Nothing if it comes too late or from a dead host.
-  /// Hosts that are `kept` become vacant when no spare is left.
+  /// Decides in the controller's gateway what a report leads to. Returns nothing if it comes too
+  /// late or from a dead host. Hosts that are `kept` become vacant when no spare is left.
   std::optional<HostsDead> decide(const FailureReport& failure_report, const Ranges& kept) const;
 
   /// Nothing for a host that is dead, or not in the log yet.
@@ -45,7 +46,7 @@ class MembershipLog {
   /// that does not know it may have lost its procs.
   bool is_untouched(const HostIncarnation& incarnation) const;
   bool is_spare(HostIndex host) const { return spares_of(*group(host)).contains(host); }
-  /// Of the worker that it has now.
+  /// Returns the address of the worker that the host has now.
   std::string address(HostIndex host) const;
   const control::Group* group(HostIndex host) const;
 

@@ -175,7 +175,11 @@ void Neighbours::learn(LogAppend log_append) {
     if (death == nullptr) continue;
     const bool own =
         death->hosts.contains(self_.host) && (death->spare == 0 || i >= self_.generation);
-    own ? leave(death->failure) : listener_.hosts_died(*death, i);
+    if (own) {
+      leave(death->failure);
+    } else {
+      listener_.hosts_died(*death, i);
+    }
   }
 }
 
@@ -203,7 +207,7 @@ void Neighbours::send(const LinkId& id, const ForwardRequest& forward_request,
                       const std::string& content, Buffer body, std::uint64_t stream_key) {
   Neighbour& neighbour = neighbours_.at(id);
   const bool small = content.size() + body.size() <= kSmallBytes;
-  // Tickets would wait behind a large item, and with it.
+  // Acknowledgements would wait behind a large item, and with it.
   const LinkItemHeader item_header{
       small ? std::exchange(neighbour.done, {}) : decltype(LinkItemHeader::done)(),
       forward_request};
@@ -223,7 +227,11 @@ void Neighbours::report_done(const LinkId& id, std::uint64_t forward_id, bool at
   Neighbour* neighbour = find(neighbours_, id);
   if (neighbour == nullptr) return;
   neighbour->done.push_back(forward_id);
-  at_once ? send_acks(id, *neighbour) : tick_by(environment_.now() + kAckDelay);
+  if (at_once) {
+    send_acks(id, *neighbour);
+  } else {
+    tick_by(environment_.now() + kAckDelay);
+  }
 }
 
 void Neighbours::send_acks(const LinkId& id, Neighbour& neighbour) {
@@ -267,7 +275,8 @@ void Neighbours::tick() {
     environment_.hang_up(id);
     return true;
   });
-  // All are excused first, because a failure report can lead to a look at any of them.
+  // The pause is discounted for all first, because a failure report can lead to a look at any of
+  // them.
   for (auto& [id, neighbour] : neighbours_) {
     if (late > neighbour.liveness.timeouts().beat()) neighbour.liveness.discount_pause(late, now);
   }
@@ -317,7 +326,11 @@ void Neighbours::check_liveness(const LinkId& id, Neighbour& neighbour, Instant 
     disconnected(id, "");
   }
   if (neighbour.state != State::idle) return;
-  liveness.redial_at() <= now ? dial(id, neighbour) : tick_by(liveness.redial_at());
+  if (liveness.redial_at() <= now) {
+    dial(id, neighbour);
+  } else {
+    tick_by(liveness.redial_at());
+  }
 }
 
 Failure Neighbours::describe(HostIndex host, const std::string& name, Cause cause,

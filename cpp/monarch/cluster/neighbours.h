@@ -9,13 +9,14 @@
 
 namespace monarch::cluster {
 
-/// One host's links: dials and resumes them, spreads the log over them, and watches their peers.
+/// This holds one host's links to other hosts: it dials and resumes them, spreads the log over
+/// them, and watches their peers.
 ///
 /// A host dials those below it in the tree and never those above, so the controller needs no port.
 /// It reports a child that is silent, and leaves the job when the controller has been.
 class Neighbours {
  public:
-  /// Tickets that are done wait this long for another item to travel with.
+  /// Acknowledgements of forward requests wait this long for another item to travel with.
   static constexpr Duration kAckDelay = std::chrono::milliseconds(2);
   /// A link to a dead host stays this long, to bring it the news.
   static constexpr Duration kCloseDelay = std::chrono::seconds(1);
@@ -37,7 +38,7 @@ class Neighbours {
   Neighbours(GatewayEnvironment& environment, Listener& listener, HostId job, HostIncarnation self,
              Duration liveness_timeout);
 
-  // What happens in the world.
+  // The environment reports its events with these.
 
   /// If it is admitted, the connection takes the place of the link's last.
   Answer admit(const Greeting& greeting);
@@ -50,11 +51,12 @@ class Neighbours {
   /// Call after each event.
   void write_out();
 
-  /// For the controller's gateway.
+  /// Appends to the membership log. Only the controller's gateway may.
   void record(Entry entry);
   /// Tells the controller that it is about to `report_own_exit`.
   void give_notice();
-  /// Has itself reported, which spares the others the wait. `what` completes "the host ...".
+  /// Reports this host's own failure, which spares the others the wait. `what` completes "the host
+  /// ...".
   void report_own_exit(const std::string& host_name, Cause cause, const std::string& what);
   /// Hangs up on everybody, once they have what was sent.
   void leave(const Failure& why);
@@ -65,7 +67,7 @@ class Neighbours {
   void send(const LinkId& id, const ForwardRequest& forward_request, const std::string& content,
             Buffer body, std::uint64_t stream_key);
   void report_done(const LinkId& id, std::uint64_t forward_id, bool at_once);
-  /// Neither dead nor suspect.
+  /// Says whether the peer is neither dead nor suspect.
   bool is_healthy(const LinkId& id) const;
   /// A link outside the tree, if it is healthy. It is dialled on first use.
   std::optional<LinkId> shortcut(HostIndex host);

@@ -7,7 +7,8 @@
 
 namespace monarch::cluster {
 
-/// What each span of silence leads to, as parts of `liveness_timeout`.
+/// These time-outs say what each span of a peer's silence leads to, as fractions of
+/// `liveness_timeout`.
 ///
 /// A host that is cut off leaves before it is reported, so its procs are gone when their
 /// replacements start. Each level of a silent subtree is dialled one `suspicion` after the last, so
@@ -25,13 +26,15 @@ struct LivenessTimeouts {
   /// Since the controller was heard, through any number of hosts.
   Duration lease() const { return kLeaseBeats * beat(); }
   Duration failure_report() const { return timeout * 18 / 20; }
-  /// The same for an adopted host that has not answered yet.
+  /// The time until a failure report about an adopted host that has not answered yet.
   Duration first_answer() const { return timeout / 2; }
 };
 
-/// What is known of the peer of one link, and what to make of it.
+/// This is the failure detector for the peer of one link. It tracks heartbeats and failed dials,
+/// and says when the peer is suspect or is to be reported dead.
 class PeerLiveness {
  public:
+  /// A duty says whether this host is responsible for watching the peer.
   enum class Duty : std::uint8_t {
     none,    // another host watches it
     watch,   // it is a child

@@ -9,8 +9,9 @@
 
 namespace monarch::cluster {
 
-/// Merges the replies to casts on their way back. It only saves messages: a reply that finds no
-/// aggregation, or a count that a repair has upset, costs a little time and nothing else.
+/// The aggregator merges the replies to casts on their way back. It only saves messages: a reply
+/// that finds no aggregation, or a count that a repair has upset, costs a little time and nothing
+/// else.
 class ReplyAggregator {
  public:
   /// Replies wait no longer for the rest.

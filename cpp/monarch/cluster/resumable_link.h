@@ -14,7 +14,8 @@
 
 namespace monarch::cluster {
 
-/// Carries items between two hosts, each once, over any number of connections in turn.
+/// A resumable link carries items between two hosts, each once, over any number of connections in
+/// turn.
 ///
 /// Items are cut into frames, and each frame is kept until the peer has counted it. Stream 0 goes
 /// first and the others take turns, so a large item delays only those on its own stream.
@@ -32,7 +33,7 @@ class ResumableLink {
   using Write = std::function<void(std::string_view)>;
 
   void send(Item item, std::uint32_t stream);
-  /// Passes all that waits. A later one replaces it.
+  /// Queues a heartbeat, which passes all that waits. A later one replaces it.
   void beat(Duration age) { beat_ = age; }
   /// Writes one frame or beat. False if there is none.
   bool write_next(const Write& write);
@@ -42,7 +43,7 @@ class ResumableLink {
   /// Takes any piece of what the peer wrote, and returns the items that it completes. Throws
   /// `Error` if it makes no sense.
   std::vector<Item> read(std::string_view bytes, const Allocate& allocate);
-  /// That of the last beat, once.
+  /// Returns the age that the last heartbeat carried, once.
   std::optional<Duration> take_age() { return std::exchange(age_, {}); }
   /// The peer is keeping a lot of memory for no reason, and should get a beat.
   bool owes_count() const { return uncounted_bytes_ >= kFrameBytes && partial_.empty(); }

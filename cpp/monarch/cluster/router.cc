@@ -107,8 +107,11 @@ void Router::routes_changed() {
     bool stays = false;
     for (PendingForward& pending : split(old.hosts, old.routed)) {
       stays |= pending.link == old.link;
-      pending.link == old.link ? void(old.hosts = pending.hosts)
-                               : moved.push_back(std::move(pending));
+      if (pending.link == old.link) {
+        old.hosts = pending.hosts;
+      } else {
+        moved.push_back(std::move(pending));
+      }
     }
     entry = stays ? std::next(entry) : forwards_.erase(entry);
   }

@@ -9,7 +9,8 @@
 
 namespace monarch::cluster {
 
-/// Gets content to any set of hosts, at least once and in any order, for as long as they live.
+/// The router gets content to any set of hosts, at least once and in any order, for as long as they
+/// live.
 ///
 /// Each host on the way splits the set among its neighbours, and keeps each part until that
 /// neighbour reports it done. If the neighbour dies or is suspect, the part takes another way.
@@ -36,12 +37,12 @@ class Router final : private Neighbours::Listener {
 
   /// `action` runs in the first `settle` after the receipt has been dropped.
   Receipt receipt(std::function<void()> action);
-  /// By the tree. This host is left out.
+  /// Sends along the tree. This host is left out.
   void send(const Ranges& hosts, const RoutedContent& routed);
-  /// The same from one worker to others, whose traffic should not pass the controller: straight to
-  /// a single host, and else to the tops of their trees.
+  /// Sends from one worker to others, whose traffic should not pass the controller: straight to a
+  /// single host, and else to the tops of their trees.
   void send_across(const Ranges& hosts, const RoutedContent& routed);
-  /// To `host`, starting on the link by which its cast came.
+  /// Sends to `host`, starting on the link by which its cast came.
   void send_back(const LinkId& link, HostIndex host, const RoutedContent& routed);
   /// Call after each event.
   void settle();
@@ -76,7 +77,7 @@ class Router final : private Neighbours::Listener {
   std::shared_ptr<std::vector<std::function<void()>>> due_ =
       std::make_shared<std::vector<std::function<void()>>>();
   Neighbours neighbours_;
-  std::map<std::uint64_t, PendingForward> forwards_;  // by ticket
+  std::map<std::uint64_t, PendingForward> forwards_;  // by forward id
   std::uint64_t last_forward_id_ = 0;
 };
 

@@ -9,8 +9,8 @@
 
 namespace monarch::cluster {
 
-/// Where one host sends what goes by the tree. The ways lead around dead hosts, and around suspects
-/// as far as the hosts beyond them answer.
+/// The routes say on which link one host sends what goes along the tree. They lead around dead
+/// hosts, and around suspects as far as the hosts beyond them answer.
 struct Routes {
   struct Down {
     Ranges hosts;

@@ -7,12 +7,13 @@
 
 #include "monarch/cluster/router.h"
 
-// Order that does not depend on the way that envelopes take. Each names the undelivered envelopes
-// that must go before it, with their hosts, so a cast costs nothing for each receiver.
+// These classes give messages an order that does not depend on the route that envelopes take. Each
+// names the undelivered envelopes that must go before it, with their hosts, so a cast costs nothing
+// for each receiver.
 namespace monarch::cluster {
 
-/// The origin's half. What one proc sends falls into *streams*, one for each inbox, which do not
-/// wait for each other. So a large message delays no other actor.
+/// The sequencer stamps each envelope at its origin. What one proc sends falls into *streams*, one
+/// for each inbox, which do not wait for each other. So a large message delays no other actor.
 class Sequencer {
  public:
   /// Whether a message waits for all of its sender's earlier ones, as news of an end must.
@@ -43,8 +44,8 @@ class Sequencer {
   std::uint64_t last_number_ = 0;
 };
 
-/// The receiver's half: holds an envelope until those that it names have been delivered, and drops
-/// one that comes again. An envelope's receipt is dropped only then.
+/// The reorder buffer works at the receiver. It holds an envelope until those that it names have
+/// been delivered, and drops one that comes again. An envelope's receipt is dropped only then.
 class ReorderBuffer {
  public:
   using Deliver = std::function<void(const Envelope&, const Buffer&)>;

@@ -17,7 +17,7 @@ void copy(Bytes to, const char* from) {
   if (!to.empty() && to.data() != from) std::memmove(to.data(), from, to.size());
 }
 
-// The share of the work that one rank owns.
+// A chunk is the share of a collective's data that one rank owns.
 struct Chunk {
   int owner = 0;
   Bytes input;   // this rank's contribution to it
@@ -35,6 +35,7 @@ struct Chunk {
 };
 using Chunks = std::vector<Chunk>;
 
+// An execution is one rank's work in one collective.
 class Execution {
  public:
   Execution(const Operation& operation, const Topology& topology, int rank,
@@ -115,8 +116,8 @@ class Execution {
 
   bool is_local_leader_for(int rank) const { return topology_.local_leader(rank, host_) == rank_; }
 
-  // A barrier, after which all are known to have called the same. A local leader speaks for its
-  // host.
+  // A barrier, after which all are known to have called the same. A local leader vouches for the
+  // ranks of its host.
   void agree() {
     for_neighbours([&](int rank) { transport_.send_fingerprint(rank); });
     for_neighbours([&](int rank) { transport_.check_fingerprint(rank); });
@@ -294,8 +295,11 @@ class Execution {
     }
     Buffer partial = Buffer::allocate(piece.input.size() * op_.reducer->widening());
     reduce_neighbours(piece.input, partial.data(), true);
-    piece.owner == rank_ ? own_partials_.push_back(std::move(partial))
-                         : transport_.send(piece.owner, std::move(partial));
+    if (piece.owner == rank_) {
+      own_partials_.push_back(std::move(partial));
+    } else {
+      transport_.send(piece.owner, std::move(partial));
+    }
   }
 
   void reduce_hosts(const Chunk& piece) {

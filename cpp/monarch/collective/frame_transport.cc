@@ -8,11 +8,11 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::size_t kOwnedFramesMax = 4;
-// A rank may exit without a word once it has finished a collective. By then all have begun it, so
-// their fingerprints are due within this time. If one is later, the rank died before its part was
-// done.
+// A rank may exit without a message once it has finished a collective. By then all have begun it,
+// so their fingerprints are due within this time. If one is later, the rank died before its part
+// was done.
 constexpr Duration kFingerprintGrace = 1s;
-// How long a peer's last words may lag behind the end of its other pipe.
+// How long a peer's final frame may lag behind the end of its other pipe.
 constexpr Duration kFinalFrameLag = 2s;
 // How long a time-out may take to find the rank that holds up the others, and each step of that.
 constexpr Duration kCulpritTimeout = 1s;
@@ -42,7 +42,8 @@ auto FrameTransport::blaming(int peer, Action action) {
   }
 }
 
-// The peer may have closed because of a third rank, and then it has said so by post.
+// The peer may have closed because of a third rank, and then it has said so on the point-to-point
+// pipe.
 void FrameTransport::blame(int peer, const Error& error) {
   const Instant deadline = Clock::now() + kFinalFrameLag;
   if (error.code() == Code::unreachable) {
@@ -132,7 +133,11 @@ bool FrameTransport::pump(int to) {
 }
 
 void FrameTransport::pump_all() {
-  std::erase_if(busy_, [this](int to) { return !(peer_states_[to].busy = !pump(to)); });
+  std::erase_if(busy_, [this](int to) {
+    const bool is_flushed = pump(to);
+    peer_states_[to].busy = !is_flushed;
+    return is_flushed;
+  });
 }
 
 void FrameTransport::flush() {

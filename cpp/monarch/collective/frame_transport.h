@@ -9,9 +9,10 @@
 
 namespace monarch::collective {
 
-/// Carries the frames of one collective at a time. Sends are queued and receives block, so an
-/// algorithm cannot deadlock if each rank receives a peer's frames in the order in which they were
-/// sent. One thread at a time. A failure is an `Error` that names the rank at fault.
+/// The transport carries the frames of one collective at a time. Sends are queued and receives
+/// block, so an algorithm cannot deadlock if each rank receives a peer's frames in the order in
+/// which they were sent. One thread at a time. A failure is an `Error` that names the rank at
+/// fault.
 class FrameTransport {
  public:
   explicit FrameTransport(Peers& peers) : peers_(peers), peer_states_(peers.ranks()) {}
@@ -70,7 +71,7 @@ class FrameTransport {
   std::atomic<std::uint64_t> finished_ = 0;
   Duration timeout_{};
   Instant began_;
-  std::pair<int, Instant> demanded_;  // from whom, and when this rank's own verdict was due then
+  std::pair<int, Instant> demanded_;  // from whom, and when this rank's own deadline was due then
   void (*interrupt_)() = nullptr;
 };
 

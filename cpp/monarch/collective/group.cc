@@ -6,7 +6,8 @@ namespace monarch::collective {
 namespace {
 
 constexpr Duration kInterruptInterval = std::chrono::milliseconds(100);
-// A rank may exit without a word when its last collective is done, just before that of the others.
+// A rank may exit without a message when its last collective is done, just before that of the
+// others.
 constexpr Duration kExitGrace = std::chrono::seconds(1);
 
 int checked(int rank, int ranks) {

@@ -8,7 +8,8 @@
 
 namespace monarch::collective {
 
-/// One rank's part in a group of processes that run collectives on host memory. Any thread.
+/// This is one rank's end of a process group: a set of processes that run collectives on host
+/// memory. Any thread.
 ///
 /// Collectives run in the order in which they were started: on the thread that waits for them, if
 /// one does in time, and else on the group's own. Any failure is final, and reaches every rank.
@@ -39,10 +40,10 @@ class Group {
   std::optional<std::uint64_t> next_ended();
 
   void set_timeout(Duration timeout) { timeout_ = timeout; }
-  /// Empty if there has been none.
+  /// Returns the group's failure, which is empty if there has been none.
   std::string failure() const { return peers_.failure(); }
-  /// For traffic that goes around this group, and so shows it no death. Returns whether it has
-  /// failed.
+  /// Fails the group if a peer has died. It is for traffic that goes around this group, and so
+  /// shows it no death. Returns whether it has failed.
   bool fail_if_any_died();
   /// Both return when every operation is done, and the group's threads and pipes have ended.
   void abort(const std::string& reason);

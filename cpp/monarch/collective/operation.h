@@ -11,14 +11,15 @@
 
 namespace monarch::collective {
 
+/// A verb is the kind of a collective or of a point-to-point operation.
 enum class Verb : std::uint8_t {
   barrier,
   broadcast,       // one output, in place
-  reduce,          // the same
-  all_reduce,      // the same
+  reduce,          // one output, in place
+  all_reduce,      // one output, in place
   reduce_scatter,  // an input for each rank, and one output
   all_gather,      // one input, and an output for each rank
-  gather,          // the same, but only the root has outputs
+  gather,          // one input, and only the root has outputs
   scatter,         // one output. The root has an input for each rank
   all_to_all,      // an input and an output for each rank
   send,            // one input
@@ -30,7 +31,8 @@ const char* name_of(Verb verb);
 using Bytes = std::span<char>;
 inline constexpr int kAnyRank = -1;
 
-/// Where there is an array for each rank, a single one stands for its equal parts.
+/// A request describes an operation and its memory. Where there is an array for each rank, a single
+/// one stands for its equal parts.
 struct Request {
   Verb verb = Verb::barrier;
   DataType type;
@@ -43,7 +45,7 @@ struct Request {
   Duration timeout{};  // of a collective. If it is positive, it replaces the group's
 };
 
-/// What all ranks of a collective must agree on.
+/// A fingerprint is what all ranks of a collective must agree on. They compare theirs first.
 struct Fingerprint {
   DataType type;
   std::uint64_t bytes = 0;
@@ -59,7 +61,7 @@ struct Fingerprint {
   std::string describe() const;
 };
 
-/// A request that has been checked. Its memory is in use until it is done.
+/// An operation is a request that has been checked. Its memory is in use until it is done.
 struct Operation : Request {
   /// Throws `Error` if it is not a valid request for this rank.
   Operation(Request request, int rank, int ranks);

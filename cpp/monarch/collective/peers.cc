@@ -7,7 +7,7 @@ namespace {
 
 constexpr Duration kConnectTimeout = std::chrono::seconds(30);
 
-// Only the lower rank opens pipes. The higher one knocks: it dials with no use, to ask for them.
+// Only the lower rank opens pipes. The higher one asks for them, by a dial that has no `use`.
 struct Greeting {
   std::string to;  // the local address of the one that is meant, which no other group has
   std::int32_t from = 0;

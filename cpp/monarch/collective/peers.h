@@ -8,6 +8,7 @@
 
 namespace monarch::collective {
 
+/// A member says where one rank of a group is.
 struct Member {
   std::string host;  // equal for ranks that can share memory
   std::string name;  // for messages, such as "node7, pid 4121"
@@ -15,13 +16,14 @@ struct Member {
   std::string tcp_address;  // if there are several hosts
 };
 
-/// Two ranks that need each other have a pipe for each.
+/// Two ranks that need each other have a pipe for each of these uses.
 enum class Use : std::uint8_t {
   collectives,
   point_to_point,  // always read, so that news of a failure never waits behind data
 };
 
-/// The pipes of one rank of a group, and what it knows of the others' fate. Any thread.
+/// This holds the pipes of one rank of a group, and what it knows of the other ranks' ends. Any
+/// thread.
 class Peers {
  public:
   struct End {
@@ -37,15 +39,16 @@ class Peers {
   bulk::PipeConnector& connector() { return *connector_; }
   /// Ends every pipe. Only the address and the failure may be asked for after it.
   void close();
-  /// Before anything below. Pipes that others open may come earlier.
+  /// Gives it the members. Call it before any method below. Pipes that others open may come
+  /// earlier.
   void introduce(std::vector<Member> members, bulk::Network network);
 
   int rank() const { return rank_; }
   int ranks() const { return static_cast<int>(peers_.size()); }
   std::string name(int rank) const;
 
-  /// Null until both pipes are open, which this sets about, or if the peer cannot be reached.
-  /// A pipe belongs to the thread of its use, whose waiter is rung at each change of anything here.
+  /// Null until both pipes are open, which this sets about, or if the peer cannot be reached. A
+  /// pipe belongs to the thread of its use, whose waiter is woken at each change of anything here.
   bulk::Pipe* pipe(int peer, Use use);
   bulk::Waiter& waiter(Use use) { return waiters_[static_cast<std::size_t>(use)]; }
   /// The peers whose pipes have opened since the last call.
@@ -53,7 +56,7 @@ class Peers {
   /// Gives up on those that have not opened theirs in time.
   void expire();
 
-  /// Only the first counts.
+  /// Records that a peer has ended. Only the first record for a peer counts.
   void note_end(int peer, const std::string& what, std::optional<std::uint64_t> collectives = {});
   std::map<int, End> ends() const;
   bool any_ended() const { return any_ended_; }

@@ -138,7 +138,7 @@ void PointToPoint::take(const OperationPtr& operation) {
   receives_.push_back(operation);
 }
 
-// If it does, the transfer begins.
+// If the offer matches, the transfer begins.
 bool PointToPoint::matches(int from, const Offer& offer, const OperationPtr& receive) {
   if ((receive->root != from && receive->root != kAnyRank) || receive->tag != offer.tag)
     return false;
@@ -221,7 +221,7 @@ void PointToPoint::read(int peer, PeerState& state, const bulk::Frame& frame) {
   }
 }
 
-// The peer's last words may still be unread, so its end is left for the reading side to find.
+// The peer's final frame may still be unread, so its end is left for the reading side to find.
 void PointToPoint::write(PeerState& state) try {
   const auto try_send = [&](Opcode opcode, std::string_view bytes) {
     const bool taken = state.pipe->try_send({static_cast<std::uint64_t>(opcode), bytes});
@@ -281,7 +281,7 @@ void PointToPoint::end_operations(PeerState& state, const std::string& error) {
   state.offers.clear();
 }
 
-// True when every peer has them.
+// Returns true when every peer has been sent the frame.
 bool PointToPoint::send_final_frames(Opcode opcode, const std::string& bytes,
                                      const std::string& error) {
   bool all_told = true;

@@ -8,7 +8,8 @@
 
 namespace monarch::collective {
 
-/// Sends and receives between two ranks, and spreads the news of a failure, on a thread of its own.
+/// This runs sends and receives between two ranks, and spreads the news of a failure, on a thread
+/// of its own.
 ///
 /// A send is first offered, and its data follows when a receive has accepted it. So whatever
 /// arrives can be read at once, and neither a slow program nor a collective holds anything up.

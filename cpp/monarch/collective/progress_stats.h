@@ -7,8 +7,8 @@
 
 namespace monarch::collective {
 
-/// How far one rank has come, and how much of its time it waits. Beside the other ranks', that
-/// shows who is missing from a collective and who is slow.
+/// These stats say how far one rank has come, and how much of its time it waits. Beside the other
+/// ranks', that shows who is missing from a collective and who is slow.
 class ProgressStats {
  public:
   void began(const Operation& operation);

@@ -129,12 +129,18 @@ template <class Type, Reduction How>
       const bool first = &source == arguments.sources.data();
       if (kWidens && source.partial) {
         const char* data = source.data + at * sizeof(Wide);
-        first ? fold<Plain<Wide>, How, true>(totals, data, count)
-              : fold<Plain<Wide>, How, false>(totals, data, count);
+        if (first) {
+          fold<Plain<Wide>, How, true>(totals, data, count);
+        } else {
+          fold<Plain<Wide>, How, false>(totals, data, count);
+        }
       } else {
         const char* data = source.data + at * kStoredBytes;
-        first ? fold<Type, How, true>(totals, data, count)
-              : fold<Type, How, false>(totals, data, count);
+        if (first) {
+          fold<Type, How, true>(totals, data, count);
+        } else {
+          fold<Type, How, false>(totals, data, count);
+        }
       }
     }
     if (How == Reduction::sum && !arguments.partial &&
@@ -144,9 +150,11 @@ template <class Type, Reduction How>
       for (std::size_t i = 0; i < count; ++i)
         totals[i] = static_cast<Wide>(totals[i] * factor / divisor);
     }
-    kWidens&& arguments.partial
-        ? store<Plain<Wide>>(totals, arguments.target + at * sizeof(Wide), count)
-        : store<Type>(totals, arguments.target + at * kStoredBytes, count);
+    if (kWidens && arguments.partial) {
+      store<Plain<Wide>>(totals, arguments.target + at * sizeof(Wide), count);
+    } else {
+      store<Type>(totals, arguments.target + at * kStoredBytes, count);
+    }
   }
 }
 

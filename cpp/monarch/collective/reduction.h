@@ -8,7 +8,8 @@
 
 namespace monarch::collective {
 
-/// A type of element, by torch's name for it. Any can be moved; those with numbers can be reduced.
+/// A data type is a type of element, by torch's name for it. Any can be moved; those with numbers
+/// can be reduced.
 struct DataType {
   DataType() = default;
   DataType(std::string_view type_name, std::uint32_t element_bytes);
@@ -20,15 +21,16 @@ struct DataType {
   std::uint32_t bytes = 1;
 };
 
+/// A reduction says how elements are combined.
 enum class Reduction : std::uint8_t { sum, average, product, min, max, bit_and, bit_or, bit_xor };
 std::string_view name_of(Reduction reduction);
 
-/// Instruction sets, each of which includes those before it.
+/// These are instruction sets, each of which includes those before it.
 enum class Isa : std::uint8_t { baseline, avx2, avx512 };
 Isa best_isa();
 
-/// Combines arrays element by element, in the order given. Halves are combined as fp32, and rounded
-/// once at the end. Integers wrap, and a NaN wins every comparison.
+/// A reducer combines arrays element by element, in the order given. Halves are combined as fp32,
+/// and rounded once at the end. Integers wrap, and a NaN wins every comparison.
 class Reducer {
  public:
   /// A *partial* result keeps the width in which elements are combined.

@@ -6,7 +6,8 @@
 
 namespace monarch::collective {
 
-/// Which ranks share a host. Hosts are numbered in the order of their first ranks.
+/// The topology says which ranks share a host. Hosts are numbered in the order of their first
+/// ranks.
 class Topology {
  public:
   Topology() = default;
@@ -24,7 +25,8 @@ class Topology {
   int hosts() const { return static_cast<int>(members_.size()); }
   int host_of(int rank) const { return places_[rank].host; }
   const std::vector<int>& members(int host) const { return members_[host]; }
-  /// The rank that deals with `rank` for all of `host`. On its own host, that is itself.
+  /// Returns the rank of `host` that sends and receives for that whole host in its dealings with
+  /// `rank`. On its own host, that is `rank` itself.
   int local_leader(int rank, int host) const {
     return members_[host][places_[rank].position % members_[host].size()];
   }

@@ -16,6 +16,7 @@ using Stream = void*;
 using Event = void*;
 using Address = void*;  // on a GPU
 
+/// An IPC handle names GPU memory for other processes.
 struct IpcHandle {
   std::array<char, 64> bytes;
 };
@@ -29,7 +30,7 @@ constexpr unsigned kIpcLazyPeerAccess = 1;
 
 struct Driver;
 
-/// What the functions of a driver have in common.
+/// A symbol is the untyped part of a driver's function.
 class Symbol {
  public:
   /// A vendor whose name is null does not have the function, and must not be asked for it.
@@ -52,6 +53,7 @@ class Symbol {
 template <class Signature>
 class Function;
 
+/// This is a typed function of a driver. Calling it throws `Error` if it fails.
 template <class Result, class... Parameters>
 class Function<Result(Parameters...)> : public Symbol {
  public:
@@ -64,6 +66,7 @@ class Function<Result(Parameters...)> : public Symbol {
   }
 };
 
+/// A driver is the table of CUDA's or HIP's functions that we call.
 struct Driver {
   /// Loads the driver at the first call that succeeds, and keeps it for good. Any thread.
   static const Driver& of(Vendor vendor);

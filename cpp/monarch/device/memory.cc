@@ -218,7 +218,11 @@ void copy(const Span& to, const Span& from) {
   if (to.gpu && from.gpu && to.gpu->vendor != from.gpu->vendor) {
     throw Error(Code::invalid_argument, "cannot copy between a CUDA GPU and a HIP GPU");
   }
-  overlap(to, from) ? copy_by_way_of_the_cpu(to, from) : copy_apart(to, from);
+  if (overlap(to, from)) {
+    copy_by_way_of_the_cpu(to, from);
+  } else {
+    copy_apart(to, from);
+  }
 }
 
 std::shared_ptr<char> allocate_pinned(const Gpu& gpu, std::size_t size) {

@@ -13,13 +13,14 @@ namespace monarch::device {
 
 enum class Vendor : std::uint8_t { cuda, hip };
 
+/// This names a GPU, and a stream on it.
 struct Gpu {
   Vendor vendor = Vendor::cuda;
   int index = 0;              // as this process numbers them
   std::uintptr_t stream = 0;  // on which the program uses the memory
 };
 
-/// Borrows its bytes.
+/// A span is a run of bytes on the CPU or on a GPU, which it does not own.
 struct Span {
   char* data = nullptr;
   std::size_t size = 0;
@@ -28,7 +29,7 @@ struct Span {
   Span part(std::size_t offset, std::size_t length) const { return {data + offset, length, gpu}; }
 };
 
-/// Marks the work that has been queued on a stream so far.
+/// A fence marks the work that has been queued on a stream so far.
 class Fence {
  public:
   explicit Fence(const Gpu& gpu);

@@ -11,8 +11,8 @@
 
 namespace monarch::gateway {
 
-/// One host's way to the rest of one job: an `GatewayProtocol`, joined to TLS links on one side,
-/// and to the host's agent and procs on the other. To those it is a proc like any other.
+/// A gateway is one host's way to the rest of one job: a `GatewayProtocol`, joined to TLS links on
+/// one side, and to the host's agent and procs on the other. To those it is a proc like any other.
 ///
 /// It runs in a process that has no Python and does nothing that blocks, which is why a busy host
 /// is never silent. Use it on its loop's thread.
@@ -42,7 +42,8 @@ class Gateway final : private cluster::GatewayEnvironment,
   bool retires() const { return retires_; }
   /// The worker is about to exit. `expected` says that this job has asked for that.
   void report_own_exit(const std::string& what, bool expected);
-  /// The same, but only when the procs have had their grace, or say that they need none.
+  /// Reports the worker's exit too, but only when the procs have had their grace, or say that they
+  /// need none.
   void preempt(int signal);
 
  private:

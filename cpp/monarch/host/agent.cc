@@ -136,8 +136,11 @@ void Agent::spawn(const ProcId& from, control::SpawnProcs& spec) {
   std::vector<std::uint32_t> ranks;
   for (std::uint32_t rank = here.first(); here.contains(rank); ++rank) {
     const ProcId id{host_, spec.procs.mesh, rank};
-    spec.ended.contains(rank) ? link_broker_.announce({{id, spec.why_ended}})
-                              : ranks.push_back(rank);
+    if (spec.ended.contains(rank)) {
+      link_broker_.announce({{id, spec.why_ended}});
+    } else {
+      ranks.push_back(rank);
+    }
   }
   if (ranks.empty()) return;
   Mesh& mesh = meshes_[spec.procs.mesh];
@@ -310,7 +313,11 @@ void Agent::end_procs(Mesh& mesh, bool by_force, const std::string& reason) {
 void Agent::kill(const ProcId& id, const Failure& cause_of_death) {
   Proc& doomed = proc(id);
   if (!doomed.cause_of_death) doomed.cause_of_death = cause_of_death;
-  doomed.launch_at == kNever ? launcher_.kill(id) : not_started(id, "");
+  if (doomed.launch_at == kNever) {
+    launcher_.kill(id);
+  } else {
+    not_started(id, "");
+  }
 }
 
 void Agent::hung_up(const ProcId& proc) {
@@ -374,7 +381,11 @@ void Agent::tick() {
 // It counts its own wake-ups, so a pause of the whole machine uses up one beat at most.
 void Agent::keep_lease() {
   if (!controller_) return;
-  lease_.beats == 0 ? loop_.stop() : lease_timer_.fire_by(Clock::now() + lease_.interval);
+  if (lease_.beats == 0) {
+    loop_.stop();
+  } else {
+    lease_timer_.fire_by(Clock::now() + lease_.interval);
+  }
 }
 
 std::vector<std::string> Agent::peek(const ProcId& id) const {

@@ -14,8 +14,8 @@
 
 namespace monarch::host {
 
-/// The host agent: the one authority on whether a proc is alive, why it ended and whether it gets a
-/// replacement. It runs on one thread, until its controller has ended and no proc is left. On a
+/// The host agent is the one authority on whether a proc is alive, why it ended and whether it gets
+/// a replacement. It runs on one thread, until its controller has ended and no proc is left. On a
 /// worker, the job's gateway stands for the controller.
 class Agent final : private Launcher::Listener, private LinkBroker::Listener {
  public:
@@ -26,9 +26,9 @@ class Agent final : private Launcher::Listener, private LinkBroker::Listener {
   void run() { loop_.run(); }
 
  private:
-  /// Where a proc stands in a pre-emption.
+  /// This says where a proc stands in a pre-emption.
   enum class PreemptionState : std::uint8_t { unconcerned, told, cleaning_up };
-  /// One incarnation of a rank.
+  /// A proc is one incarnation of a rank.
   struct Proc {
     io::Fd control;  // its end, until it is launched
     Instant launch_at = kNever;

@@ -7,7 +7,8 @@
 
 namespace monarch::host {
 
-/// Answers questions about the processes of one host, from its records and by asking them.
+/// The inspector answers questions about the processes of one host, from its records and by asking
+/// them.
 class Inspector {
  public:
   /// A process that has not answered by then is reported without its answer.
@@ -25,7 +26,7 @@ class Inspector {
 
   Inspector(io::EventLoop& loop, HostId host, Ask ask, Peek peek);
 
-  /// At each incarnation's beginning.
+  /// Call it at the start of each incarnation.
   ProcRecord& open(const ProcId& proc, const std::string& mesh_name, const Extent& extent);
   ProcRecord& operator[](const ProcId& proc) { return procs_.at(proc); }
   void ended(const ProcId& proc, const Failure& why);

@@ -15,8 +15,9 @@
 
 namespace monarch::host {
 
-/// The agent's children: starts them, fresh or from warm templates, reaps them, and ends the strays
-/// that they leave behind. The process must have adopted orphans and blocked SIGCHLD.
+/// The launcher owns the agent's children: it starts them, fresh or from warm templates, reaps
+/// them, and ends the strays that they leave behind. The process must have adopted orphans and
+/// blocked SIGCHLD.
 class Launcher {
  public:
   /// Past this many, the idle template that was used longest ago is dropped.

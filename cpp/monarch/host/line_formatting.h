@@ -10,10 +10,11 @@
 
 #include "monarch/base/ids.h"
 
-// Turns what many procs write into text for one stream.
+// These classes turn what many procs write into text for one stream.
 namespace monarch::host {
 
-/// Starts every line, and every redraw of one, with its writer's mark. No two writers share a line.
+/// A prefixer starts every line, and every redraw of one, with its writer's mark. No two writers
+/// share a line.
 class LinePrefixer {
  public:
   std::string draw(const ProcId& writer, std::string_view mark, std::string_view text);
@@ -25,7 +26,7 @@ class LinePrefixer {
   bool redrawing_ = false;
 };
 
-/// Counts lines that differ only in their digits.
+/// This counts lines that differ only in their digits.
 class SimilarLines {
  public:
   /// With this many kinds of line, `take` them without waiting for the window to end.

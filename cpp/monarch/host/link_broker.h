@@ -12,7 +12,8 @@
 
 namespace monarch::host {
 
-/// The agent's connections. Passes links between procs, and tells each of its peers' ends.
+/// The broker holds the agent's connections. It passes links between procs, and tells each of its
+/// peers' ends.
 class LinkBroker {
  public:
   /// A dial can outrun the request for its mesh. After this long, the mesh is taken to be gone.

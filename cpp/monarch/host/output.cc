@@ -179,7 +179,11 @@ void Output::merge(MeshId mesh, Duration window) {
 
 void Output::forward(const control::Show& shown, std::function<void()> then) {
   send(gateway_of(shown.host), shown.is_error, "", shown.text);
-  flushed() && awaiting_room_.empty() ? then() : awaiting_room_.push_back(std::move(then));
+  if (flushed() && awaiting_room_.empty()) {
+    then();
+  } else {
+    awaiting_room_.push_back(std::move(then));
+  }
 }
 
 void Output::warn(const std::string& line) { send({}, true, "", text("monarch: ", line, "\n")); }

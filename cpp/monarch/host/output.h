@@ -15,8 +15,9 @@
 
 namespace monarch::host {
 
-/// Reads the procs' stdout and stderr and sends them to the controller, on a socket of their own.
-/// While the controller lags, the pipes are read in turn, so only a proc that fills its own waits.
+/// This reads the procs' stdout and stderr and sends them to the controller, on a socket of their
+/// own. While the controller lags, the pipes are read in turn, so only a proc that fills its own
+/// waits.
 class Output {
  public:
   /// A line without an end is shown after this long, or at this size.

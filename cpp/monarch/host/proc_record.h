@@ -10,14 +10,14 @@
 
 namespace monarch::host {
 
-/// What an agent knows of one rank, over all of its incarnations, without asking it.
+/// A record is what an agent knows of one rank, over all of its incarnations, without asking it.
 class ProcRecord {
  public:
-  /// Of its output, the oldest is dropped.
+  /// Past this much output, the oldest is dropped.
   static constexpr std::size_t kOutputBytesMax = 128U << 10U;
   /// What is kept of an incarnation that has ended.
   static constexpr std::uint64_t kLastEventsMax = 1024;
-  /// Past this many, all start again with what is kept.
+  /// Past this many readers, all of them start again from the oldest item that is kept.
   static constexpr std::size_t kReadersMax = 64;
 
   void started(pid_t pid);
@@ -26,11 +26,11 @@ class ProcRecord {
   void ended(const Failure& why);
 
   bool is_running() const { return history_.has_value(); }
-  /// By a signal or a debugger, so it cannot answer.
+  /// Says whether a signal or a debugger has stopped it, so that it cannot answer.
   bool is_stopped() const;
 
   void describe(telemetry::Json& out) const;
-  /// Returns their bytes.
+  /// Returns the bytes of the events that the request asks for.
   std::string tell_events(const control::Inspect& request, telemetry::Json& out);
   void tell_output(const control::Inspect& request, telemetry::Json& out);
 

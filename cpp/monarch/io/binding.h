@@ -9,8 +9,9 @@ namespace monarch::io {
 /// Parses "0-3,8", or throws `Error`. The kernel's node masks have the layout of a CPU set.
 cpu_set_t parse_cpu_list(const std::string& list);
 
-/// Binds the calling thread to CPUs and memory nodes for its lifetime, so that a process started
-/// meanwhile inherits the binding from its first instruction. Throws `Error` on a bad binding.
+/// This binds the calling thread to CPUs and memory nodes for its lifetime, so that a process
+/// started meanwhile inherits the binding from its first instruction. Throws `Error` on a bad
+/// binding.
 class ScopedBinding {
  public:
   explicit ScopedBinding(const control::Binding& binding);

@@ -10,8 +10,9 @@
 
 namespace monarch::io {
 
-/// Memory in which a proc keeps what its agent needs to explain its death: what each actor is
-/// running, and behind that whatever a crash handler writes to the descriptor.
+/// A black box is the shared memory in which a proc keeps what its agent needs to explain its
+/// death: what each actor is running, and behind that whatever a crash handler writes to the
+/// descriptor.
 class BlackBox {
  public:
   static Fd make_memory();

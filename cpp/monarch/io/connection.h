@@ -10,6 +10,7 @@
 
 namespace monarch::io {
 
+/// A packet is some bytes, and the descriptors that travel with them.
 struct Packet {
   std::string bytes;
   std::vector<Fd> fds;
@@ -22,7 +23,8 @@ inline constexpr std::size_t kPacketFdsMax = 4;
 /// yet received. A packet waits for room there, and closes the connection after this long.
 inline constexpr Duration kDescriptorRoomTimeout = std::chrono::seconds(120);
 
-/// Whole packets over a Unix socket. Never blocks. Use it under the loop's mutex.
+/// A connection carries whole packets over a Unix socket. It never blocks. Use it under the loop's
+/// mutex.
 class Connection {
  public:
   /// `on_readable` should call `receive` until that is empty, and then look at `closed`.

@@ -40,7 +40,11 @@ void EventLoop::run() {
 
 void EventLoop::run_one(bool wait) {
   context_->io.restart();
-  wait ? context_->io.run_one() : context_->io.poll_one();
+  if (wait) {
+    context_->io.run_one();
+  } else {
+    context_->io.poll_one();
+  }
 }
 
 void EventLoop::stop() { context_->io.stop(); }

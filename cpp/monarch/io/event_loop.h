@@ -9,8 +9,9 @@
 
 namespace monarch::io {
 
-/// Runs callbacks on one thread, each with `mutex()` held. Any thread that holds it may use the
-/// loop's watches and timers, and no callback runs after its watch or timer is destroyed.
+/// An event loop runs callbacks on one thread, each with `mutex()` held. Any thread that holds it
+/// may use the loop's watches and timers, and no callback runs after its watch or timer is
+/// destroyed.
 class EventLoop {
  public:
   using Callback = std::function<void()>;
@@ -38,7 +39,7 @@ class EventLoop {
   std::unique_ptr<Context> context_;
 };
 
-/// Owns a descriptor and waits on it. Each request calls back once.
+/// A watch owns a descriptor and waits on it. Each request calls back once.
 class Watch {
  public:
   Watch(EventLoop& loop, Fd fd);
@@ -52,6 +53,7 @@ class Watch {
   std::shared_ptr<State> state_;
 };
 
+/// A timer calls back on its loop at a given time.
 class Timer {
  public:
   Timer(EventLoop& loop, EventLoop::Callback callback);

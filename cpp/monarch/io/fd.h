@@ -7,7 +7,8 @@
 
 namespace monarch::io {
 
-/// Owns a descriptor. All of ours are closed on exec. The functions below throw `Error`.
+/// An `Fd` owns a file descriptor. All of ours are closed on exec. The functions below throw
+/// `Error`.
 class Fd {
  public:
   Fd() = default;
@@ -48,6 +49,7 @@ Fd make_memory(const char* name, std::size_t size);
 /// Returns the pages to the system, whoever still maps them.
 void discard_memory(const Fd& memory, std::size_t size);
 
+/// A mapping owns the address range at which shared memory is mapped.
 class Mapping {
  public:
   enum class Mode : std::uint8_t { shared, copy_on_write };

@@ -8,7 +8,7 @@
 
 namespace monarch::io {
 
-/// A shared library that is loaded at run time, and stays loaded. It throws `Error`.
+/// This is a shared library that is loaded at run time, and stays loaded. It throws `Error`.
 class Library {
  public:
   /// A copy that the process has loaded already under this name is used first.

@@ -40,9 +40,10 @@ void allow_many_descriptors();
 /// Opens /dev/null on closed standard descriptors, so that nothing of ours is taken for one.
 void fill_standard_descriptors();
 
-/// Changes in both processes whenever this one forks. Counted from the first call.
+/// Returns a count that changes in both parent and child whenever this process forks. It counts
+/// from the first call.
 std::uint32_t fork_count();
-/// Changes in the child alone.
+/// Returns a count that changes only in the child of a fork.
 std::uint32_t fork_depth();
 
 std::uint64_t random_number();

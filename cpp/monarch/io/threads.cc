@@ -63,7 +63,11 @@ std::thread start_thread(const char* name, std::function<void()> body) {
 
 void ThreadGroup::start(const char* name, std::function<void()> body) {
   const std::scoped_lock lock(mutex_);
-  members_.remove_if([](Member& member) { return member.ended && (member.thread.join(), true); });
+  members_.remove_if([](Member& member) {
+    if (!member.ended) return false;
+    member.thread.join();
+    return true;
+  });
   std::list<Member> one(1);
   one.front().thread =
       start_thread(name, [&member = one.front(), body = std::move(body)]() mutable {

@@ -8,17 +8,17 @@
 
 namespace monarch::io {
 
-/// It takes no signals, which are for the program's own threads. `name` has at most 15 characters.
-/// Throws `Error` if the system has no thread to give.
+/// Starts a thread that takes no signals, which are for the program's own threads. `name` has at
+/// most 15 characters. Throws `Error` if the system has no thread to give.
 std::thread start_thread(const char* name, std::function<void()> body);
 
-/// Threads that come and go. Any thread may use it.
+/// A thread group owns threads that start and end at any time. Any thread may use it.
 class ThreadGroup {
  public:
   ~ThreadGroup() { join(); }
 
   void start(const char* name, std::function<void()> body);
-  /// Waits for all of them. Not from one of them.
+  /// Waits for all of them. None of them may call it.
   void join();
 
  private:
@@ -31,8 +31,9 @@ class ThreadGroup {
   std::list<Member> members_;
 };
 
-/// While it lives, a forked child gets /dev/null in place of `fd`. Otherwise a child, such as a
-/// data loader's, would keep a socket open and so hide its parent's death from the peer.
+/// This keeps a descriptor from forked children: while it lives, a forked child gets /dev/null in
+/// place of `fd`. Otherwise a child, such as a data loader's, would keep a socket open and so hide
+/// its parent's death from the peer.
 class NotInherited {
  public:
   explicit NotInherited(int fd);

@@ -10,15 +10,17 @@
 
 namespace monarch {
 
-/// The actor that the calling code belongs to. It sends the messages and owns the meshes.
+/// A context names the actor that the calling code belongs to. It sends the messages and owns the
+/// meshes.
 struct Context {
   std::shared_ptr<Runtime> runtime;
   InboxId actor = kRootInbox;
   Point rank;  // in the view that the current message was sent to
 };
 
-/// An actor written in C++. It has a thread of its own and handles one message at a time.
-/// Arguments and results are bytes; `encode` and `decode` in `wire/codec.h` make them from values.
+/// This is the base class of actors written in C++. Each has a thread of its own and handles one
+/// message at a time. Arguments and results are bytes; `encode` and `decode` in `wire/codec.h` make
+/// them from values.
 class Actor {
  public:
   virtual ~Actor() = default;

@@ -12,11 +12,11 @@ namespace monarch {
 
 /// Starts the agent of `host`, which ends with this process. Returns its socket and its pid.
 std::pair<io::Fd, int> start_agent(const std::string& program, HostId host);
-/// What an agent sends first to a process that it has started, and the black box's memory.
+/// Reads what an agent sends first to a process that it has started, and the black box's memory.
 std::pair<control::Welcome, io::Fd> read_welcome(const io::Fd& control);
 
-/// A proc's connections to host agents: its own, and those of other controllers whose meshes it has
-/// been handed. Use it under the loop's mutex.
+/// These are a proc's connections to host agents: its own, and those of other controllers whose
+/// meshes it has been handed. Use it under the loop's mutex.
 class Agents {
  public:
   using OnPacket = std::function<void(control::FromAgent, std::vector<io::Fd>)>;
@@ -33,14 +33,14 @@ class Agents {
   void send(HostId host, const control::ToAgent& request, std::vector<io::Fd> fds = {});
   /// Dropped if the agent is gone: it has nothing left to do, and its end is reported anyway.
   void tell(HostId host, const control::ToAgent& request);
-  /// For a request that will name `call`. Done at its `Done`, at `answered`, or when the agent is
-  /// gone.
+  /// Returns the call for a request that will name `call`. It is done at its `Done`, at `answered`,
+  /// or when the agent is gone.
   std::shared_ptr<actor::Call> expect(HostId host, CallId call);
   /// A `body` becomes its reply.
   void answered(CallId call, std::string_view body = {});
   bool awaits_answers() const { return !asked_.empty(); }
   bool flushed() const;
-  /// For good: later sends throw.
+  /// Closes all connections for good, so that later sends throw.
   void close_all();
 
  private:

@@ -19,8 +19,11 @@ int InspectionResponder::introduce_program(int signal) {
 }
 
 void InspectionResponder::name_thread(std::string name) {
-  name.empty() ? void(thread_names_.erase(pthread_self()))
-               : void(thread_names_[pthread_self()] = std::move(name));
+  if (name.empty()) {
+    thread_names_.erase(pthread_self());
+  } else {
+    thread_names_[pthread_self()] = std::move(name);
+  }
 }
 
 void InspectionResponder::ask(const control::Inspect& request) {
@@ -41,7 +44,10 @@ void InspectionResponder::tick() {
   const Instant now = Clock::now();
   std::erase_if(asked_, [&](const auto& entry) {
     const auto& [call, asked] = entry;
-    if (asked.deadline > now) return timer_.fire_by(asked.deadline), false;
+    if (asked.deadline > now) {
+      timer_.fire_by(asked.deadline);
+      return false;
+    }
     node_.inboxes.withdraw_question(call);
     answer(call, true, asked.wants_stacks ? dump_stacks() : "");
     return true;

@@ -7,9 +7,9 @@
 
 namespace monarch {
 
-/// Answers the agent's inspections of this process. It works on the I/O thread, so a program that
-/// is stuck, or holds the GIL, costs only its own part of the answer. Use it under the runtime's
-/// lock.
+/// The responder answers the agent's inspections of this process. It works on the I/O thread, so a
+/// program that is stuck, or holds the GIL, costs only its own part of the answer. Use it under the
+/// runtime's lock.
 class InspectionResponder {
  public:
   /// A program that has not answered by then is said to be silent.
@@ -21,7 +21,8 @@ class InspectionResponder {
   /// From now on the root inbox gets each question, as a notice. On `signal`, the program's handler
   /// writes its stacks to the descriptor that this returns.
   int introduce_program(int signal);
-  /// So that a stack can be given its actor. An empty name forgets the calling thread.
+  /// Names the calling thread, so that its stack can be shown with its actor. An empty name forgets
+  /// the calling thread.
   void name_thread(std::string name);
 
   void ask(const control::Inspect& request);

@@ -7,10 +7,12 @@
 #include "monarch/mesh/actor.h"
 #include "monarch/mesh/ticket.h"
 
-// Handles for C++ programs. They are values: any thread may use or copy them, and dropping one
-// stops nothing. Everything starts at once, and only `Future::get` and a full send queue block.
+// These are the handles for C++ programs. They are values: any thread may use or copy them, and
+// dropping one stops nothing. Everything starts at once, and only `Future::get` and a full send
+// queue block.
 namespace monarch {
 
+/// A future stands for the results of a call or a stop.
 class Future {
  public:
   Future(std::shared_ptr<Runtime> runtime, std::shared_ptr<actor::Call> call)
@@ -24,6 +26,7 @@ class Future {
   Ticket ticket_;
 };
 
+/// An actor mesh is a handle for a view of actors of one type, one on each proc.
 class ActorMesh {
  public:
   ActorMesh(Context context, Members members);
@@ -44,6 +47,7 @@ class ActorMesh {
   std::shared_ptr<const Members> members_;
 };
 
+/// A proc mesh is a handle for the processes on which actors are spawned.
 class ProcMesh {
  public:
   /// Starts procs on this host that run this same executable, which must call `serve_if_proc`.
@@ -59,7 +63,7 @@ class ProcMesh {
   Members members_;
 };
 
-/// Makes this process a controller. Its destructor stops everything that it owns.
+/// This makes the process a controller. Its destructor stops everything that it owns.
 class Controller {
  public:
   /// `agent_program` is the path of `monarch-host`, CMake's target `monarch::host`.

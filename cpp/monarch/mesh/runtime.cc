@@ -233,7 +233,11 @@ void Runtime::notify(Signal signal) {
 void Runtime::tell_agent(const control::ToAgent& request) {
   // A request for procs that is dropped would leave their owner waiting.
   const bool needs_agent = std::holds_alternative<control::SpawnProcs>(request);
-  needs_agent ? agents_.send(self_.host, request) : agents_.tell(self_.host, request);
+  if (needs_agent) {
+    agents_.send(self_.host, request);
+  } else {
+    agents_.tell(self_.host, request);
+  }
 }
 
 void Runtime::show_activity(InboxId actor, std::string_view name, std::string_view method) {

@@ -17,14 +17,15 @@
 
 namespace monarch {
 
-/// How long a wait may last, and what may cut it short.
+/// These options say how long a wait may last, and what may cut it short.
 struct WaitOptions {
   Instant deadline = kNever;
   /// Called after a signal handler ran and ten times a second. It ends the wait by throwing.
   void (*interrupt)() = nullptr;
 };
 
-/// One proc's `Node`, joined to real links, clocks and threads. Any thread may call any method.
+/// The runtime is one proc's `Node`, joined to real links, clocks and threads. Any thread may call
+/// any method.
 ///
 /// There is one lock, never held for long, and no thread of ours in the path of a call: the sender
 /// writes the ring, and whichever thread takes the lock next reads it. The I/O thread handles what
@@ -38,14 +39,14 @@ class Runtime final : private actor::Environment, private transport::LocalNetwor
 
   /// Makes this process a controller, with a host agent of its own.
   static std::shared_ptr<Runtime> start(const std::string& agent_program, const Limits& limits);
-  /// The same, for a process that only inspects other jobs, and is not listed among them.
+  /// Starts a runtime for a process that only inspects other jobs, and is not listed among them.
   static std::shared_ptr<Runtime> visit(const std::string& agent_program);
   /// Makes this process the proc that an agent started on `control`, and gives its owner's setup.
   /// The process is ended, with its descendants, if the agent dies.
   static std::pair<std::shared_ptr<Runtime>, std::string> join(io::Fd control);
   ~Runtime() override;
 
-  /// The lock, and with it the node, brought up to date.
+  /// An access holds the runtime's lock, and gives the node after bringing it up to date.
   class Access {
    public:
     explicit Access(Runtime& runtime);
@@ -66,7 +67,7 @@ class Runtime final : private actor::Environment, private transport::LocalNetwor
   /// False at the deadline.
   template <class Ready>
   bool wait(Signal signal, const WaitOptions& wait_options, Ready ready);
-  /// The same, but gives up instead of going to sleep.
+  /// Waits like `wait`, but gives up instead of going to sleep.
   template <class Ready>
   bool poll(Signal signal, Ready ready);
   /// Look at what `signal` stands for afterwards: it may have happened already.
@@ -103,7 +104,7 @@ class Runtime final : private actor::Environment, private transport::LocalNetwor
   /// Asks a job of this user's whose controller is on this machine: its host 0, or else a run of
   /// its workers. Each reply is a list of `InspectionResult`s. Throws if there is no such job.
   std::shared_ptr<actor::Call> inspect(HostId job, Ranges::Span hosts, control::Inspect request);
-  /// For such a job that has workers, which they are.
+  /// Asks such a job which workers it has.
   std::shared_ptr<actor::Call> list_workers(HostId job);
 
   /// In the controller, one thread must pass on the procs' output until this is empty, which is
@@ -111,7 +112,7 @@ class Runtime final : private actor::Environment, private transport::LocalNetwor
   std::optional<control::Output> next_output();
   /// Done when that thread has dealt with all that was written before. In a proc, done at once.
   std::shared_ptr<actor::Call> flush_output(bool ends_merging_windows = true);
-  /// Waits briefly for the same, unless output is known to be lagging.
+  /// Waits briefly for `flush_output`, unless output is known to be lagging.
   void catch_up_on_output();
   /// What a crash handler writes to this descriptor goes into the report of this proc's death.
   int crash_descriptor() const { return black_box_ ? black_box_->fd() : -1; }

@@ -57,7 +57,9 @@ bool Ticket::poll() const {
 
 bool Ticket::wait(const WaitOptions& wait_options) const {
   const auto ready = [this](supervision::Node& node) {
-    return !(call_->awaited = !is_ready(node));
+    const bool is_done = is_ready(node);
+    call_->awaited = !is_done;
+    return is_done;
   };
   if (runtime_->wait(signal(), wait_options, ready)) return true;
   set_awaited(false);

@@ -7,7 +7,8 @@
 
 namespace monarch {
 
-/// An inbox for values instead of requests. It is open for as long as this object lives.
+/// A channel is an inbox for values instead of requests. It is open for as long as this object
+/// lives.
 class Channel {
  public:
   /// With `once`, it closes when its first message is taken.
@@ -26,8 +27,8 @@ class Channel {
   bool once_;
 };
 
-/// Something to wait for: the end of a call, some of its replies, or a channel's next message.
-/// Copies share it. Any thread.
+/// A ticket is the native side of a future. It waits for the end of a call, some of its replies, or
+/// a channel's next message. Copies share their state, and any thread may use them.
 class Ticket {
  public:
   Ticket(std::shared_ptr<Runtime> runtime, std::shared_ptr<actor::Call> call);
@@ -42,7 +43,7 @@ class Ticket {
   bool poll() const;
   /// False at the deadline.
   bool wait(const WaitOptions& wait_options) const;
-  /// For an inspection. `wait` says so itself.
+  /// Tells inspections whether something waits for the call. `wait` does that itself.
   void set_awaited(bool awaited) const;
   Signal signal() const;
   void watch(const std::shared_ptr<Watcher>& watcher) const;

@@ -10,7 +10,8 @@
 
 namespace monarch {
 
-/// How an event loop waits: `fd` is readable while there are signals to take. Any thread.
+/// A watcher is how an event loop waits: `fd` is readable while there are signals to take. Any
+/// thread.
 class Watcher {
  public:
   int fd() const { return event_.get(); }
@@ -33,7 +34,7 @@ class Watcher {
   std::vector<Signal> fired_;
 };
 
-/// Which watchers want which signals. Each request fires once. Needs outside locking.
+/// This records which watchers want which signals. Each request fires once. Needs outside locking.
 class Watchers {
  public:
   explicit Watchers(transport::Doorbell& doorbell) : doorbell_(doorbell) {}

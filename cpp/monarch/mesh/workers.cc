@@ -66,8 +66,11 @@ std::shared_ptr<actor::Call> Workers::end(const Members& hosts, bool retire,
   };
   const auto flush = [=, this] {
     node_.outbox.survey(view, actor::for_gateway(control::FlushOutput{}), [=, this] {
-      retire ? void(node_.outbox.survey(view, actor::for_gateway(control::Retire{}), let_go))
-             : let_go();
+      if (retire) {
+        node_.outbox.survey(view, actor::for_gateway(control::Retire{}), let_go);
+      } else {
+        let_go();
+      }
     });
   };
   node_.owned.stop(node_.owned.procs_on(hosts), node_.stop_request(reason), flush);

@@ -9,7 +9,7 @@
 
 namespace monarch {
 
-/// The controller's side of the workers that it attaches. Use it under the runtime's lock.
+/// This is the controller's side of the workers that it attaches. Use it under the runtime's lock.
 class Workers {
  public:
   /// `host_program` is the path of `monarch-host`. In a proc it is empty, and nothing is attached.
@@ -18,7 +18,7 @@ class Workers {
   /// Gives `count` hosts their place in the job, so that they can be used before their addresses
   /// are known. The first use starts the gateway. Either `attach` or `release` must follow.
   Members reserve(Index count, const control::GatewaySetup& setup);
-  /// It fills in which hosts the group has.
+  /// Gives reserved hosts their workers. It fills in which hosts the group has.
   void attach(const Members& hosts, control::Group group, const Key& key);
   /// Stops the procs that this process owns there, then releases the hosts. With `retire`, their
   /// workers exit.

@@ -4,10 +4,10 @@
 #include <utility>
 #include <vector>
 
-// Who takes which rows of a batch.
+// This decides which data rank takes which rows of a batch.
 namespace monarch::planner {
 
-/// Whole numbers with the sum `total`, in proportion to `weights` as nearly as can be.
+/// Returns whole numbers with the sum `total`, in proportion to `weights` as nearly as can be.
 std::vector<std::uint32_t> apportion(std::uint32_t total, const std::vector<double>& weights);
 
 /// The first row and the size of each of one data rank's micro-batches. All ranks get equally many,

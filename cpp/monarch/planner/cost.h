@@ -12,12 +12,14 @@
 // The cost model: what one stage of a pipeline needs, in time, traffic and memory.
 namespace monarch::planner {
 
+/// A choice says how one block saves memory.
 struct Choice {
   bool recompute = false;
   /// Frees the gathered weights after each pass, and reduces the gradients of each micro-batch.
   bool reshard = false;
 };
 
+/// This is a device's memory in bytes, by its use.
 struct Memory {
   double weights = 0;
   double optimizer = 0;
@@ -27,6 +29,7 @@ struct Memory {
   double total() const { return weights + optimizer + gradients + activations; }
 };
 
+/// This is the time of a step, by its cause.
 struct Seconds {
   double compute = 0;
   double recompute = 0;
@@ -39,7 +42,7 @@ struct Seconds {
   double total() const { return compute + recompute + tensor + shard + data + pipeline + update; }
 };
 
-/// For one step, on the stage's slowest device and on its fullest.
+/// This is the cost of one step on a stage's slowest device and on its fullest.
 struct StageCost {
   std::uint32_t begin = 0;
   std::uint32_t end = 0;
@@ -53,12 +56,15 @@ struct StageCost {
   double excess_bytes() const { return std::max(memory.total() - capacity_bytes, 0.0); }
 };
 
+/// The cost model estimates the time and memory of a stage, for one placement and number of
+/// micro-batches.
 class CostModel {
  public:
   /// Keeps references to `problem` and `placement`.
   CostModel(const Problem& problem, const Placement& placement, std::uint32_t micro_batches);
 
-  /// With the fastest choices that fit, or else the leanest.
+  /// Returns the cost with the fastest choices that fit, or else with those that need the least
+  /// memory.
   StageCost stage(std::uint32_t stage, std::uint32_t begin, std::uint32_t end) const;
   /// A quick measure of a block's time, for a first guess at the cuts.
   double block_seconds(std::uint32_t block) const;

@@ -7,7 +7,7 @@
 
 namespace monarch::planner {
 
-/// A group of ranks that communicate, with the worst link that any such group has.
+/// This is a group of ranks that communicate, with the worst link that any such group has.
 struct CommGroup {
   std::uint32_t size = 1;
   Interconnect link;
@@ -17,20 +17,21 @@ struct CommGroup {
   double seconds(double collectives, double sent_bytes) const;
 };
 
-/// A device, and the rows that it takes of a batch.
+/// This is a device, and the rows that it takes of a batch.
 struct DeviceLoad {
   Device device;
   std::uint32_t rows = 0;
   friend auto operator<=>(const DeviceLoad&, const DeviceLoad&) = default;
 };
 
+/// This gives one pipeline stage's devices and communication groups.
 struct StagePlacement {
   std::vector<DeviceLoad> loads;  // without repeats
   CommGroup tensor, shard, data, data_and_shard;
   CommGroup previous;  // this stage and the one before it
 };
 
-/// A grid, laid over a cluster.
+/// A placement maps a grid to a cluster's devices.
 struct Placement {
   Placement(const Cluster& cluster, Grid grid, std::uint32_t batch_rows);
 

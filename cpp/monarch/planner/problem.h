@@ -7,9 +7,10 @@
 #include <utility>
 #include <vector>
 
-// What the planner is given. A "row" is one sample of the batch.
+// These types are the planner's input. A "row" is one sample of the batch.
 namespace monarch::planner {
 
+/// A device is one rank's GPU or share of a CPU, with its measured speeds.
 struct Device {
   std::uint32_t host = 0;
   double memory_bytes = 0;
@@ -21,11 +22,13 @@ struct Device {
   friend auto operator<=>(const Device&, const Device&) = default;
 };
 
+/// An interconnect is the measured network between two devices.
 struct Interconnect {
   double latency_s = 0;
   double bytes_per_s = 0;
 };
 
+/// The cluster is all devices, and the interconnects between them.
 struct Cluster {
   std::vector<Device> devices;  // by rank
   Interconnect inner;           // for each device of a host
@@ -36,7 +39,7 @@ struct Cluster {
   double jitter = 0;
 };
 
-/// One pass over a block, by one rank.
+/// This is the work of one pass over a block, by one rank.
 struct Pass {
   double operations = 0;
   double flops_per_row = 0;
@@ -46,7 +49,8 @@ struct Pass {
   double sent_bytes_per_row = 0;
 };
 
-/// A module of the model, and the code from its end to the next one. Bytes are for one row.
+/// A block is a module of the model, and the code from its end to the next one. Bytes are for one
+/// row.
 struct Block {
   Pass forward;
   Pass backward;
@@ -59,6 +63,7 @@ struct Block {
   bool can_begin_stage = true;
 };
 
+/// This says how a weight is sharded, and when it is gathered.
 enum class Storage : std::uint8_t {
   block,  // sharded, and gathered for its one block
   stage,  // sharded, and gathered for a whole pass
@@ -66,6 +71,7 @@ enum class Storage : std::uint8_t {
   table,  // sharded, and looked up where it is
 };
 
+/// A weight is one parameter of the model, as the planner sees it.
 struct Weight {
   Storage storage = Storage::block;
   std::vector<std::uint32_t> blocks;  // that use it, in order
@@ -75,13 +81,14 @@ struct Weight {
   double lookup_bytes_per_row = 0;
 };
 
-/// The model as each of so many tensor ranks has it.
+/// A profile describes the model as one rank has it, at one degree of tensor parallelism.
 struct Profile {
   std::vector<Block> blocks;
   std::vector<Weight> weights;
 };
 
-/// Rank `((stage * data + d) * shard + s) * tensor + t` has those coordinates.
+/// A grid gives the degree of each kind of parallelism. Rank `((stage * data + d) * shard + s) *
+/// tensor + t` has those coordinates.
 struct Grid {
   std::uint32_t data = 1;
   std::uint32_t shard = 1;
@@ -93,12 +100,13 @@ struct Grid {
   friend auto operator<=>(const Grid&, const Grid&) = default;
 };
 
-/// What the user has fixed.
+/// The constraints are the parts of the strategy that the user has fixed.
 struct Constraints {
   std::optional<std::uint32_t> data, shard, tensor, pipeline, micro_batches;
   std::optional<bool> recompute, reshard;
 };
 
+/// A problem is everything that the search needs.
 struct Problem {
   Cluster cluster;
   std::map<std::uint32_t, Profile> profiles;  // by the number of tensor ranks

@@ -10,6 +10,7 @@
 
 namespace monarch::planner {
 
+/// A candidate is one possible plan, with its estimated cost.
 struct Candidate {
   Grid grid;
   std::uint32_t micro_batches = 1;
@@ -23,15 +24,15 @@ struct Candidate {
   bool fits() const { return fullest().excess_bytes() == 0; }
 };
 
-/// The best candidate of each grid that the constraints and the model allow: first those that fit,
-/// the fastest first, and then the others, the nearest first. Throws `Error` for a malformed
-/// problem.
+/// The best candidate of each grid that the user's constraints and the model allow: first those
+/// that fit, the fastest first, and then the others, the nearest first. Throws `Error` for a
+/// malformed problem.
 std::vector<Candidate> search(const Problem& problem);
 
-/// Why `loser` is behind `winner`, or else what it lacks, in words.
+/// Says why `loser` is behind `winner`, or else what it lacks, in words.
 std::string why_not(const Candidate& loser, const Candidate& winner);
 
-/// For a search in which nothing fits, and `nearest` came first.
+/// Explains a search in which nothing fits, and `nearest` came first.
 std::string what_is_missing(const Problem& problem, const Candidate& nearest);
 
 /// Like "1.5 GiB".

@@ -7,7 +7,8 @@
 
 namespace monarch::planner {
 
-/// Notices ranks whose speed has changed for good, against the others and the plan's first steps.
+/// This notices ranks whose speed has changed for good, against the others and the plan's first
+/// steps.
 class StragglerWatch {
  public:
   static constexpr std::size_t kWarmUpSteps = 1, kBaselineSteps = 3, kLastingSteps = 8;

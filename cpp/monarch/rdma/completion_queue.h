@@ -12,7 +12,7 @@
 
 namespace monarch::rdma {
 
-/// Bytes of one transfer that took one way.
+/// These stats count the bytes of one transfer that took one route.
 struct TransferStats {
   Route route = Route::copy;
   std::string path;  // where to, and for UCX by what
@@ -21,7 +21,8 @@ struct TransferStats {
   Duration time{};
 };
 
-/// What the program has yet to hear. The threads that move data only write it. Any thread.
+/// A completion queue holds what the program has yet to hear: released memory, stats and warnings.
+/// The threads that move data only write it. Any thread.
 class CompletionQueue {
  public:
   struct Completions {
@@ -50,7 +51,7 @@ class CompletionQueue {
     changed_.notify_all();
   }
 
-  /// Blocks until there is news. False if it has closed instead.
+  /// Blocks until there is something to take. False if it has closed instead.
   bool wait() {
     std::unique_lock lock(mutex_);
     const auto any = [this] { return !events_.released.empty() || !events_.notices.empty(); };

@@ -35,8 +35,12 @@ void DataConnection::flush(const Check& check) {
 
 std::string_view DataConnection::next_frame(const Check& check) {
   std::optional<bulk::Frame> frame;
-  waiter_.until(
-      pipes_, [&] { return (frame = pipe_->peek()) || ((void)pipe_->flush(), false); }, check);
+  const auto has_frame = [&] {
+    frame = pipe_->peek();
+    if (!frame) (void)pipe_->flush();
+    return frame.has_value();
+  };
+  waiter_.until(pipes_, has_frame, check);
   return frame->bytes;
 }
 
@@ -53,8 +57,17 @@ device::Span DataConnection::stage(const device::Span& piece, bool by_ucx) {
 
 void DataConnection::by_way_of_ucx(decltype(&UcxLink::send) method, const device::Span& piece,
                                    const Check& check) {
-  const auto call = [&] { (*ucx.*method)(piece, [&] { check(), require_open(); }); };
-  piece.gpu ? device::with_current(*piece.gpu, call) : call();
+  const auto call = [&] {
+    (*ucx.*method)(piece, [&] {
+      check();
+      require_open();
+    });
+  };
+  if (piece.gpu) {
+    device::with_current(*piece.gpu, call);
+  } else {
+    call();
+  }
 }
 
 void DataConnection::send(const device::Span& from, bool by_ucx, const Check& check) {

@@ -13,8 +13,8 @@ using Check = std::function<void()>;
 /// Blocks until a GPU has passed the fence.
 void await(const device::Fence& fence, const Check& check);
 
-/// One end of a pipe between a buffer's owner and its user, and the thread that blocks on it. After
-/// it has thrown, it can only be destroyed.
+/// A data connection is one end of a pipe between a buffer's owner and its user, and the thread
+/// that blocks on it. After it has thrown, it can only be destroyed.
 class DataConnection {
  public:
   explicit DataConnection(std::unique_ptr<bulk::Pipe> pipe)

@@ -23,6 +23,7 @@ void await_stream(const device::Span& memory, const Check& check) {
   if (memory.gpu) await(device::Fence(*memory.gpu), check);
 }
 
+// The request server answers the messages in the proc's `kRdmaInbox`.
 class RequestServer {
  public:
   explicit RequestServer(ProcState& state) : state_(state) {}
@@ -70,7 +71,10 @@ class RequestServer {
   }
 
   bool answers(const WaitingDrop& drop) {
-    if (state_.registry.is_released(drop.id)) return reply(drop.asker, {}), true;
+    if (state_.registry.is_released(drop.id)) {
+      reply(drop.asker, {});
+      return true;
+    }
     if (Clock::now() < drop.deadline) return false;
     reply(drop.asker,
           "a process that is frozen in a transfer still holds the buffer, which will be "
@@ -101,11 +105,19 @@ class RequestServer {
     }
     std::string bytes = relay.writes ? relay.bytes : std::string(relay.range.size, '\0');
     const device::Span here{bytes.data(), bytes.size(), {}};
-    const Check check = [&] { state_.require_open(), pin.check(), require_before(relay.deadline); };
+    const Check check = [&] {
+      state_.require_open();
+      pin.check();
+      require_before(relay.deadline);
+    };
     await_stream(pin.memory(), check);
     const auto announced = relay.writes ? state_.registry.announce_write(relay.deadline) : nullptr;
     check();
-    relay.writes ? device::copy(pin.memory(), here) : device::copy(here, pin.memory());
+    if (relay.writes) {
+      device::copy(pin.memory(), here);
+    } else {
+      device::copy(here, pin.memory());
+    }
     pin.check();
     return relay.writes ? std::string() : bytes;
   }
@@ -114,6 +126,7 @@ class RequestServer {
   std::list<WaitingDrop> drops_;
 };
 
+// A pipe server serves one client's data connection.
 class PipeServer {
  public:
   PipeServer(ProcState& state, std::unique_ptr<bulk::Pipe> pipe)
@@ -148,7 +161,11 @@ class PipeServer {
       grant.ucx_address = connection_.ucx->address();
     });
     char greeting = 0;
-    paired ? connection_.receive({&greeting, 1, {}}, true, open_) : connection_.ucx.reset();
+    if (paired) {
+      connection_.receive({&greeting, 1, {}}, true, open_);
+    } else {
+      connection_.ucx.reset();
+    }
   }
 
   void serve(const PinRequest& pin_request) {
@@ -159,7 +176,11 @@ class PipeServer {
         const Registry::Pin& pin =
             pins_.emplace_back(state_.registry.pin(range, pin_request.writes));
         const device::Span& memory = pin.memory();
-        await_stream(memory, [&] { open_(), pin.check(), connection_.require_open(); });
+        await_stream(memory, [&] {
+          open_();
+          pin.check();
+          connection_.require_open();
+        });
         if (!pin_request.wants_places) continue;
         grant.places.push_back({reinterpret_cast<std::uintptr_t>(memory.data),
                                 memory.gpu ? device::share(memory) : ""});
@@ -179,8 +200,11 @@ class PipeServer {
       const auto announced =
           writes_ ? state_.registry.announce_write(start_copy.deadline) : nullptr;
       for (const Registry::Pin& pin : pins_) {
-        writes_ ? connection_.receive(pin.memory(), by_ucx, check)
-                : connection_.send(pin.memory(), by_ucx, check);
+        if (writes_) {
+          connection_.receive(pin.memory(), by_ucx, check);
+        } else {
+          connection_.send(pin.memory(), by_ucx, check);
+        }
       }
     }
     answer([&](Grant&) {

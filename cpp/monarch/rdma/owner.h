@@ -2,7 +2,8 @@
 
 #include "monarch/rdma/proc_state.h"
 
-// The owner's side. It runs on threads of its own, and checks every access against the registry.
+// This is the side of a buffer's owner. It runs on threads of its own, and checks every access
+// against the registry.
 namespace monarch::rdma {
 
 /// How long a drop waits for transfers that are under way. Then it fails, and the memory is
@@ -11,7 +12,7 @@ inline constexpr Duration kDropTimeout = std::chrono::seconds(10);
 
 /// Answers the proc's `kRdmaInbox`, until that closes.
 void serve_requests(ProcState& state);
-/// Until the pipe or the proc state closes.
+/// Serves one client, until the pipe or the proc state closes.
 void serve_pipe(ProcState& state, std::unique_ptr<bulk::Pipe> pipe);
 
 }  // namespace monarch::rdma

@@ -7,6 +7,7 @@
 
 namespace monarch::rdma {
 
+/// The settings say which routes a proc may use, and how it reaches other hosts.
 struct Settings {
   Key key;
   std::string data_address;  // as the user gave it, or empty
@@ -16,7 +17,7 @@ struct Settings {
   bool allows_fallback = true;
 };
 
-/// What the owning and the using side of one proc have in common. Any thread.
+/// This is the state that the owning and the using side of one proc have in common. Any thread.
 class ProcState {
  public:
   ProcState(std::shared_ptr<Runtime> proc, Settings settings)

@@ -7,10 +7,11 @@
 #include "monarch/base/ids.h"
 #include "monarch/base/time.h"
 
-// What a buffer's owner and those who use the buffer say to each other.
+// These are the messages between a buffer's owner and its users.
 namespace monarch::rdma {
 
-/// Names a registration. Its id is random, so that no other ever has it, even after a restart.
+/// A handle names a registered buffer. Its id is random, so that no other ever has it, even after a
+/// restart.
 struct Handle {
   ProcId owner;
   std::uint64_t id = 0;
@@ -21,6 +22,7 @@ struct Handle {
   MONARCH_FIELDS(owner, id, size, writable, on_gpu)
 };
 
+/// A range is a run of bytes in a registered buffer.
 struct Range {
   std::uint64_t id = 0;
   std::uint64_t offset = 0;
@@ -29,17 +31,20 @@ struct Range {
   MONARCH_FIELDS(id, offset, size)
 };
 
+/// A route is the means by which a transfer's bytes travel.
 enum class Route : std::uint8_t { copy, process_vm, gpu_ipc, shared_memory, ucx, tls, relay };
 
 // To the owner's `kRdmaInbox`. A reply with `Status::raised` holds the reason.
 
-/// Answered with a `Location`. A TCP port is opened only if the asker is on another host.
+/// This asks where to dial the owner, and is answered with a `Location`. A TCP port is opened only
+/// if the asker is on another host.
 struct Locate {
   std::string address;  // the asker's
 
   MONARCH_FIELDS(address)
 };
 
+/// A location says how the owner can be reached.
 struct Location {
   std::string address;  // to dial
   std::string machine;  // empty unless only that machine can reach the address
@@ -49,14 +54,15 @@ struct Location {
   MONARCH_FIELDS(address, machine, has_ucx, clock)
 };
 
-/// Answered when no transfer uses the memory any more.
+/// This drops a buffer. It is answered when no transfer uses the memory any more.
 struct Drop {
   std::uint64_t id = 0;
 
   MONARCH_FIELDS(id)
 };
 
-/// The relay, for a host that cannot be dialled. A read is answered with its bytes.
+/// This carries a copy as an ordinary message, for a host that cannot be dialled. A read is
+/// answered with its bytes.
 struct RelayedCopy {
   Range range;
   bool writes = false;
@@ -69,16 +75,16 @@ struct RelayedCopy {
 using OwnerRequest = std::variant<Locate, Drop, RelayedCopy>;
 inline constexpr std::size_t kRelayBytesMax = 4U << 20U;
 
-// On a pipe. Each of these is answered with a `Grant`.
+// The requests below go over a pipe. Each is answered with a `Grant`.
 
-/// Sets up UCX for the pipe. The dialler then sends one byte through it.
+/// This sets up UCX for the pipe. The dialler then sends one byte through it.
 struct UcxPairing {
   std::string ucx_address;
 
   MONARCH_FIELDS(ucx_address)
 };
 
-/// Keeps the ranges from being dropped, until the `StartCopy` that follows has been answered.
+/// This keeps the ranges from being dropped, until the `StartCopy` that follows has been answered.
 struct PinRequest {
   std::vector<Range> ranges;
   bool writes = false;
@@ -87,7 +93,8 @@ struct PinRequest {
   MONARCH_FIELDS(ranges, writes, wants_places)
 };
 
-/// The bytes follow it, unless the asker has copied them itself.
+/// This starts the copy of the pinned ranges. The bytes follow it, unless the asker has copied them
+/// itself.
 struct StartCopy {
   Route route = Route::copy;
   Duration deadline{};  // on the owner's clock
@@ -95,6 +102,7 @@ struct StartCopy {
   MONARCH_FIELDS(route, deadline)
 };
 
+/// This says where a pinned range lies, for a direct copy on one host.
 struct RemoteMemory {
   std::uint64_t address = 0;
   std::string shared;  // for memory on a GPU
@@ -102,6 +110,7 @@ struct RemoteMemory {
   MONARCH_FIELDS(address, shared)
 };
 
+/// A grant is the owner's answer on a pipe.
 struct Grant {
   std::string refusal;
   Duration clock{};
@@ -112,7 +121,7 @@ struct Grant {
 };
 
 using PipeRequest = std::variant<UcxPairing, PinRequest, StartCopy>;
-/// So that an `PinRequest` and its `Grant` each fit in a frame.
+/// So that a `PinRequest` and its `Grant` each fit in a frame.
 inline constexpr std::size_t kRangesMax = 256;
 
 inline Duration clock_reading() { return Clock::now().time_since_epoch(); }

@@ -11,7 +11,8 @@
 
 namespace monarch::rdma {
 
-/// A word of the program's, which keeps its value for as long as some memory stays where it is.
+/// A guard watches a word of the program's memory, which keeps its value for as long as some memory
+/// stays where it is.
 struct Guard {
   const std::uintptr_t* word = nullptr;
   std::uintptr_t value = 0;
@@ -19,6 +20,7 @@ struct Guard {
   bool holds() const { return __atomic_load_n(word, __ATOMIC_RELAXED) == value; }
 };
 
+/// A region is memory that is being registered.
 struct Region {
   device::Span memory;
   bool writable = true;
@@ -26,12 +28,12 @@ struct Region {
   std::uint64_t token = 0;  // for the completion queue
 };
 
-/// The memory that a proc exposes. Any thread.
+/// The registry holds the memory that a proc exposes. Any thread.
 class Registry {
   struct Entry;
 
  public:
-  /// Keeps a range's memory from being released.
+  /// A pin keeps a range's memory from being released.
   class Pin {
    public:
     const device::Span& memory() const { return memory_; }

@@ -199,7 +199,8 @@ std::optional<TransferStats> Service::run(TransferClient& client, Queue& queue,
   return route_stats;
 }
 
-// A job must time out even while all connections are held up by others, which have longer to wait.
+// A work request must time out even while all connections are held up by others, which have longer
+// to wait.
 void Service::sweep(Queue& queue) {
   const Instant now = Clock::now();
   if (now < queue.next_sweep.load()) return;
@@ -207,7 +208,9 @@ void Service::sweep(Queue& queue) {
   std::vector<std::shared_ptr<Transfer>> late;
   std::unique_lock lock(mutex_);
   std::erase_if(queue.pending, [&](const QueuedWork& queued) {
-    return now >= queued.transfer->deadline() && (late.push_back(queued.transfer), true);
+    if (now < queued.transfer->deadline()) return false;
+    late.push_back(queued.transfer);
+    return true;
   });
   lock.unlock();
   for (const auto& transfer : late) finish(*transfer, {}, transfer->lateness());

@@ -7,7 +7,7 @@
 
 namespace monarch::rdma {
 
-/// Between a buffer and as many bytes of this proc's memory.
+/// This is one copy between a buffer and as many bytes of this proc's memory.
 struct Copy {
   Handle buffer;
   std::uint64_t offset = 0;
@@ -16,7 +16,8 @@ struct Copy {
   std::vector<Guard> guards;  // of `local`
 };
 
-/// One proc's one-sided transfers, both ways. Any thread. Nothing here blocks but `close`.
+/// The service runs one proc's one-sided transfers, as an owner and as a user of buffers. Any
+/// thread. Nothing here blocks but `close`.
 ///
 /// Each ticket gets one reply, which on `Status::raised` holds the reason. Memory is in use until
 /// the completion queue has released its token.

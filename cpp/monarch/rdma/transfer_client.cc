@@ -19,7 +19,8 @@ constexpr Duration kDeadlineMargin = 100ms;
 // What is copied directly between two looks at the clock.
 constexpr std::size_t kStepBytes = 8U << 20U;
 
-// The owner has said no, or has died. Any other `Error` may be the connection's.
+// This error means that the owner has refused, or has died. Any other `Error` may be the
+// connection's.
 struct OwnerRefusal : Error {
   template <class... Parts>
   explicit OwnerRefusal(const Parts&... parts) : Error(Code::unreachable, parts...) {}
@@ -37,7 +38,11 @@ bool all_steps(const WorkRequest& work, std::size_t step_bytes, Action action) {
 }
 
 void copy(bool writes, const device::Span& local, const device::Span& remote) {
-  writes ? device::copy(remote, local) : device::copy(local, remote);
+  if (writes) {
+    device::copy(remote, local);
+  } else {
+    device::copy(local, remote);
+  }
 }
 
 }  // namespace
@@ -55,7 +60,10 @@ TransferStats TransferClient::run(const WorkRequest& work, Instant deadline, con
   check_ = check;
   TransferStats route_stats{.writes = work.writes};
   for (const Range& range : work.ranges) route_stats.bytes += range.size;
-  if (owner_ == state_.runtime->self()) return copy_within(work), route_stats;
+  if (owner_ == state_.runtime->self()) {
+    copy_within(work);
+    return route_stats;
+  }
   // A second try, on a new connection, either succeeds or finds out why the first one's closed.
   for (bool last = false, has_begun = false;; last = true) {
     try {
@@ -107,8 +115,11 @@ Route TransferClient::run_once(const WorkRequest& work, bool& has_begun) {
   connection_->send_message(PipeRequest(start_copy), check_);
   for (const device::Span& local : work.local) {
     check_();
-    work.writes ? connection_->send(local, route == Route::ucx, check_)
-                : connection_->receive(local, route == Route::ucx, check_);
+    if (work.writes) {
+      connection_->send(local, route == Route::ucx, check_);
+    } else {
+      connection_->receive(local, route == Route::ucx, check_);
+    }
   }
   receive_grant();
   return route;

@@ -10,8 +10,8 @@ namespace monarch::rdma {
 Ticket send_to_owner(const std::shared_ptr<Runtime>& runtime, const ProcId& owner,
                      const OwnerRequest& owner_request);
 
-/// Copies between one owner's buffers and this proc's memory, all in one direction and between the
-/// same kinds of memory.
+/// A work request lists copies between one owner's buffers and this proc's memory, all in one
+/// direction and between the same kinds of memory.
 struct WorkRequest {
   std::vector<Range> ranges;
   std::vector<device::Span> local;  // one for each range
@@ -20,10 +20,11 @@ struct WorkRequest {
   bool remote_on_gpu = false;
 };
 
-/// Moves loads to and from one owner, one at a time, by the best route that works. It blocks.
+/// A transfer client runs work requests against one owner, one at a time, by the best route that
+/// works. It blocks.
 class TransferClient {
  public:
-  /// What has been learned about the way to the owner, which all its clients share.
+  /// This is what has been learned about the way to the owner, which all its clients share.
   struct RouteState {
     std::atomic<bool> was_dialled = false;
     std::atomic<bool> needs_relay = false;

@@ -12,8 +12,8 @@ namespace monarch::rdma {
 /// Whether the kernel lists an RDMA device, under `SYSFS_PATH` or else /sys. It loads nothing.
 bool has_rdma_device();
 
-/// One end of a UCX connection, with a worker of its own. One thread at a time may use it. Every
-/// failure is an `Error`, after which it can only be destroyed.
+/// This is one end of a UCX connection, with a worker of its own. One thread at a time may use it.
+/// Every failure is an `Error`, after which it can only be destroyed.
 ///
 /// Both ends name their own memory for each message, and the receiver reads it by RDMA. When a call
 /// has ended in any way, this end is done with that memory, though UCX may keep it registered. No

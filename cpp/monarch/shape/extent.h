@@ -15,7 +15,8 @@ using Labels = std::vector<std::string>;
 /// The product of `sizes`. Throws if one is negative or the product overflows.
 Index product(const Indices& sizes);
 
-/// Ordered, named dimensions. With none, it holds one element.
+/// An extent is a list of named dimensions with their sizes. With no dimension, it holds one
+/// element.
 class Extent {
  public:
   Extent() = default;
@@ -39,7 +40,7 @@ class Extent {
   Indices sizes_;
 };
 
-/// One element of an extent, by its row-major rank.
+/// A point is one element of an extent, identified by its row-major rank.
 class Point {
  public:
   Point() = default;

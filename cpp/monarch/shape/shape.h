@@ -9,8 +9,8 @@
 
 namespace monarch {
 
-/// A labelled view of some ranks. Every operation returns a new view in time that depends only on
-/// the number of dimensions, and throws `Error` on bad arguments.
+/// A shape is a view of some ranks, with named dimensions. Every operation returns a new view in
+/// time that depends only on the number of dimensions, and throws `Error` on bad arguments.
 class Shape {
  public:
   Shape() = default;

@@ -7,8 +7,8 @@
 
 namespace monarch {
 
-/// A strided set of integers: coordinates `c` stand for `offset + sum(c[i] * strides[i])`.
-/// No method takes time in proportion to the number of members.
+/// A slice is a strided set of integers: coordinates `c` stand for `offset + sum(c[i] *
+/// strides[i])`. No method takes time in proportion to the number of members.
 class Slice {
  public:
   Slice() = default;

@@ -14,6 +14,7 @@ using Members = std::vector<std::size_t>;
 // Only so many strides of a group, the longest, are tried as periods.
 constexpr std::size_t kPeriodsMax = 8;
 
+// This is the range of addresses that one view touches.
 struct ByteRange {
   std::int64_t begin = 0;
   std::int64_t end = 0;
@@ -24,7 +25,11 @@ ByteRange span_of(const Strided& view, std::size_t member) {
   ByteRange span{view.address, view.address + view.element_bytes, member};
   for (std::size_t dim = 0; dim < view.sizes.size(); ++dim) {
     const std::int64_t reach = (view.sizes[dim] - 1) * view.stride_bytes.at(dim);
-    (reach < 0 ? span.begin : span.end) += reach;
+    if (reach < 0) {
+      span.begin += reach;
+    } else {
+      span.end += reach;
+    }
   }
   return span;
 }

@@ -6,7 +6,8 @@
 
 namespace monarch::sharding {
 
-/// Where the elements of a tensor or an array lie. It has at least one.
+/// A strided view says where the elements of a tensor or an array lie in memory. It has at least
+/// one element.
 struct Strided {
   std::int64_t address = 0;  // of the element whose indices are all 0
   std::int64_t element_bytes = 0;
@@ -14,6 +15,7 @@ struct Strided {
   std::vector<std::int64_t> stride_bytes;  // may be 0 or negative
 };
 
+/// A memory overlap is a group of views that share bytes.
 struct MemoryOverlap {
   std::vector<std::size_t> members;  // positions in the input
   std::int64_t begin = 0;            // the addresses between which they all lie

@@ -8,8 +8,8 @@
 
 namespace monarch::sim {
 
-/// Machines on one thread and one clock. Everything that happens follows from the seed.
-/// Machine 0 is the controller's, and each other runs a worker.
+/// A cluster simulates machines on one thread and one clock. Everything that happens follows from
+/// the seed. Machine 0 is the controller's, and each other runs a worker.
 class Cluster {
  public:
   static constexpr Duration kLivenessTimeout = std::chrono::seconds(10);
@@ -43,12 +43,12 @@ class Cluster {
   void partition(const Ranges& machines, Duration duration);
 
   std::vector<std::shared_ptr<Proc>> living() const;
-  /// Every one that the machine has run.
+  /// Returns every gateway that the machine has run.
   const std::vector<Gateway*>& gateways(std::size_t machine) const {
     return machines_[machine].gateways;
   }
   std::size_t machines() const { return machines_.size(); }
-  /// The controller's.
+  /// Returns the controller's membership log.
   const cluster::MembershipLog& membership() const {
     return gateways(0)[0]->protocol.neighbours().membership();
   }

@@ -42,7 +42,7 @@ CallCost measure_mesh_wide_call(std::uint32_t hosts, Duration message_cost) {
     return call;
   };
   call_all();
-  time.run_until(20ms, [] { return false; });  // for the last tickets
+  time.run_until(20ms, [] { return false; });  // for the last acknowledgements
 
   const Gateway& gateway = *cluster.gateways(0)[0];
   const auto [start, sent, packets] =

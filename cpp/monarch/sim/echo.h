@@ -6,6 +6,7 @@
 
 namespace monarch::sim {
 
+/// This is the measured cost of one mesh-wide call.
 struct CallCost {
   Duration latency{};
   std::uint64_t controller_messages = 0;  // that its process sent

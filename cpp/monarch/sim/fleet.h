@@ -5,7 +5,8 @@
 
 namespace monarch::sim {
 
-/// The workers under a random program: one or two meshes of them, and what befalls their machines.
+/// A fleet is the workers under a random program: one or two meshes of them, whose machines it
+/// disturbs.
 class Fleet {
  public:
   /// Without faults, connections are only reset.

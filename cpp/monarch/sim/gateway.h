@@ -5,18 +5,19 @@
 
 namespace monarch::sim {
 
-/// The production `GatewayProtocol`, with a model of TCP in place of its TLS streams: a connection
-/// keeps its order, stalls across a partition, and loses what is on its way when it is reset.
+/// This is the production `GatewayProtocol`, with a model of TCP in place of its TLS streams: a
+/// connection keeps its order, stalls across a partition, and loses what is on its way when it is
+/// reset.
 class Gateway final : public Process, private cluster::GatewayEnvironment {
  public:
   Gateway(Host& host, std::size_t machine, const cluster::HostIncarnation& host_incarnation,
           Duration liveness_timeout);
 
-  /// Each connection, with a chance of one in `odds`.
+  /// Resets each connection, with a chance of one in `odds`.
   void reset_connections(std::uint64_t odds);
   /// Sends again what a partition has held up.
   void retransmit();
-  /// With its worker.
+  /// Crashes it, together with its worker.
   void crash();
 
   const std::size_t machine;

@@ -7,7 +7,7 @@ namespace monarch::sim {
 
 class Cluster;
 
-/// A model of one host's agent. The restart policy in it is the production one.
+/// This is a model of one host's agent. The restart policy in it is the production one.
 class Host {
  public:
   Host(Cluster& cluster, HostId id) : cluster(cluster), id(id) {}

@@ -11,7 +11,8 @@ namespace monarch::sim {
 
 class Host;
 
-/// One incarnation of a proc or a gateway, with a model of its links to others on its host.
+/// A process is one incarnation of a proc or a gateway, with a model of its links to others on its
+/// host.
 class Process : public std::enable_shared_from_this<Process> {
  public:
   using Noise = Timeline::Noise;
@@ -64,7 +65,7 @@ class Process : public std::enable_shared_from_this<Process> {
   Instant cut_at_ = kNever;  // once it is killed, what was sent later is lost
 };
 
-/// The production `Node`, in the simulated world.
+/// This is the production `Node`, in the simulated world.
 class Proc final : public Process, private actor::Environment {
  public:
   Proc(Host& host, const ProcId& id);

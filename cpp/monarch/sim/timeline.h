@@ -8,7 +8,7 @@
 
 namespace monarch::sim {
 
-/// How long things take.
+/// The latencies say how long things take in a simulation.
 struct Latencies {
   /// Without it, only the two below take any time.
   bool jitter = true;
@@ -17,7 +17,7 @@ struct Latencies {
   Duration message_cost{};
 };
 
-/// The simulated clock, and the one source of chance.
+/// The timeline is the simulated clock, and the one source of chance.
 class Timeline {
  public:
   /// Beats never end, so they do not keep a cluster from being quiet.

@@ -111,7 +111,11 @@ class Workload final : Cluster::Program {
     Proc& proc = *(one_in(3) ? living.front() : any_of(living));
     const bool is_controller = &proc == living.front().get();
     if (with_faults_ && !is_controller && one_in(10)) {
-      one_in(3) ? proc.freeze(time_.jitter(20s)) : proc.host.end(proc, Cause::died);
+      if (one_in(3)) {
+        proc.freeze(time_.jitter(20s));
+      } else {
+        proc.host.end(proc, Cause::died);
+      }
       return;
     }
     proc.later({}, [this, &proc, is_controller,

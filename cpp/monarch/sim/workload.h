@@ -6,6 +6,7 @@
 
 namespace monarch::sim {
 
+/// An outcome lists the promises that a run has broken, and counts what it has tested.
 struct Outcome {
   std::vector<std::string> violations;  // of the promises; empty if all held
   std::uint64_t digest = 0;             // equal for equal seeds
@@ -20,6 +21,7 @@ struct Outcome {
   std::uint64_t vacancies = 0;
 };
 
+/// The conditions say what a random program is exposed to.
 struct Conditions {
   /// Stops, cancellations, failing actors, kills, freezes and restarts. With workers, also crashed,
   /// paused and partitioned machines.

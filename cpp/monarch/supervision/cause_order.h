@@ -10,10 +10,11 @@
 
 namespace monarch::supervision {
 
-/// Puts first causes first. When a proc dies, its peers in a collective fail at once, and their
-/// notices can outrun the agent's, which has to reap it first. So a notice of failure waits a
-/// moment, and then for as long as some proc is known to be dying. The loss of a host takes far
-/// longer to confirm, so while that is open, such news is held back altogether.
+/// This delays notices of failure, so that an owner hears of the root cause first. When a proc
+/// dies, its peers in a collective fail at once, and their notices can outrun the agent's, which
+/// has to reap it first. So a notice of failure waits a moment, and then for as long as some proc
+/// is known to be dying. The loss of a host takes far longer to confirm, so while that is open,
+/// such news is held back altogether.
 class CauseOrder {
  public:
   static constexpr Duration kWaitMin = std::chrono::milliseconds(10);
@@ -33,9 +34,10 @@ class CauseOrder {
   void hosts_lost(const HostLoss& loss);
   /// While ranks are being ended to restart together, what they say may yet turn out to be void.
   void set_regrouping(bool regrouping) { regrouping_ = regrouping; }
-  /// If so, a caller's news of a failed actor must be added too.
+  /// Says whether notices are being held back. If so, a caller's news of a failed actor must be
+  /// added too.
   bool holds_back();
-  /// Gives up what `proc` sent before it died.
+  /// Removes and returns what `proc` sent before it died.
   std::vector<actor::Delivery> proc_lost(const ProcId& proc);
 
   const std::set<ProcId>& suspects() const { return dying_; }

@@ -7,7 +7,7 @@
 
 namespace monarch::supervision {
 
-/// The actor's side of supervision: the lives of the actors in this proc.
+/// This is the actor's side of supervision: it starts, stops and fails the actors in this proc.
 ///
 /// The root inbox gets each `spawn` as a notice. Whoever runs the actor then takes its mail until a
 /// `stop`, and calls `stop_owned`, `begin_cleanup` and `finish`.

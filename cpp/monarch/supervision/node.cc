@@ -137,8 +137,11 @@ void Node::hosts_lost(const HostLoss& loss) {
   for (const ProcId& proc : causes_.suspects()) {
     if (loss.covers(proc.host)) procs.insert(proc);
   }
-  loss.failure.restarting ? remote_meshes_.move_to_spare(loss, for_good)
-                          : outbox.tombstones().lose(loss);
+  if (loss.failure.restarting) {
+    remote_meshes_.move_to_spare(loss, for_good);
+  } else {
+    outbox.tombstones().lose(loss);
+  }
   for (const ProcId& proc : procs) {
     Failure why = loss.failure;
     why.restarting &= !for_good.contains(proc);

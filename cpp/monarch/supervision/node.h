@@ -9,8 +9,8 @@
 
 namespace monarch::supervision {
 
-/// All the protocol state of one proc. It has no threads, clock or I/O of its own, and needs
-/// outside locking. The runtime and the simulator run this same code.
+/// A node is all the protocol state of one proc. It has no threads, clock or I/O of its own, and
+/// needs outside locking. The runtime and the simulator run this same code.
 class Node {
  public:
   Node(actor::Environment& environment, const ProcId& self, IdSource ids, const Limits& limits);

@@ -10,15 +10,16 @@
 
 namespace monarch::supervision {
 
-/// A proc mesh's `MeshId` or an actor mesh's `InboxId`. Later meshes have larger ones.
+/// This is a proc mesh's `MeshId` or an actor mesh's `InboxId`. Later meshes have larger ones.
 enum class OwnedId : std::uint64_t {};
 OwnedId owned_id(const Members& members);
 
-/// The owner's side of supervision: the meshes that this proc's actors have created.
+/// This is the owner's side of supervision: it tracks the meshes that this proc's actors have
+/// created.
 ///
 /// An owner gets one `failed` notice for each member that fails. Its `inbox` is the `OwnedId`, its
 /// `rank` the member's, its route the `Failure` and its body the mesh's `SpawnInfo`. The owner of
-/// procs also gets one, marked `restarting`, for each death that is made good.
+/// procs also gets one, marked `restarting`, for each dead proc that is replaced.
 class OwnedMeshes {
  public:
   OwnedMeshes(actor::NodeContext& context, actor::Inboxes& inboxes, actor::Outbox& outbox)

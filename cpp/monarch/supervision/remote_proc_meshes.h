@@ -9,8 +9,9 @@
 
 namespace monarch::supervision {
 
-/// What no one agent can decide about the proc meshes that this proc has started on other hosts:
-/// moving a lost host's procs to its spare, and restarting the ranks of several hosts together.
+/// This decides what no single agent can about the proc meshes that this proc has started on other
+/// hosts: moving a lost host's procs to its spare, and restarting the ranks of several hosts
+/// together.
 class RemoteProcMeshes {
  public:
   explicit RemoteProcMeshes(actor::NodeContext& context) : context_(context) {}

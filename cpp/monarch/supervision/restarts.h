@@ -9,7 +9,7 @@
 
 namespace monarch::supervision {
 
-/// Decides, for one proc mesh, whether a dead rank is replaced.
+/// This decides, for one proc mesh, whether a dead rank is replaced.
 class Restarts {
  public:
   /// The doubling of the back-off ends here, unless the first is longer still.

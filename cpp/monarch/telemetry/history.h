@@ -8,21 +8,22 @@
 #include "monarch/base/time.h"
 #include "monarch/io/fd.h"
 
-// What a process has done lately, in a buffer that its host's agent reads. So it can be had from a
-// process that is frozen or dead.
+// The history is what a process has done lately, in a circular buffer that its host's agent reads.
+// So it can be had from a process that is frozen or dead.
 namespace monarch::telemetry {
 
+/// An activity is the kind of an event.
 enum class Activity : std::uint8_t {
   call,  // from sending a request to its last reply. `other` is the inbox that it went to
   handler,
   collective,  // `other` is its bytes
-  transfer,    // the same
+  transfer,    // `other` is its bytes
   step,        // `other` is its index
   span,
   ending,  // of an actor
 };
 
-/// Something that has ended. `name` is cut to fit.
+/// An event records something that has ended. `name` is cut to fit.
 struct Event {
   Instant began;
   Duration took{};
@@ -49,12 +50,12 @@ bool keeps_history();
 /// Any thread; takes no lock.
 void record(const Event& event);
 
-/// The reading end of another process's buffer.
+/// This is the reading end of another process's buffer.
 class History {
  public:
   explicit History(const io::Fd& memory);
 
-  /// How many there have ever been.
+  /// Returns how many events there have ever been.
   std::uint64_t count() const;
   /// The bytes of the `Event`s from index `first` to `end` that it still has, whole.
   std::string read(std::uint64_t first, std::uint64_t end) const;

@@ -11,7 +11,8 @@
 
 namespace monarch::telemetry {
 
-/// An object for a reader that is not written in C++. Bytes that are no UTF-8 pass as they are.
+/// This builds a JSON object, for a reader that is not written in C++. Bytes that are no UTF-8 pass
+/// as they are.
 class Json {
  public:
   template <class Value>

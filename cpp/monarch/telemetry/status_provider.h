@@ -6,8 +6,9 @@
 
 namespace monarch::telemetry {
 
-/// For a part of a process that its runtime does not own, such as a process group. While this
-/// lives, `describe` is called whenever the process is inspected: on any thread, and one at a time.
+/// A status provider adds to inspections a part of a process that its runtime does not own, such as
+/// a process group. While this lives, `describe` is called whenever the process is inspected: on
+/// any thread, and one at a time.
 class StatusProvider {
  public:
   explicit StatusProvider(std::function<Json()> describe);

@@ -6,14 +6,14 @@
 
 #include "monarch/base/error.h"
 
-// What a controller tells the workers of distributed tensors to do. Every worker gets every
-// instruction, and each says which tensors it reads, writes and makes. So a worker can follow what
-// depends on its own failure, also through work that is not its own.
+// An instruction is what a controller tells the workers of distributed tensors to do. Every worker
+// gets every instruction, and each says which tensors it reads, writes and makes. So a worker can
+// follow what depends on its own failure, also through work that is not its own.
 namespace monarch::tensor {
 
 using Word = std::int64_t;
 using Words = std::vector<Word>;
-/// Of one tensor on each proc of a mesh. It is never used again for another.
+/// An id names one tensor on each proc of a mesh. It is never used again for another.
 using Id = Word;
 
 /// Forms from 0 are operators that were defined earlier.
@@ -22,7 +22,7 @@ inline constexpr Word kFree = -2;       // its inputs
 inline constexpr Word kReplay = -3;     // the recording that its one immediate names
 inline constexpr Word kDiscarded = -4;  // its outputs exist only as faults
 
-/// A view of a run of words.
+/// This is a view of one instruction in a run of words.
 struct Instruction {
   static constexpr std::size_t kHeadWords = 6;
   static constexpr Word kFresh = -1;

@@ -10,7 +10,7 @@
 
 namespace monarch::tensor {
 
-/// What a tensor and its views have in common.
+/// A storage is what a tensor and its views have in common.
 struct Storage {
   std::set<Id> views;          // that the workers hold
   std::string dropped_at;      // not empty once it has been dropped
@@ -23,7 +23,8 @@ struct Storage {
   const char* objection(bool writes) const;
 };
 
-/// The instructions of one stream that the controller has yet to send. It needs outside locking.
+/// A log holds the instructions of one stream that the controller has yet to send. It needs outside
+/// locking.
 class Log {
  public:
   Id next_id() { return ++last_id_; }
@@ -65,7 +66,8 @@ class Log {
   std::atomic<State> state_ = State::empty;
 };
 
-/// The controller's hold on a tensor. The workers free it when this ends.
+/// A handle is the controller's reference to a tensor. The workers free the tensor when the handle
+/// is destroyed.
 class Handle {
  public:
   /// Without a `storage`, it has a new one.

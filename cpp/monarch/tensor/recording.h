@@ -4,14 +4,15 @@
 
 namespace monarch::tensor {
 
-/// Recorded instructions as a function. Its ids count from 0, in the order of `inputs` first.
+/// A recording is a run of instructions, turned into a function that can be replayed. Its ids count
+/// from 0, in the order of `inputs` first.
 struct Recording {
   /// `arguments` become the first inputs, and any other tensor that it did not make follows.
   /// What is not among `results` is freed after its last use.
   static Recording of(std::span<const Word> recorded, const std::vector<Id>& arguments,
                       const std::vector<Id>& results);
 
-  /// Wherever it was issued, and whatever its arguments were.
+  /// Compares the two, apart from where they were issued and what their arguments were.
   bool does_the_same_as(const Recording& other) const;
 
   Words words;

@@ -8,7 +8,8 @@
 
 namespace monarch::tensor {
 
-/// One worker's tensors on one stream, and which of them depend on one of its failures.
+/// A tensor table holds one worker's tensors on one stream, and knows which of them depend on one
+/// of its failures.
 ///
 /// A fault belongs to a storage, so it reaches all views, and the first one stays. One thread.
 template <class Value, class Fault>

@@ -13,13 +13,14 @@
 
 namespace monarch::tls {
 
-/// Small messages between programs that share a key but are no part of one job, such as launchers.
-/// Any thread; never blocks. A line ends when the peer's kernel has not answered for
-/// `liveness_timeout`, so a peer that is busy or stopped does not end it.
+/// A control channel carries small messages over TLS between programs that share a key but are no
+/// part of one job, such as launchers. Any thread may use it, and it never blocks. A connection
+/// ends when the peer's kernel has not answered for `liveness_timeout`, so a peer that is busy or
+/// stopped does not end it.
 class ControlChannel {
  public:
   using ConnectionId = std::uint64_t;
-  /// A line on which a longer one arrives is closed.
+  /// A connection on which a longer message arrives is closed.
   static constexpr std::size_t kMessageBytesMax = 1 << 20;
 
   enum class Kind : std::uint8_t {
@@ -42,14 +43,15 @@ class ControlChannel {
   ControlChannel& operator=(const ControlChannel&) = delete;
   ~ControlChannel();
 
-  /// Lets in those who prove the key. An empty `listener` closes the door, and leaves the lines.
+  /// Accepts peers that prove the key. An empty `listener` stops that, and leaves the connections
+  /// open.
   void set_listener(io::Fd listener);
   /// Ends any earlier dial that is still under way.
   ConnectionId dial(const std::string& address, Duration timeout);
-  /// `message` holds no line break. It is dropped if the line is not open.
+  /// `message` holds no line break. It is dropped if the connection is not open.
   void send(ConnectionId connection, const std::string& message);
 
-  /// Readable while there is news.
+  /// Readable while there are events to take.
   int fd() const { return has_events_.get(); }
   std::vector<Event> take_events();
 

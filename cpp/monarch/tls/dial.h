@@ -9,11 +9,11 @@
 
 namespace monarch::tls {
 
-/// Of "tcp://host:port". Throws `Error` for anything else.
+/// Splits "tcp://host:port". Throws `Error` for anything else.
 std::pair<std::string, std::string> host_and_port(std::string_view address);
 
-/// One attempt to reach a worker, which ends if it is destroyed. Never blocks. Use it under the
-/// loop's mutex.
+/// A dial is one attempt to connect to a worker, which ends if the dial is destroyed. It never
+/// blocks. Use it under the loop's mutex.
 class Dial {
  public:
   enum class DialError : std::uint8_t {

@@ -7,8 +7,9 @@
 
 namespace monarch::tls {
 
-/// OpenSSL's functions. Nothing links the library: a job on one host never loads it, and a program
-/// that has loaded its own shares that. OpenSSL's macros expand to these names, so they work too.
+/// This is the table of OpenSSL's functions, which are loaded at first use. Nothing links the
+/// library: a job on one host never loads it, and a program that has loaded its own shares that.
+/// OpenSSL's macros expand to these names, so they work too.
 struct OpenSsl {
   io::Library library{text("libssl.so.", OPENSSL_SHLIB_VERSION)};
 

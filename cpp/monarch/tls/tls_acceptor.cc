@@ -95,7 +95,7 @@ void TlsAcceptor::decide(Handshakes::iterator handshake, std::optional<std::stri
 }
 
 // Those who have not shown the key go first. The newer half is spared, or else a flood that replays
-// somebody's first message would push out each newcomer before it had spoken.
+// somebody's first message would evict each new connection before it had sent anything.
 void TlsAcceptor::evict() {
   const auto newer = std::next(handshakes_.begin(), std::ssize(handshakes_) / 2);
   const auto stranger = std::find_if(handshakes_.begin(), newer, [](const Handshake& handshake) {

@@ -10,12 +10,13 @@
 
 namespace monarch::tls {
 
-/// Connections that have not yet proved the key and greeted. Past it, an old one is dropped.
+/// At most this many connections may have yet to prove the key and greet. Past it, an old one is
+/// dropped.
 inline constexpr std::size_t kHandshakesMax = 256;
 inline constexpr std::chrono::seconds kHandshakeTimeout{10};
 
-/// Takes connections on a listening socket, and lets in only those that prove the key. Never
-/// blocks. Use it under the loop's mutex.
+/// An acceptor takes connections on a listening socket, and passes on only those that prove the
+/// key. It never blocks. Use it under the loop's mutex.
 class TlsAcceptor {
  public:
   using OnAccepted = std::function<void(std::unique_ptr<TlsStream>, std::string greeting)>;
@@ -26,9 +27,9 @@ class TlsAcceptor {
   };
   using OnWarning = std::function<void(const Warning&)>;
 
-  /// A guest waits for an answer, by `write_greeting` and `flush`. `complain` gets a line for the
-  /// user about a wrong key or a failure to accept, at most every few seconds. Both are called from
-  /// the loop, and may destroy the acceptor. `handshake_timeout` includes the greeting.
+  /// An accepted peer waits for an answer, by `write_greeting` and `flush`. `on_warning` is called
+  /// at most every few seconds. Both are called from the loop, and may destroy the acceptor.
+  /// `handshake_timeout` includes the greeting.
   TlsAcceptor(io::EventLoop& loop, io::Fd listener, Key key, OnAccepted on_accepted,
               OnWarning on_warning, Duration handshake_timeout = kHandshakeTimeout);
   TlsAcceptor(const TlsAcceptor&) = delete;

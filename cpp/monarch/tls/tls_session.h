@@ -15,7 +15,7 @@ namespace monarch::tls {
 /// The most plaintext that one TLS record holds.
 inline constexpr std::size_t kTlsRecordBytes = 16 << 10;
 
-/// One end of TLS 1.3 with a pre-shared key and forward secrecy. It does no I/O.
+/// A session is one end of TLS 1.3 with a pre-shared key and forward secrecy. It does no I/O.
 class TlsSession {
  public:
   enum class Role : std::uint8_t { client, server };
@@ -29,7 +29,8 @@ class TlsSession {
   /// Takes all of `input`, which advances the handshake, and returns the part of `space` that it
   /// has filled with plaintext. `space` must exceed `input` by `kTlsRecordBytes`.
   std::string_view decrypt(std::string_view input, std::span<char> space);
-  /// The same, but it stops when `space` is full, and leaves in `input` what it has not taken.
+  /// Decrypts like `decrypt`, but stops when `space` is full, and leaves in `input` what it has not
+  /// taken.
   std::size_t decrypt_some(std::string_view& input, std::span<char> space);
   /// Only once established. Does nothing after a failure.
   void encrypt(std::string_view plaintext);

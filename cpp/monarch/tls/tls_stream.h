@@ -18,11 +18,11 @@ inline constexpr std::size_t kOpeningBytesMax = 16 << 10;
 /// With its records, a batch just fits in four of the kernel's 64 KiB packets.
 inline constexpr std::size_t kStreamBatchBytes = 248 << 10;
 
-/// An authenticated, encrypted byte stream over a TCP or Unix socket, as `Dial` and `TlsAcceptor`
-/// hand it out. Never blocks. Use it under the loop's mutex.
+/// A TLS stream is an authenticated, encrypted byte stream over a TCP or Unix socket, as `Dial` and
+/// `TlsAcceptor` hand it out. It never blocks. Use it under the loop's mutex.
 class TlsStream {
  public:
-  /// They are called from the loop, never from inside a method, and may destroy the stream.
+  /// The handlers are called from the loop, never from inside a method, and may destroy the stream.
   struct Handlers {
     /// The view ends with the call.
     std::function<void(std::string_view)> on_bytes;
@@ -52,7 +52,8 @@ class TlsStream {
   /// In place of `start`: frees the connection from the loop.
   static Parts take_apart(std::unique_ptr<TlsStream> stream);
 
-  /// Once, after the greeting. Bytes that came behind that are delivered first.
+  /// Starts reading. Call it once, after the greeting. Bytes that came behind that are delivered
+  /// first.
   void start(Handlers handlers);
   /// False while a batch waits for the socket, and for good once the connection is broken. So that
   /// a writer yields to the loop, a batch that the socket took at once also ends the room, until

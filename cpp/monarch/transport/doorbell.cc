@@ -63,7 +63,8 @@ bool Doorbell::poll(Signal signal, std::uint32_t epoch, Instant until) const {
 }
 
 // A peer announces and then looks for sleepers; a sleeper registers and then looks for news. So at
-// least one sees the other. If a third thread takes the news, it delivers and rings.
+// least one sees the other. If a third thread takes the news, it delivers the message and wakes the
+// sleeper.
 bool Doorbell::sleep(Signal signal, std::uint32_t epoch, Instant deadline) {
   Bell& awaited = bell(signal);
   ++awaited.sleepers;

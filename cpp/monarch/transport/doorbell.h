@@ -15,16 +15,17 @@ namespace monarch::transport {
 /// while other work needs the core, when a sleeping thread is woken sooner than a polling one.
 Instant yield_briefly(Instant now);
 
-/// One page for each proc, mapped by all its peers, on which they announce messages and wake the
-/// one thread that waits for each. Nothing here is a lock, so any process may die at any moment.
-/// Every method may be called from any thread.
+/// A doorbell is one page of shared memory for each proc. All its peers map it, and there they
+/// announce messages and wake the one thread that waits for each. Nothing here is a lock, so any
+/// process may die at any moment. Every method may be called from any thread.
 class Doorbell {
  public:
   /// Links are looked at in this many groups, so that a reader skips most of the idle ones.
   static constexpr unsigned kGroups = 64;
   static unsigned group_of(const ProcId& sender);
 
-  /// A gateway has no threads that wait for signals. Its one thread is either awake or asleep.
+  /// A proc's threads are woken by signal. A gateway has one thread that waits for no signal, and
+  /// is either awake or asleep.
   enum class Attention : std::uint8_t { by_signal, awake, asleep };
 
   static io::Fd make_memory();
@@ -45,7 +46,7 @@ class Doorbell {
   /// Read it before looking for what `signal` stands for, and pass it to `poll` or `sleep`.
   std::uint32_t epoch(Signal signal) const { return bell(signal).epoch.load(); }
   void wake(Signal signal);
-  /// Both return true when there is news or `signal` was rung. `poll` keeps the thread running, so
+  /// Both return true when there is news or `signal` was woken. `poll` keeps the thread running, so
   /// that nobody pays for a wake-up, but gives up at once while other work needs the core.
   bool poll(Signal signal, std::uint32_t epoch, Instant until) const;
   bool sleep(Signal signal, std::uint32_t epoch, Instant deadline);

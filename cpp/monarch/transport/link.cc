@@ -42,7 +42,8 @@ void LinkWriter::greeted_by_reader() {
   }
 }
 
-// Throws if this process is out of descriptors. The loan keeps a held segment in its slot.
+// Throws if this process is out of descriptors. A segment that waits here counts as held, and so
+// stays in its slot.
 void LinkWriter::send_segment(std::uint32_t slot) {
   if (!has_reader_ && (early_descriptors_ >= kEarlyDescriptorsMax || !held_slots_.empty())) {
     return held_slots_.push_back(slot);
@@ -67,7 +68,7 @@ void LinkWriter::send(Message message) {
 
 void LinkWriter::lend_body(Outgoing& outgoing) {
   const auto slot = outgoing.message.body.segment();
-  // A loan is a flag, not a count, so a second copy of one body goes through the ring.
+  // A segment's use is a flag, not a count, so a second copy of one body goes through the ring.
   if (!slot || ring_->segment_use(*slot).load() == SegmentUse::held) return;
   Preamble& preamble = outgoing.preamble;
   const SegmentPool::Segment& segment = pool_.at(*slot);

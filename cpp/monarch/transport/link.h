@@ -11,12 +11,12 @@
 #include "monarch/transport/segment_pool.h"
 #include "monarch/wire/message.h"
 
-// One direction between two procs of a host: a ring for the messages, and a socket for the
-// descriptors of segments and for pokes, which wake the reader's I/O thread.
-// Use both ends under their loop's mutex. They throw `Error` if the peer breaks the format.
+// A link is one direction between two procs of a host: a ring for the messages, and a socket for
+// the descriptors of segments and for pokes, which wake the reader's I/O thread. Use both ends
+// under their loop's mutex. They throw `Error` if the peer breaks the format.
 namespace monarch::transport {
 
-/// Precedes each message in a ring. The route follows, and then an inline body.
+/// A preamble precedes each message in a ring. The route follows, and then an inline body.
 struct Preamble {
   enum class Body : std::uint16_t {
     in_ring,
@@ -32,6 +32,7 @@ struct Preamble {
   std::uint16_t slot = 0;
 };
 
+/// A link writer is the sending end of a link.
 class LinkWriter {
  public:
   /// A descriptor that is sent before the reader has its end of the link cannot be received, and
@@ -83,6 +84,7 @@ class LinkWriter {
   std::map<std::uint32_t, std::uint64_t> known_serials_;  // what the reader maps, by slot
 };
 
+/// A link reader is the receiving end of a link.
 class LinkReader {
  public:
   LinkReader(io::EventLoop& loop, io::Fd socket, const io::Fd& ring, std::function<void()> on_poke);

@@ -9,8 +9,9 @@
 
 namespace monarch::transport {
 
-/// One proc's links to the others on its host. Messages to one peer arrive once and in order.
-/// Use it under the loop's mutex. Only `drain` and `drop` deliver, so `send` never calls back in.
+/// The local network is one proc's links to the others on its host. Messages to one peer arrive
+/// once and in order. Use it under the loop's mutex. Only `drain` and `drop` deliver, so `send`
+/// never calls back in.
 class LocalNetwork {
  public:
   class Listener {

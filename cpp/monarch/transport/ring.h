@@ -13,15 +13,15 @@ namespace monarch::transport {
 /// The size of a proc's segment pool, in segments.
 inline constexpr std::uint32_t kSegmentsMax = 256;
 
-/// What the reader of a ring is doing with one of the writer's segments.
+/// This says what the reader of a ring is doing with one of the writer's segments.
 enum class SegmentUse : std::uint8_t {
   none,
   held,
   spoiled,  // returned, but a forked child may still map it, so it must not be written again
 };
 
-/// A stream of bytes in shared memory, from one writer to one reader, each with a `Ring` of its
-/// own. Neither ever waits for the other. The methods throw `Error` if the peer corrupts it.
+/// A ring is a stream of bytes in shared memory, from one writer to one reader, each with a `Ring`
+/// of its own. Neither ever waits for the other. The methods throw `Error` if the peer corrupts it.
 class Ring {
  public:
   static constexpr std::size_t kCapacity = 256U << 10U;

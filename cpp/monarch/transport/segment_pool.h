@@ -10,8 +10,9 @@
 
 namespace monarch::transport {
 
-/// Shared memory for large messages, kept for reuse because touching new pages costs several times
-/// as much as the copy itself. Needs outside locking, except that buffers may be dropped anywhere.
+/// A segment pool holds shared memory for large messages. Segments are kept for reuse because
+/// touching new pages costs several times as much as the copy itself. Needs outside locking, except
+/// that buffers may be dropped anywhere.
 class SegmentPool {
  public:
   /// Smaller bodies are cheaper to copy through a ring.

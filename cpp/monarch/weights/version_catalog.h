@@ -8,8 +8,8 @@
 
 namespace monarch::weights {
 
-/// The versions of a store of weights: which are needed, and who gets each part from whom.
-/// It has no clock or I/O.
+/// The catalog decides which versions of a store of weights are kept, and who fetches each part
+/// from whom. It has no clock or I/O.
 ///
 /// A version has a shard for each rank of its publisher, which lies in the host cache of that
 /// rank's host. Host caches that want the same part of a shard form a tree below that one.
@@ -20,21 +20,21 @@ class VersionCatalog {
   /// So many host caches fetch a part from one.
   static constexpr std::size_t kFanout = 2;
 
-  /// 0 before the first.
+  /// Returns 0 before the first version.
   Version newest() const { return newest_; }
-  /// The newest, and those that are pinned.
+  /// Returns the newest version, and those that are pinned.
   std::vector<Version> needed() const;
 
   /// `origins` has the host cache of each shard. The newest's number again is ignored, and gives
   /// false, unless a host cache of that was lost. Throws `Error` if it is lower.
   bool commit(Version version, std::vector<CacheId> origins);
-  /// Keeps a needed version so until `unpin`, or until `holder` is lost.
+  /// Keeps a version that is still needed until `unpin`, or until `holder` is lost.
   void pin(Version version, CacheId holder);
   void unpin(Version version, CacheId holder);
   void lose(CacheId cache);
 
-  /// From whom `asker` fetches a part of a pinned version. Later askers may be sent to it.
-  /// Empty if none is left but those that have `failed` it.
+  /// Returns the host cache from which `asker` fetches a part of a pinned version. Later askers may
+  /// be sent to it. Empty if none is left but those that have `failed` it.
   std::optional<CacheId> source(Version version, std::size_t shard, const std::string& part,
                                 CacheId asker, const std::vector<CacheId>& failed);
 

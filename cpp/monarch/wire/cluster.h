@@ -8,11 +8,11 @@
 #include "monarch/wire/control.h"
 #include "monarch/wire/message.h"
 
-// What the gateways of a job say to each other.
+// These are the messages between the gateways of a job.
 namespace monarch::cluster {
 
-/// One life of a host. A spare that takes a host's place gets a new incarnation with the same
-/// index.
+/// An incarnation is one life of a host. A spare that replaces a host has the same index, and a
+/// later generation.
 struct HostIncarnation {
   HostIndex host = 0;
   std::uint32_t generation = 0;  // the length of the job's log with the entry that made it
@@ -21,7 +21,7 @@ struct HostIncarnation {
   MONARCH_FIELDS(host, generation)
 };
 
-/// Starts both greetings, in every version.
+/// The versions start a greeting and its answer, and keep this format in every version.
 struct Versions {
   std::uint32_t wire = 0;
   std::string language;
@@ -30,6 +30,7 @@ struct Versions {
   MONARCH_FIELDS(wire, language)
 };
 
+/// A greeting is the first message on a connection, from the gateway that has dialled.
 struct Greeting {
   HostId job{};
   HostIncarnation from;
@@ -43,6 +44,7 @@ struct Greeting {
   MONARCH_FIELDS(job, from, to, may_open, liveness_timeout, attempt, received, log_size)
 };
 
+/// An admission says whether a greeting was accepted, or why not.
 enum class Admission : std::uint8_t {
   admitted,
   outdated,             // a later attempt has been made
@@ -50,6 +52,7 @@ enum class Admission : std::uint8_t {
   dialler_dead,         // it has been declared so
 };
 
+/// An answer is the reply to a `Greeting`.
 struct Answer {
   Admission admission = Admission::unknown_incarnation;
   std::uint64_t received = 0;
@@ -59,18 +62,21 @@ struct Answer {
   MONARCH_FIELDS(admission, received, log_size, host_name)
 };
 
-/// From the host that watches `incarnation`, to the controller's.
+/// A failure report tells the controller's gateway that a host seems dead. It comes from the host
+/// that watches `incarnation`.
 struct FailureReport {
   HostIncarnation reporter;
   HostIncarnation incarnation;
   bool joined = false;  // it may have opened the hosts below it
   Failure failure;
-  /// With it, this only says that one may follow within that time, or with 0, that none will.
+  /// If this is set, the report is only a warning that a real one may follow within that time. A
+  /// time of 0 withdraws the warning.
   std::optional<Duration> doubt;
 
   MONARCH_FIELDS(reporter, incarnation, joined, failure, doubt)
 };
 
+/// This entry of the membership log declares hosts dead. Only the controller's gateway makes one.
 struct HostsDead {
   Ranges hosts;
   Failure failure;
@@ -83,9 +89,11 @@ struct HostsDead {
   MONARCH_FIELDS(hosts, failure, joined, spare)
 };
 
-/// The controller's gateway writes the job's log, and every link passes it on, ahead of all else.
+/// The controller's gateway writes the job's membership log, and every link passes it on, ahead of
+/// all else.
 using Entry = std::variant<control::Group, HostsDead, control::Refill>;
 
+/// A log append carries entries of the membership log, starting at position `first`.
 struct LogAppend {
   std::uint32_t first = 0;
   std::vector<Entry> entries;
@@ -93,7 +101,7 @@ struct LogAppend {
   MONARCH_FIELDS(first, entries)
 };
 
-/// An envelope's place among those of its origin, and where it goes.
+/// A dependency names an earlier envelope of the same origin, and the hosts that it goes to.
 struct Dependency {
   std::uint64_t number = 0;
   std::uint32_t epoch = 0;  // how much of the log its sender had taken in
@@ -102,6 +110,7 @@ struct Dependency {
   MONARCH_FIELDS(number, epoch, hosts)
 };
 
+/// A stamp is an envelope's sequence number, with the envelopes that must be delivered before it.
 struct Stamp {
   std::uint64_t number = 0;
   std::uint32_t epoch = 0;
@@ -111,19 +120,19 @@ struct Stamp {
   MONARCH_FIELDS(number, epoch, floor, after)
 };
 
-/// A proc's message, apart from its body.
+/// An envelope is a proc's message on its way between hosts, apart from its body.
 struct Envelope {
   HostIncarnation origin;
   Stamp stamp;
   ProcId from;
-  std::optional<FarEnd> to;  // without one, news for whoever uses the gateway
+  std::optional<FarEnd> to;  // without one, it is for every proc that uses the gateway
   Header header;
   std::string route;
 
   MONARCH_FIELDS(origin, stamp, from, to, header, route)
 };
 
-/// Neighbouring ranks that replied alike.
+/// A run is the one reply of neighbouring ranks that replied alike.
 struct Run {
   std::uint32_t rank = 0;
   std::uint32_t count = 1;
@@ -134,6 +143,7 @@ struct Run {
   MONARCH_FIELDS(rank, count, status, flags, body)
 };
 
+/// A call key identifies a call in the whole job.
 struct CallKey {
   ProcId caller;
   CallId call{};
@@ -142,7 +152,8 @@ struct CallKey {
   MONARCH_FIELDS(caller, call)
 };
 
-/// Replies to a cast. They need no order, and a caller ignores those that it already has.
+/// A reply batch carries replies to a cast. They need no order, and a caller ignores those that it
+/// already has.
 struct ReplyBatch {
   CallKey key;
   std::uint32_t hosts_done = 0;  // that have no more to come
@@ -153,18 +164,18 @@ struct ReplyBatch {
 
 using Content = std::variant<Envelope, ReplyBatch, FailureReport>;
 
-/// Asks its receiver to get the content that follows to the hosts of `scope`.
+/// A forward request asks its receiver to get the content that follows to the hosts of `scope`.
 struct ForwardRequest {
   std::uint64_t forward_id = 0;  // sent back when that is done
   Ranges scope;
-  bool retraces = false;  // answers on the link by which their cast came, which may be merged
+  bool retraces = false;  // replies that retrace their cast, and may be merged
 
   MONARCH_FIELDS(forward_id, scope, retraces)
 };
 
-/// The head of one item on a link. With an errand, a `Content` follows it.
+/// This starts each item on a link. After a `ForwardRequest`, a `Content` follows it.
 struct LinkItemHeader {
-  std::vector<std::uint64_t> done;  // tickets
+  std::vector<std::uint64_t> done;  // the ids of forward requests that are done
   std::variant<LogAppend, ForwardRequest> item;
 
   MONARCH_FIELDS(done, item)

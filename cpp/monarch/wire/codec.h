@@ -26,6 +26,7 @@ concept Scalar = std::is_arithmetic_v<T> || std::is_enum_v<T> || std::is_same_v<
 template <class T>
 concept Record = requires(T record) { record.fields(); };
 
+/// A writer encodes values in the wire format.
 class Writer {
  public:
   std::string take() { return std::move(bytes_); }
@@ -76,8 +77,8 @@ class Writer {
   std::string bytes_;
 };
 
-/// Reads what `Writer` wrote. Throws `Error` on anything else, and allocates no more than a small
-/// multiple of its input.
+/// A reader decodes what a `Writer` wrote. It throws `Error` on anything else, and allocates no
+/// more than a small multiple of its input.
 class Reader {
  public:
   explicit Reader(std::string_view bytes) : rest_(bytes) {}

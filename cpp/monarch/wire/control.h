@@ -13,14 +13,16 @@
 #include "monarch/wire/inspection.h"
 #include "monarch/wire/key.h"
 
-// What a proc and a host agent say to each other, over a Unix socket.
+// These are the messages between a proc and its host agent, over a Unix socket, and the requests
+// for a gateway.
 namespace monarch::control {
 
 /// Tells a started process which descriptor leads to its agent.
 inline constexpr const char* kDescriptorVariable = "MONARCH_CONTROL_FD";
 inline constexpr int kDescriptor = 3;
 
-/// Linux's list syntax, such as "0-3,8". Empty means unbound.
+/// A binding pins a proc to CPUs and NUMA nodes, in Linux's list syntax, such as "0-3,8". Empty
+/// means unbound.
 struct Binding {
   std::string cpus;
   std::string cpu_nodes;
@@ -29,8 +31,9 @@ struct Binding {
   MONARCH_FIELDS(cpus, cpu_nodes, memory_nodes)
 };
 
-/// For another host, `environment` is added to the worker's, and the worker fills in whatever is
-/// empty of the program, the first two arguments and the directory.
+/// A command says how to start a proc. For another host, `environment` is added to the worker's,
+/// and the worker fills in whatever is empty of the program, the first two arguments and the
+/// directory.
 struct Command {
   std::string program;
   std::vector<std::string> arguments;    // from argv[0]
@@ -44,6 +47,7 @@ struct Command {
   MONARCH_FIELDS(program, arguments, environment, directory, binding, is_template)
 };
 
+/// This is a template's answer to a request to fork.
 struct Forked {
   std::int32_t pid = 0;  // 0 if it failed
   std::string error;
@@ -51,6 +55,7 @@ struct Forked {
   MONARCH_FIELDS(pid, error)
 };
 
+/// A restart policy says whether and when a dead rank is replaced.
 struct Restart {
   std::uint32_t restarts_max = 0;  // for each rank, in any span of `within`
   Duration within{};
@@ -60,6 +65,7 @@ struct Restart {
   MONARCH_FIELDS(restarts_max, within, backoff, together)
 };
 
+/// These options say how the agent treats a mesh's stdout and stderr.
 struct OutputOptions {
   bool mark_lines = true;
   std::uint32_t tail_lines = 5;  // of each stream, for a report
@@ -68,15 +74,18 @@ struct OutputOptions {
   MONARCH_FIELDS(mark_lines, tail_lines, directory)
 };
 
-/// The controller's carries the socket on which it takes `Output`, and then the one for guests,
-/// which can be dialled before the agent has started. The last descriptor of a controller's or a
-/// proc's is its history, which a process that only inspects others leaves out.
+/// A hello is the first packet that an agent gets from a process. The controller's carries the
+/// socket on which it takes `Output`, and then the listening socket for guests (processes of other
+/// controllers), which can be dialled before the agent has started. The last descriptor of a
+/// controller's or a proc's hello is its history, which a process that only inspects others leaves
+/// out.
 struct Hello {
   std::uint32_t version = 0;
 
   MONARCH_FIELDS(version)
 };
 
+/// This asks an agent to start its host's share of a proc mesh.
 struct SpawnProcs {
   std::string name;
   std::vector<Command> commands;  // which the ranks take in turn
@@ -94,7 +103,8 @@ struct SpawnProcs {
                  why_ended)
 };
 
-/// A rank on another host has died, in a mesh whose ranks restart together.
+/// This tells an agent that a rank on another host has died, in a mesh whose ranks restart
+/// together.
 struct Regroup {
   MeshId mesh{};
   std::uint32_t round = 0;  // to go on to. A host that is there already does nothing
@@ -103,8 +113,9 @@ struct Regroup {
   MONARCH_FIELDS(mesh, round, reason)
 };
 
-/// From a worker's gateway. After `beats` intervals without another, the agent kills every proc and
-/// exits: the host has been given up, and replacements may be at work.
+/// A lease is the heartbeat from a worker's gateway to its agent. After `beats` intervals without
+/// another, the agent kills every proc and exits: the host has been given up, and replacements may
+/// be at work.
 struct Lease {
   Duration interval{};
   std::uint32_t beats = 0;
@@ -112,14 +123,15 @@ struct Lease {
   MONARCH_FIELDS(interval, beats)
 };
 
-/// From a gateway: the mesh's owner has ended.
+/// This tells an agent, from a gateway, that a mesh's owner has ended.
 struct Orphan {
   MeshId mesh{};
 
   MONARCH_FIELDS(mesh)
 };
 
-/// Carries a link's descriptors, to the agent and on to `to`. Each end is told when the other ends.
+/// A dial carries a link's descriptors, to the agent and on to `to`. Each end is told when the
+/// other ends.
 struct Dial {
   ProcId from;
   ProcId to;
@@ -127,21 +139,21 @@ struct Dial {
   MONARCH_FIELDS(from, to)
 };
 
-/// Answers the news of a restart. Dials sent before it were meant for the dead proc.
+/// This acknowledges the news of a restart. Dials sent before it were meant for the dead proc.
 struct Heard {
   ProcId proc;
 
   MONARCH_FIELDS(proc)
 };
 
-/// The exit that follows is on purpose.
+/// This says that the proc's coming exit is on purpose.
 struct Leaving {
   std::string reason;
 
   MONARCH_FIELDS(reason)
 };
 
-/// The mesh is stopping, so nothing in it is restarted any more.
+/// This says that the mesh is stopping, so nothing in it is restarted any more.
 struct EndProcs {
   MeshId mesh{};
   bool by_force = false;
@@ -149,7 +161,7 @@ struct EndProcs {
   MONARCH_FIELDS(mesh, by_force)
 };
 
-/// From an owner. It counts as a death.
+/// This is an owner's request to kill one proc. It counts as a death.
 struct EndProc {
   ProcId proc;
   std::string reason;
@@ -157,7 +169,7 @@ struct EndProc {
   MONARCH_FIELDS(proc, reason)
 };
 
-/// Answered with `Done`.
+/// This asks for a signal to be sent to procs. It is answered with `Done`.
 struct SignalProcs {
   CallId call{};
   Members procs;
@@ -166,7 +178,8 @@ struct SignalProcs {
   MONARCH_FIELDS(call, procs, signal)
 };
 
-/// From the controller. Answered with an `Output`, behind all that the procs have written.
+/// This is the controller's request for pending output. It is answered with an `Output`, behind all
+/// that the procs have written.
 struct FlushOutput {
   CallId call{};
   bool ends_merging_windows = true;
@@ -174,7 +187,8 @@ struct FlushOutput {
   MONARCH_FIELDS(call, ends_merging_windows)
 };
 
-/// Lines that differ only in their digits are counted, and shown once for each window.
+/// This turns on the merging of output: lines that differ only in their digits are counted, and
+/// shown once for each window.
 struct MergeLines {
   MeshId mesh{};
   Duration window{};  // 0 turns it off
@@ -182,14 +196,15 @@ struct MergeLines {
   MONARCH_FIELDS(mesh, window)
 };
 
-/// A line of the runtime's own for the user.
+/// This is a line of the runtime's own, for the agent to show to the user.
 struct Warn {
   std::string line;
 
   MONARCH_FIELDS(line)
 };
 
-/// Another host's output, for the controller's agent. Answered with `Done` when it has room again.
+/// This carries another host's output to the controller's agent. It is answered with `Done` when it
+/// has room again.
 struct Show {
   CallId call{};
   HostId host{};
@@ -199,7 +214,8 @@ struct Show {
   MONARCH_FIELDS(call, host, is_error, text)
 };
 
-/// The procs are about to be ended. Answered with `Done` when each is `Ready`, or has ended.
+/// This says that the procs are about to be ended. It is answered with `Done` when each is `Ready`,
+/// or has ended.
 struct Preempt {
   CallId call{};
   std::int32_t signal = 0;
@@ -207,13 +223,14 @@ struct Preempt {
   MONARCH_FIELDS(call, signal)
 };
 
-/// Answers a `Notice`: the proc has no more need of the rest of the job.
+/// This answers a `Notice`: the proc has no more need of the rest of the job.
 struct Ready {
   bool cleans_up = false;  // so it gets the rest of its grace to stop in
 
   MONARCH_FIELDS(cleans_up)
 };
 
+/// This answers the request that named `call`.
 struct Done {
   CallId call{};
   std::string body;
@@ -225,7 +242,7 @@ using ToAgent =
     std::variant<Hello, SpawnProcs, Regroup, Lease, Orphan, Dial, Heard, Leaving, EndProcs, EndProc,
                  SignalProcs, FlushOutput, MergeLines, Warn, Show, Preempt, Ready, Inspect, Done>;
 
-/// Workers that were attached together, which have a tree of their own.
+/// A group is the workers that were attached together. They have a tree of their own.
 struct Group {
   HostIndex first = 0;
   HostIndex count = 0;
@@ -241,7 +258,7 @@ struct Group {
                  key_fingerprint, refillable)
 };
 
-/// From the controller to its own gateway, as is the next.
+/// This is the controller's request to its own gateway to add workers to the job.
 struct Attach {
   Group group;
   Key key;
@@ -249,6 +266,7 @@ struct Attach {
   MONARCH_FIELDS(group, key)
 };
 
+/// This is the controller's request to its own gateway to remove hosts from the job.
 struct Release {
   Ranges hosts;
   Failure failure;
@@ -256,19 +274,20 @@ struct Release {
   MONARCH_FIELDS(hosts, failure)
 };
 
-/// The worker exits once it has been released.
+/// This tells a worker to exit once it has been released.
 struct Retire {
   MONARCH_FIELDS()
 };
 
-/// From any proc to the controller's gateway: these hosts are worth a new worker if they are lost.
+/// This tells the controller's gateway, from any proc, to ask for a new worker if one of these
+/// hosts is lost.
 struct Keep {
   Ranges hosts;
 
   MONARCH_FIELDS(hosts)
 };
 
-/// From the controller: the worker for a vacant host.
+/// This is the controller's new worker for a vacant host.
 struct Refill {
   HostIndex host = 0;
   std::string address;
@@ -276,15 +295,15 @@ struct Refill {
   MONARCH_FIELDS(host, address)
 };
 
-/// To the controller's gateway. Answered with a list of one `InspectionResult`, about the job's
-/// workers.
+/// This asks the controller's gateway about the job's workers. It is answered with a list of one
+/// `InspectionResult`.
 struct ListWorkers {
   MONARCH_FIELDS()
 };
 
 using ToGateway = std::variant<ToAgent, Attach, Release, Retire, Keep, Refill, ListWorkers>;
 
-/// What a gateway is started with.
+/// This is what a gateway is started with.
 struct GatewaySetup {
   std::string language;  // such as "Python 3.12". A worker takes only controllers of its own
   Command command;       // that starts a proc here
@@ -293,7 +312,7 @@ struct GatewaySetup {
   MONARCH_FIELDS(language, command, key)
 };
 
-/// The first packet that a proc gets. It carries the descriptor of its black box.
+/// A welcome is the first packet that a proc gets. It carries the descriptor of its black box.
 struct Welcome {
   std::uint32_t version = 0;
   ProcId proc;
@@ -304,6 +323,7 @@ struct Welcome {
   MONARCH_FIELDS(version, proc, limits, setup, scratch)
 };
 
+/// A proc loss is the end of one proc, with its cause.
 struct ProcLoss {
   ProcId proc;
   Failure failure;
@@ -311,14 +331,16 @@ struct ProcLoss {
   MONARCH_FIELDS(proc, failure)
 };
 
-/// Sent after the procs were reaped, their descendants were ended and their dials were passed on.
-/// Procs that restart together are in one packet, so that no call falls between their ends.
+/// This announces that procs have ended. It is sent after they were reaped, their descendants were
+/// ended and their dials were passed on. Procs that restart together are in one packet, so that no
+/// call falls between their ends.
 struct Lost {
   std::vector<ProcLoss> losses;
 
   MONARCH_FIELDS(losses)
 };
 
+/// This tells a proc to stop its actors and exit.
 struct Stop {
   std::string reason;
   Duration timeout{};
@@ -326,7 +348,7 @@ struct Stop {
   MONARCH_FIELDS(reason, timeout)
 };
 
-/// Of a pre-emption. The proc is killed after `grace`.
+/// A notice warns a proc of a pre-emption. The proc is killed after `grace`.
 struct Notice {
   std::int32_t signal = 0;
   Duration grace{};
@@ -336,7 +358,7 @@ struct Notice {
 
 using FromAgent = std::variant<Dial, Lost, Stop, Done, Notice, Inspect>;
 
-/// What procs have written, marked and ready to show.
+/// This is what procs have written, marked and ready to show.
 struct Output {
   bool is_error = false;  // stderr
   std::string text;

@@ -8,6 +8,7 @@
 
 namespace monarch {
 
+/// A cause says in which way an actor or a proc has ended.
 enum class Cause : std::uint8_t {
   stopped,        // on purpose: callers get an error, but no owner is told
   error,          // an actor failed in a live proc
@@ -16,7 +17,7 @@ enum class Cause : std::uint8_t {
   died,
 };
 
-/// Why an actor or a proc takes no more messages.
+/// A failure says why an actor or a proc takes no more messages.
 struct Failure {
   Cause cause = Cause::stopped;
   std::string report;
@@ -34,8 +35,8 @@ struct Failure {
                  round)
 };
 
-/// The end of whole hosts, and of every proc on them. With `failure.restarting`, a spare has taken
-/// the host's place.
+/// A host loss is the end of whole hosts, and of every proc on them. With `failure.restarting`, a
+/// spare has taken the host's place.
 struct HostLoss {
   HostId job{};
   Ranges hosts;

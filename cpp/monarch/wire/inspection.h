@@ -7,9 +7,11 @@
 #include "monarch/base/ids.h"
 #include "monarch/base/ranges.h"
 
-// Questions about a running job. A host's agent answers for all of its processes.
+// These are the questions about a running job, and their answers. A host's agent answers for all of
+// its processes.
 namespace monarch::control {
 
+/// A topic says what an inspection asks for.
 enum class Topic : std::uint8_t {
   host,    // what the agent knows by itself
   procs,   // that, and what each process says
@@ -17,8 +19,9 @@ enum class Topic : std::uint8_t {
   output,
 };
 
-/// To an agent, from any process of this user, and from the agent to each of its own. Answered with
-/// `Done`: by a process with its `InspectionResult`, and by the agent with a list of them.
+/// This asks for an inspection. Any process of this user may send it to an agent, which sends it on
+/// to each of its own processes. It is answered with `Done`: by a process with its
+/// `InspectionResult`, and by the agent with a list of them.
 struct Inspect {
   CallId call{};
   Topic topic = Topic::host;
@@ -30,13 +33,14 @@ struct Inspect {
   bool wants_stacks = false;
   /// If not 0, only the events or output that this reader has not yet been given.
   std::uint64_t reader = 0;
-  /// Of each process's events, or pieces of output, the newest.
+  /// Only this many of each process's newest events, or pieces of output, are given.
   std::uint64_t count_max = UINT64_MAX;
 
   MONARCH_FIELDS(call, topic, mesh, ranks, question, wants_stacks, reader, count_max)
 };
 
-/// About a process, or with the gateway's id and first in the list, about its host.
+/// An inspection result describes one process. The first in an agent's list has the gateway's id,
+/// and describes the host.
 struct InspectionResult {
   ProcId proc;
   std::string outside;  // JSON, from the agent

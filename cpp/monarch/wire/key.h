@@ -6,7 +6,7 @@
 
 namespace monarch {
 
-/// What a controller and its workers prove to each other.
+/// A key is the shared secret by which a controller and its workers authenticate each other.
 struct Key {
   std::string secret;       // 32 bytes
   std::string fingerprint;  // public: it names the key in a handshake and in messages

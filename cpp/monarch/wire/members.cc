@@ -44,7 +44,11 @@ Index Members::first_from(HostIndex index) const {
   Index low = 0;
   for (Index high = count(); low < high;) {
     const Index middle = low + ((high - low) / 2);
-    index_of(at(middle).proc.host) < index ? low = middle + 1 : high = middle;
+    if (index_of(at(middle).proc.host) < index) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
   }
   return low;
 }

@@ -8,7 +8,8 @@
 
 namespace monarch {
 
-/// One inbox on each proc of a view of a proc mesh. Its size does not depend on their number.
+/// The members are one inbox on each proc of a view of a proc mesh. Its size does not depend on
+/// their number.
 ///
 /// Ranks fill one host after the other, and every view keeps their order. So the members on a run
 /// of hosts are a run of positions, which is what lets a cast name them without listing them.

@@ -13,7 +13,7 @@
 
 namespace monarch {
 
-/// What procs say to each other. Only `request` needs credit.
+/// The kind of a message between procs says what it is for. Only a `request` needs credit.
 enum class Kind : std::uint8_t {
   request,    // to an actor (route: Route) or a channel (no route)
   reply,      // to a call. With `mark`, the same from that many ranks, starting at `rank`
@@ -40,6 +40,7 @@ enum class Kind : std::uint8_t {
   last = question,
 };
 
+/// A status says whether a reply holds a value.
 enum class Status : std::uint8_t {
   value,
   raised,   // the body holds an exception
@@ -48,7 +49,8 @@ enum class Status : std::uint8_t {
 };
 
 // The flags of a header.
-/// The sender's first to this inbox, which may not exist: wake the I/O thread.
+/// This is the sender's first message to this inbox, which may not exist, so the I/O thread must be
+/// woken.
 inline constexpr std::uint16_t kFirstToInbox = 1;
 /// Other receivers see the same memory: copy before writing.
 inline constexpr std::uint16_t kSharedBody = 2;
@@ -59,6 +61,7 @@ inline constexpr std::uint16_t kPrinted = 8;
 /// Between a proc and its gateway: the route also names the far end.
 inline constexpr std::uint16_t kViaGateway = 16;
 
+/// A header is the fixed part of a message.
 struct Header {
   Kind kind = Kind::request;
   Status status = Status::value;
@@ -72,13 +75,15 @@ struct Header {
   MONARCH_FIELDS(kind, status, flags, rank, inbox, call, sender, mark)
 };
 
+/// A message is what one proc sends to another.
 struct Message {
   Header header;
   std::string route;  // small, and read by the runtime
   Buffer body;        // the user's
 };
 
-/// On the way out, the receivers; on the way in, the sender.
+/// The far end of a message that passes a gateway is its receivers on the way out, and its sender
+/// on the way in.
 using FarEnd = std::variant<ProcId, Members>;
 Message via_gateway(FarEnd far_end, Message message);
 /// Undoes `via_gateway`. Throws `Error` if the route is malformed.
@@ -98,7 +103,7 @@ inline void check_name(std::string_view name) {
 /// The rank of a value that no endpoint returned.
 inline constexpr std::uint32_t kNoRank = UINT32_MAX;
 
-/// Where an answer goes: a call, a channel, or with neither, nowhere.
+/// A port says where an answer goes: a call, a channel, or with neither, nowhere.
 struct Port {
   ProcId proc;
   CallId call = kNoCall;
@@ -108,7 +113,7 @@ struct Port {
   MONARCH_FIELDS(proc, call, channel, rank)
 };
 
-/// The part of a request that is the same for every use of one endpoint of one view.
+/// A route is the part of a request that is the same for every use of one endpoint of one view.
 struct Route {
   std::string method;
   Extent view;
@@ -124,6 +129,7 @@ std::string_view method_of(const Message& request);
 /// replacement, all are.
 inline constexpr const char* kPreparerName = "monarch:preparer";
 
+/// This names an actor mesh or a proc mesh, and gives its extent.
 struct SpawnInfo {
   std::string name;
   std::string type;  // empty for a proc mesh
@@ -132,6 +138,7 @@ struct SpawnInfo {
   MONARCH_FIELDS(name, type, view)
 };
 
+/// A stop request says why an actor or a proc is to stop, and how long it may take.
 struct StopRequest {
   std::string reason;
   Duration timeout{};    // for an actor to read its mail and stop what it owns
@@ -140,6 +147,7 @@ struct StopRequest {
   MONARCH_FIELDS(reason, timeout, quietly)
 };
 
+/// This says why a one-way message could not be delivered.
 struct Returned {
   Address destination;
   std::string reason;
