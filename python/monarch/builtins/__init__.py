@@ -1,1 +1,1 @@
-"""Remote functions that most programs need."""
+"""This package has remote functions that most programs need."""

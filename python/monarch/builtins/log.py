@@ -1,4 +1,4 @@
-"""Logging on the procs of the active mesh, in order with their tensor operations."""
+"""These remote functions log on the procs of the active mesh, in order with tensor operations."""
 
 import logging
 from typing import Any

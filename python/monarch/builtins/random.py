@@ -1,4 +1,4 @@
-"""Torch's generators on the procs of the active mesh."""
+"""These remote functions seed, read and set torch's generators on the procs of the active mesh."""
 
 import torch
 
