@@ -27,7 +27,7 @@ def _attention_bias() -> Tensor:
     return bias.masked_fill(distance < 0, -torch.inf)
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     """A transformer block is causal self-attention, and then a feed-forward network."""
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class GPT(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(
             nn.Embedding(alphabet_size, _WIDTH),
-            *(Block() for _ in range(_LAYERS)),
+            *(TransformerBlock() for _ in range(_LAYERS)),
             nn.LayerNorm(_WIDTH),
             nn.Linear(_WIDTH, alphabet_size),
         )

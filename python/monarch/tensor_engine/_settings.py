@@ -56,7 +56,7 @@ Values = list[Any]
 DEFAULTS: Values = [each.default for each in _SETTINGS]
 
 
-class Changes(NamedTuple):
+class SettingsDelta(NamedTuple):
     """These are the settings that the script has changed.
 
     Only they are sent, so that a proc keeps whatever else it has set for itself.
@@ -65,15 +65,15 @@ class Changes(NamedTuple):
     older: dict[str, Any]  # by name
     by_number: dict[int, Any]  # by position in `_SETTINGS`
 
-    def followed_by(self, later: "Changes") -> "Changes":
-        return Changes(self.older | later.older, self.by_number | later.by_number)
+    def followed_by(self, later: "SettingsDelta") -> "SettingsDelta":
+        return SettingsDelta(self.older | later.older, self.by_number | later.by_number)
 
 
 def current() -> Values:
     return [get() for get in _GETTERS]
 
 
-def changes(before: Values, now: Values) -> Changes:
+def changes(before: Values, now: Values) -> SettingsDelta:
     by_number = {number: value for number, value in enumerate(now) if value != before[number]}
     older = {}
     for number in by_number:
@@ -84,10 +84,10 @@ def changes(before: Values, now: Values) -> Changes:
     for number, setting in enumerate(_SETTINGS):
         if setting.older in older:
             by_number[number] = now[number]
-    return Changes(older, by_number)
+    return SettingsDelta(older, by_number)
 
 
-def apply(worker: object, changes: Changes) -> None:
+def apply(worker: object, changes: SettingsDelta) -> None:
     """Runs on a worker, as a command."""
     for name, value in changes.older.items():
         _flag(name, None).set(value)

@@ -11,7 +11,7 @@ from monarch._inspection.client.snapshot import JobSnapshot, ProcStatus
 _CYCLES_MAX = 4
 
 
-class _Handler(NamedTuple):
+class _RunningCall(NamedTuple):
     """A node of the graph is an endpoint that is running."""
 
     proc: ProcStatus
@@ -24,7 +24,7 @@ class _Handler(NamedTuple):
 class _Edge(NamedTuple):
     """An edge is a call that cannot be answered until a handler has ended."""
 
-    to: _Handler
+    to: _RunningCall
     queued_method: str  # if the call is queued behind `to`. It is empty if `to` is handling it
     age: float
 
@@ -32,13 +32,13 @@ class _Edge(NamedTuple):
 def cycles(snapshot: JobSnapshot, age_min_s: float) -> Iterator[tuple[str, list[ProcStatus]]]:
     """Gives a description of each cycle of calls that are so old, and its procs."""
     edges = _wait_graph(snapshot, age_min_s)
-    done: set[_Handler] = set()
+    done: set[_RunningCall] = set()
     found = 0
     for start in edges:
         if start in done:
             continue
         # This is a depth-first search, with the edge by which it has left each handler on its path.
-        path: dict[_Handler, _Edge] = {}
+        path: dict[_RunningCall, _Edge] = {}
         stack = [(start, iter(edges[start]))]
         while stack and found < _CYCLES_MAX:
             handler, remaining = stack[-1]
@@ -59,19 +59,19 @@ def cycles(snapshot: JobSnapshot, age_min_s: float) -> Iterator[tuple[str, list[
                 stack.append((edge.to, iter(edges.get(edge.to, ()))))
 
 
-def _wait_graph(snapshot: JobSnapshot, age_min_s: float) -> dict[_Handler, list[_Edge]]:
+def _wait_graph(snapshot: JobSnapshot, age_min_s: float) -> dict[_RunningCall, list[_Edge]]:
     # The keys of these two are an actor's mesh, rank and id.
-    running: dict[tuple[int, int, int], list[_Handler]] = defaultdict(list)
+    running: dict[tuple[int, int, int], list[_RunningCall]] = defaultdict(list)
     blocking_queue = {}
     for proc in snapshot.procs:
         for actor, entry in proc.handlers():
             key = proc.mesh_id, proc.rank, actor["id"]
             name = f"{actor['name']}[{proc.rank}].{entry['method']}"
-            handler = _Handler(proc, actor["id"], entry["call"], name, entry["age"])
+            handler = _RunningCall(proc, actor["id"], entry["call"], name, entry["age"])
             running[key].append(handler)
             if entry["blocks"] and actor["queued"]:
                 blocking_queue[key] = handler
-    edges: dict[_Handler, list[_Edge]] = {}
+    edges: dict[_RunningCall, list[_Edge]] = {}
     for proc in snapshot.procs:
         asleep = {actor["id"] for actor in proc.actors if actor["asleep"]}
         for wait in proc.waits:
@@ -94,7 +94,7 @@ def _wait_graph(snapshot: JobSnapshot, age_min_s: float) -> dict[_Handler, list[
     return edges
 
 
-def _describe(cycle: list[tuple[_Handler, _Edge]]) -> str:
+def _describe(cycle: list[tuple[_RunningCall, _Edge]]) -> str:
     steps = []
     for handler, edge in cycle:
         awaited = edge.to.name

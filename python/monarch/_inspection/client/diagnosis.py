@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from monarch._inspection.client.deadlocks import cycles
 from monarch._inspection.client.formatting import duration, listed, numbers
-from monarch._inspection.client.kinds import DiagnosisKind, HostState, ProcState
+from monarch._inspection.client.kinds import DiagnosisKind, HostReachability, ProcState
 from monarch._inspection.client.probe import Job, JsonObject
 from monarch._inspection.client.snapshot import JobSnapshot, ProcStatus, take
 
@@ -22,8 +22,8 @@ _CALLS_MIN, _RECENT_S = 3, 30
 _COLLECTIVES_MIN = 6
 
 _HOST_PROBLEMS = {
-    HostState.SILENT: "no answer",
-    HostState.VACANT: "lost, and a replacement is awaited",
+    HostReachability.SILENT: "no answer",
+    HostReachability.VACANT: "lost, and a replacement is awaited",
 }
 # Each text has a place for the endpoints that are running.
 _PROC_PROBLEMS = {

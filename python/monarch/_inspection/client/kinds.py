@@ -9,8 +9,8 @@ class _StrEnum(str, enum.Enum):
     __str__ = str.__str__
 
 
-class HostState(_StrEnum):
-    """A host's state is what the job's controller and the host's own answer tell."""
+class HostReachability(_StrEnum):
+    """A host's reachability is what the job's controller and the host's own answer tell."""
 
     OK = "ok"
     SILENT = "silent"  # it has not answered

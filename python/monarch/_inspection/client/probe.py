@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from monarch._inspection.client.kinds import HostState
+from monarch._inspection.client.kinds import HostReachability
 from monarch._inspection.client.ranges import from_ranges, to_ranges
 from monarch._inspection.protocol import Question
 from monarch._native import CONTROLLER_MESH, GATEWAY_MESH, Finding, Inspect, Runtime, Ticket, Topic
@@ -38,7 +38,7 @@ class HostStatus:
 
     index: int
     address: str = ""
-    state: HostState = HostState.SILENT
+    state: HostReachability = HostReachability.SILENT
     name: str = ""
     report: str = ""  # on its last loss
     agent_answer: JsonObject = field(default_factory=dict, repr=False)
@@ -107,7 +107,7 @@ class Job:
         asked = [
             index
             for index, host in hosts.items()
-            if host.state is HostState.SILENT and only_host in (None, index)
+            if host.state is HostReachability.SILENT and only_host in (None, index)
         ]
         # The controller's agent is asked directly, and the workers' through the gateways.
         ranges = to_ranges(index for index in asked if index != 0)
@@ -124,12 +124,12 @@ class Job:
                 findings.append(finding)
                 continue
             host = hosts[finding.host]  # this finding is about the host itself
-            host.state = HostState.OK
+            host.state = HostReachability.OK
             host.agent_answer = json.loads(finding.outside)
             host.name = host.agent_answer["name"]
             for mesh in host.agent_answer["meshes"]:
                 meshes.setdefault(mesh["id"], mesh | {"at": host.wall_time(mesh["at"])})
-        if 0 in asked and hosts[0].state is not HostState.OK:
+        if 0 in asked and hosts[0].state is not HostReachability.OK:
             raise JobEnded
         meshes = _with_unique_names(meshes)
         positions = {mesh_id: position for position, mesh_id in enumerate(meshes)}
@@ -163,15 +163,15 @@ class Job:
                     # The report begins with the host's index in its own mesh, not in the job.
                     hosts[index].report = re.sub(r"^host \d+", f"host {index}", loss["report"])
             for index in hosts.keys() & from_ranges(membership["vacant"]):
-                hosts[index].state = HostState.VACANT
+                hosts[index].state = HostReachability.VACANT
             for first, end in membership["gone"]:
                 for host in hosts.values():
                     if first <= host.index < end:
-                        host.state = HostState.LOST
+                        host.state = HostReachability.LOST
         return {
             index: host
             for index, host in hosts.items()
-            if host.state is not HostState.LOST or host.report
+            if host.state is not HostReachability.LOST or host.report
         }
 
 

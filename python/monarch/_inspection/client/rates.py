@@ -17,7 +17,7 @@ class CallRate:
     errors: int = 0  # since the actor began
 
 
-class _Totals(NamedTuple):
+class _CallCounters(NamedTuple):
     """These are one actor's counters, summed over its endpoints."""
 
     calls: float = 0
@@ -25,9 +25,9 @@ class _Totals(NamedTuple):
     errors: float = 0
 
     @staticmethod
-    def of(actor: JsonObject) -> "_Totals":
+    def of(actor: JsonObject) -> "_CallCounters":
         endpoints = [each for each in actor["endpoints"] if each["method"] != "__init__"]
-        return _Totals(
+        return _CallCounters(
             calls=sum(each["calls"] for each in endpoints),
             seconds=sum(each["total"] for each in endpoints),
             errors=sum(each["errors"] for each in endpoints),
@@ -52,14 +52,16 @@ class Rates:
     def calls(self, actors: Iterable[tuple[ProcStatus, JsonObject]]) -> CallRate:
         new_calls = new_seconds = all_calls = all_seconds = errors = 0.0
         for proc, actor in actors:
-            now = _Totals.of(actor)
+            now = _CallCounters.of(actor)
             all_calls += now.calls
             all_seconds += now.seconds
             errors += now.errors
             before = self._before.get((proc.host, proc.pid))
             if before and before.actors:  # or it may only have been silent
-                same = (_Totals.of(each) for each in before.actors if each["id"] == actor["id"])
-                then = next(same, _Totals())
+                same = (
+                    _CallCounters.of(each) for each in before.actors if each["id"] == actor["id"]
+                )
+                then = next(same, _CallCounters())
                 new_calls += now.calls - then.calls
                 new_seconds += now.seconds - then.seconds
         if new_calls:

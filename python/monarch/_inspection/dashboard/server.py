@@ -70,7 +70,7 @@ class JobPoller:
             return self._database.query(sql)
 
 
-class _Server(ThreadingHTTPServer):
+class _DashboardServer(ThreadingHTTPServer):
     """This server's pages are all below a random token, which is the first part of the path."""
 
     poller: JobPoller
@@ -80,10 +80,10 @@ class _Server(ThreadingHTTPServer):
         """Prints nothing, since an error here means that a browser has gone away."""
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _RequestHandler(BaseHTTPRequestHandler):
     """A handler answers one HTTP request."""
 
-    server: _Server
+    server: _DashboardServer
     timeout = 30
 
     def do_GET(self) -> None:
@@ -145,9 +145,9 @@ class _Handler(BaseHTTPRequestHandler):
 def serve(job: Job, port: int, retention_s: float) -> None:
     """Prints the address, and returns when the job has ended."""
     try:
-        server = _Server(("127.0.0.1", port), _Handler)
+        server = _DashboardServer(("127.0.0.1", port), _RequestHandler)
     except OSError:
-        server = _Server(("127.0.0.1", 0), _Handler)
+        server = _DashboardServer(("127.0.0.1", 0), _RequestHandler)
     with server, contextlib.suppress(JobEnded):
         server.poller = JobPoller(job, retention_s)
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from monarch._inspection.client.formatting import listed, numbers
-from monarch._inspection.client.kinds import HostState, ProcState
+from monarch._inspection.client.kinds import HostReachability, ProcState
 from monarch._inspection.client.probe import Job, JsonObject, Survey
 from monarch._inspection.protocol import Question
 from monarch._native import Finding, Inspect, Topic
@@ -57,7 +57,9 @@ def as_text(
         ]
         lines = [f"{', '.join(names)}: {label}", *_traceback_lines(shown, job.directory)]
         paragraphs.append("\n".join(lines))
-    if silent := [host.index for host in survey.hosts.values() if host.state is HostState.SILENT]:
+    if silent := [
+        host.index for host in survey.hosts.values() if host.state is HostReachability.SILENT
+    ]:
         paragraphs.append(f"{listed('host', silent)}: no answer")
     return "\n\n".join(paragraphs) or "No thread is running the program's code."
 

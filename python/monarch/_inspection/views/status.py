@@ -11,7 +11,7 @@ from typing import Any
 
 from monarch._inspection.client.diagnosis import Diagnosis
 from monarch._inspection.client.formatting import counted, duration, listed, numbers, size
-from monarch._inspection.client.kinds import HostState, ProcState
+from monarch._inspection.client.kinds import HostReachability, ProcState
 from monarch._inspection.client.probe import JsonObject
 from monarch._inspection.client.ranges import from_ranges
 from monarch._inspection.client.snapshot import JobSnapshot, ProcStatus
@@ -65,7 +65,7 @@ def as_json(snapshot: JobSnapshot, diagnoses: list[Diagnosis]) -> JsonObject:
 
 
 def headline(snapshot: JobSnapshot) -> str:
-    hosts = sum(host.state is not HostState.LOST for host in snapshot.hosts.values())
+    hosts = sum(host.state is not HostReachability.LOST for host in snapshot.hosts.values())
     procs = sum(not (proc.has_ended or proc.is_controller) for proc in snapshot.procs)
     age = f"{duration(snapshot.procs[0].age)}, " if snapshot.procs else ""
     counts = f"{counted(hosts, 'host')}, {counted(procs, 'proc')}"

@@ -32,7 +32,7 @@ _LINGER_S_MIN, _LINGER_FACTOR, _LINGER_S_MAX = 0.001, 100, 0.02
 new_id = itertools.count(1).__next__
 
 
-class Recorder(Protocol):
+class StepRecorder(Protocol):
     """A recorder hears of every instruction while a step is recorded for replay."""
 
     #: The queue of the step's instructions, once it has issued one.
@@ -63,13 +63,13 @@ class IssueState:
         self.discard_count = 0
         #: These undo what the open blocks have done to tensors in the script.
         self.undo_log: list[Callable[[], None]] = []
-        self.recorder: Recorder | None = None
+        self.recorder: StepRecorder | None = None
         #: Torch's global settings, as they were last sent to the workers.
         self.settings = _settings.DEFAULTS
         #: The default dtype among those settings. Any operator may depend on it.
         self.default_dtype = torch.float32
         #: All changes to those settings so far, for the workers that start later.
-        self.settings_changes = _settings.Changes({}, {})
+        self.settings_changes = _settings.SettingsDelta({}, {})
 
     def fast_path_limit(self) -> int:
         """Returns the length of a queue from which native code leaves operators to Python."""

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from monarch.tensor_engine._controller.mesh import Activation, DeviceMesh
 
 
-class _ThreadState(threading.local):
+class _ThreadPlacement(threading.local):
     """This is the part of the active mesh that belongs to a thread."""
 
     #: The mesh of an `activate()` that has no `with` block.
@@ -24,7 +24,7 @@ class _ThreadState(threading.local):
     recomputations: "tuple[Activation, ...]" = ()
 
 
-thread_state = _ThreadState()
+thread_state = _ThreadPlacement()
 #: The mesh of the innermost `with` block, which each asyncio task has for itself. It is in a tuple,
 #: so that a block of `no_mesh` can be told from no block.
 block_mesh: "ContextVar[tuple[DeviceMesh | None] | None]" = ContextVar("monarch_mesh", default=None)

@@ -12,7 +12,7 @@ from typing import Any
 
 from monarch._base.paths import PACKAGE_FOLDER
 from monarch.actor import Endpoint, Future, Port
-from monarch.tensor_engine._replay.origins import Origin, origin_of_file
+from monarch.tensor_engine._replay.origins import CodeOrigin, origin_of_file
 
 _ENGINE_FOLDER = f"{PACKAGE_FOLDER}tensor_engine/"
 # A step that runs code of these files or folders talks to other processes.
@@ -96,7 +96,7 @@ class CallTracer:
     def code_outside_platform(self) -> Iterator[tuple[types.CodeType, dict[str, Any]]]:
         """Gives the code that has run, with its global variables, in the order of first calls."""
         for (code, _), variables in self._globals.items():
-            if origin_of_file(code.co_filename) is not Origin.PLATFORM:
+            if origin_of_file(code.co_filename) is not CodeOrigin.PLATFORM:
                 yield code, variables
 
 

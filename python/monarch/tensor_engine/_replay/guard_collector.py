@@ -24,7 +24,7 @@ from torch.optim import Optimizer
 
 from monarch.tensor_engine._controller.tensor import Tensor
 from monarch.tensor_engine._replay.call_tracer import CallTracer
-from monarch.tensor_engine._replay.origins import Origin, origin_of, origin_of_file
+from monarch.tensor_engine._replay.origins import CodeOrigin, origin_of, origin_of_file
 
 #: A step that reaches more objects, or more bytes in arrays and in lists of plain values, is not
 #: replayed. Checking them would take longer than running it.
@@ -122,7 +122,7 @@ class GuardCollector:
 
     def _referents(self, value: Any) -> Iterable[Any]:
         kind: Any = type(value)
-        if isinstance(value, Optimizer) and origin_of(kind) is Origin.PLATFORM:
+        if isinstance(value, Optimizer) and origin_of(kind) is CodeOrigin.PLATFORM:
             hooks = value._optimizer_step_pre_hooks, value._optimizer_step_post_hooks
             return value.param_groups, value.state, *hooks
         if kind is types.FunctionType:
@@ -155,13 +155,15 @@ class GuardCollector:
         if module.startswith("torch."):  # most of their state, such as a dataset, plays no part
             named, ran = self._names, self._names_that_ran
             return [item for name, item in own.items() if name in named or name in ran]
-        compiled = gc.get_referents(value) if origin_of(kind) is Origin.LIBRARY else ()
+        compiled = gc.get_referents(value) if origin_of(kind) is CodeOrigin.LIBRARY else ()
         return [kind, *own.values(), *compiled]
 
     def _variables_of(self, function: types.FunctionType) -> list[Any]:
         code = function.__code__
         origin = origin_of_file(code.co_filename)
-        if origin is Origin.PLATFORM or (origin is Origin.LIBRARY and code not in self._tracer.ran):
+        if origin is CodeOrigin.PLATFORM or (
+            origin is CodeOrigin.LIBRARY and code not in self._tracer.ran
+        ):
             return [vars(function).get("__wrapped__")]
         cells = [c.cell_contents for c in function.__closure__ or () if c != types.CellType()]
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
@@ -181,10 +183,10 @@ class GuardCollector:
         """
         origin, own = origin_of(value), vars(value)
         if isinstance(value, type):
-            if origin is Origin.PLATFORM:
+            if origin is CodeOrigin.PLATFORM:
                 return
             yield from value.__bases__
-        if origin is Origin.USER and own.get("__name__") != "__main__":
+        if origin is CodeOrigin.USER and own.get("__name__") != "__main__":
             yield from (v for name, v in own.items() if name in self._names or type(v) in _PLAIN)
         else:
             yield from (own[name] for name in sorted(own.keys() & self._names))

@@ -16,7 +16,7 @@ _PYTHONS = f"{os.path.dirname(os.__file__)}/", "<frozen"
 _INSTALLED = re.compile("/(site|dist)-packages/")
 
 
-class Origin(enum.Enum):
+class CodeOrigin(enum.Enum):
     """The origin of code decides how much of its state the guards cover."""
 
     PLATFORM = enum.auto()  # Python, torch and this package, whose state is known
@@ -25,19 +25,19 @@ class Origin(enum.Enum):
 
 
 @functools.lru_cache(4096)
-def origin_of_file(file: str) -> Origin:
+def origin_of_file(file: str) -> CodeOrigin:
     if file.startswith(_OURS_OR_TORCHS):
-        return Origin.PLATFORM
+        return CodeOrigin.PLATFORM
     if _INSTALLED.search(file):
-        return Origin.LIBRARY
-    return Origin.PLATFORM if file.startswith(_PYTHONS) else Origin.USER
+        return CodeOrigin.LIBRARY
+    return CodeOrigin.PLATFORM if file.startswith(_PYTHONS) else CodeOrigin.USER
 
 
 @functools.lru_cache(4096)
-def origin_of(value: type | types.ModuleType) -> Origin:
+def origin_of(value: type | types.ModuleType) -> CodeOrigin:
     name = str(value.__module__ if isinstance(value, type) else vars(value).get("__name__"))
     package = name.partition(".")[0]
     if package in sys.stdlib_module_names or package in ("torch", "monarch"):
-        return Origin.PLATFORM
+        return CodeOrigin.PLATFORM
     file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-    return origin_of_file(file) if isinstance(file, str) else Origin.USER
+    return origin_of_file(file) if isinstance(file, str) else CodeOrigin.USER

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from monarch._groups.groups import Groups
 from monarch._native import Shape
 from monarch.tensor_engine._errors import WorkerFault
-from monarch.tensor_engine._worker.environment import own_gpu, set_rank_variables  # noqa: F401
+from monarch.tensor_engine._worker.environment import set_rank_variables
 
 _lock = threading.RLock()
 _by_engine: dict[str, "SharedState"] = {}
@@ -69,8 +69,6 @@ class SharedState:
                 set_rank_variables(procs, rank, procs_per_host)
             self._has_variables = True
 
-    prepare = set_rank_variables_once
-
     def send_signal(self, signal_id: int, signal: StreamSignal) -> None:
         """Each id is used once."""
         with _lock:
@@ -120,6 +118,3 @@ class SharedState:
     def _fail_if_aborted(self, future: Future[Any]) -> None:
         if self._failure and not future.done():
             future.set_exception(self._failure)
-
-
-Share = SharedState
