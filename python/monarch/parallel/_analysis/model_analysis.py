@@ -17,7 +17,6 @@ from monarch._runtime.errors import summarize
 from monarch.parallel._analysis.cut_points import find_crossings
 from monarch.parallel._analysis.gradient_clipping import Clipping, find_clipping
 from monarch.parallel._analysis.profile import LOOKUPS, BlockCost, profile
-from monarch.parallel._analysis.tensor_parallel_search import find_roles, rehearse
 from monarch.parallel._analysis.timing import Timer
 from monarch.parallel._analysis.trace import Trace, Tracer
 from monarch.parallel._batch.batch import Batch
@@ -36,6 +35,7 @@ from monarch.parallel._model.random_draws import Site
 from monarch.parallel._optimizers.traits import probe_optimizer
 from monarch.parallel._pipeline.splitter import Key
 from monarch.parallel._plan import Plan
+from monarch.parallel._tensor_parallel.search import find_roles, rehearse
 from monarch.parallel._tensor_parallel.tensor import ShardSpec
 
 _TRACED_ROWS = 2

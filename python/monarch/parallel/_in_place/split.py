@@ -21,10 +21,10 @@ from monarch.parallel._analysis.model_analysis import ModelAnalysis, analyze_mod
 from monarch.parallel._batch.batch import TensorTree
 from monarch.parallel._config import TrainerConfig
 from monarch.parallel._deferred_init.deferred_model import keeping_generators
-from monarch.parallel._in_place.calls import Calls, is_recomputing
+from monarch.parallel._in_place.forward_hooks import Calls, is_recomputing
 from monarch.parallel._model.blocks import Place, places_of, unaliased
-from monarch.parallel._model.stopwatch import Stopwatch
-from monarch.parallel._tensor_parallel.blocks import (
+from monarch.parallel._model.busy_timer import Stopwatch
+from monarch.parallel._tensor_parallel.apply import (
     for_recomputation,
     recomputed,
     standing_in,

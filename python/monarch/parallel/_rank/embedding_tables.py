@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from monarch.parallel._model.stopwatch import Stopwatch
+from monarch.parallel._model.busy_timer import Stopwatch
 from monarch.parallel._model.wrapper_tensor import WrapperTensor, as_parameter
 
 

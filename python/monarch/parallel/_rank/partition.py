@@ -16,12 +16,12 @@ from monarch.parallel._config import TrainerConfig
 from monarch.parallel._deferred_init.deferred_model import DeferredModel
 from monarch.parallel._deferred_init.recorder import DeferredTensor
 from monarch.parallel._model.blocks import Place, places_of, unaliased
-from monarch.parallel._model.stopwatch import Stopwatch
+from monarch.parallel._model.busy_timer import Stopwatch
 from monarch.parallel._model.wrapper_tensor import as_parameter, placeholder
 from monarch.parallel._pipeline.splitter import StageSplitter
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.embedding_tables import Table
-from monarch.parallel._tensor_parallel.blocks import for_recomputation, recomputed, with_splits
+from monarch.parallel._tensor_parallel.apply import for_recomputation, recomputed, with_splits
 from monarch.parallel._tensor_parallel.compile import compiled_with_splits
 from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, TPTensor
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from monarch.parallel._model.blocks import Place, places_of
-from monarch.parallel._tensor_parallel.blocks import standing_in
+from monarch.parallel._tensor_parallel.apply import standing_in
 from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, TPTensor
 
 _CONSTANTS = type(None), bool, int, float, str

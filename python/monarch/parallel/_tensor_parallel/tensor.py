@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from monarch.parallel._model.stopwatch import Stopwatch
+from monarch.parallel._model.busy_timer import Stopwatch
 from monarch.parallel._model.wrapper_tensor import WrapperTensor, tensors_in
 
 Rule = Callable[[Any, Any, dict[str, Any]], Any]

@@ -16,8 +16,8 @@ from monarch.parallel._analysis.trace import Trace, Tracer, Where
 from monarch.parallel._batch.batch import Batch
 from monarch.parallel._deferred_init.replay import RecordedStorage
 from monarch.parallel._model.blocks import Place, places_of
-from monarch.parallel._model.stopwatch import Stopwatch
-from monarch.parallel._tensor_parallel.blocks import for_recomputation, with_splits
+from monarch.parallel._model.busy_timer import Stopwatch
+from monarch.parallel._tensor_parallel.apply import for_recomputation, with_splits
 from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, TPTensor, part_of
 
 aten = torch.ops.aten

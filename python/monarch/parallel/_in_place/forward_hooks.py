@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from monarch.parallel._analysis.model_analysis import ModelAnalysis
 from monarch.parallel._batch.statistics import BatchStatistics, batch_norms_of
-from monarch.parallel._in_place.agreement import Agreement
+from monarch.parallel._in_place.consistency import Agreement
 from monarch.parallel._model.blocks import places_of
 from monarch.parallel._model.random_draws import SharedDraws
 

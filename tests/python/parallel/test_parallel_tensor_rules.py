@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from monarch.parallel._deferred_init.deferred_model import DeferredModel
-from monarch.parallel._model.stopwatch import Stopwatch
+from monarch.parallel._model.busy_timer import Stopwatch
 from monarch.parallel._tensor_parallel import rules  # noqa: F401
 from monarch.parallel._tensor_parallel.tensor import TPGroup, TPTensor, part_of
 
