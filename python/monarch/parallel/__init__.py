@@ -1,4 +1,4 @@
-"""Splits an ordinary model over a mesh, by a plan that it makes and explains."""
+"""This package splits an ordinary model over a mesh, by a plan that it makes and explains."""
 
 from monarch.parallel._cluster import Cluster, Device, Link
 from monarch.parallel._controller.trainer import Trainer, parallelize, plan

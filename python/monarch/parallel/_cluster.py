@@ -1,4 +1,4 @@
-"""The devices and links that a plan is for, whether measured or declared."""
+"""This module describes the devices and links that a plan is for, whether measured or declared."""
 
 import collections
 import dataclasses
@@ -16,8 +16,12 @@ DEVICES_MAX = 1 << 17
 
 @dataclass(frozen=True)
 class Device:
-    """Bytes, and what it reaches per second: operations in a matrix product, and bytes in
-    element-wise work. `overhead` is the seconds that torch needs to issue any one operation."""
+    """A device is one GPU or one proc's share of a CPU, as the planner sees it.
+
+    `memory` is in bytes. `flops` is what it reaches in a matrix product, and `bandwidth` the bytes
+    per second that it reaches in element-wise work. `overhead` is the seconds that torch needs to
+    issue any one operation.
+    """
 
     name: str
     memory: float
@@ -26,7 +30,7 @@ class Device:
     host: int = 0
     overhead: float = 8e-6
     is_gpu: bool = True
-    #: The part of `flops` that is left in float32, if it is a figure for 16 bits.
+    #: The fraction of `flops` that it reaches in float32, if `flops` is a figure for 16 bits.
     float32_share: float = 1
 
     def __post_init__(self) -> None:
@@ -37,7 +41,7 @@ class Device:
 
 @dataclass(frozen=True)
 class Link:
-    """Bytes per second in each direction, and seconds."""
+    """A link has a bandwidth, in bytes per second in each direction, and a latency in seconds."""
 
     bandwidth: float
     latency: float = 1e-5
@@ -54,14 +58,19 @@ _DATA_SHEETS = {
     "H100": (80e9, 989e12, 67e12, 3.35e12, 450e9, 50e9),
     "H200": (141e9, 989e12, 67e12, 4.8e12, 450e9, 50e9),
 }
-USABLE = 0.9  # of the memory that is free; the rest is for allocators and workspaces
-_REACHED = 0.7  # of a data sheet's speeds
+#: The fraction of free memory that a plan may use. The rest is for allocators and workspaces.
+USABLE_MEMORY = 0.9
+#: The fraction of a data sheet's speeds that real work reaches.
+_EFFICIENCY = 0.7
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """`inner` is each device's link within its host, and `outer` each host's to the others.
-    `links` has the exceptions, by pairs of hosts; `(3, 3)` is the inner link of host 3."""
+    """A cluster is a set of devices and the links between them.
+
+    `inner` is each device's link within its host, and `outer` is each host's link to the others.
+    `links` has the exceptions, by pairs of hosts; `(3, 3)` is the inner link of host 3.
+    """
 
     devices: Sequence[Device]
     inner: Link
@@ -74,18 +83,19 @@ class Cluster:
         check_int("the number of devices", len(self.devices), most=DEVICES_MAX)
         links = self.inner, self.outer, *self.links.values()
         for kind, given in ((Device, self.devices), (Link, links)):
-            if strangers := [each for each in given if not isinstance(each, kind)]:
-                raise UsageError(
-                    f"a Cluster needs a {kind.__name__} in the place of {strangers[0]!r}"
-                )
-        if absent := {h for pair in self.links for h in pair} - {
-            each.host for each in self.devices
-        }:
+            for item in given:
+                if not isinstance(item, kind):
+                    raise UsageError(f"a Cluster needs a {kind.__name__} in the place of {item!r}")
+        linked_hosts = {host for pair in self.links for host in pair}
+        if absent := linked_hosts - {device.host for device in self.devices}:
             raise UsageError(f"links names host {min(absent)}, which has no device")
 
     @classmethod
     def of(cls, description: str) -> "Cluster":
-        """From hosts, GPUs on each, and their kind: "128x8xH100", or "2x8xH100 + 1x4xA100"."""
+        """Describes GPU hosts from their data sheets: "128x8xH100", or "2x8xH100 + 1x4xA100".
+
+        Each term gives the number of hosts, the number of GPUs on each, and their kind.
+        """
         devices: list[Device] = []
         inner = outer = math.inf
         for term in description.split("+"):
@@ -95,24 +105,28 @@ class Cluster:
                     f"{term.strip()!r} is not hosts x GPUs x kind, as in 128x8xH100. The kinds are "
                     f"{', '.join(_DATA_SHEETS)}"
                 )
-            hosts, each = int(match[1] or 1), int(match[2])
-            check_int("the number of devices", len(devices) + hosts * each, most=DEVICES_MAX)
+            hosts, gpus = int(match[1] or 1), int(match[2])
+            check_int("the number of devices", len(devices) + hosts * gpus, most=DEVICES_MAX)
             memory, half, single, bandwidth, nvlink, adapter = _DATA_SHEETS[match[3]]
-            speeds = half * _REACHED, bandwidth * _REACHED
+            speeds = half * _EFFICIENCY, bandwidth * _EFFICIENCY
             first = devices[-1].host + 1 if devices else 0
             for host in range(first, first + hosts):
-                devices += [
-                    Device(match[3], memory * USABLE, *speeds, host, float32_share=single / half)
-                ] * each
-            inner, outer = min(inner, nvlink * _REACHED), min(outer, adapter * each * _REACHED)
+                gpu = Device(
+                    match[3], memory * USABLE_MEMORY, *speeds, host, float32_share=single / half
+                )
+                devices += [gpu] * gpus
+            inner = min(inner, nvlink * _EFFICIENCY)
+            outer = min(outer, adapter * gpus * _EFFICIENCY)
         return cls(devices, Link(inner, 1e-5), Link(outer, 2e-5))
 
     def capped(self, memory: float | None) -> "Cluster":
+        """Returns a copy in which no device has more than `memory` bytes."""
         cap = memory or math.inf
         capped = {d: dataclasses.replace(d, memory=min(d.memory, cap)) for d in set(self.devices)}
         return dataclasses.replace(self, devices=[capped[each] for each in self.devices])
 
     def slowed(self, factors: Sequence[float]) -> "Cluster":
+        """Returns a copy in which each device is slower by its factor."""
         devices = [
             dataclasses.replace(
                 d, flops=d.flops / by, bandwidth=d.bandwidth / by, overhead=d.overhead * by
@@ -135,7 +149,7 @@ class Cluster:
 
 
 def bytes_in(name: str, size: object) -> float:
-    """A number of bytes, or one with a unit, like "24GiB" or "1.5 GB"."""
+    """Parses a number of bytes, or a size with a unit, such as "24GiB" or "1.5 GB"."""
     if not isinstance(size, str):
         return check_positive(name, size, 1024)
     match = re.fullmatch(r"(\d+\.?\d*) *(?:([KMGT])(I?))?B", size.strip().upper())

@@ -1,6 +1,5 @@
-"""What the user gives `parallelize`, checked."""
+"""This module validates the arguments of `parallelize`, and holds them for the ranks."""
 
-import contextlib
 import functools
 import pickle
 from collections.abc import Callable
@@ -20,6 +19,8 @@ from monarch.parallel._cluster import bytes_in
 
 @dataclass
 class TrainerConfig:
+    """This holds the model, the optimizer, the loss and the data that the user has given."""
+
     build: Callable[[], Any]
     sample: Batch
     optimizer: Callable[..., Any] | None
@@ -31,7 +32,7 @@ class TrainerConfig:
     data: Any
     #: The first batch of `data`, or without that the sample.
     first_loaded: Batch
-    #: Whether the user has given the seed. If not, a checkpoint's takes its place.
+    #: Whether the user has given the seed. If not, a checkpoint's seed replaces it.
     is_seeded: bool
 
     @classmethod
@@ -72,9 +73,12 @@ class TrainerConfig:
                 )
             data = loader_of(data)
             check_int("the length of data", len(data.dataset))
-            # With a sample, an error of the data set is left to the step that meets it.
-            with contextlib.suppress(*[Exception] if sample is not None else []):
+            try:
                 first_loaded = sample_of(data)
+            except Exception:
+                # With a sample, an error of the data set is left to the step that meets it.
+                if sample is None:
+                    raise
         if sample is None and data is None:
             raise UsageError(
                 "parallelize needs sample=(x, y), the largest batch that it will be given"
@@ -97,9 +101,10 @@ class TrainerConfig:
 
 
 def _build_anew(pickled: bytes) -> Any:
-    """The function may hold a model and return that, which splitting would then change."""
+    """Calls a new copy of the function, which may hold a model that splitting would change."""
     return pickle.loads(pickled)()
 
 
 def batch_in(item: Any) -> Batch:
+    """Makes a batch of `(x, y)`, `(x,)` or `x`."""
     return Batch.of(*unpacked(item))

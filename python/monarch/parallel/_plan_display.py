@@ -90,8 +90,7 @@ def _procs(plan: "Plan") -> str:
 
 
 def _schedule(plan: "Plan") -> str:
-    """Draws the 1F1B schedule, as if stages were equal and backward took twice as long as
-    forward."""
+    """Draws the 1F1B schedule for equal stages, whose backward passes take twice as long."""
     stages, count = len(plan.stages), plan.strategy.micro_batches or 1
     if stages == 1:
         return ""

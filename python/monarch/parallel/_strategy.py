@@ -1,4 +1,4 @@
-"""How a model is split, as far as the user says."""
+"""This module defines `Strategy`, in which the user says how a model is to be split."""
 
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal
@@ -11,7 +11,10 @@ DIMENSIONS = "data", "shard", "tensor", "pipeline"
 
 @dataclass(frozen=True, repr=False)
 class Strategy:
-    """The four sizes multiply to the number of procs. The planner chooses whatever is None."""
+    """A strategy gives the size of each kind of parallelism, and options for memory and speed.
+
+    The four sizes multiply to the number of procs. The planner chooses whatever is None.
+    """
 
     data: int | None = 1
     shard: int | None = 1
@@ -36,7 +39,7 @@ class Strategy:
 
     @classmethod
     def auto(cls, **fixed: Any) -> "Strategy":
-        """Leaves the sizes that are not named to the planner."""
+        """Returns a strategy that leaves the sizes that are not named to the planner."""
         sizes: dict[str, Any] = dict.fromkeys(DIMENSIONS)
         return cls(**sizes | fixed)
 
@@ -44,5 +47,9 @@ class Strategy:
         return bool({self.data, self.shard, self.micro_batches} - {None, 1})
 
     def __repr__(self) -> str:
-        values = ((each.name, getattr(self, each.name), each.default) for each in fields(self))
-        return f"Strategy({', '.join(f'{n}={v!r}' for n, v, default in values if v != default)})"
+        settings = [
+            f"{field.name}={getattr(self, field.name)!r}"
+            for field in fields(self)
+            if getattr(self, field.name) != field.default
+        ]
+        return f"Strategy({', '.join(settings)})"

@@ -1,4 +1,4 @@
-"""What would have to cross each cut between blocks, and where no cut can be."""
+"""This module finds what would have to cross each cut between blocks, and where none can be."""
 
 import collections
 from collections.abc import Collection
@@ -8,63 +8,71 @@ import torch
 
 from monarch.parallel._analysis.trace import Trace
 from monarch.parallel._deferred_init.replay import RecordedStorage
-from monarch.parallel._pipeline.splitter import Key
+from monarch.parallel._pipeline.splitter import TensorKey
 
 
 @dataclass
-class Crossings:
-    """By the block before which the cut is."""
+class CutPoints:
+    """This describes each possible cut, by the index of the block that would begin a stage."""
 
+    #: The bytes of the activations that would cross it, and of the gradients that would come back.
     arriving_bytes: list[int]
     returning_bytes: list[int]
-    last_uses: dict[Key, int]
-    barriers: dict[int, str]
+    #: For each logged tensor, the last block that needs it.
+    last_uses: dict[TensorKey, int]
+    #: For each cut that would change the result, the reason.
+    forbidden_cuts: dict[int, str]
 
 
-def find_crossings(trace: Trace, parameters: Collection[RecordedStorage]) -> Crossings:
-    names, slots = trace.calls, trace.splitter.activations.slots
-    found = Crossings([0] * len(names), [0] * len(names), {}, {})
+def find_cut_points(trace: Trace, parameters: Collection[RecordedStorage]) -> CutPoints:
+    names = trace.calls
+    logged_tensors = trace.splitter.activations.logged_tensors
+    found = CutPoints([0] * len(names), [0] * len(names), {}, {})
 
     def forbid(after: int, until: int, reason: str) -> None:
         for cut in range(after + 1, until + 1):
-            found.barriers.setdefault(cut, reason)
+            found.forbidden_cuts.setdefault(cut, reason)
 
-    derived: dict[RecordedStorage, int] = {}  # since which block, from a weight or within a block
+    # These storages depend on a weight, a draw or a block's inside, each since the given block.
+    derived: dict[RecordedStorage, int] = {}
     last_writes: dict[RecordedStorage, int] = {}
-    last_uses = [-1] * len(slots)
+    last_uses = [-1] * len(logged_tensors)
     aliases: dict[RecordedStorage, set[int]] = collections.defaultdict(set)
     for operation in trace.forward():
-        block = operation.place.block
+        block = operation.location.block
         for view in operation.inputs:
-            born = view.notes.get("born")
+            created_at = view.notes.get("created_at")
             if (number := trace.splitter.number_of(view.notes)) is not None:
                 last_uses[number] = block
-                aliases[view.cell].add(number)
-            elif view.cell in derived or (born and born.is_inside):
-                since = max(derived.get(view.cell, 0), born.block if born else 0)
+                aliases[view.storage].add(number)
+            elif view.storage in derived or (created_at and created_at.is_inside):
+                since = max(derived.get(view.storage, 0), created_at.block if created_at else 0)
                 reason = f"{names[since]} passes a tensor on other than as a result"
                 forbid(since, block, reason)
-        is_derived = any(v.cell in derived or v.cell in parameters for v in operation.reads)
+        is_derived = any(v.storage in derived or v.storage in parameters for v in operation.reads)
         for view in (*operation.changes, *operation.outputs.values()):
-            if is_derived or operation.place.is_inside or operation.generator:
-                derived.setdefault(view.cell, block)
-        last_writes |= {view.cell: block for view in operation.changes}
+            if is_derived or operation.location.is_inside or operation.generator:
+                derived.setdefault(view.storage, block)
+        last_writes |= {view.storage: block for view in operation.changes}
 
-    def born_in(number: int) -> int:
-        return max(slots[number].key[0], 0)
+    def creating_block(number: int) -> int:
+        return max(logged_tensors[number].key[0], 0)
 
-    for number, (slot, last_use) in enumerate(zip(slots, last_uses, strict=True)):
-        found.last_uses[slot.key] = last_use
-        size = torch.Size(slot.shape).numel() * slot.dtype.itemsize
-        for cut in range(born_in(number) + 1, last_use + 1):
+    for number, (logged, last_use) in enumerate(zip(logged_tensors, last_uses, strict=True)):
+        found.last_uses[logged.key] = last_use
+        size = torch.Size(logged.shape).numel() * logged.dtype.itemsize
+        for cut in range(creating_block(number) + 1, last_use + 1):
             found.arriving_bytes[cut] += size
-            found.returning_bytes[cut] += size * (number in trace.differentiable)
-        if number in trace.opaque:
-            reason = f"an autograd.Function after {names[born_in(number)]} gives a tensor"
-            forbid(born_in(number), last_use, reason)
-    for cell, write in last_writes.items():
-        for cut in range(1, write + 1) if len(aliases[cell]) > 1 else ():
-            if sum(born_in(each) < cut <= last_uses[each] for each in aliases[cell]) > 1:
+            if number in trace.differentiable:
+                found.returning_bytes[cut] += size
+        if number in trace.made_in_autograd_function:
+            reason = f"an autograd.Function after {names[creating_block(number)]} gives a tensor"
+            forbid(creating_block(number), last_use, reason)
+    for storage, write in last_writes.items():
+        if len(aliases[storage]) < 2:
+            continue
+        for cut in range(1, write + 1):
+            if sum(creating_block(each) < cut <= last_uses[each] for each in aliases[storage]) > 1:
                 reason = f"the code after {names[write]} changes a tensor that has another view"
                 forbid(cut - 1, cut, reason)
     return found

@@ -1,7 +1,7 @@
-"""Finds hooks and `autograd.Function`s that clip the gradient of an activation.
+"""This module finds hooks and `autograd.Function`s that clip the gradient of an activation.
 
-Any other backward pass is linear, so a micro-batch can start it at any scale. These need the scale
-that one process has.
+Any other backward pass is linear, so a micro-batch can start it at any scale. One that clips needs
+the scale that a single process would have.
 """
 
 import enum
@@ -23,18 +23,22 @@ NEEDS_WHOLE_BATCH = (
 
 
 class Clipping(enum.Enum):
+    """This says whether a gradient is clipped element by element, or as a whole."""
+
     BY_VALUE = enum.auto()
     BY_NORM = enum.auto()
 
 
 def find_clipping(trace: Trace) -> Clipping | None:
     """Hooks on parameters do not count, since they are run on the whole batch's gradient."""
-    operations = [each for each in trace.operations if each.place.is_backward]
+    operations = [each for each in trace.operations if each.location.is_backward]
     if not operations:
         return None
-    gradients, found = {view.cell for view in operations[0].outputs.values()}, None
+    gradients = {view.storage for view in operations[0].outputs.values()}
+    found = None
     for operation in operations:
-        if operation.place.is_for_weight or gradients.isdisjoint(v.cell for v in operation.reads):
+        reads_gradient = any(view.storage in gradients for view in operation.reads)
+        if operation.location.is_for_weight or not reads_gradient:
             continue
         name = operation.function.overloadpacket.__name__.removesuffix("_")
         if name in _EXTREMES:
@@ -43,5 +47,5 @@ def find_clipping(trace: Trace) -> Clipping | None:
             return Clipping.BY_NORM
         if name in _BY_VALUE:
             found = Clipping.BY_VALUE
-        gradients |= {view.cell for view in (*operation.outputs.values(), *operation.changes)}
+        gradients |= {view.storage for view in (*operation.outputs.values(), *operation.changes)}
     return found

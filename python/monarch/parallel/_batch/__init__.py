@@ -1,1 +1,1 @@
-"""Batches, their losses, and the quantities that are taken over a whole batch."""
+"""This package handles batches, their losses, and the statistics that span a whole batch."""

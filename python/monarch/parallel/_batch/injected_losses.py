@@ -1,7 +1,8 @@
-"""Finds a loss that a model adds to the backward pass by itself.
+"""This module finds, and refuses, a loss that a model adds to the backward pass by itself.
 
 Some routers pass their auxiliary loss to an `autograd.Function`, whose backward pass gives it a
-gradient of 1. That term is in no loss that can be compared or weighted, so every part would add it.
+gradient of 1. That term is in no loss that can be compared or weighted, so every micro-batch would
+add all of it.
 """
 
 from collections.abc import Iterator
@@ -20,7 +21,8 @@ def refuse_injected_loss(loss: Tensor) -> None:
         if not issubclass(type(node), BackwardCFunction) or _is_scalar(node):
             continue
         scalars = (each for each, _ in node.next_functions if each is not None and _is_scalar(each))
-        # One that comes from weights alone, such as a learnt scale, is the same for every part.
+        # A scalar that comes from weights alone, such as a learnt scale, is the same for every
+        # micro-batch. One that comes from a matrix product depends on the batch.
         if any(e.name().startswith(_PRODUCTS) for each in scalars for e in _nodes_before(each)):
             raise UsageError(
                 f"the model gives {node.name().removesuffix('Backward')}, an autograd.Function, a "
@@ -36,7 +38,8 @@ def _is_scalar(node: Any) -> bool:
 def _nodes_before(last: Any) -> Iterator[Any]:
     pending, seen = [last], set()
     while pending:
-        if (node := pending.pop()) is not None and node not in seen:
+        node = pending.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             yield node
             pending += (earlier for earlier, _ in node.next_functions)

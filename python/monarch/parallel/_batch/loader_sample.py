@@ -1,4 +1,4 @@
-"""The first batch of a `DataLoader`, which stands for all while a model is planned and checked."""
+"""This module loads a `DataLoader`'s first batch, as the sample to plan and check a model with."""
 
 import copy
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from monarch.parallel._deferred_init.deferred_model import keeping_generators
 
 @dataclass
 class LoadedBatch(Batch):
-    """A loader's first samples, where its batches cannot be cut. Its parts are collated anew."""
+    """This is the sample of a loader whose batches cannot be sliced. `take` collates rows anew."""
 
     loader: Any = None
 
@@ -21,6 +21,7 @@ class LoadedBatch(Batch):
 
 
 def sample_of(loader: Any) -> Batch:
+    """Returns a `Batch` if the collator gives a row for each sample, or else a `LoadedBatch`."""
     rows = loader.batch_size
     x, y = _load(loader, 0, rows)
     try:
@@ -35,7 +36,11 @@ def sample_of(loader: Any) -> Batch:
 
 
 def _load(loader: Any, first: int, count: int) -> tuple[Any, Any]:
-    """In this process and in order. A loader's `worker_init_fn` runs only in its workers."""
+    """Loads these samples in order.
+
+    It does so in this process, unless the loader has a `worker_init_fn`, which runs only in
+    workers.
+    """
     here = copy.copy(loader)
     if loader.worker_init_fn is None:
         vars(here).update(num_workers=0, prefetch_factor=None, timeout=0)

@@ -1,87 +1,118 @@
-"""Calls the model and the loss, and weighs the loss of a part of the batch."""
+"""This module calls the user's model and loss, and weighs the loss of a micro-batch.
+
+The losses of the micro-batches must add up to that of the whole batch. To check that, it reads from
+autograd's graph what each mean in the loss was divided by.
+"""
 
 import contextlib
+import enum
 import functools
 import inspect
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from monarch._base.errors import UsageError
-from monarch.parallel._batch.batch import Batch, TensorTree
+from monarch._training.tensor_tree import TensorTree
+from monarch.parallel._batch.batch import Batch
 from monarch.parallel._batch.split_report import SplitReport, Weighting
 from monarch.parallel._model.wrapper_tensor import name_of
 
 DIVISORS_MAX = 8
-THE_FIX = (
+LOSS_ADVICE = (
     "Return the mean over the samples, or else (sum, count), such as the sum over the tokens that "
     "are not padding and their number. A loss that needs the whole batch works "
     "where data, shard and micro_batches are 1"
 )
 #: The keyword by which Hugging Face's Trainer tells a model what to divide its loss by.
-ITEMS = "num_items_in_batch"
+NUM_ITEMS_KEY = "num_items_in_batch"
 _IGNORED = -100
 _NODES_MAX = 256
-_DIVISOR_PLACES = {"reciprocal": 0, "__rdiv__": 0, "__rtruediv__": 0} | dict.fromkeys(
+#: For each function that divides, the position of the divisor among its arguments.
+_DIVISOR_POSITIONS = {"reciprocal": 0, "__rdiv__": 0, "__rtruediv__": 0} | dict.fromkeys(
     ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"), 1
 )
 _MEAN = 1  # torch's number for that reduction
 
 
+class LossKind(enum.Enum):
+    """This says where a loss comes from."""
+
+    #: The user's function has returned one number.
+    SCALAR = enum.auto()
+    #: The user's function has returned `(sum, count)`.
+    SUM_AND_COUNT = enum.auto()
+    #: A Hugging Face model has computed its own loss.
+    MODEL = enum.auto()
+
+
 @dataclass
 class Loss:
-    """`value * factor` is a sum of `count` terms."""
+    """This is the loss of one micro-batch. `value * factor` is a sum of `count` terms."""
 
     value: Tensor
     factor: float
     count: float
-    kind: Literal["plain", "pair", "model"]
+    kind: LossKind
     #: Whether the step's loss is that sum itself, and is not divided by the count.
     is_summed: bool = False
     #: What means within it were divided by, and whether each must be in proportion to `count`.
     divisors: list[tuple[Any, bool]] = field(default_factory=list)
-    #: A checksum of the last operations that made it, which another term changes.
-    form: int = 0
+    #: A checksum of the last operations that made it, which changes if it gets another term.
+    signature: int = 0
     #: Whether it is made of sums, each divided by something that needs no gradient.
     is_made_of_means: bool = True
 
     def detach(self) -> None:
-        """Keeps only the divisors and the form, of autograd's record."""
+        """Reads the divisors and the signature from autograd's graph, and then lets go of that."""
         nodes = _last_nodes(self.value)
         names = [each.name() for each in nodes]
-        self.form = zlib.crc32(repr((sorted(names), sum(map(_is_times_zero, nodes)))).encode())
-        found = [] if self.kind == "pair" else [*_divisors(nodes), *self.divisors]
+        zeroed_terms = sum(map(_is_times_zero, nodes))
+        self.signature = zlib.crc32(repr((sorted(names), zeroed_terms)).encode())
+        found = [] if self.kind is LossKind.SUM_AND_COUNT else [*_divisors(nodes), *self.divisors]
         quotients = [each for each in nodes if each.name().startswith("DivBackward")]
-        divisions = len(quotients) + len(self.divisors)
-        self.is_made_of_means &= sum(name.startswith("Sum") for name in names) <= divisions
-        self.is_made_of_means &= not any(e for q in quotients for e, _ in q.next_functions[1:])
-        self.divisors, self.value = found[:DIVISORS_MAX], self.value.detach()
+        sums = sum(name.startswith("Sum") for name in names)
+        has_trained_divisor = any(node for q in quotients for node, _ in q.next_functions[1:])
+        if sums > len(quotients) + len(self.divisors) or has_trained_divisor:
+            self.is_made_of_means = False
+        self.divisors = found[:DIVISORS_MAX]
+        self.value = self.value.detach()
 
     def weighed(self, count: float, weighting: Weighting) -> "Loss":
-        """As that of a part with `count` terms. A loss that gives its own count stays as it is."""
-        if self.kind == "pair":
+        """Returns it as a loss of `count` terms. One that has given its own count is unchanged."""
+        if self.kind is LossKind.SUM_AND_COUNT:
             return self
         is_summed = weighting is Weighting.SUM
         return replace(self, factor=1 if is_summed else count, count=count, is_summed=is_summed)
 
-    def require_growing(self, places: Collection[int]) -> None:
-        """A model divides by many things, so of its other divisors only the known means count."""
-        marked = [(d, must or place in places) for place, (d, must) in enumerate(self.divisors)]
-        self.divisors = [each for each in marked if each[1] or self.kind == "plain"]
+    def require_growing(self, indices: Collection[int]) -> None:
+        """Marks these divisors as ones that must be in proportion to the count.
+
+        A model divides by many things, so of its own loss only the marked divisors are kept.
+        """
+        marked = [
+            (divisor, must_grow or index in indices)
+            for index, (divisor, must_grow) in enumerate(self.divisors)
+        ]
+        self.divisors = [each for each in marked if each[1] or self.kind is LossKind.SCALAR]
 
 
-class Criterion:
+class LossAdapter:
+    """This gives one interface to a model with the user's loss, and to one that has its own.
+
+    The second kind is a Hugging Face model for which the user has given no loss.
+    """
+
     def __init__(self, model: nn.Module, loss: Callable[..., Any] | None) -> None:
         self._model, self._loss = model, loss
+        configs = (vars(module).get("config") for module in model.modules())
         self._configs: dict[int, Any] = {
-            id(config): config
-            for module in model.modules()
-            if hasattr(config := vars(module).get("config"), "use_cache")
+            id(config): config for config in configs if hasattr(config, "use_cache")
         }
         self._is_hugging_face = loss is None and hasattr(model, "can_generate")
 
@@ -91,12 +122,15 @@ class Criterion:
         return self._loss is not None
 
     def call(self, x: Any, y: Any) -> Callable[[], Any]:
-        """Binds the arguments. A dict gives keywords, and a tuple or a list several arguments, if
-        `forward` takes them."""
+        """Returns the model with its arguments bound.
+
+        A dict gives keywords, and a tuple or a list several arguments, if `forward` takes them.
+        """
         args: Any = (x,)
         kwargs = {}
         if isinstance(x, Mapping) and self._takes((), x):
-            args, kwargs = (), dict(x)
+            args = ()
+            kwargs = dict(x)
         elif type(x) in (tuple, list) and len(x) > 1 and self._takes(x, {}):
             args = x
         if self._is_hugging_face and y is not None:
@@ -104,14 +138,14 @@ class Criterion:
         return functools.partial(self._model, *args, **kwargs)
 
     def weightings(self, known: Weighting | None) -> list[Weighting]:
-        """Those to try, in order. What an earlier check has found is the first."""
+        """Returns the weightings to try, beginning with the one that an earlier check has found."""
         others = [Weighting.DIVISOR, Weighting.TERMS, Weighting.SAMPLES]
         if self._is_hugging_face:
             others = [Weighting.TERMS, Weighting.UNSHIFTED, Weighting.SAMPLES, Weighting.SUM]
         return sorted(others, key=lambda each: each is not known)
 
     def count(self, batch: Batch, weighting: Weighting | None = None) -> float:
-        """What Hugging Face's loss, or any other mean, is over."""
+        """Returns the number of terms that the batch's loss is a mean of."""
         if weighting in (Weighting.SAMPLES, Weighting.SUM):
             return batch.rows
         x, y = batch.tree.open() if self._is_hugging_face else (None, None)
@@ -130,22 +164,25 @@ class Criterion:
         return int((labels != _IGNORED).sum())
 
     def weigh(self, loss: Loss, batch: Batch, split_report: SplitReport) -> Loss:
-        """A detached loss as that of this part, with the divisors that all parts must agree on."""
+        """Gives a detached loss its batch's count, and the divisors that the ranks must compare."""
         weighting = split_report.weighting or Weighting.TERMS
         count = self.count(batch, weighting)
-        place, per_row = split_report.weighing_divisors.get(loss.form, (DIVISORS_MAX, 1))
-        is_divided = weighting is Weighting.DIVISOR and place < len(loss.divisors)
+        index, per_row = split_report.weighing_divisors.get(loss.signature, (DIVISORS_MAX, 1))
+        is_divided = weighting is Weighting.DIVISOR and index < len(loss.divisors)
         if is_divided:
-            count = float(loss.divisors[place][0]) / per_row
+            count = float(loss.divisors[index][0]) / per_row
         loss = loss.weighed(count, weighting)
-        loss.require_growing(split_report.growing_divisors.get(loss.form, ()))
-        # One more, which is in proportion to the count only if that means the same in all parts.
-        unit = count / batch.rows if split_report.needs_even_labels else 1 + is_divided
-        loss.divisors = [(unit * float(loss.count), True), *loss.divisors][:DIVISORS_MAX]
+        loss.require_growing(split_report.growing_divisors.get(loss.signature, ()))
+        # This extra divisor is in proportion to the count only if the count means the same in all
+        # micro-batches.
+        per_term: float = 2 if is_divided else 1
+        if split_report.needs_even_labels:
+            per_term = count / batch.rows
+        loss.divisors = [(per_term * float(loss.count), True), *loss.divisors][:DIVISORS_MAX]
         return loss
 
     def with_padding(self, batch: Batch) -> Batch | None:
-        """The same with fewer labels in its last row, if it has a Hugging Face model's tokens."""
+        """Returns a copy with fewer labels in its last row, or None if it labels no tokens."""
         x, y = batch.tree.open() if self._is_hugging_face else (None, None)
         labels = _labels(x) if y is None and isinstance(x, Mapping) else y
         if not (isinstance(labels, Tensor) and labels.dtype is torch.int64 and labels.dim() == 2):
@@ -163,44 +200,50 @@ class Criterion:
         )
 
     def for_joining(
-        self, output: TensorTree, part: Batch, whole: Batch, split_report: SplitReport
+        self, output: TensorTree, micro_batch: Batch, batch: Batch, split_report: SplitReport
     ) -> tuple[TensorTree, int, float]:
-        """A part's result, its rows, and its weight in the mean of each single number."""
-        if split_report.weighting is Weighting.SUM and "loss" in (opened := output.open()):
-            loss, factor = opened["loss"], whole.rows / part.rows
-            output = output.map(lambda each: each * factor if each is loss else each)
-        return output, part.rows, self.count(part, split_report.weighting)
+        """Returns a micro-batch's result, its rows, and its weight in the mean of each scalar."""
+        if split_report.weighting is Weighting.SUM:
+            opened = output.open()
+            if "loss" in opened:
+                loss = opened["loss"]
+                factor = batch.rows / micro_batch.rows
+                output = output.map(lambda each: each * factor if each is loss else each)
+        return output, micro_batch.rows, self.count(micro_batch, split_report.weighting)
 
-    def takes_items(self, x: Any) -> bool:
-        return self._is_hugging_face and isinstance(x, Mapping) and x.get(ITEMS) is not None
+    def takes_num_items(self, x: Any) -> bool:
+        """Returns whether the batch tells the model what to divide its loss by."""
+        return self._is_hugging_face and isinstance(x, Mapping) and x.get(NUM_ITEMS_KEY) is not None
 
     def loss(self, output: Any, y: Any) -> Loss:
-        """As if it were that of one term."""
+        """Computes the loss, which counts as one term until it is weighed."""
         if self._loss is None:
             value = output["loss"] if isinstance(output, Mapping) else output[0]
-            return Loss(value, 1, 1, "model")
+            return Loss(value, 1, 1, LossKind.MODEL)
         with _Divisions() as divisions:
             value = self._loss(output, y)
         is_pair = isinstance(value, tuple | list) and len(value) == 2
         value, own_count = value if is_pair else (value, 1)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"a tensor of {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
-            raise UsageError(f"the loss must be a tensor with one element, not {found}. {THE_FIX}")
+            raise UsageError(
+                f"the loss must be a tensor with one element, not {found}. {LOSS_ADVICE}"
+            )
         value = value.reshape(()) if value.dim() else value
         if is_pair:
-            return Loss(value, 1, own_count, "pair")
+            return Loss(value, 1, own_count, LossKind.SUM_AND_COUNT)
         return Loss(
             value,
             1,
             1,
-            "plain",
+            LossKind.SCALAR,
             divisors=divisions.found,
             is_made_of_means=divisions.are_constant,
         )
 
     @contextlib.contextmanager
     def without_caches(self) -> Iterator[None]:
-        """A Hugging Face model keeps its keys and values by default, even in training."""
+        """Turns off the key-value cache, which Hugging Face's models fill even in training."""
         configs = [config for config in self._configs.values() if config.use_cache]
         for config in configs:
             config.use_cache = False
@@ -228,8 +271,10 @@ def _labels(x: Mapping[str, Any]) -> Any:
 
 
 class _Divisions(TorchFunctionMode):
-    """Notes the numbers in tensors that a loss divides many elements by, as in
-    `mask / mask.sum()`. Autograd has no record of those that need no gradient."""
+    """This mode records the scalar tensors that a loss divides by, as in `mask / mask.sum()`.
+
+    Autograd's graph does not show a division whose result needs no gradient.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -238,8 +283,9 @@ class _Divisions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if (place := _DIVISOR_PLACES.get(name_of(func), len(args))) < len(args):
-            divisor = args[place]
+        index = _DIVISOR_POSITIONS.get(name_of(func))
+        if index is not None and index < len(args):
+            divisor = args[index]
             is_recorded = result.dim() == 0 and result.requires_grad
             if isinstance(divisor, Tensor) and divisor.dim() == 0 and not is_recorded:
                 self.found.append((divisor.detach(), False))
@@ -248,7 +294,7 @@ class _Divisions(TorchFunctionMode):
 
 
 def _last_nodes(loss: Tensor) -> list[Any]:
-    """The last steps of autograd's record, whose results have one element."""
+    """Returns the nodes at the end of the loss's graph whose results have one element."""
     found: dict[Any, None] = {}
     pending: list[Any] = [loss.grad_fn]
     while pending and len(found) < _NODES_MAX:
@@ -266,7 +312,10 @@ def _last_nodes(loss: Tensor) -> list[Any]:
 
 
 def _is_times_zero(node: Any) -> bool:
-    """As a term whose weight warms up is at first. A check then shows nothing about it."""
+    """Returns whether the node multiplies by 0, as for a term whose weight is still to warm up.
+
+    A check shows nothing about such a term, so the loss is checked again once that changes.
+    """
     if not node.name().startswith("MulBackward"):
         return False
     factors = (getattr(node, name, None) for name in ("_saved_self", "_saved_other"))
@@ -277,15 +326,20 @@ def _is_times_zero(node: Any) -> bool:
 
 
 def _divisors(nodes: list[Any]) -> Iterator[tuple[Any, bool]]:
+    """Yields what these nodes divide by, and whether each must be in proportion to the count."""
     for node in nodes:
-        name, is_mean = node.name(), getattr(node, "_saved_reduction", None) == _MEAN
+        name = node.name()
+        is_mean = getattr(node, "_saved_reduction", None) == _MEAN
         if name.startswith("NllLoss") and is_mean:
             total, weight = node._saved_total_weight, node._saved_weight
             if weight is None and total.dtype.itemsize >= 4:  # a narrower type cannot count
                 yield total.detach(), True
                 continue
             target = node._saved_target
-            counts = target != (node._saved_ignore_index + 2**63) % 2**64 - 2**63
+            ignore_index = (
+                node._saved_ignore_index + 2**63
+            ) % 2**64 - 2**63  # it is unsigned there
+            counts = target != ignore_index
             yield counts.sum() if weight is None else weight[target[counts]].double().sum(), True
         elif is_mean and hasattr(node, "_saved_self"):
             yield node._saved_self.numel(), True

@@ -1,11 +1,11 @@
-"""What the checks of a running model have found out about its samples and its loss."""
+"""This module defines what the checks have found out about splitting a model's batches."""
 
 import enum
 from dataclasses import dataclass, field
 
 
 class Weighting(enum.Enum):
-    """How the losses of a batch's parts make up the loss of the batch."""
+    """This says how the losses of a batch's micro-batches make up the loss of the batch."""
 
     #: A mean over whatever the loss itself was seen to divide by, such as the weights of classes.
     DIVISOR = enum.auto()
@@ -13,14 +13,17 @@ class Weighting(enum.Enum):
     TERMS = enum.auto()
     #: A mean over all labels, of a model that can generate but does not shift them.
     UNSHIFTED = enum.auto()
+    #: A mean over the samples.
     SAMPLES = enum.auto()
     #: A Hugging Face model's own loss that is no mean, as CTC's is by default.
     SUM = enum.auto()
 
 
 class Merge(enum.Enum):
-    """How the parts' values of a buffer make up that of the batch. A mean or a sum is of their
-    changes."""
+    """This says how the micro-batches' values of a buffer make up that of the batch.
+
+    A mean or a sum is taken of their changes.
+    """
 
     MEAN = enum.auto()
     SUM = enum.auto()
@@ -30,24 +33,27 @@ class Merge(enum.Enum):
 
 @dataclass
 class SplitReport:
-    """They are the same on all ranks, and last as long as a plan does."""
+    """This report is the same on all ranks, and lasts as long as a plan does.
+
+    A signature is a checksum: that of a batch covers its structure, and that of a loss its terms.
+    """
 
     #: Why a batch cannot be split at all, or "".
     coupling: str = ""
     weighting: Weighting | None = None
-    #: The forms of the batches and of the losses that have been checked.
-    batch_forms: set[int] = field(default_factory=set)
-    loss_forms: set[int] = field(default_factory=set)
-    #: For a form of loss, the places of the divisors that grow with the batch.
+    #: The signatures of the batches that have been checked for training, and for inference.
+    trained_signatures: set[int] = field(default_factory=set)
+    inferred_signatures: set[int] = field(default_factory=set)
+    #: The signatures of the losses that have been checked.
+    loss_signatures: set[int] = field(default_factory=set)
+    #: For a loss's signature, the indices of the divisors that grow with the batch.
     growing_divisors: dict[int, set[int]] = field(default_factory=dict)
-    #: For a form of loss, the place of the divisor that it is weighted by, and that of one row.
+    #: For a loss's signature, the index of the divisor that weighs it, and its value for one row.
     weighing_divisors: dict[int, tuple[int, float]] = field(default_factory=dict)
-    #: By a buffer's name. Any other takes the value that a batch's first part has left.
+    #: The rule for each buffer that has one. Any other keeps what the first micro-batch has left.
     merges: dict[str, Merge] = field(default_factory=dict)
-    #: Those others, if that is not the whole batch's value.
+    #: The buffers without a rule, for which that value is not the whole batch's.
     unmerged: set[str] = field(default_factory=set)
-    #: The forms of the batches whose evaluation has been checked, on rows that differ.
-    inferred_forms: set[int] = field(default_factory=set)
     #: The paths of the model's own generators that draw more for more rows. Each micro-batch but
     #: the first takes another stream of these, or else all data ranks would draw the same noise.
     row_generators: set[tuple[object, ...]] = field(default_factory=set)

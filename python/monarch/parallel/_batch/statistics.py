@@ -1,10 +1,12 @@
-"""Quantities of a whole batch: batch normalisation, and a router's load-balancing loss.
+"""This module takes statistics over a whole batch: batch normalisation, and a router's loss.
 
 Each data rank has only some of the batch's rows. While a model runs under `BatchStatistics`, the
-ranks add up their sums, with gradients, so each computes with the values that one process would.
+ranks add up their sums, with gradients, so that each computes with the values that one process
+would.
 """
 
 import contextlib
+import enum
 import functools
 import inspect
 import sys
@@ -21,12 +23,12 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from monarch._base.errors import UsageError
+from monarch._groups.groups import is_same_on_all_ranks
+from monarch.parallel._activation_checkpoint import is_recomputing
 from monarch.parallel._model.wrapper_tensor import name_of
 from monarch.parallel._tensor_parallel.tensor import TPTensor
 
-BATCH_NORM, ROUTER_LOSS = "batch normalisation", "the routers' auxiliary loss"
-
-#: What each of Transformers' mixtures of experts calls, in the file that defines the model.
+#: Each of Transformers' mixtures of experts calls a function of this name, in its own file.
 _ROUTER_FUNCTION = "load_balancing_loss_func"
 _BATCH_NORM_ARGUMENTS = {
     F.batch_norm: "input running_mean running_var weight bias training momentum eps",
@@ -34,56 +36,65 @@ _BATCH_NORM_ARGUMENTS = {
 }
 
 
+class Statistic(enum.Enum):
+    """These are the quantities that span a batch. Each value is how messages refer to it."""
+
+    BATCH_NORM = "batch normalisation"
+    ROUTER_LOSS = "the routers' auxiliary loss"
+
+
 def batch_norms_of(model: nn.Module) -> list[Any]:
     return [each for each in model.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
 
 
 def files_with_router_loss(model: nn.Module) -> list[Any]:
+    """Returns the Python modules that define both a class of the model and a router's loss."""
     kinds = {base for kind in {*map(type, model.modules())} for base in kind.__mro__}
     files = (sys.modules.get(name) for name in sorted({kind.__module__ for kind in kinds}))
     return [each for each in files if each is not None and _ROUTER_FUNCTION in vars(each)]
 
 
 class BatchStatistics(TorchFunctionMode):
-    """`group` has the data ranks. Without one, it only notes which quantities the model takes."""
+    """This mode sums a model's batch statistics over `group`, which has the data ranks.
+
+    Without a group, it only reports which statistics the model takes.
+    """
 
     def __init__(self, model: nn.Module, group: Any, has_batch_norm: bool) -> None:
         super().__init__()
         self._group, self._has_batch_norm = group, has_batch_norm
         self._files = files_with_router_loss(model)
-        #: Whether this rank's rows count. Those that only keep it in step with the others do not.
-        self.counts = True
-        #: While this is on, they are left out, so that each row's result is its own.
+        #: Whether this rank's rows count. Dummy rows, which only keep it in step, do not.
+        self.has_real_rows = True
+        #: While this is on, no statistic is taken, so that each row's result depends on no other.
         self.is_suspended = False
-        #: Is called with the name of each quantity, before it is taken.
-        self.on_use: Callable[[str], None] = lambda name: None
+        #: This is called with each statistic, before it is taken.
+        self.on_use: Callable[[Statistic], None] = lambda statistic: None
         #: The sums of a router's loss in the last call. Every rank must run their backward pass.
         self.roots: list[Tensor] = []
-        for module in batch_norms_of(model) if group else ():
-            module.forward = self._also_when_recomputed(module.forward)
+        if group:
+            for module in batch_norms_of(model):
+                module.forward = self._also_when_recomputed(module.forward)
 
     @contextlib.contextmanager
     def taking(self, must_end_together: bool = False) -> Iterator[None]:
-        """For one call of the model and its loss."""
+        """Covers one call of the model and its loss."""
         self.roots = []
         with contextlib.ExitStack() as stack:
             for file in self._files:
-                whole = self._whole_router_loss(getattr(file, _ROUTER_FUNCTION))
-                stack.enter_context(mock.patch.object(file, _ROUTER_FUNCTION, whole))
+                patched = self._across_ranks(getattr(file, _ROUTER_FUNCTION))
+                stack.enter_context(mock.patch.object(file, _ROUTER_FUNCTION, patched))
             if self._has_batch_norm:
                 stack.enter_context(self)
             yield
         if must_end_together:
-            self.agree("its end")
+            self.require_same_point("its end")
 
-    def agree(self, point: str) -> None:
-        """Every data rank must come to the same points, or else they would add unrelated sums."""
+    def require_same_point(self, point: str) -> None:
+        """Checks that all data ranks have come to this point, or they would add unrelated sums."""
         if self._group is None or self.is_suspended:
             return
-        own = zlib.crc32(point.encode())
-        bounds = torch.tensor([own, -own], device="cpu")
-        dist.all_reduce(bounds, dist.ReduceOp.MAX, self._group)
-        if int(bounds.sum()):
+        if not is_same_on_all_ranks(self._group, zlib.crc32(point.encode())):
             raise UsageError(
                 "the model takes statistics of the whole batch, but its data ranks have taken "
                 f"different paths through it: only some came to {point}. Call those layers for "
@@ -98,8 +109,8 @@ class BatchStatistics(TorchFunctionMode):
         if not given.pop("training", False):
             return func(*args, **kwargs or {})
         if self.is_suspended:
-            return _normalised_alone(given["input"], given.get("weight"), given.get("bias"))
-        self.on_use(BATCH_NORM)
+            return _without_statistics(given["input"], given.get("weight"), given.get("bias"))
+        self.on_use(Statistic.BATCH_NORM)
         if self._group is None:
             return func(*args, **kwargs or {})
         return torch.compiler.disable(self._batch_norm)(**given)  # type: ignore[no-untyped-call]
@@ -114,20 +125,23 @@ class BatchStatistics(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        input = _whole(input)
+        input = _full(input)
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
-        channels, others = input.shape[1], [0, *range(2, input.dim())]
+        channels = input.shape[1]
+        reduced_dims = [0, *range(2, input.dim())]
         own = input.numel() // channels
-        # Around this rank's own mean, so that a channel that hardly varies keeps its precision.
-        centre = wide.detach().sum(others) / max(own, 1)
+        # The moments are taken around this rank's own mean, so that a channel that hardly varies
+        # keeps its precision.
+        centre = wide.detach().sum(reduced_dims) / max(own, 1)
         centred = wide - _by_channel(centre, input)
         if own:
-            variance, mean = torch.var_mean(centred, others, correction=0)
+            variance, mean = torch.var_mean(centred, reduced_dims, correction=0)
         else:
-            variance = mean = centred.sum(others)
+            variance = mean = centred.sum(reduced_dims)
         mean = mean.double() + centre
         moments = torch.cat([mean, variance + mean.square()])
-        moments, count = self._mean(moments, own, f"{BATCH_NORM} of {channels} channels")
+        point = f"{Statistic.BATCH_NORM.value} of {channels} channels"
+        moments, count = self._mean(moments, own, point)
         if not input.is_cuda and count == 1:  # on a GPU, looking would make the rank wait
             raise ValueError(f"Expected more than 1 value per channel, got {tuple(input.shape)}")
         mean = moments[:channels]
@@ -142,26 +156,28 @@ class BatchStatistics(TorchFunctionMode):
         return torch.addcmul(shift, centred, scale).to(input.dtype)
 
     def _mean(self, own: Tensor, terms: Any, point: str) -> tuple[Tensor, Tensor]:
-        """The mean over all data ranks of what is a mean of `terms` here, and all their terms."""
-        self.agree(point)
+        """Returns the mean over all data ranks, and its terms. `own` is a mean of `terms`."""
+        self.require_same_point(point)
         weighted = torch.cat([own.double(), own.new_ones(1, dtype=torch.float64)])
-        sums = _AllReduce.apply(weighted * (terms * self.counts), self._group)  # type: ignore[no-untyped-call]
+        counted_terms = terms * int(self.has_real_rows)
+        sums = _AllReduce.apply(weighted * counted_terms, self._group)  # type: ignore[no-untyped-call]
         count = sums[-1].detach()
         return sums[:-1] / count.clamp(min=1), count
 
     def _also_when_recomputed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        """A `checkpoint` calls it again in the backward pass, where no mode is active."""
+        """Wraps a layer that a `checkpoint` may call in the backward pass, outside any mode."""
 
         @functools.wraps(forward)
         def run(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+            if torch.compiler.is_compiling() or not is_recomputing():
                 return forward(*args, **kwargs)
             with self:
                 return forward(*args, **kwargs)
 
         return run
 
-    def _whole_router_loss(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _across_ranks(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps Transformers' function so that its last step uses the means of all data ranks."""
         thread = threading.get_ident()
 
         @functools.wraps(function)
@@ -169,7 +185,8 @@ class BatchStatistics(TorchFunctionMode):
             if threading.get_ident() != thread:  # another actor's model
                 return function(*args, **kwargs)
             given = inspect.signature(function).bind(*args, **kwargs).arguments
-            logits, mask = next(iter(given.values())), given.get("attention_mask")
+            logits = next(iter(given.values()))
+            mask = given.get("attention_mask")
 
             def total(one: Tensor, other: Tensor) -> Tensor:
                 tokens = logits[0].numel() // logits[0].shape[-1] if mask is None else mask.sum()
@@ -181,20 +198,21 @@ class BatchStatistics(TorchFunctionMode):
         return run
 
     def _router_loss(self, load: Tensor, probability: Tensor, tokens: Any) -> Tensor:
-        """Both factors have, for each expert, a mean over this rank's tokens."""
+        """Computes the loss. Both factors have, for each expert, a mean over local tokens."""
         if self.is_suspended:
             return (load * probability).sum() * 0
-        self.on_use(ROUTER_LOSS)
+        self.on_use(Statistic.ROUTER_LOSS)
         if self._group is not None:
             own = torch.stack(torch.broadcast_tensors(load, probability))  # type: ignore[no-untyped-call]
-            means, _ = self._mean(own.flatten().nan_to_num(0), tokens, ROUTER_LOSS)
-            self.roots += [means] if means.requires_grad else []
+            means, _ = self._mean(own.flatten().nan_to_num(0), tokens, Statistic.ROUTER_LOSS.value)
+            if means.requires_grad:
+                self.roots.append(means)
             load, probability = means.to(own.dtype).view(own.shape)
         return (load * probability).sum()
 
 
 class _SumOfProducts(TorchFunctionMode):
-    """Puts `total(a, b)` in the place of `sum(a * b)`, for vectors over the same experts."""
+    """This mode puts `total(a, b)` in the place of `sum(a * b)`, for vectors over the experts."""
 
     def __init__(self, total: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__()
@@ -209,17 +227,19 @@ class _SumOfProducts(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         are_vectors = all(isinstance(each, Tensor) and each.dim() in (1, 2) for each in args)
         if name == "mul" and len(args) == 2 and are_vectors:
-            self._product, self._factors = result, args
+            self._product = result
+            self._factors = args
         return result
 
 
 class _AllReduce(torch.autograd.Function):
-    """Every rank's loss depends on the sum, so its gradient is a sum too."""
+    """This sums over the ranks. All their losses depend on the sum, so its gradient is one too."""
 
     @staticmethod
     def forward(context: Any, own: Tensor, group: Any) -> Tensor:
         context.group = group
-        dist.all_reduce(total := own.clone(), group=group)
+        total = own.clone()
+        dist.all_reduce(total, group=group)
         return total
 
     @staticmethod
@@ -229,17 +249,17 @@ class _AllReduce(torch.autograd.Function):
         return total, None
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.whole() if isinstance(tensor, TPTensor) else tensor
+def _full(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, TPTensor) else tensor
 
 
 def _by_channel(vector: Tensor, input: Tensor) -> Tensor:
     return vector.view(-1, *[1] * (input.dim() - 2))
 
 
-def _normalised_alone(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    """A stand-in that mixes no rows, and keeps the values bounded as the real one does."""
-    result = _whole(input).tanh()
+def _without_statistics(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Replaces batch normalisation in a check: it mixes no rows, but keeps the values bounded."""
+    result = _full(input).tanh()
     if weight is not None:
         result = result * _by_channel(weight, result).to(result.dtype)
     return result if bias is None else result + _by_channel(bias, result).to(result.dtype)

@@ -1,4 +1,4 @@
-"""The user's model, built without its values."""
+"""This module builds the user's model without computing the values of its tensors."""
 
 import contextlib
 import os
@@ -23,7 +23,10 @@ _built: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class DeferredModel:
-    """With `deferred` off, the model is built as it would be in one process."""
+    """This builds and holds a model whose values can be computed later, one tensor at a time.
+
+    With `deferred` off, the model is built as it would be in one process.
+    """
 
     def __init__(self, build: Callable[[], Any], seed: int, deferred: bool = True) -> None:
         self.recorder = OpRecorder()
@@ -37,9 +40,10 @@ class DeferredModel:
             self.recorder if deferred else contextlib.nullcontext(),
         ):
             model = build()
-        self.recorder.settle_outsiders()
+        self.recorder.update_real_objects()
         if not isinstance(model, nn.Module):
             raise UsageError(f"build_model must return an nn.Module, not a {type(model).__name__}")
+        #: The user's own `torch.compile`, which a plan applies to each block instead.
         self.compile: Callable[[Any], Any] | None = None
         self.model = self._unwrapped(model)
         if self.model in _built:
@@ -61,31 +65,36 @@ class DeferredModel:
                 )
 
     def _unwrapped(self, model: Any) -> nn.Module:
-        """Without what the plan does in its place: DDP, and compiling the whole."""
+        """Takes off DDP and `torch.compile`, since the plan does their work."""
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             return self._unwrapped(model.module)
         if hasattr(model, "dynamo_ctx"):
             self.compile = model.dynamo_ctx
             return self._unwrapped(model._orig_mod)
         if model._compiled_call_impl is not None:
-            self.compile, model._compiled_call_impl = torch.compile, None
+            self.compile = torch.compile
+            model._compiled_call_impl = None
         return model  # type: ignore[no-any-return]
 
     def rows(self, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Yields the values in pieces, each with its first row and valid until the next."""
         return rows_of(self.recorder.view(tensor))
 
-    def whole(self, tensor: Tensor, device: torch.device) -> Tensor:
+    def materialize(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """Returns a real tensor with all of its values."""
         if tensor.layout is not torch.strided:
             return tensor.to(device, copy=True)
-        own = torch.empty_strided(
+        result = torch.empty_strided(
             tensor.shape, _dense_strides(tensor), dtype=tensor.dtype, device=device
         )
         for first, rows in self.rows(tensor):
-            (own[first : first + len(rows)] if own.dim() else own).copy_(rows)
-        return own
+            destination = result[first : first + len(rows)] if result.dim() else result
+            destination.copy_(rows)
+        return result
 
 
 def _only_wrap(wrapper: nn.Module, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """Replaces DDP's constructor, which would need a process group and real weights."""
     nn.Module.__init__(wrapper)
     wrapper.module = module
 
@@ -97,7 +106,7 @@ def _dense_strides(tensor: Tensor) -> tuple[int, ...]:
 
 @contextlib.contextmanager
 def _quiet_loading() -> Iterator[None]:
-    """Every rank would draw a progress bar, for weights that it does not load yet."""
+    """Hides Transformers' progress bar, which every rank would draw while loading nothing."""
     logging = sys.modules.get("transformers.utils.logging")
     was_on = logging is not None and logging.is_progress_bar_enabled()
     with mock.patch.object(logging, "_tqdm_active", False) if was_on else contextlib.nullcontext():
@@ -106,11 +115,13 @@ def _quiet_loading() -> Iterator[None]:
 
 @contextlib.contextmanager
 def keeping_generators() -> Iterator[None]:
-    """For the user's own process: a blueprint seeds them all."""
-    states = random.getstate(), numpy.random.get_state()
+    """Restores all global random generators afterwards, since a `DeferredModel` seeds them."""
+    python_state = random.getstate()
+    numpy_state = numpy.random.get_state()
+    gpu_count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):  # type: ignore[no-untyped-call]
+        with torch.random.fork_rng(range(gpu_count)):
             yield
     finally:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)

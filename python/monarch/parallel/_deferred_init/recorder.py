@@ -1,4 +1,4 @@
-"""Runs torch code on the meta device, while recording enough to compute any of its values later.
+"""This module runs torch code on the meta device, and records enough to compute its values later.
 
 Its tensors claim the device that they would have had, so libraries take their ordinary paths.
 """
@@ -20,9 +20,9 @@ from monarch.parallel._deferred_init.replay import (
     Operation,
     RecordedStorage,
     View,
-    laid_out,
     state_after,
     value_of,
+    with_layout_of,
 )
 
 aten = torch.ops.aten
@@ -30,24 +30,27 @@ aten = torch.ops.aten
 _OVERWRITERS = {aten.uniform_, aten.normal_, aten.fill_, aten.zero_, aten.copy_}
 _UNINITIALISED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 _NEED_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-# They update their running statistics, though their schemas do not say so.
+# These update their running statistics, though their schemas do not say so.
 _BATCH_NORMS = {aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm}
+#: If a meta kernel fails, the real one is tried on inputs of up to this size.
 _TRIED_BYTES_MAX = 1 << 28
-_COPIED_BYTES_MAX = 1 << 20  # a larger tensor from outside, such as a mapped file, is only read
+#: A real tensor is copied if it has up to this size. A larger one, as a mapped file, is only read.
+_COPIED_BYTES_MAX = 1 << 20
 
 
-class _Hold:
-    """Shared by the storages of all tensors of one cell, and so gone with the last of them."""
+class _StorageHandle:
+    """All tensors of one recorded storage share a handle, which notes when the last is freed."""
 
-    def __init__(self, cell: RecordedStorage, recorder: "OpRecorder") -> None:
-        self.cell, self.recorder = cell, recorder
+    def __init__(self, storage: RecordedStorage, recorder: "OpRecorder") -> None:
+        self.storage = storage
+        self.recorder = recorder
 
     def __del__(self) -> None:
-        self.cell.freed_at = len(self.recorder.operations)
+        self.storage.freed_at = len(self.recorder.operations)
 
 
 class DeferredTensor(Tensor):
-    """After its tape has closed, it computes its values when something first uses them."""
+    """This tensor has no memory. Once recording has ended, its first use computes its values."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -55,34 +58,37 @@ class DeferredTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         tensors = pytree.tree_leaves((args, kwargs))
         recorder = next(
-            _hold_of(each).recorder for each in tensors if isinstance(each, DeferredTensor)
+            _handle_of(each).recorder for each in tensors if isinstance(each, DeferredTensor)
         )
-        if recorder.is_open:  # on another thread
+        # The mode is not active on this thread, but another is recording.
+        if recorder.is_open:
             return recorder.__torch_dispatch__(func, types, args, kwargs)
         args, kwargs = pytree.tree_map_only(
-            DeferredTensor, DeferredTensor._settled, (args, kwargs or {})
+            DeferredTensor, DeferredTensor.materialized, (args, kwargs or {})
         )
         return func(*args, **kwargs)
 
-    def _settled(self) -> Tensor:
-        view = _hold_of(self).recorder.view(self)
-        if view.cell.replaced:
+    def materialized(self) -> Tensor:
+        """Returns a real tensor, whose memory all later uses of this one share."""
+        view = _handle_of(self).recorder.view(self)
+        if view.storage.replaced:
             raise UsageError(
-                f"the model keeps {view.cell.replaced}, or a view of it, outside its module, where "
-                "it cannot be split. Read it from the module in forward()"
+                f"the model keeps {view.storage.replaced}, or a view of it, outside its module, "
+                "where it cannot be split. Read it from the module in forward()"
             )
-        view.cell.known[view.version] = (value := value_of(view)).untyped_storage()
+        value = value_of(view)
+        view.storage.known[view.version] = value.untyped_storage()
         return value
 
     def _value(self) -> Tensor:
-        return value_of(_hold_of(self).recorder.read(self))
+        return value_of(_handle_of(self).recorder.read(self))
 
     def tolist(self) -> Any:
         with _disable_current_modes():
             return self._value().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        """Read-only, since a change would not be recorded."""
+        """Returns a read-only array, since a change to it would not be recorded."""
         with _disable_current_modes():
             array = self._value().numpy(force=force)
         array.flags.writeable = False
@@ -92,9 +98,9 @@ class DeferredTensor(Tensor):
         raise RuntimeError("a tensor on the meta device has no data_ptr()")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin = self.detach().clone().requires_grad_(self.requires_grad)
-        vars(twin).update(copy.deepcopy(vars(self) | {"_notes": {}}, memo))
-        return twin
+        copied = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(copied).update(copy.deepcopy(vars(self) | {"_notes": {}}, memo))
+        return copied
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         with _disable_current_modes():
@@ -104,27 +110,33 @@ class DeferredTensor(Tensor):
         return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
 
 
-def _hold_of(tensor: Tensor) -> Any:
-    """On the storage, because `parameter.data = other` replaces nothing else."""
-    return getattr(tensor.untyped_storage(), "_hold", None)
+def _handle_of(tensor: Tensor) -> Any:
+    """Reads the handle from the storage, which is all that `parameter.data = other` replaces."""
+    return getattr(tensor.untyped_storage(), "_recorded_handle", None)
 
 
 def notes_of(tensor: Tensor) -> dict[str, Any]:
+    """Returns the dict in which the recorder and the stage splitter annotate this tensor object."""
     notes: dict[str, Any] = vars(tensor).setdefault("_notes", {})
     return notes
 
 
 class OpRecorder(TorchDispatchMode):
+    """This mode runs each operation on the meta device, and appends it to `operations`."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.operations: list[Operation] = []
         self.is_open = False
-        #: Gives the mark for each operation, and for the tensors that it makes.
-        self.place: Callable[[], Any] = lambda: None
+        #: This gives the location that is noted for each operation and for its new tensors.
+        self.locate: Callable[[], Any] = lambda: None
+        #: Whether new storages keep their values once those have been computed, however large.
         self.remembers = False
-        self._sources: dict[int, tuple[UntypedStorage, _Hold]] = {}
-        self._changed_outside: list[weakref.ref[Tensor]] = []
-        # A generator is not advanced. It gets a seed that stands for its state after that draw.
+        #: The real storages that operations have used, by their address.
+        self._sources: dict[int, tuple[UntypedStorage, _StorageHandle]] = {}
+        self._changed_real_tensors: list[weakref.ref[Tensor]] = []
+        #: A draw does not advance its generator. It gives that a new seed, which stands for the
+        #: state after the draw. This has the draw of each such seed.
         self._draws: dict[int, Operation] = {}
 
     def __enter__(self) -> "OpRecorder":
@@ -136,12 +148,12 @@ class OpRecorder(TorchDispatchMode):
         self.is_open = False
         super().__exit__(*error)  # type: ignore[no-untyped-call]
 
-    def settle_outsiders(self) -> None:
+    def update_real_objects(self) -> None:
         """Brings real tensors and the user's own generators up to date with what was recorded."""
-        for tensor in (each() for each in self._changed_outside):
-            if tensor is not None and not _hold_of(tensor):
+        for tensor in (each() for each in self._changed_real_tensors):
+            if tensor is not None and not _handle_of(tensor):
                 view = self.view(tensor)
-                view.cell.known[0] = view.cell.known[0].clone()  # type: ignore[no-untyped-call]
+                view.storage.known[0] = view.storage.known[0].clone()  # type: ignore[no-untyped-call]
                 tensor.detach().copy_(value_of(view))
         for seed, draw in self._draws.items():
             own = draw.arguments[1].get("generator")
@@ -149,11 +161,12 @@ class OpRecorder(TorchDispatchMode):
                 own.set_state(state_after(draw))
 
     def view(self, tensor: Tensor) -> View:
-        cell = self._hold(tensor).cell
+        """Returns the tensor's layout, and the present version of its storage."""
+        recorded = self._handle(tensor).storage
         layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
         return View(
-            cell,
-            len(cell.writes),
+            recorded,
+            len(recorded.writes),
             tensor.dtype,
             *layout,
             tensor.is_conj(),
@@ -162,9 +175,10 @@ class OpRecorder(TorchDispatchMode):
         )
 
     def read(self, tensor: Tensor) -> View:
-        """Notes that Python has looked at its values."""
+        """Returns the tensor's view, and records that Python has read its values."""
         view = self.view(tensor)
-        self._note(aten._local_scalar_dense.default, ((view,), {}), [view]).reads = [view]
+        operation = self._record(aten._local_scalar_dense.default, ((view,), {}), [view])
+        operation.reads = [view]
         return view
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -175,21 +189,21 @@ class OpRecorder(TorchDispatchMode):
         if func.overloadpacket is aten.set_ and len(args) > 1:
             return self._set(func, *args, **kwargs or {})
         if any(each.layout is not torch.strided or each.is_quantized for each in tensors):
-            return self._for_real(func, leaves, structure)
+            return self._run_for_real(func, leaves, structure)
         if any(type(each).__torch_dispatch__ not in _PLAIN_DISPATCH for each in tensors):
             return NotImplemented
         views = [self.view(each) if isinstance(each, Tensor) else each for each in leaves]
         inputs = [each for each in views if isinstance(each, View)]
-        operation = self._note(func, pytree.tree_unflatten(views, structure), inputs)
+        operation = self._record(func, pytree.tree_unflatten(views, structure), inputs)
         device = _device_of(func, operation)
-        metas = {view: view.on(view.cell.meta) for view in inputs}
+        metas = {view: view.on(view.storage.meta) for view in inputs}
         on_meta = [metas[each] if isinstance(each, View) else each for each in views]
         meta_args, meta_kwargs = pytree.tree_unflatten(on_meta, structure)
         if any(each.name == "device" and each.kwarg_only for each in func._schema.arguments):
             meta_kwargs["device"] = torch.device("meta")
             meta_kwargs.pop("pin_memory", None)
         if (kwargs or {}).get("layout", torch.strided) not in (None, torch.strided):
-            return self._for_real(func, leaves, structure)
+            return self._run_for_real(func, leaves, structure)
         _note_effects(func, operation)
         if torch.Tag.nondeterministic_seeded in func.tags and device.type != "meta":
             self._draw(operation, device)
@@ -198,7 +212,7 @@ class OpRecorder(TorchDispatchMode):
         try:
             result = func(*meta_args, **meta_kwargs)
         except Exception as error:
-            # A meta kernel may also refuse what the CPU's takes.
+            # Some kernels need values, and a meta kernel may also refuse what the CPU's accepts.
             is_small = sum(view.nbytes for view in inputs) <= _TRIED_BYTES_MAX
             if not (
                 is_small or isinstance(error, NotImplementedError) or _NEED_VALUES & {*func.tags}
@@ -206,14 +220,14 @@ class OpRecorder(TorchDispatchMode):
                 raise
             if operation.changes or device.type == "meta":
                 raise
-            real = self._for_real(func, leaves, structure)
+            real = self._run_for_real(func, leaves, structure)
             if not all(map(_is_dense, pytree.tree_leaves(real))):
                 return real
             result = pytree.tree_map(lambda each: torch.empty_like(each, device="meta"), real)
 
         results, shape = pytree.tree_flatten(result)
         given = {id(meta): tensor for meta, tensor in zip(metas.values(), tensors, strict=True)}
-        holds = {view.cell.meta._cdata: t for view, t in zip(inputs, tensors, strict=True)}
+        bases = {view.storage.meta._cdata: t for view, t in zip(inputs, tensors, strict=True)}
         for position, meta in enumerate(results):
             if not isinstance(meta, Tensor):
                 continue
@@ -221,71 +235,72 @@ class OpRecorder(TorchDispatchMode):
                 results[position] = _reshaped(given[id(meta)], meta)
             elif device.type == "meta":
                 pass
-            elif (base := holds.get(meta.untyped_storage()._cdata)) is not None:
-                results[position] = self._wrap(meta, self._hold(base))
+            elif (base := bases.get(meta.untyped_storage()._cdata)) is not None:
+                results[position] = self._wrap(meta, self._handle(base))
             else:
-                cell = RecordedStorage(meta.untyped_storage(), device, remembers=self.remembers)
-                results[position] = self._wrap(meta, _Hold(cell, self))
+                recorded = RecordedStorage(meta.untyped_storage(), device, remembers=self.remembers)
+                results[position] = self._wrap(meta, _StorageHandle(recorded, self))
                 if func.overloadpacket not in _UNINITIALISED:
-                    cell.writes.append(operation)
+                    recorded.writes.append(operation)
                 view = operation.outputs[position] = self.view(results[position])
                 if real is not None:
-                    cell.known[1] = laid_out(pytree.tree_leaves(real)[position], view)
-        for cell in {view.cell for view in operation.changes}:
-            cell.writes.append(operation)
+                    recorded.known[1] = with_layout_of(pytree.tree_leaves(real)[position], view)
+        for recorded in {view.storage for view in operation.changes}:
+            recorded.writes.append(operation)
         for view, tensor in zip(inputs, tensors, strict=True):
-            if view in operation.changes and not (_hold_of(tensor) or tensor.is_meta):
-                self._changed_outside.append(weakref.ref(tensor))
+            if view in operation.changes and not (_handle_of(tensor) or tensor.is_meta):
+                self._changed_real_tensors.append(weakref.ref(tensor))
         return pytree.tree_unflatten(results, shape)
 
-    def _note(self, func: Any, arguments: Any, inputs: list[View]) -> Operation:
-        self.operations.append(Operation(len(self.operations), func, arguments, inputs))
-        self.operations[-1].place = self.place()
-        return self.operations[-1]
+    def _record(self, func: Any, arguments: Any, inputs: list[View]) -> Operation:
+        operation = Operation(len(self.operations), func, arguments, inputs)
+        self.operations.append(operation)
+        operation.location = self.locate()
+        return operation
 
-    def _hold(self, tensor: Tensor) -> _Hold:
-        return _hold_of(tensor) or self._source(tensor.untyped_storage())
+    def _handle(self, tensor: Tensor) -> _StorageHandle:
+        return _handle_of(tensor) or self._source(tensor.untyped_storage())
 
-    def _source(self, storage: UntypedStorage) -> _Hold:
+    def _source(self, storage: UntypedStorage) -> _StorageHandle:
+        """Returns the handle for a real storage, whose present values become its version 0."""
         if storage._cdata not in self._sources:
-            cell = RecordedStorage(UntypedStorage(storage.nbytes(), device="meta"), storage.device)  # type: ignore[no-untyped-call]
+            meta = UntypedStorage(storage.nbytes(), device="meta")  # type: ignore[no-untyped-call]
+            recorded = RecordedStorage(meta, storage.device)
             if storage.device.type != "meta":
                 with _disable_current_modes():
                     is_small = storage.nbytes() <= _COPIED_BYTES_MAX
-                    cell.known[0] = storage.clone() if is_small else storage  # type: ignore[no-untyped-call]
-            self._sources[storage._cdata] = storage, _Hold(cell, self)
+                    recorded.known[0] = storage.clone() if is_small else storage  # type: ignore[no-untyped-call]
+            self._sources[storage._cdata] = storage, _StorageHandle(recorded, self)
         return self._sources[storage._cdata][1]
 
-    def _wrap(self, meta: Tensor, hold: _Hold) -> Tensor:
+    def _wrap(self, meta: Tensor, handle: _StorageHandle) -> Tensor:
         tensor: Any = Tensor._make_wrapper_subclass(
             DeferredTensor,
             meta.shape,
             meta.stride(),
             meta.storage_offset(),
             dtype=meta.dtype,
-            device=hold.cell.device,
+            device=handle.storage.device,
             storage_size=1 << 60,  # it has no memory, but any later layout must fit
         )
         torch._C._set_conj(tensor, meta.is_conj())
         torch._C._set_neg(tensor, meta.is_neg())
-        tensor.untyped_storage()._hold = hold
-        notes_of(tensor)["born"] = self.operations[-1].place
+        tensor.untyped_storage()._recorded_handle = handle
+        notes_of(tensor)["created_at"] = self.operations[-1].location
         return tensor  # type: ignore[no-any-return]
 
     def _set(self, func: Any, tensor: Tensor, source: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """This is how a mapped file becomes a tensor."""
+        """Handles `Tensor.set_`, by which a mapped file becomes a tensor."""
         meta_source: Any
         if isinstance(source, Tensor):
-            hold, meta_source = (
-                self._hold(source),
-                self.view(source).on(self._hold(source).cell.meta),
-            )
+            handle = self._handle(source)
+            meta_source = self.view(source).on(handle.storage.meta)
         else:
             source = getattr(source, "_untyped_storage", source)
-            hold = getattr(source, "_hold", None) or self._source(source)
-            meta_source = hold.cell.meta
+            handle = getattr(source, "_recorded_handle", None) or self._source(source)
+            meta_source = handle.storage.meta
         meta = torch.empty(0, dtype=tensor.dtype, device="meta").set_(meta_source, *args, **kwargs)
-        tensor.untyped_storage()._hold = hold  # type: ignore[attr-defined]
+        tensor.untyped_storage()._recorded_handle = handle  # type: ignore[attr-defined]
         return _reshaped(tensor, meta)
 
     def _draw(self, operation: Operation, device: torch.device) -> None:
@@ -294,11 +309,13 @@ class OpRecorder(TorchDispatchMode):
             torch.cuda.init()  # type: ignore[no-untyped-call]
             generator = torch.cuda.default_generators[device.index]
         operation.generator = generator = generator or torch.default_generator
-        operation.before = self._draws.get(generator.initial_seed()) or generator.get_state()
-        self._draws[seed := secrets.randbits(63)] = operation
+        operation.state_before = self._draws.get(generator.initial_seed()) or generator.get_state()
+        seed = secrets.randbits(63)
+        self._draws[seed] = operation
         generator.manual_seed(seed)
 
-    def _for_real(self, func: Any, leaves: list[Any], structure: Any) -> Any:
+    def _run_for_real(self, func: Any, leaves: list[Any], structure: Any) -> Any:
+        """Runs the operation on real values, which it computes first."""
         values = [value_of(self.read(each)) if _is_dense(each) else each for each in leaves]
         args, kwargs = pytree.tree_unflatten(values, structure)
         return func(*args, **kwargs)
@@ -314,7 +331,7 @@ def _is_dense(value: Any) -> bool:
 def _device_of(func: Any, operation: Operation) -> torch.device:
     device = operation.arguments[1].get("device")
     if device is None:
-        devices = [view.cell.device for view in operation.inputs] or [torch.device("cpu")]
+        devices = [view.storage.device for view in operation.inputs] or [torch.device("cpu")]
         is_copy = func.overloadpacket is aten.copy_
         return next((each for each in devices if is_copy or each.type != "cpu"), devices[0])
     device = torch.device(device)
@@ -324,6 +341,7 @@ def _device_of(func: Any, operation: Operation) -> torch.device:
 
 
 def _note_effects(func: Any, operation: Operation) -> None:
+    """Fills in which inputs the operation reads, and which it changes."""
     args, kwargs = operation.arguments
     if torch.Tag.inplace_view in func.tags or func.is_view:
         return
@@ -334,13 +352,14 @@ def _note_effects(func: Any, operation: Operation) -> None:
             operation.changes += [v for v in pytree.tree_leaves(given) if isinstance(v, View)]
     name = func.overloadpacket.__name__
     needs_no_values = name.endswith("_like") or name.startswith("new_")
-    if needs_no_values or (func.overloadpacket in _OVERWRITERS and args[0].is_whole()):
+    if needs_no_values or (func.overloadpacket in _OVERWRITERS and args[0].covers_storage()):
         operation.reads = operation.inputs[1:]
     else:
         operation.reads = operation.inputs
 
 
 def _reshaped(tensor: Tensor, meta: Tensor) -> Tensor:
+    """Gives the tensor the layout of `meta`, in place."""
     layout = meta.shape, meta.stride(), meta.storage_offset()
     if layout != (tensor.shape, tensor.stride(), tensor.storage_offset()):
         with no_dispatch():

@@ -1,4 +1,4 @@
-"""Recorded operations, and the replay of just those that one tensor's values need."""
+"""This module defines recorded operations, and replays just those that a tensor's values need."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 aten = torch.ops.aten
 
-# Torch's CPU generator fills a tensor in order, normal values 16 at a time. So these give the same
-# values piece by piece, if each piece but the last is a multiple of 16 and none is shorter.
+# Torch's CPU generator fills a tensor in order, and draws normal values 16 at a time. So these
+# functions give the same values piece by piece, if each piece but the last is a multiple of 16 and
+# none is shorter.
 _STREAMED = {aten.uniform_.default, aten.normal_.default}
 _GROUP = 16
 _PIECE_ELEMENTS = 1 << 20
@@ -21,15 +22,16 @@ _REMEMBERED_BYTES_MAX = 4096
 
 @dataclass(eq=False)
 class RecordedStorage:
-    """A storage. Version `v` of it is what the first `v` writes leave."""
+    """This is the history of one storage. Its version `v` is what the first `v` writes leave."""
 
     meta: UntypedStorage
     device: torch.device
     writes: list["Operation"] = field(default_factory=list)
+    #: The values of the versions that have been computed and kept.
     known: dict[int, UntypedStorage] = field(default_factory=dict)
     #: Whether values are kept once computed, however large.
     remembers: bool = False
-    #: How many operations there had been when its last tensor went.
+    #: How many operations had been recorded when its last tensor was freed.
     freed_at: int | None = None
     #: The name of the parameter that it was, once another tensor has taken that one's place.
     replaced: str = ""
@@ -37,9 +39,9 @@ class RecordedStorage:
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """A tensor as an operation found or left it."""
+    """A view is a tensor as an operation found or left it: a layout, and a version of a storage."""
 
-    cell: RecordedStorage
+    storage: RecordedStorage
     version: int
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -47,10 +49,11 @@ class View:
     offset: int
     is_conj: bool
     is_neg: bool
-    #: The notes on that tensor object, of which its other views know nothing.
+    #: The notes on that one tensor object, which other views of its storage do not share.
     notes: dict[str, Any]
 
     def on(self, storage: UntypedStorage) -> Tensor:
+        """Returns a tensor with this layout, over the given memory."""
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         tensor.set_(storage, self.offset, self.shape, self.strides)
         torch._C._set_conj(tensor, self.is_conj)
@@ -59,43 +62,50 @@ class View:
 
     @property
     def nbytes(self) -> int:
-        """An expanded dimension counts once."""
+        """The bytes that it spans, for which an expanded dimension counts once."""
         sizes = (size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
         return torch.Size(sizes).numel() * self.dtype.itemsize
 
-    def is_whole(self) -> bool:
-        return self.nbytes == self.cell.meta.nbytes()
+    def covers_storage(self) -> bool:
+        return self.nbytes == self.storage.meta.nbytes()
 
 
 @dataclass(eq=False)
 class Operation:
+    """This is one recorded call of an ATen operator."""
+
     number: int
     function: Any
-    arguments: tuple[Any, Any]  # with views in the place of tensors
+    #: Its positional and its keyword arguments, with views in the place of tensors.
+    arguments: tuple[Any, Any]
     inputs: list[View]
-    #: The inputs whose values count, and those that it changes.
+    #: The inputs whose values it reads, and those that it changes.
     reads: list[View] = field(default_factory=list)
     changes: list[View] = field(default_factory=list)
-    #: Its new tensors, by their place among the results.
+    #: Its new tensors, by their position among its results.
     outputs: dict[int, View] = field(default_factory=dict)
-    place: Any = None
-    #: If it draws random numbers: the state before it, or else the last operation that drew any.
+    #: What the recorder's `locate` gave for it.
+    location: Any = None
+    #: These three are set if it draws random numbers. The previous draw of the same generator
+    #: stands for the state before it, and the state after it is known once it has been replayed.
     generator: torch.Generator | None = None
-    before: "Tensor | Operation | None" = None
-    after: Tensor | None = None
+    state_before: "Tensor | Operation | None" = None
+    state_after: Tensor | None = None
 
 
 def value_of(view: View) -> Tensor:
-    """It may be memory that others read too."""
+    """Computes the view's values. Do not change the result, whose memory may be shared."""
     with _disable_current_modes(), torch.no_grad(), torch._C._DisableAutocast():
-        return view.on(_replay([(view.cell, view.version)])[view.cell, view.version])
+        return view.on(_replay([(view.storage, view.version)])[view.storage, view.version])
 
 
 def rows_of(view: View) -> Iterator[tuple[int, Tensor]]:
-    """Pieces of the value, each with its first row and valid until the next. A tensor that was
-    last filled by `uniform_` or `normal_` never exists whole."""
-    last = view.cell.writes[view.version - 1] if view.version else None
-    is_plain = view.shape and view.is_whole() and view.on(view.cell.meta).is_contiguous()
+    """Yields the view's values in pieces, each with its first row and valid until the next.
+
+    A tensor that was last filled by `uniform_` or `normal_` is never in memory all at once.
+    """
+    last = view.storage.writes[view.version - 1] if view.version else None
+    is_plain = view.shape and view.covers_storage() and view.on(view.storage.meta).is_contiguous()
     if last and is_plain and _can_stream(last) and last.changes[0].dtype == view.dtype:
         width = torch.Size(view.shape[1:]).numel()
         for first, piece in _stream(last, width):
@@ -105,24 +115,24 @@ def rows_of(view: View) -> Iterator[tuple[int, Tensor]]:
 
 
 def state_after(operation: Operation) -> Tensor:
-    """Of its generator. It runs every earlier draw that has not run yet, on scratch memory."""
+    """Returns its generator's state after a draw. Earlier draws are replayed on scratch memory."""
     chain: list[Operation] = []
     link: Any = operation
-    while isinstance(link, Operation) and link.after is None:
+    while isinstance(link, Operation) and link.state_after is None:
         chain.append(link)
-        link = link.before
-    for each in reversed(chain):
-        if _can_stream(each):
-            for _ in _stream(each, 1):
+        link = link.state_before
+    for draw in reversed(chain):
+        if _can_stream(draw):
+            for _ in _stream(draw, 1):
                 pass
         else:
-            _run(each, _replay([(view.cell, view.version) for view in each.reads]))
-    assert operation.after is not None
-    return operation.after
+            _run(draw, _replay([(view.storage, view.version) for view in draw.reads]))
+    assert operation.state_after is not None
+    return operation.state_after
 
 
 def _state_before(operation: Operation) -> Any:
-    before = operation.before
+    before = operation.state_before
     return state_after(before) if isinstance(before, Operation) else before
 
 
@@ -130,12 +140,14 @@ def _can_stream(operation: Operation) -> bool:
     if operation.function not in _STREAMED:
         return False
     view = operation.changes[0]
-    is_plain = view.is_whole() and view.on(view.cell.meta).is_contiguous()
-    return is_plain and view.nbytes > 0 and view.cell.device.type == "cpu"
+    is_plain = view.covers_storage() and view.on(view.storage.meta).is_contiguous()
+    return is_plain and view.nbytes > 0 and view.storage.device.type == "cpu"
 
 
 def _stream(operation: Operation, width: int) -> Iterator[tuple[int, Tensor]]:
-    view, (args, kwargs) = operation.changes[0], operation.arguments
+    """Replays a draw in pieces, each a multiple of `width`, and yields them with their offsets."""
+    view = operation.changes[0]
+    args, kwargs = operation.arguments
     generator = torch.Generator().set_state(_state_before(operation))
     total = torch.Size(view.shape).numel()
     size = max(_PIECE_ELEMENTS // (width * _GROUP), 1) * width * _GROUP
@@ -145,21 +157,28 @@ def _stream(operation: Operation, width: int) -> Iterator[tuple[int, Tensor]]:
         piece = scratch[: size if total - first >= size + _GROUP else total - first]
         yield first, operation.function(piece, *args[1:], **kwargs | {"generator": generator})
         first += len(piece)
-    operation.after = generator.get_state()
+    operation.state_after = generator.get_state()
 
 
 Version = tuple[RecordedStorage, int]
 
 
 def _replay(wanted: list[Version]) -> dict[Version, UntypedStorage]:
+    """Computes these versions. It frees each intermediate value after its last use."""
     operations: set[Operation] = set()
-    last_reads = dict.fromkeys(wanted, -1)  # which no operation has as its number
+    # The number of the last operation that reads each version, or -1 for one that must be kept.
+    last_reads = dict.fromkeys(wanted, -1)
     pending = list(wanted)
     while pending:
-        cell, version = pending.pop()
-        if version and version not in cell.known and cell.writes[version - 1] not in operations:
-            operations.add(operation := cell.writes[version - 1])
-            for read in ((view.cell, view.version) for view in operation.reads):
+        recorded, version = pending.pop()
+        if (
+            version
+            and version not in recorded.known
+            and recorded.writes[version - 1] not in operations
+        ):
+            operation = recorded.writes[version - 1]
+            operations.add(operation)
+            for read in ((view.storage, view.version) for view in operation.reads):
                 pending.append(read)
                 if last_reads.get(read) != -1:
                     last_reads[read] = max(last_reads.get(read, 0), operation.number)
@@ -168,57 +187,63 @@ def _replay(wanted: list[Version]) -> dict[Version, UntypedStorage]:
         _run(operation, values)
         for spent in [v for v in values if 0 <= last_reads.get(v, 0) <= operation.number]:
             del values[spent]
-    return {each: _storage(*each, values) for each in wanted}
+    return {each: _memory_of(*each, values) for each in wanted}
 
 
-def _storage(
-    cell: RecordedStorage, version: int, values: dict[Version, UntypedStorage]
+def _memory_of(
+    recorded: RecordedStorage, version: int, values: dict[Version, UntypedStorage]
 ) -> UntypedStorage:
-    found = values.get((cell, version), cell.known.get(version))
-    return _blank(cell) if found is None else found
+    found = values.get((recorded, version), recorded.known.get(version))
+    return _blank(recorded) if found is None else found
 
 
-def _blank(cell: RecordedStorage) -> UntypedStorage:
-    """Zeros, so that ranks agree even on what was never initialised."""
-    return torch.zeros(cell.meta.nbytes(), dtype=torch.uint8, device=cell.device).untyped_storage()
+def _blank(recorded: RecordedStorage) -> UntypedStorage:
+    """Returns zeros, so that ranks agree even on what was never initialised."""
+    size = recorded.meta.nbytes()
+    return torch.zeros(size, dtype=torch.uint8, device=recorded.device).untyped_storage()
 
 
 def _run(operation: Operation, values: dict[Version, UntypedStorage]) -> None:
-    storages = {view.cell: _storage(view.cell, view.version, values) for view in operation.reads}
+    """Replays one operation, and adds the versions that it writes to `values`."""
+    storages = {
+        view.storage: _memory_of(view.storage, view.version, values) for view in operation.reads
+    }
     for view in operation.changes:
-        if storages.get(view.cell, False) is view.cell.known.get(view.version):
-            storages[view.cell] = storages[view.cell].clone()  # type: ignore[no-untyped-call]
+        if storages.get(view.storage, False) is view.storage.known.get(view.version):
+            storages[view.storage] = storages[view.storage].clone()  # type: ignore[no-untyped-call]
     for view in operation.inputs:
-        if view.cell not in storages:
-            is_meta = view.cell.device.type == "meta"
-            storages[view.cell] = view.cell.meta if is_meta else _blank(view.cell)
+        if view.storage not in storages:
+            is_meta = view.storage.device.type == "meta"
+            storages[view.storage] = view.storage.meta if is_meta else _blank(view.storage)
     args, kwargs = pytree.tree_map_only(
-        View, lambda view: view.on(storages[view.cell]), operation.arguments
+        View, lambda view: view.on(storages[view.storage]), operation.arguments
     )
     if generator := operation.generator:
-        before, present = _state_before(operation), generator.get_state()
+        before = _state_before(operation)
+        present = generator.get_state()
         generator.set_state(before)
     try:
         results = pytree.tree_leaves(operation.function(*args, **kwargs))
     finally:
         if generator:
-            operation.after = generator.get_state()
+            operation.state_after = generator.get_state()
             generator.set_state(present)
-    made = {(view.cell, view.version + 1): storages[view.cell] for view in operation.changes}
+    made = {(view.storage, view.version + 1): storages[view.storage] for view in operation.changes}
     for position, view in operation.outputs.items():
-        made[view.cell, 1] = laid_out(results[position], view)
+        made[view.storage, 1] = with_layout_of(results[position], view)
     values |= made
-    for (cell, version), storage in made.items():
-        if cell.remembers or storage.nbytes() <= _REMEMBERED_BYTES_MAX:
-            cell.known[version] = storage
+    for (recorded, version), storage in made.items():
+        if recorded.remembers or storage.nbytes() <= _REMEMBERED_BYTES_MAX:
+            recorded.known[version] = storage
 
 
-def laid_out(result: Tensor, view: View) -> UntypedStorage:
-    """A kernel may choose other strides than its meta kernel has promised."""
+def with_layout_of(result: Tensor, view: View) -> UntypedStorage:
+    """Returns the result's memory in the view's layout, which a real kernel may not have chosen."""
     storage = result.untyped_storage()
     layout = result.stride(), result.storage_offset(), result.dtype, storage.nbytes()
-    if layout != (view.strides, view.offset, view.dtype, view.cell.meta.nbytes()):
-        storage = _blank(view.cell)
-        if result.shape == view.shape:  # or else it is a kernel's private by-product
+    if layout != (view.strides, view.offset, view.dtype, view.storage.meta.nbytes()):
+        storage = _blank(view.storage)
+        # A result of another shape is a kernel's private by-product.
+        if result.shape == view.shape:
             view.on(storage).copy_(result)
     return storage

@@ -1,1 +1,1 @@
-"""`split`, which splits a model that every rank of the user's own loop already has."""
+"""This package implements `split`, which splits a model inside the user's own training loop."""

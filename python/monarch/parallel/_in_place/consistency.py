@@ -1,9 +1,10 @@
-"""Checks that the ranks of a model from `split` do what its collectives count on.
+"""This module checks that the ranks of a model from `split` do what its collectives count on.
 
-The user's loop runs on each of them. Ranks of a tensor group must have the same batch and the same
+The user's loop runs on each rank. The ranks of a tensor group must have the same batch and the same
 random numbers, and all ranks must call the same blocks.
 """
 
+import operator
 import random
 import zlib
 from typing import Any
@@ -17,8 +18,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from monarch._base.errors import UsageError
 from monarch._training.tensor_tree import leaves
 
-_SAMPLED_MAX = 1 << 16  # of a floating-point tensor's elements
-_ROUNDING = 1e-2  # relative. Each rank may have computed the values with its own kernels
+#: A fingerprint looks at about this many elements of a floating-point tensor.
+_SAMPLED_MAX = 1 << 16
+#: The relative difference that is allowed, since each rank may have used other kernels.
+_ROUNDING = 1e-2
 _MODULUS = 2**31 - 1
 _SAME_BATCH = (
     "Share out the samples by the mesh's first dimension only, and seed whatever changes them "
@@ -26,23 +29,29 @@ _SAME_BATCH = (
 )
 
 
-class Agreement:
-    """All ranks raise each refusal, so none is left waiting."""
+class ConsistencyChecks:
+    """These checks compare the ranks. All ranks raise each error, so that none is left waiting."""
 
     def __init__(self, shard_mesh: DeviceMesh, tensor_mesh: DeviceMesh, device: torch.device):
         self._groups = [each.get_group() for each in (tensor_mesh, shard_mesh) if each.size() > 1]
         self._tp_group = tensor_mesh.get_group() if tensor_mesh.size() > 1 else None
         on_cpu = all(torch.device("cpu") in each._device_types for each in self._groups)
-        self._device, self._wire = device, torch.device("cpu") if on_cpu else device
+        self._device = device
+        self._collective_device = torch.device("cpu") if on_cpu else device
+        #: A checksum of the names of the blocks that this call of the model has run.
         self._path = 0
 
     def before_block(self, name: str) -> None:
-        """A check on the GPU would keep FSDP from gathering ahead, so it waits for `after_call`."""
+        """Checks that all ranks call this block.
+
+        On a GPU that would keep FSDP from gathering ahead, so there it is left to `after_call`.
+        """
         self._path = zlib.crc32(name.encode(), self._path)
-        if self._wire.type == "cpu":
+        if self._collective_device.type == "cpu":
             self._require_same_path()
 
     def before_call(self, inputs: Any) -> None:
+        """Checks a tensor group's inputs, and gives its ranks the first one's random state."""
         self._path = 0
         if self._tp_group is None:
             return
@@ -56,6 +65,7 @@ class Agreement:
             self._set_generator_states(states)
 
     def after_call(self, result: Any) -> None:
+        """Checks the blocks that were called, and later the gradients that the result is given."""
         self._require_same_path()
         tensors = [e for _, e in leaves(result) if type(e) is Tensor and e.grad_fn is not None]
         if self._tp_group is not None and tensors:
@@ -77,15 +87,17 @@ class Agreement:
             )
 
     def _differ(self, tensors: list[Tensor], other: int = 0) -> list[float]:
-        """Whether the tensors differ within any tensor group, and whether `other` does."""
+        """Returns whether the tensors differ within any tensor group, and whether `other` does."""
         own = [*_fingerprint(tensors), other]
         bounds = self._maxima([*own, *(-each for each in own)], [self._tp_group])
-        exact, projection, _, others = (bounds[n] + bounds[n + len(own)] for n in range(len(own)))
-        found = [exact > 0 or projection > _ROUNDING * bounds[2], others > 0]
+        highest, negated_lowest = bounds[: len(own)], bounds[len(own) :]
+        exact_range, projection_range, _, other_range = map(operator.add, highest, negated_lowest)
+        largest_norm = highest[2]
+        found = [exact_range > 0 or projection_range > _ROUNDING * largest_norm, other_range > 0]
         return self._maxima(found, self._groups[1:])
 
     def _maxima(self, values: list[Any], groups: list[Any]) -> list[float]:
-        vector = torch.tensor(values, dtype=torch.float64, device=self._wire)
+        vector = torch.tensor(values, dtype=torch.float64, device=self._collective_device)
         for group in groups:
             dist.all_reduce(vector, dist.ReduceOp.MAX, group)
         return vector.tolist()
@@ -105,15 +117,15 @@ class Agreement:
 
 
 def _checksum(states: list[Any]) -> int:
-    python, (_, keys, position, *_), *torchs = states
+    python, (_, keys, position, *_), *torch_states = states
     checksum = zlib.crc32(keys, hash((python[1], position)) % _MODULUS)
-    for each in torchs:
+    for each in torch_states:
         checksum = zlib.crc32(each.numpy(), checksum)
     return checksum
 
 
 def _fingerprint(tensors: list[Tensor]) -> tuple[int, float, float]:
-    """A checksum of the shapes and the integers; a projection of the other numbers; their norm."""
+    """Returns a checksum of shapes and integers, a projection of the floats, and their norm."""
     exact = zlib.crc32(repr([tuple(each.shape) for each in tensors]).encode())
     projection = squares = 0.0
     for tensor in tensors:

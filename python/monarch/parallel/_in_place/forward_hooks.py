@@ -1,4 +1,4 @@
-"""What happens around each call of a model from `split`, so that its ranks act as one process."""
+"""This module hooks each call of a model from `split`, so that its ranks act as one process."""
 
 import contextlib
 import functools
@@ -9,19 +9,20 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from monarch.parallel._analysis.model_analysis import ModelAnalysis
+from monarch.parallel._activation_checkpoint import is_recomputing
+from monarch.parallel._analysis.results import ModelAnalysis
 from monarch.parallel._batch.statistics import BatchStatistics, batch_norms_of
-from monarch.parallel._in_place.consistency import Agreement
-from monarch.parallel._model.blocks import places_of
+from monarch.parallel._in_place.consistency import ConsistencyChecks
+from monarch.parallel._model.blocks import Place, places_of, register
 from monarch.parallel._model.random_draws import SharedDraws
 
 
-def is_recomputing() -> bool:
-    return torch._C._current_graph_task_id() != -1
+class ForwardHooks:
+    """These hooks compare the ranks, and share batch statistics, draws and buffers among them.
 
-
-class Calls:
-    """The loop may call the model, one of its blocks, or a part of it that calls blocks."""
+    The loop may call the model, one of its blocks, or a submodule that calls blocks. Most of the
+    work is done for whichever call is the outermost.
+    """
 
     def __init__(
         self,
@@ -32,25 +33,26 @@ class Calls:
         device: torch.device,
     ) -> None:
         self._model, self._analysis, self._device = model, analysis, device
-        self._agreement = Agreement(shard_mesh, tensor_mesh, device)
+        self._checks = ConsistencyChecks(shard_mesh, tensor_mesh, device)
         self._group = shard_mesh.get_group() if shard_mesh.size() > 1 else None
         self._statistics = None
         if self._group is not None and analysis.may_take_statistics:
             self._statistics = BatchStatistics(model, self._group, analysis.has_batch_norm)
-        places, norms = places_of(model, "_buffers"), batch_norms_of(model)
-        self._changing_buffers = [
-            homes
-            for name, homes in places.items()
-            if name in analysis.changing_buffers
-            and homes[0][0] not in norms
-            and homes[0][1] not in homes[0][0]._non_persistent_buffers_set
-        ]
-        #: The modules whose calls have begun, and what the outermost runs under.
-        self._open: list[nn.Module] = []
+        norms = batch_norms_of(model)
+        #: The persistent buffers that take the first rank's values after each call.
+        self._changing_buffers: list[list[Place]] = []
+        for name, registrations in places_of(model, "_buffers").items():
+            module, key = registrations[0]
+            is_persistent = key not in module._non_persistent_buffers_set
+            if name in analysis.changing_buffers and is_persistent and module not in norms:
+                self._changing_buffers.append(registrations)
+        #: The modules whose calls are under way, the outermost first.
+        self._running: list[nn.Module] = []
+        #: The function modes that the outermost call runs under.
         self._modes = contextlib.ExitStack()
         self._seed = 0
 
-    def watch(self) -> None:
+    def register(self) -> None:
         eager: Any = torch.compiler.disable
         for name in dict.fromkeys(["", *self._analysis.blocks]):
             module = self._model.get_submodule(name)
@@ -60,14 +62,14 @@ class Calls:
             module.register_forward_hook(eager(self._finally), always_call=True)
 
     def _before(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self._open.append(module)
-        is_outermost = len(self._open) == 1
+        self._running.append(module)
+        is_outermost = len(self._running) == 1
         if is_outermost and not is_recomputing():
-            self._agreement.before_call((args, kwargs))
+            self._checks.before_call((args, kwargs))
             if self._group is not None and self._analysis.shared_draws:
                 self._seed = int(self._from_first(torch.randint(2**62, (), device=self._device)))
         if not is_recomputing():
-            self._agreement.before_block(name)
+            self._checks.before_block(name)
         if is_outermost and self._statistics:
             self._modes.enter_context(self._statistics.taking())
         if is_outermost and self._seed:
@@ -75,18 +77,19 @@ class Calls:
             self._modes.enter_context(SharedDraws(sites, self._seed, self._device))
 
     def _after(self, module: nn.Module, args: Any, result: Any) -> None:
-        if len(self._open) > 1 or is_recomputing():
+        if len(self._running) > 1 or is_recomputing():
             return
-        self._agreement.after_call(result)
-        for homes in self._changing_buffers if self._group is not None else ():
-            first = self._from_first(getattr(*homes[0]))
-            for owner, key in homes:  # the backward pass may need this rank's own
-                owner._buffers[key] = first
+        self._checks.after_call(result)
+        if self._group is None:
+            return
+        for registrations in self._changing_buffers:
+            # The buffer is replaced, since the backward pass may need this rank's own values.
+            register(registrations, "_buffers", self._from_first(getattr(*registrations[0])))
 
     def _finally(self, module: nn.Module, args: Any, result: Any) -> None:
-        if module in self._open:
-            del self._open[self._open.index(module) :]
-        if not self._open:
+        if module in self._running:
+            del self._running[self._running.index(module) :]
+        if not self._running:
             self._modes.close()
 
     def _from_first(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Splits a model that every rank has already, for a loop that runs on all of them."""
+"""This module splits a model that every rank has already, for a loop that runs on all of them."""
 
 import copy
 import dataclasses
@@ -11,26 +11,28 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from monarch._base.errors import UsageError
-from monarch.parallel._analysis.model_analysis import ModelAnalysis, analyze_model, has_hooks
-from monarch.parallel._batch.batch import TensorTree
+from monarch._training.tensor_tree import TensorTree
+from monarch.parallel._activation_checkpoint import (
+    apply_recompute,
+    disable_own_checkpointing,
+    is_recomputing,
+)
+from monarch.parallel._analysis.model_analysis import analyze_model
+from monarch.parallel._analysis.results import ModelAnalysis, Storage
+from monarch.parallel._analysis.weight_usage import has_hooks
 from monarch.parallel._config import TrainerConfig
 from monarch.parallel._deferred_init.deferred_model import keeping_generators
-from monarch.parallel._in_place.forward_hooks import Calls, is_recomputing
-from monarch.parallel._model.blocks import Place, places_of, unaliased
-from monarch.parallel._model.busy_timer import Stopwatch
-from monarch.parallel._tensor_parallel.apply import (
-    for_recomputation,
-    recomputed,
-    standing_in,
-    with_splits,
-)
-from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, TPTensor, part_of
+from monarch.parallel._fsdp import apply_fsdp, set_fsdp_root, unaliased
+from monarch.parallel._in_place.forward_hooks import ForwardHooks
+from monarch.parallel._model.blocks import Place, places_of, register, replacing_tensors
+from monarch.parallel._model.busy_timer import BusyTimer
+from monarch.parallel._tensor_parallel.apply import apply_tensor_parallel
+from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, shard_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
 #: For each model that has been split, the ranks whose gradients are averaged.
@@ -52,40 +54,40 @@ def split(model: _Model, device_mesh: DeviceMesh, *, sample: Any) -> _Model:
         return model
     shard_mesh, tensor_mesh = (device_mesh[name] for name in device_mesh.mesh_dim_names or ())
     device = torch.empty(0, device=device_mesh.device_type).device
-    analysis = _dissect(model, sample, device, tensor_mesh.size())
-    # In a checkpoint a DTensor is one box on each rank, so a fused matrix cannot be dealt by heads.
+    analysis = _analyze(model, sample, device, tensor_mesh.size())
+    # A checkpoint takes a DTensor's shard for one contiguous range, so a fused matrix cannot be
+    # split by heads. It is split as one matrix, and its product is gathered.
     shard_specs = {
         name: dataclasses.replace(each, repeats=1, gathers=True) if each.repeats > 1 else each
         for name, each in analysis.shard_specs[tensor_mesh.size()].items()
     }
     tp_group = TPGroup(
-        tensor_mesh.get_group(), tensor_mesh.get_local_rank(), tensor_mesh.size(), Stopwatch(device)
+        tensor_mesh.get_group(), tensor_mesh.get_local_rank(), tensor_mesh.size(), BusyTimer(device)
     )
-    places = places_of(model, "_parameters")
-    for name, homes in places.items():
-        whole = getattr(*homes[0])
-        own, placement = _from_first(whole, device, shard_mesh, tensor_mesh), Replicate()
+    registrations = places_of(model, "_parameters")
+    for name, own_registrations in registrations.items():
+        original = getattr(*own_registrations[0])
+        local = _from_first(original, device, shard_mesh, tensor_mesh)
+        placement: Placement = Replicate()
         if shard_spec := shard_specs.get(name):
-            own = part_of(own, tp_group, shard_spec.axis, 1).clone()
-            placement = Shard(shard_spec.axis)  # type: ignore[assignment]
-        if analysis.weights[name].storage == "whole":  # which FSDP does not take
-            spread = DTensor.from_local(own, device_mesh, [Replicate(), placement])
+            local = shard_of(local, tp_group, shard_spec.axis, 1).clone()
+            placement = Shard(shard_spec.axis)
+        if analysis.weights[name].storage is Storage.REPLICATED:  # FSDP will not take it
+            dtensor = DTensor.from_local(local, device_mesh, [Replicate(), placement])
         else:
-            spread = DTensor.from_local(own, tensor_mesh, [placement])
-        parameter = nn.Parameter(spread, whole.requires_grad)
-        vars(parameter).update(vars(whole))
-        for module, key in homes:
-            module._parameters[key] = parameter
-        whole.__class__ = _outdated(whole.__class__)
-    for homes in places_of(model, "_buffers").values():
-        buffer = _from_first(getattr(*homes[0]), device, shard_mesh, tensor_mesh)
-        for module, key in homes:
-            module._buffers[key] = buffer
-    # Dropout on what all tensor ranks compute must drop the same.
+            dtensor = DTensor.from_local(local, tensor_mesh, [placement])
+        parameter = nn.Parameter(dtensor, original.requires_grad)
+        vars(parameter).update(vars(original))
+        register(own_registrations, "_parameters", parameter)
+        original.__class__ = _outdated(original.__class__)
+    for own_registrations in places_of(model, "_buffers").values():
+        buffer = _from_first(getattr(*own_registrations[0]), device, shard_mesh, tensor_mesh)
+        register(own_registrations, "_buffers", buffer)
+    # Dropout must drop the same elements of a tensor that all tensor ranks compute.
     generators: Any = torch if device.type == "cpu" else torch.get_device_module(device)
     generators.set_rng_state(_from_first(generators.get_rng_state(), device, tensor_mesh).cpu())
-    _dress(model, analysis, places, shard_specs, tp_group, shard_mesh)
-    Calls(model, analysis, shard_mesh, tensor_mesh, device).watch()
+    _wrap_blocks(model, analysis, registrations, shard_specs, tp_group, shard_mesh)
+    ForwardHooks(model, analysis, shard_mesh, tensor_mesh, device).register()
     _shard_groups[model] = shard_mesh.get_group()
     _watch_optimizers()
     vars(model)["_split_over"] = device_mesh.mesh.tolist()
@@ -98,8 +100,10 @@ def _watch_optimizers() -> None:
 
 
 def _require_averaged_gradients(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """Nothing of ours averages those of a weight beside the split module, so its copies would
-    drift apart unless the loop does."""
+    """Refuses a step if a weight outside the split module has different gradients on the ranks.
+
+    Nothing of ours averages those, so the weight's copies would drift apart unless the loop does.
+    """
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
     outside = [each for each in parameters if each.requires_grad and not isinstance(each, DTensor)]
     if not outside:
@@ -110,9 +114,11 @@ def _require_averaged_gradients(optimizer: Optimizer, args: Any, kwargs: Any) ->
         return
     gradients = (each.grad for each in outside if each.grad is not None)
     norms = (float(each.norm().nan_to_num(0, 0, 0)) for each in gradients)
-    own = outside[0].new_tensor([1, -1], dtype=torch.float64) * sum(norms)
-    dist.all_reduce(own, dist.ReduceOp.MAX, _shard_groups[model])
-    if float(own.sum()):
+    # The group may be for GPUs only, so the numbers are compared on the weights' device.
+    bounds = outside[0].new_tensor([1, -1], dtype=torch.float64) * sum(norms)
+    dist.all_reduce(bounds, dist.ReduceOp.MAX, _shard_groups[model])
+    highest_minus_lowest = float(bounds.sum())
+    if highest_minus_lowest:
         raise UsageError(
             "the optimizer has weights outside the split module, whose gradients differ from rank "
             "to rank. Split one module that has all trained weights"
@@ -121,7 +127,7 @@ def _require_averaged_gradients(optimizer: Optimizer, args: Any, kwargs: Any) ->
 
 @functools.cache
 def _outdated(kind: type) -> Any:
-    """The class of a parameter that `split` has replaced, and that would never be trained."""
+    """Returns the class for a parameter that `split` has replaced, which raises if trained."""
 
     def refuse(*arguments: Any) -> None:
         raise UsageError(
@@ -129,14 +135,14 @@ def _outdated(kind: type) -> Any:
             "afterwards, and split one module that has all users of a tied weight"
         )
 
-    def as_before(parameter: Any, protocol: Any) -> Any:
+    def reduce_as_parameter(parameter: Any, protocol: Any) -> Any:
         return nn.Parameter, (parameter.data, parameter.requires_grad)
 
-    members = {"grad": property(refuse, refuse), "__reduce_ex__": as_before}
+    members = {"grad": property(refuse, refuse), "__reduce_ex__": reduce_as_parameter}
     return type(kind.__name__, (kind,), members)
 
 
-def _dissect(
+def _analyze(
     model: nn.Module, sample: Any, device: torch.device, tensor_size: int
 ) -> ModelAnalysis:
     if isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, "dynamo_ctx"):
@@ -151,7 +157,7 @@ def _dissect(
         if parameter.is_meta:
             raise UsageError(f"{name} is on the meta device, but split needs its values")
 
-    def total(output: Any, _: None) -> tuple[Tensor, int]:
+    def sum_of_outputs(output: Any, _: None) -> tuple[Tensor, int]:
         sums = (each.sum() for each in TensorTree.of(output).leaves if each.is_floating_point())
         return sum(sums, torch.zeros((), device=device)), 1
 
@@ -160,106 +166,98 @@ def _dissect(
         trains = trains_all or any(each.requires_grad for each in model.parameters())
         config = dataclasses.replace(
             TrainerConfig.of(
-                nn.Module, (sample, None), torch.optim.SGD if trains else None, loss=total
+                nn.Module, (sample, None), torch.optim.SGD if trains else None, loss=sum_of_outputs
             ),
-            build=functools.partial(_twin, model, trains_all),  # a pickle would copy it all
+            build=functools.partial(
+                _copy_for_analysis, model, trains_all
+            ),  # a pickle would copy it all
         )
         with keeping_generators(), torch.inference_mode(False):
             analysis = analyze_model(config, device, None, [tensor_size])
-        if not (reason := analysis.obstacles.get("shard") or analysis.obstacles.get("tensor")):
+        reason = analysis.obstacles.get("shard") or analysis.obstacles.get("tensor")
+        if not reason:
             break
     else:
         raise UsageError(f"the model cannot be split: {reason}")
     for name, weight in analysis.weights.items():
-        if weight.storage == "table":
+        if weight.is_table:
             raise UsageError(f"{name} has sparse gradients, which only parallelize can shard")
     return analysis
 
 
 class _Cloning(TorchFunctionMode):
-    """A tensor's own `__deepcopy__` goes through its storage, which a blueprint cannot record."""
+    """This mode deep-copies tensors by `clone`, since copying a storage cannot be recorded."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (
-            args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
-        )
+        if func is Tensor.__deepcopy__:
+            return args[0].detach().clone()
+        return func(*args, **kwargs or {})
 
 
-def _twin(model: nn.Module, trains_all: bool) -> nn.Module:
+def _copy_for_analysis(model: nn.Module, trains_all: bool) -> nn.Module:
     with _Cloning():
-        twin = copy.deepcopy(model)
+        copied = copy.deepcopy(model)
     if trains_all:
-        for parameter in twin.train().parameters():
+        for parameter in copied.train().parameters():
             parameter.requires_grad_(parameter.is_floating_point())
-    _take_over_checkpointing(twin)
-    return twin
-
-
-def _take_over_checkpointing(model: nn.Module) -> set[nn.Module]:
-    """Hugging Face's layers would recompute themselves without their parts of the weights. This
-    stops them, and gives all that is inside them. The model around them still keeps no cache."""
-    flagged = {each for each in model.modules() if getattr(each, "gradient_checkpointing", False)}
-    layers: list[Any] = [each for each in flagged if flagged & {*each.modules()} == {each}]
-    for layer in layers:
-        layer.gradient_checkpointing = False
-    return {each for layer in layers for each in layer.modules()}
+    disable_own_checkpointing(copied)
+    return copied
 
 
 def _from_first(tensor: Tensor, device: torch.device, *meshes: DeviceMesh) -> Tensor:
+    """Returns a copy of the tensor, with the values of the first rank of these meshes."""
     own = tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
     for mesh in meshes:
         dist.broadcast(own, group=mesh.get_group(), group_src=0)
     return own
 
 
-def _dress(
+def _wrap_blocks(
     model: nn.Module,
     analysis: ModelAnalysis,
-    places: dict[str, list[Place]],
+    registrations: dict[str, list[Place]],
     shard_specs: dict[str, ShardSpec],
     tp_group: TPGroup,
     shard_mesh: DeviceMesh,
 ) -> None:
-    def around(shard_spec: ShardSpec, part: Tensor) -> Tensor:
-        return TPTensor.around(part, tp_group, shard_spec.axis, 1, shard_spec)
-
-    makers = {
-        place: functools.partial(around, shard_spec)
-        for name, shard_spec in shard_specs.items()
-        for place in places[name]
+    """Applies tensor parallelism, recomputation and FSDP to each block, and FSDP to the model."""
+    specs = {each: spec for name, spec in shard_specs.items() for each in registrations[name]}
+    storages = {
+        each: analysis.weights[name].storage
+        for name in registrations
+        for each in registrations[name]
     }
-    storages = {place: analysis.weights[name].storage for name in places for place in places[name]}
-    ignored = {getattr(*place) for place, storage in storages.items() if storage == "whole"}
-    shard = functools.partial(
-        fully_shard, mesh=shard_mesh, reshard_after_forward=True, ignored_params=ignored
-    )
-    outer, checkpointed = dict.fromkeys(storages), _take_over_checkpointing(model)
+    ignored = {getattr(*each) for each in storages if storages[each] is Storage.REPLICATED}
+    of_root = dict.fromkeys(storages)
+    checkpointed = disable_own_checkpointing(model)
     for block in map(model.get_submodule, analysis.blocks):
         inside = {*block.modules()}
-        own = [place for place in storages if place[0] in inside]
-        for layer, forward in for_recomputation(block, makers).items():
-            layer.forward = forward
+        own = [(module, key) for module, key in storages if module in inside]
+        apply_tensor_parallel(block, specs, tp_group)
         for layer in {module for module, _ in own} - {block}:
             layer.forward = _within_block(layer, own)
-        block.forward = _with_locals(with_splits(block, block.forward, makers, tp_group), own)
+        block.forward = _with_locals(block.forward, own)
         if inside & checkpointed:
-            block.forward = recomputed(block.forward, only_while_training=block)
-        # The root keeps a block that shares a weight, or whose hooks might read one.
-        has_hooks = block._forward_pre_hooks or block._forward_hooks
-        if not (block is model or has_hooks or any(storages[each] == "stage" for each in own)):
-            shard(block)
-            for place in own:
-                if storages[place] == "block":
-                    del outer[place]
-    model.forward = _with_locals(model.forward, [*outer])
-    shard(model)
-    model._get_fsdp_state()._lazy_init()  # type: ignore[operator]  # or a block called first is root
+            apply_recompute(block, only_while_training=True)
+        # The root gathers for a block that shares a weight, or whose hooks might read one.
+        is_hooked = block._forward_pre_hooks or block._forward_hooks
+        shares_a_weight = any(storages[each] is Storage.STAGE for each in own)
+        if block is model or is_hooked or shares_a_weight:
+            continue
+        apply_fsdp(block, shard_mesh, reshard_after_forward=True, ignored=ignored)
+        for registration in own:
+            if storages[registration] is Storage.BLOCK:
+                del of_root[registration]
+    model.forward = _with_locals(model.forward, [*of_root])
+    apply_fsdp(model, shard_mesh, reshard_after_forward=True, ignored=ignored)
+    set_fsdp_root(model)
 
 
-def _within_block(layer: nn.Module, places: list[Place]) -> Callable[..., Any]:
-    """A `forward` that a `checkpoint` inside the layer's block can call again."""
-    inside, forward = {*layer.modules()}, layer.forward
-    own = [place for place in places if place[0] in inside]
+def _within_block(layer: nn.Module, registrations: list[Place]) -> Callable[..., Any]:
+    """Returns a `forward` for the layer that a `checkpoint` inside its block can call again."""
+    forward = layer.forward
+    inside = {*layer.modules()}
+    own = [(module, key) for module, key in registrations if module in inside]
     module, key = own[0]
     with_locals = _with_locals(forward, own)
 
@@ -277,19 +275,20 @@ def _within_block(layer: nn.Module, places: list[Place]) -> Callable[..., Any]:
     return run
 
 
-def _with_locals(forward: Callable[..., Any], places: list[Place]) -> Callable[..., Any]:
-    makers = dict.fromkeys(places, _local)
+def _with_locals(forward: Callable[..., Any], registrations: list[Place]) -> Callable[..., Any]:
+    """Returns a `forward` that sees these parameters as plain tensors, and not as DTensors."""
+    replacements = dict.fromkeys(registrations, _local)
 
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
-        with standing_in(makers):
+        with replacing_tensors(replacements):
             return unaliased(forward(*args, **kwargs))
 
     return run
 
 
 def _local(weight: Tensor) -> Tensor:
-    """This tensor rank's part."""
+    """Returns this tensor rank's shard of a weight, as a plain tensor."""
     if not isinstance(weight, DTensor):
         return weight
     if weight.device_mesh.ndim == 1:

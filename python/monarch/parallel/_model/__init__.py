@@ -1,1 +1,1 @@
-"""Looks at and into an unmodified model, in any process."""
+"""This package inspects and instruments an unmodified model. Its code may run in any process."""

@@ -1,26 +1,43 @@
-"""Finds the blocks that a plan is made of, and the places of a model's tensors."""
+"""This module divides a model into blocks, and finds where its tensors are registered.
 
-from collections.abc import Collection, Iterator
-from typing import Any, TypeVar
+A block is a module that a plan treats as a whole, such as a transformer layer. It is what FSDP
+gathers at once, what is recomputed, and what a pipeline stage is made of.
+"""
 
-import torch
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
-from monarch.parallel._tensor_parallel import rules  # noqa: F401, which registers them
-
-#: A module and the name under which it has a parameter or a buffer.
+#: A registration is a module, and the name under which it has a parameter or a buffer.
 Place = tuple[nn.Module, str]
-
-
-_T = TypeVar("_T")
-
+#: These are the two dicts in which a module keeps its tensors.
+Registry = Literal["_parameters", "_buffers"]
+#: For each registration, a function gives the tensor that is to replace the registered one.
+Replacements = Mapping[Place, Callable[[Any], Tensor]]
 
 _LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 
 
+class OpLocation(NamedTuple):
+    """This says in or after which block of the model an operation runs.
+
+    Code between blocks belongs to the block before it, and the code before all to the first.
+    """
+
+    block: int
+    is_inside: bool
+    is_backward: bool
+    #: Whether it works on a weight's finished gradient, as that weight's hooks do.
+    is_for_weight: bool = False
+
+
 def choose_blocks(model: nn.Module, unfit: Collection[nn.Module]) -> list[str]:
-    """The layers of a stack, and the modules with parameters that stand beside it."""
+    """Returns the names of the layers of each stack, and of the other modules with parameters.
+
+    A module in `unfit` is no block itself, and is divided into its children.
+    """
     total = _size(model)
 
     def is_stack(module: nn.Module) -> bool:
@@ -37,8 +54,10 @@ def choose_blocks(model: nn.Module, unfit: Collection[nn.Module]) -> list[str]:
         elif _size(module):
             yield name
 
-    found = {model.get_submodule(name): name for name in reversed([*within("", model, False)])}
-    return [*reversed(found.values())] or [""]
+    # A module that has several names is one block, under the first of them.
+    names = list(within("", model, False))
+    found = {model.get_submodule(name): name for name in reversed(names)}
+    return list(reversed(found.values())) or [""]
 
 
 def _size(module: nn.Module) -> int:
@@ -49,25 +68,34 @@ def _is_composite(module: nn.Module) -> bool:
     return any(next(child.parameters(), None) is not None for child in module.children())
 
 
-def places_of(model: nn.Module, kind: str) -> dict[str, list[Place]]:
-    """Of "_parameters" or "_buffers", by the first name of each tensor."""
+def places_of(model: nn.Module, registry: Registry) -> dict[str, list[Place]]:
+    """Returns all registrations of each tensor, by its first name. A tied weight has several."""
     names: dict[int, str] = {}
-    places: dict[str, list[Place]] = {}
+    registrations: dict[str, list[Place]] = {}
     for prefix, module in model.named_modules():
-        for key, tensor in getattr(module, kind).items():
+        for key, tensor in getattr(module, registry).items():
             if tensor is not None:
                 name = names.setdefault(id(tensor), f"{prefix}.{key}".lstrip("."))
-                places.setdefault(name, []).append((module, key))
-    return places
+                registrations.setdefault(name, []).append((module, key))
+    return registrations
 
 
-def unaliased(result: _T) -> _T:
-    """FSDP's hook on a view is lost if the view is changed in place. This copies nothing."""
+def register(registrations: list[Place], registry: Registry, tensor: Tensor) -> None:
+    """Puts `tensor` at each of these registrations, without calling the modules' own setters."""
+    for module, key in registrations:
+        getattr(module, registry)[key] = tensor
 
-    def is_view(leaf: Any) -> bool:
-        return isinstance(leaf, Tensor) and leaf._base is not None and leaf.requires_grad
 
-    def own(leaf: Any) -> Any:
-        return torch.ops.aten._unsafe_view(leaf, leaf.shape) if is_view(leaf) else leaf
-
-    return pytree.tree_map(own, result) if any(map(is_view, pytree.tree_leaves(result))) else result
+@contextlib.contextmanager
+def replacing_tensors(
+    replacements: Replacements, registry: Registry = "_parameters"
+) -> Iterator[None]:
+    """Replaces each of these tensors with what its function makes of it, until the context ends."""
+    originals = {(module, key): getattr(module, registry)[key] for module, key in replacements}
+    try:
+        for (module, key), replace in replacements.items():
+            getattr(module, registry)[key] = replace(originals[module, key])
+        yield
+    finally:
+        for (module, key), original in originals.items():
+            getattr(module, registry)[key] = original

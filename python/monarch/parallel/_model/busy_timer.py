@@ -1,4 +1,4 @@
-"""The time that a rank spends in its own work, without its waits for others."""
+"""This module times a rank's own work, without its waits for other ranks."""
 
 import contextlib
 import time
@@ -8,26 +8,30 @@ from typing import Any
 import torch
 
 
-class Stopwatch:
+class BusyTimer:
+    """This timer adds up the time in `running` contexts, less that in `paused` ones within them."""
+
     def __init__(self, device: torch.device) -> None:
         self._is_gpu = device.type == "cuda"
-        self._marks: list[Any] = []  # starts and stops in turn
+        #: Times, or CUDA events, at which it has started and stopped, in turn.
+        self._marks: list[Any] = []
         self._is_on = False
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
-        """Outside of this it takes no notice."""
-        self._marks, self._is_on = [], True
+        """Starts a new measurement. Outside of this context the timer does nothing."""
+        self._marks = []
+        self._is_on = True
         try:
             yield
         finally:
             self._is_on = False
 
     def running(self) -> contextlib.AbstractContextManager[None]:
-        return self._being(True)
+        return self._switched(True)
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
-        return self._being(False)
+        return self._switched(False)
 
     def seconds(self) -> float:
         spans = zip(self._marks[::2], self._marks[1::2], strict=True)
@@ -37,8 +41,9 @@ class Stopwatch:
         return float(sum(start.elapsed_time(stop) for start, stop in spans)) / 1e3
 
     @contextlib.contextmanager
-    def _being(self, running: bool) -> Iterator[None]:
-        changes = self._is_on and running != len(self._marks) % 2
+    def _switched(self, running: bool) -> Iterator[None]:
+        was_running = len(self._marks) % 2 == 1
+        changes = self._is_on and running != was_running
         if changes:
             self._mark()
         try:

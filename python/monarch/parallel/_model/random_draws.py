@@ -1,4 +1,8 @@
-"""Random draws in a model's `forward` that need another treatment than each row's own noise."""
+"""This module controls the random draws in a model's `forward`, by function modes.
+
+Most draws are each row's own noise, and need nothing. But some are made once for a whole batch, and
+a trace or a check of the model needs the same result each time.
+"""
 
 import random
 import sys
@@ -13,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from monarch._native import mix_seed
 from monarch.parallel._model.wrapper_tensor import name_of
 
-#: The file and the line that ask for a draw.
-Site = tuple[str, int]
+#: A call site is the file and the line of the user's code that asks for a draw.
+CallSite = tuple[str, int]
 
 #: The global generators besides torch's.
 GENERATORS: dict[str, Any] = {"random": random, "numpy": numpy.random}
@@ -23,17 +27,18 @@ _UNIFORM = frozenset({"rand", "rand_like", "uniform_"})
 _NORMAL = frozenset({"randn", "randn_like", "normal_"})
 _BERNOULLI = frozenset({"bernoulli", "bernoulli_"})
 _DRAWS = _UNIFORM | _NORMAL | _BERNOULLI | {"normal", "randint", "randperm", "multinomial"}
-#: Their only argument that is a plain float is the probability of dropout.
+#: The only argument of these functions that is a plain float is the probability of dropout.
 _DROPOUTS = frozenset(
     """dropout dropout_ dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout
     feature_dropout scaled_dot_product_attention multi_head_attention_forward lstm gru rnn_tanh
     rnn_relu""".split()  # noqa: SIM905
 )
-#: As a uniform draw, the first keeps a layer under `rand < drop`, and the second `rand < keep`.
+#: These replace uniform draws. HIGH keeps a layer that is skipped if `rand < drop`, and LOW one
+#: that runs only if `rand < keep`.
 HIGH, LOW = 0.99, 0.01
 
 
-def _site() -> Site:
+def _call_site() -> CallSite:
     frame: Any = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("monarch.", "torch.")):
         frame = frame.f_back
@@ -41,13 +46,13 @@ def _site() -> Site:
 
 
 class SharedDraws(TorchFunctionMode):
-    """Gives the draws at `sites` the same values wherever it has the same seed.
+    """This mode gives the draws at `sites` the same values on all ranks that have the same seed.
 
     One process draws once for a whole batch whether LayerDrop skips a layer. Shard ranks gather
     each layer's weights together, so they must all decide alike.
     """
 
-    def __init__(self, sites: Collection[Site], seed: int, device: torch.device) -> None:
+    def __init__(self, sites: Collection[CallSite], seed: int, device: torch.device) -> None:
         super().__init__()
         self._sites, self._seed, self._device = sites, seed, device
 
@@ -57,7 +62,7 @@ class SharedDraws(TorchFunctionMode):
         return torch.compiler.disable(self._draw)(func, args, kwargs or {})  # type: ignore[no-untyped-call]
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if _site() not in self._sites:
+        if _call_site() not in self._sites:
             return func(*args, **kwargs)
         self._seed = mix_seed(self._seed, 0)
         gpus = [self._device] if self._device.type == "cuda" else []
@@ -68,26 +73,29 @@ class SharedDraws(TorchFunctionMode):
             return func(*args, **kwargs)
 
 
-class NotedDraws(TorchFunctionMode):
-    """For a trace: notes the shapes drawn between blocks, and makes uniform ones `uniform`, so
-    that LayerDrop skips nothing."""
+class RecordedDraws(TorchFunctionMode):
+    """This mode records the shapes that a trace draws between blocks.
+
+    It also sets each uniform draw of a number or a vector to `uniform`, so that LayerDrop skips no
+    layer.
+    """
 
     def __init__(self, uniform: float, is_inside_block: Callable[[], bool]) -> None:
         super().__init__()
         self._uniform, self._is_inside_block = uniform, is_inside_block
-        self.shapes: dict[Site, set[tuple[int, ...]]] = {}
+        self.shapes: dict[CallSite, set[tuple[int, ...]]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if (name := name_of(func)) in _DRAWS and not self._is_inside_block():
-            self.shapes.setdefault(_site(), set()).add(tuple(result.shape))
+            self.shapes.setdefault(_call_site(), set()).add(tuple(result.shape))
             if name in _UNIFORM and result.dim() <= 1:
                 result.detach().fill_(self._uniform)
         return result
 
 
 class NoNoise(TorchFunctionMode):
-    """Turns dropout off and the common draws into constants, so that two calls can be compared."""
+    """This mode turns dropout off and common draws into constants, to make calls comparable."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}

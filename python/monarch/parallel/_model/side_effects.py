@@ -30,8 +30,7 @@ class Access(NamedTuple):
 
 @dataclass
 class SideEffects:
-    """This watches calls of a model. The first call shows what changes, and later ones who uses
-    it."""
+    """This watches calls of a model: the first shows what changes, and later ones who uses it."""
 
     model: nn.Module
     #: The name of each variable that changes. A key is a module with an attribute's name, the id of
@@ -100,7 +99,7 @@ class SideEffects:
             found |= {block for block in writers if not first_accesses[block].is_write}
         return found
 
-    def barriers(self, blocks: int) -> dict[int, str]:
+    def forbidden_cuts(self, blocks: int) -> dict[int, str]:
         """Returns the reason for each block at which no pipeline stage can begin."""
         found: dict[int, str] = {}
         for variable, accesses in self.accesses.items():

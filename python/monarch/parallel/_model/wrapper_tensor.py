@@ -1,4 +1,4 @@
-"""Tensors with a shape and no memory, which stand for values that are elsewhere."""
+"""This module defines tensors that have a shape but no memory, since their values are elsewhere."""
 
 from typing import Any, TypeVar
 
@@ -9,7 +9,7 @@ from monarch._base.errors import UsageError
 
 _T = TypeVar("_T", bound="WrapperTensor")
 
-#: What any stand-in can answer by itself.
+#: Every wrapper tensor answers these functions by itself, since they need no values.
 METADATA = frozenset(
     """__hash__ __len__ _base _version device dim dtype element_size get_device grad_fn
     is_complex is_conj is_contiguous is_cpu is_cuda is_floating_point is_leaf is_meta
@@ -19,12 +19,13 @@ METADATA = frozenset(
 
 
 def name_of(function: Any) -> str:
+    """Returns the name of a function that `__torch_function__` is given, or of its property."""
     name: str = getattr(function, "__name__", "")
     return getattr(function.__self__, "__name__", "") if name == "__get__" else name
 
 
 def tensors_in(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """Those that torch's functions look at: the arguments, and the items of sequences."""
+    """Returns the tensors that torch's functions look at: arguments, and the items of sequences."""
     found = []
     for each in (*args, *kwargs.values()):
         if isinstance(each, Tensor):
@@ -35,14 +36,15 @@ def tensors_in(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 
 class WrapperTensor(Tensor):
-    """A subclass gives meaning to torch's functions in `handle`."""
+    """A wrapper tensor has only metadata. It refuses any function that `handle` does not define."""
 
-    what: str
+    #: How error messages refer to it.
+    description: str
 
     @classmethod
     def of(
         cls: type[_T],
-        what: str,
+        description: str,
         shape: Any,
         dtype: torch.dtype,
         device: torch.device,
@@ -51,7 +53,7 @@ class WrapperTensor(Tensor):
         made: Any = Tensor._make_wrapper_subclass(
             cls, shape, dtype=dtype, device=device, requires_grad=requires_grad
         )
-        made.what = what
+        made.description = description
         return made  # type: ignore[no-any-return]
 
     @classmethod
@@ -64,26 +66,28 @@ class WrapperTensor(Tensor):
     @classmethod
     def handle(cls, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         own = next(each for each in tensors_in(args, kwargs) if isinstance(each, cls))
-        raise UsageError(f"{name} cannot use {own.what}")
+        raise UsageError(f"{name} cannot use {own.description}")
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return WrapperTensor.handle(str(func), func, args, kwargs or {})
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"<{self.what}>"
+        return f"<{self.description}>"
 
 
 def placeholder(
     name: str, shape: Any, dtype: torch.dtype, device: torch.device, requires_grad: bool = False
 ) -> Tensor:
-    what = (
+    """Makes a tensor that stands for one on another pipeline stage, and raises if it is used."""
+    description = (
         f"{name}, which an earlier or later stage has. The sample took another path through the "
         "model: give one that takes this path too, or use pipeline=1"
     )
-    return WrapperTensor.of(what, shape, dtype, device, requires_grad)
+    return WrapperTensor.of(description, shape, dtype, device, requires_grad)
 
 
-def as_parameter(stand_in: Tensor) -> Any:
-    stand_in._is_param = True  # which isinstance looks at
-    return stand_in
+def as_parameter(tensor: Any) -> Any:
+    """Marks a wrapper tensor so that `isinstance(tensor, nn.Parameter)` holds."""
+    tensor._is_param = True
+    return tensor

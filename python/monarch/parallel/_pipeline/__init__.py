@@ -1,1 +1,5 @@
-"""Pipeline parallelism: cuts a model's `forward` into stages, and runs them in turn."""
+"""This package implements pipeline parallelism, which cuts a model's `forward` into stages.
+
+`splitter` makes the cuts, `schedule` orders the passes and carries activations and gradients
+between stages, and `p2p` sends the messages.
+"""

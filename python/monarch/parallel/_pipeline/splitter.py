@@ -1,9 +1,10 @@
-"""Cuts any `forward` into stages, without rewriting it.
+"""This module cuts any `forward` into pipeline stages, without rewriting it.
 
 Every stage calls the model from its start. A stage logs the result of each block, and of each of
 torch's functions between blocks that depends on a weight. At the next stage's first block it stops,
 and sends the log with the tensors that are still needed. That stage takes its results from the log
-until it reaches the same point. What depends only on the inputs, such as a mask, each computes.
+until it reaches the same point. Each stage computes for itself what depends only on the inputs,
+such as a mask.
 """
 
 import re
@@ -19,93 +20,125 @@ from torch.overrides import TorchFunctionMode
 from monarch._base.errors import UsageError
 from monarch._training.tensor_tree import dumps, loads
 from monarch.parallel._deferred_init.recorder import notes_of
-from monarch.parallel._model.wrapper_tensor import METADATA, name_of, placeholder, tensors_in
+from monarch.parallel._model.wrapper_tensor import (
+    METADATA,
+    WrapperTensor,
+    name_of,
+    placeholder,
+    tensors_in,
+)
 
-# The stages' generators differ, so these count as depending on a weight.
+# The stages' generators differ, so the results of these functions are logged too.
 _RANDOM = re.compile(
     r"rand.*|.*dropout.*|(bernoulli|exponential|multinomial|normal|poisson|uniform|rrelu)_?"
     r"|gumbel_softmax|_standard_gamma|_sample_dirichlet"
 )
 _PLAIN = type(None), bool, int, float, str
 
-#: A logged tensor's block, its place among the tensors logged since, and what gave it.
-Key = tuple[int, int, str]
+#: A key identifies a logged tensor across calls of the model: the latest block, the number of
+#: tensors logged since that began, and the name of the function that gave it.
+TensorKey = tuple[int, int, str]
 
 
-class Slot(NamedTuple):
-    key: Key
+class LoggedTensor(NamedTuple):
+    """This describes a tensor in the log, so that a later stage can make a placeholder for it."""
+
+    key: TensorKey
     shape: tuple[int, ...]
     dtype: torch.dtype
     is_cpu: bool
     requires_grad: bool
 
 
+#: An entry of the log has the name of a call; its result, as the number of a logged tensor or as a
+#: pickle; and for each operand that it changed in place, that operand's position and number.
+LogEntry = tuple[str, int | bytes, list[tuple[int, int]]]
+
+
 @dataclass
 class StageActivations:
-    #: A name; the result, as a slot's number or a pickle; and which operands became which slots.
-    log: list[tuple[str, int | bytes, list[tuple[int, int]]]] = field(default_factory=list)
-    slots: list[Slot] = field(default_factory=list)
+    """This is what one stage sends to the next: the log, and the tensors that are still needed."""
+
+    log: list[LogEntry] = field(default_factory=list)
+    logged_tensors: list[LoggedTensor] = field(default_factory=list)
+    #: The values, by their index in `logged_tensors`.
     tensors: dict[int, Tensor] = field(default_factory=dict)
 
 
-class _Cut(BaseException):
-    """Not an Exception, which the model might catch."""
+class _EndOfStage(BaseException):
+    """This ends the model's call at the end of a stage. The model might catch an `Exception`."""
 
 
 class StageSplitter(TorchFunctionMode):
-    """For one call of the model. `unneeded` has, by block, what nothing uses from there on.
-    A buffer that code between blocks has changed goes on all the same, for later stages' copies."""
+    """This mode runs one stage's share of one call of the model.
+
+    `unneeded` has, for a block, the tensors that nothing uses from there on. A buffer that code
+    between blocks has changed is sent all the same, to update the later stages' copies.
+    """
 
     def __init__(
         self,
         blocks: range,
         device: torch.device,
         arrived: StageActivations | None = None,
-        unneeded: Mapping[int, Collection[Key]] | None = None,
+        unneeded: Mapping[int, Collection[TensorKey]] | None = None,
         is_buffer: Callable[[Tensor], bool] = lambda tensor: False,
     ) -> None:
         super().__init__()
-        self.block, self.is_inside = -1, False
-        self.activations = (
-            StageActivations(list(arrived.log), list(arrived.slots))
-            if arrived
-            else StageActivations()
-        )
+        #: The latest block, and whether the model is inside it.
+        self.block = -1
+        self.is_inside = False
+        arrived = arrived or StageActivations()
+        self.activations = StageActivations(list(arrived.log), list(arrived.logged_tensors))
+        #: The logged tensors that the model still refers to, by number.
         self.living: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._blocks, self._device, self._unneeded = blocks, device, unneeded or {}
-        self._arrived = dict(arrived.tensors) if arrived else {}
+        self._blocks = blocks
+        self._device = device
+        self._unneeded = unneeded or {}
+        self._is_buffer = is_buffer
+        self._arrived = dict(arrived.tensors)
+        #: The earlier stages' entries that are still to be replayed, the next one last.
         self._unread = self.activations.log[::-1]
-        self._count, self._token = 0, object()
-        self._is_buffer, self._changed_buffers = is_buffer, list[Tensor]()
+        self._logged_in_block = 0
+        #: This tells this call's notes on a tensor from those of earlier calls.
+        self._token = object()
+        #: These references keep the changed buffers in `living`.
+        self._changed_buffers: list[Tensor] = []
 
     def run(self, call: Callable[[], Any], is_last: bool) -> Any:
-        """The model's result on the last stage. On another, `parcel` has its tensors afterwards."""
+        """Calls the model, and returns its result on the last stage.
+
+        On any other stage, `activations` is ready to be sent afterwards.
+        """
         try:
             with self:
                 result = call()
-        except _Cut:
+        except _EndOfStage:
             return None
         if self._unread:
             raise _diverged("its end", self._unread[-1][0])
         if not is_last:
-            self._pack(())
+            self._collect_needed(())
         return result
 
     def call_block(self, index: int, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Runs this stage's block, replays an earlier stage's, or stops at a later stage's."""
         if self.is_inside:
             return call(*args, **kwargs)
         self.is_inside = True
         is_on_top = torch.overrides._get_current_function_mode() is self  # type: ignore[no-untyped-call]
-        if is_on_top:  # the block's own functions need not come by here
+        # The functions inside the block need not go through this mode.
+        if is_on_top:
             torch.overrides._pop_mode()  # type: ignore[no-untyped-call]
         try:
             if index >= self._blocks.stop and not self._unread:
-                self._pack(self._unneeded.get(index, ()))
-                raise _Cut
+                self._collect_needed(self._unneeded.get(index, ()))
+                raise _EndOfStage
             if index < self._blocks.start and not self._unread:
                 raise _diverged(f"block {index}", "no such call")
-            self.block, self._count = index, 0
-            return self._step(f"block {index}", call, args, kwargs)
+            self.block = index
+            self._logged_in_block = 0
+            return self._run_or_replay(f"block {index}", call, args, kwargs)
         finally:
             self.is_inside = False
             if is_on_top:
@@ -116,54 +149,67 @@ class StageSplitter(TorchFunctionMode):
         if self.is_inside or (name := name_of(func)) in METADATA:
             return func(*args, **kwargs)
         if _RANDOM.fullmatch(name) or any(map(self._is_derived, tensors_in(args, kwargs))):
-            return self._step(name, func, args, kwargs)
+            return self._run_or_replay(name, func, args, kwargs)
         return func(*args, **kwargs)
 
     def number_of(self, notes: dict[str, Any]) -> int | None:
-        token, number = notes.get("slot", (None, None))
+        """Returns the number of the tensor with these notes, if this call has logged it."""
+        token, number = notes.get("logged", (None, None))
         return number if token is self._token else None
 
     def _is_derived(self, tensor: Tensor) -> bool:
+        """Returns whether it is a weight or is logged, so that what it gives is logged too."""
         return isinstance(tensor, nn.Parameter) or self.number_of(notes_of(tensor)) is not None
 
-    def _step(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+    def _run_or_replay(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
         operands = [*args, *kwargs.values(), *tensors_in(args, kwargs)]
         if self._unread:
             return self._replay(name, operands)
-        own = [
-            (place, each, each._version)
-            for place, each in enumerate(operands)
-            if isinstance(each, Tensor) and not self._is_derived(each)
+        unlogged = [
+            (position, operand, operand._version)
+            for position, operand in enumerate(operands)
+            if isinstance(operand, Tensor) and not self._is_derived(operand)
         ]
         result = function(*args, **kwargs)
-        is_norm = name == "batch_norm"  # which leaves its running values' versions as they are
-        written = [(p, t) for p, t, old in own if t._version != old or (is_norm and t.dim() == 1)]
-        changed = [(place, self._slot(tensor, name)) for place, tensor in written]
-        self._changed_buffers += [each for _, each in written if self._is_buffer(each)]
-        places = {id(each): p for p, each in enumerate(operands) if not isinstance(each, _PLAIN)}
+        changed = []
+        for position, operand, version in unlogged:
+            # Batch normalisation changes its running values, but not their versions.
+            if operand._version != version or (name == "batch_norm" and operand.dim() == 1):
+                changed.append((position, self._log_tensor(operand, name)))
+                if self._is_buffer(operand):
+                    self._changed_buffers.append(operand)
+        positions = {id(each): p for p, each in enumerate(operands) if not isinstance(each, _PLAIN)}
 
-        def stand_in(value: Any) -> int | None:
-            if id(value) in places and not isinstance(value, tuple):
-                return -1 - places[id(value)]
-            return self._slot(value, name) if isinstance(value, Tensor) else None
+        def persistent_id(value: Any) -> int | None:
+            """A negative number stands for an operand, and any other for a logged tensor."""
+            if id(value) in positions and not isinstance(value, tuple):
+                return -1 - positions[id(value)]
+            return self._log_tensor(value, name) if isinstance(value, Tensor) else None
 
-        entry = stand_in(result) if isinstance(result, Tensor) else dumps(result, stand_in)
+        is_tensor = isinstance(result, Tensor)
+        entry = persistent_id(result) if is_tensor else dumps(result, persistent_id)
         assert entry is not None
         self.activations.log.append((name, entry, changed))
         return result
 
-    def _slot(self, tensor: Tensor, name: str) -> int:
-        if (number := self.number_of(notes_of(tensor))) is None:
-            key, self._count = (self.block, self._count, name), self._count + 1
-            self.activations.slots.append(
-                Slot(key, tuple(tensor.shape), tensor.dtype, tensor.is_cpu, tensor.requires_grad)
+    def _log_tensor(self, tensor: Tensor, name: str) -> int:
+        """Returns the tensor's number in the log, to which it is added if it is new."""
+        if (known := self.number_of(notes_of(tensor))) is not None:
+            return known
+        key = self.block, self._logged_in_block, name
+        self._logged_in_block += 1
+        number = len(self.activations.logged_tensors)
+        self.activations.logged_tensors.append(
+            LoggedTensor(
+                key, tuple(tensor.shape), tensor.dtype, tensor.is_cpu, tensor.requires_grad
             )
-            self._bind(number := len(self.activations.slots) - 1, tensor)
-            notes_of(tensor)["had_autograd"] = torch.is_grad_enabled()
+        )
+        self._bind(number, tensor)
+        notes_of(tensor)["had_autograd"] = torch.is_grad_enabled()
         return number
 
     def _bind(self, number: int, tensor: Tensor) -> Tensor:
-        notes_of(tensor)["slot"] = self._token, number
+        notes_of(tensor)["logged"] = self._token, number
         self.living[number] = tensor
         return tensor
 
@@ -171,13 +217,13 @@ class StageSplitter(TorchFunctionMode):
         logged, entry, changed = self._unread.pop()
         if logged != name:
             raise _diverged(name, logged)
-        for place, number in changed:
-            if number in self._arrived and self._is_buffer(operands[place]):
-                operands[place].data.copy_(self._arrived.pop(number))
-                self._changed_buffers.append(operands[place])
+        for position, number in changed:
+            if number in self._arrived and self._is_buffer(operands[position]):
+                operands[position].data.copy_(self._arrived.pop(number))
+                self._changed_buffers.append(operands[position])
             elif number in self._arrived:
-                operands[place].copy_(self._arrived.pop(number))
-            self._bind(number, operands[place])
+                operands[position].copy_(self._arrived.pop(number))
+            self._bind(number, operands[position])
 
         def look_up(number: int) -> Any:
             if number < 0:
@@ -186,7 +232,9 @@ class StageSplitter(TorchFunctionMode):
                 return known
             if number in self._arrived:
                 return self._bind(number, self._arrived.pop(number))
-            (_, _, origin), shape, dtype, is_cpu, requires_grad = self.activations.slots[number]
+            (_, _, origin), shape, dtype, is_cpu, requires_grad = self.activations.logged_tensors[
+                number
+            ]
             device = torch.device("cpu") if is_cpu else self._device
             return self._bind(
                 number, placeholder(f"a result of {origin}", shape, dtype, device, requires_grad)
@@ -194,12 +242,11 @@ class StageSplitter(TorchFunctionMode):
 
         return look_up(entry) if isinstance(entry, int) else loads(entry, look_up)
 
-    def _pack(self, unneeded: Collection[Key]) -> None:
+    def _collect_needed(self, unneeded: Collection[TensorKey]) -> None:
         for number, tensor in sorted(self.living.items()):
-            is_needed = self.activations.slots[number].key not in unneeded or self._is_buffer(
-                tensor
-            )
-            if is_needed and not hasattr(tensor, "what"):
+            key = self.activations.logged_tensors[number].key
+            is_needed = key not in unneeded or self._is_buffer(tensor)
+            if is_needed and not isinstance(tensor, WrapperTensor):
                 self.activations.tensors[number] = tensor
 
 

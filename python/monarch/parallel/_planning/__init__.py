@@ -1,1 +1,1 @@
-"""Measures a cluster, and asks the native planner for a plan."""
+"""This package measures a cluster, asks the native planner for a plan, and maps that to ranks."""

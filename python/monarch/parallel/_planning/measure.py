@@ -1,4 +1,4 @@
-"""Finds each rank's device, and measures the devices and the links between them."""
+"""This module chooses each rank's device, and measures the devices and the links between them."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,32 +16,53 @@ import torch.distributed as dist
 from monarch._base.errors import UsageError
 from monarch._groups.groups import Groups, gather
 from monarch._native import machine_identity
-from monarch.parallel._cluster import USABLE, Cluster, Device, Link
+from monarch.parallel._cluster import USABLE_MEMORY, Cluster, Device, Link
 
 _EQUAL_WITHIN = 1.4  # a smaller difference in speed may be noise
-_GLANCE_S, _LONG_LOOK_S = 0.015, 0.15
+#: Devices are timed briefly, and again for longer if two of one kind then seem to differ.
+_SHORT_TIMING_S, _LONG_TIMING_S = 0.015, 0.15
+#: The message that measures a link's bandwidth grows until it takes this long.
 _MESSAGE_S = 0.02
 _VECTORS, _ROUNDS = 24, 24
 
 
+class _ProcResources(NamedTuple):
+    """This tells which GPUs and cores a proc may use."""
+
+    machine: str
+    visible_devices: list[str | None]
+    cores: list[int]
+    has_gpus: bool
+
+
 def take_device(world: Any, wanted: str) -> torch.device:
-    """The procs of a machine that see the same GPUs take one each, and share its cores."""
+    """Chooses this rank's device, and sets its number of threads.
+
+    The procs of a machine that see the same GPUs take one each, and they share its cores.
+    """
     visible = [os.environ.get(f"{kind}_VISIBLE_DEVICES") for kind in ("CUDA", "HIP", "ROCR")]
     cores = sorted(os.sched_getaffinity(0))
-    machine, count = machine_identity(), torch.cuda.device_count() if wanted == "auto" else 0
-    seen = gather(world, (machine, visible, cores, count > 0))
+    machine = machine_identity()
+    gpu_count = torch.cuda.device_count() if wanted == "auto" else 0
+    procs: list[_ProcResources] = gather(
+        world, _ProcResources(machine, visible, cores, gpu_count > 0)
+    )
     if "OMP_NUM_THREADS" not in os.environ:
-        crowd = sum(each[0] == machine and each[2] == cores for each in seen)
-        torch.set_num_threads(max(len(cores) // crowd, 1))
-    if len({each[3] for each in seen}) > 1:
+        on_same_cores = sum(each.machine == machine and each.cores == cores for each in procs)
+        torch.set_num_threads(max(len(cores) // on_same_cores, 1))
+    if len({each.has_gpus for each in procs}) > 1:
         raise UsageError('some of the procs have GPUs and some have none: give device="cpu"')
     device = torch.device("cpu" if wanted == "auto" else wanted)
-    if count:
-        sharers = [rank for rank, each in enumerate(seen) if each[:2] == (machine, visible)]
-        if len(sharers) > count:
+    if gpu_count:
+        sharers = [
+            rank
+            for rank, proc in enumerate(procs)
+            if proc.machine == machine and proc.visible_devices == visible
+        ]
+        if len(sharers) > gpu_count:
             raise UsageError(
-                f"each proc needs a GPU of its own, but this host has {count} for {len(sharers)}. "
-                'Use fewer procs, or device="cpu"'
+                f"each proc needs a GPU of its own, but this host has {gpu_count} for "
+                f'{len(sharers)}. Use fewer procs, or device="cpu"'
             )
         device = torch.device("cuda", sharers.index(world.rank()))
     if device.type == "cuda":
@@ -52,7 +73,10 @@ def take_device(world: Any, wanted: str) -> torch.device:
 def measure(
     groups: Groups, world: Any, device: torch.device, dtype: torch.dtype, copies: int = 1
 ) -> Cluster:
-    """All ranks work at once, as they will in training. `copies` of the mesh share its memory."""
+    """Measures the cluster, with all ranks at work at once, as they will be in training.
+
+    `copies` is the number of replicas of the mesh that share its machines' memory.
+    """
     host = next(rank for rank, route in enumerate(world.routes()) if route != "tls")
     seen = gather(world, (host, machine_identity()))
     hosts, machines = zip(*seen, strict=True)
@@ -60,11 +84,14 @@ def measure(
         name = torch.cuda.get_device_name(device)
         memory = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     else:
-        name, memory = "CPU", _free_memory() // (machines.count(machine_identity()) * copies)
+        name = "CPU"
+        memory = _free_memory() // (machines.count(machine_identity()) * copies)
 
-    for seconds in (_GLANCE_S, _LONG_LOOK_S):
+    for seconds in (_SHORT_TIMING_S, _LONG_TIMING_S):
         flops, bandwidth, overhead = _speeds(world, device, dtype, seconds)
-        own = Device(name, memory * USABLE, flops, bandwidth, host, overhead, device.type == "cuda")
+        own = Device(
+            name, memory * USABLE_MEMORY, flops, bandwidth, host, overhead, device.type == "cuda"
+        )
         devices = _without_noise(gather(world, own))
         if len({each.flops for each in devices}) == len({each.name for each in devices}):
             break
@@ -74,17 +101,21 @@ def measure(
         if host not in ends or len(members) == 1:
             return {}
         group = world if len(members) == len(hosts) else groups.form(f"link {label}", members)
-        return {(min(ends), max(ends)): _link(group, device)}
+        return {(min(ends), max(ends)): _measure_link(group, device)}
 
-    links, ring = link("within", host), sorted(set(hosts))
-    # Each host with its neighbours: the even pairs at once, then the odd, then the ring's ends.
-    pairs = [(str(n % 2), ring[n], ring[n + 1]) for n in range(len(ring) - 1)]
-    for label, *ends in sorted(pairs) + [("ends", ring[0], ring[-1])] * (len(ring) > 2):
+    links = link("within", host)
+    # Each host measures with its neighbours in a ring: all even pairs at once, then all odd ones,
+    # and then the ring's two ends.
+    ring = sorted(set(hosts))
+    pairs = sorted((str(n % 2), ring[n], ring[n + 1]) for n in range(len(ring) - 1))
+    if len(ring) > 2:
+        pairs.append(("ends", ring[0], ring[-1]))
+    for label, *ends in pairs:
         links |= link(label, *ends)
     for others in gather(world, links):
         links |= others
-    inner = _typical([each for (one, other), each in links.items() if one == other])
-    outer = _typical([each for (one, other), each in links.items() if one != other])
+    inner = _median_link([each for (one, other), each in links.items() if one == other])
+    outer = _median_link([each for (one, other), each in links.items() if one != other])
     slow = {
         (one, other): each
         for (one, other), each in links.items()
@@ -94,6 +125,7 @@ def measure(
 
 
 def _free_memory() -> int:
+    """Returns the bytes that are available on this machine, within the limits of the cgroups."""
     fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
     free = int(fields["MemAvailable"].split()[0]) * 1024
     own = Path("/proc/self/cgroup").read_text().splitlines()[-1].split(":", 2)[2]
@@ -111,7 +143,8 @@ def _seconds_each(work: Callable[[], object], device: torch.device, seconds: flo
             torch.cuda.synchronize(device)
         return time.perf_counter()
 
-    began, count = now(), 0
+    began = now()
+    count = 0
     while not count or now() - began < seconds:
         work()
         count += 1
@@ -119,9 +152,11 @@ def _seconds_each(work: Callable[[], object], device: torch.device, seconds: flo
 
 
 def _speeds(world: Any, device: torch.device, dtype: torch.dtype, seconds: float) -> list[float]:
+    """Returns a `Device`'s flops, bandwidth and overhead, each timed for `seconds` in a round."""
     side, elements = (4096, 1 << 24) if device.type == "cuda" else (384, 1 << 19)
     matrix = torch.full((side, side), 1 / side, dtype=dtype, device=device)
-    # In turn, so that they come from memory and not from a cache, as weights do.
+    # The vectors are used in turn, so that they come from memory and not from a cache, as weights
+    # do.
     vectors = itertools.cycle([torch.ones(elements, device=device) for _ in range(_VECTORS)])
     small = torch.ones(4, 4, device=device, requires_grad=True)
     layer = torch.nn.Sequential(torch.nn.LayerNorm(4, device=device), torch.nn.GELU())
@@ -143,9 +178,13 @@ def _speeds(world: Any, device: torch.device, dtype: torch.dtype, seconds: float
 
 
 def _jitter(world: Any, device: torch.device, dtype: torch.dtype) -> float:
-    """In each round the slowest counts, beside its own mean, so that a slow device adds nothing."""
+    """Returns the share of time that ranks would lose by waiting for the slowest in each round.
+
+    Each rank's times are relative to its own mean, so that a steadily slow device adds nothing.
+    """
     side = 4096 if device.type == "cuda" else 384
-    matrix, own = torch.full((side, side), 1 / side, dtype=dtype, device=device), []
+    matrix = torch.full((side, side), 1 / side, dtype=dtype, device=device)
+    own = []
     world.barrier().wait()
     for _ in range(_ROUNDS):
         own.append(_seconds_each(lambda: matrix @ matrix @ matrix, device, 0))
@@ -154,6 +193,7 @@ def _jitter(world: Any, device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _without_noise(devices: list[Device]) -> list[Device]:
+    """Gives devices of one kind their median speeds, unless one is clearly slower or faster."""
     usual = {}
     for name in {each.name for each in devices}:
         alike = [each for each in devices if each.name == name]
@@ -169,7 +209,7 @@ def _without_noise(devices: list[Device]) -> list[Device]:
     return [*map(smoothed, devices)]
 
 
-def _link(group: Any, device: torch.device) -> Link:
+def _measure_link(group: Any, device: torch.device) -> Link:
     def timed(elements: int, repeats: int) -> float:
         tensor = torch.zeros(elements, device=device)
         times = [
@@ -180,13 +220,14 @@ def _link(group: Any, device: torch.device) -> Link:
 
     size = group.size()
     latency = timed(1, 9)
-    elements, most = 1 << 16, 1 << (25 if device.type == "cuda" else 22)
+    elements = 1 << 16
+    most = 1 << (25 if device.type == "cuda" else 22)
     while (seconds := timed(elements, 3)) < _MESSAGE_S and elements < most:
         elements *= 8
     sent = 2 * 4 * elements * (size - 1) / size
     return Link(sent / max(seconds - latency, seconds / 2), latency / (size - 1).bit_length())
 
 
-def _typical(links: Sequence[Link]) -> Link:
+def _median_link(links: Sequence[Link]) -> Link:
     ranked = sorted(links, key=lambda each: each.bandwidth)
     return ranked[len(ranked) // 2] if ranked else Link(1e12)

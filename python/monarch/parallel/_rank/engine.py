@@ -1,4 +1,4 @@
-"""One rank's share of training and evaluating, under one plan. All ranks make the same calls."""
+"""This module runs one rank's passes and updates under one plan. All ranks make the same calls."""
 
 import collections
 import contextlib
@@ -13,44 +13,55 @@ from torch import Tensor
 
 from monarch._base.errors import UsageError
 from monarch._groups.groups import Groups
-from monarch._native import mix_seed
-from monarch._training.rng import seed_all
-from monarch.parallel._analysis.gradient_clipping import NEEDS_WHOLE_BATCH
+from monarch._training.tensor_tree import TensorTree
 from monarch.parallel._analysis.trace import autocast
-from monarch.parallel._batch.batch import Batch, TensorTree
-from monarch.parallel._batch.loss import ITEMS, Criterion, Loss
-from monarch.parallel._batch.statistics import BATCH_NORM, BatchStatistics
+from monarch.parallel._batch.batch import Batch
+from monarch.parallel._batch.loss import Loss, LossAdapter
+from monarch.parallel._batch.statistics import BatchStatistics, Statistic
 from monarch.parallel._config import TrainerConfig
-from monarch.parallel._model.attributes import generators_of
-from monarch.parallel._model.random_draws import GENERATORS, NoNoise, SharedDraws
+from monarch.parallel._model.random_draws import NoNoise, SharedDraws
 from monarch.parallel._optimizers.optimizers import Optimizers
-from monarch.parallel._pipeline.schedule import Pipeline, one_forward_one_backward
-from monarch.parallel._pipeline.splitter import StageActivations, StageSplitter
+from monarch.parallel._pipeline.schedule import StageChannel, one_forward_one_backward
+from monarch.parallel._pipeline.splitter import StageActivations, StageSplitter, TensorKey
 from monarch.parallel._planning.rank_layout import RankLayout
-from monarch.parallel._rank.buffers import Buffers
-from monarch.parallel._rank.gradients import Gradients
-from monarch.parallel._rank.micro_batches import EVERYTHING, MicroBatch, RowSpan, cut, spans_of
+from monarch.parallel._rank.buffers import BufferSync
+from monarch.parallel._rank.gradients import GradientReducer
+from monarch.parallel._rank.loss_weighting import (
+    scale_of_one_process,
+    weighted_loss,
+    with_own_num_items,
+)
+from monarch.parallel._rank.micro_batches import (
+    EVERYTHING,
+    MicroBatch,
+    RowSpan,
+    slice_batch,
+    spans_of,
+)
 from monarch.parallel._rank.partition import ModelPartition
+from monarch.parallel._rank.seeding import branch_generators, call_seed, seed_micro_batch
 from monarch.parallel._rank.totals import Totals
-
-# What a seed is for, apart from the numbers of rows.
-_SHARED, _INFERENCE = 2**64 - 1, 2**64 - 2
 
 
 @dataclass
-class _Flight:
-    """A forward pass, whose backward pass is still to come."""
+class _ForwardPass:
+    """This is what a micro-batch's forward pass leaves for its backward pass."""
 
     span: RowSpan
+    #: Where the backward pass starts: at the loss, or at the tensors sent to the next stage.
     roots: list[Tensor] = field(default_factory=list)
-    arrivals: list[Any] = field(default_factory=list)
+    #: The backward pass must reach these too, with gradients of zero, for their collectives.
+    extra_roots: list[Tensor] = field(default_factory=list)
+    #: The backward pass fills this with the gradients for the previous stage.
+    input_gradients: list[Any] = field(default_factory=list)
+    #: Only the last stage has these, and it keeps no output in training.
     loss: Loss | None = None
     output: Any = None
-    #: The roots that its backward pass needs besides the loss.
-    extra_roots: list[Tensor] = field(default_factory=list)
 
 
 class TrainingEngine:
+    """An engine runs the forward passes, backward passes and updates of one rank's partition."""
+
     def __init__(
         self,
         config: TrainerConfig,
@@ -59,30 +70,38 @@ class TrainingEngine:
         world: Any,
         device: torch.device,
     ) -> None:
-        self.config, self.layout, self.groups = config, layout, groups
-        self.world, self.device, self.rank = world, device, groups.rank
-        # Before any of the user's code: a rank that waits to form a group hears of no failure.
+        self.config = config
+        self.layout = layout
+        self.groups = groups
+        self.world = world
+        self.device = device
+        self.rank = groups.rank
+        # This comes before any of the user's code, which may fail: a rank that waits to form a
+        # group would not hear of that.
         for name, members in layout.groups(self.rank).items():
             groups.form(name, members)._engine.may_be_resized = False  # only we use them
         self.stage = ModelPartition(config, layout, groups, device)
-        self.criterion = Criterion(self.stage.model, config.loss)
-        self.pipeline = Pipeline(groups, device) if layout.size("pipeline") > 1 else None
-        self.is_last = self.stage.number == layout.size("pipeline") - 1
-        #: Whether its losses and results are the ones that count, of its data rank's.
-        self.reports_loss = self.is_last and layout.index(self.rank, "tensor") == 0
+        self.loss_adapter = LossAdapter(self.stage.model, config.loss)
+        self.pipeline = StageChannel(groups, device) if layout.size("pipeline") > 1 else None
+        self.is_last_stage = self.stage.stage_index == layout.size("pipeline") - 1
+        #: This is true on one rank for each data rank: the first tensor rank of the last stage.
+        self.reports_loss = self.is_last_stage and layout.index(self.rank, "tensor") == 0
         self.steps = 0
-        #: The number of the call that infers, from 1, or 0 in training. Each draws its own numbers.
+        #: The number of the present inference call, from 1, or 0 in training. It goes into seeds.
         self.inference = 0
         self._is_training = False
         self.optimizers: Optimizers | None = None
-        end, uses = self.stage.blocks.stop, layout.analysis.last_uses
-        self._unneeded = {end: {key for key, last_use in uses.items() if last_use < end}}
-        analysis, has_data_ranks = layout.analysis, layout.size("data", "shard") > 1
-        if analysis.shared_draws or analysis.shared_generators:  # which may skip their last user
-            self._unneeded = {}
         #: The weights that get no update for now, although the optimizer has them.
         self.frozen: Collection[str] = ()
-        self.buffers = Buffers(
+        analysis = layout.analysis
+        #: The logged tensors that no later stage needs. If a draw may skip blocks, the trace cannot
+        #: tell which those are.
+        self._unneeded: dict[int, set[TensorKey]] = {}
+        if not (analysis.shared_draws or analysis.shared_generators):
+            end = self.stage.blocks.stop
+            self._unneeded[end] = {key for key, last in analysis.last_uses.items() if last < end}
+        has_data_ranks = layout.size("data", "shard") > 1
+        self.buffers = BufferSync(
             self.stage, layout, groups["data+shard"] if has_data_ranks else None, device
         )
         self.statistics = BatchStatistics(
@@ -90,70 +109,77 @@ class TrainingEngine:
             groups["statistics"] if has_data_ranks and analysis.may_take_statistics else None,
             analysis.has_batch_norm,
         )
-        if (
-            BATCH_NORM in analysis.statistics
-        ):  # or ranks on different paths would wait for each other
-            self.stage.before_gather = self.statistics.agree
+        if Statistic.BATCH_NORM in analysis.statistics:
+            # Otherwise one rank could wait in a gather while another waits for a statistic.
+            self.stage.before_gather = self.statistics.require_same_point
 
     def make_optimizers(self) -> None:
-        """Once the weights have their values, which an optimizer may copy."""
+        """Call it once the weights have their values, which an optimizer may copy."""
         self.stage.forget_deferred_model()
-        self.optimizers = None  # and their memory
+        self.optimizers = None  # this frees the old ones' state first
         if make := self.config.optimizer:
             weights, shards = self.layout.analysis.weights, self.stage.shards
             self.optimizers = Optimizers(make, self.config.scheduler, weights, shards, self.device)
 
     @functools.cached_property
-    def gradients(self) -> Gradients:
-        return Gradients(self.stage, self.layout, self.groups)
+    def gradients(self) -> GradientReducer:
+        return GradientReducer(self.stage, self.layout, self.groups)
 
-    def backward(self, parts: list[MicroBatch], rows: int) -> tuple[Totals, dict[str, Tensor]]:
-        """The gradient of the sum of the losses, divided by `rows`."""
+    def backward(
+        self, micro_batches: list[MicroBatch], rows: int
+    ) -> tuple[Totals, dict[str, Tensor]]:
+        """Runs a step's forward and backward passes, in the order of the pipeline's schedule.
+
+        It returns the step's totals, and the gradient of the sum of its losses divided by `rows`.
+        """
         gradients, layout = self.gradients, self.layout
-        self.inference, self._is_training = 0, True
-        gradients.begin(len(parts))
+        self.inference = 0
+        self._is_training = True
+        count = len(micro_batches)
+        gradients.begin(count)
         if self.pipeline:
-            self.pipeline.expect(len(parts))
-        waiting, started, losses = self.buffers.around(parts), 0, []
-        flights: collections.deque[_Flight] = collections.deque()
+            self.pipeline.expect(count)
+        upcoming = self.buffers.iterate(micro_batches)
+        started = 0
+        unfinished: collections.deque[_ForwardPass] = collections.deque()
+        losses: list[Loss] = []
         data_ranks = layout.size("data", "shard")
-        is_unsplit = data_ranks == 1 and parts[0].span.rows * parts[0].span.share == rows
-        passes = one_forward_one_backward(len(parts), self.stage.number, layout.size("pipeline"))
-        with self.criterion.without_caches(), torch.enable_grad():
-            for is_forward in passes:
+        first_span = micro_batches[0].span
+        is_unsplit = data_ranks == 1 and first_span.rows * first_span.loss_weight == rows
+        schedule = one_forward_one_backward(count, self.stage.stage_index, layout.size("pipeline"))
+        with self.loss_adapter.without_caches(), torch.enable_grad():
+            for is_forward in schedule:
                 if self.pipeline:
-                    self.pipeline.look()
+                    self.pipeline.poll()
                 if is_forward:
-                    part, started = next(waiting), started + 1
-                    with (
-                        self.stage.stopwatch.timing() if started == 1 else contextlib.nullcontext()
-                    ):
-                        flights.append(self._forward(part, with_loss=True))
+                    micro_batch = next(upcoming)
+                    started += 1
+                    is_timed = started == 1
+                    with self.stage.stopwatch.timing() if is_timed else contextlib.nullcontext():
+                        unfinished.append(self._forward(micro_batch, with_loss=True))
                     continue
-                flight = flights.popleft()
+                if (loss := unfinished[0].loss) and self.reports_loss:
+                    losses.append(loss)
                 scale = data_ranks / rows  # DDP and FSDP divide by the data ranks
-                if layout.analysis.clipping and flight.loss:
-                    scale = _scale_of_one_process(flight.loss, flight.span, rows, is_unsplit)
-                roots, seeds = self._seeds(flight, scale)
-                losses += [flight.loss] if flight.loss and self.reports_loss else []
-                arrivals, self.statistics.counts = flight.arrivals, flight.span.share > 0
-                del flight
-                gradients.backward(roots, seeds, is_last=not flights and started == len(parts))
-                if self.pipeline and self.stage.number:
-                    self.pipeline.send_gradients(arrivals)
-                del roots, seeds, arrivals
-            next(waiting, None)  # which settles the buffers
+                if layout.analysis.clipping and loss:
+                    scale = scale_of_one_process(loss, unfinished[0].span, rows, is_unsplit)
+                is_last = started == count and len(unfinished) == 1
+                self._backward(unfinished.popleft(), scale, is_last)
+            next(upcoming, None)  # its end merges the last batch's buffers
         self._finish()
         sums = gradients.take()
-        forms, known = {each.form for each in losses if each.count}, layout.split_report.loss_forms
-        totals = self._add_up(losses, gradients.used(), has_new_loss=not forms <= known)
-        known |= forms
-        for each in sums.values() if layout.analysis.clipping else ():
-            each.mul_(totals.count / rows if is_unsplit else data_ranks)
+        signatures = {each.signature for each in losses if each.count}
+        checked = layout.split_report.loss_signatures
+        totals = self._all_reduce_totals(losses, gradients.used(), not signatures <= checked)
+        checked |= signatures
+        if layout.analysis.clipping:
+            # The passes had the scale of one process, which `update` does not expect.
+            for gradient in sums.values():
+                gradient.mul_(totals.count / rows if is_unsplit else data_ranks)
         return totals, sums
 
     def update(self, totals: Totals, sums: dict[str, Tensor], rows: int) -> float | None:
-        """Returns the gradient's norm, if it is clipped. A batch with no terms changes nothing."""
+        """Steps the optimizers, unless the batch has no terms. Returns the norm if it clips."""
         assert self.optimizers
         norm = None
         if totals.count:
@@ -163,65 +189,80 @@ class TrainingEngine:
             }
             factor = rows / totals.count
             if self.stage.hooks:
-                sums, factor = self.gradients.through_hooks(sums, factor), 1
+                sums = self.gradients.run_hooks(sums, factor)
+                factor = 1
             if self.config.clip:
                 norm = self.gradients.norm(sums, self.world) * factor
                 factor *= min(self.config.clip / (norm + 1e-6), 1)
-            with torch.no_grad():
-                for each in sums.values() if factor != 1 else ():
-                    each.mul_(factor)
+            if factor != 1:
+                with torch.no_grad():
+                    for gradient in sums.values():
+                        gradient.mul_(factor)
             self.optimizers.step(sums)
         self.steps += 1
         return norm
 
     def infer(self, batch: Batch, with_loss: bool) -> Iterator[tuple[MicroBatch, Any, Loss | None]]:
-        """Each part with its result and its loss, which only the last stage has."""
+        """Yields each micro-batch with its result and its loss, which only the last stage has."""
         if with_loss or self.layout.split_report.can_join_results:
-            parts = cut(batch, spans_of(self.layout, self.rank, batch.rows, EVERYTHING, False))
+            spans = spans_of(self.layout, self.rank, batch.rows, EVERYTHING, is_training=False)
         else:
+            # Every data rank runs the whole batch, and the first one's result counts.
             is_first = self.layout.index(self.rank, "data", "shard") == 0
-            parts = cut(batch, [RowSpan(0, batch.rows, 0, float(is_first))])
-        with self.evaluating(), self.criterion.without_caches():
-            for part in self.buffers.around(parts):
-                flight = self._forward(part, with_loss)
+            spans = [RowSpan(0, batch.rows, 0, loss_weight=float(is_first))]
+        micro_batches = slice_batch(batch, spans)
+        with self.evaluating(), self.loss_adapter.without_caches():
+            for micro_batch in self.buffers.iterate(micro_batches):
+                forward_pass = self._forward(micro_batch, with_loss)
                 if self.pipeline:
                     self.pipeline.flush()
-                yield part, flight.output, flight.loss
+                yield micro_batch, forward_pass.output, forward_pass.loss
 
-    def try_out(self, part: MicroBatch, with_loss: bool, may_fail: bool) -> tuple[Any, Loss | None]:
-        """The result and the loss of a forward pass with no noise, and no statistics of the batch.
-        With `may_fail`, an error on the last stage gives neither."""
+    def trial_forward(
+        self, micro_batch: MicroBatch, with_loss: bool, may_fail: bool
+    ) -> tuple[Any, Loss | None]:
+        """Returns the result and the loss of a forward pass without noise or batch statistics.
+
+        With `may_fail`, an error on the last stage is ignored, and there is then no loss.
+        """
         self.statistics.is_suspended = True
         try:
-            with self.criterion.without_caches():
-                flight = self._forward(part, with_loss, is_trial=True, may_fail=may_fail)
+            with self.loss_adapter.without_caches():
+                forward_pass = self._forward(
+                    micro_batch, with_loss, is_trial=True, may_fail=may_fail
+                )
         finally:
             self.statistics.is_suspended = False
         self._finish()
-        return flight.output, flight.loss
+        return forward_pass.output, forward_pass.loss
 
     def evaluate(self, batch: Batch) -> float:
         losses = [loss for _, _, loss in self.infer(batch, True) if loss and self.reports_loss]
-        totals = self._add_up(losses, [])
+        totals = self._all_reduce_totals(losses, [])
         totals.require_even_means()
         return totals.mean
 
     def forward(self, batch: Batch) -> list[tuple[int, TensorTree, int, float]]:
-        """This rank's results, each with its first row, its rows and its weight."""
-        results, split_report = [], self.layout.split_report
-        for part, output, _ in self.infer(batch, False):
-            if part.span.share and self.reports_loss:
+        """Returns this rank's results, each with its first row, its rows and its weight."""
+        results = []
+        split_report = self.layout.split_report
+        for micro_batch, output, _ in self.infer(batch, False):
+            if micro_batch.span.loss_weight and self.reports_loss:
                 tree = TensorTree.of(output).map(Tensor.cpu)
-                joinable = self.criterion.for_joining(tree, part.batch, batch, split_report)
-                results.append((part.span.first, *joinable))
+                joinable = self.loss_adapter.for_joining(
+                    tree, micro_batch.batch, batch, split_report
+                )
+                results.append((micro_batch.span.first, *joinable))
         return results
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Puts the model in evaluation mode, without gradients, until the context ends."""
         self._is_training = False
         modes = {module: module.training for module in self.stage.model.modules()}
         self.stage.model.eval()
-        was_fast = torch.backends.mha.get_fastpath_enabled()  # which reads whole weights by itself
+        # Attention's fast path reads the weights by itself, so it needs them unsplit and present.
+        was_fast = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(
             was_fast and self.layout.size("tensor", "pipeline") == 1
         )
@@ -234,165 +275,134 @@ class TrainingEngine:
                 module.training = mode
         self._finish()
 
-    def reseed(self, span: RowSpan) -> int:
-        """Equal within a tensor group. Python's and NumPy's generators are so on all stages too.
-        Gives the seed for what is drawn once for a batch."""
-        seed = mix_seed(self.config.seed, self.steps)
-        if self.inference:
-            seed = mix_seed(mix_seed(seed, _INFERENCE), self.inference)
-        shared, seed = mix_seed(mix_seed(seed, _SHARED), span.unit), mix_seed(seed, span.first)
-        seed_all(seed)
-        torch.default_generator.manual_seed(own := mix_seed(seed, self.stage.number))
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(own)
-        for name in self.layout.analysis.shared_generators:
-            GENERATORS[name].seed(shared % 2**32)
-        return shared
-
     def through_stages(
         self, call: Callable[[], Any]
     ) -> tuple[Any, list[Any], StageActivations | None]:
-        """The result on the last stage, the gradients of what came, and what was sent on."""
+        """Runs this stage's share of a call of the model.
+
+        It returns the result on the last stage, the list that will have the gradients of what this
+        stage has received, and what it has sent on.
+        """
         if not self.pipeline:
             return call(), [], None
         arrived = None
-        arrivals: list[Any] = []
-        if self.stage.number:
+        input_gradients: list[Any] = []
+        if self.stage.stage_index:
             with self.stage.stopwatch.paused():
-                arrived, arrivals = self.pipeline.receive()
+                arrived, input_gradients = self.pipeline.receive()
         unneeded = self._unneeded if torch.is_grad_enabled() else None
         self.stage.splitter = splitter = StageSplitter(
-            self.stage.blocks, self.device, arrived, unneeded, self.buffers.is_relayed
+            self.stage.blocks, self.device, arrived, unneeded, self.buffers.is_on_several_stages
         )
         try:
-            result = splitter.run(call, self.is_last)
+            result = splitter.run(call, self.is_last_stage)
         finally:
             self.stage.splitter = None
-        if self.is_last:
-            return result, arrivals, None
+        if self.is_last_stage:
+            return result, input_gradients, None
         self.pipeline.send(splitter.activations)
-        return None, arrivals, splitter.activations
+        return None, input_gradients, splitter.activations
 
     def _forward(
-        self, part: MicroBatch, with_loss: bool, is_trial: bool = False, may_fail: bool = False
-    ) -> _Flight:
-        flight, criterion = _Flight(part.span), self.criterion
-        x, y = part.batch.on(self.device)
-        if with_loss and not criterion.has_loss(x, y):
+        self,
+        micro_batch: MicroBatch,
+        with_loss: bool,
+        is_trial: bool = False,
+        may_fail: bool = False,
+    ) -> _ForwardPass:
+        forward_pass = _ForwardPass(micro_batch.span)
+        adapter = self.loss_adapter
+        report = self.layout.split_report
+        x, y = micro_batch.batch.on(self.device)
+        if with_loss and not adapter.has_loss(x, y):
             raise UsageError("this needs a loss, or a Hugging Face model and a batch with labels")
-        if part.whole and criterion.takes_items(x):  # the part's loss is then a mean like any other
-            x = dict(x) | {ITEMS: torch.tensor(float(x[ITEMS]) * (self._portion(part) or 1))}
-        modes = self._modes(part, is_trial)
+        x = with_own_num_items(adapter, report, micro_batch, x)
+        modes = self._prepare_forward(micro_batch.span, is_trial)
 
         def work() -> list[Tensor]:
+            """Returns the roots of the backward pass."""
             with contextlib.ExitStack() as stack:
-                if may_fail and self.is_last:
+                if may_fail and self.is_last_stage:
                     stack.enter_context(contextlib.suppress(Exception))
                 for mode in modes:
                     stack.enter_context(mode)
-                output, flight.arrivals, sent = self.through_stages(criterion.call(x, y))
+                output, forward_pass.input_gradients, sent = self.through_stages(adapter.call(x, y))
                 if sent:
                     return [each for each in sent.tensors.values() if each.requires_grad]
                 if is_trial or not torch.is_grad_enabled():
-                    flight.output = output
-                return self._weigh(flight, part, output, x, y, is_trial) if with_loss else []
+                    forward_pass.output = output
+                if with_loss:
+                    forward_pass.loss, roots = weighted_loss(
+                        adapter, report, micro_batch, output, (x, y), is_trial
+                    )
+                    return roots
             return []
 
-        flight.roots = self.stage.root(work) if self.stage.sharded else work()
-        flight.extra_roots, self.statistics.roots = self.statistics.roots, []
-        return flight
+        forward_pass.roots = self.stage.root(work) if self.stage.fsdp_modules else work()
+        forward_pass.extra_roots = self.statistics.roots
+        self.statistics.roots = []
+        return forward_pass
 
-    def _modes(self, part: MicroBatch, is_trial: bool) -> list[Any]:
-        """What the model runs under, the outermost first."""
-        analysis, seed = self.layout.analysis, self.reseed(part.span)
+    def _prepare_forward(self, span: RowSpan, is_trial: bool) -> list[Any]:
+        """Seeds the generators, and returns the contexts for the model's call, outermost first."""
+        analysis = self.layout.analysis
+        seed = call_seed(self.config.seed, self.steps, self.inference)
+        batch_seed = seed_micro_batch(
+            seed, span, self.stage.stage_index, self.device, analysis.shared_generators
+        )
         if not is_trial:
-            self._branch_generators(part.span)
+            branch_generators(self.stage.model, self.layout.split_report.row_generators, span)
         modes = [self.stage.stopwatch.running(), autocast(self.device, analysis.precision)]
         if analysis.may_take_statistics:
-            self.statistics.counts = part.span.share > 0
-            self.statistics.on_use = functools.partial(self._require_foreseen, part.span)
-            modes.append(
-                self.statistics.taking(must_end_together=BATCH_NORM in analysis.statistics)
-            )
+            self.statistics.has_real_rows = span.loss_weight > 0
+            self.statistics.on_use = functools.partial(self._require_planned, span)
+            has_batch_norm = Statistic.BATCH_NORM in analysis.statistics
+            modes.append(self.statistics.taking(must_end_together=has_batch_norm))
         if analysis.shared_draws:
-            modes.append(SharedDraws(analysis.shared_draws, seed, self.device))
-        return [*modes, NoNoise()] if is_trial else modes
+            modes.append(SharedDraws(analysis.shared_draws, batch_seed, self.device))
+        if is_trial:
+            modes.append(NoNoise())
+        return modes
 
-    def _branch_generators(self, span: RowSpan) -> None:
-        if (paths := self.layout.split_report.row_generators) and span.first != span.unit:
-            generators = generators_of(self.stage.model)
-            for path in paths & generators.keys():
-                generators[path].branch(span.first)
-
-    def _require_foreseen(self, span: RowSpan, statistic: str) -> None:
-        if span.is_fraction and not self.layout.analysis.statistics_in(self._is_training):
+    def _require_planned(self, span: RowSpan, statistic: Statistic) -> None:
+        if span.is_partial and not self.layout.analysis.statistics_in(self._is_training):
             raise UsageError(
-                f"the model now takes {statistic} over the batch, which it did not when it was "
-                "planned, so the plan's micro-batches would change it. Turn it on in build_model"
+                f"the model now takes {statistic.value} over the batch, which it did not when it "
+                "was planned, so the plan's micro-batches would change it. Turn it on in "
+                "build_model"
             )
 
-    def _portion(self, part: MicroBatch) -> float:
-        """Of its batch's terms."""
-        assert part.whole
-        weighting = self.layout.split_report.weighting
-        total = self.criterion.count(part.whole, weighting)
-        return self.criterion.count(part.batch, weighting) / total if total else 0
+    def _backward(self, forward_pass: _ForwardPass, scale: float, is_last: bool) -> None:
+        roots, root_gradients = self._root_gradients(forward_pass, scale)
+        # A root that has got no gradient is not needed, and would keep its activations alive.
+        forward_pass.roots = forward_pass.extra_roots = []
+        self.statistics.has_real_rows = forward_pass.span.loss_weight > 0
+        self.gradients.backward(roots, root_gradients, is_last)
+        if self.pipeline and self.stage.stage_index:
+            self.pipeline.send_gradients(forward_pass.input_gradients)
 
-    def _weigh(
-        self, flight: _Flight, part: MicroBatch, output: Any, x: Any, y: Any, is_trial: bool
-    ) -> list[Tensor]:
-        if not torch.is_grad_enabled():  # autograd's record shows what a mean is over
-            output = TensorTree.of(output).map(
-                lambda t: t.detach().requires_grad_(t.is_floating_point())
-            )
-            output = output.open()
-        with torch.enable_grad():
-            loss = self.criterion.loss(output, y)
-        roots = [loss.value]
-        loss.detach()
-        if part.whole and self.criterion.takes_items(x):
-            loss.divisors = []  # that one differs from batch to batch, and rightly so
-        loss.count = float(loss.count)
-        if not is_trial:
-            loss = self.criterion.weigh(loss, part.batch, self.layout.split_report)
-        if part.whole and part.whole.weight is not None and not is_trial:
-            portion = 1 if loss.is_summed else self._portion(part)
-            loss.factor, loss.is_summed = part.whole.weight * portion, True
-        if 0 < (share := part.span.share) < 1:  # this replica has the whole batch
-            loss.divisors = [(each * share, must) for each, must in loss.divisors if must]
-        loss.count, loss.factor = loss.count * share, loss.factor * share
-        if not loss.count:
-            loss.factor = 0
-            if not loss.value.isfinite():  # 0 / 0, whose gradient may be so too
-                roots = [each for each in TensorTree.of(output).leaves if each.dim()] or roots
-        flight.loss = loss
-        return [each for each in roots if each.requires_grad]
-
-    def _seeds(self, flight: _Flight, scale: float) -> tuple[list[Tensor], list[Tensor]]:
-        if flight.loss:
-            factor, extra = flight.loss.factor * scale, flight.extra_roots
-            seeds = [torch.full_like(each, factor) for each in flight.roots]
-            return [*flight.roots, *extra], [*seeds, *map(torch.zeros_like, extra)]
+    def _root_gradients(
+        self, forward_pass: _ForwardPass, scale: float
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns the tensors at which the backward pass starts, and the gradient of each."""
+        if forward_pass.loss:
+            factor = forward_pass.loss.factor * scale
+            gradients = [torch.full_like(each, factor) for each in forward_pass.roots]
+            gradients += map(torch.zeros_like, forward_pass.extra_roots)
+            return [*forward_pass.roots, *forward_pass.extra_roots], gradients
         assert self.pipeline
-        pairs = zip(flight.roots, self.pipeline.receive_gradients(), strict=True)
+        pairs = zip(forward_pass.roots, self.pipeline.receive_gradients(), strict=True)
         kept = [(root, gradient) for root, gradient in pairs if gradient is not None]
         return [root for root, _ in kept], [gradient for _, gradient in kept]
 
     def _finish(self) -> None:
-        self.stage.rest()
+        self.stage.reshard()
         if self.pipeline:
             self.pipeline.flush()
 
-    def _add_up(self, losses: list[Loss], used: list[bool], has_new_loss: bool = False) -> Totals:
+    def _all_reduce_totals(
+        self, losses: list[Loss], used: list[bool], has_new_loss: bool = False
+    ) -> Totals:
         totals = Totals.of(losses, used, has_new_loss=has_new_loss)
         dist.all_reduce(totals.vector, group=self.world)
         return totals
-
-
-def _scale_of_one_process(loss: Loss, span: RowSpan, rows: int, is_unsplit: bool) -> float:
-    """The factor that gives a part's backward pass the gradients that one process would have."""
-    if is_unsplit:
-        return 1 if loss.is_summed else 1 / (loss.count or 1)
-    if loss.is_summed or loss.count != span.rows * span.share:
-        raise UsageError(NEEDS_WHOLE_BATCH.format("and its loss is no mean over the samples"))
-    return 1 / rows

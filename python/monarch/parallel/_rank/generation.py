@@ -1,4 +1,4 @@
-"""The model's own `generate`, run by all ranks in step."""
+"""This module runs a model's own `generate` on all ranks in step."""
 
 import functools
 from typing import Any
@@ -8,30 +8,38 @@ import torch
 from torch import Tensor
 
 from monarch._base.errors import UsageError
+from monarch._training.tensor_tree import TensorTree
 from monarch.parallel._analysis.trace import autocast
-from monarch.parallel._batch.batch import TensorTree
 from monarch.parallel._rank.engine import TrainingEngine
+
+#: An empty tensor of this shape stands for the cache in a result that is sent between stages.
+_CACHE_MARKER = (0,) * 5
 
 
 def generate(engine: TrainingEngine, args: Any, kwargs: dict[str, Any], seed: int) -> Any:
-    """The result, on one rank of each copy that has taken a share of the prompts: its first row,
-    what it gave, and the token that pads it."""
+    """Generates for this copy of the model's share of the prompts.
+
+    One rank of each copy that has a share returns its first row, its result, and the token that
+    pads that. All other ranks return None.
+    """
     model: Any = engine.stage.model
     if not hasattr(model, "generate"):
         raise UsageError(f"{type(model).__name__} has no generate method")
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     if engine.pipeline and getattr(getattr(inner, "config", None), "is_encoder_decoder", False):
         raise UsageError("an encoder-decoder model cannot generate with pipeline above 1")
-    inputs, padding = TensorTree.of((args, kwargs)), _padding(inner, kwargs)
+    inputs = TensorTree.of((args, kwargs))
+    padding = _padding_token(inner, kwargs)
     rows = {len(each) if each.dim() else 0 for each in inputs.leaves}
-    copy, copies = engine.layout.index(engine.rank, "data"), engine.layout.size("data")
+    copy = engine.layout.index(engine.rank, "data")
+    copies = engine.layout.size("data")
     first = 0
     count = rows.pop() if len(rows) == 1 else 0
     is_plain = all(_suits_any_rows(each, count) for each in (*args, *kwargs.values()))
     if padding is not None and count >= copies and is_plain:
         first, end = count * copy // copies, count * (copy + 1) // copies
         inputs = inputs.map(lambda each: each[first:end])
-    elif copy:
+    elif copy:  # the prompts cannot be divided, so the first copy takes them all
         with engine.evaluating():
             return None
     args, kwargs = inputs.map(lambda each: each.to(engine.device)).open()
@@ -53,15 +61,18 @@ def generate(engine: TrainingEngine, args: Any, kwargs: dict[str, Any], seed: in
 
 
 def _suits_any_rows(argument: Any, rows: int) -> bool:
-    """A list may have an item for each prompt, and a function may tell them by their numbers."""
+    """Returns whether an argument is sure to stay valid when the prompts are divided.
+
+    A list may have an item for each prompt, and a function may tell the prompts by their numbers.
+    """
     if isinstance(argument, list | tuple):
         return len(argument) != rows and all(_suits_any_rows(each, -1) for each in argument)
     is_config = hasattr(argument, "max_new_tokens")
     return is_config or isinstance(argument, Tensor | bool | int | float | str | None)
 
 
-def _padding(model: Any, kwargs: dict[str, Any]) -> int | None:
-    """None unless the result is Hugging Face's tensor of tokens, whose rows can be joined."""
+def _padding_token(model: Any, kwargs: dict[str, Any]) -> int | None:
+    """Returns the padding token, or None unless the result is Hugging Face's tensor of tokens."""
     configs = [
         each
         for each in (kwargs.get("generation_config"), vars(model).get("generation_config"))
@@ -83,27 +94,27 @@ def _is_cache(value: Any) -> bool:
 
 
 def _through_stages(engine: TrainingEngine, forward: Any) -> Any:
-    """A `forward` that gives every stage the last one's result, with the stage's own cache."""
+    """Returns a `forward` that gives every stage the last one's result, with its own cache."""
 
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
         assert engine.pipeline
         cache = next(filter(_is_cache, kwargs.values()), None)
         kinds = {type(layer).__name__ for layer in cache.layers} if cache is not None else set()
-        if odd := {kind for kind in kinds if not kind.startswith("Dynamic")}:
+        if unsupported := {kind for kind in kinds if not kind.startswith("Dynamic")}:
             raise UsageError(
-                f"pipeline above 1 needs a dynamic cache to generate, not a {min(odd)}"
+                f"pipeline above 1 needs a dynamic cache to generate, not a {min(unsupported)}"
             )
         before = [layer.get_seq_length() for layer in cache.layers] if cache is not None else []
         result = engine.through_stages(functools.partial(forward, *args, **kwargs))[0]
         tree = None
-        if engine.is_last:
+        if engine.is_last_stage:
             found = TensorTree.of(result, lambda each: isinstance(each, Tensor) or _is_cache(each))
-            tree = found.map(lambda each: torch.zeros(0, 0, 0, 0, 0) if _is_cache(each) else each)
-        tree = engine.pipeline.share(tree)
+            tree = found.map(lambda each: torch.zeros(_CACHE_MARKER) if _is_cache(each) else each)
+        tree = engine.pipeline.broadcast_result(tree)
         if cache is not None:
             _keep_length(cache, before, next(t for t in (*args, *_tokens(kwargs)) if t is not None))
-        return tree.map(lambda each: cache if each.shape == (0,) * 5 else each).open()
+        return tree.map(lambda each: cache if each.shape == _CACHE_MARKER else each).open()
 
     return run
 
@@ -113,8 +124,10 @@ def _tokens(kwargs: dict[str, Any]) -> list[Any]:
 
 
 def _keep_length(cache: Any, before: list[int], tokens: Tensor) -> None:
-    """Positions and masks come from the cache's length, so other stages' layers grow too, by a
-    number for each token."""
+    """Grows the cache of the other stages' layers too, by one number for each token.
+
+    The model takes its positions and its masks from the cache's length.
+    """
     filler = torch.zeros(len(tokens), 1, tokens.shape[1], 1, device=tokens.device)
     for number, layer in enumerate(cache.layers):
         if layer.get_seq_length() == (before[number] if number < len(before) else 0):
@@ -122,9 +135,11 @@ def _keep_length(cache: Any, before: list[int], tokens: Tensor) -> None:
 
 
 def joined_tokens(results: list[tuple[int, TensorTree, int | None]]) -> Any:
+    """Concatenates what `generate` has returned on the ranks, padded to one length."""
     if len(results) == 1:
         return results[0][1].open()
-    parts = [tree.open() for _, tree, _ in sorted(results, key=lambda each: each[0])]
-    length, padding = max(each.shape[1] for each in parts), results[0][2]
+    outputs = [tree.open() for _, tree, _ in sorted(results, key=lambda each: each[0])]
+    length = max(each.shape[1] for each in outputs)
+    _, _, padding = results[0]
     pad = torch.nn.functional.pad
-    return torch.cat([pad(each, (0, length - each.shape[1]), value=padding) for each in parts])
+    return torch.cat([pad(each, (0, length - each.shape[1]), value=padding) for each in outputs])

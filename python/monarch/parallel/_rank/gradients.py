@@ -1,4 +1,4 @@
-"""Runs backward passes, and sums their gradients over all ranks that have a weight."""
+"""This module runs backward passes, and sums their gradients over all ranks that have a weight."""
 
 import math
 from typing import Any
@@ -8,51 +8,74 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from monarch._base.errors import UsageError
-from monarch._groups.groups import Groups
+from monarch._groups.groups import Groups, is_same_on_all_ranks
 from monarch._training.tensor_tree import local
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.partition import ModelPartition
 
 
-class Gradients:
-    """DDP and FSDP2 average over the data ranks, and so does this for tables."""
+class GradientReducer:
+    """This averages each gradient over the data ranks, and sums a tied weight's over its stages.
 
-    def __init__(self, stage: ModelPartition, layout: RankLayout, groups: Groups) -> None:
-        self._stage, self._layout, self._groups, rank = stage, layout, groups, groups.rank
+    FSDP2 reduces the gradients of sharded weights, and DDP those of replicated ones. This class
+    drives both, and reduces the sparse gradients of tables itself.
+    """
+
+    def __init__(self, partition: ModelPartition, layout: RankLayout, groups: Groups) -> None:
+        self._partition = partition
+        self._layout = layout
+        self._groups = groups
         weights = layout.analysis.weights
+        #: The trained weights of the whole model, and those of this rank.
         self.names = [name for name, weight in weights.items() if weight.is_trained]
-        self._own = {name: stage.parameters[name] for name in self.names if name in stage.shards}
-        self._tables = {name for name in self._own if weights[name].storage == "table"}
-        self._counted = {name for name in self._own if layout.sharding(name).is_first_holder(rank)}
+        self._own = {
+            name: partition.parameters[name] for name in self.names if name in partition.shards
+        }
+        self._tables = {name for name in self._own if weights[name].is_table}
+        #: Each shard counts in the gradient's norm on only one of the ranks that have it.
+        self._counted_in_norm = {
+            name for name in self._own if layout.sharding(name).is_first_holder(groups.rank)
+        }
         self._stages = {name: layout.stages_of(name) for name in self._own}
+        #: The weights that have got a gradient in the latest backward pass, and in this step.
         self._fired: set[str] = set()
         self._used: set[str] = set()
+        #: The weights that DDP reduces.
         self._bucketed: dict[str, Tensor] = {}
+        #: The sharded weights that have no hook yet, since FSDP has never gathered them.
+        self._unwatched: set[str] = set()
         for name, parameter in self._own.items():
-            if name in self._tables or not layout.row_bounds(name):
+            if name in self._tables:
                 self._watch(name, parameter)
-                if name not in self._tables and layout.size("data", "shard") > 1:
+            elif layout.row_bounds(name):
+                self._unwatched.add(name)
+            else:
+                self._watch(name, parameter)
+                if layout.size("data", "shard") > 1:
                     self._bucketed[name] = parameter
-        self._unwatched = {name for name in self._own if name not in self._tables}
-        self._unwatched &= {name for name in self._own if layout.row_bounds(name)}
-        for module in stage.sharded:
+        for module in partition.fsdp_modules:
             module.register_forward_pre_hook(self._watch_gathered)
         self._ddp = self._make_ddp() if self._bucketed else None
 
     def _watch(self, name: str, parameter: Any) -> None:
-        fired = self._fired  # and not `self`: the collector sees no cycle through DDP's reducer
+        # The hook must not refer to `self`: the collector sees no cycle through DDP's reducer.
+        fired = self._fired
         parameter.register_post_accumulate_grad_hook(lambda _: fired.add(name))
 
     def _watch_gathered(self, module: nn.Module, args: Any) -> None:
         """FSDP makes the parameter that autograd sees when it first gathers."""
         for name in list(self._unwatched):
-            if (gathered := getattr(*self._stage.places[name][0])) is not self._own[name]:
+            gathered = getattr(*self._partition.places[name][0])
+            if gathered is not self._own[name]:
                 self._watch(name, gathered)
                 self._unwatched.remove(name)
 
     def _make_ddp(self) -> Any:
-        """DDP has one bucket until it has seen a backward pass, and gradients outside of its
-        buckets until it has seen another. So it is shown one now."""
+        """Makes a DDP over the replicated weights, and shows it one backward pass of zeros.
+
+        DDP has a single bucket until it has seen a backward pass, and keeps the gradients outside
+        of its buckets until it has seen another.
+        """
         parameters = [*self._bucketed.values()]
         for each in parameters:
             each.grad = _zeros(each)
@@ -71,15 +94,19 @@ class Gradients:
         return ddp
 
     def begin(self, passes: int) -> None:
+        """Clears the gradients, before a step with this number of backward passes."""
         self._used.clear()
-        self._stage.calls.clear()
-        for parameter in self._bucketed.values() if passes == 1 else ():
-            parameter.grad = None  # DDP then copies it to its bucket, which costs less than adding
-        if self._bucketed and passes > 1:
+        self._partition.called_blocks.clear()
+        if passes == 1:
+            # DDP then copies each gradient to its bucket, which costs less than adding it.
+            for parameter in self._bucketed.values():
+                parameter.grad = None
+        elif passes > 1 and self._bucketed:
             torch._foreach_zero_([each.grad for each in self._bucketed.values()])  # type: ignore[misc]
 
     def backward(self, roots: list[Tensor], gradients: list[Any], is_last: bool) -> None:
-        for module, reshards in self._stage.sharded.items():
+        """Runs one micro-batch's backward pass. The step's last one also reduces the gradients."""
+        for module, reshards in self._partition.fsdp_modules.items():
             module.set_requires_gradient_sync(reshards or is_last, recurse=False)
             module.set_requires_all_reduce(is_last, recurse=False)
             module.set_reshard_after_backward(reshards or is_last, recurse=False)
@@ -89,68 +116,89 @@ class Gradients:
         if roots:
             torch.autograd.backward(roots, gradients)
         self._used |= self._fired
-        if is_last and (idle := [p for n, p in self._bucketed.items() if n not in self._fired]):
-            torch.autograd.backward(idle, [*map(_zeros, idle)])  # DDP waits for every one
+        if not is_last:
+            return
+        # DDP waits for a gradient of every weight, so those that have none are given zeros.
+        idle = [parameter for name, parameter in self._bucketed.items() if name not in self._fired]
+        if idle:
+            torch.autograd.backward(idle, [*map(_zeros, idle)])
 
     def used(self) -> list[bool]:
+        """Returns, for each of `names`, whether this rank has computed a gradient in this step."""
         return [name in self._used for name in self.names]
 
     def take(self) -> dict[str, Tensor]:
-        """The sums, for this rank's shards. A weight that no rank has used may have zeros."""
+        """Returns the reduced gradient of each of this rank's shards.
+
+        A weight that no rank has used may have zeros.
+        """
         self._require_same_calls()
         sums = {}
         for name, parameter in self._own.items():
-            gradient, shard = parameter.grad, self._stage.shards[name]
-            groups = (
-                [self._groups[f"tie {self._stages[name]}"]] if len(self._stages[name]) > 1 else []
-            )
+            gradient = parameter.grad
+            shard = self._partition.shards[name]
+            groups = []
+            if len(self._stages[name]) > 1:
+                groups.append(self._groups[f"tie {self._stages[name]}"])
             if name not in self._bucketed:
                 parameter.grad = None
             if name in self._tables:
-                groups += [self._groups["data"]] if self._layout.size("data") > 1 else []
-                sums[name] = _add_sparse(gradient, shard, groups) / self._layout.size(
-                    "data", "shard"
-                )
+                if self._layout.size("data") > 1:
+                    groups.append(self._groups["data"])
+                data_ranks = self._layout.size("data", "shard")
+                sums[name] = _all_reduce_sparse(gradient, shard, groups) / data_ranks
                 continue
             sums[name] = torch.zeros_like(shard) if gradient is None else local(gradient)
             for group in groups:
                 dist.all_reduce(sums[name], group=group)
         return sums
 
-    def through_hooks(self, sums: dict[str, Tensor], factor: float) -> dict[str, Tensor]:
-        """The user's hooks on parameters see the whole batch's gradient, as in one process."""
+    def run_hooks(self, sums: dict[str, Tensor], factor: float) -> dict[str, Tensor]:
+        """Scales the gradients, and runs the user's hooks on the parameters.
+
+        So those see the whole batch's gradient, as they would in one process.
+        """
         for name, gradient in sums.items():
             gradient.mul_(factor)
-            if name in self._stage.hooks:
-                (before, after), parameter = self._stage.hooks[name], self._own[name]
-                for hook in before:
-                    gradient = changed if (changed := hook(gradient)) is not None else gradient
-                bucket, parameter.grad = parameter.grad, gradient
-                for hook in after:
-                    hook(parameter)
-                sums[name], parameter.grad = parameter.grad, bucket
+            if name not in self._partition.hooks:
+                continue
+            hooks = self._partition.hooks[name]
+            parameter = self._own[name]
+            for hook in hooks.on_gradient:
+                changed = hook(gradient)
+                if changed is not None:
+                    gradient = changed
+            bucket_view = parameter.grad
+            parameter.grad = gradient
+            for hook in hooks.post_accumulate:
+                hook(parameter)
+            sums[name] = parameter.grad
+            parameter.grad = bucket_view
         return sums
 
     def norm(self, sums: dict[str, Tensor], world: Any) -> float:
-        """Of the whole model's gradient."""
-        own = [each for name, each in sums.items() if name in self._counted and each.numel()]
+        """Returns the norm of the whole model's gradient."""
+        own = [
+            each for name, each in sums.items() if name in self._counted_in_norm and each.numel()
+        ]
         values = [each.coalesce().values() if each.is_sparse else each for each in own]
         norms = [torch.linalg.vector_norm(each, dtype=_wide(each)).double() for each in values]
         total = torch.stack(norms).square().sum() if norms else torch.zeros((), dtype=torch.float64)
-        dist.all_reduce(total := total.cpu(), group=world)
+        total = total.cpu()
+        dist.all_reduce(total, group=world)
         return math.sqrt(total)
 
     def _require_same_calls(self) -> None:
-        """Or else FSDP has gathered pieces of different blocks into one."""
-        if self._stage.sharded:
-            own = hash(tuple(self._stage.calls)) % 2**62
-            bounds = torch.tensor([own, -own], device="cpu")
-            dist.all_reduce(bounds, dist.ReduceOp.MAX, self._groups["shard"])
-            if int(bounds.sum()):
-                raise UsageError(
-                    "the model has called different blocks on different ranks, which shard above 1 "
-                    "does not allow. Put the choice inside one module, or use data"
-                )
+        """If the shard ranks have called different blocks, FSDP has gathered unrelated shards."""
+        if not self._partition.fsdp_modules:
+            return
+        if not is_same_on_all_ranks(
+            self._groups["shard"], hash(tuple(self._partition.called_blocks)) % 2**62
+        ):
+            raise UsageError(
+                "the model has called different blocks on different ranks, which shard above 1 "
+                "does not allow. Put the choice inside one module, or use data"
+            )
 
 
 def _wide(tensor: Tensor) -> torch.dtype:
@@ -161,10 +209,13 @@ def _zeros(like: Tensor) -> Tensor:
     return like.new_zeros(()).expand(like.shape)
 
 
-def _add_sparse(gradient: Tensor | None, shard: Tensor, groups: list[Any]) -> Tensor:
+def _all_reduce_sparse(gradient: Tensor | None, shard: Tensor, groups: list[Any]) -> Tensor:
     if gradient is None:
-        none = torch.zeros(1, 0, dtype=torch.int64, device=shard.device)
-        gradient = torch.sparse_coo_tensor(none, shard[:0], shard.shape, check_invariants=False)
+        no_indices = torch.zeros(1, 0, dtype=torch.int64, device=shard.device)
+        gradient = torch.sparse_coo_tensor(
+            no_indices, shard[:0], shard.shape, check_invariants=False
+        )
     for group in groups:
-        dist.all_reduce(gradient := gradient.cpu(), group=group)
+        gradient = gradient.cpu()
+        dist.all_reduce(gradient, group=group)
     return gradient.to(shard.device).coalesce()

@@ -1,103 +1,117 @@
-"""The part of the model that one rank has, ready to run."""
+"""This module builds the part of the model that one rank has, by applying a plan to it."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import fully_shard
 
 from monarch._groups.groups import Groups
+from monarch._native import Piece
 from monarch._training.resharding import box
 from monarch._training.tensor_tree import local
-from monarch.parallel._analysis.model_analysis import has_hooks
+from monarch.parallel._activation_checkpoint import apply_recompute
+from monarch.parallel._analysis.results import Storage
+from monarch.parallel._analysis.weight_usage import has_hooks
 from monarch.parallel._config import TrainerConfig
 from monarch.parallel._deferred_init.deferred_model import DeferredModel
 from monarch.parallel._deferred_init.recorder import DeferredTensor
-from monarch.parallel._model.blocks import Place, places_of, unaliased
-from monarch.parallel._model.busy_timer import Stopwatch
+from monarch.parallel._fsdp import FSDPRoot, apply_fsdp, reshard, set_fsdp_root, unaliased
+from monarch.parallel._model.blocks import places_of, register
+from monarch.parallel._model.busy_timer import BusyTimer
 from monarch.parallel._model.wrapper_tensor import as_parameter, placeholder
 from monarch.parallel._pipeline.splitter import StageSplitter
 from monarch.parallel._planning.rank_layout import RankLayout
-from monarch.parallel._rank.embedding_tables import Table
-from monarch.parallel._tensor_parallel.apply import for_recomputation, recomputed, with_splits
-from monarch.parallel._tensor_parallel.compile import compiled_with_splits
-from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, TPTensor
+from monarch.parallel._rank.embedding_tables import ShardedTable
+from monarch.parallel._tensor_parallel.apply import apply_tensor_parallel
+from monarch.parallel._tensor_parallel.tensor import TPGroup
 
 
-class FSDPRoot(nn.Module):
-    """FSDP's outermost module. Its call ends in order even where the model's is cut short."""
+class GradientHooks(NamedTuple):
+    """These are the user's hooks on one parameter, which run once for each step."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, work: Callable[[], list[Tensor]]) -> list[Tensor]:
-        return unaliased(work())
+    on_gradient: list[Callable[[Tensor], Tensor | None]]
+    post_accumulate: list[Callable[[Tensor], None]]
 
 
 class ModelPartition:
-    """Its weights have no values until `initialise`, or until they are given some."""
+    """A partition is the model on one rank: its stage's blocks, with its shards of their weights.
+
+    Other stages' tensors are placeholders. If the model is split at all, the weights have no values
+    until `initialise` computes them, or until others are copied into `shards`.
+    """
 
     def __init__(
         self, config: TrainerConfig, layout: RankLayout, groups: Groups, device: torch.device
     ) -> None:
-        self._layout, self._groups, self._device = layout, groups, device
-        self._rank = rank = groups.rank
-        self.number = layout.index(rank, "pipeline")
-        self.blocks = layout.blocks_of(self.number)
-        is_whole = layout.size("pipeline", "shard", "tensor") == 1
-        self._deferred_model: DeferredModel | None = DeferredModel(
-            config.build, config.seed, not is_whole
-        )
-        self.model, self.root = self._deferred_model.model, FSDPRoot(self._deferred_model.model)
-        self.stopwatch = Stopwatch(device)
+        self._layout = layout
+        self._groups = groups
+        self._device = device
+        self._rank = groups.rank
+        #: The number of its pipeline stage, and the indices of that stage's blocks.
+        self.stage_index = layout.index(self._rank, "pipeline")
+        self.blocks = layout.blocks_of(self.stage_index)
+        is_split = layout.size("pipeline", "shard", "tensor") > 1
+        deferred_model = DeferredModel(config.build, config.seed, deferred=is_split)
+        self._deferred_model: DeferredModel | None = deferred_model
+        self.model = deferred_model.model
+        self.root = FSDPRoot(self.model)
+        self.stopwatch = BusyTimer(device)
+        #: This is set during each call of the model in a pipeline.
         self.splitter: StageSplitter | None = None
-        self.calls: list[int] = []  # of blocks
-        #: Is told the name of each sharded block, before its weights are gathered.
+        self.called_blocks: list[int] = []
+        #: This is called with the name of each sharded block, before its weights are gathered.
         self.before_gather: Callable[[str], None] = lambda name: None
         self.places = places_of(self.model, "_parameters")
         self.buffer_places = places_of(self.model, "_buffers")
         self.keys = self._state_keys()
-        self._wholes = dict(self.model.named_parameters())
-        #: The user's, on parameters: those for a new gradient, and those for an accumulated one.
-        self.hooks = {name: _take_hooks(p) for name, p in self._wholes.items() if has_hooks(p)}
-        #: What autograd gives gradients to, and the FSDP modules with whether each reshards.
+        #: The parameters as they were built, from which `initialise` computes the shards.
+        self._originals = dict(self.model.named_parameters())
+        self.hooks = {name: _take_hooks(p) for name, p in self._originals.items() if has_hooks(p)}
+        #: This rank's parameters, to which autograd gives gradients.
         self.parameters: dict[str, Any] = {}
-        self.sharded: dict[Any, bool] = {}
-        if is_whole:
-            self.parameters = dict(self.model.to(device).named_parameters())
-            self._wholes = {}
+        #: The modules that FSDP has wrapped, each with whether it reshards after its forward pass.
+        self.fsdp_modules: dict[Any, bool] = {}
+        if is_split:
+            self._replace_deferred_tensors(deferred_model)
+            self._allocate_weights()
         else:
-            self._split(self._deferred_model)
+            self.parameters = dict(self.model.to(device).named_parameters())
+            self._originals = {}
         for name, parameter in self.parameters.items():
             parameter.requires_grad_(layout.analysis.weights[name].is_trained)
+        #: The memory of each parameter, as a plain tensor.
         self.shards = {name: local(each).detach() for name, each in self.parameters.items()}
-        self._dress(
-            self._deferred_model.compile or (layout.plan.strategy.compile and torch.compile)
+        tensor_size = layout.size("tensor")
+        self._tp_group = TPGroup(
+            groups["tensor"] if tensor_size > 1 else None,
+            layout.index(self._rank, "tensor"),
+            tensor_size,
+            self.stopwatch,
         )
+        compile = deferred_model.compile
+        if compile is None and layout.plan.strategy.compile:
+            compile = torch.compile
+        self._wrap_blocks(compile)
 
     def initialise(self) -> None:
-        """With the values that one process would have had, computed a tensor at a time."""
+        """Gives the shards the values that one process would have had, a tensor at a time."""
         assert self._deferred_model
-        for name in self._wholes.keys() & self.shards.keys():
+        for name in self._originals.keys() & self.shards.keys():
             pieces = self._layout.sharding(name).pieces(self._rank)
-            for first, rows in self._deferred_model.rows(self._wholes[name]) if pieces else ():
+            if not pieces:
+                continue
+            for first_row, rows in self._deferred_model.rows(self._originals[name]):
                 for piece in pieces:
-                    offset, size, target = piece.offset, piece.size, piece.local_offset
-                    if size:
-                        begin = max(offset[0], first)
-                        size[0] = min(offset[0] + size[0], first + len(rows)) - begin
-                        target[0], offset[0] = target[0] + begin - offset[0], begin - first
-                    if all(each > 0 for each in size):
-                        box(self.shards[name], target, size).copy_(box(rows, offset, size))
+                    _copy_overlap(rows, first_row, piece, self.shards[name])
 
     def forget_deferred_model(self) -> None:
-        self._deferred_model, self._wholes = None, {}
+        self._deferred_model = None
+        self._originals = {}
 
     def buffers(self) -> dict[str, Tensor]:
-        """Those of this stage, as they are now."""
+        """Returns the present buffers of this stage."""
         found = {
             f"{prefix}.{key}".lstrip("."): buffer
             for prefix, module in self.model.named_modules()
@@ -106,14 +120,14 @@ class ModelPartition:
         return {
             name: found[name]
             for name in self.buffer_places
-            if found.get(name) is not None and self.number in self._layout.stages_of(name)
+            if found.get(name) is not None and self.stage_index in self._layout.stages_of(name)
         }
 
     def set_buffer(self, name: str, value: Tensor) -> None:
-        _put(self.buffer_places[name], "_buffers", value)
+        register(self.buffer_places[name], "_buffers", value)
 
     def own_modules(self) -> dict[str, nn.Module]:
-        """All but those in other stages' blocks."""
+        """Returns all modules, apart from those in other stages' blocks."""
         blocks = self._layout.analysis.blocks
         foreign = {
             module
@@ -123,86 +137,92 @@ class ModelPartition:
         }
         return {name: each for name, each in self.model.named_modules() if each not in foreign}
 
-    def rest(self) -> None:
-        """Frees the gathered weights, which the next update would outdate."""
-        self._tp_group.forget()
-        for module in self.sharded:
-            module.reshard()
-            state = module._get_fsdp_state()
-            # FSDP notes each forward pass, and forgets them only in a backward pass.
-            state._comm_ctx.post_forward_order.clear()
-            for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
-                if group is not None:
-                    group._post_forward_indices.clear()
+    def reshard(self) -> None:
+        """Frees the gathered weights, which the next update would make stale."""
+        self._tp_group.clear_cache()
+        for module in self.fsdp_modules:
+            reshard(module)
 
     def _state_keys(self) -> dict[str, str]:
-        """The keys of the model's `state_dict`, and the first name of what each holds."""
+        """Returns the keys of the model's `state_dict`, each with the first name of its tensor."""
         tensors = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         names = {id(tensor): name for name, tensor in tensors.items()}
         state = self.model.state_dict(keep_vars=True)
         return {key: names.get(id(value), key) for key, value in state.items()}
 
-    def _split(self, deferred_model: DeferredModel) -> None:
-        layout, weights = self._layout, self._layout.analysis.weights
-        for name, whole in self._wholes.items():
-            deferred_model.recorder.view(whole).cell.replaced = name
-            absent = as_parameter(placeholder(name, whole.shape, whole.dtype, self._device))
-            _put(self.places[name], "_parameters", absent)
-        for name, places in self.buffer_places.items():
-            whole = getattr(*places[0])
-            if self.number in layout.stages_of(name):
-                buffer = deferred_model.whole(whole, self._device)
+    def _replace_deferred_tensors(self, deferred_model: DeferredModel) -> None:
+        """Computes this stage's buffers and tensor attributes. All else becomes a placeholder."""
+        recorder = deferred_model.recorder
+        for name, original in self._originals.items():
+            recorder.view(original).storage.replaced = name
+            absent = as_parameter(placeholder(name, original.shape, original.dtype, self._device))
+            register(self.places[name], "_parameters", absent)
+        for name, registrations in self.buffer_places.items():
+            original = getattr(*registrations[0])
+            if self.stage_index in self._layout.stages_of(name):
+                buffer = deferred_model.materialize(original, self._device)
             else:
-                buffer = placeholder(name, whole.shape, whole.dtype, self._device)
-            _put(places, "_buffers", buffer)
+                buffer = placeholder(name, original.shape, original.dtype, self._device)
+            register(registrations, "_buffers", buffer)
         for module in self.model.modules():
             for key, value in vars(module).items():
-                if (
-                    isinstance(value, DeferredTensor)
-                    and not deferred_model.recorder.view(value).cell.replaced
-                ):
-                    vars(module)[key] = deferred_model.whole(value, value.device)
+                if isinstance(value, DeferredTensor) and not recorder.view(value).storage.replaced:
+                    vars(module)[key] = deferred_model.materialize(value, value.device)
 
-        own = [name for name in weights if self.number in layout.stages_of(name)]
+    def _allocate_weights(self) -> None:
+        """Shards each block before it allocates the next, so that only one is ever unsharded."""
+        layout = self._layout
+        weights = layout.analysis.weights
+        is_sharded = layout.size("shard") > 1
+        own = [name for name in weights if self.stage_index in layout.stages_of(name)]
+        of_blocks = [name for name in own if weights[name].storage is Storage.BLOCK]
+        of_stage = [name for name in own if weights[name].storage is Storage.STAGE]
+        others = [n for n in own if weights[n].storage in (Storage.REPLICATED, Storage.TABLE)]
         for index in self.blocks:
-            names = [
-                n for n in own if weights[n].storage == "block" and weights[n].blocks == [index]
-            ]
-            block = self.model.get_submodule(layout.analysis.blocks[index])
-            self._allocate(block, names, layout.choices[index].reshard)
-        self._allocate(self.root, [name for name in own if weights[name].storage == "stage"], False)
-        self._allocate(None, [name for name in own if weights[name].storage in ("whole", "table")])
-        if self.sharded:
-            self.root._get_fsdp_state()._lazy_init()  # type: ignore[operator]
+            names = [name for name in of_blocks if weights[name].blocks == [index]]
+            self._allocate(names)
+            if is_sharded and names:
+                block = self.model.get_submodule(layout.analysis.blocks[index])
+                self._shard(block, names, layout.block_choices[index].reshard)
+        self._allocate(of_stage)
+        if is_sharded:
+            # FSDP would not look for these inside the modules that it has wrapped already.
+            self.root.shared = nn.ParameterList(self.parameters[name] for name in of_stage)
+            self._shard(self.root, of_stage, reshards=False)
+        self._allocate(others)
+        if is_sharded:
+            set_fsdp_root(self.root)
 
-    def _allocate(self, unit: nn.Module | None, names: list[str], reshard: bool = False) -> None:
-        """One unit at a time, so that no more than one is ever whole."""
+    def _allocate(self, names: list[str]) -> None:
+        """Puts an empty parameter, of this tensor rank's shape, in the place of each weight."""
         layout = self._layout
         for name in names:
             weight = layout.analysis.weights[name]
-            shape, bounds = list(weight.shape), layout.row_bounds(name)
+            shape = list(weight.shape)
             if shard_spec := layout.shard_specs.get(name):
                 shape[shard_spec.axis] //= layout.size("tensor")
-            if weight.storage == "table":
+            if weight.is_table:
                 shape = layout.sharding(name).local_shape(self._rank)
             empty = torch.empty(shape, dtype=weight.dtype, device=self._device)
             self.parameters[name] = placed = nn.Parameter(empty, weight.is_trained)
             vars(placed).update(weight.attributes)
-            if weight.storage == "table" and bounds:
-                placed = Table.over(name, placed, bounds, self._groups["shard"], self.stopwatch)
-            _put(self.places[name], "_parameters", placed)
-            for module, _ in self.places[name] if weight.storage != "table" else ():
+            bounds = layout.row_bounds(name)
+            if weight.is_table and bounds:
+                group = self._groups["shard"]
+                placed = ShardedTable.from_local(name, placed, bounds, group, self.stopwatch)
+            register(self.places[name], "_parameters", placed)
+            if weight.is_table:
+                continue
+            for module, _ in self.places[name]:
                 if getattr(module, "sparse", False) is True:  # it is tied to a dense layer
                     module.sparse = False  # type: ignore[assignment]
-        if unit is None or layout.size("shard") == 1 or not (names or unit is self.root):
-            return
-        if unit is self.root:  # FSDP would not look for them inside its other modules
-            unit.shared = nn.ParameterList(self.parameters[name] for name in names)
-        ignored = {*unit.parameters()} - {*self.parameters.values()}
-        fully_shard(unit, mesh=self._mesh, reshard_after_forward=reshard, ignored_params=ignored)
-        self.sharded[unit] = reshard
-        if hasattr(unit, "set_reduce_scatter_unused_params"):  # from torch 2.13
-            unit.set_reduce_scatter_unused_params(True, recurse=False)  # type: ignore[operator]
+
+    def _shard(self, module: nn.Module, names: list[str], reshards: bool) -> None:
+        ignored = {*module.parameters()} - {*self.parameters.values()}
+        apply_fsdp(
+            module, self._mesh, reshard_after_forward=reshards, ignored=ignored, reduce_unused=True
+        )
+        self.fsdp_modules[module] = reshards
         self.parameters |= {name: getattr(*self.places[name][0]) for name in names}
 
     @functools.cached_property
@@ -211,48 +231,39 @@ class ModelPartition:
         groups = {name: self._groups[name] for name in names}
         return self._groups.mesh(self._device, groups, self._layout.members(self._rank, *names))
 
-    def _dress(self, compile: Any) -> None:
-        layout, size = self._layout, self._layout.size("tensor")
-        group = self._groups["tensor"] if size > 1 else None
-        self._tp_group = tp_group = TPGroup(
-            group, layout.index(self._rank, "tensor"), size, self.stopwatch
-        )
+    def _wrap_blocks(self, compile: Callable[[Any], Any] | None) -> None:
+        """Applies tensor parallelism, the compiler and recomputation to this stage's blocks.
 
-        def split(shard_spec: ShardSpec, part: Tensor) -> Tensor:
-            return TPTensor.around(part, tp_group, shard_spec.axis, shard_spec.repeats, shard_spec)
-
+        With FSDP or a pipeline, it also takes over the call of every block.
+        """
+        layout = self._layout
         shard_specs = {
-            p: cut for name, cut in layout.shard_specs.items() for p in self.places[name]
-        }
-        makers = {
-            place: functools.partial(split, shard_spec) for place, shard_spec in shard_specs.items()
+            registration: shard_spec
+            for name, shard_spec in layout.shard_specs.items()
+            for registration in self.places[name]
         }
         modules = dict(self.model.named_modules())
-        for index, choice in enumerate(layout.choices):
+        for index, choice in enumerate(layout.block_choices):
             block: Any = modules[choice.name]
             call = block._call_impl
             if index in self.blocks:
-                for layer, forward in for_recomputation(block, makers).items():
-                    layer.forward = forward
-                forward = with_splits(block, block.forward, makers, tp_group)
-                if compile and forward == block.forward:
-                    forward = compile(forward)
-                elif compile:
-                    forward = compiled_with_splits(
-                        choice.name, block, forward, shard_specs, tp_group, compile
-                    )
+                has_split_weights = apply_tensor_parallel(
+                    block, shard_specs, self._tp_group, compile=compile, name=choice.name
+                )
+                if compile and not has_split_weights:
+                    block.forward = compile(block.forward)
                 if choice.recompute:
-                    forward = recomputed(forward)
-                if block in self.sharded:
-                    forward = self._between_gathers(forward)
-                if forward != block.forward:
-                    block.forward = forward
+                    apply_recompute(block)
+                if block in self.fsdp_modules:
+                    block.forward = self._inside_fsdp(block.forward)
             else:
                 block._forward_hooks.clear()
-            if self.sharded or layout.size("pipeline") > 1:
+            if self.fsdp_modules or layout.size("pipeline") > 1:
                 block._compiled_call_impl = functools.partial(self._call, index, block, call)
 
-    def _between_gathers(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+    def _inside_fsdp(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps what runs between FSDP's hooks. Unlike their gathers, it counts as busy time."""
+
         @functools.wraps(forward)
         def run(*args: Any, **kwargs: Any) -> Any:
             with self.stopwatch.running():
@@ -261,9 +272,11 @@ class ModelPartition:
         return run
 
     def _call(self, index: int, block: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Replaces a block's whole call, including its hooks."""
+
         def own_call(*args: Any, **kwargs: Any) -> Any:
-            self.calls.append(index)
-            if block not in self.sharded:
+            self.called_blocks.append(index)
+            if block not in self.fsdp_modules:
                 return call(*args, **kwargs)
             with self.stopwatch.paused():
                 self.before_gather(self._layout.analysis.blocks[index])
@@ -272,20 +285,31 @@ class ModelPartition:
         if self.splitter is None:
             return own_call(*args, **kwargs)
         result = self.splitter.call_block(index, own_call, args, kwargs)
-        # Hooks that came later are the model's own way to collect its hidden states.
-        for hook in block._forward_hooks.values() if index not in self.blocks else ():
-            hook(block, args, result)
+        if index not in self.blocks:
+            # Its hooks were cleared, so the model has added these to collect its hidden states.
+            for hook in block._forward_hooks.values():
+                hook(block, args, result)
         return result
 
 
-def _put(places: list[Place], kind: str, tensor: Tensor) -> None:
-    for module, key in places:
-        getattr(module, kind)[key] = tensor
+def _copy_overlap(rows: Tensor, first_row: int, piece: Piece, shard: Tensor) -> None:
+    """Copies what `rows`, which begin at a weight's `first_row`, have of a piece of its shard."""
+    # Each of these properties makes a new list.
+    source, size, target = piece.offset, piece.size, piece.local_offset
+    if size:
+        begin = max(source[0], first_row)
+        end = min(source[0] + size[0], first_row + len(rows))
+        target[0] += begin - source[0]
+        source[0] = begin - first_row
+        size[0] = end - begin
+    if all(each > 0 for each in size):
+        box(shard, target, size).copy_(box(rows, source, size))
 
 
-def _take_hooks(parameter: Any) -> list[list[Any]]:
+def _take_hooks(parameter: Any) -> GradientHooks:
+    """Removes the parameter's hooks, which would see only a micro-batch's gradient."""
     taken = []
     for hooks in (parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}):
         taken.append([*hooks.values()])
         hooks.clear()
-    return taken
+    return GradientHooks(*taken)

@@ -1,14 +1,14 @@
-"""The backward passes of one step on one rank, with the checks that come before its update."""
+"""This module runs a step's backward passes on one rank, with the checks before its update."""
 
 from torch import Tensor
 
 from monarch._base.errors import UsageError
 from monarch.parallel._batch.batch import Batch
 from monarch.parallel._rank.buffers import BufferSnapshot
-from monarch.parallel._rank.checks.split_check import check_if_unlike_the_sample, check_new_loss
+from monarch.parallel._rank.checks.split_check import check_before_training, check_new_loss
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.feeder import Feeder
-from monarch.parallel._rank.micro_batches import MicroBatch, Share, cut, spans_of
+from monarch.parallel._rank.micro_batches import MicroBatch, Share, slice_batch, spans_of
 from monarch.parallel._rank.totals import Totals
 
 
@@ -19,31 +19,35 @@ def backward(
     share: Share,
     before: BufferSnapshot,
 ) -> tuple[Totals, dict[str, Tensor], int]:
-    """Gives the totals and the gradients of one replica's share, and the rows of the whole step.
-    A number in the place of batches stands for the one at that position of `data`."""
-    parts: list[MicroBatch] = []
+    """Returns the totals and the gradients of one replica's share, and the rows of the whole step.
+
+    A number in the place of `batches` stands for the batch at that position of `data`. `before` is
+    the state in which the step has begun.
+    """
+    micro_batches: list[MicroBatch] = []
     if isinstance(batches, int):
         assert feeder
         rows = feeder.rows
-        check_if_unlike_the_sample(engine, engine.config.first_loaded)
-        parts = feeder.parts(batches, spans_of(engine.layout, engine.rank, rows, share, True))
+        check_before_training(engine, engine.config.first_loaded)
+        spans = spans_of(engine.layout, engine.rank, rows, share, is_training=True)
+        micro_batches = feeder.load(batches, spans)
     else:
         rows = 0
         for batch in batches:
-            check_if_unlike_the_sample(engine, batch)
-            parts += cut(
-                batch, spans_of(engine.layout, engine.rank, batch.rows, share, True, rows), rows
+            check_before_training(engine, batch)
+            spans = spans_of(
+                engine.layout, engine.rank, batch.rows, share, is_training=True, offset=rows
             )
+            micro_batches += slice_batch(batch, spans, rows)
             rows += batch.rows
-    if not parts:
+    if not micro_batches:
         return Totals.of([], [False] * len(engine.gradients.names)), {}, rows
-    known = engine.layout.split_report.coupling
-    totals, sums = engine.backward(parts, rows)
+    known_coupling = engine.layout.split_report.coupling
+    totals, sums = engine.backward(micro_batches, rows)
     if totals.has_new_loss:
-        check_new_loss(
-            engine, engine.config.first_loaded if isinstance(batches, int) else batches[0], before
-        )
+        first_batch = engine.config.first_loaded if isinstance(batches, int) else batches[0]
+        check_new_loss(engine, first_batch, before)
         coupling = engine.layout.split_report.coupling
-        if coupling and not known and any(part.span.is_fraction for part in parts):
+        if coupling and not known_coupling and any(each.span.is_partial for each in micro_batches):
             raise UsageError(coupling)
     return totals, sums, rows

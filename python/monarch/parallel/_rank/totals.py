@@ -1,4 +1,4 @@
-"""What the ranks add up in each step, as one vector."""
+"""This module packs all numbers that the ranks add up in a step into one vector."""
 
 import math
 
@@ -6,17 +6,22 @@ import torch
 from torch import Tensor
 
 from monarch._base.errors import UsageError
-from monarch.parallel._batch.loss import DIVISORS_MAX, THE_FIX, Loss
+from monarch.parallel._batch.loss import DIVISORS_MAX, LOSS_ADVICE, Loss
 
-_SUM, _COUNT, _PARTS, _FAILURES, _SUMMED, _NEW_LOSSES, _MOMENTS = range(7)
+# These are indices in the vector. Four moments for each divisor of the loss begin at `_MOMENTS`,
+# and a flag for each trained weight begins at `_USED`.
+_SUM, _COUNT, _MICRO_BATCHES, _FAILURES, _SUMMED, _NEW_LOSSES, _MOMENTS = range(7)
 _USED = _MOMENTS + 4 * DIVISORS_MAX
-_VARIANCE_MAX = 1e-10  # relative
+#: A divisor counts as constant if its variance is no more than this, relative to its squared mean.
+_VARIANCE_MAX = 1e-10
 
 
 class Totals:
+    """This holds a step's loss, count and flags in a vector, which one all-reduce can sum."""
+
     UNEVEN_MEANS = (
         "the loss changes when the batch is split: it is a mean over more terms in some samples "
-        f"than in others, as with padding or class weights. {THE_FIX}"
+        f"than in others, as with padding or class weights. {LOSS_ADVICE}"
     )
 
     def __init__(self, vector: Tensor) -> None:
@@ -39,12 +44,14 @@ class Totals:
                 continue
             values[_SUM] += float(loss.value) * loss.factor
             values[_COUNT] += loss.count
-            values[_PARTS] += 1
-            for number, (divisor, must_scale) in enumerate(loss.divisors):
-                each = float(divisor) / loss.count
-                alone = each if must_scale else float(divisor)
-                for place, value in enumerate((each, each**2, alone, alone**2)):
-                    values[_MOMENTS + 4 * number + place] += value
+            values[_MICRO_BATCHES] += 1
+            for number, (divisor, must_grow) in enumerate(loss.divisors):
+                # One of these two must be the same in all micro-batches.
+                per_term = float(divisor) / loss.count
+                alternative = per_term if must_grow else float(divisor)
+                moments = per_term, per_term**2, alternative, alternative**2
+                for index, moment in enumerate(moments, _MOMENTS + 4 * number):
+                    values[index] += moment
         return cls(torch.tensor([*values, *used], dtype=torch.float64, device="cpu"))
 
     @property
@@ -58,7 +65,7 @@ class Totals:
 
     @property
     def has_new_loss(self) -> bool:
-        """Whether any rank's loss had a form that has not been checked."""
+        """Whether any rank's loss had a signature that has not been checked."""
         return bool(self.vector[_NEW_LOSSES])
 
     @property
@@ -72,11 +79,14 @@ class Totals:
 
     @property
     def has_even_means(self) -> bool:
-        """Means of parts add up if each divisor is the same in all, or in proportion to each."""
-        parts = float(self.vector[_PARTS])
+        """Whether each divisor is the same in all micro-batches, or in proportion to their counts.
+
+        Only then do the micro-batches' means add up to that of the batch.
+        """
+        micro_batches = float(self.vector[_MICRO_BATCHES])
 
         def varies(total: float, squares: float) -> bool:
-            return parts * squares - total**2 > _VARIANCE_MAX * total**2
+            return micro_batches * squares - total**2 > _VARIANCE_MAX * total**2
 
         moments = self.vector[_MOMENTS:_USED].view(-1, 4).tolist()
         return not any(varies(*each[:2]) and varies(*each[2:]) for each in moments)

@@ -1,1 +1,7 @@
-"""Tensor parallelism: tensors of which each rank of a group has a shard."""
+"""This package implements tensor parallelism, which splits a layer's matrices over several ranks.
+
+`tensor` defines a split tensor, and `rules` the functions that can work on its shards. `search`
+chooses the weights to split. `apply` makes a block compute with them, and `compile` compiles it.
+"""
+
+from monarch.parallel._tensor_parallel import rules  # noqa: F401, the import registers them

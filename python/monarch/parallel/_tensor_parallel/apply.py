@@ -1,91 +1,98 @@
-"""The modules that a plan is made of, and what is wrapped around their `forward`."""
+"""This module applies tensor parallelism to a block, by wrapping its `forward`.
 
-import contextlib
+The block's parameters are this rank's shards. While the block runs, a `TPTensor` takes the place of
+each, so that the model's own code sees the full shapes.
+"""
+
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import nn
 
-from monarch.parallel._model.blocks import (
-    Place,
-)
-from monarch.parallel._tensor_parallel import rules  # noqa: F401, which registers them
-from monarch.parallel._tensor_parallel.tensor import TPGroup, TPTensor
+from monarch.parallel._model.blocks import Place, Replacements, replacing_tensors
+from monarch.parallel._tensor_parallel.compile import compile_split_block
+from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, TPTensor
+
+Forward = Callable[..., Any]
 
 
-@contextlib.contextmanager
-def standing_in(
-    makers: Mapping[Place, Callable[[Any], Tensor]], kind: str = "_parameters"
-) -> Iterator[None]:
-    """Meanwhile each of these parameters is what its maker makes of it."""
-    kept = {(module, key): getattr(module, kind)[key] for module, key in makers}
-    try:
-        for (module, key), make in makers.items():
-            getattr(module, kind)[key] = make(kept[module, key])
-        yield
-    finally:
-        for (module, key), parameter in kept.items():
-            getattr(module, kind)[key] = parameter
-
-
-def with_splits(
+def apply_tensor_parallel(
     block: nn.Module,
-    forward: Callable[..., Any],
-    makers: Mapping[Place, Callable[[Any], Tensor]],
+    shard_specs: Mapping[Place, ShardSpec],
     tp_group: TPGroup,
-) -> Callable[..., Any]:
-    """A `forward` that sees the block's split weights as `TPTensor`s, and gives whole results."""
+    *,
+    compile: Callable[[Any], Any] | None = None,
+    name: str = "",
+) -> bool:
+    """Makes the block compute with its shards of the split weights, and return full tensors.
+
+    `shard_specs` may cover the whole model. This returns False, and changes nothing, if the block
+    has none of those weights. With `compile`, the block is compiled too, under its `name`.
+    """
     inside = set(block.modules())
-    own = {place: make for place, make in makers.items() if place[0] in inside}
+    replacements = {
+        (module, key): functools.partial(TPTensor.from_weight, shard_spec, tp_group)
+        for (module, key), shard_spec in shard_specs.items()
+        if module in inside
+    }
+    forwards = tensor_parallel_forwards(block, replacements, tp_group)
+    if forwards and compile:
+        eager = forwards[block]
+        forwards[block] = compile_split_block(name, block, eager, shard_specs, tp_group, compile)
+    for module, forward in forwards.items():
+        module.forward = forward
+    return bool(forwards)
+
+
+def tensor_parallel_forwards(
+    block: nn.Module, replacements: Replacements, tp_group: TPGroup
+) -> dict[nn.Module, Forward]:
+    """Returns a new `forward` for the block, and one for each layer in it that has split weights.
+
+    The result is empty if the block has no such weights.
+    """
+    own = _within(block, replacements)
+    if not own:
+        return {}
+    forwards = {block: _block_forward(block, own, tp_group)}
+    owners = {module for module, _ in own}
+    for layer in block.modules():
+        if layer in owners and layer is not block:
+            forwards[layer] = _layer_forward(layer, _within(layer, own))
+    return forwards
+
+
+def _within(module: nn.Module, replacements: Replacements) -> Replacements:
+    inside = set(module.modules())
+    return {(owner, key): each for (owner, key), each in replacements.items() if owner in inside}
+
+
+def _block_forward(block: nn.Module, replacements: Replacements, tp_group: TPGroup) -> Forward:
+    forward = block.forward
 
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
-            with standing_in(own):
-                return tp_group.leave(forward(*args, **kwargs))
+            with replacing_tensors(replacements):
+                return tp_group.gather_outputs(forward(*args, **kwargs))
         finally:
-            tp_group.forget()
+            tp_group.clear_cache()
 
-    return run if own else forward
-
-
-def for_recomputation(
-    block: nn.Module, makers: Mapping[Place, Callable[[Any], Tensor]]
-) -> dict[nn.Module, Callable[..., Any]]:
-    """A `forward` for each layer with split weights inside the block, since the model's own
-    `checkpoint` may call those again after the block's call has ended."""
-
-    def covered(layer: nn.Module) -> Callable[..., Any]:
-        inside, forward = set(layer.modules()), layer.forward
-        own = {place: make for place, make in makers.items() if place[0] in inside}
-        module, key = next(iter(own))
-
-        @functools.wraps(forward)
-        def run(*args: Any, **kwargs: Any) -> Any:
-            if isinstance(module._parameters[key], TPTensor):
-                return forward(*args, **kwargs)
-            with standing_in(own):
-                return forward(*args, **kwargs)
-
-        return run
-
-    owners = {module for module, _ in makers}
-    return {each: covered(each) for each in block.modules() if each in owners and each is not block}
+    return run
 
 
-def recomputed(
-    forward: Callable[..., Any], only_while_training: nn.Module | None = None
-) -> Callable[..., Any]:
-    """Outside training, a module that manages its own cache may fill it twice."""
+def _layer_forward(layer: nn.Module, replacements: Replacements) -> Forward:
+    """The model's own `checkpoint` may call a layer again after its block's call has ended."""
+    forward = layer.forward
+    module, key = next(iter(replacements))
 
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
-        is_training = only_while_training is None or only_while_training.training
-        if not (is_training and torch.is_grad_enabled()):
+        is_block_running = isinstance(module._parameters[key], TPTensor)
+        if is_block_running:
             return forward(*args, **kwargs)
-        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+        with replacing_tensors(replacements):
+            return forward(*args, **kwargs)
 
     return run

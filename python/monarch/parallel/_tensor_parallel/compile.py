@@ -1,10 +1,12 @@
-"""`torch.compile` for a block with split weights.
+"""This module runs `torch.compile` on a block with split weights.
 
-Dynamo cannot follow a `TPTensor`. So it is shown one call, whose arguments are all of the block's
-tensors, and the compiler behind it traces the operations on the parts, with the collectives.
+Dynamo cannot trace a `TPTensor`. So it is shown one opaque call, whose arguments are all of the
+block's tensors, and the compiler behind it traces the operations on the shards, with the
+collectives.
 """
 
 import functools
+import itertools
 import types
 import warnings
 from collections.abc import Callable, Mapping
@@ -14,26 +16,27 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from monarch.parallel._model.blocks import Place, places_of
-from monarch.parallel._tensor_parallel.apply import standing_in
+from monarch.parallel._model.blocks import Place, places_of, replacing_tensors
 from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, TPTensor
 
 _CONSTANTS = type(None), bool, int, float, str
 _functional: Any = torch.ops._c10d_functional
 
 
-class _TracedTeam(TPGroup):
-    """With collectives that change no tensor in place, which a graph can hold."""
+class _FunctionalGroup(TPGroup):
+    """This group uses functional collectives, which change no tensor and so fit in a graph."""
 
-    def add_up(self, partial: Tensor) -> Tensor:
+    def reduce_from_region(self, partial: Tensor) -> Tensor:
         return _Sum.apply(partial.contiguous(), self._group.group_name)  # type: ignore[no-untyped-call, no-any-return]
 
-    def _all_gather(self, parts: Tensor, own: Tensor) -> None:
+    def _all_gather(self, gathered: Tensor, own: Tensor) -> None:
         gathering = _functional.all_gather_into_tensor(own, self.size, self._group.group_name)
-        parts.copy_(_functional.wait_tensor(gathering))
+        gathered.copy_(_functional.wait_tensor(gathering))
 
 
 class _Sum(torch.autograd.Function):
+    """This is an all-reduce whose backward pass hands the gradient on unchanged."""
+
     @staticmethod
     def forward(context: Any, partial: Tensor, group: str) -> Any:
         return _functional.wait_tensor(_functional.all_reduce(partial, "sum", group))
@@ -43,7 +46,7 @@ class _Sum(torch.autograd.Function):
         return gradient, None
 
 
-def compiled_with_splits(
+def compile_split_block(
     name: str,
     block: nn.Module,
     eager: Callable[..., Any],
@@ -51,39 +54,39 @@ def compiled_with_splits(
     tp_group: TPGroup,
     compile: Callable[[Any], Any],
 ) -> Callable[..., Any]:
-    """A call with other arguments than tensors and constants, such as a cache, goes to `eager`."""
-    forward, tp_group = (
-        block.forward,
-        _TracedTeam(tp_group._group, tp_group.rank, tp_group.size, tp_group._stopwatch),
-    )
-    weights, buffers = (
-        [place for places in places_of(block, kind).values() for place in places]
-        for kind in ("_parameters", "_buffers")
-    )
-    calls: dict[str, Any] = {}  # the form of each kind of call, and that of its result
+    """Returns a compiled `forward` for the block.
+
+    It calls `eager` if an argument is neither a tensor nor a constant, as a cache is, and once the
+    compiler has failed.
+    """
+    forward = block.forward
+    tp_group = _FunctionalGroup(tp_group._group, tp_group.rank, tp_group.size, tp_group._timer)
+    weights = list(itertools.chain(*places_of(block, "_parameters").values()))
+    buffers = list(itertools.chain(*places_of(block, "_buffers").values()))
+    # These hold the template of the arguments and that of the result, for each kind of call.
+    calls: dict[str, Any] = {}
     results: dict[str, Any] = {}
     has_failed = False
 
-    def shown(place: Place, part: Tensor) -> Callable[[Any], Tensor]:
-        if shard_spec := shard_specs.get(place):
-            return lambda _: TPTensor.around(
-                part, tp_group, shard_spec.axis, shard_spec.repeats, shard_spec
-            )
-        return lambda _: part
+    def replacement(registration: Place, local: Tensor) -> Callable[[Any], Tensor]:
+        if shard_spec := shard_specs.get(registration):
+            return lambda _: TPTensor.from_weight(shard_spec, tp_group, local)
+        return lambda _: local
 
     @torch._dynamo.allow_in_graph  # type: ignore[untyped-decorator]
     def traced(key: str, *tensors: Tensor) -> list[Tensor]:
         given = iter(tensors)
-        makers = [
-            {place: shown(place, next(given)) for place in each} for each in (weights, buffers)
-        ]
-        args, kwargs = _filled(calls[key], given)
+        new_weights = {each: replacement(each, next(given)) for each in weights}
+        new_buffers = {each: replacement(each, next(given)) for each in buffers}
+        args, kwargs = _fill_template(calls[key], given)
         try:
-            with standing_in(makers[0]), standing_in(makers[1], "_buffers"):
-                results[key], made = _emptied(tp_group.leave(forward(*args, **kwargs)))
+            with replacing_tensors(new_weights), replacing_tensors(new_buffers, "_buffers"):
+                results[key], outputs = _extract_tensors(
+                    tp_group.gather_outputs(forward(*args, **kwargs))
+                )
         finally:
-            tp_group.forget()
-        return made
+            tp_group.clear_cache()
+        return outputs
 
     def entry(key: str, *tensors: Tensor) -> Any:
         return traced(key, *tensors)
@@ -95,28 +98,32 @@ def compiled_with_splits(
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal has_failed
-        form, tensors = _emptied((args, kwargs))
-        if has_failed or not all(each is Tensor or type(each) in _CONSTANTS for each in form[0]):
+        template, tensors = _extract_tensors((args, kwargs))
+        if has_failed or not all(
+            each is Tensor or type(each) in _CONSTANTS for each in template[0]
+        ):
             return eager(*args, **kwargs)
-        calls[key := repr((form, [each.training for each in block.modules()]))] = form
-        own = [getattr(*place) for place in (*weights, *buffers)]
+        key = repr((template, [each.training for each in block.modules()]))
+        calls[key] = template
+        own = [getattr(module, attribute) for module, attribute in (*weights, *buffers)]
         try:
-            made = compiled(key, *own, *tensors)
+            outputs = compiled(key, *own, *tensors)
         except torch._dynamo.exc.TorchDynamoException as error:
             warnings.warn(f"{name} runs without the compiler: {error}", stacklevel=1)
             has_failed = True
             return eager(*args, **kwargs)
-        return _filled(results[key], iter(made))
+        return _fill_template(results[key], iter(outputs))
 
     return run
 
 
-def _emptied(value: Any) -> tuple[Any, list[Tensor]]:
+def _extract_tensors(value: Any) -> tuple[Any, list[Tensor]]:
+    """Returns a template, with the class `Tensor` in each tensor's place, and the tensors."""
     leaves, structure = pytree.tree_flatten(value)
-    form = [Tensor if isinstance(each, Tensor) else each for each in leaves], structure
-    return form, [each for each in leaves if isinstance(each, Tensor)]
+    template = [Tensor if isinstance(each, Tensor) else each for each in leaves], structure
+    return template, [each for each in leaves if isinstance(each, Tensor)]
 
 
-def _filled(form: Any, tensors: Any) -> Any:
-    leaves = [next(tensors) if each is Tensor else each for each in form[0]]
-    return pytree.tree_unflatten(leaves, form[1])
+def _fill_template(template: Any, tensors: Any) -> Any:
+    leaves = [next(tensors) if each is Tensor else each for each in template[0]]
+    return pytree.tree_unflatten(leaves, template[1])

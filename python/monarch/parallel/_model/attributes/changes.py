@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from monarch._base.errors import UsageError
+from monarch._training.equality import are_equal
 from monarch._training.tensor_tree import dumps, loads
-from monarch.parallel._model.attributes.records import ObjectRecord, Path, are_equal, walk
+from monarch.parallel._model.attributes.records import ObjectRecord, Path, walk
 from monarch.parallel._model.wrapper_tensor import WrapperTensor
 
 
@@ -126,8 +127,7 @@ class Origin:
         self._apply(changes.local)
 
     def replace(self, changes: Changes, device: torch.device) -> None:
-        """Undoes this model's changes, apart from those that cannot be pickled, and adopts
-        these."""
+        """Adopts these changes in the place of its own, but keeps those that cannot be pickled."""
         local = self.changes().local
         for records in self._records.values():
             for record in records:

@@ -7,7 +7,6 @@ that several modules share, such as a config, stays shared.
 import ast
 import collections
 import contextlib
-import enum
 import functools
 import itertools
 import operator
@@ -22,7 +21,8 @@ from torch import Tensor, nn
 
 from monarch._base.errors import UsageError
 from monarch._native import mix_seed
-from monarch._training.tensor_tree import dumps, fingerprint
+from monarch._training.equality import CODE_TYPES, GENERATOR_TYPES, HANDLE_PACKAGES, are_equal
+from monarch._training.tensor_tree import fingerprint
 from monarch.parallel._deferred_init.recorder import DeferredTensor
 
 _T = TypeVar("_T")
@@ -34,14 +34,10 @@ _NOT_PLAIN = frozenset(
     {*vars(nn.Module()), "forward", "_compiled_call_impl", "_output_capturing_hooks_installed"}
     - {"training"}
 )
-#: The objects of these packages are handles to something else, and not the state of a model.
-_FOREIGN_PACKAGES = (
-    *("monarch.", "torch.distributed.", "torch._dynamo.", "torch.fx.", "torch.jit."),
-    *("logging.", "threading.", "queue.", "multiprocessing.", "concurrent.", "asyncio."),
-)
+
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
 _FOREIGN_HOOKS = "monarch.", "torch.distributed.", "transformers.utils.output_capturing."
-_CODE = type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum
+
 
 #: A path is a module's name, followed by the keys that lead from that module to an object.
 Path = tuple[Any, ...]
@@ -275,30 +271,6 @@ def _are_identical(one: Collection[Any], other: Collection[Any]) -> bool:
     return len(one) == len(other) and all(map(operator.is_, one, other))
 
 
-def are_equal(one: Any, other: Any) -> bool:
-    """By value, through containers and objects. NaN equals NaN."""
-    if one is other:
-        return True
-    if isinstance(one, Tensor) and isinstance(other, Tensor):
-        if (one.shape, one.dtype) != (other.shape, other.dtype):
-            return False
-        one, other = one.detach().to_dense(), other.detach().to_dense().to(one.device)
-        return torch.equal(one, other) or bool(((one == other) | one.isnan() & other.isnan()).all())
-    if type(one) is not type(other):
-        return False
-    if isinstance(one, numpy.ndarray):
-        return bool(one.shape == other.shape and one.tobytes() == other.tobytes())
-    if isinstance(one, dict):
-        return one.keys() == other.keys() and all(are_equal(one[key], other[key]) for key in one)
-    if isinstance(one, list | tuple | collections.deque):
-        return len(one) == len(other) and all(map(are_equal, one, other))
-    if isinstance(one, set | frozenset | str):
-        return bool(one == other)
-    if _kinds_of(type(one)) == (ObjectRecord,) and vars(one):
-        return are_equal(vars(one), vars(other))
-    return dumps(one, lambda _: None) == dumps(other, lambda _: None)
-
-
 def _cached_by_class(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
     return functools.lru_cache(1024)(function)
 
@@ -316,12 +288,11 @@ def _slots_of(kind: Any) -> list[str]:
 @_cached_by_class
 def _kinds_of(kind: Any) -> tuple[type[Record], ...]:
     """Returns the kinds of record that an object of this class needs."""
-    generators = torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState
-    if issubclass(kind, generators):
+    if issubclass(kind, GENERATOR_TYPES):
         return () if issubclass(kind, random.SystemRandom) else (GeneratorRecord,)
     if issubclass(kind, Tensor):
         return (TensorRecord,) if kind is Tensor else ()
-    if issubclass(kind, _CODE) or f"{kind.__module__}.".startswith(_FOREIGN_PACKAGES):
+    if issubclass(kind, CODE_TYPES) or f"{kind.__module__}.".startswith(HANDLE_PACKAGES):
         return ()
     if issubclass(kind, nn.Module):
         return (ModuleRecord,)
@@ -350,7 +321,7 @@ def walk(roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[Path, Any, list[Rec
         # A partition replaces deferred tensors that are attributes, but not those in containers.
         if type(subject) is DeferredTensor:
             with contextlib.suppress(UsageError):
-                own = subject._settled()
+                own = subject.materialized()
         kinds = (ModuleRecord,) if isinstance(own, nn.Module) else _kinds_of(type(own))
         if type(own) is Tensor and (own.grad_fn or own.is_meta or own.layout != torch.strided):
             kinds = ()

@@ -1,1 +1,1 @@
-"""Checks that splitting a batch does not change the result."""
+"""This package checks that splitting a batch over ranks and micro-batches changes no result."""

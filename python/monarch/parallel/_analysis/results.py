@@ -1,0 +1,111 @@
+"""This module defines what the analysis finds out about a model, for planning and splitting it."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from monarch.parallel._analysis.gradient_clipping import Clipping
+from monarch.parallel._analysis.profile import BlockCost
+from monarch.parallel._batch.statistics import (
+    Statistic,
+)
+from monarch.parallel._model.random_draws import CallSite
+from monarch.parallel._pipeline.splitter import TensorKey
+from monarch.parallel._plan import Plan
+from monarch.parallel._tensor_parallel.tensor import ShardSpec
+
+
+class Storage(enum.Enum):
+    """This says how the shard ranks keep a weight."""
+
+    #: It is sharded, and FSDP gathers it for the one block that uses it.
+    BLOCK = enum.auto()
+    #: It is sharded, and FSDP gathers it for a stage's whole call, as for a tied weight.
+    STAGE = enum.auto()
+    #: Each shard rank has all of it.
+    REPLICATED = enum.auto()
+    #: It is an embedding table with sparse gradients, whose rows are fetched as they are needed.
+    TABLE = enum.auto()
+
+
+@dataclass
+class Weight:
+    """This describes one parameter of the model."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+    storage: Storage = Storage.REPLICATED
+    #: The indices of the blocks that use it.
+    blocks: list[int] = field(default_factory=lambda: [0])
+    #: Whether an optimizer updates it, and the bytes of that one's state for each byte of it.
+    is_trained: bool = False
+    state_ratio: float = 0
+    #: The bytes of it that are looked up, as an embedding's, for each row of a batch.
+    lookup_bytes: float = 0
+    #: What the user has set on the parameter, by which an optimizer may group it.
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_table(self) -> bool:
+        return self.storage is Storage.TABLE
+
+
+@dataclass
+class ModelAnalysis:
+    """This holds all that planning and splitting need to know about a model."""
+
+    weights: dict[str, Weight]
+    #: For each buffer, the indices of the blocks that use it.
+    buffers: dict[str, list[int]]
+    precision: str | None
+    #: The type that most of the weights' elements have.
+    dtype: torch.dtype
+    #: The names of the blocks, in the order of their calls. "" is the model itself.
+    blocks: list[str] = field(default_factory=lambda: [""])
+    #: The fewest rows that the model can be called with.
+    rows_min: int = 1
+    changing_buffers: set[str] = field(default_factory=set)
+    #: For each tensor of the model's result, the dimensions that grow with the batch.
+    row_axes: list[list[int]] = field(default_factory=list)
+    #: For each number of tensor ranks, the cost of each block and the weights that are split.
+    costs: dict[int, list[BlockCost]] = field(default_factory=lambda: {1: [BlockCost()]})
+    shard_specs: dict[int, dict[str, ShardSpec]] = field(default_factory=lambda: {1: {}})
+    #: For each tensor that the stage splitter logs, the last block that needs it.
+    last_uses: dict[TensorKey, int] = field(default_factory=dict)
+    #: For each block at which no pipeline stage can begin, the reason.
+    forbidden_cuts: dict[int, str] = field(default_factory=dict)
+    #: For each dimension of the strategy that must be 1, the reason.
+    obstacles: dict[str, str] = field(default_factory=dict)
+    sample_rows: int = 1
+    #: The statistics that it takes of a whole batch, each with whether evaluation takes it too.
+    statistics: dict[Statistic, bool] = field(default_factory=dict)
+    #: Whether it has layers that could take any, even if they do not for the sample.
+    has_batch_norm: bool = False
+    may_take_statistics: bool = False
+    #: Random draws that are made once for a batch, as LayerDrop's are: the call sites of torch's,
+    #: and the names of the other global generators that make such draws.
+    shared_draws: set[CallSite] = field(default_factory=set)
+    shared_generators: set[str] = field(default_factory=set)
+    #: How its backward pass clips the gradients of activations, if it does.
+    clipping: Clipping | None = None
+
+    def statistics_in(self, is_training: bool) -> list[Statistic]:
+        return [statistic for statistic, always in self.statistics.items() if always or is_training]
+
+    def describe_statistics(self) -> str:
+        return " and ".join(statistic.value for statistic in self.statistics)
+
+    def notes(self, plan: Plan) -> list[str]:
+        """Tells the user what the plan means for the statistics of a batch."""
+        if not self.statistics:
+            return []
+        subject = self.describe_statistics()
+        if (count := plan.strategy.micro_batches) != 1:
+            return [
+                f"With micro_batches={count}, {subject} will be taken over each micro-batch, on "
+                "all data ranks, and not over the whole batch"
+            ]
+        return [f"One micro-batch, so that {subject} will be taken over the whole batch"]

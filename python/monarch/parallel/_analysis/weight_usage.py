@@ -1,0 +1,128 @@
+"""This module finds, in a trace, which blocks use or change each weight and buffer."""
+
+import collections
+from typing import Any
+
+import torch
+from torch import nn
+
+from monarch._base.errors import UsageError
+from monarch.parallel._analysis.profile import LOOKUPS
+from monarch.parallel._analysis.results import ModelAnalysis, Storage, Weight
+from monarch.parallel._analysis.trace import Trace, Tracer
+from monarch.parallel._deferred_init.recorder import notes_of
+from monarch.parallel._deferred_init.replay import RecordedStorage
+from monarch.parallel._model.blocks import places_of
+
+
+def has_hooks(parameter: Any) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def assign_storage(
+    analysis: ModelAnalysis,
+    tracer: Tracer,
+    trace: Trace,
+    names: dict[RecordedStorage, str],
+    rows: int,
+) -> set[str]:
+    """Fills in the blocks of each weight and buffer, and the storage of each weight.
+
+    Returns the weights that tensor parallelism may split: those that are used only inside the
+    blocks that they belong to.
+    """
+    users: dict[str, set[int]] = collections.defaultdict(set)
+    used_between_blocks = set()
+    not_just_looked_up = set()
+    for operation in trace.forward():
+        for name in (names[view.storage] for view in operation.inputs if view.storage in names):
+            users[name].add(operation.location.block)
+            if not operation.location.is_inside:
+                used_between_blocks.add(name)
+            if operation.function.overloadpacket in LOOKUPS and name in analysis.weights:
+                weight = analysis.weights[name]
+                row_bytes = weight.shape[-1] * weight.dtype.itemsize
+                lookups = torch.Size(operation.inputs[1].shape).numel()
+                weight.lookup_bytes += row_bytes * lookups / rows
+            elif operation.reads:
+                not_just_looked_up.add(name)
+
+    model = tracer.model
+    everywhere = list(range(len(analysis.blocks)))
+    blocks = [model.get_submodule(name) for name in analysis.blocks]
+    enclosing_blocks: dict[nn.Module, set[int]] = collections.defaultdict(set)
+    for index, block in enumerate(blocks):
+        for module in block.modules():
+            enclosing_blocks[module].add(index)
+
+    splittable = set()
+    registrations = places_of(model, "_parameters") | places_of(model, "_buffers")
+    for name in (*analysis.weights, *analysis.buffers):
+        owners = {index for module, _ in registrations[name] for index in enclosing_blocks[module]}
+        is_enclosed = name not in used_between_blocks and users[name] <= owners and bool(owners)
+        if name in analysis.buffers:
+            analysis.buffers[name] = sorted(owners) if is_enclosed else everywhere
+            continue
+        weight = analysis.weights[name]
+        weight.blocks = sorted(owners if is_enclosed else users[name]) or everywhere
+        is_hooked = any(blocks[i]._forward_pre_hooks or blocks[i]._forward_hooks for i in owners)
+        if weight.is_table:
+            if name in not_just_looked_up:
+                reason = f"{name} has sparse gradients, and is used for more than looking up rows"
+                analysis.obstacles.setdefault("shard", reason)
+            continue
+        if has_hooks(model.get_parameter(name)):
+            continue  # its hooks need the full gradient
+        if is_enclosed and not is_hooked:
+            splittable.add(name)
+        # FSDP takes no scalars, and needs one type for all weights that it trains together.
+        if weight.shape and all(weight.shape) and weight.dtype == _sharded_type(analysis, weight):
+            is_private = len(owners) == 1 and all(
+                enclosing_blocks[module] for module, _ in registrations[name]
+            )
+            weight.storage = Storage.BLOCK if is_enclosed and is_private else Storage.STAGE
+    return splittable
+
+
+def _sharded_type(analysis: ModelAnalysis, weight: Weight) -> torch.dtype:
+    return analysis.dtype if weight.is_trained else weight.dtype
+
+
+def find_changed_tensors(
+    analysis: ModelAnalysis, tracer: Tracer, trace: Trace, names: dict[RecordedStorage, str]
+) -> set[int]:
+    """Notes the buffers that `forward` changes, and returns the blocks that change any.
+
+    It refuses a model whose `forward` changes a weight.
+    """
+    now = dict(tracer.model.named_parameters()) | dict(tracer.model.named_buffers())
+    changes = {
+        (names[view.storage], operation.location.block)
+        for operation in trace.forward()
+        for view in operation.changes
+        if view.storage in names
+    }
+    for storage, name in names.items():
+        was_replaced = name in now and tracer.recorder.view(now[name]).storage is not storage
+        if not was_replaced:
+            continue
+        created_at = notes_of(now[name]).get("created_at")
+        if created_at and not created_at.is_inside:
+            changes.add((name, created_at.block))
+        else:
+            changes |= {(name, block) for block in analysis.buffers.get(name, [0])}
+    analysis.changing_buffers = {name for name, _ in changes}
+    if weights := analysis.changing_buffers & analysis.weights.keys():
+        raise UsageError(
+            f"the model's forward changes {min(weights)}, so its copies would drift apart. Do that "
+            "in the optimizer's step, or make it a buffer"
+        )
+    if not changes:
+        return set()
+    for operation in trace.forward():
+        for name in (names[view.storage] for view in operation.inputs if view.storage in names):
+            last = max((block for each, block in changes if each == name), default=0)
+            reason = f"{name} is used before that, and changed after"
+            for cut in range(operation.location.block + 1, last + 1):
+                analysis.forbidden_cuts.setdefault(cut, reason)
+    return {block for _, block in changes}
