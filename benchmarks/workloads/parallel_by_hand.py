@@ -1,4 +1,4 @@
-"""One rank of a training loop that is written with torch's own pieces."""
+"""This module has training loops that are written with torch's own pieces, for comparison."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ from torch.nn.parallel import DistributedDataParallel
 from parallel_models import Attention, Job, loss, optimizer
 from sampling import check
 
-#: Computes the gradients for a batch. Gives the losses of the micro-batches that this rank knows.
+#: This computes a batch's gradients, and returns the micro-batches' losses that this rank knows.
 Passes = Callable[[Tensor, Tensor], list[Tensor]]
 Setup = Callable[[nn.Sequential], tuple[nn.Module, Passes]]
 
@@ -91,7 +91,8 @@ def staged(model: nn.Sequential, stages: list[list[str]], count: int) -> tuple[n
 
 
 def following(plan: Plan) -> Setup:
-    """For a plan with one dimension, and the same choices for every block."""
+    """Returns the loop that does what the plan does. That must use one dimension, for all
+    blocks."""
     strategy, count = plan.strategy, plan.strategy.micro_batches
     choices = {(block.recompute, block.reshard) for stage in plan.stages for block in stage.blocks}
     check((choices, len({*plan.rows})), ({(False, False)}, 1))
@@ -106,12 +107,15 @@ def following(plan: Plan) -> Setup:
 
 
 class Rank(Actor):
+    """This actor is one rank of such a loop."""
+
     def __init__(self, job: Job, setup: Setup, backend: str, store: str) -> None:
         point = current_rank()
         dist.init_process_group(
             backend, f"file://{store}", rank=point.rank, world_size=point.extent.nelements
         )
-        if backend == "monarch":  # as a trainer does, whose cost this would otherwise hide
+        # A trainer tunes the allocator too, and that gain must not hide the trainer's own cost.
+        if backend == "monarch":
             set_low_memory_malloc(False)
         torch.manual_seed(0)
         self._model, self._passes = setup(job.build())
@@ -119,7 +123,7 @@ class Rank(Actor):
 
     @endpoint
     def run(self, steps: int) -> tuple[list[float], list[float]]:
-        """When each step ended, and the last one's losses."""
+        """Returns when each step ended, and the last one's losses."""
         instants = []
         for _ in range(steps):
             losses = self._passes(*self._batch)
@@ -130,7 +134,7 @@ class Rank(Actor):
 
     @endpoint
     def reduce_from_python(self) -> None:
-        """For good. DDP calls Gloo from C++, where no meter would see it."""
+        """Makes DDP call Gloo through Python from here on, since no meter sees its calls in C++."""
         if isinstance(self._model, DistributedDataParallel):
             self._model.register_comm_hook(None, _average)
 

@@ -1,4 +1,4 @@
-"""Plans Llama 3 for a declared cluster. Nothing runs on it."""
+"""This workload plans Llama 3 for a declared cluster, on which nothing runs."""
 
 import runpy
 import time
@@ -18,7 +18,7 @@ def llama(billions: int) -> dict[str, dict[str, Any]]:
     job = runpy.run_path(str(EXAMPLE))[f"llama_{billions}b"]()
     start = time.perf_counter()
     chosen = plan(on=Cluster.of(CLUSTERS[billions]), **job)
-    whole_s = time.perf_counter() - start
+    total_s = time.perf_counter() - start
     blocks = [block for stage in chosen.stages for block in stage.blocks]
     remark = (
         f"{dimensions(chosen.strategy)}, {sum(block.recompute for block in blocks)} of "
@@ -26,7 +26,7 @@ def llama(billions: int) -> dict[str, dict[str, Any]]:
     )
     rows = {
         "llama_search": [chosen.search_seconds],
-        "llama_planning": [whole_s],
+        "llama_planning": [total_s],
         "llama_plan": {"samples": [chosen.seconds], "remark": remark},
     }
     return {"ours": {f"{name}-{billions}": cell for name, cell in rows.items()}}

@@ -1,4 +1,4 @@
-"""What a proc holds, what it sends, and for how long it communicates."""
+"""This module measures what a proc holds, what it sends, and for how long it communicates."""
 
 import contextlib
 import ctypes
@@ -20,11 +20,13 @@ from monarch.distributed._engine import Engine
 
 from sampling import check
 
-# What DDP's hook calls, and FSDP2 since torch 2.13.
+# DDP's hook calls the first of these, and FSDP2 the others since torch 2.13.
 _GLOO_CALLS = "all_reduce", "all_gather_single", "reduce_scatter_single"
 
 
 class Reading(NamedTuple):
+    """This is what a meter has seen of one step's communication."""
+
     sent_bytes: float  # on our backend
     communicating_s: float
 
@@ -39,7 +41,7 @@ def compile_counter() -> Path:
 
 
 def bytes_sent(verb: Verb, inputs: Any, outputs: Any, ranks: int) -> float:
-    """By one rank, as a ring would send them."""
+    """Returns the bytes that one rank would send for this collective in a ring."""
     given, taken = (sum(each.nbytes for each in tensors) for tensors in (inputs, outputs))
     others = (ranks - 1) / ranks
     return {
@@ -54,7 +56,7 @@ def bytes_sent(verb: Verb, inputs: Any, outputs: Any, ranks: int) -> float:
 
 
 class Meter(Actor):
-    """The first actor of its proc, as it cannot count the tensors that were there before."""
+    """A meter must be its proc's first actor, since it cannot count tensors that exist already."""
 
     def __init__(self, counter: Path) -> None:
         self._take_peak = ctypes.CDLL(str(counter)).take_peak_bytes
@@ -64,7 +66,7 @@ class Meter(Actor):
 
     @endpoint
     def take_peak_bytes(self) -> int:
-        """The most that were in tensors at once, since the last call."""
+        """Returns the most bytes that were in tensors at once since the last call."""
         return self._take_peak()
 
     @endpoint
@@ -105,7 +107,7 @@ class Meter(Actor):
         return timed
 
     def _check_counter(self) -> None:
-        """With a tensor from before, one that comes and goes, and one that another thread frees."""
+        """Tries an older tensor, a temporary one, and freeing on another thread."""
         held = [torch.empty(1000, dtype=torch.uint8)]
         self._take_peak()
         torch.empty(500, dtype=torch.uint8)

@@ -1,4 +1,4 @@
-"""The models of the parallel rows: one GPT, in a shape for each kind of load."""
+"""This module has the model of the parallel benchmarks: a GPT, in a shape for each load."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -49,6 +49,8 @@ class Layer(nn.Module):
 
 @dataclass(frozen=True)
 class Job:
+    """A job is the shape of a GPT and of its batch."""
+
     layers: int
     width: int
     rows: int

@@ -1,4 +1,4 @@
-"""Runs every plan that the planner weighs for a model, and the loops that they are compared with.
+"""This workload runs every plan that the planner weighs for a model, beside hand-written loops.
 
 Each has procs of its own. They take turns, and must all have the same losses.
 """
@@ -40,6 +40,8 @@ Rows = dict[str, dict[str, Any]]  # by system, then by row
 
 
 class Contender:
+    """A contender is one way to train the model, with its own procs and their meters."""
+
     backend = "monarch"
     loss = math.nan  # of the last step
 
@@ -50,7 +52,7 @@ class Contender:
         self.times_s: Samples = []
 
     def run(self, steps: int) -> list[float]:
-        """When each step ended."""
+        """Runs the steps, and returns when each ended."""
         raise NotImplementedError
 
     def take_turn(self) -> None:
@@ -62,13 +64,13 @@ class Contender:
         return statistics.median(self.times_s)
 
     def peaks_bytes(self) -> list[int]:
-        """Of each proc, in one more step."""
+        """Runs one more step, and returns each proc's peak in it."""
         self._meters.take_peak_bytes.call().get()
         self.run(1)
         return [*self._meters.take_peak_bytes.call().get().values()]
 
     def watch_step(self) -> Reading:
-        """The bytes of all ranks, and the time of the average one."""
+        """Runs one more step. Returns the bytes of all ranks, and the time of the average one."""
         self._meters.watch.call(self.backend).get()
         self.run(1)
         sent, times = zip(*self._meters.read.call().get().values(), strict=True)
@@ -76,6 +78,8 @@ class Contender:
 
 
 class Planned(Contender):
+    """This contender is a trainer that follows one plan."""
+
     def __init__(self, job: Job, plan: Plan) -> None:
         super().__init__()
         self.plan, self._batch = plan, job.batch()
@@ -90,6 +94,8 @@ class Planned(Contender):
 
 
 class ByHand(Contender):
+    """This contender is a loop that is written with torch's own pieces."""
+
     def __init__(self, job: Job, setup: by_hand.Setup, backend: str) -> None:
         super().__init__()
         self.backend, store = backend, f"{tempfile.mkdtemp()}/store"
@@ -107,7 +113,7 @@ def start(job: Job, procs: Any, strategy: Plan | Strategy | str) -> Any:
 
 
 def candidates(job: Job) -> list[Planned]:
-    """The chosen one first. All predictions come from one measurement of the mesh."""
+    """Returns a trainer for each plan, the chosen one first. The mesh is measured only once."""
     procs = this_host().spawn_procs({"procs": PROCS}, preload=PRELOAD)
     with start(job, procs, "auto") as trainer:
         plans = [trainer.plan]
@@ -155,8 +161,9 @@ def activations() -> Rows:
     job = JOBS["activations"]
     planned = candidates(job)
     pairs: list[dict[str, Contender]] = [{"ours": each} for each in planned]
-    for pair, each in zip(pairs, planned, strict=True) if "by-hand" in systems() else ():
-        pair["by-hand"] = ByHand(job, by_hand.following(each.plan), "monarch")
+    if "by-hand" in systems():
+        for pair, each in zip(pairs, planned, strict=True):
+            pair["by-hand"] = ByHand(job, by_hand.following(each.plan), "monarch")
     race([each for pair in pairs for each in pair.values()], turns=12)
     rows = planner_rows("activations", planned)
     for pair, each in zip(pairs, planned, strict=True):

@@ -123,7 +123,7 @@ def test_a_mean_times_its_count_survives_a_micro_batch_that_is_all_padding(four_
         assert_same_weights(trainer, alone)
 
 
-class Choosy(nn.Module):
+class RarelyUsedWeight(nn.Module):
     """Only some samples use `rare`, and a one-row batch would lose its dimension."""
 
     def __init__(self):
@@ -148,7 +148,7 @@ def test_a_weight_is_updated_in_just_those_steps_in_which_any_sample_uses_it(fou
         x[-1, 0] += 10 * (length == 6)
         return x, x.sum(1)
 
-    case = Case(Choosy, batch, {"optimizer": adamw, "loss": F.mse_loss})
+    case = Case(RarelyUsedWeight, batch, {"optimizer": adamw, "loss": F.mse_loss})
     alone = case.alone()
     with case.start(four_procs, strategy) as trainer:
         assert_same_steps(trainer, alone, case.batches(4))
@@ -157,8 +157,10 @@ def test_a_weight_is_updated_in_just_those_steps_in_which_any_sample_uses_it(fou
 
 
 class Customised(nn.Module):
-    """Hooks and marks on parameters, buffers that count calls, complex numbers, padding masks, and
-    a result with the samples in its second dimension."""
+    """This model has hooks and marks on parameters, and buffers that count calls.
+
+    It also has complex numbers, padding masks, and the samples in its result's second dimension.
+    """
 
     def __init__(self):
         super().__init__()
@@ -233,9 +235,9 @@ def test_dropout_is_repeatable_survives_recomputation_and_keeps_tensor_ranks_equ
         with case.start(four_procs, Strategy(tensor=4, recompute=recompute)) as trainer:
             runs.append([trainer.step(*batch).get() for batch in case.batches(3)])
             x, y = case.batches(1)[0]
-            whole = GPT().eval()
-            whole.load_state_dict(trainer.state_dict().get())
-            torch.testing.assert_close(trainer.forward(x).get(), whole(x), rtol=1e-5, atol=1e-5)
+            unsplit = GPT().eval()
+            unsplit.load_state_dict(trainer.state_dict().get())
+            torch.testing.assert_close(trainer.forward(x).get(), unsplit(x), rtol=1e-5, atol=1e-5)
     assert runs[0] == pytest.approx(runs[1], rel=1e-6)
     assert runs[0][0] != pytest.approx(CASES["gpt"].alone().step(x, y), rel=1e-4)
 
@@ -264,9 +266,9 @@ def test_batch_statistics_are_the_same_wherever_they_are_used(four_procs):
     ) as trainer:
         for x, y in case.batches(3):
             trainer.step(x, y)
-        whole, x = build().eval(), case.batches(1)[0][0]
-        whole.load_state_dict(trainer.state_dict().get())
-        assert whole[1].num_batches_tracked == 3
-        torch.testing.assert_close(trainer.forward(x).get(), whole(x))
+        unsplit, x = build().eval(), case.batches(1)[0][0]
+        unsplit.load_state_dict(trainer.state_dict().get())
+        assert unsplit[1].num_batches_tracked == 3
+        torch.testing.assert_close(trainer.forward(x).get(), unsplit(x))
         trainer.switch(Strategy(shard=4))
-        torch.testing.assert_close(trainer.forward(x).get(), whole(x))
+        torch.testing.assert_close(trainer.forward(x).get(), unsplit(x))

@@ -100,3 +100,15 @@ def test_changes_reach_a_new_model_whose_shared_objects_stay_shared():
     assert new.added[0] is new.inner
     assert new() == old()
     assert new.described() == old.described()
+
+
+def test_a_baseline_names_what_has_been_edited_but_not_what_was_set_to_an_equal_value():
+    model = Busy()
+    origin = Origin(model)
+    assert origin.reaches(model.nested["recent"]) and not origin.reaches(Schedule())
+    model.config.n_layer += 1
+    model.nested["recent"].append(1)
+    model.average = torch.ones(2)
+    edited = origin.edited_objects()
+    assert edited.keys() == {"model.config.n_layer", "model.nested.recent"}
+    assert edited["model.config.n_layer"] is model.config

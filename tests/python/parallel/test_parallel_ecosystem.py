@@ -1,4 +1,4 @@
-"""Hugging Face, PEFT, the compilers, and models that come with a wrapper."""
+"""Hugging Face's models, PEFT, the compilers and wrapped models all work under a plan."""
 
 import peft
 import pytest
@@ -43,16 +43,16 @@ def test_generation_with_a_cache_and_left_padding_is_that_of_one_process(four_pr
         return model
 
     torch.manual_seed(0)
-    whole = build().eval()
+    unsplit = build().eval()
     with parallelize(
         build, four_procs, sample=PROMPTS, strategy=strategy, cluster=even(4)
     ) as model:
-        expected = whole.generate(PROMPTS, **GREEDY)
+        expected = unsplit.generate(PROMPTS, **GREEDY)
         assert (expected[:, -1] == 0).any() and len(expected[:, 5:].unique()) > 8
         assert torch.equal(model.generate(PROMPTS, **GREEDY).get(), expected)
         beams = GREEDY | {"num_beams": 2, "max_new_tokens": 4, "return_dict_in_generate": True}
         found = model.generate(input_ids=PROMPTS, **beams).get().sequences
-        assert torch.equal(found, whole.generate(PROMPTS, **beams).sequences)
+        assert torch.equal(found, unsplit.generate(PROMPTS, **beams).sequences)
         sampling = GREEDY | {"do_sample": True, "max_new_tokens": 3}
         one, again, other = (model.generate(PROMPTS, seed=s, **sampling).get() for s in (1, 1, 2))
         assert torch.equal(one, again) and not torch.equal(one, other)
@@ -93,8 +93,10 @@ def test_distilgpt2_fine_tunes_generates_and_loads_with_from_pretrained(four_pro
 
 def bert_config():
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
-    still = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-    return transformers.BertConfig(vocab_size=VOCABULARY, num_attention_heads=2, **sizes, **still)
+    no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    return transformers.BertConfig(
+        vocab_size=VOCABULARY, num_attention_heads=2, **sizes, **no_dropout
+    )
 
 
 def test_bert_trains_on_masked_tokens_and_then_gets_a_new_head(four_procs, tmp_path):
@@ -178,7 +180,9 @@ def test_a_compiled_model_is_compiled_block_by_block(four_procs, tmp_path, strat
         assert_same_steps(trainer, alone, case.batches(2))
         assert_same_weights(trainer, alone)
     graphs = (tmp_path / "graphs").read_text().split("def forward")
-    names = "softmax", "gelu_backward", *["all_reduce"] * (strategy.tensor > 1)
+    names = ["softmax", "gelu_backward"]
+    if strategy.tensor > 1:
+        names.append("all_reduce")
     assert any(all(name in graph for name in names) for graph in graphs)
 
 

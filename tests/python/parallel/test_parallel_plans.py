@@ -11,22 +11,21 @@ import pytest
 import torch
 from click.testing import CliRunner
 from hosts import Probe, run_on
-from models import CASES, GPT, Case, adamw, assert_same_steps, assert_same_weights, even, token_loss
+from models import (
+    CASES,
+    GPT,
+    TOKENS,
+    Case,
+    adamw,
+    assert_same_steps,
+    assert_same_weights,
+    even,
+    planning_job,
+    token_loss,
+)
 
 from monarch.cli import main
 from monarch.parallel import Cluster, Link, Plan, Strategy, plan
-
-TOKENS = torch.zeros(16, 64, dtype=torch.int64)
-
-
-def job():
-    return {
-        "build_model": lambda: GPT(width=256, layers=4),
-        "sample": (TOKENS, TOKENS),
-        "optimizer": adamw,
-        "loss": token_loss,
-        "strategy": Strategy.auto(tensor=1),
-    }
 
 
 def two_hosts(bandwidth):
@@ -36,12 +35,12 @@ def two_hosts(bandwidth):
 
 @pytest.fixture(scope="module")
 def usual():
-    return plan(on=two_hosts(2e10), **job())
+    return plan(on=two_hosts(2e10), **planning_job())
 
 
 def test_a_throttled_link_gets_a_cut_between_stages(usual):
     assert usual.strategy.pipeline == 1
-    throttled = plan(on=two_hosts(2e7), **job())
+    throttled = plan(on=two_hosts(2e7), **planning_job())
     assert throttled.strategy.pipeline > 1 and throttled.sent_bytes < usual.sent_bytes
     reasons = {each.strategy.data: each.reason for each in throttled.runners_up}
     assert "summing gradients between copies" in reasons[4]
@@ -49,19 +48,21 @@ def test_a_throttled_link_gets_a_cut_between_stages(usual):
 
 def test_a_slow_proc_gets_fewer_samples_or_fewer_blocks(usual):
     slow = two_hosts(2e10).slowed([1, 1, 1, 4])
-    assert usual.rows == [4, 4, 4, 4] and plan(on=slow, **job()).rows == [5, 5, 5, 1]
-    staged = plan(on=even(2).slowed([3, 1]), **job() | {"strategy": Strategy(pipeline=2)})
-    assert [sum("layers" in b.name for b in each.blocks) for each in staged.stages] == [1, 3]
+    assert usual.rows == [4, 4, 4, 4] and plan(on=slow, **planning_job()).rows == [5, 5, 5, 1]
+    pipelined = plan(
+        on=even(2).slowed([3, 1]), **planning_job() | {"strategy": Strategy(pipeline=2)}
+    )
+    assert [sum("layers" in b.name for b in each.blocks) for each in pipelined.stages] == [1, 3]
 
 
 def test_a_lower_cap_changes_the_plan_until_nothing_fits(usual):
-    capped = plan(on=two_hosts(2e10), **job(), memory_per_proc=int(usual.memory / 2.5))
+    capped = plan(on=two_hosts(2e10), **planning_job(), memory_per_proc=int(usual.memory / 2.5))
     assert capped.memory <= usual.memory / 2.5 and capped.seconds > usual.seconds
     assert any(not each.fits and "where a proc has" in each.reason for each in capped.runners_up)
     with pytest.raises(
         ValueError, match=r"each proc lacks up to .* of optimizer state.* 13 such procs"
     ):
-        plan(on=two_hosts(2e10), **job(), memory_per_proc="4 MB")
+        plan(on=two_hosts(2e10), **planning_job(), memory_per_proc="4 MB")
 
 
 def test_planning_leaves_the_callers_random_numbers_alone():
@@ -120,7 +121,8 @@ def test_the_command_plans_saves_and_shows(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.path", [*sys.path])
     script, saved = tmp_path / "my job.py", str(tmp_path / "plan.json")
     script.write_text(
-        "from test_parallel_plans import *\n"
+        "from models import planning_job as job\n"
+        "from monarch.parallel import Strategy\n"
         "def staged():\n"
         "    return job() | {'strategy': Strategy.auto(tensor=2, pipeline=2, micro_batches=4)}\n"
     )
@@ -152,13 +154,13 @@ def test_the_command_plans_saves_and_shows(tmp_path, monkeypatch):
         assert failed.exit_code and message in failed.output
 
 
-def dawdle(module, args):
+def sleep_per_row(module, args):
     time.sleep(float(os.environ.get("SECONDS_A_ROW", 0.004)) * len(args[0]))
 
 
 def slow_gpt():
     model = GPT(layers=1)
-    model.norm.register_forward_pre_hook(dawdle)
+    model.norm.register_forward_pre_hook(sleep_per_row)
     return model
 
 

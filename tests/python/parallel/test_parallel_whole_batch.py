@@ -23,7 +23,7 @@ def vectors(rows, length, generator):
 
 
 class Normalised(nn.Module):
-    """Batch norms with and without weights and running values, recomputed, and as a function."""
+    """Its batch norms come with and without weights and running values, recomputed, as a call."""
 
     def __init__(self):
         super().__init__()
@@ -121,7 +121,7 @@ def speech(**changes):
 
 
 def utterances(rows, length, generator):
-    """Only the later ones have padded labels."""
+    """Only the batches after the first have padded labels."""
     labels = torch.randint(1, 32, (rows, 12), generator=generator)
     if length < 9:
         labels[2:, 2:] = -100
@@ -170,7 +170,7 @@ def test_a_term_that_compares_samples_in_training_gets_the_whole_batch_or_is_ref
         assert_same_weights(trainer, alone)
 
 
-def test_such_a_term_is_refused_when_it_first_appears(four_procs):
+def test_a_term_that_compares_samples_is_refused_when_it_first_appears(four_procs):
     case = Case(lambda: Contrasting(start=2), vectors, {"optimizer": adamw, "loss": with_term})
     alone, batches = case.alone(), case.batches(2)
     with case.start(four_procs, Strategy(shard=4)) as trainer:
@@ -182,7 +182,7 @@ def test_such_a_term_is_refused_when_it_first_appears(four_procs):
 
 
 class Remembering(nn.Module):
-    """Buffers that training both reads and changes: in place, by growing, and through `.data`."""
+    """Training reads and changes its buffers: in place, by growing them, and through `.data`."""
 
     def __init__(self):
         super().__init__()
@@ -234,8 +234,8 @@ def buffers_held():
 
     from monarch.parallel._rank.partition import ModelPartition
 
-    (stage,) = (each for each in gc.get_objects() if type(each) is ModelPartition)
-    return dict(stage.model.named_buffers())
+    (partition,) = (each for each in gc.get_objects() if type(each) is ModelPartition)
+    return dict(partition.model.named_buffers())
 
 
 def test_any_other_buffers_are_those_that_the_first_micro_batch_left(four_procs):
@@ -502,7 +502,7 @@ def test_a_model_s_own_generators_give_each_sample_other_noise(four_procs):
     assert [len(column.unique()) for column in torch.cat(calls).T] == [16, 16, 16, 2]
 
 
-def test_a_loss_is_checked_however_many_forms_it_has_had(four_procs):
+def test_a_loss_is_checked_however_many_signatures_it_has_had(four_procs):
     class Growing(nn.Linear):
         calls = 0
 

@@ -1,4 +1,4 @@
-"""Small models as users write them for one device, and their training in one process."""
+"""This module has small models as users write them, and trains them in one process to compare."""
 
 import gc
 import math
@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from monarch.parallel import Cluster, Device, Link, parallelize
+from monarch.parallel import Cluster, Device, Link, Strategy, parallelize
 
 PRELOAD = ["torch", "monarch.parallel", "transformers.models.llama.modeling_llama"]
 VOCABULARY = 40
 
 
 def even(procs, memory=1e9):
-    """A declared cluster, which saves a test the measuring and its noise."""
+    """Declares a cluster of equal devices, which saves a test the measuring and its noise."""
     device = Device("CPU", memory, 5e10, 1e10, is_gpu=False, overhead=5e-6)
     return Cluster([device] * procs, Link(4e9), Link(1e9))
 
@@ -110,8 +110,10 @@ class Gate(nn.Module):
 
 
 class Irregular(nn.Module):
-    """Unequal blocks, code between them, a long skip, and weights that are tied, frozen, scalar,
-    unused, used twice, or used by only some samples."""
+    """This model has unequal blocks, code between them and a long skip connection.
+
+    Its weights include ones that are tied, frozen, scalar, unused and used twice.
+    """
 
     def __init__(self):
         super().__init__()
@@ -146,7 +148,7 @@ def token_loss(logits, targets):
 
 
 def tokens(rows, length, generator):
-    """Padded on the right. The third row has nothing to predict."""
+    """Returns rows that are padded on the right, of which the third has nothing to predict."""
     ids = torch.randint(1, VOCABULARY, (rows, length), generator=generator)
     lengths = torch.randint(2, length + 1, (rows, 1), generator=generator)
     mask = torch.arange(length) < lengths
@@ -178,7 +180,7 @@ def irregular_batch(rows, length, generator):
 
 
 def adamw(params):
-    """A large epsilon, or else rounding would decide the sign where a gradient is zero."""
+    """Uses a large epsilon, or else rounding would decide the sign where a gradient is zero."""
     groups = [
         {"params": [p for name, p in params.items() if "bias" not in name], "weight_decay": 0.1},
         {"params": [p for name, p in params.items() if "bias" in name], "weight_decay": 0},
@@ -204,7 +206,7 @@ class Case:
     options: dict = field(default_factory=dict)
 
     def batches(self, count, rows=11):
-        """The first is the largest. Some have fewer rows than there are procs."""
+        """Returns batches of which the first is the largest. Some have fewer rows than procs."""
         generator = torch.Generator().manual_seed(1)
         shapes = [(rows, 9), (rows - 4, 6), (3, 8)]
         return [self.batch(*shapes[step % 3], generator) for step in range(count)]
@@ -231,6 +233,20 @@ CASES = {
 }
 
 
+TOKENS = torch.zeros(16, 64, dtype=torch.int64)
+
+
+def planning_job():
+    """Returns arguments for `plan`, with a model that is large enough for the cluster to matter."""
+    return {
+        "build_model": lambda: GPT(width=256, layers=4),
+        "sample": (TOKENS, TOKENS),
+        "optimizer": adamw,
+        "loss": token_loss,
+        "strategy": Strategy.auto(tensor=1),
+    }
+
+
 class Named(list):
     def __init__(self, model):
         super().__init__(model.parameters())
@@ -238,7 +254,7 @@ class Named(list):
 
 
 class Alone:
-    """The ordinary loop, in this process."""
+    """This is the ordinary training loop in this process, with which a trainer must agree."""
 
     def __init__(self, build, optimizer=None, loss=None, scheduler=None, clip=None, seed=0):
         torch.manual_seed(seed)
@@ -277,14 +293,14 @@ class Alone:
 
 
 def weights_held():
-    """In a proc: the bytes that its trainers have of each weight."""
+    """Runs in a proc, and returns the bytes that its trainers have of each weight."""
     from monarch.parallel._rank.partition import ModelPartition
 
-    stages = [each for each in gc.get_objects() if type(each) is ModelPartition]
+    partitions = [each for each in gc.get_objects() if type(each) is ModelPartition]
     return {
         n: t.untyped_storage().nbytes()
-        for stage in stages
-        for n, t in vars(stage).get("shards", {}).items()
+        for partition in partitions
+        for n, t in vars(partition).get("shards", {}).items()
     }
 
 
