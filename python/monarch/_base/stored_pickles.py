@@ -38,6 +38,9 @@ _MOVED = [
     ("ft._replica", "ft", "Replica"),
     ("ft._run", "ft", "Run run start"),
     ("ft._step", "ft", "Part Step"),
+    ("job._contexts", "job", "load_current_job set_current_job"),
+    ("job._exec", "job", "exec_command"),
+    ("job._shell", "job", "shell"),
     ("parallel._conductor", "parallel", "Stats"),
     ("parallel._in_place", "parallel", "split"),
     ("parallel._trainer", "parallel", "Trainer parallelize plan"),
@@ -61,6 +64,7 @@ _RENAMED = {
     "actor._overlaps.Block": "_runtime.serialization.overlaps.SharedMemory",
     "actor._overlaps.Place": "_runtime.serialization.overlaps.SharedView",
     "actor._workspace.Copy": "_runtime.proc_setup.WorkspaceSync",
+    "job._processes.Mark": "job._processes.ProcessIdentity",
 }
 
 #: This maps each former full name to the present one.

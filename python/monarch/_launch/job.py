@@ -25,7 +25,7 @@ from monarch._torchrun.loopback import LOOPBACK
 from monarch._torchrun.options import Options
 from monarch.actor import Actor, ActorError, Future, HostMesh, Port, SupervisionError, endpoint
 from monarch.config import configure
-from monarch.job import job_load
+from monarch.job import job_load, meshes_of
 
 _STOP_DELAY_S = 3  # from the failure of one launcher until the others are told to stop
 _NODE_PROGRAM = """
@@ -110,7 +110,7 @@ def _has_failed(launcher: Future[int]) -> bool:
 
 def _hosts_of(path: str, mesh: str | None) -> HostMesh:
     try:
-        meshes = job_load(path).state(path)._hosts
+        meshes = meshes_of(job_load(path).state(path))
     except FileNotFoundError:
         raise LaunchError(f"no job is saved in {path}: start one with `monarch apply`") from None
     except (OSError, ValueError, TypeError, RuntimeError) as error:

@@ -52,7 +52,7 @@ class OriginalCode:
         }
 
     def interpreter_arguments(self) -> list[str]:
-        """Returns what goes before the script in the next round: nothing, if no file has changed."""
+        """Returns what goes before the script in the next round: nothing, if no file changed."""
         edited = self._snapshot.edited()
         if edited.sources:
             self._announce(*edited.sources)
@@ -63,7 +63,7 @@ class OriginalCode:
         return ["-m", __name__, self._file]
 
     def _has_new_packages(self) -> bool:
-        """Tells whether a package was installed since the start. Only a rank knows if it is used."""
+        """Tells whether any package was installed since the start, used by the ranks or not."""
         folders = (each for each in sys.path if not pinned_sources.is_users(each + os.sep))
         return any(os.stat(each).st_mtime > self._began for each in filter(os.path.isdir, folders))
 

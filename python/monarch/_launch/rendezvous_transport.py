@@ -186,9 +186,10 @@ class Server:
         return self._listener
 
     def _on_event(self, kind: News, connection: int, text: str) -> None:
-        if kind == News.COMPLAINT:
-            cause, has_advice, _ = text.partition(": copy ")  # which is worded for workers
-            say(f"{cause}. {_KEY_ADVICE}" if has_advice else text)
+        if kind == News.PEER_HAS_WRONG_KEY:
+            say(f"{text}. {_KEY_ADVICE}")
+        elif kind == News.COMPLAINT:
+            say(text)
         elif kind == News.OPENED:
             self._connections.add(connection)
         elif kind == News.MESSAGE:

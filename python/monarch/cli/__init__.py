@@ -1,10 +1,10 @@
-"""The `monarch` command. A subcommand is imported only when it is used."""
+"""This package is the `monarch` command. A subcommand is imported only when it is used."""
 
 import importlib
 
 import click
 
-# The module of each, which has a command of that name.
+# For each subcommand, the module that defines it.
 _COMMANDS = {
     "apply": "jobs",
     "context": "contexts",
@@ -27,6 +27,8 @@ _COMMANDS = {
 
 
 class _Commands(click.Group):
+    """This group finds each subcommand in its module when it is asked for."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(_COMMANDS)
 

@@ -1,4 +1,4 @@
-"""Makes an error one line."""
+"""This module reports a command's error to the user in one line."""
 
 import contextlib
 import os
@@ -13,16 +13,19 @@ def one_line(error: BaseException) -> str:
 
     while isinstance(error, ActorError):
         error = error.exception
-    is_worded = isinstance(error, OSError | ValueError | RuntimeError | TypeError) and str(error)
-    text = str(error) if is_worded else f"{type(error).__name__}: {error}"
     if isinstance(error, OSError) and error.strerror:
-        text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return text
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if isinstance(error, OSError | ValueError | RuntimeError | TypeError) and str(error):
+        return str(error)
+    return f"{type(error).__name__}: {error}"
 
 
 @contextlib.contextmanager
 def reported() -> Iterator[None]:
-    """A lost host is then the error of the call that it fails, and nothing else."""
+    """Turns any error into one line and a status.
+
+    A lost host only fails the calls that need it, and does not end the process.
+    """
     import monarch.actor
 
     monarch.actor.unhandled_fault_hook = lambda failure: None
@@ -35,7 +38,12 @@ def reported() -> Iterator[None]:
     except BrokenPipeError:  # which click passes over in silence
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [f for f in frames if f.name == "<module>" and f.filename.startswith(os.getcwd())]
-        place = f"{os.path.relpath(own[-1].filename)}, line {own[-1].lineno}: " if own else ""
-        raise click.ClickException(place + one_line(error)) from None
+        raise click.ClickException(_place_in_users_module(error) + one_line(error)) from None
+
+
+def _place_in_users_module(error: BaseException) -> str:
+    """Returns a prefix with the file and line, if the import of a user's module has raised."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if frame.name == "<module>" and frame.filename.startswith(os.getcwd()):
+            return f"{os.path.relpath(frame.filename)}, line {frame.lineno}: "
+    return ""

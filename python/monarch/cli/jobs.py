@@ -1,4 +1,4 @@
-"""`monarch apply`, `exec` and `shell`: use the current job, and start it if need be."""
+"""This module is `monarch apply`, `exec` and `shell`, which start the current job if need be."""
 
 import contextlib
 import os
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 _SCRIPT_CHARACTERS_MAX = 16 << 20
 
 
-def _numbers(context: click.Context, option: click.Parameter, text: str | None) -> Any:
+def _numbers(
+    context: click.Context, option: click.Parameter, text: str | None
+) -> dict[str, int] | None:
     if text is None:
         return None
     pairs = [[word.strip() for word in pair.partition("=")] for pair in text.split(",")]
@@ -27,7 +29,7 @@ def _numbers(context: click.Context, option: click.Parameter, text: str | None) 
     return {label: int(number) for label, _, number in pairs}
 
 
-def _variables(context: click.Context, option: click.Parameter, given: list[str]) -> Any:
+def _variables(context: click.Context, option: click.Parameter, given: list[str]) -> dict[str, str]:
     for text in given:
         if text.find("=") < 1:
             raise click.BadParameter(f"expected NAME=VALUE, not {text!r}")
@@ -50,10 +52,10 @@ def apply(spec: str | None) -> None:
 
     For `job = SlurmJob(...)` in cluster.py, give cluster.job.
     """
-    from monarch.job import _contexts, exec_command, set_current_job
+    from monarch.job import contexts, exec_command, set_current_job
 
     if spec is not None:
-        _contexts.import_job(spec)  # a mistake leaves the last choice alone
+        contexts.import_job(spec)  # a mistake leaves the last choice alone
         set_current_job(spec)
     with _meshes(kill=False) as meshes:
         if status := exec_command(_chosen(meshes, None), ["true"], rank=0).get():
@@ -90,36 +92,36 @@ def execute(
     words: tuple[str, ...],
 ) -> None:
     """Run a command on the job's hosts, and exit with its highest status."""
-    from monarch.job import _exec
-    from monarch.job._child import Command
+    from monarch.job import Command, OutputFiles, files_in, points_of, start_command
 
-    if one + everywhere + bool(mesh or point) > 1:
+    if [one, everywhere, bool(mesh or point)].count(True) > 1:
         raise click.UsageError("--one and --all go with neither each other, --mesh nor --point")
     if not (words or script) or (script and is_module):
         raise click.UsageError("give a command, -m MODULE or --script FILE")
-    command = Command(
-        ["-m"] * is_module + [*words], env, workdir, _read(script) if script else None
-    )
+    if is_module:
+        words = "-m", *words
+    command = Command([*words], env, workdir, _read(script) if script else None)
     to_files = everywhere or (mesh and not point)
     folder = f".monarch/logs/exec-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     with _meshes(kill) as meshes:
         running = {}
-        for name in meshes if everywhere else [mesh or next(iter(meshes))]:
+        names = list(meshes) if everywhere else [mesh or next(iter(meshes))]
+        for name in names:
             hosts = _chosen(meshes, name)
             place = None if to_files else point or dict.fromkeys(hosts.extent, 0)
-            points = _exec.points_of(hosts, per_host, None, place)
-            sinks: _exec.Sinks | None = _own if len(points) == 1 else None
+            points = points_of(hosts, per_host, None, place)
+            output_files: OutputFiles | None = _standard_streams if len(points) == 1 else None
             if to_files:
-                sinks = _exec.files_in(f"{folder}/{name}", several=len(points[0]) > 0)
-            running[name] = _exec.start(hosts, command, points, sinks)
+                output_files = files_in(f"{folder}/{name}", several=len(points[0]) > 0)
+            running[name] = start_command(hosts, command, points, output_files)
         if to_files:
             click.echo(f"monarch: the output goes to {folder}", err=True)
         status = max(each.get() for each in running.values())
     sys.exit(status)
 
 
-def _own(point: object) -> contextlib.AbstractContextManager[Any]:
-    """Byte for byte, as a pipe needs."""
+def _standard_streams(point: object) -> contextlib.AbstractContextManager[Any]:
+    """Passes the output on byte for byte, as a pipe needs it."""
     return contextlib.nullcontext([sys.stdout.buffer, sys.stderr.buffer])
 
 
@@ -148,19 +150,22 @@ def shell(
     kill: bool,
 ) -> None:
     """Open a terminal on one of the job's hosts, by default the first."""
-    from monarch.job import _exec, _shell
+    from monarch.job import points_of
+    from monarch.job import shell as open_shell
 
     with _meshes(kill) as meshes:
         hosts = _chosen(meshes, mesh)
-        first = _exec.points_of(hosts, None, None, point)[0]
-        status = _shell.shell(hosts.slice(**first), env=env, workdir=workdir)
+        first = points_of(hosts, None, None, point)[0]
+        status = open_shell(hosts.slice(**first), env=env, workdir=workdir)
     sys.exit(status)
 
 
 @contextlib.contextmanager
 def _meshes(kill: bool) -> "Iterator[dict[str, HostMesh]]":
+    from monarch.job import meshes_of
+
     job = _current_job()
-    meshes = job.state()._hosts
+    meshes = meshes_of(job.state())
     try:
         if not meshes:
             raise ValueError("this job has no meshes")
@@ -171,11 +176,11 @@ def _meshes(kill: bool) -> "Iterator[dict[str, HostMesh]]":
 
 
 def _current_job() -> "JobTrait":
-    """Without a spec, the one that a script has saved."""
-    from monarch.job import DEFAULT_JOB_PATH, _contexts, job_load, load_current_job
+    """Returns the job of the context's spec, or without a spec the one that a script has saved."""
+    from monarch.job import DEFAULT_JOB_PATH, contexts, job_load, load_current_job
 
-    _contexts.allow_imports()
-    if not _contexts.spec_of(_contexts.active()) and os.path.exists(DEFAULT_JOB_PATH):
+    contexts.allow_imports()
+    if not contexts.spec_of(contexts.active()) and os.path.exists(DEFAULT_JOB_PATH):
         return job_load()
     job = load_current_job()
     _save_class_too(job)
@@ -183,7 +188,7 @@ def _current_job() -> "JobTrait":
 
 
 def _save_class_too(job: "JobTrait") -> None:
-    """So that a job of the user's own class can be killed when its module has gone."""
+    """Has a job's class saved by value, so that it can be killed when its module has gone."""
     import cloudpickle
 
     module = sys.modules[type(job).__module__]

@@ -1,12 +1,15 @@
-"""`monarch plan`: makes a plan, or shows a saved one."""
+"""This module is `monarch plan`, which makes a plan or shows a saved one."""
 
 import runpy
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+if TYPE_CHECKING:
+    from monarch.parallel import Plan
 
 
 @click.command()
@@ -38,7 +41,7 @@ def plan(
         raise click.ClickException(f"{error}: install monarch-cpp[torch]") from None
     try:
         if is_script:
-            made = _make(_job(Path(script), function), cluster, procs, memory)
+            made = _make_plan(_arguments_from(Path(script), function), cluster, procs, memory)
         else:
             made = parallel.Plan.load(source)
         click.echo(made)
@@ -48,25 +51,28 @@ def plan(
         raise click.ClickException(str(error)) from None
 
 
-def _job(script: Path, function: str) -> dict[str, Any]:
+def _arguments_from(script: Path, function: str) -> dict[str, Any]:
     sys.path.insert(0, str(script.resolve().parent))
     names = runpy.run_path(str(script), run_name="__monarch_plan__")
     if not callable(names.get(function)):
         raise click.ClickException(f"{script} has no function {function!r}")
-    job = names[function]()
-    if not isinstance(job, Mapping) or not {"build_model", "sample"} <= job.keys():
+    arguments = names[function]()
+    if not isinstance(arguments, Mapping) or not {"build_model", "sample"} <= arguments.keys():
         raise click.ClickException(f"{function} must return a dict with build_model and sample")
-    # So that the same dict can go to `parallelize`, whose other options change no plan.
+    # The same dict may go to `parallelize`, whose other options change no plan.
     known = "build_model", "sample", "optimizer", "loss", "strategy", "memory_per_proc", "device"
-    return {name: job[name] for name in known if name in job}
+    return {name: arguments[name] for name in known if name in arguments}
 
 
-def _make(job: dict[str, Any], cluster: str | None, count: int | None, memory: str | None) -> Any:
+def _make_plan(
+    arguments: dict[str, Any], cluster: str | None, count: int | None, memory: str | None
+) -> "Plan":
     from monarch import parallel
     from monarch.actor import this_host
 
-    job |= {"memory_per_proc": memory} if memory else {}
+    if memory:
+        arguments["memory_per_proc"] = memory
     if cluster:
-        return parallel.plan(on=parallel.Cluster.of(cluster), **job)
+        return parallel.plan(on=parallel.Cluster.of(cluster), **arguments)
     procs = this_host().spawn_procs({"procs": count or 1}, preload=["torch", "monarch.parallel"])
-    return parallel.plan(on=procs, **job)
+    return parallel.plan(on=procs, **arguments)

@@ -11,9 +11,11 @@ from monarch._torchrun.errors import LaunchError
 _DEFAULT_JOB = ".monarch/job_state.pkl"
 
 
-@click.command(
-    params=[*flags.parameters()], context_settings=flags.context_settings(lambda: run.params)
-)
+def _parameters() -> list[click.Parameter]:
+    return run.params
+
+
+@click.command(params=[*flags.parameters()], context_settings=flags.context_settings(_parameters))
 @click.option("--no-fork", is_flag=True, help="Start every rank as a fresh interpreter.")
 @click.option("--job", is_flag=True, help=f"Run on every host of the job in {_DEFAULT_JOB}.")
 @click.option("--job-file", metavar="FILE", help="Likewise, for the job that is saved there.")

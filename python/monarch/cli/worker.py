@@ -1,4 +1,4 @@
-"""`monarch worker`: makes this machine a host."""
+"""This module is `monarch worker`, which makes this machine a host."""
 
 import os
 from pathlib import Path
@@ -32,13 +32,14 @@ def worker(address: str, key_file: Path | None, data_address: str | None) -> Non
 
     It serves every controller that has the key, until one of them shuts it down.
     """
+    from monarch._runtime import worker_process
     from monarch._runtime.network import key
-    from monarch.actor import _worker_loop
 
     try:
-        if data_address := data_address or os.environ.get("MONARCH_DATA_ADDRESS"):
+        data_address = data_address or os.environ.get("MONARCH_DATA_ADDRESS")
+        if data_address:
             find_address(data_address)
             os.environ["MONARCH_DATA_ADDRESS"] = data_address
-        _worker_loop.become_worker(address, key.load(key_file))
+        worker_process.become_worker(address, key.load(key_file))
     except (OSError, ValueError, NotImplementedError) as error:
         raise click.ClickException(getattr(error, "strerror", None) or str(error)) from None

@@ -1,11 +1,11 @@
-"""TCP tunnels between procs, over the links that carry messages."""
+"""This module makes TCP tunnels between procs, over the links that carry messages."""
 
 import asyncio
 import contextlib
 import itertools
-import sys
 from collections.abc import Callable
 
+from monarch._base.say import say
 from monarch._runtime.network.addresses import to_dial
 from monarch.actor import (
     Actor,
@@ -25,7 +25,7 @@ _DIAL_TIMEOUT_S = 10
 
 
 class PortForwarder(Actor):
-    """Its tunnels close when it stops."""
+    """This actor makes tunnels, which close when it stops."""
 
     @endpoint
     async def forward(
@@ -43,7 +43,8 @@ class PortForwarder(Actor):
         extent = dst_proc_mesh.extent
         if extent.sizes != src_proc_mesh.extent.sizes:
             raise ValueError(f"the meshes differ in shape: {extent} and {src_proc_mesh.extent}")
-        ports, addresses = [], []
+        ports = []
+        addresses = []
         for rank in range(extent.nelements):
             port = dst_port(Point(rank, extent)) if callable(dst_port) else dst_port
             if type(port) is not int or not 0 <= port < 2**16:
@@ -51,13 +52,13 @@ class PortForwarder(Actor):
             ports.append(port)
             point = Point(rank, src_proc_mesh.extent)
             addresses.append(_parsed(src_address(point) if callable(src_address) else src_address))
-        exits = src_proc_mesh.spawn("tunnel_exits", _Exit, addresses)
-        entrances = dst_proc_mesh.spawn("tunnel_entrances", _Entrance, exits)
+        dialers = src_proc_mesh.spawn("tunnel_exits", _Dialer, addresses)
+        listeners = dst_proc_mesh.spawn("tunnel_entrances", _Listener, dialers)
         try:
-            return await entrances.listen.call(ports)
+            return await listeners.listen.call(ports)
         except ActorError as error:
-            await entrances.stop()
-            await exits.stop()
+            await listeners.stop()
+            await dialers.stop()
             raise error.exception from None
 
 
@@ -69,45 +70,52 @@ def _parsed(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-async def _deliver(writer: asyncio.StreamWriter, data: bytes) -> None:
-    """Empty `data` ends this direction."""
-    writer.write(data) if data else writer.write_eof()
+async def _write(writer: asyncio.StreamWriter, data: bytes) -> None:
+    """Writes `data`, or ends this direction if that is empty."""
+    if data:
+        writer.write(data)
+    else:
+        writer.write_eof()
     await writer.drain()
 
 
-class _Exit(Actor):
+class _Dialer(Actor):
+    """This actor is the far end of a tunnel. It connects to the forwarded address."""
+
     def __init__(self, addresses: list[tuple[str, int]]) -> None:
         self._address = addresses[current_rank().rank]
         self._open: dict[int, tuple[asyncio.StreamReader, asyncio.StreamWriter]] = {}
 
     @concurrent_endpoint
-    async def dial(self, number: int) -> None:
+    async def dial(self, connection: int) -> None:
         dialling = asyncio.open_connection(*self._address, limit=_CHUNK_BYTES)
-        self._open[number] = await asyncio.wait_for(dialling, _DIAL_TIMEOUT_S)
+        self._open[connection] = await asyncio.wait_for(dialling, _DIAL_TIMEOUT_S)
 
     @concurrent_endpoint
-    async def read(self, number: int) -> bytes:
-        return await self._open[number][0].read(_CHUNK_BYTES)
+    async def read(self, connection: int) -> bytes:
+        return await self._open[connection][0].read(_CHUNK_BYTES)
 
     @concurrent_endpoint
-    async def write(self, number: int, data: bytes) -> None:
-        await _deliver(self._open[number][1], data)
+    async def write(self, connection: int, data: bytes) -> None:
+        await _write(self._open[connection][1], data)
 
     @concurrent_endpoint
-    async def hang_up(self, number: int) -> None:
-        self._open.pop(number)[1].close()
+    async def close(self, connection: int) -> None:
+        self._open.pop(connection)[1].close()
 
     async def __cleanup__(self, error: Exception | None) -> None:
         for _, writer in self._open.values():
             writer.transport.abort()
 
 
-class _Entrance(Actor):
-    def __init__(self, exits: _Exit) -> None:
+class _Listener(Actor):
+    """This actor is the near end of a tunnel. It accepts connections on loopback."""
+
+    def __init__(self, dialers: _Dialer) -> None:
         self._rank = current_rank().rank
-        self._exit = exits.slice(**Point(self._rank, exits.extent))
+        self._dialer = dialers.slice(**Point(self._rank, dialers.extent))
         self._server: asyncio.Server | None = None
-        self._numbers = itertools.count()
+        self._connection_ids = itertools.count()
         self._open: dict[asyncio.StreamWriter, asyncio.Task[None]] = {}
 
     @endpoint
@@ -120,34 +128,34 @@ class _Entrance(Actor):
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if len(self._open) >= _CONNECTIONS_MAX:
-            return writer.close()
+            writer.close()
+            return
         self._open[writer] = asyncio.create_task(self._serve(reader, writer))
         self._open[writer].add_done_callback(lambda _: self._open.pop(writer))
-        return None
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        number = next(self._numbers)
+        connection = next(self._connection_ids)
 
         async def outwards() -> None:
             while data := await reader.read(_CHUNK_BYTES):
-                await self._exit.write.call_one(number, data)
-            await self._exit.write.call_one(number, b"")
+                await self._dialer.write.call_one(connection, data)
+            await self._dialer.write.call_one(connection, b"")
 
         async def inwards() -> None:
-            while data := await self._exit.read.call_one(number):
-                await _deliver(writer, data)
-            await _deliver(writer, b"")
+            while data := await self._dialer.read.call_one(connection):
+                await _write(writer, data)
+            await _write(writer, b"")
 
         with contextlib.closing(writer), contextlib.suppress(ActorError, SupervisionError, OSError):
             try:
-                await self._exit.dial.call_one(number)
+                await self._dialer.dial.call_one(connection)
             except ActorError as error:
-                print(f"monarch: a tunnel leads nowhere: {error.exception!r}", file=sys.stderr)
+                say(f"a tunnel leads nowhere: {error.exception!r}")
                 return
             try:
                 await asyncio.gather(outwards(), inwards())
             finally:
-                self._exit.hang_up.call_one(number)
+                self._dialer.close.call_one(connection)
 
     async def __cleanup__(self, error: Exception | None) -> None:
         if self._server:

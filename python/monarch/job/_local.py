@@ -1,4 +1,4 @@
-"""The job that is this machine."""
+"""This module has the job whose only host is this machine."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class LocalJob(JobTrait):
-    """Each of its meshes is `this_host()`."""
+    """This job starts no hosts: each of its meshes is `this_host()`."""
 
     def __init__(self, hosts: Sequence[str] = ("hosts",)) -> None:
         super().__init__()
@@ -26,12 +26,12 @@ class LocalJob(JobTrait):
         for name in hosts:
             check_mesh(name, 1)
         self._names = list(hosts)
-        self._client: _processes.Mark | None = None
+        self._client: _processes.ProcessIdentity | None = None
         self._process: Popen[bytes] | None = None
 
     @property
     def process(self) -> "Popen[bytes]":
-        """The client script."""
+        """The process of the client script."""
         if self._process is None:
             raise ValueError("this job has no process: this script gave apply() no client_script")
         return self._process
@@ -43,11 +43,13 @@ class LocalJob(JobTrait):
         command = client_command(sys.executable, client_script)
         logs = os.path.abspath(f".monarch/logs/{self.apply_id}")
         os.makedirs(logs, mode=0o700)
-        self.dump(state := os.path.join(logs, "job.pkl"))
+        state = os.path.join(logs, "job.pkl")
+        self.dump(state)
         variables = os.environ | {BATCH_VARIABLE: "1", ENCLOSING_VARIABLE: state}
         with open(f"{logs}/stdout.log", "wb") as out, open(f"{logs}/stderr.log", "wb") as errors:
             process = _processes.start_detached(command, env=variables, stdout=out, stderr=errors)
-        self._process, self._client = process, _processes.Mark.of(process.pid)
+        self._process = process
+        self._client = _processes.ProcessIdentity.of(process.pid)
         say(f"the client script has pid {process.pid}, and its output is in {logs}")
 
     def _state(self) -> JobState:

@@ -1,27 +1,33 @@
-"""Jobs that keep one local process for each host: the worker, or a login that runs it."""
+"""This module has the jobs that keep a local process for each host: its worker, or a login."""
 
 import os
 import threading
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from monarch.actor._worker_loop import launch
+from monarch._runtime.worker_process import launch
 from monarch.job import _processes, _store
+from monarch.job._host_targets import AttachedHost, HostTarget, MissingHost
 from monarch.job._worker_job import WorkerJob, check_mesh, uninterrupted
 
-_replacing = threading.Lock()
+_replacement_lock = threading.Lock()
 _killed: set[str | None] = set()  # by `apply_id`
 
 
 class ProcessState(NamedTuple):
+    """This is what `_start_host` returns: a local process, and the worker that ends with it."""
+
     pid: int
     channel: str  # the worker's address
 
 
 class LoginJob(WorkerJob):
-    """A subclass starts the worker of one host. That has the key of `MONARCH_KEY_FILE`."""
+    """This job starts the worker of each host through a local process, such as a login.
+
+    A subclass defines `_start_host`. The workers have the key of `MONARCH_KEY_FILE`.
+    """
 
     _delivers_key = False
 
@@ -29,12 +35,14 @@ class LoginJob(WorkerJob):
         super().__init__()
         self._meshes: dict[str, list[str]] = {}
         self._spares: list[str] = []
-        self._stand_ins: dict[str, str] = {}  # for a lost host, the spare that has its place
-        self._started: dict[str, tuple[_processes.Mark, str]] = {}  # with the address
+        #: For each host that was lost, the host that now has its place.
+        self._stand_ins: dict[str, str] = {}
+        #: For each host that was logged in to, the local process and the worker's address.
+        self._started: dict[str, tuple[_processes.ProcessIdentity, str]] = {}
 
     @abstractmethod
     def _start_host(self, host: str) -> ProcessState:
-        """The worker must end when the process does."""
+        """Starts the worker of `host`, which must end when the returned process does."""
 
     def add_mesh(self, name: str, hosts: Sequence[str]) -> None:
         self._check_hosts(hosts)
@@ -42,7 +50,7 @@ class LoginJob(WorkerJob):
         self._meshes[name] = list(hosts)
 
     def add_spares(self, hosts: Sequence[str]) -> None:
-        """Hosts that are logged in to only when another is lost, and cannot be reached again."""
+        """Adds hosts that are logged in to only if another is lost, and stays out of reach."""
         self._check_hosts(hosts)
         self._spares += hosts
 
@@ -67,7 +75,8 @@ class LoginJob(WorkerJob):
                 raise ValueError(f"{host} is listed {count} times")
 
     def _start(self, client_script: str | None) -> None:
-        self._started, self._stand_ins = {}, {}
+        self._started = {}
+        self._stand_ins = {}
         if not self._delivers_key:
             self._key_text = None
         for host in self._hosts():
@@ -76,71 +85,91 @@ class LoginJob(WorkerJob):
     def _log_in(self, host: str) -> None:
         with uninterrupted():
             process = self._start_host(host)
-            self._started[host] = _processes.Mark.of(process.pid), process.channel
+            self._started[host] = _processes.ProcessIdentity.of(process.pid), process.channel
 
     def _address(self, host: str) -> str:
-        """Raises `RuntimeError` if its process has ended."""
-        mark, address = self._started[host]
-        if not mark.is_alive():
+        """Returns the worker's address. Raises `RuntimeError` if its process has ended."""
+        identity, address = self._started[host]
+        if not identity.is_alive():
             raise RuntimeError(
-                f"the worker of {host} (pid {mark.pid}) has ended: kill() the job, and start anew"
+                f"the worker of {host} (pid {identity.pid}) has ended: "
+                "kill() the job, and start anew"
             )
         return address
 
     def _addresses(self) -> dict[str, list[str]]:
-        self._catch_up()
+        self._reload_hosts()
         return {
             name: [self._address(self._stand_ins.get(host, host)) for host in hosts]
             for name, hosts in self._meshes.items()
         }
 
+    def _attach_each_host(self, timeout_s: float) -> list[HostTarget]:
+        return [self._attach_host(self._stand_ins.get(host, host)) for host in self._hosts()]
+
+    def _attach_host(self, host: str) -> HostTarget:
+        identity, _ = self._started[host]
+        if not identity.is_here:
+            return MissingHost(host, f"its login was made from {identity.machine}: run this there")
+        if not identity.is_alive():
+            return MissingHost(host, "its worker has ended")
+        try:
+            return AttachedHost.at(host, self._address(host), self._key())
+        except RuntimeError as error:
+            return MissingHost(host, str(error))
+
     def _replace(self, mesh: str, index: int) -> str:
-        seat = self._meshes[mesh][index]
-        tried: list[str] = []
+        """Logs in to the lost host again, and if that fails to one spare after another."""
+        original = self._meshes[mesh][index]
+        failures: list[str] = []
         while True:
-            with self._updating_file() as file, _replacing:
-                self._catch_up(file)
+            with self._updating_file() as file, _replacement_lock:
+                self._reload_hosts(file)
                 if not self.active or self._apply_id in _killed or (self._saved_at and not file):
                     raise RuntimeError("the job has been killed")
-                host = self._stand_ins.get(seat, seat)
+                host = self._stand_ins.get(original, original)
                 _processes.end([self._started[host][0]])
-                if tried:
+                if failures:
                     free = (each for each in self._spares if each not in self._started)
-                    if not (host := next(free, "")):
-                        raise RuntimeError("\n".join(tried))
+                    host = next(free, "")
+                    if not host:
+                        raise RuntimeError("\n".join(failures))
                 self._log_in(host)
-                self._stand_ins[seat] = host
+                self._stand_ins[original] = host
             try:
                 return self._address(host)
             except RuntimeError as error:
-                tried.append(str(error))
+                failures.append(str(error))
 
-    def _catch_up(self, file: str | None = None) -> None:
-        """With the hosts that another script has replaced."""
-        if file := file or (self._saved_at and self._own_file()):
+    def _reload_hosts(self, file: str | None = None) -> None:
+        """Reads from the saved job which hosts another script has replaced."""
+        if not file and self._saved_at:
+            file = self._own_file()
+        if file:
             saved = _store.read(file)
             saved = saved._adopted or saved
-            self._started, self._stand_ins = saved._started, saved._stand_ins
+            self._started = saved._started
+            self._stand_ins = saved._stand_ins
 
-    def _marks(self) -> list[_processes.Mark]:
-        return [mark for mark, _ in self._started.values()]
+    def _identities(self) -> list[_processes.ProcessIdentity]:
+        return [identity for identity, _ in self._started.values()]
 
-    def _is_whole(self) -> bool:
-        marks = (self._started[self._stand_ins.get(host, host)][0] for host in self._hosts())
-        return all(mark.is_here and mark.is_alive() for mark in marks)
+    def _is_complete(self) -> bool:
+        identities = (self._started[self._stand_ins.get(host, host)][0] for host in self._hosts())
+        return all(identity.is_here and identity.is_alive() for identity in identities)
 
     def _is_over(self) -> bool:
-        return all(mark.is_here and not mark.is_alive() for mark in self._marks())
+        return all(identity.is_here and not identity.is_alive() for identity in self._identities())
 
     def _kill(self) -> None:
-        with _replacing:
-            self._catch_up()
-            _processes.end(self._marks())
+        with _replacement_lock:
+            self._reload_hosts()
+            _processes.end(self._identities())
             _killed.add(self._apply_id)
 
 
 class ProcessJob(LoginJob):
-    """Each host is a worker on this machine, with `env` added to its environment."""
+    """This job's hosts are workers on this machine, with `env` added to their environment."""
 
     _delivers_key = True
 
@@ -150,12 +179,12 @@ class ProcessJob(LoginJob):
         for name, count in meshes.items():
             self.add_mesh(name, [f"{name}[{i}]" for i in range(check_mesh(name, count))])
 
-    def _settings(self) -> Any:
+    def _settings(self) -> object:
         return self._meshes, self._env
 
     def _start_host(self, host: str) -> ProcessState:
-        place = f"ipc://@monarch-job-{os.urandom(8).hex()}"
-        with launch(place, self._key(), variables=self._env) as (command, descriptors, address):
+        wanted = f"ipc://@monarch-job-{os.urandom(8).hex()}"
+        with launch(wanted, self._key(), variables=self._env) as (command, descriptors, address):
             worker = _processes.start_detached(
                 command, pass_fds=descriptors, env=os.environ | self._env
             )

@@ -1,4 +1,4 @@
-"""Processes that outlive the script, and that a later script must tell from others of that pid."""
+"""This module starts and ends processes that outlive the script."""
 
 import contextlib
 import os
@@ -15,14 +15,17 @@ _TERM_S = 1.0
 _KILL_S = 10.0
 
 
-class Mark(NamedTuple):
+class ProcessIdentity(NamedTuple):
+    """This names a process so that a later script can tell it from another with the same pid."""
+
     pid: int
-    started: str | None  # None if it had ended already
+    #: The machine's boot id and the process's start time, or None if it had ended already.
+    started: str | None
     machine: str
 
     @staticmethod
-    def of(pid: int) -> "Mark":
-        return Mark(pid, _start_of(pid), os.uname().nodename)
+    def of(pid: int) -> "ProcessIdentity":
+        return ProcessIdentity(pid, _start_of(pid), os.uname().nodename)
 
     @property
     def is_here(self) -> bool:
@@ -53,28 +56,32 @@ def start_detached(command: Sequence[str], **options: Any) -> "Popen[bytes]":
     return process
 
 
-def end(marks: Collection[Mark]) -> None:
-    """Returns when they and their descendants have gone."""
-    if elsewhere := [mark.machine for mark in marks if not mark.is_here]:
+def end(processes: Collection[ProcessIdentity]) -> None:
+    """Ends the processes, and returns when they and their descendants have gone."""
+    elsewhere = [process.machine for process in processes if not process.is_here]
+    if elsewhere:
         raise RuntimeError(f"this job's processes are on {elsewhere[0]}: end it from there")
-    living = [mark for mark in marks if mark.is_alive()]
-    family = living + [each for mark in living for each in _descendants(mark.pid)]
+    living = [process for process in processes if process.is_alive()]
+    family = living + [each for process in living for each in _descendants(process.pid)]
     # A host agent kills its procs and removes their files once its parent has ended.
     for number, seconds in (signal.SIGTERM, _TERM_S), (signal.SIGKILL, _KILL_S):
-        for mark in filter(Mark.is_alive, living):
+        for process in filter(ProcessIdentity.is_alive, living):
             with contextlib.suppress(ProcessLookupError):
-                os.kill(mark.pid, number)
+                os.kill(process.pid, number)
         deadline = time.monotonic() + seconds
-        while any(map(Mark.is_alive, family)) and time.monotonic() < deadline:
+        while any(map(ProcessIdentity.is_alive, family)) and time.monotonic() < deadline:
             time.sleep(0.005)
-    if stuck := [mark.pid for mark in family if mark.is_alive()]:
+    stuck = [process.pid for process in family if process.is_alive()]
+    if stuck:
         raise RuntimeError(f"the processes {stuck} are still there {_KILL_S:g} s after SIGKILL")
 
 
-def _descendants(pid: int) -> list[Mark]:
+def _descendants(pid: int) -> list[ProcessIdentity]:
     children: list[int] = []
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         for thread in os.listdir(f"/proc/{pid}/task"):
             with open(f"/proc/{pid}/task/{thread}/children") as file:
                 children += map(int, file.read().split())
-    return [each for child in children for each in (Mark.of(child), *_descendants(child))]
+    return [
+        each for child in children for each in (ProcessIdentity.of(child), *_descendants(child))
+    ]

@@ -1,4 +1,4 @@
-"""Workers on the nodes of a Slurm allocation."""
+"""This module runs workers on the nodes of a Slurm allocation."""
 
 import dataclasses
 import json
@@ -13,23 +13,26 @@ from collections.abc import Mapping, Sequence
 
 from monarch._base.say import say
 from monarch._settings import store as config
+from monarch.actor import attach_with_key
 from monarch.job import _slurm_commands, _slurm_nodes, _store
+from monarch.job._host_targets import AttachedHost, HostTarget, MissingHost
 from monarch.job._job import JobState, client_command
 from monarch.job._slurm_commands import SlurmError, one_line, quoted
-from monarch.job._slurm_leader import STATE_FILE, Orders
-from monarch.job._worker_job import Wait, WorkerJob, check_mesh, last_lines, uninterrupted
+from monarch.job._slurm_leader import STATE_FILE, LeaderConfig
+from monarch.job._worker_job import Poller, WorkerJob, check_mesh, last_lines, uninterrupted
 
-# Slurm's default between SIGTERM and SIGKILL. A longer grace needs an earlier signal.
+# This is Slurm's default time between SIGTERM and SIGKILL. A longer grace needs an earlier signal.
 _KILL_WAIT_S = 30
-# They describe the whole allocation, and not a node that joins it.
+# These options describe the whole allocation, and not a node that joins it.
 _NOT_FOR_EXTRAS = re.compile(r"-[wFNdb]|--(nodelist|nodefile|nodes|dependency|begin)\b")
 
-_dealing = threading.Lock()
-_seats: dict[tuple[str | None, str, int], str] = {}  # the node of each host, by job, mesh and index
+_assignment_lock = threading.Lock()
+# The node of each host, by `apply_id`, the mesh's name and the host's index.
+_assigned_nodes: dict[tuple[str | None, str, int], str] = {}
 
 
 class SlurmJob(WorkerJob):
-    """One allocation for all meshes, with a worker on each node."""
+    """This job has one Slurm allocation for all its meshes, with a worker on each node."""
 
     def __init__(
         self,
@@ -57,7 +60,8 @@ class SlurmJob(WorkerJob):
     ) -> None:
         super().__init__()
         self._meshes = {name: check_mesh(name, count) for name, count in meshes.items()}
-        self._python, self._port = os.path.expanduser(python_exe), int(monarch_port)
+        self._python = os.path.expanduser(python_exe)
+        self._port = int(monarch_port)
         self._arguments = _directives_of(slurm_args)
         self._options: dict[str, object] = {
             "job-name": job_name,
@@ -71,15 +75,19 @@ class SlurmJob(WorkerJob):
             "qos": qos,
         }
         self._log_dir = os.path.abspath(os.path.expanduser(log_dir or "."))
-        self._is_exclusive, self._start_timeout_s = exclusive, job_start_timeout
-        self._is_outside, self._attach_to = out_of_cluster or bool(attach_to), attach_to
+        self._is_exclusive = exclusive
+        self._start_timeout_s = job_start_timeout
+        self._is_outside = out_of_cluster or bool(attach_to)
+        self._attach_to = attach_to
         for name, count in ("spares", spares), ("requeues", requeues):
             if type(count) is not int or count < 0:
                 raise ValueError(f"{name} must be a whole number from 0, not {count!r}")
-        self._spares, self._requeues = spares, requeues
+        self._spares = spares
+        self._requeues = requeues
         self._job_id: str | None = None
         self._directory = ""
-        self._is_proven = False  # its workers have been attached
+        #: True once its workers have been attached, which shows that no firewall is in the way.
+        self._is_proven = False
 
     def add_mesh(self, name: str, num_nodes: int) -> None:
         if self.active:
@@ -94,7 +102,7 @@ class SlurmJob(WorkerJob):
 
     @property
     def job_id(self) -> str | None:
-        """Slurm's number for it, while it is active."""
+        """Slurm's number for the job, while that is active."""
         running = self._adopted or self
         job_id = running._job_id if isinstance(running, SlurmJob) and self.active else None
         return job_id and _slurm_commands.number(job_id)
@@ -111,16 +119,18 @@ class SlurmJob(WorkerJob):
 
     def _start(self, client_script: str | None) -> None:
         assert self._key_text
-        self._job_id, self._directory, self._is_proven = None, os.getcwd(), False
-        orders = Orders(self._folder, sum(self._meshes.values()), requeues=self._requeues)
+        self._job_id = None
+        self._directory = os.getcwd()
+        self._is_proven = False
+        leader = LeaderConfig(self._folder, sum(self._meshes.values()), requeues=self._requeues)
         if client_script is not None:
-            orders.client = client_command(self._python, client_script)
-            orders.persists = not self._ends_with_client
-        script = self._script(orders, orders.hosts + self._spares)
+            leader.client = client_command(self._python, client_script)
+            leader.persists = not self._ends_with_client
+        script = self._script(leader, leader.hosts + self._spares)
         self._make_folder()
         os.makedirs(self._log_dir, exist_ok=True)
         _store.write(os.path.join(self._folder, "key"), self._key_text)
-        if orders.client:  # which may start before sbatch has answered
+        if leader.client:  # the client may start before sbatch has answered
             self.dump(os.path.join(self._folder, STATE_FILE))
         with uninterrupted():
             self._job_id = _slurm_commands.submit(script)
@@ -129,7 +139,7 @@ class SlurmJob(WorkerJob):
     def _log(self, job_id: str | None) -> str:
         return os.path.join(self._log_dir, f"slurm-{job_id}.out")
 
-    def _script(self, orders: Orders, nodes: int) -> str:
+    def _script(self, leader: LeaderConfig, nodes: int) -> str:
         log = os.path.join(self._log_dir.replace("%", "%%"), "slurm-%j.out")
         options = self._options | {"nodes": nodes, "output": log, "chdir": self._directory}
         lines = [
@@ -138,15 +148,18 @@ class SlurmJob(WorkerJob):
         lines += [
             "--open-mode=append",
             "--no-kill",
-            "--no-requeue" if orders.serves else "--requeue",
+            "--no-requeue" if leader.serves else "--requeue",
         ]
-        lines += ["--exclusive"] if self._is_exclusive else []
+        if self._is_exclusive:
+            lines.append("--exclusive")
         grace_s = math.ceil(config.effective()["preemption_grace"])
-        if not orders.serves and (orders.requeues or grace_s >= _KILL_WAIT_S):
-            lines.append(f"--signal={'B:' if orders.client else ''}USR1@{grace_s + 5}")
-        lines += (a for a in self._arguments if not (orders.serves and _NOT_FOR_EXTRAS.match(a)))
+        if not leader.serves and (leader.requeues or grace_s >= _KILL_WAIT_S):
+            lines.append(f"--signal={'B:' if leader.client else ''}USR1@{grace_s + 5}")
+        for argument in self._arguments:
+            if not (leader.serves and _NOT_FOR_EXTRAS.match(argument)):
+                lines.append(argument)
         python = [self._python, "-m"]
-        command = [*python, "monarch.job._slurm_leader", json.dumps(dataclasses.asdict(orders))]
+        command = [*python, "monarch.job._slurm_leader", json.dumps(dataclasses.asdict(leader))]
         command += "srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole"
         command += "--cpu-bind=none", "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--mpi=none"
         command += *python, "monarch.job._node", "slurm", str(self._port), self._folder
@@ -162,78 +175,109 @@ class SlurmJob(WorkerJob):
         return state
 
     def _addresses(self) -> dict[str, list[str]]:
-        seats = [(name, index) for name, count in self._meshes.items() for index in range(count)]
-        found = iter(self._fill(seats, Wait(self._start_timeout_s, "job_start_timeout")))
+        hosts = [(name, index) for name, count in self._meshes.items() for index in range(count)]
+        found = iter(self._assign_nodes(hosts, Poller(self._start_timeout_s, "job_start_timeout")))
         return {name: [next(found) for _ in range(count)] for name, count in self._meshes.items()}
 
-    def _replace(self, mesh: str, index: int) -> str:
-        wait = Wait(config.effective()["host_replacement_timeout"], "host_replacement_timeout")
-        return self._fill([(mesh, index)], wait, is_replacing=True)[0]
+    def _attach_each_host(self, timeout_s: float) -> list[HostTarget]:
+        status = _slurm_nodes.read_status(self._folder, self._id())
+        addresses = {node.partition("/")[2]: address for node, address in status.workers.items()}
+        key = self._key()
+        relay = self._relay({"": [*addresses.values()]}) if addresses else None
+        via = attach_with_key([relay], [], key) if relay else None
+        targets: list[HostTarget] = [
+            AttachedHost.at(node, address, key, via) for node, address in addresses.items()
+        ]
+        targets += [MissingHost(node, "its worker has not started") for node in status.starting]
+        wanted = sum(self._meshes.values())
+        if len(targets) < wanted:
+            try:
+                reason = self._reason_to_wait(status)
+            except RuntimeError as error:
+                reason = str(error)
+            text = f"it has {len(targets)} of {wanted} nodes. {reason}"
+            targets.append(MissingHost("the SlurmJob", text))
+        return targets
 
-    def _fill(
-        self, seats: list[tuple[str, int]], wait: Wait, is_replacing: bool = False
+    def _replace(self, mesh: str, index: int) -> str:
+        poller = Poller(config.effective()["host_replacement_timeout"], "host_replacement_timeout")
+        return self._assign_nodes([(mesh, index)], poller, is_replacing=True)[0]
+
+    def _assign_nodes(
+        self, hosts: list[tuple[str, int]], poller: Poller, is_replacing: bool = False
     ) -> list[str]:
-        """Waits for a worker for each seat: its own node's, a spare's, or a further node's."""
-        keys = [(self._apply_id, *seat) for seat in seats]
-        patience_s, starting_since = config.effective()["mesh_attach_config_timeout"], math.inf
+        """Waits for a worker for each host, given by mesh and index, and returns their addresses.
+
+        A lost host gets its own node's worker if that is back, else a spare's or a further node's.
+        """
+        keys = [(self._apply_id, *host) for host in hosts]
+        start_timeout_s = config.effective()["mesh_attach_config_timeout"]
+        starting_since = math.inf
         refusing_since: dict[str, float] = {}
         while True:
-            with _dealing:
+            with _assignment_lock:
                 try:
-                    census = _slurm_nodes.take_census(self._folder, self._id())
+                    status = _slurm_nodes.read_status(self._folder, self._id())
                 except SlurmError as error:
-                    census, reason = None, f"{error}; asking again"
-                if census:
-                    reason = self._judge(census)
+                    status = None
+                    reason = f"{error}; asking again"
+                if status:
+                    reason = self._reason_to_wait(status)
                     taken = {
-                        n for key, n in _seats.items() if key[0] == keys[0][0] and key not in keys
+                        node
+                        for key, node in _assigned_nodes.items()
+                        if key[0] == keys[0][0] and key not in keys
                     }
-                    free = [node for node in census.workers if node not in taken]
-                    free.sort(key=lambda node: is_replacing and node != _seats.get(keys[0]))
+                    free = [node for node in status.workers if node not in taken]
+                    if is_replacing:  # its own node comes first
+                        free.sort(key=lambda node: node != _assigned_nodes.get(keys[0]))
                     # In a new job, a refusal is a firewall's, which the attach reports.
                     if not self._is_outside and (is_replacing or self._is_proven):
-                        free = _slurm_nodes.weed(census, free, refusing_since)
+                        free = _slurm_nodes.listening_nodes(status, free, refusing_since)
                     if len(free) >= len(keys):
-                        _seats.update(zip(keys, free, strict=False))
-                        return [census.workers[node] for node in free[: len(keys)]]
-                    self._ask_for_missing(census)
-            is_starting = bool(census and census.starting)
+                        _assigned_nodes.update(zip(keys, free, strict=False))
+                        return [status.workers[node] for node in free[: len(keys)]]
+                    self._ask_for_missing(status)
+            is_starting = bool(status and status.starting)
             starting_since = min(starting_since, time.monotonic()) if is_starting else math.inf
-            if time.monotonic() - starting_since > patience_s:
+            if time.monotonic() - starting_since > start_timeout_s:
                 log = self._log(_slurm_commands.number(self._id()))
                 raise RuntimeError(
-                    f"{reason} after {patience_s:g} s (see mesh_attach_config_timeout). Each node "
-                    f"must see {self._folder}{last_lines(log)}"
+                    f"{reason} after {start_timeout_s:g} s (see mesh_attach_config_timeout). "
+                    f"Each node must see {self._folder}{last_lines(log)}"
                 )
-            wait.pause(reason, quietly=is_starting)
+            poller.pause(reason, quietly=is_starting)
 
-    def _judge(self, census: _slurm_nodes.Census) -> str:
-        """What there may be to wait for. Raises if waiting is of no use."""
-        number, main = _slurm_commands.number(self._id()), census.main
+    def _reason_to_wait(self, status: _slurm_nodes.NodeStatus) -> str:
+        """Says why a worker may be missing. Raises `RuntimeError` if waiting is of no use."""
+        number = _slurm_commands.number(self._id())
+        main = status.main
         name = f"Slurm job {number}"
         if main is None or main.is_over:
             fate = f"has ended as {main.state}" if main else "is no longer known to Slurm"
             raise RuntimeError(f"{name} {fate}{last_lines(self._log(number))}")
-        if census.retired and len(census.workers) < sum(self._meshes.values()):
+        if status.retired and len(status.workers) < sum(self._meshes.values()):
             raise RuntimeError(f"workers of {name} have been shut down: kill() it, and start anew")
         if main.state != "RUNNING":
             return f"{name} is {main.state.lower()}{_because(main.reason)}"
-        if census.queued:
-            extra = census.queued[0]
+        if status.queued:
+            extra = status.queued[0]
             return f"{name} waits for a further node, as job {extra.id}{_because(extra.reason)}"
-        if census.starting:
-            return f"{name} has no worker on {', '.join(census.starting[:8])}"
+        if status.starting:
+            return f"{name} has no worker on {', '.join(status.starting[:8])}"
         return f"{name} waits for a node to answer, or for Slurm to give it up"
 
-    def _ask_for_missing(self, census: _slurm_nodes.Census) -> None:
-        if not census.main or census.main.state != "RUNNING":
+    def _ask_for_missing(self, status: _slurm_nodes.NodeStatus) -> None:
+        """Submits a one-node job for each node that is lost and has no spare."""
+        if not status.main or status.main.state != "RUNNING":
             return
-        hosts, extras = sum(self._meshes.values()), _slurm_nodes.extra_jobs(self._folder)
-        for count in range(len(extras), len(extras) + hosts - census.expected):
+        hosts = sum(self._meshes.values())
+        extras = _slurm_nodes.extra_jobs(self._folder)
+        for count in range(len(extras), len(extras) + hosts - status.expected):
             if count >= 10 + hosts:
                 raise RuntimeError(f"Slurm job {self.job_id} has had {count} further nodes already")
             with uninterrupted():
-                script = self._script(Orders(self._folder, 1, serves=self._id()), nodes=1)
+                script = self._script(LeaderConfig(self._folder, 1, serves=self._id()), nodes=1)
                 _slurm_nodes.note_extra_job(self._folder, _slurm_commands.submit(script))
 
     def _relay(self, addresses: dict[str, list[str]]) -> str | None:
@@ -244,13 +288,13 @@ class SlurmJob(WorkerJob):
     def _is_over(self) -> bool:
         return all(each.is_over for each in _slurm_commands.look_up([self._id()]))
 
-    def _is_whole(self) -> bool:
-        census = _slurm_nodes.take_census(self._folder, self._id())
-        main = census.main
-        return bool(main and not main.is_over and main.state != "COMPLETING" and not census.retired)
+    def _is_complete(self) -> bool:
+        status = _slurm_nodes.read_status(self._folder, self._id())
+        main = status.main
+        return bool(main and not main.is_over and main.state != "COMPLETING" and not status.retired)
 
     def _kill(self) -> None:
-        with _dealing:
+        with _assignment_lock:
             own = [self._id()] if self._job_id or self._saved_at else []
             _slurm_commands.cancel([*own, *_slurm_nodes.extra_jobs(self._folder)])
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -261,7 +305,7 @@ def _because(reason: str) -> str:
 
 
 def _directives_of(arguments: Sequence[str]) -> list[str]:
-    """An entry without a dash is the value of the one before."""
+    """Makes #SBATCH lines of `slurm_args`. An entry without a dash is the value of the last."""
     if isinstance(arguments, str):
         raise TypeError(f"slurm_args takes a list of options, such as [{arguments!r}]")
     lines: list[str] = []
@@ -269,7 +313,8 @@ def _directives_of(arguments: Sequence[str]) -> list[str]:
         if argument.strip().startswith("-"):
             lines.append(one_line(argument.strip()))
         elif lines:
-            lines[-1] += ("=" if re.fullmatch(r"--[\w-]+", lines[-1]) else " ") + quoted(argument)
+            separator = "=" if re.fullmatch(r"--[\w-]+", lines[-1]) else " "
+            lines[-1] += separator + quoted(argument)
         else:
             raise ValueError(f"slurm_args must begin with an option, not with {argument!r}")
     return lines

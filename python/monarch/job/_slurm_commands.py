@@ -1,4 +1,4 @@
-"""Slurm's own commands, and the syntax of its scripts."""
+"""This module runs Slurm's own commands, and quotes text for its scripts."""
 
 import os
 import re
@@ -9,8 +9,8 @@ from typing import NamedTuple
 _TIMEOUT_S = 120
 _FIELDS = "JobID", "State", "RestartCnt", "NodeList", "Reason"
 _OVER = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
-# They would filter what we ask for, or give a new job the shape of the one that submits it.
-_IN_THE_WAY = re.compile("SQUEUE_|SINFO_|SCANCEL_|SLURM_(?!CONF|JWT)|MONARCH_(BATCH_JOB|JOB_STATE)")
+# These variables would filter Slurm's answers, or give a new job the shape of the submitting one.
+_HIDDEN = re.compile("SQUEUE_|SINFO_|SCANCEL_|SLURM_(?!CONF|JWT)|MONARCH_(BATCH_JOB|JOB_STATE)")
 
 
 class SlurmError(RuntimeError):
@@ -18,6 +18,8 @@ class SlurmError(RuntimeError):
 
 
 class Allocation(NamedTuple):
+    """This is one Slurm job, as `squeue` describes it."""
+
     id: str
     state: str
     requeues: str
@@ -30,14 +32,14 @@ class Allocation(NamedTuple):
 
 
 def run(*command: str, job_id: str = "", script: str = "") -> str:
-    """An id is as `sbatch --parsable` gives it, and so may name a cluster."""
+    """Returns a command's output. `job_id` is from `sbatch --parsable`, so may name a cluster."""
     if cluster := job_id.partition(";")[2]:
         command = command[0], f"--clusters={cluster}", *command[1:]
     try:
         result = subprocess.run(
             command,
             input=script,
-            env={name: text for name, text in os.environ.items() if not _IN_THE_WAY.match(name)},
+            env={name: text for name, text in os.environ.items() if not _HIDDEN.match(name)},
             capture_output=True,
             errors="surrogateescape",
             timeout=_TIMEOUT_S,
@@ -53,6 +55,7 @@ def run(*command: str, job_id: str = "", script: str = "") -> str:
 
 
 def number(job_id: str) -> str:
+    """Returns a job's id without the name of its cluster."""
     return job_id.partition(";")[0]
 
 
@@ -64,7 +67,7 @@ def submit(script: str) -> str:
 
 
 def look_up(job_ids: Sequence[str]) -> list[Allocation]:
-    """In their order, without those that Slurm has forgotten."""
+    """Describes the jobs in their order, without those that Slurm has forgotten."""
     jobs, fields = ",".join(map(number, job_ids)), ",".join(f"{name}:|" for name in _FIELDS)
     try:
         table = run("squeue", "-h", "--states=all", "--jobs", jobs, "-O", fields, job_id=job_ids[0])
@@ -78,7 +81,7 @@ def look_up(job_ids: Sequence[str]) -> list[Allocation]:
 
 
 def addresses(node_list: str, job_id: str) -> dict[str, str]:
-    """For each node in order, what Slurm itself dials."""
+    """Returns the address that Slurm itself dials for each node, in the nodes' order."""
     if not node_list:
         return {}
     names = run("scontrol", "show", "hostnames", node_list).split()
@@ -93,7 +96,7 @@ def cancel(job_ids: Sequence[str]) -> None:
 
 
 def quoted(value: object) -> str:
-    """As one word of an #SBATCH line."""
+    """Quotes a value as one word of an #SBATCH line."""
     text = one_line(str(value))
     if re.fullmatch(r"[\w@%+=:,./-]+", text, re.ASCII):
         return text

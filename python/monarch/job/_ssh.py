@@ -1,4 +1,4 @@
-"""Workers on machines that the user can log in to."""
+"""This module runs workers on machines that the user can log in to with SSH."""
 
 import os
 import re
@@ -11,14 +11,14 @@ from collections.abc import Sequence
 from monarch._settings import store
 from monarch.job import _processes
 from monarch.job._login import LoginJob, ProcessState
-from monarch.job._worker_job import Wait, last_lines
+from monarch.job._worker_job import Poller, last_lines
 
-# After the user's own, since ssh takes the first value that it finds.
+# These come after the user's own, since ssh takes the first value that it finds.
 _OPTIONS = ["BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=15", "ControlPath=none"]
 
 
 class SSHJob(LoginJob):
-    """One `ssh` for each host stays on this machine, and its worker ends when it does."""
+    """This job keeps one `ssh` for each host on this machine. The host's worker ends with it."""
 
     _delivers_key = True
 
@@ -36,7 +36,8 @@ class SSHJob(LoginJob):
             raise TypeError(f"ssh_args takes a list of words, such as {shlex.split(ssh_args)}")
         # A login starts in the home folder, and the path is quoted.
         self._python = re.sub("^~/", "./", os.fspath(python_exe))
-        self._ssh_args, self._port = [*map(os.fspath, ssh_args)], int(monarch_port)
+        self._ssh_args = [*map(os.fspath, ssh_args)]
+        self._port = int(monarch_port)
 
     def _settings(self) -> object:
         return super()._settings(), self._python, self._ssh_args, self._port
@@ -48,13 +49,15 @@ class SSHJob(LoginJob):
         return os.path.join(self._folder, urllib.parse.quote(host, "@") + ".log")
 
     def _start_host(self, host: str) -> ProcessState:
-        """The key goes through ssh's input, which ssh itself then keeps open."""
+        """Logs in, and passes the key through ssh's input, which ssh itself then keeps open."""
         settings = subprocess.run(self._ssh("-G", "--", host), capture_output=True, text=True)
-        if not (found := re.search("^hostname (.+)$", settings.stdout, re.MULTILINE)):
+        found = re.search("^hostname (.+)$", settings.stdout, re.MULTILINE)
+        if not found:
             raise RuntimeError(f"ssh cannot log in to {host!r}: {settings.stderr.strip()}")
         remote = shlex.join([self._python, "-m", "monarch.job._node", "login", str(self._port)])
         self._make_folder()
         reading, writing = os.pipe()
+        # Opened for writing too, the pipe never ends for ssh, even when this script has.
         with (
             open(reading),
             open(writing),
@@ -69,13 +72,14 @@ class SSHJob(LoginJob):
         return ProcessState(login.pid, f"tcp://{name}")
 
     def _address(self, host: str) -> str:
-        mark, name = self._started[host]
-        wait = Wait(store.effective()["mesh_attach_config_timeout"], "mesh_attach_config_timeout")
-        while mark.is_alive():
+        identity, name = self._started[host]
+        timeout_s = store.effective()["mesh_attach_config_timeout"]
+        poller = Poller(timeout_s, "mesh_attach_config_timeout")
+        while identity.is_alive():
             with open(self._log(host), errors="replace") as log:
                 if found := re.search(r"listening on \S+(:\d+) with", log.read(1 << 20)):
                     return name + found[1]
-            wait.pause(f"{host} has not started its worker{last_lines(log.name)}", quietly=True)
+            poller.pause(f"{host} has not started its worker{last_lines(log.name)}", quietly=True)
         raise RuntimeError(f"ssh to {host} has ended{last_lines(self._log(host))}")
 
     def _kill(self) -> None:

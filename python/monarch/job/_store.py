@@ -1,4 +1,4 @@
-"""A saved job: its bytes, its file and the jobs that were set aside for it."""
+"""This module encodes, writes, reads and locks the files of saved jobs."""
 
 import contextlib
 import fcntl
@@ -15,12 +15,14 @@ from monarch._base.stored_pickles import load_stored
 
 FORMAT_VERSION = 1
 _BYTES_MAX = 64 << 20
-# It follows the pickles, so that the whole is still one. The lengths are those of the job pickled
-# by reference, and then by value, for readers that cannot import its class.
+# A file has the job pickled by reference, and then perhaps by value, for readers that cannot import
+# its class. The trailer comes last, so that the file is still a valid pickle. It has the format's
+# version, the length of the first pickle, and a CRC.
 _TRAILER = re.compile(rb"\nmonarch-job (\d+) (\d+) ([0-9a-f]{8})\n\Z")
 _TRAILER_BYTES_MAX = 64
 
-_holders: set[tuple[int, str, str]] = set()  # a thread, and the file whose lock it has
+# Each entry is a thread, and the folder and name of a file whose lock it has.
+_holders: set[tuple[int, str, str]] = set()
 
 
 class DamagedJobError(ValueError):
@@ -35,10 +37,10 @@ def encode(job: object) -> bytes:
         body = pickle.dumps(job, 5)
     except (pickle.PicklingError, AttributeError):  # its class is a local one
         body = by_value
-    first = len(body)
+    first_length = len(body)
     if b"cloudpickle" in by_value and body is not by_value:
         body += by_value
-    return body + b"\nmonarch-job %d %d %08x\n" % (FORMAT_VERSION, first, zlib.crc32(body))
+    return body + b"\nmonarch-job %d %d %08x\n" % (FORMAT_VERSION, first_length, zlib.crc32(body))
 
 
 def decode(data: bytes, origin: str) -> Any:
@@ -48,18 +50,20 @@ def decode(data: bytes, origin: str) -> Any:
             "Then remove the file"
         )
 
-    if not (trailer := _TRAILER.search(data, max(len(data) - _TRAILER_BYTES_MAX, 0))):
+    trailer = _TRAILER.search(data, max(len(data) - _TRAILER_BYTES_MAX, 0))
+    if not trailer:
         raise damaged("is cut short, or is not a job that monarch-cpp saved")
     if (version := int(trailer[1])) > FORMAT_VERSION:
         raise DamagedJobError(f"{origin} has format {version}, which needs a newer monarch-cpp")
-    body, first = data[: trailer.start()], int(trailer[2])
+    body = data[: trailer.start()]
+    first_length = int(trailer[2])
     if zlib.crc32(body) != int(trailer[3], 16):
         raise damaged("has changed since it was saved")
     try:
         try:
             return load_stored(body)
         except Exception:  # its class cannot be imported here
-            return load_stored(body[first:] or body)
+            return load_stored(body[first_length:] or body)
     except Exception as error:
         raise damaged(f"cannot be loaded here ({error!r})") from error
 
@@ -76,9 +80,10 @@ def read(path: str) -> Any:
 
 
 def write(path: str, data: bytes) -> None:
-    """Atomically, for this user alone, and through a symbolic link."""
+    """Writes a file atomically, readable by this user alone. It follows a symbolic link."""
     path = os.path.realpath(path)
-    os.makedirs(folder := os.path.dirname(path), exist_ok=True)
+    folder = os.path.dirname(path)
+    os.makedirs(folder, exist_ok=True)
     draft = os.path.join(folder, f".draft-{os.urandom(8).hex()}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
@@ -97,10 +102,11 @@ def remove(path: str) -> None:
 
 @contextlib.contextmanager
 def locked(path: str) -> Iterator[None]:
-    """So that two scripts do not each start a job, and save one over the other."""
+    """Locks a job's file, so that two scripts do not each start a job and save it there."""
     folder, name = os.path.split(os.path.realpath(path))
     os.makedirs(folder, exist_ok=True)
-    if (holder := (threading.get_ident(), folder, name)) in _holders:
+    holder = threading.get_ident(), folder, name
+    if holder in _holders:
         yield
         return
     descriptor = os.open(os.path.join(folder, f".{name}.lock"), os.O_RDWR | os.O_CREAT, 0o600)
@@ -114,13 +120,13 @@ def locked(path: str) -> Iterator[None]:
         os.close(descriptor)
 
 
-def aside(path: str, apply_id: str) -> str:
-    """Where a running job goes when another takes its file."""
+def aside_path(path: str, apply_id: str) -> str:
+    """Returns the file that a running job is moved to when another job takes `path`."""
     return f"{os.path.realpath(path)}.{apply_id[:8]}"
 
 
-def set_aside(path: str) -> list[str]:
-    """The files of the jobs that have made way in `path`."""
+def files_set_aside(path: str) -> list[str]:
+    """Lists the files of the jobs that have been moved out of `path`."""
     folder, name = os.path.split(os.path.realpath(path))
     names = os.listdir(folder) if os.path.isdir(folder) else []
     pattern = re.compile(re.escape(name) + r"\.[0-9a-f]{8}")

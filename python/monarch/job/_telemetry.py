@@ -1,4 +1,4 @@
-"""Runs `monarch dashboard` beside a script, in a process that does not share its GIL."""
+"""This module runs `monarch dashboard` beside a script, in a process of its own."""
 
 import json
 import os
@@ -6,22 +6,27 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from monarch._runtime import process as _process
+from monarch._runtime.process import Process
+from monarch._runtime.process import current as current_process
 
 _TIMEOUT_S = 60
-_urls: dict[_process.Process, str] = {}
+_urls: dict[Process, str] = {}
 
 
 @dataclass
 class TelemetryConfig:
+    """These are the settings of `JobTrait.enable_telemetry`."""
+
     retention_secs: float = 3600
     include_dashboard: bool = False
     dashboard_port: int = 8265
-    snapshot_interval_secs: float = 30.0  # has no effect: it looks once a second
+    snapshot_interval_secs: float = 30.0  # has no effect: the dashboard looks once a second
 
 
 @dataclass
 class MeshAdminConfig:
+    """These are the settings of `JobTrait.enable_admin`."""
+
     admin_addr: str | None = None  # only its port is used
 
     def __post_init__(self) -> None:
@@ -33,10 +38,12 @@ class MeshAdminConfig:
 
 @dataclass(repr=False)
 class QueryClient:
+    """This client runs SQL queries on the history that the dashboard keeps."""
+
     _url: str
 
     def query(self, sql: str) -> dict[str, Any]:
-        """The `columns`, and the `rows` as dicts. Raises `ValueError` for a bad query."""
+        """Returns the `columns`, and the `rows` as dicts. Raises `ValueError` for a bad query."""
         import http.client
 
         _, _, host, path = self._url.split("/", 3)
@@ -55,11 +62,14 @@ class QueryClient:
 def dashboard_for(
     telemetry: TelemetryConfig | None, admin: MeshAdminConfig | None
 ) -> dict[str, Any]:
-    """The attributes of a `JobState`."""
-    process = _process.current()
+    """Starts the dashboard unless it runs, and returns the attributes to set on a `JobState`."""
+    process = current_process()
     if process not in _urls:
-        port = int(admin.admin_addr.rpartition(":")[2]) if admin and admin.admin_addr else 0
-        port = telemetry.dashboard_port if telemetry and telemetry.include_dashboard else port
+        port = 0
+        if telemetry and telemetry.include_dashboard:
+            port = telemetry.dashboard_port
+        elif admin and admin.admin_addr:
+            port = int(admin.admin_addr.rpartition(":")[2])
         _urls[process] = _start(process, port, (telemetry or TelemetryConfig()).retention_secs)
     url = _urls[process]
     found: dict[str, Any] = {"admin_url": f"{url}/status"}
@@ -70,7 +80,7 @@ def dashboard_for(
     return found
 
 
-def _start(process: _process.Process, port: int, retention_s: float) -> str:
+def _start(process: Process, port: int, retention_s: float) -> str:
     import subprocess
 
     options = f"--job={os.getpid()}", f"--port={port}", f"--retention={retention_s}"

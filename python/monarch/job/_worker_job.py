@@ -1,4 +1,4 @@
-"""Jobs whose hosts are workers: their key, their attachment and their replacement."""
+"""This module is the base of the jobs whose hosts are workers."""
 
 import contextlib
 import functools
@@ -11,28 +11,30 @@ from abc import abstractmethod
 from collections.abc import Iterator
 
 from monarch._base.say import say
-from monarch._runtime.network import key as _key
-from monarch.actor import HostMesh, SupervisionError
-from monarch.actor._workers import attach_with_key
-from monarch.job._job import JobState, JobTrait, _attached, outcome
+from monarch._runtime.network import key as keys
+from monarch.actor import HostMesh, SupervisionError, attach_with_key
+from monarch.job._job import JobState, JobTrait, outcome
 
 _POLL_S_MIN, _POLL_S_MAX = 0.02, 2.0
 
 
 class WorkerJob(JobTrait):
+    """This kind of job has a worker on each host, gives them a key, and replaces lost ones."""
+
     def __init__(self) -> None:
         super().__init__()
         #: The text of the job's own key. Without one, its workers have the user's.
         self._key_text: bytes | None = None
-        self._folder = ""  # for this user alone, beside their own key
+        #: The job's private folder, which is beside the user's own key.
+        self._folder = ""
 
     @abstractmethod
     def _settings(self) -> object:
-        """Equal for two jobs that can stand in for each other."""
+        """Returns a value that is equal for two jobs if either can be used for the other."""
 
     @abstractmethod
     def _start(self, client_script: str | None) -> None:
-        """As `_create`, but if it raises, `_kill` is called."""
+        """Asks for the hosts, as `_create` does. If it raises, `_kill` is called."""
 
     @abstractmethod
     def _addresses(self) -> dict[str, list[str]]:
@@ -40,32 +42,33 @@ class WorkerJob(JobTrait):
 
     @abstractmethod
     def _replace(self, mesh: str, index: int) -> str:
-        """Waits for a worker that listens, in place of a lost one. Each has its own thread."""
+        """Waits for a worker to replace a lost one. Each call has its own thread."""
 
     def _relay(self, addresses: dict[str, list[str]]) -> str | None:
-        """The one worker that this process can dial, if it cannot dial them all."""
+        """Returns the one worker that this process can dial, if it cannot dial them all."""
         return None
 
-    def _is_whole(self) -> bool:
+    def _is_complete(self) -> bool:
+        """Tells whether the job can still give all its hosts."""
         return not self._is_over()
 
     def _check(self, client_script: str | None) -> None:
-        """Raises for what cannot be started, before anything is."""
+        """Raises if the job cannot be started. It is called before anything is."""
         if client_script is not None:
             raise RuntimeError(
                 f"a {type(self).__name__} cannot run a client script: call state() in that script"
             )
 
     def can_run(self, spec: JobTrait) -> bool:
-        if not (isinstance(spec, WorkerJob) and type(spec).__name__ == type(self).__name__):
+        if not (isinstance(spec, WorkerJob) and self._is_same_kind(spec)):
             return False
-        return self.active and spec._settings() == self._settings() and self._is_whole()
+        return self.active and spec._settings() == self._settings() and self._is_complete()
 
     def _create(self, client_script: str | None) -> None:
         self._check(client_script)
         self._key_text = os.urandom(32).hex().encode()
         self._folder = os.path.join(
-            os.path.dirname(_key.default_path()), "jobs", str(self._apply_id)
+            os.path.dirname(keys.default_path()), "jobs", str(self._apply_id)
         )
         try:
             self._start(client_script)
@@ -74,22 +77,23 @@ class WorkerJob(JobTrait):
                 self._kill()
             raise
 
-    def _key(self) -> _key.Key:
-        return _key.derive(self._key_text, "the job's own") if self._key_text else _key.load(None)
+    def _key(self) -> keys.Key:
+        return keys.derive(self._key_text, "the job's own") if self._key_text else keys.load(None)
 
     def _state(self) -> JobState:
-        addresses, key = self._addresses(), self._key()
+        addresses = self._addresses()
+        key = self._key()
         via = None
         if relay := self._relay(addresses):
             via = attach_with_key([relay], [], key)
-            _attached.setdefault(self.apply_id, []).append(via)
-            _await(via)
+            self._note_attached(via)
+            wait_until_attached(via)
         meshes = {
-            name: attach_with_key([*own], [], key, functools.partial(self._replace, name), via)
-            for name, own in addresses.items()
+            name: attach_with_key([*listed], [], key, functools.partial(self._replace, name), via)
+            for name, listed in addresses.items()
         }
         for mesh in meshes.values():
-            _await(mesh)
+            wait_until_attached(mesh)
         return JobState(meshes)
 
     def _make_folder(self) -> None:
@@ -97,8 +101,9 @@ class WorkerJob(JobTrait):
             os.makedirs(folder, mode=0o700, exist_ok=True)
 
 
-def _await(hosts: HostMesh) -> None:
-    if isinstance(error := outcome(hosts.initialized), SupervisionError):
+def wait_until_attached(hosts: HostMesh) -> None:
+    error = outcome(hosts.initialized)
+    if isinstance(error, SupervisionError):
         raise RuntimeError(str(error)) from None
 
 
@@ -110,15 +115,19 @@ def check_mesh(name: object, hosts: int) -> int:
     return operator.index(hosts)
 
 
-class Wait:
-    """Paces a loop that polls a scheduler, and shows why it goes on."""
+class Poller:
+    """A poller paces a loop that asks a scheduler, and tells the user why the wait goes on."""
 
     def __init__(self, timeout_s: float | None, setting: str) -> None:
-        self._began, self._timeout_s, self._setting = time.monotonic(), timeout_s, setting
-        self._pause_s, self._shown = _POLL_S_MIN, ""
+        """`setting` is the name under which the user can change `timeout_s`."""
+        self._began = time.monotonic()
+        self._timeout_s = timeout_s
+        self._setting = setting
+        self._pause_s = _POLL_S_MIN
+        self._shown = ""
 
     def pause(self, reason: str, quietly: bool = False) -> None:
-        """Raises `RuntimeError` when the time is up."""
+        """Sleeps a little longer each time. Raises `RuntimeError` when the time is up."""
         if self._timeout_s is not None and time.monotonic() - self._began > self._timeout_s:
             raise RuntimeError(
                 f"gave up after {self._timeout_s:g} s (see {self._setting}): {reason}"
@@ -147,7 +156,7 @@ def uninterrupted() -> Iterator[None]:
 
 
 def last_lines(path: str, count: int = 10) -> str:
-    """Of a log, indented to follow a message. Empty if there is none."""
+    """Returns the end of a log, indented to follow a message, or nothing if there is no log."""
     try:
         with open(path, "rb") as file:
             file.seek(max(os.fstat(file.fileno()).st_size - 4096, 0))

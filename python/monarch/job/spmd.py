@@ -1,4 +1,4 @@
-"""Runs a torchrun command line on this machine's procs."""
+"""This module runs a torchrun command line on this machine's procs."""
 
 import functools
 import os
@@ -19,17 +19,18 @@ _ELSEWHERE = "for other machines, use `monarch run`, or put SPMDActor on a job's
 
 
 class SPMDJob(LocalJob):
-    """Its one mesh is `workers`."""
+    """This job runs a script on several ranks of this machine. Its one mesh is `workers`."""
 
     def __init__(
         self, script_args: list[str], nproc_per_node: int, master_addr: str, master_port: int | None
     ) -> None:
         super().__init__(["workers"])
-        self._arguments, self._count = script_args, nproc_per_node
+        self._arguments = script_args
+        self._count = nproc_per_node
         self._master = master_addr, master_port
 
     def run_spmd(self) -> None:
-        """Blocks. If a rank fails, the others get SIGTERM, and its error is raised."""
+        """Runs the script to its end. If a rank fails, the others get SIGTERM, and it raises."""
         owner = this_proc().spawn("spmd", _Owner, self._count)
         try:
             ranks = owner.ranks.call_one().get()
@@ -45,7 +46,7 @@ class SPMDJob(LocalJob):
 
 
 class _Owner(Actor):
-    """Keeps a rank's death from ending the program: it is the error of `run_spmd`."""
+    """This actor owns the ranks, so that a rank's death fails `run_spmd` and not the program."""
 
     def __init__(self, count: int) -> None:
         bootstrap = functools.partial(_resemble_torchrun, count)

@@ -1,1 +1,1 @@
-"""Helpers around the machines that a job runs on."""
+"""This package has helpers for the machines that a job runs on."""

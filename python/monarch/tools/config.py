@@ -1,4 +1,4 @@
-"""What to copy to the hosts."""
+"""This module describes which folders `sync_workspace` copies to the hosts."""
 
 import os
 import posixpath
@@ -12,10 +12,10 @@ _Path = str | os.PathLike[str]
 
 
 class Workspace:
-    """Folders of this machine, each with its place under a host's `$WORKSPACE_DIR`.
+    """A workspace is a set of local folders, each with its place under a host's `$WORKSPACE_DIR`.
 
-    In a list, each keeps its own name. `exclude` takes shell patterns, for a file's or folder's
-    name, or for its path inside one of `dirs`.
+    If `dirs` is a list, each folder keeps its own name. `exclude` takes shell patterns, for a
+    file's or folder's name, or for its path inside one of `dirs`.
     """
 
     def __init__(
@@ -30,15 +30,17 @@ class Workspace:
         for name, value in ("dirs", dirs), ("exclude", exclude):
             if isinstance(value, str | os.PathLike):
                 raise TypeError(f"{name} takes a list, such as [{os.fspath(value)!r}]")
-        self.env, self.exclude = None, [re.sub(r"^\.?/+", "", pattern) for pattern in exclude]
+        self.env = None
+        self.exclude = [re.sub(r"^\.?/+", "", pattern) for pattern in exclude]
         self.dirs: dict[Path, str] = {}
         for given in dirs or ():
             local = Path(os.path.abspath(os.path.expanduser(given)))
             place = dirs[given] if isinstance(dirs, Mapping) else local.name  # type: ignore[index]
-            if (place := _checked(os.fspath(place))) in self.dirs.values():
+            place = _checked(os.fspath(place))
+            if place in self.dirs.values():
                 raise ValueError(f"two folders would be copied to {place!r}: give each its own")
             self.dirs[local] = place
-            # As seen from outside the folder, too.
+            # A pattern may also begin with the folder's own name or path.
             outside = re.compile(f"^({re.escape(str(local)[1:])}|{re.escape(local.name)})/")
             self.exclude += [
                 outside.sub("", each)

@@ -1,4 +1,4 @@
-"""Finding an address at which other machines can reach this one."""
+"""This module finds an address at which other machines can reach this one."""
 
 import ipaddress
 import socket
@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 
 class AddrType(Enum):
-    """A kind of IP address. `Default` is IPv6 if there is one, and otherwise IPv4."""
+    """This is a kind of IP address. `Default` is IPv6 if there is one, and otherwise IPv4."""
 
     Default = auto()
     IPv4 = auto()
@@ -21,16 +21,16 @@ _FAMILIES = {
 
 
 def free_port(address: str) -> int:
-    """A TCP port that is unused at `address` right now. OSError if that cannot be bound."""
+    """Returns a TCP port that is unused at `address`. Raises `OSError` if that cannot be bound."""
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
         probe.bind((address, 0))
         return int(probe.getsockname()[1])
 
 
 def own_address(kind: AddrType) -> str:
-    """An address of this machine's name that can be bound and is not link-local.
+    """Returns an address of this machine's name that can be bound and is not link-local.
 
-    RuntimeError if there is none.
+    It raises `RuntimeError` if there is none.
     """
     name = socket.gethostname()
     for family in _FAMILIES[kind]:

@@ -49,7 +49,7 @@ class Project:
         return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=True)
 
     def pids(self, file="job_state.pkl"):
-        return [mark.pid for mark in job_load(self.folder / ".monarch" / file)._marks()]
+        return [process.pid for process in job_load(self.folder / ".monarch" / file)._identities()]
 
     def close(self):
         for file in self.folder.glob(".monarch/**/*state.pkl*"):

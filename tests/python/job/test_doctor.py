@@ -51,7 +51,7 @@ def test_a_jobs_like_hosts_fold_and_a_dead_one_hides_none(doctor, tmp_path, wait
     job.apply()
     try:
         job.dump(file)
-        os.kill(pid := job_load(file)._marks()[3].pid, signal.SIGKILL)
+        os.kill(pid := job_load(file)._identities()[3].pid, signal.SIGKILL)
         wait_until(lambda: not is_alive(pid))
         lines = doctor(status=1)
     finally:

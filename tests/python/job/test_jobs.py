@@ -83,7 +83,7 @@ def process_job():
 
 
 def workers_of(job):
-    return [mark.pid for mark in (job._adopted or job)._marks()]
+    return [process.pid for process in (job._adopted or job)._identities()]
 
 
 def test_a_saved_job_is_adopted_and_its_kill_forgets_it():

@@ -389,7 +389,7 @@ def test_a_saved_job_fits_only_the_same_request_and_keeps_its_context(new_job, s
 def test_a_cluster_that_is_away_is_not_taken_for_an_ended_job(new_job, server, monkeypatch):
     job = new_job(image_spec=IMAGE)
     job.apply()
-    monkeypatch.setattr(_api, "_PATIENCE_S", 0)
+    monkeypatch.setattr(_api, "_RETRY_S", 0)
     server.script("GET statefulsets", DROP, DROP, (404, "not found"))
     with pytest.raises(RuntimeError, match="no answer from Kubernetes"):
         job.can_run(job)
@@ -403,7 +403,7 @@ def test_a_configuration_is_saved_without_its_credentials(server, config_file, m
     job.add_mesh("trainers", 1, image_spec=IMAGE)
     job.apply()
     assert TOKEN.encode() not in job.dumps() and TOKEN not in repr(vars(job))
-    assert job_loads(job.dumps())._is_whole()
+    assert job_loads(job.dumps())._is_complete()
     monkeypatch.setattr(_config, "_given", {})  # as in another process
     with pytest.raises(RuntimeError, match="holds no credentials"):
         job_loads(job.dumps()).kill()

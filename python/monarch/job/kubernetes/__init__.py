@@ -1,4 +1,4 @@
-"""Workers in the pods of a Kubernetes cluster."""
+"""This package runs workers in the pods of a Kubernetes cluster."""
 
 from monarch.job.kubernetes._config import KubeConfig
 from monarch.job.kubernetes._job import KubernetesJob

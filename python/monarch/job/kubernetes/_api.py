@@ -1,4 +1,4 @@
-"""Requests to the API server, in plain JSON: retried, paged and watched."""
+"""This module talks to the API server in plain JSON, with retries, pages and watches."""
 
 import contextlib
 import json
@@ -13,18 +13,20 @@ Json = dict[str, Any]
 
 _REQUEST_TIMEOUT_S = 15
 # A request is repeated for this long while the server is away or overloaded.
-_PATIENCE_S = 20.0
+_RETRY_S = 20.0
 _PAGE_ITEMS = 500
 _GROUPS = {"statefulsets": "apis/apps/v1", "monarchmeshes": "apis/monarch.pytorch.org/v1alpha1"}
 
 
 class ApiError(RuntimeError):
+    """The API server has refused a request, or has not answered."""
+
     def __init__(self, text: str, status: int) -> None:
         super().__init__(text)
         self.status = status  # 0 without an answer
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         return self.status in (0, 408, 429) or self.status >= 500
 
 
@@ -34,33 +36,36 @@ def url_of(settings: Any, namespace: str, path: str) -> str:
 
 
 def credentials(settings: Any) -> dict[str, str]:
-    """As headers. The client renews a token that has expired."""
+    """Returns the headers that authenticate a request. The client renews an expired token."""
     entries = settings.auth_settings().values()
     return {entry["key"]: entry["value"] for entry in entries if entry["value"]}
 
 
 class Api:
-    """A path is a resource of the namespace, such as `pods` or `pods/NAME/log`.
+    """This is a client of the API server, for one namespace.
 
-    It skips the client's generated classes, which drop the fields that they do not know.
+    A path names a resource, such as `pods` or `pods/NAME/log`. The official client's generated
+    classes are not used, because they drop the fields that they do not know.
     """
 
     def __init__(self, config: KubeConfig | None, namespace: str, retries: bool = True) -> None:
-        self.settings, self.namespace = configuration(config), namespace
-        self._patience_s = _PATIENCE_S if retries else 0
+        self.settings = configuration(config)
+        self.namespace = namespace
+        self._retry_s = _RETRY_S if retries else 0
         self._pool = library().client.rest.RESTClientObject(self.settings).pool_manager
 
     def close(self) -> None:
         self._pool.clear()
 
     def request(self, method: str, path: str, body: Json | None = None, **query: object) -> bytes:
-        deadline, pause_s = time.monotonic() + self._patience_s, 0.05
+        deadline = time.monotonic() + self._retry_s
+        pause_s = 0.05
         while True:
             try:
                 with self._exchange(method, path, body, query) as response:
                     return bytes(response.data)
             except ApiError as error:
-                if not error.may_pass or time.monotonic() + pause_s > deadline:
+                if not error.is_transient or time.monotonic() + pause_s > deadline:
                     raise
             time.sleep(pause_s)
             pause_s *= 2
@@ -75,7 +80,7 @@ class Api:
         return False
 
     def list(self, path: str, **query: object) -> tuple[list[Json], str]:
-        """With the version from which to watch. Raises 410 if it expires between pages."""
+        """Returns the items, and the version to watch from. Raises 410 if a page has expired."""
         items: list[Json] = []
         while True:
             page = self.get(path, limit=_PAGE_ITEMS, **query)
@@ -138,16 +143,18 @@ def ignoring(*statuses: int) -> Iterator[None]:
             raise
 
 
-class Mirror:
-    """The objects that a selector matches: listed once, and then watched."""
+class Informer:
+    """An informer keeps a copy of the objects that a selector matches, by listing and watching."""
 
     def __init__(self, api: Api, path: str, selector: str) -> None:
-        self._api, self._path, self._selector = api, path, selector
+        self._api = api
+        self._path = path
+        self._selector = selector
         self._version = ""
         self.objects: dict[str, Json] = {}
 
     def follow(self, seconds: int) -> Iterator[None]:
-        """Yields at each change. However it ends, the next call goes on from there."""
+        """Yields at once, and at each change. However it ends, the next call goes on from there."""
         try:
             if not self._version:
                 items, self._version = self._api.list(self._path, labelSelector=self._selector)

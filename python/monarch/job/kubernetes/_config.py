@@ -1,4 +1,4 @@
-"""Which cluster a job is in, and how this process proves itself there."""
+"""This module says which cluster a job is in, and finds this process's credentials for it."""
 
 import contextlib
 import dataclasses
@@ -10,7 +10,7 @@ _given: dict[str, Any] = {}
 
 
 def library() -> Any:
-    """The official client. Workers do without it."""
+    """Imports the official client, which workers do not need."""
     try:
         import kubernetes.client
     except ImportError as error:
@@ -23,7 +23,7 @@ def library() -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class KubeConfig:
-    """For a script outside the cluster. It is pickled without credentials."""
+    """This names the cluster for a script that is outside it. It is pickled without credentials."""
 
     server: str
     path: str | None = None
@@ -32,11 +32,12 @@ class KubeConfig:
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str], context: str | None = None) -> "KubeConfig":
-        """It keeps to `context`, or to the one that is current now."""
+        """Reads a kubeconfig, and keeps to `context` or to the one that is current now."""
         files = os.fspath(path).split(os.pathsep)
         path = os.pathsep.join(os.path.abspath(os.path.expanduser(file)) for file in files)
         servers, current = _contexts(path)
-        if (context := context or current) not in servers:
+        context = context or current
+        if context not in servers:
             raise ValueError(f"{path} has no context {context!r}, but has {list(servers)}")
         return cls(servers[context], path, context)
 
@@ -47,7 +48,8 @@ class KubeConfig:
             raise TypeError(
                 f"expected a kubernetes.client.Configuration, not a {type(config).__name__}"
             )
-        _given[server := config.host.rstrip("/")] = config
+        server = config.host.rstrip("/")
+        _given[server] = config
         return cls(server, _configuration=config)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -55,7 +57,7 @@ class KubeConfig:
 
 
 def configuration(config: KubeConfig | None) -> Any:
-    """The client's settings, with credentials. None stands for this pod's service account."""
+    """Returns the client's settings, with credentials. None means this pod's service account."""
     client = library()
     if config and not config.path:
         if given := config._configuration or _given.get(config.server):
@@ -95,7 +97,7 @@ def _find(server: str) -> KubeConfig:
 
 
 def _contexts(path: str) -> tuple[dict[str, str], str]:
-    """The server of each context, and the current context. It runs no credential plugin."""
+    """Returns the server of each context, and the current context. It runs no credential plugin."""
     merger = library().config.kube_config.KubeConfigMerger
     if not any(map(os.path.exists, path.split(os.pathsep))):
         raise FileNotFoundError(f"the kubeconfig {path} does not exist")
@@ -109,5 +111,5 @@ def _contexts(path: str) -> tuple[dict[str, str], str]:
         return servers, merged.safe_get("current-context")
     except OSError:
         raise
-    except Exception as error:  # whose text may quote a token
+    except Exception as error:  # its text may quote a token
         raise ValueError(f"{path} is not a valid kubeconfig ({type(error).__name__})") from None

@@ -1,44 +1,52 @@
-"""A job whose hosts are pods: its own, or existing ones."""
+"""This module has the job whose hosts are pods, which it either makes or finds."""
 
 import contextlib
 import dataclasses
 import functools
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from monarch._base.say import say
-from monarch._runtime.network import key as _key
+from monarch._runtime.network import key as keys
 from monarch._runtime.network.addresses import to_dial
 from monarch._settings import store as config
-from monarch.actor import HostMesh
-from monarch.actor._workers import attach_with_key
+from monarch.actor import HostMesh, attach_with_key
+from monarch.job._host_targets import AttachedHost, HostTarget, MissingHost
 from monarch.job._job import JobState, JobTrait, outcome
-from monarch.job._worker_job import Wait, WorkerJob, _await, check_mesh, uninterrupted
+from monarch.job._worker_job import (
+    Poller,
+    WorkerJob,
+    check_mesh,
+    uninterrupted,
+    wait_until_attached,
+)
 from monarch.job.kubernetes import _mesh
 from monarch.job.kubernetes._api import Api, ApiError, ignoring
 from monarch.job.kubernetes._config import KubeConfig, library
 from monarch.job.kubernetes._manifests import Manifests
 from monarch.job.kubernetes._mesh import JOB_LABEL, RANK_LABEL, ImageSpec, Mesh
-from monarch.job.kubernetes._pods import Worker
-from monarch.job.kubernetes._search import Search, Succession
+from monarch.job.kubernetes._pods import PodWorker
+from monarch.job.kubernetes._search import PodSearch, ReplacementSearch
 from monarch.job.kubernetes._tunnel import Tunnel
+
+_S = TypeVar("_S", bound=PodSearch)
 
 
 @dataclasses.dataclass
-class _Ties:
-    """What this process has of one job. None of it is saved."""
+class _Connections:
+    """These are this process's connections to one job. They are not saved with it."""
 
-    workers: dict[str, list[Worker]] = dataclasses.field(default_factory=dict)  # by mesh
-    tunnels: dict[Worker, Tunnel] = dataclasses.field(default_factory=dict)
+    workers: dict[str, list[PodWorker]] = dataclasses.field(default_factory=dict)  # by mesh
+    tunnels: dict[PodWorker, Tunnel] = dataclasses.field(default_factory=dict)
     relays: list[HostMesh] = dataclasses.field(default_factory=list)
 
 
-_ties: dict[str | None, _Ties] = {}  # by `apply_id`
+_connections: dict[str | None, _Connections] = {}  # by `apply_id`
 
 
 class KubernetesJob(WorkerJob):
-    """A pod for each host. Without `kubeconfig`, the script itself is in a pod of the cluster."""
+    """This job has a pod for each host. Without `kubeconfig`, the script is in a pod itself."""
 
     def __init__(
         self,
@@ -59,8 +67,10 @@ class KubernetesJob(WorkerJob):
         if not (kubeconfig is None or isinstance(kubeconfig, KubeConfig)):
             kind = type(kubeconfig).__name__
             raise TypeError(f"kubeconfig takes KubeConfig.from_path(PATH), not a {kind}")
-        self._namespace, self._use_operator = namespace, use_operator
-        self._timeout_s, self._kubeconfig = timeout, kubeconfig
+        self._namespace = namespace
+        self._use_operator = use_operator
+        self._timeout_s = timeout
+        self._kubeconfig = kubeconfig
         self._attach_to = None if attach_to is None else to_dial(attach_to)
         self._meshes: dict[str, Mesh] = {}
         self._has_operator = False
@@ -78,7 +88,7 @@ class KubernetesJob(WorkerJob):
         labels: Mapping[str, str] | None = None,
         annotations: Mapping[str, str] | None = None,
     ) -> None:
-        """With `image_spec` or `pod_template` the job makes the pods. Otherwise they exist."""
+        """Adds a mesh, whose pods the job makes if it is given `image_spec` or `pod_template`."""
         if self.active:
             raise RuntimeError("this job has started, so it cannot take more pods")
         _mesh.check_name(name)
@@ -106,10 +116,11 @@ class KubernetesJob(WorkerJob):
         )
 
     def can_run(self, spec: JobTrait) -> bool:
-        """If so, it is reached from now on in the way that `spec` says."""
+        """If this job fits `spec`, it also takes over the way in which `spec` reaches it."""
         if not (isinstance(spec, KubernetesJob) and spec._settings() == self._settings()):
             return False
-        self._kubeconfig, self._attach_to = spec._kubeconfig, spec._attach_to
+        self._kubeconfig = spec._kubeconfig
+        self._attach_to = spec._attach_to
         self._timeout_s = spec._timeout_s
         return super().can_run(spec)
 
@@ -163,7 +174,8 @@ class KubernetesJob(WorkerJob):
 
     def _finds_operator(self, api: Api) -> bool:
         if self._use_operator is not False:
-            with ignoring(404) if self._use_operator else ignoring(403, 404):
+            absent = [404] if self._use_operator else [403, 404]
+            with ignoring(*absent):
                 api.get("monarchmeshes", limit=1)
                 return True
         if self._use_operator:
@@ -180,66 +192,96 @@ class KubernetesJob(WorkerJob):
         except ApiError as error:
             if error.status == 409:  # the answer to an earlier try may have been lost
                 return
-            if not error.may_pass:
+            if not error.is_transient:
                 self._made.remove(path)
             # An admission webhook may quote what it refuses.
             hidden = body.get("data", {}).get("key", "\0")
             raise ApiError(str(error).replace(hidden, "(the key)"), error.status) from None
 
-    def _search(self, api: Api, mesh: Mesh) -> tuple[Api, Mesh, str, str | None]:
+    def _search(self, kind: type[_S], api: Api, mesh: Mesh) -> _S:
         if not mesh.template:
-            return api, mesh, mesh.selector, None
-        return api, mesh, self._manifests.selector(mesh), self._manifests.workload(mesh)
+            return kind(api, mesh, mesh.selector, None)
+        return kind(api, mesh, self._manifests.selector(mesh), self._manifests.workload(mesh))
 
     def _addresses(self) -> dict[str, list[str]]:
-        wait = Wait(self._timeout_s, "timeout")
-        found: dict[str, list[Worker]] = {}
+        poller = Poller(self._timeout_s, "timeout")
+        found: dict[str, list[PodWorker]] = {}
         with self._api() as api:
             while True:  # one mesh may lose a pod while another is waited for
                 before = found
                 found = {
-                    name: Search(*self._search(api, mesh)).workers(range(mesh.hosts), wait)
+                    name: self._search(PodSearch, api, mesh).workers(range(mesh.hosts), poller)
                     for name, mesh in self._meshes.items()
                 }
                 if len(found) == 1 or found == before:
                     break
-        _ties.setdefault(self._apply_id, _Ties()).workers = found
-        return {name: [worker.address for worker in own] for name, own in found.items()}
+        _connections.setdefault(self._apply_id, _Connections()).workers = found
+        return {name: [worker.address for worker in workers] for name, workers in found.items()}
 
     def _state(self) -> JobState:
-        """As the base class, but once for each key, since a worker dials only with its own."""
-        addresses, meshes = self._addresses(), {}
+        """Attaches with a relay for each key, since a worker dials only with its own key."""
+        addresses = self._addresses()
+        meshes = {}
         for is_own in True, False:
-            alike = {n: a for n, a in addresses.items() if bool(self._meshes[n].template) == is_own}
+            alike = {
+                name: listed
+                for name, listed in addresses.items()
+                if bool(self._meshes[name].template) == is_own
+            }
             if not alike:
                 continue
-            key, via = self._key() if is_own else _key.load(None), None
+            key = self._key() if is_own else keys.load(None)
+            via = None
             if relay := self._relay(alike):
                 via = attach_with_key([relay], [], key)
-                _ties[self._apply_id].relays.append(via)
-                _await(via)
-            for name, own in alike.items():
+                _connections[self._apply_id].relays.append(via)
+                wait_until_attached(via)
+            for name, listed in alike.items():
                 replace = functools.partial(self._replace, name)
-                meshes[name] = attach_with_key([*own], [], key, replace, via)
+                meshes[name] = attach_with_key([*listed], [], key, replace, via)
         for mesh in meshes.values():
-            _await(mesh)
+            wait_until_attached(mesh)
         return JobState({name: meshes[name] for name in addresses})
+
+    def _attach_each_host(self, timeout_s: float) -> list[HostTarget]:
+        targets: list[HostTarget] = []
+        connections = _connections.setdefault(self._apply_id, _Connections())
+        with self._api() as api:
+            for name, mesh in self._meshes.items():
+                ready = {}
+                for rank, found in enumerate(self._search(PodSearch, api, mesh).current_workers()):
+                    if isinstance(found, str):
+                        targets.append(MissingHost(f"{name}[{rank}]", found))
+                    else:
+                        ready[f"{name}[{rank}]"] = found
+                key = self._key() if mesh.template else keys.load(None)
+                connections.workers[name] = [*ready.values()]
+                addresses = [worker.address for worker in ready.values()]
+                relay = self._relay({name: addresses}) if ready else None
+                via = attach_with_key([relay], [], key) if relay else None
+                for label, worker in ready.items():
+                    targets.append(AttachedHost.at(label, worker.address, key, via))
+        return targets
 
     def _relay(self, addresses: dict[str, list[str]]) -> str | None:
         if self._attach_to or not self._kubeconfig:
             return self._attach_to
-        ties = _ties[self._apply_id]
-        worker = ties.workers[next(iter(addresses))][0]
-        if not (worker in ties.tunnels and ties.tunnels[worker].is_open):
-            ties.tunnels[worker] = Tunnel(self._kubeconfig, self._namespace, worker)
-        return ties.tunnels[worker].address
+        connections = _connections[self._apply_id]
+        worker = connections.workers[next(iter(addresses))][0]
+        if not (worker in connections.tunnels and connections.tunnels[worker].is_open):
+            connections.tunnels[worker] = Tunnel(self._kubeconfig, self._namespace, worker)
+        return connections.tunnels[worker].address
 
     def _replace(self, mesh: str, index: int) -> str:
-        if not (ties := _ties.get(self._apply_id)):
+        connections = _connections.get(self._apply_id)
+        if not connections:
             raise RuntimeError("the job has been killed")
-        wanted, lost = self._meshes[mesh], ties.workers[mesh][index]
-        first = next(m for m in self._meshes.values() if bool(m.template) == bool(wanted.template))
-        tunnel = ties.tunnels.get(ties.workers[first.name][0])
+        wanted = self._meshes[mesh]
+        lost = connections.workers[mesh][index]
+        # The tunnel leads to the first pod of the first mesh that has the same key.
+        is_own = bool(wanted.template)
+        first = next(each for each in self._meshes.values() if bool(each.template) == is_own)
+        tunnel = connections.tunnels.get(connections.workers[first.name][0])
         if tunnel and tunnel.worker == lost:
             tunnel.close()
 
@@ -250,33 +292,33 @@ class KubernetesJob(WorkerJob):
                     "lost that. The job still runs: start the script again"
                 )
 
-        wait = Wait(config.effective()["host_replacement_timeout"], "host_replacement_timeout")
+        poller = Poller(config.effective()["host_replacement_timeout"], "host_replacement_timeout")
         can_dial = not (self._kubeconfig or self._attach_to)
         with self._api() as api:
-            search = Succession(*self._search(api, wanted))
-            found = search.after(lost, index, can_dial, wait, require_tunnel)
-        ties.workers[mesh][index] = found
+            search = self._search(ReplacementSearch, api, wanted)
+            found = search.after(lost, index, can_dial, poller, require_tunnel)
+        connections.workers[mesh][index] = found
         return found.address
 
     def _workloads_left(self, retries: bool) -> int:
         with self._api(retries) as api:
             return sum(api.exists(self._manifests.workload(mesh)) for mesh in self._own_meshes)
 
-    def _is_whole(self) -> bool:
+    def _is_complete(self) -> bool:
         return self._workloads_left(retries=True) == len(self._own_meshes)
 
     def _is_over(self) -> bool:
-        """A cluster that is out of reach must not keep a job in another from starting."""
+        """Says False for a cluster that is out of reach, so that a job in another can start."""
         with contextlib.suppress(RuntimeError, OSError, ValueError):
             return not (self._own_meshes and self._workloads_left(retries=False))
         return False
 
     def _kill(self) -> None:
-        ties = _ties.pop(self._apply_id, _Ties())
+        connections = _connections.pop(self._apply_id, _Connections())
         with uninterrupted():
-            for relay in ties.relays:
+            for relay in connections.relays:
                 outcome(relay.stop())
-            for tunnel in ties.tunnels.values():
+            for tunnel in connections.tunnels.values():
                 tunnel.close()
             if self._made:
                 self._delete_objects()
@@ -291,7 +333,7 @@ class KubernetesJob(WorkerJob):
                     self._made.remove(path)
                 except ApiError as error:
                     failure = error
-                    if error.may_pass:
+                    if error.is_transient:
                         break
         if failure:
             say(f"to end the job, run: kubectl -n {self._namespace} delete {' '.join(self._made)}")

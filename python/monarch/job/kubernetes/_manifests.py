@@ -1,4 +1,4 @@
-"""The objects that a job makes. Their names come from its id, so no two jobs share one."""
+"""This module writes the manifests of the Kubernetes objects that a job makes."""
 
 import base64
 import copy
@@ -13,35 +13,40 @@ from monarch.job.kubernetes._pods import port_in
 
 _KEY_FOLDER = "/var/run/monarch-key"
 _KEY_GROUP = 65532  # any would do
-# For the worker to end, once it has killed the procs that overran `preemption_grace`.
+# The worker has this long to end, once it has killed the procs that overran `preemption_grace`.
 _EXIT_S = 5
 # An fsGroup makes the kubelet change the group of every file in these.
-_LASTING_VOLUMES = {"persistentVolumeClaim", "csi", "iscsi", "fc"}
+_PERSISTENT_VOLUMES = {"persistentVolumeClaim", "csi", "iscsi", "fc"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifests:
+    """This class names and describes one job's objects. No two jobs share a name."""
+
     job_id: str
     namespace: str
     has_operator: bool
 
     @property
     def name(self) -> str:
-        """Of the Secret and the Service."""
+        """The name of the Secret and of the Service."""
         return f"monarch-{self.job_id}"
 
     def workload(self, mesh: Mesh) -> str:
-        """The path of what makes its pods. A StatefulSet's name has at most 52 characters."""
-        mark = hashlib.sha256(f"{self.job_id} {mesh.name}".encode()).hexdigest()[:10]
+        """Returns the path of the object that makes the mesh's pods.
+
+        Its name is cut short, because that of a StatefulSet has at most 52 characters.
+        """
+        suffix = hashlib.sha256(f"{self.job_id} {mesh.name}".encode()).hexdigest()[:10]
         if self.has_operator:
-            return f"monarchmeshes/{mesh.name[:30]}{mark}"
-        return f"statefulsets/{mesh.name[:30]}-{mark}"
+            return f"monarchmeshes/{mesh.name[:30]}{suffix}"
+        return f"statefulsets/{mesh.name[:30]}-{suffix}"
 
     def selector(self, mesh: Mesh) -> str:
         return ",".join(f"{name}={value}" for name, value in self._pod_labels(mesh).items())
 
     def objects(self, meshes: list[Mesh], key: bytes) -> dict[str, Json]:
-        """By path, in the order in which to make them."""
+        """Returns the manifests by path, in the order in which to make them."""
         labels = {JOB_LABEL: self.job_id}
         core = {"apiVersion": "v1", "metadata": {"name": self.name, "labels": labels}}
         data = {"key": base64.b64encode(key).decode()}
@@ -52,7 +57,7 @@ class Manifests:
         return found | {self.workload(mesh): self._workload(mesh) for mesh in meshes}
 
     def _pod_labels(self, mesh: Mesh) -> dict[str, str]:
-        if self.has_operator:  # the ones that it sets
+        if self.has_operator:  # the operator sets only these
             return {APP_LABEL: APP, MESH_LABEL: self.workload(mesh).partition("/")[2]}
         return {APP_LABEL: APP, MESH_LABEL: mesh.name, JOB_LABEL: self.job_id}
 
@@ -84,9 +89,10 @@ class Manifests:
 
 
 def _run_worker(pod: Json, default_port: int) -> int:
-    """Fills in what the template leaves open, and gives the worker's port."""
+    """Fills in what the template leaves open, and returns the worker's port."""
     worker = pod["containers"][0]
-    if not (port := port_in(worker)):
+    port = port_in(worker)
+    if not port:
         port = default_port
         worker.setdefault("env", []).insert(0, {"name": "MONARCH_PORT", "value": str(port)})
     if not (worker.get("command") or worker.get("args")):
@@ -102,9 +108,9 @@ def _run_worker(pod: Json, default_port: int) -> int:
 
 
 def _mount_key(pod: Json, secret: str) -> None:
-    """The file is root's, so any other user needs to be in its group."""
+    """Mounts the job's key. The file is root's, so any other user needs to be in its group."""
     security = pod.setdefault("securityContext", {})
-    if not any(_LASTING_VOLUMES & set(volume) for volume in pod.get("volumes", ())):
+    if not any(_PERSISTENT_VOLUMES & set(volume) for volume in pod.get("volumes", ())):
         security.setdefault("fsGroup", _KEY_GROUP)
     elif "fsGroup" not in security:
         security["supplementalGroups"] = sorted({0, *security.get("supplementalGroups", ())})

@@ -1,4 +1,4 @@
-"""What a user asks for in one mesh, checked."""
+"""This module checks and holds what a user asks for in one mesh of pods."""
 
 import dataclasses
 import json
@@ -10,14 +10,18 @@ from monarch.job.kubernetes._api import Json
 from monarch.job.kubernetes._config import library
 
 RANK_LABEL = "apps.kubernetes.io/pod-index"
-APP_LABEL, APP = "app.kubernetes.io/name", "monarch-worker"
+APP_LABEL = "app.kubernetes.io/name"
+APP = "monarch-worker"
 MESH_LABEL = "monarch.pytorch.org/mesh-name"
 JOB_LABEL = "monarch-cpp/job"
 
 
 @dataclasses.dataclass(frozen=True)
 class ImageSpec:
-    """An image that has `python` and monarch-cpp. `resources` are both requests and limits."""
+    """This names an image that has `python` and monarch-cpp.
+
+    `resources` are both the requests and the limits of its container.
+    """
 
     image: str
     resources: Mapping[str, str | int | float] | None = None
@@ -25,12 +29,16 @@ class ImageSpec:
 
 @dataclasses.dataclass(frozen=True)
 class Mesh:
+    """This is the specification of one mesh. Saved jobs hold it, so its names must stay."""
+
     name: str
     hosts: int
     port: int
     rank_label: str = RANK_LABEL
-    selector: str = ""  # of existing pods
-    template: Json | None = None  # of those that the job makes
+    #: The label selector, if the pods exist already.
+    selector: str = ""
+    #: The pod template, if the job makes the pods.
+    template: Json | None = None
     labels: dict[str, str] = dataclasses.field(default_factory=dict)
     annotations: dict[str, str] = dataclasses.field(default_factory=dict)
 
@@ -50,7 +58,8 @@ def check_port(port: Any) -> int:
 
 
 def check_texts(what: str, entries: Mapping[str, str] | None) -> dict[str, str]:
-    for key, value in (entries := dict(entries or {})).items():
+    entries = dict(entries or {})
+    for key, value in entries.items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise TypeError(f"{what} are text, unlike {key!r}: {value!r}")
         if key in (APP_LABEL, MESH_LABEL, JOB_LABEL):
@@ -70,7 +79,7 @@ def template_of_image(spec: ImageSpec) -> Json:
 
 
 def plain_template(template: object) -> Json:
-    """A copy in JSON's types, of a dict or a `V1PodTemplateSpec`."""
+    """Copies a dict or a `V1PodTemplateSpec` into JSON's types, and checks it."""
     try:
         plain = json.loads(json.dumps(template, default=_of_model))
         variables = {each["name"] for each in plain["spec"]["containers"][0].get("env") or ()}

@@ -1,4 +1,4 @@
-"""What a pod's JSON says about its worker."""
+"""This module reads what a pod's JSON says about its worker."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ from monarch.job.kubernetes._api import Json
 from monarch.job.kubernetes._mesh import check_port
 
 
-class Worker(NamedTuple):
-    """Two are equal if they are the same run of the same container."""
+class PodWorker(NamedTuple):
+    """This identifies a worker. Two are equal if they are the same run of the same container."""
 
     pod: str
     uid: str
@@ -29,12 +29,14 @@ def port_in(container: Json) -> int | None:
     return None
 
 
-def worker_of(pod: Json, default_port: int) -> Worker:
+def worker_of(pod: Json, default_port: int) -> PodWorker:
     containers, metadata = pod["spec"]["containers"], pod["metadata"]
     container = next(filter(port_in, containers), containers[0])
     restarts = {each["name"]: each["restartCount"] for each in statuses(pod)}
     ip, port = pod["status"].get("podIP", ""), port_in(container) or default_port
-    return Worker(metadata["name"], metadata["uid"], restarts.get(container["name"], 0), ip, port)
+    return PodWorker(
+        metadata["name"], metadata["uid"], restarts.get(container["name"], 0), ip, port
+    )
 
 
 def statuses(pod: Json) -> list[Json]:
@@ -56,7 +58,7 @@ def is_ready(pod: Json) -> bool:
 
 
 def is_on_dead_node(pod: Json) -> bool:
-    """The node controller clears Ready alone, where a live kubelet would clear both."""
+    """Tells whether only Ready is cleared, as by the node controller. A kubelet clears both."""
     ready = condition(pod, "Ready")
     if ready.get("status") == "True" or ready.get("reason") == "ReadinessGatesNotReady":
         return False

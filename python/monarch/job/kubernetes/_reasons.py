@@ -1,4 +1,4 @@
-"""Why a pod is not there or not ready, in the cluster's own words."""
+"""This module explains why a pod is missing or not ready, in the cluster's own words."""
 
 import contextlib
 
@@ -8,34 +8,36 @@ from monarch.job.kubernetes._api import Api, ApiError, Json
 _LOG_LINES, _LOG_BYTES = 10, 4096
 # A pod whose container has failed this often is not waited for.
 _CRASHES_MAX = 5
-_HOPELESS = "InvalidImageName", "ErrImageNeverPull"
+_PERMANENT_REASONS = "InvalidImageName", "ErrImageNeverPull"
 
 
 def of_pod(api: Api, pod: Json) -> str:
-    """Raises `RuntimeError` if waiting is of no use."""
-    name, status = pod["metadata"]["name"], pod["status"]
+    """Says why a pod is not ready. Raises `RuntimeError` if waiting is of no use."""
+    name = pod["metadata"]["name"]
+    status = pod["status"]
     if _pods.is_on_dead_node(pod):
         return f"pod {name} is on the node {pod['spec'].get('nodeName')}, which does not answer"
     if _pods.is_ending(pod):
         return f"pod {name} is terminating"
-    if (scheduled := _pods.condition(pod, "PodScheduled")).get("status") == "False":
-        return _told(name, scheduled)
+    scheduled = _pods.condition(pod, "PodScheduled")
+    if scheduled.get("status") == "False":
+        return _describe(name, scheduled)
     if status.get("reason"):
-        return _told(name, status)
+        return _describe(name, status)
     for container in _pods.statuses(pod):
         waiting = container.get("state", {}).get("waiting", {})
-        if waiting.get("reason") in _HOPELESS:
-            raise RuntimeError(_told(name, waiting))
+        if waiting.get("reason") in _PERMANENT_REASONS:
+            raise RuntimeError(_describe(name, waiting))
         if waiting.get("reason") == "CrashLoopBackOff":
             return _of_crash(api, name, container)
         if waiting.get("reason") not in (None, "ContainerCreating", "PodInitializing"):
-            return _told(name, waiting)
+            return _describe(name, waiting)
     phase = status.get("phase", "Pending")
     state = "is running, but not ready" if phase == "Running" else f"is {phase}"
     return f"pod {name} {state}{last_warning(api, 'uid', pod['metadata']['uid'])}"
 
 
-def _told(name: str, cause: Json) -> str:
+def _describe(name: str, cause: Json) -> str:
     return f"pod {name}: {cause.get('reason')}: {cause.get('message', '')}".rstrip(": \n")
 
 
@@ -56,7 +58,7 @@ def _of_crash(api: Api, name: str, container: Json) -> str:
 
 
 def last_warning(api: Api, field: str, value: str) -> str:
-    """Of the object that has that uid or name, to follow a message. Empty if there is none."""
+    """Returns the last warning of the object with that uid or name, to follow a message, if any."""
     with contextlib.suppress(ApiError):
         events, _ = api.list("events", fieldSelector=f"involvedObject.{field}={value},type=Warning")
         if events:

@@ -1,6 +1,6 @@
-"""A port-forward to one worker.
+"""This module forwards a port to one pod's worker, for a script outside the cluster.
 
-It has a process and a session of its own, so that a busy or suspended script loses no host.
+The tunnel has a process and a session of its own, so that a busy or suspended script loses no host.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from typing import Any
 from monarch.job import _processes
 from monarch.job.kubernetes._api import credentials, url_of
 from monarch.job.kubernetes._config import KubeConfig, configuration, library
-from monarch.job.kubernetes._pods import Worker
+from monarch.job.kubernetes._pods import PodWorker
 
 _START_S = 60
 _PARENT_CHECK_S = 0.1
@@ -27,12 +27,13 @@ _READY = "ready"
 
 
 class Tunnel:
-    """It ends with this process at the latest."""
+    """A tunnel is a local address that leads to a worker. It ends with this process."""
 
-    def __init__(self, config: KubeConfig, namespace: str, worker: Worker) -> None:
+    def __init__(self, config: KubeConfig, namespace: str, worker: PodWorker) -> None:
         name = f"monarch-tunnel-{os.urandom(8).hex()}"
-        self.address, self.worker = f"ipc://@{name}", worker
-        orders = pickle.dumps((name, _portable(config), namespace, worker))
+        self.address = f"ipc://@{name}"
+        self.worker = worker
+        arguments = pickle.dumps((name, _portable(config), namespace, worker))
         self._process = _processes.start_detached(
             [sys.executable, "-c", f"import {__name__} as tunnel; tunnel.serve({os.getpid()})"],
             stdin=subprocess.PIPE,
@@ -44,7 +45,7 @@ class Tunnel:
         assert self._process.stdin and self._process.stdout
         try:
             with self._process.stdin as pipe:
-                pipe.write(orders)
+                pipe.write(arguments)
             with self._process.stdout as pipe:
                 answer = f"no answer in {_START_S} s"
                 if select.select([pipe], [], [], _START_S)[0]:
@@ -65,7 +66,7 @@ class Tunnel:
 
 
 def _portable(config: KubeConfig) -> bytes:
-    """What has no file goes with its credentials, and with the hook that renews them."""
+    """Pickles `config`. One without a file takes its credentials, and the hook that renews them."""
     import cloudpickle
 
     if config.path:
@@ -80,14 +81,14 @@ def _portable(config: KubeConfig) -> bytes:
 
 
 def serve(parent: int) -> None:
-    """The process's main thread only watches the script, so that nothing can delay its end."""
+    """Runs the tunnel. The main thread only watches the script, so nothing can delay its end."""
     threading.excepthook = lambda failure: None  # the client's threads raise on each reset
     threading.Thread(target=_listen, args=pickle.load(sys.stdin.buffer), daemon=True).start()
     while os.getppid() == parent:
         time.sleep(_PARENT_CHECK_S)
 
 
-def _listen(name: str, portable: bytes, namespace: str, worker: Worker) -> None:
+def _listen(name: str, portable: bytes, namespace: str, worker: PodWorker) -> None:
     def dial() -> Any:
         url = url_of(settings, namespace, f"pods/{worker.pod}/portforward?ports={worker.port}")
         forward = library().stream.ws_client.portforward_call(
@@ -113,7 +114,8 @@ def _listen(name: str, portable: bytes, namespace: str, worker: Worker) -> None:
         return
     print(_READY, flush=True)
     while True:
-        threading.Thread(target=carry, args=listener.accept()[:1], daemon=True).start()
+        connection, _ = listener.accept()
+        threading.Thread(target=carry, args=(connection,), daemon=True).start()
 
 
 def _pump(source: socket.socket, sink: socket.socket) -> None:

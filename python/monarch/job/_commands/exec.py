@@ -1,4 +1,4 @@
-"""Runs a command on hosts, in procs that last as long as it does."""
+"""This module runs a command on hosts, in procs that last as long as it does."""
 
 import asyncio
 import contextlib
@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import BinaryIO
 
 from monarch.actor import Channel, Future, HostMesh, Point, SupervisionError
-from monarch.job._child import Child, Command
+from monarch.job._commands.runner import Command, CommandRunner, Streams
 
 #: Opens the files for the stdout and stderr of the command at one point.
-Sinks = Callable[[Point], contextlib.AbstractContextManager[Sequence[BinaryIO]]]
+OutputFiles = Callable[[Point], contextlib.AbstractContextManager[Sequence[BinaryIO]]]
 _Path = str | os.PathLike[str]
 
 
@@ -39,8 +39,10 @@ def exec_command(
     words = [os.fspath(word) for word in cmd]
     command = Command(words, dict(env or {}), None if workdir is None else os.fspath(workdir))
     points = points_of(host_mesh, per_host, rank, point)
-    sinks = None if output_dir is None else files_in(os.path.abspath(output_dir), len(points) > 1)
-    return start(host_mesh, command, points, sinks)
+    output_files = None
+    if output_dir is not None:
+        output_files = files_in(os.path.abspath(output_dir), several=len(points) > 1)
+    return start_command(host_mesh, command, points, output_files)
 
 
 def points_of(
@@ -49,56 +51,59 @@ def points_of(
     rank: int | None,
     point: Mapping[str, int] | None,
 ) -> list[Point]:
+    """Returns the points of `hosts` and `per_host` that `rank` or `point` selects, or all."""
     extent = hosts._extent_with(per_host or {})
     if rank is not None and point is not None:
         raise ValueError("give either rank or point")
     if rank is not None and not 0 <= rank < extent.nelements:
         raise ValueError(f"rank {rank} lies outside {extent}")
-    fixed = dict((point or {}) if rank is None else Point(rank, extent).items())
+    fixed = dict(point or {}) if rank is None else dict(Point(rank, extent).items())
     for label, index in fixed.items():
         if label not in extent or not 0 <= index < extent[label]:
             raise ValueError(f"{label}={index} lies outside {extent}")
     return [Point(each, extent) for each in extent.region.as_shape().index(**fixed).ranks()]
 
 
-def files_in(folder: str, several: bool) -> Sinks:
+def files_in(folder: str, several: bool) -> OutputFiles:
+    """Puts the output in `folder`, with a subfolder for each point if there are `several`."""
     if several and "$SUBDIR" not in folder:
         folder = os.path.join(folder, "$SUBDIR")
 
     @contextlib.contextmanager
-    def sinks(point: Point) -> Iterator[Sequence[BinaryIO]]:
+    def output_files(point: Point) -> Iterator[Sequence[BinaryIO]]:
         own = folder.replace("$SUBDIR", "_".join(f"{k}_{i}" for k, i in point.items()))
         os.makedirs(own, exist_ok=True)
         with open(f"{own}/stdout.txt", "wb") as out, open(f"{own}/stderr.txt", "wb") as errors:
             yield out, errors
 
-    return sinks
+    return output_files
 
 
-def start(
-    hosts: HostMesh, command: Command, points: list[Point], sinks: Sinks | None
+def start_command(
+    hosts: HostMesh, command: Command, points: list[Point], output_files: OutputFiles | None
 ) -> Future[int]:
-    """Without `sinks`, the output is shown as that of any proc is."""
+    """Runs `command` at each point. Without `output_files`, its output is shown as any proc's."""
     first, last = points[0], points[-1]
     ranges = {label: slice(first[label], last[label] + 1) for label in first}
     per_host = {
         label: last[label] - first[label] + 1 for label in first if label not in hosts.extent
     }
     procs = hosts.slice(**{k: ranges[k] for k in hosts.extent}).spawn_procs(per_host, name="exec")
-    children = procs.spawn("children", Child)
+    runners = procs.spawn("runners", CommandRunner)
     port, receiver = Channel[int].open(once=True)
     port.return_undeliverable = False
 
     async def run_at(point: Point) -> int:
-        child = children.slice(**{label: point[label] - first[label] for label in point})
-        place = {f"MONARCH_RANK_{label}": str(index) for label, index in point.items()}
-        place |= {f"MONARCH_SIZE_{label}": str(size) for label, size in point.extent.items()}
-        own = dataclasses.replace(command, env={**place, **command.env})
-        with sinks(point) if sinks else contextlib.nullcontext(()) as files:
-            await child.start.call_one(own, "output" if sinks else "shared")
-            while not isinstance(news := await child.read.call_one(), int):
-                show(news, files)
-        return news
+        runner = runners.slice(**{label: point[label] - first[label] for label in point})
+        position = {f"MONARCH_RANK_{label}": str(index) for label, index in point.items()}
+        position |= {f"MONARCH_SIZE_{label}": str(size) for label, size in point.extent.items()}
+        own = dataclasses.replace(command, env={**position, **command.env})
+        streams = Streams.PIPED_OUTPUT if output_files else Streams.INHERITED
+        with output_files(point) if output_files else contextlib.nullcontext(()) as files:
+            await runner.start.call_one(own, streams)
+            while not isinstance(answer := await runner.read.call_one(), int):
+                write_output(answer, files)
+        return answer
 
     async def run_all() -> int:
         async with procs:
@@ -112,13 +117,12 @@ def start(
         with contextlib.suppress(SupervisionError):  # the caller has ended
             answer()
 
-    threading.Thread(
-        None, contextvars.copy_context().run, "monarch-exec", (run,), daemon=True
-    ).start()
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=(run,), name="monarch-exec", daemon=True).start()
     return receiver.recv()
 
 
-def show(chunks: list[tuple[int, bytes]], files: Sequence[BinaryIO]) -> None:
+def write_output(chunks: list[tuple[int, bytes]], files: Sequence[BinaryIO]) -> None:
     for index, data in chunks:
         files[index].write(data)
         files[index].flush()

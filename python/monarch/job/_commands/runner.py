@@ -1,7 +1,8 @@
-"""The actor that runs one command on a host."""
+"""This module has the actor that runs one command on a host."""
 
 import asyncio
 import contextlib
+import enum
 import fcntl
 import os
 import signal
@@ -12,10 +13,10 @@ import termios
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from monarch._runtime import process as _process
 from monarch._runtime.code import workspace
+from monarch._runtime.process import current as current_process
 from monarch.actor import Actor, Future, Preempted, concurrent_endpoint, delay_preemption, endpoint
 
 CHUNK_BYTES = 64 << 10
@@ -23,12 +24,34 @@ CHUNK_BYTES = 64 << 10
 _TERM_S = 1.5
 # The first terminal that a session's leader opens becomes its own, which Ctrl-C needs.
 _ON_TERMINAL = "/bin/sh", "-c", 'exec "$@" <>"$0" >&0 2>&0'
-_REFUSAL = "/bin/sh", "-c", 'printf "%s\\n" "$0" >&2; exit "$1"'
+# It takes the place of a command that cannot start: it prints $0 and exits with $1.
+_REPORT_FAILURE = "/bin/sh", "-c", 'printf "%s\\n" "$0" >&2; exit "$1"'
+
+
+class Streams(enum.Enum):
+    """This says where the standard streams of a command without a terminal lead."""
+
+    #: It has no input, and its output is shown as its proc's is.
+    INHERITED = enum.auto()
+    #: It has no input, and `CommandRunner.read` gives its output.
+    PIPED_OUTPUT = enum.auto()
+    #: `CommandRunner.write` also gives it input.
+    PIPED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Terminal:
+    """This describes the pseudo-terminal that a command is to run on."""
+
+    #: As `TIOCGWINSZ` gives it.
+    size: bytes
+    #: As `termios.tcgetattr` gives them.
+    modes: list[Any]
 
 
 @dataclass
 class Command:
-    """Without `words` or a `script`, it is the user's shell."""
+    """This is a command to run on a host. Without `words` or a `script`, it is the user's shell."""
 
     words: Sequence[str]
     env: Mapping[str, str] = field(default_factory=dict)
@@ -46,54 +69,67 @@ class Command:
     def arguments(self) -> list[str]:
         if self.script:
             name, text = self.script
-            with open(file := os.path.join(_scratch(), name), "w", encoding="utf-8") as script:
+            file = os.path.join(_scratch(), name)
+            with open(file, "w", encoding="utf-8") as script:
                 script.write(text)
-            default = [sys.executable if name.lower().endswith(".py") else "bash"]
-            named = text[2:].partition("\n")[0].strip().split(None, 1) if text[:2] == "#!" else []
-            return [*(named or default), file, *self.words]
+            return [*_interpreter_of(name, text), file, *self.words]
         first, *rest = self.words or [os.environ.get("SHELL") or "/bin/sh"]
         if first.endswith(".py"):
             return [sys.executable, first if self.workdir else workspace.locate(first), *rest]
         return [sys.executable, first, *rest] if first == "-m" else [first, *rest]
 
     def environment(self) -> dict[str, str]:
-        path = workspace.folders() + (["."] if self.script else [])
-        path += filter(None, [os.environ.get("PYTHONPATH")])
+        path = [*workspace.folders()]
+        if self.script:
+            path.append(".")
+        if inherited := os.environ.get("PYTHONPATH"):
+            path.append(inherited)
         own = {"PYTHONPATH": os.pathsep.join(path)} if path else {}
         return {"PYTHONUNBUFFERED": "1", **os.environ, **own, **self.env}
 
 
+def _interpreter_of(name: str, text: str) -> list[str]:
+    """Returns the command that runs a script, by its `#!` line or else by its name."""
+    if text.startswith("#!"):
+        line = text[2:].partition("\n")[0].strip()
+        if line:
+            return line.split(None, 1)
+    return [sys.executable if name.lower().endswith(".py") else "bash"]
+
+
 def _scratch() -> str:
-    """A folder of its own, which the agent removes however this proc ends."""
-    return tempfile.mkdtemp(dir=os.fsdecode(_process.current().runtime.scratch_directory()) or None)
+    """Makes a new folder, which the host agent removes however this proc ends."""
+    return tempfile.mkdtemp(dir=os.fsdecode(current_process().runtime.scratch_directory()) or None)
 
 
-class Child(Actor):
-    """What is not read stays in the command's pipes, and holds it up."""
+class CommandRunner(Actor):
+    """This actor runs one command as a child of its proc.
+
+    Output that is not read stays in the command's pipes, and holds the command up.
+    """
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        # Stdout and stderr. Their other ends stay open here too, so a read never fails or ends.
+        # These are stdout and stderr. Their other ends stay open here too, so a read never fails
+        # or ends.
         self._outputs: list[int] = []
         self._input = -1
 
     @endpoint
-    async def start(
-        self, command: Command, streams: Literal["shared", "output", "pipes"] | tuple[bytes, Any]
-    ) -> None:
-        """`streams` may be a terminal's size and modes. If "shared", they are this proc's."""
+    async def start(self, command: Command, streams: Streams | Terminal) -> None:
         prefix: Sequence[str] = ()
         options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "start_new_session": True}
-        if isinstance(streams, tuple):
+        if isinstance(streams, Terminal):
             self._input, terminal = os.openpty()
-            fcntl.ioctl(self._input, termios.TIOCSWINSZ, streams[0])
-            termios.tcsetattr(terminal, termios.TCSANOW, streams[1])
-            self._outputs, prefix = [self._input], [*_ON_TERMINAL, os.ttyname(terminal)]
-        elif streams != "shared":
+            fcntl.ioctl(self._input, termios.TIOCSWINSZ, streams.size)
+            termios.tcsetattr(terminal, termios.TCSANOW, streams.modes)
+            self._outputs = [self._input]
+            prefix = [*_ON_TERMINAL, os.ttyname(terminal)]
+        elif streams is not Streams.INHERITED:
             for name in "stdout", "stderr":
                 reading, options[name] = os.pipe()
                 self._outputs.append(reading)
-            if streams == "pipes":
+            if streams is Streams.PIPED:
                 options["stdin"], self._input = os.pipe()
         for descriptor in {*self._outputs, self._input} - {-1}:
             os.set_blocking(descriptor, False)
@@ -104,7 +140,7 @@ class Child(Actor):
         except OSError as error:
             cause = f"monarch: {error.filename} on {os.uname().nodename}: {error.strerror}"
             status = "127" if isinstance(error, FileNotFoundError) else "126"
-            process = subprocess.Popen([*prefix, *_REFUSAL, cause, status], **options)
+            process = subprocess.Popen([*prefix, *_REPORT_FAILURE, cause, status], **options)
         self._process = process
         self._ended, running = os.pipe()
         threading.Thread(target=self._await_end, args=(process, running), daemon=True).start()
@@ -126,11 +162,12 @@ class Child(Actor):
 
     @concurrent_endpoint
     async def read(self) -> list[tuple[int, bytes]] | int:
-        """More output, with 0 for stdout and 1 for stderr. After the last, the exit status."""
+        """Returns more output, marked 0 for stdout and 1 for stderr, or at last the status."""
         assert self._process
         loop = asyncio.get_running_loop()
         while True:
-            status, chunks = self._process.returncode, []
+            status = self._process.returncode
+            chunks = []
             for index, descriptor in enumerate(self._outputs):
                 with contextlib.suppress(BlockingIOError):
                     chunks.append((index, os.read(descriptor, CHUNK_BYTES)))
@@ -142,14 +179,15 @@ class Child(Actor):
 
     @concurrent_endpoint
     async def write(self, data: bytes) -> None:
-        """Empty `data` closes a pipe."""
+        """Writes to the command's input. Empty `data` closes that, unless it is a terminal."""
         loop = asyncio.get_running_loop()
         if not data and not os.isatty(self._input):
             os.close(self._input)
         while data:
             await _ready([self._input], loop.add_writer, loop.remove_writer)
             with contextlib.suppress(BlockingIOError):
-                data = data[os.write(self._input, data) :]
+                written = os.write(self._input, data)
+                data = data[written:]
 
     @endpoint
     async def resize(self, size: bytes) -> None:

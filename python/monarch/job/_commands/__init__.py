@@ -1,0 +1,1 @@
+"""This package runs commands and shells on hosts."""
