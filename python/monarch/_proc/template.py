@@ -12,7 +12,6 @@ from typing import NoReturn
 
 from monarch import _native
 from monarch._base import fork, pinned_sources
-from monarch._base.fork import imported_files as imported_files
 from monarch._base.proc_variables import CODE_VARIABLE
 from monarch._runtime.code import workspace
 

@@ -74,10 +74,10 @@ def demo(
 
 def _hosts_of(spec: str) -> "HostMesh":
     from monarch.cli._errors import reported
-    from monarch.job._contexts import import_job
+    from monarch.job import contexts, meshes_of
 
     with reported():
-        return next(iter(import_job(spec).state()._hosts.values()))
+        return next(iter(meshes_of(contexts.import_job(spec).state()).values()))
 
 
 def _connect(workers: tuple[str, ...]) -> "HostMesh":

@@ -304,11 +304,10 @@ def _has_paused_proc(job: Job) -> bool:
 
 def _key_of_job(key_file: str | None) -> Any:
     from monarch._runtime.network import key
-    from monarch.job import _contexts, job_load
+    from monarch.job import contexts
 
-    with contextlib.suppress(FileNotFoundError, AttributeError):
-        if not key_file:
-            return job_load(_contexts.state_file(_contexts.active()))._key()  # type: ignore[attr-defined]
+    if not key_file and (job_key := contexts.key_of_saved_job()):
+        return job_key
     if not (key_file or os.path.exists(key.default_path())):
         raise click.ClickException(_NO_JOB)
     return key.load(pathlib.Path(key_file) if key_file else None)

@@ -89,7 +89,7 @@ def _default_signals() -> Iterator[None]:
     """Gives the script default signal handlers, and restores the proc's when it has ended."""
     before = {number: signal.getsignal(number) for number in preemption.SIGNALS}
     for number, handler in before.items():
-        if handler is preemption._on_signal:
+        if preemption.is_our_handler(handler):
             signal.signal(number, signal.SIG_DFL)
     try:
         yield

@@ -1,4 +1,4 @@
-"""`monarch apply`, `exec`, `shell`, `kill` and `context`."""
+"""These tests run `monarch apply`, `exec`, `shell`, `kill` and `context`."""
 
 import contextlib
 import fcntl

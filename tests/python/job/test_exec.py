@@ -1,4 +1,4 @@
-"""Commands and tunnels on other hosts."""
+"""Commands, shells and tunnels work on other hosts."""
 
 import contextlib
 import hashlib

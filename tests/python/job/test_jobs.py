@@ -1,4 +1,4 @@
-"""What all jobs share, with jobs of the user's own and with workers on this machine."""
+"""These tests check what all jobs share, with the user's own jobs and with local workers."""
 
 import asyncio
 import os

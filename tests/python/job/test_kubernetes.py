@@ -1,4 +1,4 @@
-"""KubernetesJob's arguments, manifests and requests, against scripted answers on loopback."""
+"""These tests check KubernetesJob's arguments, manifests and requests against a fake server."""
 
 import base64
 import json

@@ -1,4 +1,4 @@
-"""`monarch run` on one machine. tests/integration/test_run_torchrun.py has it beside torchrun."""
+"""These tests use `monarch run` on one machine. test_run_torchrun.py compares it with torchrun."""
 
 import contextlib
 import json

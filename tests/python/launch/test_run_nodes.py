@@ -1,4 +1,4 @@
-"""`monarch run` on several nodes, and on a job's hosts. All of them are on loopback."""
+"""These tests use `monarch run` on several nodes and on a job's hosts, all on loopback."""
 
 import contextlib
 import os

@@ -1,3 +1,5 @@
+"""`setup_torch_elastic_env` gives procs torchrun's variables, and a port for torch's store."""
+
 import asyncio
 import errno
 import multiprocessing
@@ -131,6 +133,7 @@ def port_of(probes):
 
 
 def can_take(port):
+    """Binds without SO_REUSEADDR. With it, one can bind beside the reservation, as torch does."""
     with socket.socket() as rival:
         try:
             rival.bind(("127.0.0.1", port))

@@ -1,4 +1,4 @@
-"""Runs `monarch run`, or torchrun, and keeps track of every process that descends from it."""
+"""These helpers run `monarch run` or torchrun, and track every process that descends from it."""
 
 import contextlib
 import os
@@ -79,7 +79,7 @@ class Launch:
         return self.process.wait(PATIENCE_S)
 
     def lines(self):
-        """Sorted, after a success."""
+        """Waits for a success, and returns the sorted lines of the output."""
         assert self.wait() == 0, self.stderr
         return sorted(self.stdout.splitlines())
 
@@ -93,7 +93,7 @@ class Launch:
 
 
 class Site:
-    """A folder with `script.py`. Closing it fails if a launch has left a process."""
+    """A site is a folder to launch in. Closing it fails if a launch has left a process."""
 
     def __init__(self, folder):
         self.folder, self._launches = folder, []
@@ -111,7 +111,7 @@ class Site:
         return self._launches[-1]
 
     def await_ranks(self, count, attempt=0):
-        """The pids of `WAITER`'s ranks."""
+        """Waits until the ranks of `WAITER` run, and returns their pids."""
         files = [self.folder / f"rank{rank}of{count}.try{attempt}" for rank in range(count)]
         until(lambda: all(file.exists() for file in files))
         return [int(file.read_text()) for file in files]
@@ -179,7 +179,7 @@ _VARYING = "MASTER_PORT TORCHELASTIC_RUN_ID TORCHELASTIC_ERROR_FILE MONARCH_TEST
 
 
 def comparable(reports, varying=""):
-    """`PROBE`'s, less what differs between any two runs."""
+    """Returns the reports of `PROBE`, without what differs between any two runs."""
     numbers = [number for report in reports for number in report.pop("random")]
     assert len(set(numbers)) == len(numbers)
     for report in reports:
