@@ -11,7 +11,6 @@ import textwrap
 import time
 import uuid
 
-import patients
 import pytest
 from hosts import PATIENCE_S, Cluster
 
@@ -188,20 +187,3 @@ def start_job(tmp_path, wait_until):
 @pytest.fixture(scope="module")
 def two_workers(shared_cluster):
     return shared_cluster.workers(2)
-
-
-@pytest.fixture
-def admit(start_job, wait_until, request):
-    """Starts source as a `Patient`, with `hosts` ready, and waits until it has printed `ready`."""
-    admitted = []
-
-    def start(source, ready="ready", local=False, **variables):
-        workers = [] if local else request.getfixturevalue("two_workers")
-        admitted.append(patients.admit(start_job, wait_until, workers, source, **variables))
-        admitted[-1].says(ready)
-        return admitted[-1]
-
-    yield start
-    for patient in admitted:
-        patient.job.process.kill()
-        patient.job.process.stdin.close()

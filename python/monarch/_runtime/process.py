@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from monarch._native import Failure, Key, Limits, Members, Point, Runtime, keep_history
 from monarch._runtime import hooks
@@ -113,10 +113,6 @@ class Process:
         while self.before_closing:
             self.before_closing.pop()()
         self.runtime.close(reason)
-
-
-class Controller(Process):
-    faults: Any
 
 
 def _exit_proc(report: str) -> NoReturn:

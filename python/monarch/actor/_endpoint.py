@@ -17,23 +17,12 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _A = TypeVar("_A")
 
-#: Begins the name of a method whose arguments are lent by `monarch.tensor_engine`.
-WITH_TENSORS = "tensors+"
-WITH_PORT = PORT_SUFFIX
 _GOOD_FORMS_MAX = 64
 # `as_endpoint` uses these for an attribute that is no plain method.
 _ANY_PARAMETERS: Parameters = (
     ("args", int(inspect.Parameter.VAR_POSITIONAL), False),
     ("kwargs", int(inspect.Parameter.VAR_KEYWORD), False),
 )
-
-
-def _old_engine() -> bool:
-    try:
-        hooks.call_interceptor.get()
-    except LookupError:
-        return True
-    return False
 
 
 class Endpoint(Generic[_P, _R]):
@@ -52,7 +41,6 @@ class Endpoint(Generic[_P, _R]):
         propagate: bytes = b"",
     ) -> None:
         self._propagate = propagate
-        self._arguments = members, mesh_name, method, parameters, takes_port
         self._members = members
         self._mesh_name = mesh_name
         self._method = method
@@ -99,10 +87,6 @@ class Endpoint(Generic[_P, _R]):
         """Calls every member, and gives the results as distributed tensors at once."""
         self._check(args, kwargs)
         propagate = pickle.loads(self._propagate) if self._propagate else None
-        if _old_engine():
-            from monarch.tensor_engine._controller import endpoint_calls as old
-
-            return vars(old)["rref"](self, propagate, args, kwargs)  # type: ignore[no-any-return]
         return hooks.handle_methods.get().rref(self._describe(args, kwargs), propagate)  # type: ignore[no-any-return]
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
@@ -124,11 +108,7 @@ class Endpoint(Generic[_P, _R]):
         try:
             return context()._mailbox.call(self._target, (args, kwargs), choose)
         except hooks.NeedsInterceptor:
-            pass
-        if _old_engine():
-            from monarch.tensor_engine._controller import endpoint_calls as old
-
-            return vars(old)["send"](self, args, kwargs, choose, True)  # type: ignore[no-any-return]
+            pass  # so that an error of the interceptor's is not chained to this one
         return hooks.call_interceptor.get().call(self._describe(args, kwargs), choose)
 
     def _post(
@@ -142,12 +122,7 @@ class Endpoint(Generic[_P, _R]):
         try:
             return context()._mailbox.post(target, (args, kwargs), choose)
         except hooks.NeedsInterceptor:
-            pass
-        if _old_engine():
-            from monarch.tensor_engine._controller import endpoint_calls as old
-
-            vars(old)["send"](self, args, kwargs, choose, False, port)
-            return None
+            pass  # so that an error of the interceptor's is not chained to this one
         return hooks.call_interceptor.get().post(self._describe(args, kwargs), choose, port)
 
     def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> hooks.Call:

@@ -15,22 +15,12 @@ from monarch._runtime.root_calls import call_root, call_root_with_port
 from monarch._runtime.serialization.pickling import Sealed
 from monarch.actor._actor_mesh import ActorMesh, check_endpoint_names, read_stop
 from monarch.actor._definition import Actor, Interface, check_arguments, parameters_of
-from monarch.actor._endpoint import _old_engine
 
 if TYPE_CHECKING:
     from monarch.actor._host_mesh import HostMesh
 
 _P = ParamSpec("_P")
 _A = TypeVar("_A", bound=Actor)
-
-#: Each is given a mesh that is about to stop.
-before_stop = hooks.before_procs_stop
-
-
-def _old_mesh(procs: Any) -> Any:
-    from monarch.tensor_engine import DeviceMesh
-
-    return DeviceMesh.of(procs)
 
 
 class ProcMesh(MeshView):
@@ -79,14 +69,7 @@ class ProcMesh(MeshView):
             constructor = Sealed.of((Class, args, kwargs))
         except hooks.NeedsInterceptor:
             call = hooks.Call(f"{Class.__name__}()", self._members, "__init__", False, args, kwargs)
-            if _old_engine():
-                from monarch.tensor_engine._controller import endpoint_calls as old
-
-                lending = vars(old)["Lending"](call.name, self._members, args, kwargs)
-                members = spawn_with(Sealed.of((vars(old)["serve"], (Class, lending.order), {})))
-                lending.begin(members, "__init__")
-            else:
-                members = hooks.call_interceptor.get().spawn(call, spawn_wrapped)
+            members = hooks.call_interceptor.get().spawn(call, spawn_wrapped)
         else:
             members = spawn_with(constructor)
         return cast(_A, ActorMesh(members, name, interface, owner._mailbox))
@@ -133,20 +116,14 @@ class ProcMesh(MeshView):
 
     def activate(self) -> AbstractContextManager[Any]:
         """Has torch make each new tensor on every proc, until the returned context is left."""
-        if _old_engine():
-            return _old_mesh(self).activate()  # type: ignore[no-any-return]
         return hooks.handle_methods.get().activate(self)
 
     def rank_tensor(self, dim: str | Sequence[str]) -> Any:
         """Returns a distributed int64 scalar with each proc's index in these dimensions."""
-        if _old_engine():
-            return _old_mesh(self).rank(dim)
         return hooks.handle_methods.get().rank_tensor(self, dim)
 
     def rank_tensors(self) -> dict[str, Any]:
         """Returns the `rank_tensor` of each dimension."""
-        if _old_engine():
-            return _old_mesh(self).ranks  # type: ignore[no-any-return]
         return hooks.handle_methods.get().rank_tensors(self)
 
     def to_table(self) -> str:

@@ -11,10 +11,11 @@ from monarch.config import configured
 
 OTHER_PYTHON = """
 import sys, types
-from monarch.actor import _command, run_worker_loop_forever
+from monarch._runtime import worker_process
+from monarch.actor import run_worker_loop_forever
 
 version = types.SimpleNamespace(major=3, minor=99)
-_command.sys = types.SimpleNamespace(**vars(sys) | {"version_info": version})
+worker_process.sys = types.SimpleNamespace(**vars(sys) | {"version_info": version})
 run_worker_loop_forever(address="tcp://127.0.0.1:0")
 """
 

@@ -24,7 +24,7 @@ _QUICK_STOP_S = 1.0
 _LAST_POLL_S = 0.5
 
 
-class Controller(process.Controller):
+class Controller(process.Process):
     """The controller is the process of the user's script. It shows the job's output and faults."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Controller(process.Controller):
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.faults.fatal.is_set())
+        return self.faults.fatal.is_set()
 
     def flush_output(self) -> None:
         self._printer.flush()

@@ -186,12 +186,6 @@ class AsyncRunner(Runner):
 
         return call_decorated
 
-    async def _call_with_tensors(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        from monarch.tensor_engine._controller import endpoint_calls as old
-
-        await vars(old)["await_offer"](arguments[-1])
-        return await super()._call_with_tensors(function, *arguments)
-
     async def complete(self, result: Any) -> Any:
         return await await_completion(result)
 

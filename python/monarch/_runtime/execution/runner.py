@@ -159,10 +159,6 @@ class Runner:
         return handler
 
     def make_handler(self, method: str, call_context: Context) -> Handler:
-        if method.startswith("tensors+"):
-            handler = self.make_handler(method.removeprefix("tensors+"), call_context)
-            handler.function = partial(self._call_with_tensors, handler.function)
-            return handler
         name = method.removesuffix(PORT_SUFFIX)
         found = inspect.getattr_static(type(self.actor), name, None)
         if not isinstance(found, EndpointMethod):  # the caller has used `as_endpoint`
@@ -170,11 +166,6 @@ class Runner:
             return Handler(name, function, call_context, takes_port=name != method)
         bound = self.bind(found._method)
         return Handler(name, bound, call_context, found._explicit_response_port, found._concurrent)
-
-    def _call_with_tensors(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        from monarch.tensor_engine._controller import endpoint_calls as old
-
-        return self.complete(vars(old)["serve"](function, *arguments))
 
     def bind(self, method: Any) -> Any:
         """Binds a method to the actor, even if a decorator has made it some other callable."""

@@ -21,10 +21,6 @@ from monarch._runtime.serialization import (
 )
 
 
-class HasDistributedTensors(NeedsInterceptor):
-    """Such a value has to go through `monarch.tensor_engine`."""
-
-
 class _Chunks(list[Any]):
     """This file copies nothing: the pickler hands over large `bytes` objects as they are."""
 

@@ -1,1 +1,0 @@
-"""The fixture that used this module is `start_inspected`."""
