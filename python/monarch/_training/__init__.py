@@ -1,1 +1,1 @@
-"""What `monarch.ft` and `monarch.parallel` share: tensor trees, sampling and checkpoints."""
+"""This package holds what `monarch.ft` and `monarch.parallel` share: state, data, checkpoints."""

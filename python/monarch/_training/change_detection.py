@@ -1,4 +1,4 @@
-"""A cheap way to notice that an object, such as a data set, has been changed."""
+"""`shallow_signature` is a cheap way to notice that an object, such as a data set, has changed."""
 
 import itertools
 from typing import Any
@@ -10,16 +10,16 @@ from torch import Tensor
 _MEMBERS_MAX = 32
 
 
-def outline(value: Any, depth: int = 4) -> object:
-    """Its plain values and which other objects it holds, and the same of those, to some depth."""
+def shallow_signature(value: Any, depth: int = 4) -> object:
+    """Sums up an object's plain values and the identities of its other members, to some depth."""
     if isinstance(value, int | float | str | None):
         return repr(value)
     if isinstance(value, Tensor):
-        return id(value), value.is_inference() or value._version
+        return id(value), None if value.is_inference() else value._version
     if type(value) is numpy.ndarray:
         return id(value), value.flat[:_MEMBERS_MAX].tobytes()
     members = value if type(value) in (list, tuple) else getattr(value, "__dict__", {}).values()
     if len(members) > _MEMBERS_MAX:  # these are probably the samples
         depth = min(depth, 1)
-    shown = itertools.islice(members, _MEMBERS_MAX if depth else 0)
-    return id(value), len(members), [outline(each, depth - 1) for each in shown]
+    visited = itertools.islice(members, _MEMBERS_MAX if depth else 0)
+    return id(value), len(members), [shallow_signature(each, depth - 1) for each in visited]

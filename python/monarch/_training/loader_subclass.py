@@ -1,4 +1,4 @@
-"""Runs the `__iter__` of a `DataLoader`'s subclass on batches that were loaded for it.
+"""This module runs the `__iter__` of a `DataLoader`'s subclass on batches that are loaded already.
 
 A rank loads only some batches, and which ones changes with the replicas. So each batch goes through
 `__iter__` alone, as an epoch of one batch. That is right for a subclass that makes one batch out of
@@ -16,11 +16,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from monarch._base.errors import UsageError
-from monarch._training.change_detection import outline
+from monarch._training.change_detection import shallow_signature
 from monarch._training.rng import seed_all
 from monarch._training.tensor_tree import fingerprint
 
-#: Some samples, and their collated batch.
+#: Some samples' indices, and their collated batch.
 Loaded = tuple[Sequence[int], Any]
 
 # The check follows an epoch for so many batches, or for so long.
@@ -29,6 +29,8 @@ _CHECK_S_MAX = 1.0
 
 
 class LoaderSubclass:
+    """A `LoaderSubclass` applies what the user's loader does to batches, and checks that it may."""
+
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
 
@@ -38,10 +40,11 @@ class LoaderSubclass:
         return any(getattr(type(loader), name) is not getattr(DataLoader, name) for name in names)
 
     def prepare(self, loaded: Loaded, seed: int) -> Any:
-        """What the subclass makes of that batch, with random numbers from `seed`."""
-        source = _Source([loaded], [seed], copies=False)
+        """Returns what the subclass makes of that batch, with random numbers from `seed`."""
+        source = _CollatedDataset([loaded], [seed], copies=False)
         epoch = self._epoch_of(source)
-        before, inputs = _numbers_of(epoch), self._outline_of_inputs()
+        numbers_before = _numbers_of(epoch)
+        inputs_before = self._signature_of_inputs()
         batches = list(itertools.islice(epoch, 2))
         if not source.taken:
             raise self._refusal("does not take its batches from super().__iter__()")
@@ -49,22 +52,25 @@ class LoaderSubclass:
             problem = "makes several batches out of one" if batches else "drops or merges batches"
             raise self._refusal(problem)
         for name, value in vars(epoch).items():
-            if type(value) in (int, float) and before.get(name, value) != value:
+            if type(value) in (int, float) and numbers_before.get(name, value) != value:
                 raise self._refusal(f"keeps count in `{name}`")
-        if self._outline_of_inputs() != inputs:
+        if self._signature_of_inputs() != inputs_before:
             raise self._refusal("changes its data set or its collate_fn")
         return batches[0]
 
     def check(self, examples: Sequence[Loaded]) -> None:
         """Refuses unless an epoch that repeats `examples` gives what each of them gives alone."""
         expected = [
-            fingerprint(self.prepare(copy.deepcopy(each), seed))
-            for seed, each in enumerate(examples)
+            fingerprint(self.prepare(copy.deepcopy(example), seed))
+            for seed, example in enumerate(examples)
         ]
         count = max(min(len(self._loader), _CHECKED_BATCHES_MAX), len(examples))
         seeds = [number % len(examples) for number in range(count)]
-        epoch = self._epoch_of(_Source([examples[seed] for seed in seeds], seeds, copies=True))
-        deadline, end = time.monotonic() + _CHECK_S_MAX, object()
+        epoch = self._epoch_of(
+            _CollatedDataset([examples[seed] for seed in seeds], seeds, copies=True)
+        )
+        deadline = time.monotonic() + _CHECK_S_MAX
+        end = object()
         pairs = itertools.zip_longest(epoch, (expected[seed] for seed in seeds), fillvalue=end)
         for number, (batch, wanted) in enumerate(pairs):
             if batch is end or wanted is end or fingerprint(batch) != wanted:
@@ -74,8 +80,8 @@ class LoaderSubclass:
             if number >= len(examples) and time.monotonic() > deadline:
                 break
 
-    def _epoch_of(self, source: "_Source") -> DataLoader[Any]:
-        """A copy of the loader as it is now, whose base class gives the batches of `source`."""
+    def _epoch_of(self, source: "_CollatedDataset") -> DataLoader[Any]:
+        """Copies the loader as it is now, so that its base class gives the batches of `source`."""
         epoch = object.__new__(type(self._loader))
         base = object.__new__(type(self._loader))
         own = vars(self._loader) | {
@@ -87,10 +93,10 @@ class LoaderSubclass:
         }
         vars(base).update(own, dataset=source, collate_fn=lambda batch: batch, generator=None)
         vars(base).update(num_workers=0, timeout=0, pin_memory=False)
-        seen = weakref.proxy(epoch)  # a cycle would keep the batches alive
+        epoch_proxy = weakref.proxy(epoch)  # a cycle would keep the batches alive
 
         def get_iterator() -> Any:
-            if seen.collate_fn is not own["collate_fn"]:
+            if epoch_proxy.collate_fn is not own["collate_fn"]:
                 raise self._refusal("replaces its collate_fn")
             return base._get_iterator()
 
@@ -98,9 +104,9 @@ class LoaderSubclass:
         source.reseed()
         return epoch
 
-    def _outline_of_inputs(self) -> object:
-        """A change to these would come too late, as the batches have been loaded."""
-        return outline(self._loader.dataset), outline(self._loader.collate_fn)
+    def _signature_of_inputs(self) -> object:
+        """Sums up what `__iter__` must not change, since the batches have been loaded already."""
+        return shallow_signature(self._loader.dataset), shallow_signature(self._loader.collate_fn)
 
     def _refusal(self, problem: str) -> UsageError:
         return UsageError(
@@ -110,14 +116,16 @@ class LoaderSubclass:
         )
 
 
-class _Source:
-    """In the place of a data set. It gives batches that are collated already, one after another."""
+class _CollatedDataset:
+    """This stands for a data set, and gives batches that are collated already, one by one."""
 
     def __init__(self, batches: Sequence[Loaded], seeds: Sequence[int], copies: bool) -> None:
         self.samples = [samples for samples, _ in batches]
         self.generator = torch.Generator()
         self.taken = 0
-        self._batches, self._seeds, self._copies = batches, seeds, copies
+        self._batches = batches
+        self._seeds = seeds
+        self._copies = copies
 
     def reseed(self) -> None:
         seed_all(self._seeds[self.taken])
@@ -133,7 +141,7 @@ class _Source:
 
 
 def _numbers_of(loader: DataLoader[Any]) -> dict[str, float]:
-    """Its attributes that are numbers, and those of its classes."""
+    """Returns the attributes of the loader and of its classes that are numbers."""
     holders = *reversed(type(loader).__mro__), loader
     found = (item for holder in holders for item in vars(holder).items())
     return {name: value for name, value in found if type(value) in (int, float)}

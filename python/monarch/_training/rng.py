@@ -1,4 +1,4 @@
-"""The global generators of torch, NumPy and Python."""
+"""`seed_all` seeds the global random generators of torch, NumPy and Python."""
 
 import random
 

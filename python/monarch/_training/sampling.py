@@ -1,4 +1,8 @@
-"""The samples of each part, its random numbers, and the prefetching of its data."""
+"""This module decides which samples and random numbers each micro-batch gets, and prefetches it.
+
+A run reads one endless sequence of samples, epoch after epoch. A *position* is an index into that
+sequence, so any rank can load any micro-batch without having loaded those before it.
+"""
 
 import functools
 import itertools
@@ -11,14 +15,14 @@ from torch.utils import data
 
 from monarch._base.errors import UsageError
 from monarch._native import Batching, mix_seed, shuffled
-from monarch._training.change_detection import outline
+from monarch._training.change_detection import shallow_signature
 from monarch._training.loader_subclass import LoaderSubclass
 from monarch._training.rng import seed_all
 
-#: The first position of a part, and its number of samples.
+#: The first position of a micro-batch, and its number of samples.
 Span = tuple[int, int]
 
-# What a seed is for.
+# The uses of a seed: a micro-batch's passes, its loading, and the code before and after those.
 PART, LOADING, STEP_START, STEP_END = range(4)
 
 # How many different batches a subclass's `__iter__` is tried on.
@@ -27,14 +31,14 @@ _PROBED_BATCHES = 3
 
 @dataclass(frozen=True)
 class Sampling:
-    """With the batch size, it fixes the samples of every step, and their random numbers."""
+    """A `Sampling` fixes the sample at each position, and the random numbers of every step."""
 
     seed: int
     dataset_size: int | None
     shuffle: bool
-    #: That of the sampler's generator. It takes the place of `seed` for the order.
+    #: The seed of the sampler's generator. It takes the place of `seed` for the order.
     order_seed: int | None = None
-    #: That of the loader's generator. With `seed`, it fixes the random numbers of the loading.
+    #: The seed of the loader's generator. With `seed`, it fixes the loading's random numbers.
     loading_seed: int | None = None
     #: How many samples an epoch has, if `drop_last` leaves some out.
     epoch_size: int | None = None
@@ -48,8 +52,10 @@ class Sampling:
         seed_wins: bool = False,
         batch_size: int | None = None,
     ) -> "Sampling":
-        """For a loader from `loader_of`. With `seed_wins`, as when the user has given the seed,
-        its generators do not count. `batch_size` takes the place of the loader's."""
+        """Describes a loader from `loader_of`. `batch_size` takes the place of the loader's.
+
+        With `seed_wins`, as when the user has given the seed, the loader's generators do not count.
+        """
         size = len(loader.dataset)  # type: ignore[arg-type]
         batch_size = batch_size or loader.batch_size or 1
         dropped = size % batch_size if loader.drop_last else 0
@@ -58,19 +64,25 @@ class Sampling:
                 f"with drop_last=True, {size} samples give no batch of {batch_size}: use a smaller "
                 "batch, or drop_last=False"
             )
-        order_seed, loading_seed = (
-            None if seed_wins or generator is None else generator.initial_seed()
-            for generator in (getattr(loader.sampler, "generator", None), loader.generator)
-        )
-        shuffle = isinstance(loader.sampler, data.RandomSampler)
+
+        def seed_of(generator: torch.Generator | None) -> int | None:
+            return None if seed_wins or generator is None else generator.initial_seed()
+
         return cls(
-            seed, size, shuffle, order_seed, loading_seed, size - dropped if dropped else None
+            seed,
+            size,
+            shuffle=isinstance(loader.sampler, data.RandomSampler),
+            order_seed=seed_of(getattr(loader.sampler, "generator", None)),
+            loading_seed=seed_of(loader.generator),
+            epoch_size=size - dropped if dropped else None,
         )
 
     def samples(self, first: int, count: int) -> Sequence[int]:
+        """Returns the indices in the data set of the samples from position `first` on."""
         if self.dataset_size is None:
             return range(first, first + count)
-        size, samples = self.dataset_size, list[int]()
+        size = self.dataset_size
+        samples: list[int] = []
         seed = self.seed if self.order_seed is None else self.order_seed
         epoch_size = self.epoch_size or size
         while len(samples) < count:
@@ -93,7 +105,7 @@ class Sampling:
 
 
 def loader_of(source: Any) -> data.DataLoader[Any]:
-    """`source` is a data set or a `DataLoader`. One that picks its own samples is refused."""
+    """Returns a loader for a data set or a `DataLoader`, and refuses one with its own sampler."""
     # Not `isinstance`, which a wrapper such as Accelerate's answers for what it wraps.
     is_loader = issubclass(type(source), data.DataLoader)
     if not is_loader and hasattr(source, "dataset") and not _has_random_access(source):
@@ -107,12 +119,13 @@ def loader_of(source: Any) -> data.DataLoader[Any]:
             "data needs a length and random access, so that any replica can take a sample: give "
             "a data set with __len__ and __getitem__, or a DataLoader of one"
         )
-    sampler, batches = loader.sampler, loader._index_sampler
+    sampler = loader.sampler
+    batches = loader._index_sampler
     is_shuffle = type(sampler) is data.RandomSampler and not sampler.replacement
-    is_whole = is_shuffle or type(sampler) is data.SequentialSampler
-    is_whole = is_whole and len(sampler) == len(loader.dataset)  # type: ignore[arg-type]
+    is_standard = is_shuffle or type(sampler) is data.SequentialSampler
     if (
-        not is_whole
+        not is_standard
+        or len(sampler) != len(loader.dataset)  # type: ignore[arg-type]
         or loader.batch_size is None
         or getattr(batches, "sampler", None) is not sampler
     ):
@@ -134,47 +147,61 @@ def _has_random_access(dataset: Any) -> bool:
 
 
 class Prefetcher:
-    """Loads the parts that will come if the members stay the same, and starts again if not."""
+    """A `Prefetcher` loads ahead the micro-batches that this rank expects to be asked for.
 
-    def __init__(self, like: data.DataLoader[Any], sampling: Sampling) -> None:
-        self._like, self._sampling = like, sampling
-        self._plan = _Plan()
-        self._subclass = LoaderSubclass(like) if LoaderSubclass.has_own_iteration(like) else None
+    If another is asked for, as after a replica has died, it starts again from that one.
+    """
+
+    def __init__(self, loader: data.DataLoader[Any], sampling: Sampling) -> None:
+        self._user_loader = loader
+        self._sampling = sampling
+        self._sampler = _SpanSampler()
+        self._subclass = None
+        if LoaderSubclass.has_own_iteration(loader):
+            self._subclass = LoaderSubclass(loader)
         self._is_checked = False
         self._dataset_seen: object = None
         self._restart()
 
     def follow_dataset(self, position: int) -> None:
-        """Before the step at `position`. Workers have copies of the data set, so a loader that is
-        not persistent starts new ones for each epoch, and `set_epoch` reaches them. The user's
-        epochs may begin at other steps than ours, so a changed attribute starts new ones too."""
-        if self._like.num_workers and not self._like.persistent_workers:
+        """Starts new workers before the step at `position`, if their data set may be stale.
+
+        Workers have copies of the data set. A loader that is not persistent starts new ones for
+        each epoch, so that `set_epoch` reaches them. The user's epochs may begin at other steps
+        than ours, so a changed attribute starts new ones too.
+        """
+        loader = self._user_loader
+        if loader.num_workers and not loader.persistent_workers:
             epoch = position // (self._sampling.epoch_size or self._sampling.dataset_size or 1)
-            if (seen := (epoch, outline(self._like.dataset))) != self._dataset_seen:
+            seen = epoch, shallow_signature(loader.dataset)
+            if seen != self._dataset_seen:
                 self._dataset_seen = seen
                 self._restart()
 
     def _restart(self) -> None:
-        like = self._like
+        loader = self._user_loader
         self._generator = torch.Generator()  # for the workers' own seeds
         self._loader = data.DataLoader(
-            _Parts(like.dataset, self._sampling),
-            batch_sampler=self._plan,
-            collate_fn=like.collate_fn,
-            num_workers=like.num_workers,
-            persistent_workers=like.num_workers > 0,
-            pin_memory=like.pin_memory,
-            prefetch_factor=like.prefetch_factor,
-            timeout=like.timeout,
-            worker_init_fn=functools.partial(_start_worker, like.worker_init_fn),
-            multiprocessing_context=like.multiprocessing_context,
+            _SpanDataset(loader.dataset, self._sampling),
+            batch_sampler=self._sampler,
+            collate_fn=loader.collate_fn,
+            num_workers=loader.num_workers,
+            persistent_workers=loader.num_workers > 0,
+            pin_memory=loader.pin_memory,
+            prefetch_factor=loader.prefetch_factor,
+            timeout=loader.timeout,
+            worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
+            multiprocessing_context=loader.multiprocessing_context,
             generator=self._generator,
         )
         self._expected: Iterator[Span] = iter(())
         self._batches: Iterator[Any] = iter(())
 
     def take(self, span: Span, from_here: Iterator[Span]) -> Any:
-        """The batch of `span`, as the user's loader would give it. `from_here` begins with it."""
+        """Returns the batch of `span`, as the user's loader would give it.
+
+        `from_here` lists that span, and those that are expected after it.
+        """
         if self._subclass is None:
             return self._load(span, from_here)
         if not self._is_checked:
@@ -189,7 +216,7 @@ class Prefetcher:
 
     def _load(self, span: Span, from_here: Iterator[Span]) -> Any:
         if next(self._expected, None) != span:
-            self._plan.spans, self._expected = itertools.tee(from_here)
+            self._sampler.spans, self._expected = itertools.tee(from_here)
             next(self._expected)
             self._generator.manual_seed(self._sampling.seed_for(LOADING, span[0]))
             self._batches = iter(self._loader)
@@ -203,20 +230,26 @@ class Prefetcher:
 def spans_from(
     batching: Batching, steps: range, skipped: int, position: int, members: int, data_rank: int
 ) -> Iterator[Span]:
+    """Lists a data rank's micro-batches in these steps, without the first `skipped`."""
     each_step = (batching.parts(step, position, members, data_rank)[1] for step in steps)
     return itertools.islice(itertools.chain.from_iterable(each_step), skipped, None)
 
 
-class _Plan:
+class _SpanSampler:
+    """This batch sampler gives each span in the place of its samples' indices."""
+
     spans: Iterator[Span]
 
     def __iter__(self) -> Iterator[list[Any]]:
         return (list(span) for span in self.spans)
 
 
-class _Parts(data.Dataset[Any]):
+class _SpanDataset(data.Dataset[Any]):
+    """This data set loads a span's samples from the user's, with that span's random numbers."""
+
     def __init__(self, dataset: Any, sampling: Sampling) -> None:
-        self.dataset, self._sampling = dataset, sampling
+        self.dataset = dataset
+        self._sampling = sampling
 
     def __getitems__(self, span: list[int]) -> Any:
         samples = self._sampling.samples(*span)
@@ -226,9 +259,9 @@ class _Parts(data.Dataset[Any]):
         return [self.dataset[sample] for sample in samples]
 
 
-def _start_worker(users: Callable[[int], None] | None, worker: int) -> None:
-    """The user's code finds its own data set in `get_worker_info()`."""
+def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
+    """Lets the user's code find its own data set in `get_worker_info()`."""
     info: Any = data.get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)
-    if users is not None:
-        users(worker)
+    if worker_init_fn is not None:
+        worker_init_fn(worker)

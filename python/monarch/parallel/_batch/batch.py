@@ -20,22 +20,26 @@ _ATOMS = type(None), bool, int, float, str, bytes, type, types.ModuleType
 
 @dataclass
 class Batch:
-    """`x` and `y`. The first dimension of each tensor counts the samples, unless it is 1."""
+    """A `Batch` holds a model's input `x` and its targets `y`.
+
+    The first dimension of each tensor counts the samples, unless it is 1: then all share it.
+    """
 
     tree: TensorTree
     rows: int
-    #: If a collator made it of `rows` samples: how many rows it made. Such a batch is never cut.
+    #: If a collator made it of `rows` samples, how many rows that gave. Such a batch is never cut.
     terms: int | None = None
     #: If it is set, a step's loss is the sum of its batches' losses, each times its weight.
     weight: float | None = None
-    #: The paths of the sequences that are as long as the batch.
+    #: The paths of the sequences that are as long as the batch, and so may belong to its samples.
     lookalikes: frozenset[str] = frozenset()
     #: A checksum of the paths of its tensors.
     form: int = 0
 
     @classmethod
     def of(cls, x: Any, y: Any) -> "Batch":
-        tree, members = TensorTree.of((x, y), _is_array), [*_members({"x": x, "y": y})]
+        tree = TensorTree.of((x, y), _is_array)
+        members = [*_members({"x": x, "y": y})]
         arrays = [(path, each) for path, each in members if _is_array(each)]
         sizes = {len(each) for each in tree.leaves if each.ndim}
         rows = max(sizes - {1}, default=1)
@@ -58,7 +62,10 @@ class Batch:
 
     @classmethod
     def collated(cls, x: Any, y: Any, samples: int) -> "Batch":
-        """Of any shapes. Its rows are those of `y`, or else of `x`, where their tensors agree."""
+        """Takes what a collator made of so many samples, whatever its shapes are.
+
+        Its `terms` are the rows of `y`, or else of `x`, where the tensors agree on those.
+        """
         terms = samples
         for side in (x, y):
             sizes = {len(each) for each in TensorTree.of(side, _is_array).leaves if each.ndim}
@@ -67,8 +74,11 @@ class Batch:
         return cls(TensorTree.of((x, y), _is_array), samples, terms)
 
     def require_clear(self, sample: "Batch") -> None:
-        """A sequence is shared by all samples if the sample has it too, with another length than
-        its own. Any other that is as long as the batch may belong to the samples."""
+        """Refuses a sequence that is as long as the batch, since it may belong to the samples.
+
+        It is known to be shared by all of them if `sample` has one of that length too, though
+        `sample` has another number of rows.
+        """
         unclear = set(self.lookalikes)
         if unclear and sample.rows > 1:
             x, y = sample.tree.open()
@@ -85,28 +95,29 @@ class Batch:
             )
 
     def take(self, first: int, count: int) -> "Batch":
+        """Returns `count` rows, as views."""
         assert self.terms is None
 
-        def cut(each: Any) -> Any:
-            return each[first : first + count] if each.ndim and len(each) == self.rows else each
+        def cut(leaf: Any) -> Any:
+            return leaf[first : first + count] if leaf.ndim and len(leaf) == self.rows else leaf
 
         return Batch(self.tree.map(cut), count)
 
     def numbers(self) -> list[Any]:
-        """Its tensors, and its arrays of numbers."""
+        """Lists its tensors, and its NumPy arrays of numbers."""
         return [e for e in self.tree.leaves if isinstance(e, Tensor) or e.dtype.kind in "biuf"]
 
     def on(self, device: torch.device) -> tuple[Any, Any]:
-        """Copies, which the model may change."""
+        """Returns copies of `x` and `y` on the device, which the model may change."""
 
-        def moved(each: Any) -> Any:
-            return each.detach().to(device, copy=True) if isinstance(each, Tensor) else each.copy()
+        def moved(leaf: Any) -> Any:
+            return leaf.detach().to(device, copy=True) if isinstance(leaf, Tensor) else leaf.copy()
 
         return self.tree.map(moved).open()  # type: ignore[no-any-return]
 
 
 def unpacked(item: Any) -> tuple[Any, Any]:
-    """`x` and `y`, from `(x, y)`, `(x,)` or an `x` that is no tuple or list."""
+    """Returns `x` and `y`, from `(x, y)`, `(x,)` or an `x` that is no tuple or list."""
     if type(item) not in (tuple, list):
         return item, None
     if len(item) not in (1, 2):
@@ -119,7 +130,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _members(value: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
-    """It, and all that its items and its attributes lead to, each with its path."""
+    """Yields the value and all that its items and its attributes lead to, each with its path."""
     seen = set() if seen is None else seen
     if isinstance(value, _ATOMS) or (id(value) in seen and not _is_array(value)):
         return
@@ -139,7 +150,7 @@ def _members(value: Any, path: str = "", seen: set[int] | None = None) -> Iterat
 
 
 def _has_item_for_each(value: Any, rows: int) -> bool:
-    """Whether it has `rows` items. Several inputs that each have all the samples do not count."""
+    """Tells whether it has `rows` items, unless those are inputs that each have all the samples."""
     if _is_array(value) or isinstance(value, Mapping) or not isinstance(value, Collection):
         return False
     if len(value) != rows:
@@ -150,8 +161,11 @@ def _has_item_for_each(value: Any, rows: int) -> bool:
 
 
 def joined(parts: Sequence[tuple[TensorTree, int, float]], row_axes: list[list[int]]) -> Any:
-    """The results for consecutive rows, each with its rows and its weight, as that for all. A
-    tensor of no dimensions becomes their weighted mean. `row_axes` are the sample's."""
+    """Joins the model's results for consecutive rows into the result for all of them.
+
+    Each part has a result, its number of rows and its weight. A scalar tensor becomes the parts'
+    weighted mean. `row_axes` lists for each tensor the axes that grew with the sample's rows.
+    """
     trees, rows, weights = zip(*parts, strict=True)
     if not all(tree.is_like(trees[0]) for tree in trees):
         raise UsageError(
@@ -162,7 +176,8 @@ def joined(parts: Sequence[tuple[TensorTree, int, float]], row_axes: list[list[i
         row_axes = [[0]] * len(trees[0].leaves)
 
     def join(axes: list[int], *tensors: Tensor) -> Tensor:
-        if (first := tensors[0]).dim() == 0:
+        first = tensors[0]
+        if first.dim() == 0:
             terms = (each * weight for each, weight in zip(tensors, weights, strict=True) if weight)
             return sum(terms, first.new_zeros(())) / (sum(weights) or torch.nan)
         if not axes and all(torch.equal(each, first) for each in tensors):
@@ -177,6 +192,5 @@ def joined(parts: Sequence[tuple[TensorTree, int, float]], row_axes: list[list[i
 
     if len(trees) == 1:
         return trees[0].open()
-    return TensorTree(
-        trees[0].skeleton, [*map(join, row_axes, *(each.leaves for each in trees))]
-    ).open()
+    leaves = [*map(join, row_axes, *(tree.leaves for tree in trees))]
+    return TensorTree(trees[0].skeleton, leaves).open()
