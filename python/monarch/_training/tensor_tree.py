@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from monarch._base.stored_pickles import StoredUnpickler
 from monarch._training.equality import are_equal
 
 _ALIGNMENT_BYTES = 64
@@ -183,6 +184,10 @@ class _Unpickler(pickle.Unpickler):
         return self.look_up(reference)
 
 
+class _StoredUnpickler(_Unpickler, StoredUnpickler):
+    """This unpickler also finds the classes that have moved since a checkpoint was written."""
+
+
 def dumps(tree: Any, reference_to: Callable[[Any], Any]) -> bytes:
     """Pickles `tree`, with `reference_to(value)` in the place of each value unless that is None."""
     file = io.BytesIO()
@@ -193,6 +198,13 @@ def dumps(tree: Any, reference_to: Callable[[Any], Any]) -> bytes:
 def loads(data: bytes, look_up: Callable[[Any], Any]) -> Any:
     """Opens a pickle from `dumps`, with `look_up(reference)` in the place of each reference."""
     unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.look_up = look_up
+    return unpickler.load()
+
+
+def loads_stored(data: bytes, look_up: Callable[[Any], Any]) -> Any:
+    """Does what `loads` does, for a pickle that an earlier release may have written."""
+    unpickler = _StoredUnpickler(io.BytesIO(data))
     unpickler.look_up = look_up
     return unpickler.load()
 

@@ -22,7 +22,7 @@ def steps_in(folder):
     return sorted(int(path.name[5:]) for path in folder.glob("step-*"))
 
 
-def patient(folder, every):
+def awaiting_saves(folder, every):
     """An `at` that waits for each write, so that none is put off."""
 
     def at(point, replica, step):
@@ -37,7 +37,7 @@ def patient(folder, every):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
-    run(trainer(7, patient(folder, 2)), 2, checkpoint_dir=folder, checkpoint_every=2)
+    run(trainer(7, awaiting_saves(folder, 2)), 2, checkpoint_dir=folder, checkpoint_every=2)
     return folder
 
 
@@ -76,7 +76,7 @@ def test_a_checkpoint_of_format_1_opens(tmp_path):
 
 def test_the_loss_of_every_replica_goes_back_to_the_last_checkpoint(tmp_path):
     def at(*where):
-        patient(tmp_path, 4)(*where)
+        awaiting_saves(tmp_path, 4)(*where)
         once(tmp_path, "top", None, 7)(*where)
 
     result = run(trainer(10, at), 2, checkpoint_dir=tmp_path, checkpoint_every=4)

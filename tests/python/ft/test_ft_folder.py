@@ -8,22 +8,28 @@ from pathlib import Path
 import pytest
 
 from monarch import ft
-from monarch._training.checkpoint import directory as files
+from monarch._training.checkpoint.directory import Folder, local_path
+from monarch._training.checkpoint.manifest import SKELETON, Manifest, Writer, file_checksum
 
 
 @pytest.fixture
 def folder(tmp_path):
-    (folder := files.Folder(tmp_path / "run", uuid.uuid4().hex)).claim()
-    return folder
+    return claimed(tmp_path / "run")
 
 
-def save(folder, step, keep=2):
-    (partial := folder.new_partial()).mkdir()
-    names = "__0_0.distcp", ".metadata", files.SKELETON
-    for name in names:
-        (partial / name).write_text(f"step {step}")
-    checksums = {name: files.checksum(partial / name) for name in names}
-    folder.complete(partial, {"step": step, "sampling": {}, "files": checksums}, keep)
+def claimed(path, keep=2):
+    directory = Folder(path, uuid.uuid4().hex, keep)
+    directory.claim()
+    return directory
+
+
+def save(folder, step):
+    names = "__0_0.distcp", ".metadata", SKELETON
+    with folder.stage() as partial:
+        for name in names:
+            (partial / name).write_text(f"step {step}")
+        checksums = {name: file_checksum(partial / name) for name in names}
+        folder.commit(partial, Manifest(Writer.FT, step, 0, {}, files=checksums))
 
 
 def put(file):
@@ -33,7 +39,7 @@ def put(file):
 
 
 def steps_in(folder):
-    return [files.read_manifest(each)["step"] for each in folder.newest_first()]
+    return [Manifest.read(each).step for each in folder.newest_first()]
 
 
 def test_the_user_s_files_stay_and_do_not_count(folder):
@@ -70,7 +76,7 @@ def test_a_checkpoint_whose_name_is_taken_gets_another(folder, taken_by):
     save(folder, 10)
     save(folder, 10)  # as after the death of a writer that had just finished
     assert steps_in(folder) == [10]
-    save(folder, 20, keep=1)
+    save(claimed(folder.path, keep=1), 20)
     assert steps_in(folder) == [20]
     assert (taken.lstat().st_ino, taken.lstat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
 
@@ -92,7 +98,7 @@ def test_the_user_s_files_outlast_the_checkpoint_that_they_are_in(folder):
 
 
 def test_links_and_copies_can_be_resumed_from_but_are_left_alone(folder, tmp_path):
-    (other := files.Folder(tmp_path / "other", uuid.uuid4().hex)).claim()
+    other = claimed(tmp_path / "other")
     save(other, 5)
     (link := folder.path / "step-00000005").symlink_to(other.path / "step-00000005")
     (folder.path / f".partial-{uuid.uuid4().hex}").symlink_to(link)
@@ -112,4 +118,4 @@ def test_a_url_is_refused(url, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="is a URL"):
         ft.run(print, 1, checkpoint_dir=url)
     assert not list(tmp_path.iterdir())
-    assert files.local_path("12:30/run") == tmp_path / "12:30/run"
+    assert local_path("12:30/run") == tmp_path / "12:30/run"

@@ -1,9 +1,7 @@
 """What models and optimizers keep in their own ways survives, as does a run's position."""
 
 import copy
-import itertools
 import json
-import os
 import pickle
 import threading
 from pathlib import Path
@@ -20,7 +18,6 @@ from monarch.actor import ActorError, current_rank
 from monarch.parallel import Strategy, parallelize
 from monarch.parallel._analysis.model_analysis import Weight
 from monarch.parallel._optimizers.traits import probe_optimizer
-from monarch.parallel._rank.state import checkpoint_files
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -251,8 +248,10 @@ def test_a_checkpoint_of_format_1_keeps_its_order_whatever_the_generator(two_pro
         trainer.step(), trainer.step()
         trainer.save(path := tmp_path / "saved").get()
     fields = pickle.loads((path / "objects.pickle").read_bytes())
-    kept = "steps", "samples", "dataset_size", "tensors", "values", "optimizers", "extra_states"
-    (path / "objects.pickle").write_bytes(pickle.dumps({key: fields[key] for key in kept}))
+    kept = "steps", "samples", "dataset_size", "tensors", "optimizers", "extra_states"
+    fields = {key: fields[key] for key in kept} | {"values": {}}
+    (path / "objects.pickle").write_bytes(pickle.dumps(fields))
+    (path / "monarch.json").unlink()
     (path / "trainer.json").write_text(json.dumps({"format": 1, "steps": 2}))
     for _ in range(2):  # and so does a checkpoint of the run that went on from it
         with counting(two_procs, generator=torch.Generator().manual_seed(1)) as trainer:
@@ -302,64 +301,10 @@ def test_a_url_is_no_path_and_a_save_that_was_cut_short_loads(two_procs, tmp_pat
         trainer.save(path).get()
         trainer.step(*case.batches(1)[0])
         trainer.save(newer := tmp_path / "newer").get()
-        manifest = checkpoint_files.read_manifest(newer)
+        manifest = json.loads((newer / "monarch.json").read_text())
         newer.rename(waiting := path / f".partial-{'0' * 32}")
         (waiting / "__0_0.distcp").replace(path / "__0_0.distcp")
-        checkpoint_files._write_manifest(manifest | {"waiting_in": waiting.name}, waiting, path)
+        (path / "monarch.json").write_text(json.dumps(manifest | {"staged_in": waiting.name}))
         assert trainer.load(path).get() == 1
         trainer.save(path).get()
     assert not [*path.glob(".partial-*")]
-
-
-def save_files(path, steps, names):
-    with checkpoint_files.staging(path) as partial:
-        for name in names:
-            (partial / name).write_text(str(steps))
-        manifest = {"format": 2, "steps": steps, "files": dict.fromkeys(names, 0)}
-        checkpoint_files.commit(partial, path, manifest)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint_and_the_users_files(tmp_path):
-    path, names = tmp_path / "saved", ["objects.pickle", "__0_0.distcp", "__1_0.distcp"]
-    save_files(path, 1, names)
-    mine = [path / "mine.distcp", path / ".partial-mine", tmp_path / f".partial-{'a' * 32}"]
-    for each in mine:
-        each.mkdir()
-        (each / "objects.pickle").touch()
-    found, inode = set(), path.stat().st_ino
-
-    def die_at(moment):
-        calls = itertools.count()
-        for name in "replace", "unlink", "rmdir", "fsync":
-            real = getattr(os, name)
-            setattr(
-                os, name, lambda *a, real=real: os._exit(1) if next(calls) == moment else real(*a)
-            )
-
-    with checkpoint_files.staging(path) as live:
-        for moment in itertools.count():
-            if not (child := os.fork()):
-                try:
-                    die_at(moment)
-                    save_files(path, 2, names[:2])
-                finally:
-                    os._exit(0)
-            was_killed = os.waitpid(child, 0)[1]
-            manifest = checkpoint_files.read_manifest(path)
-            held = {
-                checkpoint_files.locate(path, manifest, n).read_text() for n in manifest["files"]
-            }
-            assert held == {str(manifest["steps"])}
-            found |= held
-            save_files(path, 1, names)
-            assert {*path.iterdir()} == {
-                *mine[:2],
-                live,
-                *(path / n for n in ("trainer.json", *names)),
-            }
-            if not was_killed:
-                break
-    assert found == {"1", "2"}
-    assert path.stat().st_ino == inode  # as a mount point's must stay
-    assert all((each / "objects.pickle").exists() for each in mine)

@@ -85,7 +85,7 @@ def test_a_wrong_checkpoint_or_folder_is_refused_and_nothing_is_lost(four_procs,
         piece.write_bytes(piece.read_bytes()[:-1])
         with pytest.raises(ValueError, match=r"damaged: __3_0\.distcp"):
             trainer.load(saved).get()
-        (saved / "trainer.json").write_text(json.dumps({"format": 3}))
+        (saved / "monarch.json").write_text(json.dumps({"format": 3}))
         with pytest.raises(ValueError, match="has the format 3"):
             trainer.load(saved).get()
         with pytest.raises(ValueError, match=r"0\.bias is \(4,\) in the model, but \(3,\)"):

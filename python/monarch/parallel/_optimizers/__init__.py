@@ -1,1 +1,1 @@
-"""The user's optimizers, over the shards that one rank has."""
+"""This package runs the user's optimizers on one rank's shards, and probes whether that is safe."""

@@ -1,18 +1,35 @@
-"""The user's optimizers and schedulers, over the shards that one rank has."""
+"""`Optimizers` runs the user's optimizers and schedulers on the shards that one rank has."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from monarch._base.errors import UsageError
-from monarch.parallel._optimizers.state import OptimizerState, family, put_together, take_apart
+from monarch._training.optimizer_shards import OptimizerShards
+from monarch._training.optimizer_state import with_wrapped
+
+
+class WeightSpec(Protocol):
+    """A `WeightSpec` is what an optimizer may see of a whole weight, apart from its values."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def requires_grad(self) -> bool: ...
+
+    @property
+    def attributes(self) -> Mapping[str, Any]: ...
 
 
 class Parameters(list[nn.Parameter]):
-    """What the `optimizer` function is given: a list, whose `items()` also has the names."""
+    """`Parameters` is the list that the `optimizer` function is given. `items()` has the names."""
 
     def __init__(self, named: Mapping[str, nn.Parameter]) -> None:
         super().__init__(named.values())
@@ -22,7 +39,7 @@ class Parameters(list[nn.Parameter]):
         return iter(self._named.items())
 
 
-def _make(make: Callable[..., Any], named: Mapping[str, nn.Parameter]) -> list[Optimizer]:
+def _call_factory(make: Callable[..., Any], named: Mapping[str, nn.Parameter]) -> list[Optimizer]:
     made = make(Parameters(named))
     optimizers = list(made) if isinstance(made, list | tuple) else [made]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
@@ -36,38 +53,49 @@ def _make(make: Callable[..., Any], named: Mapping[str, nn.Parameter]) -> list[O
     return optimizers
 
 
-def _like(whole: Any, shape: Any, device: Any) -> nn.Parameter:
-    return _parameter(whole, torch.zeros(shape, dtype=whole.dtype, device=device))
+def _zeros_for(weight: WeightSpec, shape: Sequence[int], device: torch.device) -> nn.Parameter:
+    return _parameter_for(weight, torch.zeros(shape, dtype=weight.dtype, device=device))
 
 
-def _parameter(whole: Any, values: Tensor) -> nn.Parameter:
-    parameter = nn.Parameter(values, whole.requires_grad)
-    vars(parameter).update(whole.attributes)
+def _parameter_for(weight: WeightSpec, values: Tensor) -> nn.Parameter:
+    parameter = nn.Parameter(values, weight.requires_grad)
+    vars(parameter).update(weight.attributes)
     return parameter
 
 
 class Optimizers:
-    """`wholes` have each parameter's shape, type, `requires_grad` and `attributes`."""
+    """`Optimizers` are the user's optimizers and schedulers, made for one rank's shards.
+
+    They have the same groups on every rank, but each group lists only the weights held here.
+    """
 
     def __init__(
         self,
         make: Callable[..., Any],
         schedule: Callable[..., Any] | None,
-        wholes: Mapping[str, Any],
+        weights: Mapping[str, WeightSpec],
         shards: Mapping[str, Tensor],
         device: torch.device,
     ) -> None:
         # The groups may depend on shapes, so they come from a call with the whole ones.
-        metas = {name: _like(whole, whole.shape, "meta") for name, whole in wholes.items()}
-        patterns, names = _make(make, metas), {meta: name for name, meta in metas.items()}
+        meta = torch.device("meta")
+        wholes = {name: _zeros_for(weight, weight.shape, meta) for name, weight in weights.items()}
+        patterns = _call_factory(make, wholes)
+        names = {whole: name for name, whole in wholes.items()}
         own = {
-            name: _parameter(wholes[name], s.detach()) for name, s in shards.items() if s.numel()
+            name: _parameter_for(weights[name], shard.detach())
+            for name, shard in shards.items()
+            if shard.numel()
         }
+        # The user's function sees every name. A weight that is not held here has one element.
         absent = {
-            n: _like(w, [1] * len(w.shape), device) for n, w in wholes.items() if n not in own
+            name: _zeros_for(weight, [1] * len(weight.shape), device)
+            for name, weight in weights.items()
+            if name not in own
         }
-        given = {name: own[name] if name in own else absent[name] for name in wholes}
-        self._optimizers = _make(make, given)
+        given = {name: own[name] if name in own else absent[name] for name in weights}
+        self._optimizers = _call_factory(make, given)
+        #: The names of the whole model's parameters, by optimizer and by group.
         self.groups: list[list[list[str]]] = []
         for optimizer, pattern in zip(self._optimizers, patterns, strict=True):
             self.groups.append([[names[p] for p in g["params"]] for g in pattern.param_groups])
@@ -76,7 +104,7 @@ class Optimizers:
                 | {"params": [own[name] for name in members if name in own]}
                 for group, members in zip(pattern.param_groups, self.groups[-1], strict=True)
             ]
-            for member in family(optimizer):
+            for member in with_wrapped(optimizer):
                 for parameter in absent.values():
                     getattr(member, "state", {}).pop(parameter, None)
         self._owners = {
@@ -86,7 +114,8 @@ class Optimizers:
             for name in members
         }
         self.parameters = {name: each for name, each in own.items() if name in self._owners}
-        self._shards, self._device = shards, device
+        self._shards = shards
+        self._device = device
         self._schedulers = [schedule(each) for each in self._optimizers] if schedule else []
         if not all(hasattr(each, "state_dict") for each in self._schedulers):
             raise UsageError(f"scheduler must return one of torch's, not {self._schedulers[0]!r}")
@@ -102,16 +131,18 @@ class Optimizers:
     def step(self, gradients: Mapping[str, Tensor]) -> None:
         for name, parameter in self.parameters.items():
             parameter.grad = gradients.get(name)
-        for each in self._optimizers:
-            each.step()
+        for optimizer in self._optimizers:
+            optimizer.step()
         for name, parameter in self.parameters.items():
             parameter.grad = None
-            if parameter.data_ptr() != (shard := self._shards[name].detach()).data_ptr():
-                parameter.data = shard.copy_(parameter.data)  # the optimizer had replaced it
+            shard = self._shards[name].detach()
+            if parameter.data_ptr() != shard.data_ptr():  # the optimizer has replaced its data
+                parameter.data = shard.copy_(parameter.data)
 
     def schedule(self, has_stepped: bool) -> None:
-        for each in self._schedulers if has_stepped else ():
-            each.step()
+        if has_stepped:
+            for scheduler in self._schedulers:
+                scheduler.step()
 
     def learning_rates(self) -> list[float]:
         return [float(group.get("lr", 0)) for group in self._all_groups()]
@@ -122,31 +153,34 @@ class Optimizers:
             raise UsageError(
                 f"the optimizer has {len(groups)} groups, but {len(rates)} rates are given"
             )
-        for group, rate in zip(groups, rates * len(groups), strict=False):
+        if len(rates) == 1:
+            rates = rates * len(groups)
+        for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate
 
-    def state_of(self, name: str) -> dict[str, Any]:
-        """It can be changed."""
+    def live_state_of(self, name: str) -> dict[str, Any]:
+        """Returns the optimizer's own dict for a parameter, so that a change to it counts."""
         return self._owners[name].state[self.parameters[name]]  # type: ignore[no-any-return]
 
     def all(self) -> list[Optimizer]:
-        """With those that they wrap."""
-        return [member for each in self._optimizers for member in family(each)]
+        """Lists the optimizers, and those that they wrap."""
+        return [member for each in self._optimizers for member in with_wrapped(each)]
 
     def move_to(self, shards: Mapping[str, Tensor]) -> None:
-        """To a new model's, under the same plan."""
+        """Points the parameters at the shards of a new model under the same plan."""
         self._shards = shards
         for name, parameter in self.parameters.items():
-            parameter.data, parameter.grad = shards[name].detach(), None
+            parameter.data = shards[name].detach()
+            parameter.grad = None
 
-    def state(self, with_attributes: bool) -> OptimizerState:
-        return take_apart(self._optimizers, self.parameters, with_attributes)
+    def state(self, with_attributes: bool) -> OptimizerShards:
+        return OptimizerShards.of(self._optimizers, self.parameters, with_attributes)
 
-    def load(self, state: OptimizerState) -> None:
-        put_together(self._optimizers, self.parameters, state, self._device)
+    def load(self, state: OptimizerShards) -> None:
+        state.load_into(self._optimizers, self.parameters, self._device)
 
     def settings(self) -> dict[str, Any]:
-        """All but the state of parameters. It is the same on every rank."""
+        """Returns all but the parameters' state, for a checkpoint. Every rank's is the same."""
         return {
             "kinds": [type(each).__name__ for each in (*self._optimizers, *self._schedulers)],
             "members": self.groups,
@@ -154,7 +188,7 @@ class Optimizers:
             "schedulers": [each.state_dict() for each in self._schedulers],
         }
 
-    def adopt(self, settings: Mapping[str, Any]) -> None:
+    def load_settings(self, settings: Mapping[str, Any]) -> None:
         for scheduler, state in zip(self._schedulers, settings["schedulers"], strict=True):
             scheduler.load_state_dict(state)
         for group, values in zip(self._all_groups(), settings["groups"], strict=True):

@@ -1,4 +1,4 @@
-"""Finds out whether an optimizer gives the same updates on shards as on whole weights."""
+"""`probe_optimizer` finds out if an optimizer updates shards as it would update whole weights."""
 
 import contextlib
 import functools
@@ -13,13 +13,16 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from monarch._base.errors import UsageError
-from monarch.parallel._optimizers.optimizers import Optimizers
-from monarch.parallel._optimizers.state import OptimizerState
+from monarch._training.optimizer_shards import OptimizerShards
+from monarch.parallel._optimizers.optimizers import Optimizers, WeightSpec
 
 _PROBED_ELEMENTS_MAX = 1 << 19  # for all shapes together
-_EARLY_STEPS, _STEPS_AROUND = 12, 3
+_EARLY_STEPS = 12
+#: How many steps are taken around each late one.
+_STEPS_AROUND = 3
 #: Late steps, which are multiples of most periods that people choose.
 _LATE_STEPS = 720_720, 9_600_000
+#: How many of the step numbers in an optimizer's settings are visited.
 _SETTINGS_MAX = 4
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -27,65 +30,79 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 @dataclass
 class OptimizerTraits:
-    #: For each parameter that it trains, the state's bytes for each of its own.
+    """`OptimizerTraits` are what the planner must know about an optimizer."""
+
+    #: For each parameter that it trains, the size of its state divided by its own size.
     state_ratios: dict[str, float]
-    #: A weight whose update depends on its other elements, and one whose update on other weights.
+    #: The name of a weight whose elements are updated from each other, or "".
     needs_whole: str
+    #: The name of a weight whose update depends on other weights, or "".
     needs_others: str
 
 
 def probe_optimizer(
     make: Callable[..., Any],
-    wholes: Mapping[str, Any],
+    weights: Mapping[str, WeightSpec],
     sparse: Collection[str],
     device: torch.device,
 ) -> OptimizerTraits:
     """Takes two steps with all weights made small, and then many with one of each real shape."""
     small = {
         name: tuple(min(size, 4 if axis < 2 else 1) for axis, size in enumerate(whole.shape))
-        for name, whole in wholes.items()
+        for name, whole in weights.items()
     }
-    probe = functools.partial(_Probe, make, wholes, sparse, device)
+    probe = functools.partial(_Probe, make, weights, sparse, device)
     with warnings.catch_warnings(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         warnings.simplefilter("ignore")  # the real one will give them
-        first = probe(small, goes_far=False)
+        first = probe(small, takes_late_steps=False)
         traits = OptimizerTraits(first.state_ratios(), first.needs_whole(), first.needs_others())
         if not traits.state_ratios:
             raise UsageError("the optimizer has no parameter that requires a gradient")
         if traits.needs_others:
             return traits
-        real = _one_of_each_shape(first.whole, wholes, traits.state_ratios)
+        real = _one_of_each_shape(first.whole, weights, traits.state_ratios)
         budget = 16 if traits.needs_whole else _PROBED_ELEMENTS_MAX // len(real)
         reduced = {name: _reduced(shape, budget) for name, shape in real.items()}
-        second = probe(reduced, goes_far=True)
+        second = probe(reduced, takes_late_steps=True)
         traits.needs_others = second.needs_others()
         traits.needs_whole = traits.needs_whole or second.needs_whole()
-        for name in (n for n in real if real[n] != reduced[n] and n not in sparse):
-            if not traits.needs_whole and _other_operators(make, wholes, name, reduced[name]):
+        too_large = [name for name in real if real[name] != reduced[name] and name not in sparse]
+        for name in too_large:
+            if not traits.needs_whole and _uses_other_operators(make, weights, name, reduced[name]):
                 traits.needs_whole = name
     return traits
 
 
 class _Probe:
-    """Steps with random gradients: on whole tensors, on their corners, and on half of them."""
+    """A `_Probe` compares updates from the same random gradients on whole weights and on parts.
+
+    The parts are a corner of each weight, and every second weight.
+    """
 
     def __init__(
         self,
         make: Callable[..., Any],
-        wholes: Mapping[str, Any],
+        weights: Mapping[str, WeightSpec],
         sparse: Collection[str],
         device: torch.device,
         shapes: Shapes,
-        goes_far: bool,
+        takes_late_steps: bool,
     ) -> None:
-        self._make, self._wholes, self._sparse, self._device = make, wholes, sparse, device
-        self._goes_far, generator = goes_far, torch.Generator().manual_seed(0)
-        self._starts, self._gradients = {}, {}
+        self._make = make
+        self._weights = weights
+        self._sparse = sparse
+        self._device = device
+        self._takes_late_steps = takes_late_steps
+        self._starts: dict[str, Tensor] = {}
+        self._gradients: dict[str, Tensor] = {}
+        generator = torch.Generator().manual_seed(0)
         for name, shape in shapes.items():
             values = torch.randn(3, *shape, generator=generator, device="cpu")
-            values[0] *= 0.01 if goes_far else 1  # so that small updates show in half precision
-            values = values.to(device, wholes[name].dtype)
-            self._starts[name], self._gradients[name] = values[0], values[1:]
+            if takes_late_steps:
+                values[0] *= 0.01  # so that small updates show in half precision
+            values = values.to(device, weights[name].dtype)
+            self._starts[name] = values[0]
+            self._gradients[name] = values[1:]
         try:
             self.whole = self._run(shapes, torch.clone)
         except (TypeError, RuntimeError) as error:
@@ -107,16 +124,20 @@ class _Probe:
         return self._first_changed([*self._starts][::2], torch.clone)
 
     def _first_changed(self, names: list[str], cut: Callable[[Tensor], Tensor]) -> str:
-        """Also by state whose form depends on the shards, and which no other plan could take."""
+        """Returns the first weight that ends up different if only `names` are there, each `cut`.
+
+        State whose shapes depend on the shards counts too, since no other plan could take it.
+        """
         other = self._run(names, cut)
         states = _state_of(self.whole), _state_of(other)
         for name, parameter in other.parameters.items():
             whole, start = cut(self.whole.parameters[name]), cut(self._starts[name])
             rounding = 4 * torch.finfo(parameter.dtype).eps if parameter.is_floating_point() else 0
-            rounding *= float(whole.abs().max().nan_to_num(1, 1)) if self._goes_far else 1
+            if self._takes_late_steps:
+                rounding *= float(whole.abs().max().nan_to_num(1, 1))
             is_close = torch.allclose(whole - start, parameter - start, 1e-3, rounding, True)
             if not is_close or any(
-                states[0].unsplit_shapes(part) != states[1].unsplit_shapes(part)
+                states[0].unsharded_shapes(part) != states[1].unsharded_shapes(part)
                 for part in (name, None)
             ):
                 return name
@@ -124,11 +145,11 @@ class _Probe:
 
     def _run(self, names: Collection[str], cut: Callable[[Tensor], Tensor]) -> Optimizers:
         shards = {name: cut(self._starts[name]).clone() for name in names}
-        optimizers = Optimizers(self._make, None, self._wholes, shards, self._device)
+        optimizers = Optimizers(self._make, None, self._weights, shards, self._device)
         for group in (group for each in optimizers.all() for group in each.param_groups):
             if group.get("lr") == 0:  # it may be set later
                 group["lr"] = 1e-3
-        trained = [name for name in optimizers.parameters if self._wholes[name].requires_grad]
+        trained = [name for name in optimizers.parameters if self._weights[name].requires_grad]
 
         def take(steps: int) -> None:
             for step in range(steps):
@@ -138,32 +159,38 @@ class _Probe:
                 )
 
         take(2)
-        if self._goes_far:
+        if self._takes_late_steps:
             with contextlib.suppress(Exception):  # it may not be meant to get so far
-                _go_far(optimizers, take)
+                _take_late_steps(optimizers, take)
         return optimizers
 
 
-def _state_of(optimizers: Optimizers) -> OptimizerState:
-    """One whose `state_dict` fails can still train. A save or a switch will give that error."""
+def _state_of(optimizers: Optimizers) -> OptimizerShards:
+    """An optimizer whose `state_dict` fails can still train. A save or a switch will raise."""
     with contextlib.suppress(Exception):
         return optimizers.state(with_attributes=True)
-    return OptimizerState((b"", []))
+    return OptimizerShards((b"", []))
 
 
-def _go_far(optimizers: Optimizers, take: Callable[[int], None]) -> None:
-    """Takes early steps, and then sets whatever has counted them to just before later ones: those
-    that the optimizer's settings name, and very late ones."""
+def _take_late_steps(optimizers: Optimizers, take: Callable[[int], None]) -> None:
+    """Takes the early steps, and then skips to late ones by setting whatever has counted them.
+
+    The late steps are those that the optimizer's settings name, and `_LATE_STEPS`.
+    """
     before = {(id(holder), key): number for holder, key, number in _numbers(optimizers)}
-    take(steps := _EARLY_STEPS - 2)
-    counters, settings = [], set()
+    steps = _EARLY_STEPS - 2  # the probe has taken two
+    take(steps)
+    counters = []
+    settings = set()
     for holder, key, number in _numbers(optimizers):
         if number - before.get((id(holder), key), number) == steps:
             counters.append((holder, key))
         elif number == before.get((id(holder), key)) and _EARLY_STEPS < number < _LATE_STEPS[0]:
             settings.add(int(number))
+    if not counters:
+        return
     now = _EARLY_STEPS
-    for late in (*sorted(settings)[:_SETTINGS_MAX], *_LATE_STEPS) if counters else ():
+    for late in (*sorted(settings)[:_SETTINGS_MAX], *_LATE_STEPS):
         skipped = max(late - 1 - now, 0)
         for holder, key in counters:
             holder[key] += skipped
@@ -172,11 +199,11 @@ def _go_far(optimizers: Optimizers, take: Callable[[int], None]) -> None:
 
 
 def _numbers(optimizers: Optimizers) -> Iterator[tuple[dict[Any, Any], Any, float]]:
-    """Each whole number in their attributes, groups and state, with its dict and its key."""
+    """Yields each integer in their attributes, groups and state, with its dict and its key."""
     holders: dict[int, dict[Any, Any]] = {}
-    for each in optimizers.all():
-        state = getattr(each, "state", {})
-        for holder in vars(each), *each.param_groups, state, *state.values():
+    for optimizer in optimizers.all():
+        state = getattr(optimizer, "state", {})
+        for holder in vars(optimizer), *optimizer.param_groups, state, *state.values():
             if isinstance(holder, dict):
                 holders[id(holder)] = holder
     for holder in holders.values():
@@ -189,17 +216,17 @@ def _numbers(optimizers: Optimizers) -> Iterator[tuple[dict[Any, Any], Any, floa
 
 
 def _one_of_each_shape(
-    optimizers: Optimizers, wholes: Mapping[str, Any], trained: Collection[str]
+    optimizers: Optimizers, weights: Mapping[str, WeightSpec], trained: Collection[str]
 ) -> Shapes:
-    """In each group. There are two at least, to show whether one depends on another."""
+    """Picks a weight of each shape and type in each group, and at least two to show dependence."""
     groups = (members for groups in optimizers.groups for members in groups)
     found = {
-        (number, wholes[name].shape, wholes[name].dtype): name
+        (number, weights[name].shape, weights[name].dtype): name
         for number, members in enumerate(groups)
         for name in members
         if name in trained
     }
-    return {name: tuple(wholes[name].shape) for name in (*[*trained][:2], *found.values())}
+    return {name: tuple(weights[name].shape) for name in (*[*trained][:2], *found.values())}
 
 
 def _reduced(shape: tuple[int, ...], elements: int) -> tuple[int, ...]:
@@ -209,7 +236,9 @@ def _reduced(shape: tuple[int, ...], elements: int) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-class _Operators(TorchDispatchMode):
+class _OperatorRecorder(TorchDispatchMode):
+    """This mode notes which operators run under it."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.seen: set[Any] = set()
@@ -219,19 +248,21 @@ class _Operators(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def _other_operators(
-    make: Callable[..., Any], wholes: Mapping[str, Any], name: str, probed: tuple[int, ...]
+def _uses_other_operators(
+    make: Callable[..., Any], weights: Mapping[str, WeightSpec], name: str, probed: tuple[int, ...]
 ) -> bool:
-    """Whether a weight that is too large to probe is updated in another way than the one that
-    was. A step on the meta device shows that, as far as it gets there."""
+    """Tells whether a weight that is too large to probe is updated otherwise than its smaller copy.
+
+    Steps on the meta device show that, as far as they get there.
+    """
 
     def operators(shape: tuple[int, ...]) -> set[Any]:
-        shard = torch.empty(shape, dtype=wholes[name].dtype, device="meta")
-        optimizers = Optimizers(make, None, wholes, {name: shard}, shard.device)
-        mode = _Operators()
+        shard = torch.empty(shape, dtype=weights[name].dtype, device="meta")
+        optimizers = Optimizers(make, None, weights, {name: shard}, shard.device)
+        mode = _OperatorRecorder()
         with contextlib.suppress(Exception), mode:
             for _ in range(2):
                 optimizers.step({name: torch.empty_like(shard)})
         return mode.seen
 
-    return operators(wholes[name].shape) != operators(probed)
+    return operators(weights[name].shape) != operators(probed)

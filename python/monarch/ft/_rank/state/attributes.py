@@ -1,4 +1,4 @@
-"""Modules' plain attributes that the loop changes, such as `training` or a temperature."""
+"""This module tracks the plain attributes that the loop changes in modules, such as `training`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,102 +8,114 @@ from torch import Tensor, nn
 
 from monarch._training.tensor_tree import is_plain
 
-_PLAIN = bool, int, float, str
+_SCALARS = bool, int, float, str
 
-#: By the module's name, and then by the attribute's.
-Changes = dict[str, dict[str, Any]]
+#: Attributes by their module's name, and then by their own.
+_ByModule = dict[str, dict[str, Any]]
 
 
-class Attributes:
-    """A flag or a count may describe something else that a module holds, as the length of a cache
-    does. So it is carried only while all else in that module is as it was at first."""
+class AttributeTracker:
+    """An `AttributeTracker` finds the scalars and tensors that have changed since `steps` began.
+
+    A flag or a count may describe something else that a module holds, as the length of a cache
+    does. So it is reported only while all that is not tracked in that module is as it was at first.
+    """
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self._modules = modules
-        # It also keeps the other attributes alive, so that their ids stay theirs.
-        self._at_first = {name: dict(vars(each)) for name, each in modules.items()}
-        self._tensors_at_first = {
-            name: {key: _stamp(value) for key, value in vars(each).items() if _is_carried(value)}
+        # This also keeps the untracked attributes alive, so that no other object gets their ids.
+        self._initial = {name: dict(vars(each)) for name, each in modules.items()}
+        self._initial_tensor_versions = {
+            name: {key: _version(value) for key, value in vars(each).items() if _is_tracked(value)}
             for name, each in modules.items()
         }
-        self._others_at_first = {name: _others(each) for name, each in modules.items()}
+        self._initial_untracked = {
+            name: _untracked_versions(each) for name, each in modules.items()
+        }
 
-    def changes(self) -> Changes:
-        altered = {
+    def changed_values(self) -> _ByModule:
+        """Returns the scalar attributes that have changed."""
+        with_untracked_changes = {
             module
             for name, module in self._modules.items()
-            if _others(module) != self._others_at_first[name]
+            if _untracked_versions(module) != self._initial_untracked[name]
         }
         found = {}
         for name, module in self._modules.items():
-            at_first = self._at_first[name]
-            own = {
+            initial = self._initial[name]
+            changed = {
                 key: value
                 for key, value in vars(module).items()
-                if isinstance(value, _PLAIN)
-                and key in at_first
-                and (at_first[key] is None or isinstance(at_first[key], _PLAIN))
-                and value != at_first[key]
+                if isinstance(value, _SCALARS)
+                and key in initial
+                and (initial[key] is None or isinstance(initial[key], _SCALARS))
+                and value != initial[key]
             }
-            if own and not altered.isdisjoint(module.modules()):
-                own = {k: v for k, v in own.items() if isinstance(v, float) or k == "training"}
-            if own:
-                found[name] = own
+            if changed and not with_untracked_changes.isdisjoint(module.modules()):
+                changed = {
+                    k: v for k, v in changed.items() if isinstance(v, float) or k == "training"
+                }
+            if changed:
+                found[name] = changed
         return found
 
-    def tensors(self) -> Changes:
-        """Those that have changed, each with whether it was written to in place and is on a GPU."""
+    def changed_tensors(self) -> _ByModule:
+        """Returns each changed tensor, whether it changed in place, and whether it is on a GPU."""
         found = {}
         for name, module in self._modules.items():
-            at_first, stamps = self._at_first[name], self._tensors_at_first[name]
-            own = {
-                key: (value, value is at_first.get(key), not value.is_cpu)
+            initial, versions = self._initial[name], self._initial_tensor_versions[name]
+            changed = {
+                key: (value, value is initial.get(key), not value.is_cpu)
                 for key, value in vars(module).items()
-                if _is_carried(value) and _stamp(value) != stamps.get(key)
+                if _is_tracked(value) and _version(value) != versions.get(key)
             }
-            if own:
-                found[name] = own
+            if changed:
+                found[name] = changed
         return found
 
-    def set_tensors(self, tensors: Changes, device: torch.device) -> None:
+    def set_values(self, values: _ByModule) -> None:
+        """Undoes this replica's changes of scalars, and applies those from `changed_values`."""
+        for name, changed in self.changed_values().items():
+            vars(self._modules[name]).update({key: self._initial[name][key] for key in changed})
+        for name in values.keys() & self._modules.keys():
+            vars(self._modules[name]).update(values[name])
+
+    def set_tensors(self, tensors: _ByModule, device: torch.device) -> None:
         for name in tensors.keys() & self._modules.keys():
             for key, (value, is_in_place, is_on_gpu) in tensors[name].items():
-                own = self._at_first[name].get(key) if is_in_place else None
+                own = self._initial[name].get(key) if is_in_place else None
                 if own is None or own.shape != value.shape:
                     own = value.to(device if is_on_gpu else "cpu", copy=True)
                 elif not torch.equal(own, value.to(own.device)):  # it may be a view of a weight
                     own.copy_(value)
                 vars(self._modules[name])[key] = own
 
-    def set(self, changes: Changes) -> None:
-        for name, own in self.changes().items():
-            vars(self._modules[name]).update({key: self._at_first[name][key] for key in own})
-        for name in changes.keys() & self._modules.keys():
-            vars(self._modules[name]).update(changes[name])
 
-
-def _is_carried(value: Any) -> bool:
-    """A tensor with a gradient is made anew by each call, as a normalised weight is."""
+def _is_tracked(value: Any) -> bool:
+    """A tensor with a gradient is left out: each call makes it anew, as a normalised weight."""
     return type(value) is Tensor and is_plain(value) and not value.requires_grad
 
 
-def _others(module: nn.Module) -> dict[str, object]:
-    own = {
+def _untracked_versions(module: nn.Module) -> dict[str, object]:
+    """Returns a version of each attribute that is neither a scalar nor a tracked tensor."""
+    untracked = {
         key: value
         for key, value in vars(module).items()
-        if not (value is None or isinstance(value, _PLAIN) or _is_carried(value))
+        if not (value is None or isinstance(value, _SCALARS) or _is_tracked(value))
     }
-    # These two are carried, so only a new one counts. FSDP2 swaps the parameters all the time.
-    carried = {key: len(own.pop(key, ())) for key in ("_parameters", "_buffers")}
-    return {key: _stamp(value) for key, value in own.items()} | carried
+    # The state holds these, so only a new one counts. FSDP2 swaps the parameters all the time.
+    counts = {key: len(untracked.pop(key, ())) for key in ("_parameters", "_buffers")}
+    return {key: _version(value) for key, value in untracked.items()} | counts
 
 
-def _stamp(value: Any) -> object:
-    """It changes when an object is replaced, a tensor is written to, or a container grows. Loading
-    the extra state replaces containers, so only what they hold counts."""
+def _version(value: Any) -> object:
+    """Returns what changes if an object is replaced, a tensor is written to or a container grows.
+
+    Loading extra state replaces containers, so only what a container holds counts.
+    """
     if isinstance(value, Tensor):
-        return id(value), value.is_inference() or value._version
+        return id(value), None if value.is_inference() else value._version
     if type(value) in (list, tuple, dict):
         members = value.values() if isinstance(value, dict) else value
-        return len(value), [_stamp(each) for each in members if isinstance(each, Tensor)]
-    return id(value), isinstance(value, dict | set) and len(value)
+        return len(value), [_version(each) for each in members if isinstance(each, Tensor)]
+    return id(value), len(value) if isinstance(value, dict | set) else None

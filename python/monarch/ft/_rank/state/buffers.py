@@ -1,4 +1,4 @@
-"""Modules' buffers and extra state, which the forward pass changes outside of any gradient."""
+"""This module copies and rolls back what a forward pass changes: buffers and extra state."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,14 +8,19 @@ from torch import Tensor, nn
 
 from monarch._training.tensor_tree import Packed, fingerprint, local, shaped_like
 
-#: A buffer is a tensor or None. Extra state may be anything, so it is `Packed`.
+#: Values by their keys. A buffer is a tensor or None, and extra state is a `PackedTree`.
 Values = dict[str, Any]
 
 
 class Buffers:
+    """`Buffers` gives access to the buffers and the extra state of some modules, by key.
+
+    No gradient carries their changes, so replicas take the leader's, or roll back to a mark.
+    """
+
     def __init__(self, modules: Mapping[str, nn.Module], device: torch.device) -> None:
         self._device = device
-        self._places = {
+        self._registrations = {
             f"{prefix}.{name}": (module, name)
             for root, top in modules.items()
             for prefix, module in top.named_modules(prefix=root)
@@ -28,56 +33,61 @@ class Buffers:
             if type(module).get_extra_state is not nn.Module.get_extra_state
             and type(module).set_extra_state is not nn.Module.set_extra_state
         }
-        self._keys = [*self._places, *self._with_extra_state]
-        self._forms_at_first = {key: _form(self._get(key)) for key in self._places}
+        self._keys = [*self._registrations, *self._with_extra_state]
+        self._initial_signatures = {key: _signature(self._get(key)) for key in self._registrations}
         self._marked: Values = {}
 
-    def unsaved(self) -> Values:
-        """Those that no `state_dict` holds."""
-        places = self._places.items()
-        return self.values(
-            [key for key, (m, name) in places if name in m._non_persistent_buffers_set]
-        )
+    def non_persistent(self) -> Values:
+        """Returns the buffers that no `state_dict` holds."""
+        keys = [
+            key
+            for key, (module, name) in self._registrations.items()
+            if name in module._non_persistent_buffers_set
+        ]
+        return self.values(keys)
 
     def reshaped(self) -> Values:
-        """Those that `load_state_dict` would find no room for in a model that was just built."""
-        forms = self._forms_at_first.items()
-        return self.values([key for key, form in forms if _form(self._get(key)) != form])
+        """Returns the buffers whose shape or type has changed, which a new model cannot load."""
+        signatures = self._initial_signatures.items()
+        return self.values([key for key, old in signatures if _signature(self._get(key)) != old])
 
     def values(self, keys: list[str] | None = None) -> Values:
         return {key: self._value(key) for key in (self._keys if keys is None else keys)}
 
     def mark(self) -> None:
+        """Copies the present values, for `changes` and `roll_back`."""
         self._marked = {
             key: value.clone() if isinstance(value, Tensor) else value
             for key, value in self.values().items()
         }
 
     def changes(self) -> list[bool]:
-        """For each, whether it differs from the mark."""
-        return [not _same(now, self._marked[key]) for key, now in self.values().items()]
+        """Tells for each key whether its value differs from the marked one."""
+        return [not _are_same(now, self._marked[key]) for key, now in self.values().items()]
 
     def chosen(self, flags: list[bool]) -> Values:
+        """Returns the values whose flags are set. The flags are in the order of `changes`."""
         return self.values([key for key, flag in zip(self._keys, flags, strict=True) if flag])
 
     def roll_back(self) -> None:
         self.set({key: self._marked[key] for key in self.chosen(self.changes())})
 
     def set(self, values: Values) -> None:
-        """In place where it can, since compiled graphs and other modules may hold them."""
+        """Writes in place where it can, since compiled graphs and other modules may hold them."""
         with torch.no_grad():
             for key, value in values.items():
                 if key in self._with_extra_state:
                     self._with_extra_state[key].set_extra_state(value.open(self._device))
                     continue
-                (module, name), own = self._places[key], self._get(key)
-                if own is not None and value is not None and _fits(local(own), value):
-                    if not _same(local(own), value.to(own.device)):  # it may be an expanded one
+                module, name = self._registrations[key]
+                own = self._get(key)
+                if value is None:
+                    module._buffers[name] = None
+                elif own is None:
+                    module._buffers[name] = value.to(self._device, copy=True)
+                elif _fits(local(own), value):
+                    if not _are_same(local(own), value.to(own.device)):  # it may be an expanded one
                         local(own).copy_(value)
-                elif value is None or own is None:
-                    module._buffers[name] = (
-                        None if value is None else value.to(self._device, copy=True)
-                    )
                 else:
                     module._buffers[name] = shaped_like(own, value.to(own.device, copy=True))
 
@@ -88,12 +98,12 @@ class Buffers:
         return None if buffer is None else local(buffer).detach()
 
     def _get(self, key: str) -> Tensor | None:
-        module, name = self._places[key]
+        module, name = self._registrations[key]
         buffer: Tensor | None = module._buffers.get(name)
         return buffer
 
 
-def _form(buffer: Tensor | None) -> object:
+def _signature(buffer: Tensor | None) -> object:
     return None if buffer is None else (buffer.shape, buffer.dtype)
 
 
@@ -101,11 +111,11 @@ def _fits(one: Tensor, other: Tensor) -> bool:
     return one.shape == other.shape and one.dtype == other.dtype
 
 
-def _same(one: Any, other: Any) -> bool:
+def _are_same(one: Any, other: Any) -> bool:
     if one is None or other is None:
         return one is other
     if isinstance(one, Packed):
         return fingerprint(one.open()) == fingerprint(other.open())
     if one.is_sparse:
-        return _same(one.to_dense(), other.to_dense())
+        return _are_same(one.to_dense(), other.to_dense())
     return _fits(one, other) and torch.equal(one, other)

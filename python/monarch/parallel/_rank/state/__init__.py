@@ -1,1 +1,1 @@
-"""A trainer's state: how it is captured, saved, loaded and moved to another plan."""
+"""This package captures a trainer's state, to save it, load it or move it to another plan."""

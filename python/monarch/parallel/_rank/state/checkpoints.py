@@ -1,91 +1,153 @@
-"""Saves and loads a trainer's state in torch's distributed format, in which no plan shows."""
+"""This module saves a trainer's state as a checkpoint, and loads one under any plan."""
 
-import contextlib
 import copy
+import dataclasses
 import functools
 import inspect
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.distributed import checkpoint as dcp
-from torch.distributed.checkpoint import (
-    planner,
-    planner_helpers,
-    state_dict_loader,
-    state_dict_saver,
-)
-from torch.distributed.checkpoint.filesystem import FileSystem
-from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from monarch._base.errors import UsageError
 from monarch._base.stored_pickles import load_stored
-from monarch._groups.groups import gather
 from monarch._runtime.serialization.pickling import dumps
-from monarch._training.checkpoint import directory as files
-from monarch._training.resharding import Held, box
-from monarch.parallel._model.attributes import Origin, are_equal
+from monarch._training.checkpoint.manifest import DamagedCheckpointError, Manifest, Writer
+from monarch._training.checkpoint.reader import CheckpointReader
+from monarch._training.checkpoint.staging import CheckpointPath
+from monarch._training.checkpoint.writer import open_writer
+from monarch._training.equality import are_equal
+from monarch._training.sampling import Sampling
+from monarch._training.sharded_state import ShardedState, TensorPieces
+from monarch.parallel._model.attributes import Origin
 from monarch.parallel._rank.engine import TrainingEngine
-from monarch.parallel._rank.state import whole_model
-from monarch.parallel._rank.state.checkpoint_files import (
-    CATALOG,
-    commit,
-    locate,
-    read_manifest,
-    staging,
-)
+from monarch.parallel._rank.state import format1, ft_checkpoint, whole_model
 from monarch.parallel._rank.state.sharded import (
     Catalog,
-    Entry,
+    LoadTarget,
     NewOptimizers,
     State,
+    StoredStateDict,
     adopt_own_objects,
     first_unless_any_differs,
     model_destinations,
 )
 
-FORMAT = 2
-_FORMATS_READ = 1, FORMAT
-
-#: By a tensor's key and the offset of a piece.
-_Pieces = dict[tuple[str, torch.Size], Tensor]
+_NAMES_SHOWN_MAX = 3
 
 
-def save(engine: TrainingEngine, state: State, catalog: Catalog, path: Path) -> None:
-    world, rank = engine.world, engine.rank
-    with contextlib.nullcontext(None) if rank else staging(path) as own_folder:
-        partial: Path = gather(world, own_folder)[0]
-        if not partial.is_dir():
-            raise UsageError(f"this host does not see rank 0's {partial.parent}: it must be shared")
-        catalog.state_dicts = _own_state_dicts(engine, state, catalog, partial)
-        saved = _saved_names(engine)
-        catalog.tensors = {key: each for key, each in catalog.tensors.items() if each[0] in saved}
-        catalog.late_buffers = {key: each for key, each in catalog.late_buffers.items() if each[1]}
-        catalog.attributes = []
-        held = ((key, state.held(key, entry)) for key, entry in catalog.tensors.items())
-        pieces = _pieces(((key, h) for key, h in held if h[0].is_first_holder(rank)), rank)
-        writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)  # type: ignore[attr-defined]
-        _plainly(
-            state_dict_saver.save,
-            storage_writer=writer,
-            planner=_Saver(pieces, catalog),
-            process_group=world,
+def save(engine: TrainingEngine, state: State, metadata: Catalog, path: Path) -> None:
+    """Writes a checkpoint at `path`, in the place of any earlier one. It is collective."""
+    with open_writer(CheckpointPath(path), engine.world) as writer:
+        saved_names = _saved_names(engine)
+        saved = dataclasses.replace(
+            metadata,
+            state_dicts=_own_state_dicts(engine, state, metadata, writer.partial),
+            tensors={
+                key: each for key, each in metadata.tensors.items() if each.name in saved_names
+            },
+            late_buffers={
+                key: (buffer, is_persistent)
+                for key, (buffer, is_persistent) in metadata.late_buffers.items()
+                if is_persistent
+            },
         )
-        written = [*partial.glob(f"__{rank}_*")]
-        if rank == 0:
-            files.write(partial / CATALOG, dumps(vars(catalog)))
-            written += partial / CATALOG, partial / ".metadata"
-        sums = gather(world, {file.name: files.checksum(file) for file in written})
-        if rank == 0:
-            listed = {name: value for each in sums for name, value in each.items()}
-            commit(partial, path, {"format": FORMAT, "steps": catalog.steps, "files": listed})
+        tensors = {}
+        for key, entry in saved.tensors.items():
+            sharding, shard = state.held(key, entry)
+            if shard is not None and sharding.is_first_holder(engine.rank):
+                tensors[key] = TensorPieces.of_shard(shard, sharding, engine.rank)
+        skeleton = dumps(saved.to_fields()) if engine.rank == 0 else None
+        writer.write(ShardedState(tensors, skeleton), _manifest_of(saved))
+
+
+def read_catalog(engine: TrainingEngine, path: Path) -> Catalog:
+    """Reads a checkpoint's metadata. It is collective, and changes nothing.
+
+    A checkpoint that is damaged or does not fit is refused here.
+    """
+    try:
+        Manifest.read(path)
+    except (DamagedCheckpointError, OSError) as error:
+        raise UsageError(f"{path} is not a checkpoint from save(): {error}") from None
+    try:
+        reader = CheckpointReader.verified(path, engine.world)
+    except DamagedCheckpointError as error:
+        raise UsageError(f"{path} is damaged: {error}") from None
+    if reader.manifest.writer is Writer.FT:
+        metadata = ft_checkpoint.read_metadata(engine, reader)
+    elif reader.manifest.format == 1:
+        metadata = Catalog.from_fields(format1.upgrade_fields(load_stored(reader.skeleton())))
+    else:
+        metadata = Catalog.from_fields(load_stored(reader.skeleton()))
+    shapes = {entry.name: entry.shape for _, entry in metadata.entries(of_optimizers=False)}
+    require_fit(engine, shapes, str(path))
+    metadata.require_data_ranks(engine.layout)
+    if engine.optimizers and metadata.optimizers:
+        own, stored = engine.optimizers.settings(), metadata.optimizers
+        if own["kinds"] != stored["kinds"]:
+            raise UsageError(f"{path} is of {stored['kinds']}, not of {own['kinds']}")
+        if own["members"] != stored["members"]:
+            raise UsageError(
+                f"the optimizer of {path} has other parameters, or other groups of them"
+            )
+    engine.world.barrier().wait()
+    return metadata
+
+
+def load(engine: TrainingEngine, origin: Origin, path: Path, metadata: Catalog) -> None:
+    """Loads the checkpoint whose metadata `read_metadata` gave. It is collective."""
+    reader = CheckpointReader(path, engine.world)
+
+    def fill(targets: Iterable[LoadTarget]) -> None:
+        reader.read_into(
+            {
+                key: TensorPieces.of_shard(shard, sharding, engine.rank)
+                for key, _, (sharding, shard) in targets
+                if shard is not None
+            }
+        )
+
+    fill(model_destinations(engine, metadata))
+    adopt_own_objects(engine, origin, metadata)
+    if whole_model.loads_in_its_own_way(engine.stage.model):
+        stored: list[StoredStateDict | None] = [*metadata.state_dicts]
+        if not stored:  # the load hooks still run, once for each data rank with its own state
+            stored = [None] * (1 + len(metadata.other_extra_states))
+        loads = [functools.partial(_load_state_dict, each) for each in stored]
+        whole_model.load_whole(engine, State.of(engine, origin), loads)
+    optimizers = NewOptimizers(engine, metadata)
+    fill(optimizers.destinations())
+    optimizers.load()
+
+
+def require_fit(engine: TrainingEngine, shapes: dict[str, tuple[int, ...]], source: str) -> None:
+    """Refuses unless `shapes` are those of the model's weights and persistent buffers."""
+    analysis = engine.layout.analysis
+    wanted = {*analysis.weights, *(name for name in analysis.buffers if name in engine.stage.keys)}
+    missing = wanted - shapes.keys()
+    unknown = shapes.keys() - wanted - _saved_names(engine)
+    for names, verb in (missing, "lacks"), (unknown, "has the unknown"):
+        if names:
+            listing = ", ".join(sorted(names)[:_NAMES_SHOWN_MAX])
+            rest = ", ..." if len(names) > _NAMES_SHOWN_MAX else ""
+            raise UsageError(f"{source} {verb} {listing}{rest}")
+    for name, weight in analysis.weights.items():
+        if shapes[name] != weight.shape:
+            raise UsageError(
+                f"{name} is {weight.shape} in the model, but {shapes[name]} in {source}"
+            )
+
+
+def _manifest_of(metadata: Catalog) -> Manifest:
+    assert metadata.seed is not None
+    sampling = metadata.sampling or dataclasses.asdict(Sampling(metadata.seed, None, False))
+    return Manifest(Writer.PARALLEL, metadata.steps, metadata.samples, sampling)
 
 
 def _saved_names(engine: TrainingEngine) -> set[str]:
-    """The weights, and the buffers that are persistent."""
+    """Returns the names of the weights and of the persistent buffers."""
     return {*engine.layout.analysis.weights} | {
         name
         for name, places in engine.stage.buffer_places.items()
@@ -94,182 +156,57 @@ def _saved_names(engine: TrainingEngine) -> set[str]:
 
 
 def _own_state_dicts(
-    engine: TrainingEngine, state: State, catalog: Catalog, folder: Path
-) -> list[dict[str, tuple[str | None, Any]]]:
-    """Only a model with its own code for both directions can use more than its tensors."""
+    engine: TrainingEngine, state: State, metadata: Catalog, folder: Path
+) -> list[StoredStateDict]:
+    """Returns on rank 0 what the model's own `state_dict` gives for each data rank.
+
+    Only a model with its own code for both saving and loading can use more than its tensors.
+    """
     own = engine.stage.model
     if not (whole_model.saves_in_its_own_way(own) and whole_model.loads_in_its_own_way(own)):
         return []
-    if (whole := whole_model.gathered(engine, state, catalog, folder=folder)) is None:
+    whole = whole_model.gather_whole(engine, state, metadata, folder=folder)
+    if whole is None:
         return []
-
-    def identity(value: Any) -> Any:
-        is_dense = type(value) in (Tensor, nn.Parameter) and not value.is_sparse
-        return is_dense and (value.data_ptr(), value.shape, value.stride(), value.dtype)
-
-    saved, found = _saved_names(engine), []
+    saved_names = _saved_names(engine)
+    found: list[StoredStateDict] = []
     for model in whole.as_each_data_rank():
-        names = {identity(each): name for name, each in _tensors_of(model).items() if name in saved}
-        names.pop(False, None)
-        found.append(
-            {
-                key: (name, None)
-                if (name := names.get(identity(value)))
-                else (None, copy.deepcopy(value))
-                for key, value in model.state_dict().items()
-            }
-        )
-        if len(found) > 1 and are_equal(found[0], found[-1]):
-            found[-1] = found[0]  # which frees its copies
+        tensors = _tensors_of(model).items()
+        names = {_view_identity(each): name for name, each in tensors if name in saved_names}
+        names.pop(None, None)
+        state_dict: StoredStateDict = {}
+        for key, value in model.state_dict().items():
+            name = names.get(_view_identity(value))
+            state_dict[key] = (name, None) if name else (None, copy.deepcopy(value))
+        if found and are_equal(found[0], state_dict):
+            state_dict = found[0]  # which frees the copies
+        found.append(state_dict)
     return first_unless_any_differs(found)
+
+
+def _view_identity(value: Any) -> tuple[Any, ...] | None:
+    """Returns what is equal for two dense tensors that are the same view of the same memory."""
+    if type(value) not in (Tensor, nn.Parameter) or value.is_sparse:
+        return None
+    return value.data_ptr(), value.shape, value.stride(), value.dtype
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-def read_catalog(engine: TrainingEngine, path: Path) -> Catalog:
-    """It refuses a checkpoint that is damaged or does not fit, before anything has changed."""
-    manifest = read_manifest(path)
-    if (version := manifest["format"]) not in _FORMATS_READ:
-        raise UsageError(
-            f"{path} has the format {version!r}, and this release reads only those up to {FORMAT}"
-        )
-    for name, expected in sorted(manifest["files"].items())[engine.rank :: engine.world.size()]:
-        if not (file := locate(path, manifest, name)).is_file() or files.checksum(file) != expected:
-            raise UsageError(f"{path} is damaged: {name} is not as it was written")
-    engine.world.barrier().wait()
-    catalog = Catalog(**load_stored(locate(path, manifest, CATALOG).read_bytes()))
-    catalog.has_first_order |= version == 1
-    stored = {entry[0]: entry[2] for _, entry in catalog.entries(of_optimizers=False)}
-    require_fit(engine, stored, str(path))
-    catalog.require_data_ranks(engine.layout)
-    if engine.optimizers and catalog.optimizers:
-        own = engine.optimizers.settings()
-        if own["kinds"] != catalog.optimizers["kinds"]:
-            raise UsageError(f"{path} is of {catalog.optimizers['kinds']}, not of {own['kinds']}")
-        if own["members"] != catalog.optimizers["members"]:
-            raise UsageError(
-                f"the optimizer of {path} has other parameters, or other groups of them"
-            )
-    engine.world.barrier().wait()
-    return catalog
+def _load_state_dict(stored: StoredStateDict | None, model: nn.Module) -> None:
+    """Runs the model's own loading, on the stored `state_dict` or else on its present one.
 
-
-def require_fit(engine: TrainingEngine, shapes: dict[str, tuple[int, ...]], source: str) -> None:
-    analysis = engine.layout.analysis
-    wanted = {*analysis.weights, *(name for name in analysis.buffers if name in engine.stage.keys)}
-    unknown = {*shapes} - wanted - _saved_names(engine)
-    for names, verb in ((wanted - {*shapes}, "lacks"), (unknown, "has the unknown")):
-        if names:
-            raise UsageError(
-                f"{source} {verb} {', '.join(sorted(names)[:3])}{', ...' * (len(names) > 3)}"
-            )
-    for name, weight in analysis.weights.items():
-        if shapes[name] != weight.shape:
-            raise UsageError(
-                f"{name} is {weight.shape} in the model, but {shapes[name]} in {source}"
-            )
-
-
-def load(engine: TrainingEngine, origin: Origin, path: Path, catalog: Catalog) -> None:
-    def fill(destinations: Iterable[tuple[str, Entry, Held]]) -> None:
-        loader = _Loader(_pieces(((key, held) for key, _, held in destinations), engine.rank))
-        reader = dcp.FileSystemReader(path)  # type: ignore[attr-defined]
-        reader.fs = _Files(read_manifest(path))
-        _plainly(
-            state_dict_loader.load,
-            storage_reader=reader,
-            planner=loader,
-            process_group=engine.world,
-        )
-
-    fill(model_destinations(engine, catalog))
-    adopt_own_objects(engine, origin, catalog)
-    if whole_model.loads_in_its_own_way(engine.stage.model):
-        unstored = [None] * (1 + len(catalog.other_extra_states))
-        loads = [
-            functools.partial(_load_state_dict, each) for each in catalog.state_dicts or unstored
-        ]
-        whole_model.load_whole(engine, State.of(engine, origin), loads)
-    optimizers = NewOptimizers(engine, catalog)
-    fill(optimizers.destinations())
-    optimizers.load()
-
-
-def _load_state_dict(stored: dict[str, tuple[str | None, Any]] | None, model: nn.Module) -> None:
-    """The model has the checkpoint's tensors already, also those that its hooks leave out."""
-    given, tensors = model.state_dict(), _tensors_of(model)
+    The model has the checkpoint's tensors already, so it does no harm if its hooks leave some out.
+    """
+    state_dict = model.state_dict()
     if stored is not None:
-        given.clear()  # which keeps its metadata
+        tensors = _tensors_of(model)
+        state_dict.clear()  # which keeps its `_metadata`
         for key, (name, value) in stored.items():
-            given[key] = value if name is None else tensors[name].detach()
-    is_strict = "strict" not in inspect.signature(model.load_state_dict).parameters
-    model.load_state_dict(given, **{} if is_strict else {"strict": False})
-
-
-class _Files(FileSystem):
-    def __init__(self, manifest: dict[str, Any]) -> None:
-        self._manifest = manifest
-
-    def concat_path(self, path: str | os.PathLike[str], suffix: str) -> Path:
-        return locate(Path(path), self._manifest, suffix)
-
-
-def _plainly(action: Any, **options: Any) -> None:
-    try:
-        action({}, **options)
-    except dcp.CheckpointException as error:  # type: ignore[attr-defined]  # which is no Exception
-        raise next(iter(error.failures.values()))[0] from None
-
-
-def _pieces(tensors: Iterable[tuple[str, Held]], rank: int) -> _Pieces:
-    return {
-        (key, torch.Size(piece.offset)): box(tensor, piece.local_offset, piece.size)
-        for key, (sharding, tensor) in tensors
-        if tensor is not None
-        for piece in sharding.pieces(rank)
-    }
-
-
-class _Saver(dcp.DefaultSavePlanner):  # type: ignore[name-defined, misc]
-    def __init__(self, pieces: _Pieces, catalog: Catalog) -> None:
-        super().__init__(flatten_state_dict=False)
-        self._pieces, self._catalog = pieces, catalog
-
-    def create_local_plan(self) -> planner.SavePlan:
-        items = [
-            planner.WriteItem(
-                MetadataIndex(key, offset),
-                planner.WriteItemType.SHARD,
-                tensor_data=planner.TensorWriteData(
-                    dcp.ChunkStorageMetadata(offset, piece.shape),  # type: ignore[attr-defined]
-                    dcp.metadata.TensorProperties(piece.dtype),
-                    torch.Size(self._catalog.tensors[key][2]),
-                ),
-            )
-            for (key, offset), piece in self._pieces.items()
-        ]
-        self.plan = planner.SavePlan(items)
-        return self.plan
-
-    def resolve_data(self, write_item: Any) -> Tensor:
-        return self._pieces[write_item.index.fqn, write_item.index.offset].contiguous()
-
-
-class _Loader(dcp.DefaultLoadPlanner):  # type: ignore[name-defined, misc]
-    def __init__(self, pieces: _Pieces) -> None:
-        super().__init__(flatten_state_dict=False)
-        self._pieces = pieces
-
-    def create_local_plan(self) -> planner.LoadPlan:
-        items = []
-        for (key, offset), piece in self._pieces.items():
-            chunks = [dcp.ChunkStorageMetadata(offset, piece.shape)]  # type: ignore[attr-defined]
-            stored = self.metadata.state_dict_metadata[key]
-            items += planner_helpers.create_read_items_for_chunk_list(key, stored, chunks)
-        return planner.LoadPlan(items)
-
-    def resolve_tensor(self, read_item: Any) -> Tensor:
-        piece = self._pieces[read_item.dest_index.fqn, read_item.dest_index.offset]
-        return box(piece, read_item.dest_offsets, read_item.lengths)
+            state_dict[key] = value if name is None else tensors[name].detach()
+    if "strict" in inspect.signature(model.load_state_dict).parameters:
+        model.load_state_dict(state_dict, strict=False)
+    else:
+        model.load_state_dict(state_dict)

@@ -1,4 +1,4 @@
-"""Where a run is in its random numbers and its data, and whether another can go on from there."""
+"""A run's *position* is its seed and its place in the data. This module saves and resumes it."""
 
 import dataclasses
 from pathlib import Path
@@ -12,49 +12,62 @@ from monarch.parallel._rank.state.sharded import Catalog
 _ANOTHER_RUN = "To begin another run from the checkpoint's state, give load resume=False"
 
 
-def sampling_of(loader: Any, catalog: Catalog) -> Sampling:
-    """The order of format 1 knows neither of a loader's generators nor of `drop_last`."""
-    assert catalog.seed is not None
-    own = Sampling.of_loader(loader, catalog.seed, seed_wins=catalog.is_seeded)
-    return Sampling(own.seed, own.dataset_size, own.shuffle) if catalog.has_first_order else own
+def sampling_of(loader: Any, metadata: Catalog) -> Sampling:
+    """Returns the order in which the run with this metadata reads the loader's samples."""
+    assert metadata.seed is not None
+    sampling = Sampling.of_loader(loader, metadata.seed, seed_wins=metadata.is_seeded)
+    if metadata.has_first_order:  # format 1 knew neither a loader's generators nor `drop_last`
+        return Sampling(sampling.seed, sampling.dataset_size, sampling.shuffle)
+    return sampling
 
 
-def note_position(catalog: Catalog, config: TrainerConfig, samples: int) -> None:
-    catalog.samples = samples
+def note_position(metadata: Catalog, config: TrainerConfig, samples: int) -> None:
+    """Adds the position to the metadata of a new checkpoint."""
+    metadata.samples = samples
     if config.data is not None:
-        sampling = sampling_of(config.data, catalog)
-        catalog.dataset_size, catalog.sampling = sampling.dataset_size, dataclasses.asdict(sampling)
+        sampling = sampling_of(config.data, metadata)
+        metadata.dataset_size = sampling.dataset_size
+        metadata.sampling = dataclasses.asdict(sampling)
 
 
-def go_on_from(catalog: Catalog, config: TrainerConfig, path: Path, resume: bool) -> None:
-    """Leaves in a checkpoint's catalog the seed and the position that this trainer is to have."""
-    if catalog.seed is None or not resume or (config.is_seeded and config.optimizer is None):
-        catalog.seed = config.seed
-    if config.is_seeded and catalog.seed != config.seed:
+def go_on_from(metadata: Catalog, config: TrainerConfig, path: Path, resume: bool) -> None:
+    """Changes a checkpoint's metadata to the position that this trainer is to have, or refuses."""
+    if resume and metadata.resume_obstacle:
         raise UsageError(
-            f"{path} is of a run with seed={catalog.seed}, not {config.seed}. Give that seed, or "
+            f"the run of {path} cannot go on: {metadata.resume_obstacle}. {_ANOTHER_RUN}"
+        )
+    if metadata.seed is None or not resume or (config.is_seeded and config.optimizer is None):
+        metadata.seed = config.seed
+    if config.is_seeded and metadata.seed != config.seed:
+        raise UsageError(
+            f"{path} is of a run with seed={metadata.seed}, not {config.seed}. Give that seed, or "
             f"none. {_ANOTHER_RUN}"
         )
-    if not (resume and catalog.samples and config.data is not None):
-        catalog.samples, catalog.has_first_order, catalog.is_seeded = 0, False, config.is_seeded
+    if not (resume and metadata.samples and config.data is not None):
+        metadata.samples = 0
+        metadata.has_first_order = False
+        metadata.is_seeded = config.is_seeded
         return
-    now = sampling_of(config.data, catalog)
-    then = dataclasses.replace(now, dataset_size=catalog.dataset_size)  # all that format 1 has
-    then = Sampling(**catalog.sampling) if catalog.sampling else then
+    own = sampling_of(config.data, metadata)
+    if metadata.sampling:
+        stored = Sampling(**metadata.sampling)
+    else:  # format 1 has only the length
+        stored = dataclasses.replace(own, dataset_size=metadata.dataset_size)
     for what, old, new in (
-        ("length", then.dataset_size, now.dataset_size),
-        ("shuffle", then.shuffle, now.shuffle),
-        ("generator's seed", _order_seed(then), _order_seed(now)),
+        ("length", stored.dataset_size, own.dataset_size),
+        ("shuffle", stored.shuffle, own.shuffle),
+        ("generator's seed", _order_seed(stored), _order_seed(own)),
     ):
         if old != new:
             raise UsageError(
                 f"data cannot go on where {path} left it: its {what} was {old}, and is now {new}. "
                 f"{_ANOTHER_RUN}"
             )
-    assert then.dataset_size
-    epoch, offset = divmod(catalog.samples, then.epoch_size or then.dataset_size)
-    epoch_size = now.epoch_size or then.dataset_size  # with drop_last, it depends on the batch size
-    catalog.samples = epoch * epoch_size + min(offset, epoch_size)
+    assert stored.dataset_size
+    epoch, offset = divmod(metadata.samples, stored.epoch_size or stored.dataset_size)
+    # With `drop_last`, the size of an epoch depends on the batch size, which may have changed.
+    epoch_size = own.epoch_size or stored.dataset_size
+    metadata.samples = epoch * epoch_size + min(offset, epoch_size)
 
 
 def _order_seed(sampling: Sampling) -> int | None:

@@ -1,9 +1,14 @@
-"""A trainer's state, in a form that no plan shows in."""
+"""This module captures and restores a trainer's state, in a form that depends on no plan.
+
+The state has two parts. The *sharded tensors* are those that a plan spreads over the ranks: the
+weights, the buffers, and the optimizer's tensors that are shaped like a weight. The *metadata*
+describes those, and holds all the rest.
+"""
 
 import copy
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,21 +16,43 @@ from torch import Tensor, nn
 from monarch._base.errors import UsageError
 from monarch._groups.groups import gather
 from monarch._native import Sharding
-from monarch._training.resharding import Held
-from monarch.parallel._model.attributes import Changes, Origin, are_equal
+from monarch._training.equality import are_equal
+from monarch._training.optimizer_shards import OptimizerShards, PickledState
+from monarch._training.resharding import LocalShard
+from monarch.parallel._model.attributes import Changes, Origin
 from monarch.parallel._model.blocks import Place
 from monarch.parallel._optimizers.optimizers import Optimizers
-from monarch.parallel._optimizers.state import OptimizerState, Pickled
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.engine import TrainingEngine
+from monarch.parallel._rank.state import format1
 
-#: A weight's or a buffer's name; the label in the optimizer's state, or ""; the shape; the type.
-Entry = tuple[str, str, tuple[int, ...], torch.dtype]
+#: The last part of the key under which a `state_dict` holds a module's extra state.
+EXTRA_STATE = "_extra_state"
+
+
+class TensorEntry(NamedTuple):
+    """A `TensorEntry` describes one sharded tensor as a whole."""
+
+    #: The name of the weight or the buffer.
+    name: str
+    #: Its label in that weight's optimizer state, such as "exp_avg", or "" for the weight itself.
+    label: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+#: A tensor's key and entry, and the shard on this rank that the caller is to fill.
+LoadTarget = tuple[str, TensorEntry, LocalShard]
+#: For each key of a `state_dict`: the name of a weight or a buffer, or else None and the value.
+StoredStateDict = dict[str, tuple[str | None, Any]]
 
 
 @dataclass
 class Catalog:
-    """All but the values of the tensors that a plan lays out. Checkpoints hold its fields."""
+    """`StateMetadata` is a trainer's state without the values of its sharded tensors.
+
+    A checkpoint's skeleton is a dict of these fields, so their names are part of the format.
+    """
 
     steps: int
     seed: int | None = None
@@ -33,131 +60,171 @@ class Catalog:
     samples: int = 0
     dataset_size: int | None = None
     sampling: dict[str, Any] | None = None
-    #: Whether `data` has the order that it has in format 1.
+    #: Whether `data` keeps the order that it had in format 1.
     has_first_order: bool = False
     #: Whether the run began with a `seed=`, which wins over the generator of its loader.
     is_seeded: bool = False
-    tensors: dict[str, Entry] = field(default_factory=dict)
-    #: The optimizers' settings, the rest of each parameter's state, and all else of theirs. That
-    #: is there for each rank if they differ.
+    #: The sharded tensors, by their keys in a checkpoint.
+    tensors: dict[str, TensorEntry] = field(default_factory=dict)
+    #: What `Optimizers.settings` gave.
     optimizers: dict[str, Any] | None = None
-    parameter_states: dict[str, Pickled] = field(default_factory=dict)
-    common_states: list[Pickled] = field(default_factory=list)
-    #: In format 1, in the place of those two: values by key, and whether each was on a GPU.
-    values: dict[str, dict[str, tuple[Any, bool]]] = field(default_factory=dict)
-    #: The first data rank's, by module, and the others' if any differs.
+    #: The `entries` of the `OptimizerShards`.
+    parameter_states: dict[str, PickledState] = field(default_factory=dict)
+    #: The `common` part of the `OptimizerShards`: once, or for each rank if they differ.
+    common_states: list[PickledState] = field(default_factory=list)
+    #: Format 1 has this in the place of those two.
+    format_1_values: format1.OptimizerValues = field(default_factory=dict)
+    #: The first data rank's extra state by module, and the other data ranks' if any differs.
     extra_states: dict[str, Any] = field(default_factory=dict)
     other_extra_states: list[dict[str, Any]] = field(default_factory=list)
-    #: For each data rank, each stage's. Checkpoints have none.
+    #: The changes of plain attributes, by data rank and by stage. Checkpoints have none.
     attributes: list[list[Changes]] = field(default_factory=list)
-    #: Those that the model has got since it was built, and whether each is persistent.
+    #: The buffers that were registered after the build, each with whether it is persistent.
     late_buffers: dict[tuple[str, str], tuple[Tensor, bool]] = field(default_factory=dict)
-    #: In a checkpoint of a model that saves and loads in its own way, its `state_dict`: for each
-    #: key the name of a weight or a buffer, or else None and the value. Each data rank's is there
-    #: if they differ.
-    state_dicts: list[dict[str, tuple[str | None, Any]]] = field(default_factory=list)
+    #: In a checkpoint of a model that saves and loads in its own way: its `state_dict`, once or
+    #: for each data rank if they differ.
+    state_dicts: list[StoredStateDict] = field(default_factory=list)
+    #: Why only `load(resume=False)` can take this checkpoint, if that is so.
+    resume_obstacle: str = ""
 
-    def entries(self, of_optimizers: bool) -> list[tuple[str, Entry]]:
-        return [item for item in self.tensors.items() if bool(item[1][1]) == of_optimizers]
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> "Catalog":
+        tensors = {key: TensorEntry(*entry) for key, entry in fields["tensors"].items()}
+        return cls(**{**fields, "tensors": tensors})
+
+    def to_fields(self) -> dict[str, Any]:
+        """Returns what a checkpoint holds. It names none of our classes, so those may move."""
+        fields = vars(self) | {"tensors": {key: tuple(each) for key, each in self.tensors.items()}}
+        del fields["attributes"], fields["format_1_values"], fields["resume_obstacle"]
+        return fields
+
+    def entries(self, of_optimizers: bool) -> list[tuple[str, TensorEntry]]:
+        """Lists the optimizers' tensors, or else the model's."""
+        tensors = self.tensors.items()
+        return [(key, entry) for key, entry in tensors if bool(entry.label) == of_optimizers]
 
     def require_data_ranks(self, layout: RankLayout) -> None:
+        """Refuses another number of data ranks if some state differs between them."""
         for what, (first, *others) in (
             ("the extra state of", [self.extra_states, *self.other_extra_states]),
             ("the state_dict's", self.state_dicts or [{}]),
         ):
-            if others and layout.size("data", "shard") != (count := 1 + len(others)):
-                keys = (
-                    k
-                    for each in others
-                    for k in first | each
-                    if not are_equal(first.get(k), each.get(k))
+            count = 1 + len(others)
+            if others and layout.size("data", "shard") != count:
+                differing = (
+                    key
+                    for other in others
+                    for key in first | other
+                    if not are_equal(first.get(key), other.get(key))
                 )
                 raise UsageError(
-                    f"{what} {next(keys) or 'the model'} differs between {count} data ranks, so "
-                    f"data times shard must stay {count}. To keep only the first's, use "
+                    f"{what} {next(differing) or 'the model'} differs between {count} data ranks, "
+                    f"so data times shard must stay {count}. To keep only the first's, use "
                     "state_dict and load_state_dict"
                 )
 
 
 @dataclass
 class State:
-    """One rank's, without copies. It outlives its engine."""
+    """A `RankState` is one rank's part of the state. It copies nothing, and outlives its engine."""
 
     layout: RankLayout
     rank: int
+    #: The metadata of what this rank holds.
     own: Catalog
+    #: This rank's shards, by key.
     tensors: dict[str, Tensor]
-    #: They go on as they are if the plan stays.
+    #: The live optimizers, which go on as they are if the plan stays.
     optimizers: Optimizers | None
 
     @classmethod
     def of(cls, engine: TrainingEngine, origin: Origin) -> "State":
-        """The model's, for which it needs no other rank."""
-        stage, weights, modules = (
-            engine.stage,
-            engine.layout.analysis.weights,
-            engine.stage.own_modules(),
-        )
+        """Captures the model's state. It needs no other rank."""
+        partition = engine.stage
+        weights = engine.layout.analysis.weights
+        modules = partition.own_modules()
         own = Catalog(engine.steps, engine.config.seed, attributes=[[origin.changes(modules)]])
         state = cls(engine.layout, engine.rank, own, {}, engine.optimizers)
-        for name, tensor in (stage.shards | stage.buffers()).items():
+        for name, tensor in (partition.shards | partition.buffers()).items():
             shape = weights[name].shape if name in weights else tuple(tensor.shape)
             if not tensor.is_sparse:
-                state._add(f"model.{name}", (name, "", shape, tensor.dtype), tensor)
+                state._add(f"model.{name}", TensorEntry(name, "", shape, tensor.dtype), tensor)
         own.extra_states = extra_states_of(modules)
-        known = {place for places in stage.buffer_places.values() for place in places}
+        known = {place for places in partition.buffer_places.values() for place in places}
         own.late_buffers = late_buffers_of(modules, known)
         return state
 
     def with_optimizers(self, with_attributes: bool = True) -> "State":
-        """Adds what their own `state_dict` gives."""
+        """Adds what the optimizers' own `state_dict` gives, and returns this object."""
         if self.optimizers:
-            found, weights = self.optimizers.state(with_attributes), self.layout.analysis.weights
+            shards = self.optimizers.state(with_attributes)
+            weights = self.layout.analysis.weights
             self.own.optimizers = self.optimizers.settings()
-            self.own.parameter_states, self.own.common_states = found.entries, [found.common]
-            for name, tensors in found.tensors.items():
+            self.own.parameter_states = shards.entries
+            self.own.common_states = [shards.common]
+            for name, tensors in shards.tensors.items():
                 for label, tensor in tensors.items():
-                    entry = name, label, weights[name].shape, tensor.dtype
+                    entry = TensorEntry(name, label, weights[name].shape, tensor.dtype)
                     self._add(f"optimizer.state.{name}.{label}", entry, tensor)
         return self
 
-    def _add(self, key: str, entry: Entry, tensor: Tensor) -> None:
-        self.own.tensors[key], self.tensors[key] = entry, tensor.detach()
-
     def catalog(self, world: Any) -> Catalog:
-        """Of all ranks. The first copy of each stage speaks for it, and a later stage wins."""
-        layout, own = self.layout, copy.copy(self.own)
-        is_first_tensor_rank = layout.index(self.rank, "tensor") == 0
-        if not is_first_tensor_rank:
-            own.extra_states, own.attributes = {}, [[]]
-        if self.rank % layout.stride("pipeline"):  # it adds only the tables that are whole on it
-            reports_loss = is_first_tensor_rank and layout.index(self.rank, "data") == 0
-            tables = layout.plan.tables if reports_loss else {}
-            own.tensors = {key: each for key, each in own.tensors.items() if each[0] in tables}
-            own.parameter_states = {n: e for n, e in own.parameter_states.items() if n in tables}
-            own.optimizers, own.late_buffers = None, {}
-        ranks: list[Catalog] = gather(world, own)
-        whole = Catalog(own.steps, own.seed, optimizers=ranks[0].optimizers)
-        whole.has_first_order, whole.is_seeded = own.has_first_order, own.is_seeded
+        """Gathers the metadata of the whole state. It is collective.
+
+        The first rank of each stage reports for that stage, and a later stage wins.
+        """
+        layout, own = self.layout, self.own
+        by_rank: list[Catalog] = gather(world, self._reported_metadata())
+        whole = Catalog(own.steps, own.seed, optimizers=by_rank[0].optimizers)
+        whole.has_first_order = own.has_first_order
+        whole.is_seeded = own.is_seeded
         whole.attributes = [[] for _ in range(layout.size("data", "shard"))]
         extra_states: list[dict[str, Any]] = [{} for _ in whole.attributes]
-        for rank, each in enumerate(ranks):
-            whole.tensors |= each.tensors
-            whole.parameter_states |= each.parameter_states
-            whole.common_states += each.common_states
-            whole.late_buffers |= each.late_buffers
-            whole.attributes[layout.index(rank, "data", "shard")] += each.attributes[0]
-            extra_states[layout.index(rank, "data", "shard")] |= each.extra_states
+        for rank, reported in enumerate(by_rank):
+            data_rank = layout.index(rank, "data", "shard")
+            whole.tensors |= reported.tensors
+            whole.parameter_states |= reported.parameter_states
+            whole.common_states += reported.common_states
+            whole.late_buffers |= reported.late_buffers
+            whole.attributes[data_rank] += reported.attributes[0]
+            extra_states[data_rank] |= reported.extra_states
         whole.common_states = first_unless_any_differs(whole.common_states)
         whole.extra_states, *whole.other_extra_states = first_unless_any_differs(extra_states)
         return whole
 
-    def held(self, key: str, entry: Entry) -> Held:
+    def held(self, key: str, entry: TensorEntry) -> LocalShard:
+        """Returns this rank's shard of a tensor, as the source of a transfer or a save."""
         return source_of(self.layout, entry), self.tensors.get(key)
+
+    def _add(self, key: str, entry: TensorEntry, tensor: Tensor) -> None:
+        self.own.tensors[key] = entry
+        self.tensors[key] = tensor.detach()
+
+    def _reported_metadata(self) -> Catalog:
+        """Returns this rank's metadata, without what another rank reports."""
+        layout, own = self.layout, copy.copy(self.own)
+        is_first_tensor_rank = layout.index(self.rank, "tensor") == 0
+        if not is_first_tensor_rank:
+            own.extra_states = {}
+            own.attributes = [[]]
+        is_first_of_stage = self.rank % layout.stride("pipeline") == 0
+        if not is_first_of_stage:
+            # It adds only its embedding tables, which the stage's first rank may not hold.
+            reports_tables = is_first_tensor_rank and layout.index(self.rank, "data") == 0
+            tables = layout.plan.tables if reports_tables else {}
+            own.tensors = {key: each for key, each in own.tensors.items() if each.name in tables}
+            own.parameter_states = {n: e for n, e in own.parameter_states.items() if n in tables}
+            own.optimizers = None
+            own.late_buffers = {}
+        return own
 
 
 def first_unless_any_differs(values: list[Any]) -> list[Any]:
     return values[:1] if all(are_equal(values[0], each) for each in values) else values
+
+
+def extra_state_key(module_name: str) -> str:
+    return f"{module_name}.{EXTRA_STATE}" if module_name else EXTRA_STATE
 
 
 def extra_states_of(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
@@ -179,101 +246,101 @@ def late_buffers_of(
     }
 
 
-def adopt_objects(
+def restore_modules(
     modules: Mapping[str, nn.Module],
     origin: Origin,
-    catalog: Catalog,
+    metadata: Catalog,
     data_rank: int,
     device: torch.device,
 ) -> None:
-    """Gives a model all of the catalog that is its own, apart from what a plan lays out."""
+    """Gives the modules their attributes, late buffers and extra state, as of one data rank."""
 
-    def own(by_data_rank: list[Any]) -> Any:
+    def own_or_first(by_data_rank: list[Any]) -> Any:
         return by_data_rank[data_rank if data_rank < len(by_data_rank) else 0]
 
-    for changes in own(catalog.attributes or [[]]):
+    for changes in own_or_first(metadata.attributes or [[]]):
         origin.adopt(changes, device)
-    for (name, key), (buffer, is_persistent) in catalog.late_buffers.items():
+    for (name, key), (buffer, is_persistent) in metadata.late_buffers.items():
         if name in modules:
             vars(modules[name]).pop(key, None)
             modules[name].register_buffer(key, buffer.to(device, copy=True), is_persistent)
-    for name, value in own([catalog.extra_states, *catalog.other_extra_states]).items():
+    for name, value in own_or_first([metadata.extra_states, *metadata.other_extra_states]).items():
         if name in modules:
             modules[name].set_extra_state(value)
 
 
-def adopt_own_objects(engine: TrainingEngine, origin: Origin, catalog: Catalog) -> None:
+def adopt_own_objects(engine: TrainingEngine, origin: Origin, metadata: Catalog) -> None:
+    """Calls `restore_modules` for the modules and the data rank of this engine."""
     data_rank = engine.layout.index(engine.rank, "data", "shard")
-    adopt_objects(engine.stage.own_modules(), origin, catalog, data_rank, engine.device)
+    restore_modules(engine.stage.own_modules(), origin, metadata, data_rank, engine.device)
 
 
-def source_of(layout: RankLayout, entry: Entry) -> Sharding:
-    """A buffer's value is that of the first rank of the last stage that has it."""
+def source_of(layout: RankLayout, entry: tuple[str, str, tuple[int, ...], torch.dtype]) -> Sharding:
+    """Returns the sharding from which a tensor is read.
+
+    A buffer is read from the first rank of the last stage that has it.
+    """
     name, _, shape, _ = entry
     if name in layout.analysis.weights:
         return layout.sharding(name)
     return Sharding(shape, [], [layout.stages_of(name)[-1] * layout.stride("pipeline")])
 
 
-def target_of(layout: RankLayout, entry: Entry) -> Sharding:
-    name, _, shape, _ = entry
-    if name in layout.analysis.weights:
-        return layout.sharding(name)
-    return Sharding(shape, [], layout.ranks_of(name))
+def target_of(layout: RankLayout, entry: TensorEntry) -> Sharding:
+    """Returns the sharding to which a tensor is written. A buffer goes to all its holders."""
+    if entry.name in layout.analysis.weights:
+        return layout.sharding(entry.name)
+    return Sharding(entry.shape, [], layout.ranks_of(entry.name))
 
 
-def model_destinations(
-    engine: TrainingEngine, catalog: Catalog
-) -> Iterator[tuple[str, Entry, Held]]:
-    """Where each of the model's tensors goes on this rank, for the caller to fill."""
-    stage, buffers = engine.stage, engine.stage.buffers()
-    for key, entry in catalog.entries(of_optimizers=False):
-        name, _, shape, dtype = entry
-        destination = stage.shards.get(name)
-        if name in buffers:
-            stage.set_buffer(
-                name, destination := torch.empty(shape, dtype=dtype, device=engine.device)
-            )
+def model_destinations(engine: TrainingEngine, metadata: Catalog) -> Iterator[LoadTarget]:
+    """Yields a destination for each weight and buffer. A buffer is made anew, in its new shape."""
+    partition = engine.stage
+    buffers = partition.buffers()
+    for key, entry in metadata.entries(of_optimizers=False):
+        destination = partition.shards.get(entry.name)
+        if entry.name in buffers:
+            destination = torch.empty(entry.shape, dtype=entry.dtype, device=engine.device)
+            partition.set_buffer(entry.name, destination)
         yield key, entry, (target_of(engine.layout, entry), destination)
 
 
 class NewOptimizers:
-    """Makes an engine's optimizers, once the model is filled. The caller fills `rooms`, and then
-    calls `load`."""
+    """An `OptimizerLoader` makes an engine's optimizers anew, and gives them a stored state.
 
-    def __init__(self, engine: TrainingEngine, catalog: Catalog) -> None:
-        self._engine, self._catalog = engine, catalog
+    Load the weights before making one. Then fill its `destinations`, and call `load`.
+    """
+
+    def __init__(self, engine: TrainingEngine, metadata: Catalog) -> None:
+        self._engine = engine
+        self._metadata = metadata
         self._tensors: dict[str, dict[str, Tensor]] = {}
-        engine.steps = catalog.steps
+        engine.steps = metadata.steps
         engine.make_optimizers()
 
-    def destinations(self) -> Iterator[tuple[str, Entry, Held]]:
+    def destinations(self) -> Iterator[LoadTarget]:
+        """Yields a destination for each sharded tensor of the optimizers."""
         engine = self._engine
-        for key, entry in self._catalog.entries(of_optimizers=True) if engine.optimizers else ():
-            name, label, _, dtype = entry
+        if not engine.optimizers:
+            return
+        for key, entry in self._metadata.entries(of_optimizers=True):
             destination = None
-            if engine.optimizers and name in engine.optimizers.parameters:
-                destination = torch.empty_like(engine.stage.shards[name], dtype=dtype)
-                self._tensors.setdefault(name, {})[label] = destination
+            if entry.name in engine.optimizers.parameters:
+                destination = torch.empty_like(engine.stage.shards[entry.name], dtype=entry.dtype)
+                self._tensors.setdefault(entry.name, {})[entry.label] = destination
             yield key, entry, (target_of(engine.layout, entry), destination)
 
     def load(self) -> None:
-        engine, catalog = self._engine, self._catalog
-        if not ((optimizers := engine.optimizers) and catalog.optimizers):
+        engine, metadata = self._engine, self._metadata
+        optimizers = engine.optimizers
+        if not (optimizers and metadata.optimizers):
             return
-        if commons := catalog.common_states:
-            common = commons[engine.rank if len(commons) == engine.world.size() else 0]
-            names = optimizers.parameters.keys() & catalog.parameter_states.keys()
-            entries = {name: catalog.parameter_states[name] for name in names}
-            optimizers.load(OptimizerState(common, entries, self._tensors))
+        if metadata.common_states:
+            has_one_for_each_rank = len(metadata.common_states) == engine.world.size()
+            common = metadata.common_states[engine.rank if has_one_for_each_rank else 0]
+            optimizers.load(OptimizerShards(common, metadata.parameter_states, self._tensors))
         else:
-            self._load_format_1(optimizers)
-        optimizers.adopt(copy.deepcopy(catalog.optimizers))
-
-    def _load_format_1(self, optimizers: Optimizers) -> None:
-        for name in optimizers.parameters:
-            optimizers.state_of(name).update(self._tensors.get(name, {}))
-            for key, (value, is_on_gpu) in self._catalog.values.get(name, {}).items():
-                optimizers.state_of(name)[key] = (
-                    value.to(self._engine.device) if is_on_gpu else value
-                )
+            format1.load_optimizers(
+                optimizers, metadata.format_1_values, self._tensors, engine.device
+            )
+        optimizers.load_settings(copy.deepcopy(metadata.optimizers))

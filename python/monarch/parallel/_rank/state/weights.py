@@ -1,96 +1,94 @@
-"""The model's whole weights, under its own names: to and from the caller, and for Hugging Face."""
+"""This module implements the trainer's `state_dict`, `load_state_dict` and `save_pretrained`."""
 
 import collections
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from monarch._base.errors import UsageError
 from monarch._groups.groups import gather
-from monarch._training.resharding import box
+from monarch._training.sharded_state import TensorPieces
 from monarch.parallel._deferred_init.recorder import DeferredTensor
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.state import whole_model
 from monarch.parallel._rank.state.checkpoints import require_fit
-from monarch.parallel._rank.state.sharded import State
+from monarch.parallel._rank.state.sharded import EXTRA_STATE, State, extra_state_key
 
-_EXTRA = "_extra_state"
+#: PEFT may save a weight whose name has one of these, even if it is frozen.
+_PEFT_NAME_PARTS = "lora_", "modules_to_save", "embed", "lm_head", "wte"
 
 
 @dataclass
 class Contribution:
-    keys: dict[str, str]
-    #: By name: the whole's shape, and pieces with their offsets.
-    pieces: dict[str, tuple[tuple[int, ...], list[tuple[list[int], Tensor]]]]
-    extra_states: dict[str, Any]
-    #: Each module's version, which its loading may look at.
+    """A `StateDictShard` is what one rank sends of the whole model's `state_dict`."""
+
+    #: The pieces of the weights and buffers, by name.
+    tensors: dict[str, TensorPieces] = field(default_factory=dict)
+    #: The modules' extra state, by key.
+    extra_states: dict[str, Any] = field(default_factory=dict)
+    #: From rank 0: the name of what each key holds, and the `_metadata` with each module's version.
+    names_by_key: dict[str, str] = field(default_factory=dict)
     metadata: dict[str, Any] | None = None
-    #: In the place of all that, what the whole model's own `state_dict` gave.
+    #: From rank 0, in the place of all that: what the whole model's own `state_dict` gave.
     whole: dict[str, Any] | None = None
 
 
 def contribute(engine: TrainingEngine, state: State) -> Contribution:
-    """What this rank is the first to hold."""
-    rank, keys = engine.rank, engine.stage.keys
-    if whole_model.saves_in_its_own_way(engine.stage.model) or _has_late_buffers(engine, state):
-        found = whole_model.gathered(engine, state, state.catalog(engine.world))
-        return Contribution({}, {}, {}, whole=None if found is None else found.model.state_dict())
-    names = {*keys.values()}
-    own = Contribution(keys if rank == 0 else {}, {}, {})
+    """Returns the part of the `state_dict` that no lower rank holds. It is collective."""
+    rank, partition = engine.rank, engine.stage
+    if whole_model.saves_in_its_own_way(partition.model) or _has_late_buffers(engine, state):
+        whole = whole_model.gather_whole(engine, state, state.catalog(engine.world))
+        return Contribution(whole=None if whole is None else whole.model.state_dict())
+    own = Contribution()
     if rank == 0:
-        modules = engine.stage.model.named_modules(remove_duplicate=False)
-        own.metadata = {name: {"version": each._version} for name, each in modules}
+        own.names_by_key = partition.keys
+        modules = partition.model.named_modules(remove_duplicate=False)
+        own.metadata = {name: {"version": module._version} for name, module in modules}
+    names = {*partition.keys.values()}
     for key, entry in state.own.tensors.items():
-        sharding, tensor = state.held(key, entry)
-        if entry[0] in names and sharding.is_first_holder(rank):
-            assert tensor is not None
-            pieces = [
-                (p.offset, box(tensor, p.local_offset, p.size)) for p in sharding.pieces(rank)
-            ]
-            own.pieces[entry[0]] = entry[2], pieces or [([0] * tensor.dim(), tensor)]
+        sharding, shard = state.held(key, entry)
+        if entry.name in names and sharding.is_first_holder(rank):
+            assert shard is not None
+            own.tensors[entry.name] = TensorPieces.of_shard(shard, sharding, rank)
     if rank % engine.layout.stride("pipeline") == 0:
-        extras = state.own.extra_states.items()
-        own.extra_states = {f"{name}.{_EXTRA}".lstrip("."): value for name, value in extras}
+        extra_states = state.own.extra_states.items()
+        own.extra_states = {extra_state_key(name): value for name, value in extra_states}
     return own
 
 
-def _has_late_buffers(engine: TrainingEngine, state: State) -> bool:
-    own = any(is_persistent for _, is_persistent in state.own.late_buffers.values())
-    return any(gather(engine.world, own))
-
-
-def assemble(contributions: list[Contribution]) -> dict[str, Any]:
-    if contributions[0].whole is not None:
-        return contributions[0].whole
-    wholes: dict[str, Any] = {}
-    for each in contributions:
-        wholes |= each.extra_states
-        for name, (shape, pieces) in each.pieces.items():
-            for offset, piece in pieces:
-                if name not in wholes:
-                    wholes[name] = piece.new_empty(shape)
-                box(wholes[name], offset, piece.shape).copy_(piece)
-    keys = contributions[0].keys
-    if strangers := [key for key, name in keys.items() if name not in wholes]:
-        raise UsageError(
-            f"{strangers[0]} in the model's state_dict is no dense parameter or buffer"
-        )
-    weights = {key: wholes[name] for key, name in keys.items()}
-    return with_metadata(weights, contributions[0].metadata)
+def assemble(shards: list[Contribution]) -> dict[str, Any]:
+    """Joins all ranks' shards into the whole model's `state_dict`."""
+    first = shards[0]
+    if first.whole is not None:
+        return first.whole
+    values: dict[str, Any] = {}
+    for shard in shards:
+        values |= shard.extra_states
+        for name, pieces in shard.tensors.items():
+            if name not in values:
+                values[name] = torch.empty(pieces.shape, dtype=pieces.dtype, device="cpu")
+            pieces.copy_into(values[name])
+    for key, name in first.names_by_key.items():
+        if name not in values:
+            raise UsageError(f"{key} in the model's state_dict is no dense parameter or buffer")
+    state_dict = {key: values[name] for key, name in first.names_by_key.items()}
+    return with_metadata(state_dict, first.metadata)
 
 
 def with_metadata(weights: Mapping[str, Any], metadata: Any) -> dict[str, Any]:
-    """In the form of torch's `state_dict`."""
-    own = collections.OrderedDict(weights)
-    vars(own)["_metadata"] = metadata
-    return own
+    """Returns the weights in the form of torch's `state_dict`, which has a `_metadata`."""
+    state_dict = collections.OrderedDict(weights)
+    vars(state_dict)["_metadata"] = metadata
+    return state_dict
 
 
 def adopt(engine: TrainingEngine, state: State, given: Mapping[str, Any]) -> None:
-    stage, keys = engine.stage, engine.stage.keys
+    """Loads a whole `state_dict`, which every rank is given. It is collective."""
+    partition = engine.stage
 
     def load(model: nn.Module) -> None:
         try:
@@ -99,59 +97,61 @@ def adopt(engine: TrainingEngine, state: State, given: Mapping[str, Any]) -> Non
             raise UsageError(f"the model does not take the state_dict: {error}") from error
 
     if (
-        whole_model.loads_in_its_own_way(stage.model)
-        or whole_model.saves_in_its_own_way(stage.model)
+        whole_model.loads_in_its_own_way(partition.model)
+        or whole_model.saves_in_its_own_way(partition.model)
         or _has_late_buffers(engine, state)
     ):
         whole_model.load_whole(engine, state, [load])
         return
-    extras = {key: value for key, value in given.items() if key.endswith(_EXTRA)}
-    wholes = {keys.get(key, key): value for key, value in given.items() if key not in extras}
-    if strangers := [name for name, value in wholes.items() if not isinstance(value, Tensor)]:
-        raise UsageError(f"{strangers[0]} in the weights is no tensor")
-    require_fit(
-        engine, {name: tuple(each.shape) for name, each in wholes.items()}, "the state_dict"
-    )
-    for name, shard in stage.shards.items():
-        for piece in engine.layout.sharding(name).pieces(engine.rank):
-            source = box(wholes[name].detach(), piece.offset, piece.size)
-            box(shard, piece.local_offset, piece.size).copy_(source)
-    for name, buffer in stage.buffers().items():
-        if name in wholes:
-            stage.set_buffer(name, wholes[name].to(buffer, copy=True))
-    for name, module in stage.own_modules().items():
-        if (key := f"{name}.{_EXTRA}".lstrip(".")) in extras:
-            module.set_extra_state(extras[key])
+    tensors = {
+        partition.keys.get(key, key): value
+        for key, value in given.items()
+        if not key.endswith(EXTRA_STATE)
+    }
+    for name, value in tensors.items():
+        if not isinstance(value, Tensor):
+            raise UsageError(f"{name} in the weights is no tensor")
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    require_fit(engine, shapes, "the state_dict")
+    for name, shard in partition.shards.items():
+        pieces = TensorPieces.of_shard(shard, engine.layout.sharding(name), engine.rank)
+        pieces.copy_from(tensors[name].detach())
+    for name, buffer in partition.buffers().items():
+        if name in tensors:
+            partition.set_buffer(name, tensors[name].to(buffer, copy=True))
+    for name, module in partition.own_modules().items():
+        if extra_state_key(name) in given:
+            module.set_extra_state(given[extra_state_key(name)])
 
 
 def save_pretrained(
     engine: TrainingEngine, state: State, path: Path, options: dict[str, Any]
 ) -> None:
-    """Rank 0 gathers the weights into files that it maps, and calls the model's own method."""
-    if not hasattr(engine.stage.model, "save_pretrained"):
-        raise UsageError(f"{type(engine.stage.model).__name__} has no save_pretrained: use save")
-    catalog = state.catalog(engine.world)
-    wanted = {entry[0] for entry in catalog.tensors.values()}
-    if hasattr(engine.stage.model, "peft_config"):  # whose files have only the adapters
-        trained = {
-            name for name, each in engine.layout.analysis.weights.items() if each.requires_grad
-        }
-        marks = {
-            "lora_",
-            "modules_to_save",
-            "embed",
-            "lm_head",
-            "wte",
-            *engine.stage.model.peft_config,
-        }  # type: ignore[misc]
-        wanted = {name for name in wanted if name in trained or any(m in name for m in marks)}
+    """Gathers the weights on rank 0, and calls the model's own method there. It is collective."""
+    own_model: Any = engine.stage.model
+    if not hasattr(own_model, "save_pretrained"):
+        raise UsageError(f"{type(own_model).__name__} has no save_pretrained: use save")
+    metadata = state.catalog(engine.world)
+    wanted = {entry.name for entry in metadata.tensors.values()}
+    if hasattr(own_model, "peft_config"):  # its files have only the adapters
+        weights = engine.layout.analysis.weights
+        trained = {name for name, weight in weights.items() if weight.requires_grad}
+        parts = *_PEFT_NAME_PARTS, *own_model.peft_config
+        wanted = {name for name in wanted if name in trained or any(p in name for p in parts)}
     if engine.rank == 0:
         path.mkdir(parents=True, exist_ok=True)
-    if found := whole_model.gathered(engine, state, catalog, wanted, path):
-        model: Any = found.model
-        weights = {
-            key: each.detach() if isinstance(each, Tensor) else each
-            for key, each in model.state_dict(keep_vars=True).items()
-            if not isinstance(each, DeferredTensor)
+    whole = whole_model.gather_whole(engine, state, metadata, wanted, path)
+    if whole is not None:
+        model: Any = whole.model
+        state_dict = {
+            key: value.detach() if isinstance(value, Tensor) else value
+            for key, value in model.state_dict(keep_vars=True).items()
+            if not isinstance(value, DeferredTensor)
         }
-        model.save_pretrained(path, state_dict=weights, **options)
+        model.save_pretrained(path, state_dict=state_dict, **options)
+
+
+def _has_late_buffers(engine: TrainingEngine, state: State) -> bool:
+    """Tells whether any rank has registered a persistent buffer since the model was built."""
+    own = any(is_persistent for _, is_persistent in state.own.late_buffers.values())
+    return any(gather(engine.world, own))

@@ -1,10 +1,11 @@
-"""The whole model on rank 0, for its own code that saves or loads: overrides and hooks.
+"""This module builds the whole model on rank 0, to run its own overrides and hooks for state dicts.
 
-Such code expects whole tensors. So it runs on a new model, which has the trainer's weights in a
-mapped file, and its attributes. What loading has changed there goes back to the ranks.
+Such code expects whole tensors. So it runs on a new model, which has the trainer's attributes, and
+its weights in a mapped file. What loading has changed there goes back to the ranks.
 """
 
 import copy
+import math
 import mmap
 import os
 import tempfile
@@ -24,21 +25,24 @@ from monarch.parallel._model.blocks import places_of
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.state.sharded import (
     Catalog,
-    Entry,
     State,
-    adopt_objects,
+    TensorEntry,
     adopt_own_objects,
     extra_states_of,
     late_buffers_of,
     model_destinations,
+    restore_modules,
 )
 
+#: The methods of a module, and its dicts of hooks, that take part in saving and in loading.
 _SAVING = "state_dict", "_save_to_state_dict", "_state_dict_hooks", "_state_dict_pre_hooks"
 _LOADING = (
     *("load_state_dict", "_load_from_state_dict"),
     *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
 )
-_ALIGNMENT = 64
+#: Such code in torch's layers only reads older formats, and FSDP's belongs to the plan.
+_TORCH_PACKAGES = "torch.nn.modules.", "torch.distributed.", "torch.jit."
+_ALIGNMENT_BYTES = 64
 _CPU = torch.device("cpu")
 
 
@@ -51,113 +55,158 @@ def loads_in_its_own_way(model: nn.Module) -> bool:
 
 
 def _has_own_code(model: nn.Module, names: tuple[str, ...]) -> bool:
-    """That of torch's layers only reads older formats, and FSDP's is the plan's."""
     for module in model.modules():
-        for found in (getattr(module, name, {}) for name in names):
-            for each in found.values() if isinstance(found, dict) else [found]:
-                home = getattr(getattr(each, "hook", each), "__module__", None) or ""
-                if not home.startswith(("torch.nn.modules.", "torch.distributed.", "torch.jit.")):
+        for name in names:
+            found = getattr(module, name, {})
+            functions = found.values() if isinstance(found, dict) else [found]
+            for function in functions:
+                unwrapped = getattr(function, "hook", function)
+                if not (getattr(unwrapped, "__module__", None) or "").startswith(_TORCH_PACKAGES):
                     return True
     return False
 
 
 class WholeModel:
-    """It begins with the first data rank's attributes and extra state."""
+    """A `WholeModel` is an unsplit copy of the model, which can act as that of any data rank.
 
-    def __init__(self, model: nn.Module, catalog: Catalog) -> None:
-        self.model, self._catalog, self._origin = model, catalog, Origin(model)
-        self.become(0)
+    It begins with the attributes and the extra state of the first one.
+    """
 
-    def become(self, data_rank: int) -> None:
+    def __init__(self, model: nn.Module, metadata: Catalog) -> None:
+        self.model = model
+        self._metadata = metadata
+        self._origin = Origin(model)
+        self.switch_to_data_rank(0)
+
+    def switch_to_data_rank(self, data_rank: int) -> None:
         modules = dict(self.model.named_modules())
         self._origin.replace(Changes(), _CPU)
-        adopt_objects(modules, self._origin, self._catalog, data_rank, _CPU)
+        restore_modules(modules, self._origin, self._metadata, data_rank, _CPU)
 
     def as_each_data_rank(self) -> Iterator[nn.Module]:
-        for data_rank in range(len(self._catalog.attributes)):
-            self.become(data_rank)
+        for data_rank in range(len(self._metadata.attributes)):
+            self.switch_to_data_rank(data_rank)
             yield self.model
 
 
-def gathered(
+def gather_whole(
     engine: TrainingEngine,
     state: State,
-    catalog: Catalog,
+    metadata: Catalog,
     wanted: Collection[str] | None = None,
     folder: Path | None = None,
 ) -> WholeModel | None:
-    """On rank 0. Tensors that are not `wanted` keep their first values, and take no memory."""
-    entries = [each for each in catalog.entries(False) if wanted is None or each[1][0] in wanted]
-    wholes = {} if engine.rank else _mapped([entry for _, entry in entries], folder)
-    for key, entry in entries:
-        transfer(engine.world, state.held(key, entry), (_on_rank_0(entry), wholes.get(entry[0])))
-    if engine.rank:
+    """Returns the whole model on rank 0, with its weights in a file in `folder`. It is collective.
+
+    Tensors whose names are not `wanted` keep their initial values, and take no memory.
+    """
+    entries = {
+        key: entry
+        for key, entry in metadata.entries(of_optimizers=False)
+        if wanted is None or entry.name in wanted
+    }
+    tensors = _mapped_tensors([*entries.values()], folder) if engine.rank == 0 else {}
+    for key, entry in entries.items():
+        transfer(engine.world, state.held(key, entry), (_on_rank_0(entry), tensors.get(entry.name)))
+    if engine.rank != 0:
         return None
+    analysis = engine.layout.analysis
     is_split = engine.layout.size("pipeline", "shard", "tensor") > 1
-    may_defer = is_split or "pipeline" not in engine.layout.analysis.obstacles
+    may_defer = is_split or "pipeline" not in analysis.obstacles
     model = DeferredModel(engine.config.build, engine.config.seed, may_defer).model
-    for kind in "_parameters", "_buffers":
-        for name, places in places_of(model, kind).items():
-            if (whole := wholes.get(name)) is not None:
-                if kind == "_parameters":
-                    whole = nn.Parameter(whole, engine.layout.analysis.weights[name].requires_grad)
-                    vars(whole).update(engine.layout.analysis.weights[name].attributes)
-                for module, key in places:
-                    getattr(module, kind)[key] = whole
-    return WholeModel(model, catalog)
+    for name, places in places_of(model, "_parameters").items():
+        if name in tensors:
+            parameter = nn.Parameter(tensors[name], analysis.weights[name].requires_grad)
+            vars(parameter).update(analysis.weights[name].attributes)
+            for module, key in places:
+                module._parameters[key] = parameter
+    for name, places in places_of(model, "_buffers").items():
+        if name in tensors:
+            for module, key in places:
+                module._buffers[key] = tensors[name]
+    return WholeModel(model, metadata)
 
 
 def load_whole(
     engine: TrainingEngine, state: State, loads: Sequence[Callable[[nn.Module], Any]]
 ) -> None:
-    """`loads` has a function for all data ranks, or one for each. No rank changes anything until
-    they have returned. The tensors are what the first has left."""
-    whole = gathered(engine, state, state.catalog(engine.world))
-    loaded, tensors = None, {}
+    """Runs `loads` on the whole model, and sends the result to the ranks. It is collective.
+
+    `loads` has one function for all data ranks, or one for each. No rank changes anything until
+    they have returned. The tensors are those that the first function leaves.
+    """
+    whole = gather_whole(engine, state, state.catalog(engine.world))
+    own_metadata = None
+    tensors: dict[str, Tensor] = {}
     if whole is not None:
-        loaded, extra_states = Catalog(0), list[dict[str, Any]]()
-        modules = dict(whole.model.named_modules())
-        for data_rank, load in reversed([*enumerate(loads)]):
-            whole.become(data_rank)
-            origin = Origin(whole.model)
-            load(whole.model)
-            changes = origin.changes()
-            changes.require_portable("a load hook")
-            changes.tensors = [(each, engine.device.type != "cpu") for each, _ in changes.tensors]
-            loaded.attributes.insert(0, [changes])
-            extra_states.insert(0, copy.deepcopy(extra_states_of(modules)))
-        loaded.extra_states, *loaded.other_extra_states = extra_states
-        places = engine.stage.places | engine.stage.buffer_places
-        names = {module: name for name, module in engine.stage.model.named_modules()}
-        for name, ((module, key), *_) in places.items():
-            tensor = getattr(modules[names[module]], key)
-            if tensor is not None and not tensor.is_sparse:
-                tensors[name] = tensor.detach()
-                loaded.tensors[name] = name, "", tuple(tensor.shape), tensor.dtype
-        known = {(modules[names[m]], k) for each in places.values() for m, k in each}
-        loaded.late_buffers = late_buffers_of(modules, known)
-    loaded = gather(engine.world, loaded)[0]
-    for name, entry, destination in model_destinations(engine, loaded):
-        transfer(engine.world, (_on_rank_0(entry), tensors.get(name)), destination)
-    adopt_own_objects(engine, Origin(engine.stage.model), loaded)
+        own_metadata = _run_loads(engine, whole, loads)
+        tensors = _collect_tensors(engine, whole.model, own_metadata)
+    metadata = gather(engine.world, own_metadata)[0]
+    for key, entry, destination in model_destinations(engine, metadata):
+        transfer(engine.world, (_on_rank_0(entry), tensors.get(key)), destination)
+    adopt_own_objects(engine, Origin(engine.stage.model), metadata)
 
 
-def _on_rank_0(entry: Entry) -> Sharding:
-    return Sharding(entry[2], [], [0])
+def _run_loads(
+    engine: TrainingEngine, whole: WholeModel, loads: Sequence[Callable[[nn.Module], Any]]
+) -> Catalog:
+    """Returns the attributes and the extra state that each data rank's function has left."""
+    metadata = Catalog(0)
+    extra_states: list[dict[str, Any]] = []
+    modules = dict(whole.model.named_modules())
+    for data_rank in reversed(range(len(loads))):
+        whole.switch_to_data_rank(data_rank)
+        origin = Origin(whole.model)
+        loads[data_rank](whole.model)
+        changes = origin.changes()
+        changes.require_portable("a load hook")
+        # The whole model is on the CPU, but the ranks need these tensors on their own device.
+        changes.tensors = [(each, engine.device.type != "cpu") for each, _ in changes.tensors]
+        metadata.attributes.insert(0, [changes])
+        extra_states.insert(0, copy.deepcopy(extra_states_of(modules)))
+    metadata.extra_states, *metadata.other_extra_states = extra_states
+    return metadata
 
 
-def _mapped(entries: list[Entry], folder: Path | None) -> dict[str, Tensor]:
-    """In one file with no name, so that a kill leaves nothing."""
-    counts = [torch.Size(shape).numel() for _, _, shape, _ in entries]
-    offsets = [0]
-    for count, (*_, dtype) in zip(counts, entries, strict=True):
-        offsets.append(offsets[-1] + (count * dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT)
+def _collect_tensors(
+    engine: TrainingEngine, model: nn.Module, metadata: Catalog
+) -> dict[str, Tensor]:
+    """Returns the whole model's tensors, and adds them and its late buffers to `metadata`."""
+    modules = dict(model.named_modules())
+    module_names = {module: name for name, module in engine.stage.model.named_modules()}
+    tensors = {}
+    known = set()
+    for name, own_places in (engine.stage.places | engine.stage.buffer_places).items():
+        places = [(modules[module_names[module]], key) for module, key in own_places]
+        known.update(places)
+        tensor = getattr(*places[0])
+        if tensor is not None and not tensor.is_sparse:
+            tensors[name] = tensor.detach()
+            metadata.tensors[name] = TensorEntry(name, "", tuple(tensor.shape), tensor.dtype)
+    metadata.late_buffers = late_buffers_of(modules, known)
+    return tensors
+
+
+def _on_rank_0(entry: TensorEntry) -> Sharding:
+    return Sharding(entry.shape, [], [0])
+
+
+def _mapped_tensors(entries: list[TensorEntry], folder: Path | None) -> dict[str, Tensor]:
+    """Makes empty tensors in one mapped file. That has no name, so a kill leaves nothing."""
+    offsets = []
+    size_bytes = 0
+    for entry in entries:
+        offsets.append(size_bytes)
+        tensor_bytes = math.prod(entry.shape) * entry.dtype.itemsize
+        size_bytes += (tensor_bytes // _ALIGNMENT_BYTES + 1) * _ALIGNMENT_BYTES
     with tempfile.TemporaryFile(dir=folder) as file:
-        os.posix_fallocate(file.fileno(), 0, offsets[-1] + 1)  # or a full disk would be a SIGBUS
+        os.posix_fallocate(file.fileno(), 0, size_bytes + 1)  # or a full disk would be a SIGBUS
         memory = mmap.mmap(file.fileno(), 0)
-    return {
-        name: torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(shape)
-        if count
-        else torch.empty(shape, dtype=dtype, device="cpu")
-        for (name, _, shape, dtype), count, offset in zip(entries, counts, offsets, strict=False)
-    }
+    tensors = {}
+    for entry, offset in zip(entries, offsets, strict=True):
+        if count := math.prod(entry.shape):
+            flat = torch.frombuffer(memory, dtype=entry.dtype, count=count, offset=offset)
+            tensors[entry.name] = flat.view(entry.shape)
+        else:
+            tensors[entry.name] = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
+    return tensors
