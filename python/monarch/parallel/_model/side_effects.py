@@ -13,9 +13,13 @@ from unittest import mock
 
 from torch import nn
 
-from monarch.parallel._model.python_values import ATOM_TYPES, CODE_TYPES, differ, reachable_values
-from monarch.parallel._model.python_values import outer_variables as outer_variables
-from monarch.parallel._model.python_values import plain_values as plain_values
+from monarch.parallel._model.python_values import (
+    ATOM_TYPES,
+    CODE_TYPES,
+    differ,
+    outer_variables,
+    reachable_values,
+)
 
 _TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 

@@ -16,7 +16,8 @@ from monarch._base.errors import UsageError
 from monarch._groups.groups import Groups, gather
 from monarch._native import machine_identity, mix_seed
 from monarch._training.resharding import transfer
-from monarch.parallel._analysis.model_analysis import ModelAnalysis, analyze_model
+from monarch.parallel._analysis.model_analysis import analyze_model
+from monarch.parallel._analysis.results import ModelAnalysis
 from monarch.parallel._batch.batch import Batch
 from monarch.parallel._cluster import Cluster
 from monarch.parallel._config import TrainerConfig

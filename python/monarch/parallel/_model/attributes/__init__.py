@@ -5,8 +5,7 @@ A plain attribute is one that is no parameter, buffer or submodule: a counter, a
 `changes` carries changes to the same model in another process.
 """
 
-from monarch._training.equality import are_equal
 from monarch.parallel._model.attributes.changes import Changes, Origin
 from monarch.parallel._model.attributes.snapshots import Snapshot, generators_of, restore, snapshot
 
-__all__ = ["Changes", "Origin", "Snapshot", "are_equal", "generators_of", "restore", "snapshot"]
+__all__ = ["Changes", "Origin", "Snapshot", "generators_of", "restore", "snapshot"]

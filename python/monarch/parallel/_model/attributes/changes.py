@@ -87,7 +87,7 @@ class Origin:
         found = {}
         for path, record_index, key, value in self._edits(None):
             record = self._records[path][record_index]
-            if key and value and key in record.held and are_equal(value[0], record.held[key]):
+            if key and value and key in record.saved and are_equal(value[0], record.saved[key]):
                 continue
             name = ".".join(str(each) for each in ("model", *path, key) if each not in ("", None))
             found[name] = record.subject
@@ -132,7 +132,7 @@ class Origin:
         for records in self._records.values():
             for record in records:
                 if record.has_changed():
-                    record.put(record.held)
+                    record.put(record.saved)
         self.adopt(changes, device)
         self._apply(local)
 
@@ -143,7 +143,7 @@ class Origin:
             for index, record in enumerate(records):
                 if not record.has_changed():
                     continue
-                now, before = record.contents(), record.held
+                now, before = record.contents(), record.saved
                 if not isinstance(record, ObjectRecord):
                     yield _Edit(path, index, None, (now,))
                     continue

@@ -51,7 +51,7 @@ class Record:
 
     def __init__(self, subject: Any) -> None:
         self.subject = subject
-        self.held = self.contents()
+        self.saved = self.contents()
 
     def contents(self) -> Any:
         """Returns a shallow copy of the present contents."""
@@ -63,11 +63,11 @@ class Record:
         self.subject.extend(contents)
 
     def has_changed(self) -> bool:
-        return not _are_identical(self.subject, self.held)
+        return not _are_identical(self.subject, self.saved)
 
     def members(self) -> Iterable[tuple[Any, Any]]:
         """Returns the saved members that may be mutable themselves, each with its key."""
-        return () if _ATOMS.issuperset(map(type, self.held)) else enumerate(self.held)
+        return () if _ATOMS.issuperset(map(type, self.saved)) else enumerate(self.saved)
 
 
 class _TupleRecord(Record):
@@ -100,13 +100,13 @@ class DictRecord(Record):
             self.subject[key] = value
 
     def has_changed(self) -> bool:
-        now, held = self.subject, self.held
-        return not (_are_identical(now, held) and _are_identical(now.values(), held.values()))
+        now, saved = self.subject, self.saved
+        return not (_are_identical(now, saved) and _are_identical(now.values(), saved.values()))
 
     def members(self) -> Iterable[tuple[Any, Any]]:
-        if _ATOMS.issuperset(map(type, self.held.values())):
+        if _ATOMS.issuperset(map(type, self.saved.values())):
             return ()
-        numbered = enumerate(self.held.items())
+        numbered = enumerate(self.saved.items())
         return ((key if type(key) in _ATOMS else n, value) for n, (key, value) in numbered)
 
 
@@ -125,8 +125,8 @@ class ObjectRecord(DictRecord):
             vars(self.subject).pop(key, None)
 
     def has_changed(self) -> bool:
-        now, held = self.contents(), self.held
-        return now.keys() != held.keys() or not _are_identical(now.values(), held.values())
+        now, saved = self.contents(), self.saved
+        return now.keys() != saved.keys() or not _are_identical(now.values(), saved.values())
 
 
 class _Count(str):
@@ -168,7 +168,7 @@ class ModuleRecord(ObjectRecord):
     def members(self) -> Iterable[tuple[Any, Any]]:
         """In a path a hook goes by its position, since its handle's id differs between models."""
         positions: dict[str, int] = {}
-        for key, value in self.held.items():
+        for key, value in self.saved.items():
             if type(value) in _ATOMS:
                 continue
             if isinstance(key, tuple):
@@ -217,7 +217,7 @@ class TensorRecord(Record):
             self.subject.data = contents.to(own.device, copy=True)
 
     def has_changed(self) -> bool:
-        return not are_equal(self.subject, self.held)
+        return not are_equal(self.subject, self.saved)
 
     def members(self) -> Iterable[tuple[Any, Any]]:
         return ()
@@ -264,7 +264,7 @@ class GeneratorRecord(TensorRecord):
             self.subject.seed(seed % 2**32)
 
     def has_changed(self) -> bool:
-        return not are_equal(self.contents(), self.held)
+        return not are_equal(self.contents(), self.saved)
 
 
 def _are_identical(one: Collection[Any], other: Collection[Any]) -> bool:

@@ -67,20 +67,20 @@ def restore(model: nn.Module, earlier: Snapshot) -> None:
     changed = [r for r in earlier.records if not isinstance(r, GeneratorRecord) and r.has_changed()]
     # A tensor that a backward pass still needs keeps its values, and a copy takes its place.
     copies = {
-        id(each.subject): each.held.clone()
+        id(each.subject): each.saved.clone()
         for each in changed
         if type(each) is TensorRecord and each.subject._use_count() > 1
     }
     for record in changed:
         if id(record.subject) not in copies:
-            record.put(record.held)
+            record.put(record.saved)
     if not copies:
         return
     # A tensor inside a tuple cannot be replaced, so it is overwritten after all.
     irreplaceable = copies.keys() - _replace_in_containers(earlier.records, copies)
     for record in changed:
         if id(record.subject) in irreplaceable:
-            record.put(record.held)
+            record.put(record.saved)
 
 
 def _replace_in_containers(records: list[Record], copies: dict[int, Tensor]) -> set[int]:
@@ -89,7 +89,7 @@ def _replace_in_containers(records: list[Record], copies: dict[int, Tensor]) -> 
     for record in records:
         if not (isinstance(record, DictRecord) or type(record) is Record):
             continue
-        contents = record.held.copy()
+        contents = record.saved.copy()
         keys = contents if isinstance(contents, dict) else range(len(contents))
         for key in keys:
             if id(contents[key]) in copies:

@@ -244,7 +244,7 @@ def _run_trials(
         for path, generator in generators.items():
             generator.put(results[0].generators[path])
     for generator in generators.values():
-        generator.put(generator.held)
+        generator.put(generator.saved)
     return results
 
 
