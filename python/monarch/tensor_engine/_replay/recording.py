@@ -1,4 +1,4 @@
-"""`Recording` captures the instructions of one call of a step, and can issue them again as one."""
+"""`StepRecording` captures the instructions of one call of a step, and replays them as one."""
 
 import gc
 import weakref
@@ -26,7 +26,7 @@ from monarch.tensor_engine._worker.commands import define_recording, forget_reco
 from monarch.tensor_engine._worker.worker import make_command
 
 
-class Recording:
+class StepRecording:
     """A recording holds what one call of a step has issued and returned, and its guards.
 
     Its inputs are the step's arguments, and then the tensors that it captures. Its outputs are the
@@ -138,7 +138,7 @@ class Recording:
     def _inputs(self, arguments: list[Any]) -> list[Any]:
         return [*arguments, *(weak() for weak in self.guards.captured)]
 
-    def repeats(self, other: "Recording") -> bool:
+    def repeats(self, other: "StepRecording") -> bool:
         """Tells whether both can be replayed, and have issued and returned the same."""
         if self.obstacle or other.obstacle or self.queue is not other.queue:
             return False

@@ -18,7 +18,7 @@ from monarch.tensor_engine._controller.streams import get_active_stream
 from monarch.tensor_engine._controller.tensor import Tensor
 from monarch.tensor_engine._replay.call_tracer import CallTracer
 from monarch.tensor_engine._replay.guards import are_alike, signature
-from monarch.tensor_engine._replay.recording import Recording
+from monarch.tensor_engine._replay.recording import StepRecording
 
 # A step remembers so many signatures. The least recently used one goes first.
 _SIGNATURES_MAX = 32
@@ -33,7 +33,7 @@ class _CacheEntry:
     """An entry holds what is known of a step for one signature."""
 
     def __init__(self) -> None:
-        self.recording: Recording | None = None  # the latest
+        self.recording: StepRecording | None = None  # the latest
         self.guard_values: list[Any] | None = None  # with which that can be replayed
         self.misses = 0  # recordings since the last replay
         self.backoff_calls = 0  # that are to run without being recorded
@@ -80,7 +80,7 @@ class Replayed:
         if entry.backoff_calls or issue_lock.is_held_here() or not CallTracer.is_possible():
             entry.backoff_calls = max(entry.backoff_calls - 1, 0)
             return pytree.tree_map_only(Tensor, Tensor.detach, call(tensors))
-        recording = Recording(self._function, CallTracer(_WRAPPER_FILES))
+        recording = StepRecording(self._function, CallTracer(_WRAPPER_FILES))
         with issue_lock.exclusive():
             result = recording.record(call, tensors)
         is_steady = (
