@@ -5,12 +5,9 @@ import sys
 import threading
 from typing import NoReturn
 
-from monarch._runtime.worker_process import become_worker as become_worker
-from monarch._runtime.worker_process import launch as launch
-from monarch._runtime.worker_process import start as start
-from monarch._runtime.worker_process import wait_for as wait_for
+from monarch._runtime import worker_process
 from monarch.actor._host_mesh import HostMesh
-from monarch.actor._workers import PrivateKey, attach_with_key, check_ca
+from monarch.actor._workers import Address, PrivateKey, attach_with_key, check_ca
 
 
 def run_worker_loop_forever(
@@ -23,8 +20,8 @@ def run_worker_loop_forever(
     from monarch._runtime.network import key
 
     check_ca(ca)
-    worker, _ = start(address, key.load(private_key), announce=True)
-    status, _ = wait_for(worker)
+    worker, _ = worker_process.start(address, key.load(private_key), announce=True)
+    status, _ = worker_process.wait_for(worker)
     sys.exit(status)
 
 
@@ -33,7 +30,10 @@ def hosts_from_config(name: str) -> HostMesh:
     from monarch._runtime.network import key
 
     secret = key.load(os.urandom(32).hex().encode())
-    started = [start(f"ipc://@monarch-worker-{os.urandom(8).hex()}", secret) for _ in range(2)]
-    for worker, _ in started:
+    addresses: list[Address] = []
+    for _ in range(2):
+        socket_address = f"ipc://@monarch-worker-{os.urandom(8).hex()}"
+        worker, address = worker_process.start(socket_address, secret)
         threading.Thread(target=worker.wait, name="monarch-worker", daemon=True).start()
-    return attach_with_key([address for _, address in started], [], secret)
+        addresses.append(address)
+    return attach_with_key(addresses, [], secret)
