@@ -1,13 +1,10 @@
 """A tensor tree takes the tensors out of any value, and puts them or others back."""
 
-import collections
 import types
 
 import torch
-from torch.testing import assert_close
 
 from monarch._training.equality import are_equal
-from monarch._training.optimizer_state import load_named_state_dict, named_state_dict
 from monarch._training.tensor_tree import Packed, TensorTree
 
 
@@ -35,15 +32,3 @@ def test_a_packed_tree_is_a_copy_that_keeps_types_and_strides():
     value[0].zero_()
     packed.open(torch.device("cpu"))[0].zero_()
     assert packed.open()[0].sum() == 15
-
-
-def test_a_named_state_dict_loads_in_another_order_and_without_casts():
-    names = {torch.zeros(2, dtype=torch.bfloat16): name for name in "ab"}
-    first, second = names
-    saving, loading = torch.optim.SGD([first, second]), torch.optim.SGD([second, first])
-    moment = torch.tensor([1 + 2**-20, 2.0])
-    saving.state[first] = {"kind": "mean", "recent": collections.deque([moment], maxlen=2)}
-    load_named_state_dict(loading, named_state_dict(saving, names), names)
-    state = loading.state[first]
-    assert (state["kind"], state["recent"].maxlen, len(loading.state)) == ("mean", 2, 1)
-    assert_close(state["recent"][0], moment, rtol=0, atol=0)

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from monarch.actor import ActorError, current_rank
 from monarch.parallel import Strategy, parallelize
-from monarch.parallel._analysis.model_analysis import Weight
+from monarch.parallel._analysis.results import Weight
 from monarch.parallel._optimizers.traits import probe_optimizer
 
 STORED = Path(__file__).parents[1] / "stored"
