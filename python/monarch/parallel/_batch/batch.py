@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from monarch._base.errors import UsageError
-from monarch._training.tensor_tree import TensorTree as TensorTree
+from monarch._training.tensor_tree import TensorTree
 
 _ATOMS = type(None), bool, int, float, str, bytes, type, types.ModuleType
 
