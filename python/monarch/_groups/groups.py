@@ -31,7 +31,7 @@ from monarch._runtime.serialization.pickling import dumps
 from monarch.distributed import ProcessGroupMonarch
 
 _lock = threading.Lock()
-_open: weakref.WeakSet["Groups"] = weakref.WeakSet()
+_open_groups: weakref.WeakSet["Groups"] = weakref.WeakSet()
 #: The default group, if this module has made it.
 _our_default: list[Any] = []
 
@@ -59,26 +59,23 @@ class Groups:
         self._store = store
         self.rank = rank
         self._formed: dict[str, _Formed] = {}
+        self._needs_default = needs_default
+        self._open()
+
+    def _open(self) -> None:
         with _lock:
             _keep_device_guard()
-            if needs_default and not dist.is_initialized():
+            if self._needs_default and not dist.is_initialized():
                 dist.init_process_group("monarch", store=HashStore(), rank=0, world_size=1)
                 _our_default[:] = [dist.group.WORLD]
-            _open.add(self)
+            _open_groups.add(self)
 
     def form(self, name: str, members: Sequence[int]) -> Any:
         """Forms a group, and makes it known to torch. Members must form theirs in one order."""
         store = PrefixStore(f"{name}/{members[0]}", self._store)
         group = ProcessGroupMonarch(store, members.index(self.rank), len(members))
         self._formed[name] = _Formed(group, members, self._store)
-        unique: Any = f"monarch-{uuid.uuid4().hex}"
-        group.setGroupName(unique)
-        c10d._register_process_group(unique, group)  # type: ignore[attr-defined]
-        world = c10d._world
-        world.pg_map[group] = "monarch", store
-        world.pg_names[group] = unique
-        world.pg_backend_config[group] = "cpu:monarch,cuda:monarch"
-        world.pg_group_ranks[group] = {self._alias(m): n for n, m in enumerate(members)}
+        self._register(group, members)
         return group
 
     def reform(self, name: str, store: Store | None = None) -> None:
@@ -96,6 +93,19 @@ class Groups:
         members = formed.members
         keys = PrefixStore(f"{name}/{members[0]}/again/{formed.reforms}", formed.store)
         formed.group.reform(keys, members.index(self.rank), len(members))
+        if formed.group not in c10d._world.pg_map:  # the user has destroyed the default group
+            self._open()
+            self._register(formed.group, members)
+
+    def _register(self, group: ProcessGroupMonarch, members: Sequence[int]) -> None:
+        unique: Any = f"monarch-{uuid.uuid4().hex}"
+        group.setGroupName(unique)
+        c10d._register_process_group(unique, group)  # type: ignore[attr-defined]
+        world = c10d._world
+        world.pg_map[group] = "monarch", group.get_group_store()
+        world.pg_names[group] = unique
+        world.pg_backend_config[group] = "cpu:monarch,cuda:monarch"
+        world.pg_group_ranks[group] = {self._alias(m): n for n, m in enumerate(members)}
 
     def __getitem__(self, name: str) -> Any:
         return self._formed[name].group
@@ -148,8 +158,8 @@ class Groups:
         """Leaves all groups. The last `Groups` also ends the default group, if it is ours."""
         self.close_all_but(None)
         with _lock:
-            _open.discard(self)
-            if not _open and _our_default and _our_default.pop() is dist.group.WORLD:
+            _open_groups.discard(self)
+            if not _open_groups and _our_default and _our_default.pop() is dist.group.WORLD:
                 dist.destroy_process_group()
 
 

@@ -1,13 +1,18 @@
-"""Training that survives failures, and ends with the same weights."""
+"""This package trains in a way that survives failures, and ends with the same weights.
+
+`Options` and `ShardedModel` are there for `monarch.parallel`, and are not public.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from monarch.ft._controller.run import Run, run, start
 from monarch.ft._options import DiLoCo, LocalSGD
+from monarch.ft._options import Options as Options
 from monarch.ft._results import Failure, Record, Result, TrainingError
 
 if TYPE_CHECKING:
+    from monarch.ft._rank.data_layout import ShardedModel as ShardedModel
     from monarch.ft._rank.replica import Replica
     from monarch.ft._rank.step import Part, Step
 
@@ -27,7 +32,12 @@ __all__ = [
 ]
 
 # These import torch, which the process that supervises the replicas does without.
-_LAZY = {"Replica": "_rank.replica", "Step": "_rank.step", "Part": "_rank.step"}
+_LAZY = {
+    "Replica": "_rank.replica",
+    "Step": "_rank.step",
+    "Part": "_rank.step",
+    "ShardedModel": "_rank.data_layout",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,6 @@ update's batches, and the optimizer's `step` has the procs compute their gradien
 So callbacks come in their stock order, and what they change reaches the procs before it counts.
 """
 
-import contextlib
 import copy
 import functools
 import math
@@ -26,7 +25,7 @@ from monarch._runtime.serialization import pickling
 from monarch._training.tensor_tree import TensorTree
 from monarch.actor import HostMesh, ProcMesh
 from monarch.parallel._batch.batch import Batch
-from monarch.parallel._controller.trainer import StrategyLike, parallelize
+from monarch.parallel._controller.trainer import Request, StrategyLike, parallelize
 from monarch.parallel._controller.trainer import Trainer as Parallel
 from monarch.parallel._deferred_init.deferred_model import DeferredModel, keeping_generators
 from monarch.parallel._rank.engine import TrainingEngine
@@ -229,7 +228,7 @@ class Trainer(transformers.Trainer):
         return self._prepare_inputs(batch)
 
     def _on_ranks(self, function: Callable[[TrainingEngine], Any]) -> list[Any]:
-        return self._started()._command("apply", function, finish=list).get()  # type: ignore[no-any-return]
+        return self._started()._apply(function).get()
 
     # Training
 
@@ -394,14 +393,14 @@ class _Handle(Parallel):
         self.__dict__ = plain.__dict__
         self._plain, self._before, self._after = plain, before, after
 
-    def _ask(self, *call: Any, **options: Any) -> Any:
-        # What has been trained can still be rescued after an edit that is refused.
-        method = call[1] if call[0] == "command" else call[0]
-        with contextlib.suppress(
-            *[UsageError] * (method in ("plan", "stats", "save", "state_dict"))
-        ):
+    def _call(self, request: Request[Any], only_reads: bool = False) -> Any:
+        try:
             self._before()
-        future = super()._ask(*call, **options)
+        except UsageError:
+            # What has been trained can still be rescued after an edit that is refused.
+            if not only_reads:
+                raise
+        future = super()._call(request, only_reads)
         self._after()
         return future
 

@@ -21,7 +21,7 @@ class DataLayout:
     model_ranks: int = 1
 
 
-class Shards(nn.Module):
+class ShardedModel(nn.Module):
     """In the place of a model that was split in another way: this rank's shards, of a model with
     so many `elements`. Each rank is told the samples of its whole replica."""
 
@@ -29,7 +29,7 @@ class Shards(nn.Module):
 
 
 def data_layout_of(state: ReplicatedState) -> DataLayout:
-    if (ranks := dist.get_world_size()) == 1 or isinstance(state.objects["model"], Shards):
+    if (ranks := dist.get_world_size()) == 1 or isinstance(state.objects["model"], ShardedModel):
         return DataLayout(model_ranks=ranks)
     parameters = state.parameters.items()
     spanned = max(

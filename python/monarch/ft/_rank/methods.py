@@ -13,7 +13,7 @@ from monarch._training.tensor_tree import local, shaped_like
 from monarch.ft._options import DiLoCo
 from monarch.ft._protocol import Order
 from monarch.ft._rank.attempt import Attempt, LoopContext, factor_for
-from monarch.ft._rank.data_layout import Shards
+from monarch.ft._rank.data_layout import ShardedModel
 from monarch.ft._rank.state.buffers import Values
 from monarch.ft._rank.step import Parts, Step
 from monarch.ft._rank.supervisor_client import Records
@@ -33,9 +33,9 @@ class EveryStep:
 
         def decide(count: float | None) -> bool:
             committed = attempt.conclude(count)
-            # The commands of `monarch.parallel`, whose model is `Shards`, change nothing then.
+            # The commands of `monarch.parallel`, whose model is `ShardedModel`, change nothing then.
             if loop_context.step == order.step and not isinstance(
-                loop_context.state.objects["model"], Shards
+                loop_context.state.objects["model"], ShardedModel
             ):
                 rest_of_step.enter_context(loop_context.state.undoing_changes())
             loop_context.reseed(STEP_END, order.step)

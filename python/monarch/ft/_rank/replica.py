@@ -17,7 +17,7 @@ from monarch.ft._protocol import RankConfig
 from monarch.ft._rank.attempt import LoopContext
 from monarch.ft._rank.checkpoints import Checkpoints
 from monarch.ft._rank.cross_replica_group import CrossReplicaGroup
-from monarch.ft._rank.data_layout import Shards, data_layout_of
+from monarch.ft._rank.data_layout import ShardedModel, data_layout_of
 from monarch.ft._rank.gradients import Gradients
 from monarch.ft._rank.loop import Loop
 from monarch.ft._rank.methods import EveryStep, Rounds
@@ -112,7 +112,7 @@ class Replica:
         size = sum(local(each).nbytes for each in kept.parameters.values() if each.requires_grad)
         backlog = max(min(_BACKLOG_BYTES_MAX // max(size, 1), _BACKLOG_STEPS_MAX), 2)
         elements = sum(each.numel() for each in kept.parameters.values())
-        elements = model.elements if isinstance(model, Shards) else elements
+        elements = model.elements if isinstance(model, ShardedModel) else elements
         description = (
             f"total={total}, {sampling}, sync={sync}, "
             f"{layout.data_ranks} data ranks, {elements} parameters and the state {[*kept.objects]}"
@@ -125,6 +125,10 @@ class Replica:
     def busy(self, seconds: float = 3600) -> contextlib.AbstractContextManager[None]:
         """In this block, the replica may keep the others waiting for so much longer."""
         return self._client.busy(check_positive("seconds", seconds))
+
+    def _waiting(self) -> contextlib.AbstractContextManager[None]:
+        """In this block, the replica waits for something else, and so does not count as stalled."""
+        return self._client.waiting()
 
     def _finish(self) -> None:
         if self._loop is None:

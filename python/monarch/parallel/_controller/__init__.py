@@ -1,1 +1,5 @@
-"""The trainer's handle and actors in the controller."""
+"""This package runs in the controller, and has a trainer's handle, its actor and their drivers.
+
+A call such as `Trainer.step` goes to the `TrainerActor`, whose `Driver` turns it into a `Command`
+for the `TrainerWorker` of every rank.
+"""

@@ -1,99 +1,53 @@
-"""The actors on a mesh that run a trainer's commands, and the controller's hold on them."""
+"""This module has the controller's handle to the ranks of a trainer on one mesh."""
 
 import contextlib
 import threading
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import TypeVar
 
-from monarch._groups.actor_store import ActorStore
-from monarch._groups.scoped_store import ScopeClosed, ScopedStore
+from monarch._groups.store_actor import StoreActor
 from monarch._runtime.serialization.pickling import Sealed
-from monarch.actor import (
-    Actor,
-    Future,
-    ProcMesh,
-    SupervisionError,
-    concurrent_endpoint,
-    current_rank,
-    endpoint,
-)
-from monarch.parallel._rank.failures import Failed
-from monarch.parallel._rank.worker import TrainerWorker
+from monarch.actor import Future, ProcMesh, SupervisionError, ValueMesh
+from monarch.parallel._rank.actor import WorkerActor
+from monarch.parallel._rank.commands import Command
+from monarch.parallel._rank.failures import RankFailure
+from monarch.parallel._rank.worker import ProcessId
 
+_R = TypeVar("_R")
 
-class Noticeboard(Actor):
-    """In the controller. Ranks form their groups through it, with a scope for each command."""
-
-    def __init__(self) -> None:
-        self._board = ScopedStore()
-
-    @concurrent_endpoint
-    async def do(self, method: str, *arguments: Any) -> Any:
-        try:
-            return await getattr(self._board, method)(*arguments)
-        except ScopeClosed as error:
-            return error
-
-    @concurrent_endpoint
-    async def close(self, scope: int) -> None:
-        self._board.close(scope)
-
-
-class Rank(Actor):
-    def __init__(self, config: Sealed, board: Noticeboard) -> None:
-        self._config, self._board = config, board
-        self._worker: TrainerWorker | None = None
-
-    @endpoint
-    def do(self, scope: int, method: str, *arguments: Any) -> Any:
-        point = current_rank()
-        try:
-            if self._worker is None:
-                self._worker = TrainerWorker(
-                    self._config.open(), point.rank, point.extent.nelements
-                )
-            return self._worker.run(ActorStore(self._ask, scope), method, *arguments)
-        except Exception as error:
-            self._board.close.broadcast(scope)
-            return Failed.of(error, point.rank)
-
-    def _ask(self, *call: Any) -> Any:
-        if isinstance(answer := self._board.do.call_one(*call).get(), ScopeClosed):
-            raise answer
-        return answer
-
-    def __cleanup__(self, error: Exception | None) -> None:
-        if self._worker:
-            self._worker.close()
+_busy_processes: set[ProcessId] = set()
+_busy_processes_changed = threading.Condition()
 
 
 class WorkerGroup:
-    def __init__(self, procs: ProcMesh, config: Sealed, board: Noticeboard) -> None:
-        self.size = len(procs)
-        self.processes: Collection[Any] = ()
-        self._ranks: Any = procs.spawn("trainer", Rank, config, board)
+    """A `WorkerGroup` spawns a `WorkerActor` on each proc of a mesh, and sends them commands."""
 
-    def start(self, scope: int, method: str, *arguments: Any) -> Future[Any]:
-        return self._ranks.do.call(scope, method, *arguments)  # type: ignore[no-any-return]
+    def __init__(self, procs: ProcMesh, config: Sealed, store: StoreActor) -> None:
+        self.size = len(procs)
+        #: The processes of the ranks, which are known once they have joined.
+        self.processes: Collection[ProcessId] = ()
+        self._actors = procs.spawn("trainer", WorkerActor, config, store)
+
+    def send(self, command: Command[_R], scope: int) -> Future[ValueMesh[_R | RankFailure]]:
+        return self._actors.execute.call(command, scope)
 
     def stop(self) -> None:
         with contextlib.suppress(SupervisionError):
-            self._ranks.stop().get()
-
-
-_busy: set[Any] = set()
-_turns = threading.Condition()
+            self._actors.stop().get()
 
 
 @contextlib.contextmanager
-def turn_on(processes: Collection[Any]) -> Iterator[None]:
-    """Trainers that share a proc share its random generators, so their commands take turns."""
-    with _turns:
-        _turns.wait_for(lambda: _busy.isdisjoint(processes))
-        _busy.update(processes)
+def exclusive_use(processes: Collection[ProcessId]) -> Iterator[None]:
+    """Waits until no other trainer runs a command in these processes, and keeps them out.
+
+    Trainers that share a proc share its random generators, so their commands must take turns.
+    """
+    with _busy_processes_changed:
+        _busy_processes_changed.wait_for(lambda: _busy_processes.isdisjoint(processes))
+        _busy_processes.update(processes)
     try:
         yield
     finally:
-        with _turns:
-            _busy.difference_update(processes)
-            _turns.notify_all()
+        with _busy_processes_changed:
+            _busy_processes.difference_update(processes)
+            _busy_processes_changed.notify_all()

@@ -1,37 +1,59 @@
-"""What a rank's command came to, and which of the ranks' errors is the cause of the others."""
+"""This module describes a command's failure on a rank, and finds the root cause among several."""
 
-import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
+
+import torch.distributed as dist
 
 from monarch._base.errors import UsageError
-from monarch._groups.scoped_store import ScopeClosed
+from monarch._groups.store_actor import SCOPE_CLOSED_MARKER, ScopeClosed
 from monarch.actor import ActorError
+
+_R = TypeVar("_R")
 
 
 @dataclass
-class Failed:
+class RankFailure:
+    """A rank answers with a `RankFailure` in the place of the result of a command that raised."""
+
     error: ActorError
-    is_echo: bool
+    #: Whether the rank only met the end of a group or a store, which another rank has caused.
+    is_secondary: bool
 
     @classmethod
-    def of(cls, error: Exception, rank: int) -> "Failed":
-        # DDP and stores pass a group's error on as a plain RuntimeError with its text.
-        is_group_error = isinstance(error, ScopeClosed | sys.modules["torch"].distributed.DistError)
-        is_echo = is_group_error or any(each in str(error) for each in _ECHOES)
-        return cls(ActorError(error, f"Rank {rank} of the trainer failed."), is_echo)
+    def of(cls, error: Exception, rank: int, group_failures: Iterable[str] = ()) -> "RankFailure":
+        """`group_failures` are the causes with which the rank's groups have ended.
+
+        Torch's C++, as in DDP, passes the error of a group or a store on as a plain `RuntimeError`,
+        which can only be known by what it quotes.
+        """
+        is_secondary = isinstance(error, ScopeClosed | dist.DistError) or any(
+            quote in str(error) for quote in (SCOPE_CLOSED_MARKER, *group_failures)
+        )
+        return cls(ActorError(error, f"Rank {rank} of the trainer failed."), is_secondary)
+
+    @classmethod
+    def elsewhere(cls, rank: int) -> "RankFailure":
+        """Gives the answer of a rank on which the command did not raise, though on another."""
+        return cls.of(dist.DistBackendError("the command has failed on another rank"), rank)
 
 
-_ECHOES = "aborted the group", "DistBackendError", "that was needed has gone"
+def results_or_raise(answers: Iterable[_R | RankFailure]) -> list[_R]:
+    """Returns the ranks' results, or raises the first failure that is not a secondary one.
 
-
-def values_of(answers: list[Any]) -> list[Any]:
-    """Raises the first cause. A refusal is raised as itself, since its message says all."""
-    failures = sorted(
-        (each for each in answers if isinstance(each, Failed)), key=lambda f: f.is_echo
-    )
+    A `UsageError` is raised as itself and not inside an `ActorError`, since its message says all.
+    """
+    results, failures = [], []
+    for answer in answers:
+        if isinstance(answer, RankFailure):
+            failures.append(answer)
+        else:
+            results.append(answer)
     if not failures:
-        return answers
-    error = failures[0].error
+        return results
+    error = min(failures, key=lambda failure: failure.is_secondary).error
     cause = error.exception
-    raise type(cause)(*cause.args) if isinstance(cause, UsageError) else error
+    if isinstance(cause, UsageError):
+        raise type(cause)(*cause.args)
+    raise error

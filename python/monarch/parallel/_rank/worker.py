@@ -1,12 +1,12 @@
-"""One rank's life through its plans. Every rank of a mesh is given the same commands."""
+"""This module has what one rank of a trainer does for each command, through all of its plans."""
 
 import contextlib
 import gc
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from monarch._base.errors import UsageError
 from monarch._groups.groups import Groups, gather
 from monarch._native import machine_identity, mix_seed
 from monarch._training.resharding import transfer
+from monarch._training.tensor_tree import TensorTree
 from monarch.parallel._analysis.model_analysis import analyze_model
 from monarch.parallel._analysis.results import ModelAnalysis
 from monarch.parallel._batch.batch import Batch
@@ -27,14 +28,13 @@ from monarch.parallel._planning.measure import measure, take_device
 from monarch.parallel._planning.problem import check_plan, make_plan, tensor_sizes
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank import generation
-from monarch.parallel._rank import step as _step
 from monarch.parallel._rank.buffers import BufferSnapshot
 from monarch.parallel._rank.checks.split_check import check_before_inferring, require_sound
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.feeder import Feeder
 from monarch.parallel._rank.malloc import release_free_memory, set_low_memory_malloc
-from monarch.parallel._rank.state import checkpoints
-from monarch.parallel._rank.state import weights as _weights
+from monarch.parallel._rank.micro_batches import Share
+from monarch.parallel._rank.state import checkpoints, weights
 from monarch.parallel._rank.state.position import go_on_from, note_position, sampling_of
 from monarch.parallel._rank.state.sharded import (
     Catalog,
@@ -45,13 +45,46 @@ from monarch.parallel._rank.state.sharded import (
     source_of,
     target_of,
 )
+from monarch.parallel._rank.step import backward
 from monarch.parallel._rank.totals import Totals
 from monarch.parallel._strategy import Strategy
+
+_R = TypeVar("_R")
+_WORLD = "world"
+
+#: The identity of a machine, and the id of a process there.
+ProcessId = tuple[str, int]
+#: The totals and the gradients of one replica's share of a step, and the rows of the whole step.
+BackwardResult = tuple[Totals, dict[str, Tensor], int]
+
+
+class Planned(NamedTuple):
+    """`Planned` has a plan's layout, and the cluster that it was made for if one was needed."""
+
+    layout: RankLayout
+    cluster: Cluster | None
+
+
+class Loaded(NamedTuple):
+    """`Loaded` says where training goes on after a checkpoint was read."""
+
+    steps: int
+    samples: int  # the position in `data`
+    seed: int
+
+
+class ForwardResult(NamedTuple):
+    """A `ForwardResult` has one rank's share of the model's result."""
+
+    #: Each has the first of its rows, the result for them, their number and their weight.
+    parts: list[tuple[int, TensorTree, int, float]]
+    #: For each tensor of the result, the axes that count the rows.
+    row_axes: list[list[int]]
 
 
 @dataclass
 class StepReport:
-    """Of one step, on one rank."""
+    """A `StepReport` describes one step on one rank."""
 
     steps: int
     loss: float
@@ -61,66 +94,78 @@ class StepReport:
 
 
 class TrainerWorker:
-    """After any error, all ranks must `recover` before they do anything else."""
+    """A `TrainerWorker` owns one rank's process groups and its `TrainingEngine`.
+
+    It builds a new engine for each plan and after each failure, and moves the state into it. Every
+    rank of a mesh is given the same commands. After an error on any rank, all must `recover`
+    before they do anything else.
+    """
 
     def __init__(self, config: TrainerConfig, rank: int, size: int) -> None:
-        self._config, self._rank, self._size = config, rank, size
-        self._stores: list[Store] = []  # torch does not keep them alive
+        self._config = config
+        self._rank = rank
+        self._size = size
+        #: The first has the group of all ranks and the engine's. Any others are for one command.
         self._groups: list[Groups] = []
         self._engine: TrainingEngine | None = None
-        self._kept: State | None = None  # while there is no engine that has it
+        #: The state, while there is no engine that has it.
+        self._detached_state: State | None = None
+        #: Why the state is not whole, or "" if it is.
         self._damage = ""
-        self._analyses: dict[str | None, ModelAnalysis] = {}
+        self._analyses: dict[str | None, ModelAnalysis] = {}  # by precision
         self._measured: dict[torch.dtype, Cluster] = {}
         self._origin: attributes.Origin | None = None
         #: The buffers and attributes before the last command, to go back to if it has failed.
-        self._mark: BufferSnapshot | None = None
+        self._snapshot: BufferSnapshot | None = None
         #: The seed, and what else fixes the order of `data`.
         self._position = Catalog(0, seed=config.seed, is_seeded=config.is_seeded)
         self._feeder = self._new_feeder()
 
-    def run(self, store: Store, method: str, *arguments: Any) -> Any:
-        """`store` is new to each command."""
+    def begin_command(self, store: Store, keeps_snapshot: bool) -> None:
         self._store = store
-        if method not in ("update", "recover"):
-            self._mark = None
-        try:
-            return getattr(self, method)(*arguments)
-        except BaseException:
-            for groups in self._groups:
-                groups.abort()
-            raise
+        if not keeps_snapshot:
+            self._snapshot = None
+
+    def abort_groups(self) -> None:
+        for groups in self._groups:
+            groups.abort()
+
+    def group_failures(self) -> list[str]:
+        return [failure for groups in self._groups for failure in groups.failures()]
 
     @property
-    def present(self) -> TrainingEngine:
-        """Even if its state is not whole."""
+    def unchecked_engine(self) -> TrainingEngine:
+        """Returns the engine even if its state is not whole."""
         assert self._engine
         return self._engine
 
     @property
     def engine(self) -> TrainingEngine:
+        """Returns the engine, ready for use. Raises if its state is not whole."""
         if self._damage:
             raise RuntimeError(
                 f"the trainer's state is not whole, since {self._damage}: load a checkpoint"
             )
-        plan = self.present.layout.plan
+        plan = self.unchecked_engine.layout.plan
         set_low_memory_malloc(self._device.type == "cpu" and 3 * plan.memory > plan.capacity)
-        return self.present
+        return self.unchecked_engine
 
     @property
     def origin(self) -> attributes.Origin:
+        """Returns the model's attributes as they were when it was built."""
         assert self._origin
         return self._origin
 
     def state(self) -> State:
-        """The model's, even if it is not whole."""
-        state = State.of(self.present, self.origin)
+        """Returns the model's state, even if it is not whole."""
+        state = State.of(self.unchecked_engine, self.origin)
         state.own.has_first_order = self._position.has_first_order
         state.own.is_seeded = self._position.is_seeded
         return state
 
-    def join(self, device: str) -> tuple[str, int]:
-        self._regroup()
+    def join(self, device: str) -> ProcessId:
+        """Forms the group of all ranks, and takes a device."""
+        self._reform_world()
         set_low_memory_malloc(self._config.memory is not None)
         self._device = take_device(self._world, device)
         return machine_identity(), os.getpid()
@@ -131,39 +176,51 @@ class TrainerWorker:
         cluster: Cluster | None,
         rows: int | None = None,
         copies: int = 1,
-    ) -> tuple[RankLayout, Cluster | None] | None:
-        """On rank 0. A cluster that is not given is measured."""
-        strategy = requested.strategy if isinstance(requested, Plan) else requested
-        sizes, precision = tensor_sizes(requested, self._size), strategy.precision
-        analysis = self._analyses.get(precision)
-        if self._rank == 0 and not (
-            analysis and ({*sizes} <= {*analysis.costs} or "tensor" in analysis.obstacles)
-        ):
-            known = [*analysis.costs] if analysis else []
-            is_measured = bool(self._measured) or (
-                cluster is None and not isinstance(requested, Plan)
-            )
-            timed = is_measured and self._device.type == "cpu" and precision is None
-            analysis = analyze_model(self._config, self._device, precision, [*sizes, *known], timed)
-            self._analyses[precision] = analysis
-        if cluster is None and not isinstance(requested, Plan):
-            own = analysis and (torch.bfloat16 if precision else analysis.dtype)
-            dtype = gather(self._world, own)[0]
-            if dtype not in self._measured:
-                with self._passing_groups(self._rank) as groups:
-                    self._measured[dtype] = measure(
-                        groups, self._world, self._device, dtype, copies
-                    )
-            cluster = self._measured[dtype]
+    ) -> Planned | None:
+        """Makes a plan, or checks the one that is given. Only rank 0 returns it.
+
+        A cluster that is needed and not given is measured. Replicas give the `rows` of their share
+        of a batch, and how many `copies` of the mesh share a host.
+        """
+        precision = (requested.strategy if isinstance(requested, Plan) else requested).precision
+        sizes = tensor_sizes(requested, self._size)
+        must_measure = cluster is None and not isinstance(requested, Plan)
+        analysis = None
+        if self._rank == 0:
+            analysis = self._analyze(precision, sizes, must_measure or bool(self._measured))
+        if must_measure:
+            own_dtype = analysis and (torch.bfloat16 if precision else analysis.dtype)
+            cluster = self._measure(gather(self._world, own_dtype)[0], copies)
         if analysis is None:
             return None
         if isinstance(requested, Plan):
             check_plan(analysis, requested)
-            return RankLayout(analysis, requested), cluster
+            return Planned(RankLayout(analysis, requested), cluster)
         assert cluster
-        is_open = rows is None and not requested._splits_batches()  # replicas always split it
-        capped, rows = cluster.capped(self._config.memory), rows or self._config.sample.rows
-        return RankLayout(analysis, make_plan(analysis, capped, rows, requested), is_open), cluster
+        # Replicas always split the batch.
+        may_keep_batch_whole = rows is None and not requested._splits_batches()
+        capped = cluster.capped(self._config.memory)
+        plan = make_plan(analysis, capped, rows or self._config.sample.rows, requested)
+        return Planned(RankLayout(analysis, plan, may_keep_batch_whole), cluster)
+
+    def _analyze(
+        self, precision: str | None, sizes: Sequence[int], is_measured: bool
+    ) -> ModelAnalysis:
+        """Returns an analysis that covers these sizes of tensor groups, a new one if need be."""
+        known = self._analyses.get(precision)
+        if known and ({*sizes} <= {*known.costs} or "tensor" in known.obstacles):
+            return known
+        all_sizes = [*sizes, *known.costs] if known else [*sizes]
+        is_timed = is_measured and self._device.type == "cpu" and precision is None
+        analysis = analyze_model(self._config, self._device, precision, all_sizes, is_timed)
+        self._analyses[precision] = analysis
+        return analysis
+
+    def _measure(self, dtype: torch.dtype, copies: int) -> Cluster:
+        if dtype not in self._measured:
+            with self._temporary_groups(self._rank) as groups:
+                self._measured[dtype] = measure(groups, self._world, self._device, dtype, copies)
+        return self._measured[dtype]
 
     def start(self, layout: RankLayout) -> None:
         self._engine = engine = self._build(layout)
@@ -174,83 +231,84 @@ class TrainerWorker:
     def step(self, batches: list[Batch] | int) -> StepReport:
         return self.update(*self.backward(batches))
 
-    def backward(
-        self, batches: list[Batch] | int, share: tuple[int, int, int] = (0, 1, 1)
-    ) -> tuple[Totals, dict[str, Tensor], int]:
-        """Over the rows from `share[0]` to `share[1]`, out of `share[2]`. Also gives all rows.
-        A number stands for the batch at that position of `data`."""
-        engine = self._marked()
-        assert self._mark
-        return _step.backward(engine, self._feeder, batches, share, self._mark)
+    def backward(self, batches: list[Batch] | int, share: Share = (0, 1, 1)) -> BackwardResult:
+        """Computes the gradients of a share of the rows.
+
+        A number in the place of batches stands for the one at that position of `data`.
+        """
+        engine = self._engine_after_snapshot()
+        assert self._snapshot
+        return backward(engine, self._feeder, batches, share, self._snapshot)
 
     def update(self, totals: Totals, sums: dict[str, Tensor], rows: int) -> StepReport:
         engine = self.engine
         assert engine.optimizers
         totals.require_even_means()
         rates = engine.optimizers.learning_rates()
-        self._mark = None
-        with self._changing("an update of the weights failed"):
+        self._snapshot = None
+        with self._damaged_on_error("an update of the weights failed"):
             norm = engine.update(totals, sums, rows)
         engine.optimizers.schedule(has_stepped=bool(totals.count))
         return StepReport(engine.steps, totals.mean, norm, rates, engine.stage.stopwatch.seconds())
 
-    def infer(self, number: int, method: str, *arguments: Any) -> Any:
-        """A call that has its own `number`, and so its own random numbers."""
-        self._marked().inference = number
-        return getattr(self, method)(*arguments)
+    def begin_inference(self, number: int) -> None:
+        """Prepares for a call that has its own number, and so its own random draws."""
+        self._engine_after_snapshot().inference = number
 
     def evaluate(self, batch: Batch) -> float:
         check_before_inferring(self.engine, batch, with_loss=True)
         return self.engine.evaluate(batch)
 
-    def forward(self, batch: Batch) -> Any:
+    def forward(self, batch: Batch) -> ForwardResult:
         check_before_inferring(self.engine, batch, with_loss=False)
-        return self.engine.forward(batch), self.engine.layout.analysis.row_axes
+        return ForwardResult(self.engine.forward(batch), self.engine.layout.analysis.row_axes)
 
-    def generate(self, args: Any, kwargs: dict[str, Any], seed: int | None) -> Any:
+    def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any], seed: int | None) -> Any:
         engine = self.engine
         if seed is None:
             seed = mix_seed(mix_seed(self._config.seed, engine.steps), engine.inference) >> 1
         return generation.generate(engine, args, kwargs, seed)
 
-    def apply(self, function: Callable[[TrainingEngine], Any]) -> Any:
+    def apply(self, function: Callable[[TrainingEngine], _R]) -> _R:
         """Calls `function` with this rank's engine, which it may change."""
-        return function(self._marked())
+        return function(self._engine_after_snapshot())
 
     def set_lr(self, rates: list[float]) -> None:
         assert self.engine.optimizers
         self.engine.optimizers.set_learning_rates(rates)
 
-    def state_dict(self) -> _weights.Contribution:
-        return _weights.contribute(self.engine, self.state())
+    def state_dict(self) -> weights.Contribution:
+        return weights.contribute(self.engine, self.state())
 
-    def load_state_dict(self, weights: Mapping[str, Any]) -> None:
-        _weights.adopt(self.engine, self.state(), weights)
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        weights.adopt(self.engine, self.state(), state_dict)
 
     def save_pretrained(self, path: Path, options: dict[str, Any]) -> None:
-        _weights.save_pretrained(self.engine, self.state(), path, options)
+        weights.save_pretrained(self.engine, self.state(), path, options)
 
     def save(self, path: Path, samples: int) -> None:
-        engine, state = self.engine, self.state().with_optimizers(with_attributes=False)
+        engine = self.engine
+        state = self.state().with_optimizers(with_attributes=False)
         catalog = state.catalog(self._world)
         note_position(catalog, self._config, samples)
         checkpoints.save(engine, state, catalog, path)
 
-    def load(self, path: Path, resume: bool) -> tuple[int, int, int]:
-        """Gives the steps, the position in `data`, and the seed."""
-        catalog = checkpoints.read_catalog(self.present, path)
+    def load(self, path: Path, resume: bool) -> Loaded:
+        catalog = checkpoints.read_catalog(self.unchecked_engine, path)
         go_on_from(catalog, self._config, path, resume)
-        with self._changing(f"{path} was loaded in part"):
+        with self._damaged_on_error(f"{path} was loaded in part"):
             is_other_model = catalog.seed != self._config.seed
             self.take_position(catalog)
-            if is_other_model:  # what it draws when it is built need not be in its state_dict
-                layout = self._retire().layout
-                self._regroup()
-                self._engine, self._kept = self._build(layout), None
-            checkpoints.load(self.present, self.origin, path, catalog)
-        return catalog.steps, catalog.samples, self._config.seed
+            if is_other_model:
+                # What a model draws when it is built need not be in its state_dict.
+                layout = self._detach(self.state()).layout
+                self._reform_world()
+                self._attach(self._build(layout))
+            checkpoints.load(self.unchecked_engine, self.origin, path, catalog)
+        return Loaded(catalog.steps, catalog.samples, self._config.seed)
 
     def take_position(self, catalog: Catalog) -> None:
+        """Adopts the seed and the order of `data` from a checkpoint or from other ranks."""
         assert catalog.seed is not None
         position = Catalog(
             0,
@@ -259,7 +317,8 @@ class TrainerWorker:
             has_first_order=catalog.has_first_order,
         )
         if position != self._position:
-            self._config.seed, self._position = catalog.seed, position
+            self._config.seed = catalog.seed
+            self._position = position
             self._feeder = self._new_feeder()
 
     def _new_feeder(self) -> Feeder | None:
@@ -267,25 +326,30 @@ class TrainerWorker:
         return None if data is None else Feeder(data, sampling_of(data, self._position))
 
     def catalog(self) -> Catalog | None:
-        catalog = self._moving_state().catalog(self._world)
+        """Describes the state that `hand_over` would send. Only rank 0 returns it."""
+        catalog = self._portable_state().catalog(self._world)
         return catalog if self._rank == 0 else None
 
     def switch(self, layout: RankLayout) -> None:
-        """The old weights stay until the new plan has run, so a refusal loses nothing. After that,
-        each old tensor is freed once it has moved."""
-        state = self._moving_state()
+        """Moves the state to another plan on the same ranks.
+
+        The old weights stay until the new plan has run, so a refusal loses nothing. After that,
+        each old tensor is freed once it has moved.
+        """
+        state = self._portable_state()
         catalog = state.catalog(self._world)
         catalog.require_data_ranks(layout)
-        self._kept, self._engine, self._origin = state, None, None
-        self._regroup()
+        self._detach(state)
+        self._reform_world()
         engine = self._build(layout)
         for key, entry, destination in model_destinations(engine, catalog):
             transfer(self._world, state.held(key, entry), destination)
         adopt_own_objects(engine, self.origin, catalog)
         require_sound(engine)
         self._world.barrier().wait()
-        self._engine, self._kept, state.optimizers = engine, None, None
-        with self._changing("a switch failed halfway"):
+        self._attach(engine)
+        state.optimizers = None
+        with self._damaged_on_error("a switch failed halfway"):
             for key, _ in catalog.entries(of_optimizers=False):
                 state.tensors.pop(key, None)
             optimizers = NewOptimizers(engine, catalog)
@@ -295,8 +359,8 @@ class TrainerWorker:
             optimizers.load()
 
     def hand_over(self, catalog: Catalog, layout: RankLayout, receivers: int) -> None:
-        """To another mesh, which calls `take_over`."""
-        state = self._moving_state()
+        """Sends the state to another mesh, which calls `take_over`. This one keeps it too."""
+        state = self._portable_state()
         with self._bridge(self._rank, self._size + receivers) as bridge:
             for key, entry in (*catalog.entries(False), *catalog.entries(True)):
                 transfer(
@@ -306,6 +370,7 @@ class TrainerWorker:
     def take_over(
         self, catalog: Catalog, old: RankLayout, layout: RankLayout, senders: int
     ) -> None:
+        """Builds the model, and receives its state from a mesh that calls `hand_over`."""
         catalog.require_data_ranks(layout)
         self.take_position(catalog)
         self._engine = engine = self._build(layout)
@@ -320,11 +385,13 @@ class TrainerWorker:
         require_sound(engine)
 
     def recover(self) -> None:
-        """New groups and a new model, around the same values and with the same optimizers."""
-        self._rewind()
-        state = self._kept or (self._engine and self._retire())
+        """Forms new groups, and builds a new engine with the same values and optimizers."""
+        self._restore_snapshot()
+        if self._engine and not self._detached_state:
+            self._detach(self.state())
+        state = self._detached_state
         self._origin = None
-        self._regroup()
+        self._reform_world()
         if not state:
             return
         engine = self._build(state.layout)
@@ -333,52 +400,66 @@ class TrainerWorker:
                 state.tensors[key] = destination.copy_(state.tensors[key])
         adopt_own_objects(engine, self.origin, state.own)
         engine.stage.forget_deferred_model()
-        engine.steps, engine.optimizers = state.own.steps, state.optimizers
+        engine.steps = state.own.steps
+        engine.optimizers = state.optimizers
         if engine.optimizers:
             engine.optimizers.move_to(engine.stage.shards)
-        self._engine, self._kept = engine, None
+        self._attach(engine)
 
     def close(self) -> None:
-        self._engine = self._kept = self._feeder = self._origin = self._mark = None
-        self._leave()
+        self._engine = self._detached_state = self._feeder = self._origin = self._snapshot = None
+        self._close_groups(keep_world=False)
         release_free_memory()
 
-    def _marked(self) -> TrainingEngine:
-        self._mark = self.engine.buffers.mark()
-        return self.present
+    def _engine_after_snapshot(self) -> TrainingEngine:
+        """Returns the engine, after a snapshot to which `recover` takes its buffers back."""
+        self._snapshot = self.engine.buffers.mark()
+        return self.unchecked_engine
 
-    def _rewind(self) -> None:
-        mark, self._mark = self._mark, None
-        if mark and self._engine:
+    def _restore_snapshot(self) -> None:
+        snapshot, self._snapshot = self._snapshot, None
+        if snapshot and self._engine:
             try:
-                self._engine.buffers.rewind(mark)
+                self._engine.buffers.rewind(snapshot)
             except UsageError as error:
                 self._damage = f"a failed call could not be undone ({error})"
 
-    def _moving_state(self) -> State:
+    def _portable_state(self) -> State:
+        """Returns all of the state. Raises unless it is whole, and can go to other procs."""
         assert self.engine
         state = self.state().with_optimizers()
         state.own.attributes[0][0].require_portable("the model")
         return state
 
-    def _retire(self) -> State:
-        self._kept, self._engine, self._origin = self.state(), None, None
-        return self._kept
+    def _detach(self, state: State) -> State:
+        """Drops the engine, and keeps its state until the next one is attached."""
+        self._detached_state = state
+        self._engine = self._origin = None
+        return state
 
-    def _leave(self) -> None:
-        while self._groups:
+    def _attach(self, engine: TrainingEngine) -> None:
+        self._engine = engine
+        self._detached_state = None
+
+    def _close_groups(self, keep_world: bool) -> None:
+        while len(self._groups) > int(keep_world):
             self._groups.pop().close()
-        self._stores.clear()
+        if keep_world:
+            self._groups[0].close_all_but(_WORLD)
         # Modules and their hooks refer to each other, and one cycle can hide another behind C++.
         for _ in range(3):
             if not gc.collect():
                 break
 
-    def _regroup(self) -> None:
-        self._leave()
-        self._groups.append(Groups(self._store, self._rank))
-        self._stores.append(self._store)
-        self._world = self._groups[0].form("world", range(self._size))
+    def _reform_world(self) -> None:
+        """Forms the group of all ranks on this command's store, and closes all other groups."""
+        has_world = bool(self._groups) and _WORLD in self._groups[0]
+        self._close_groups(keep_world=has_world)
+        if has_world:
+            self._groups[0].reform(_WORLD, self._store)
+        else:
+            self._groups.append(Groups(self._store, self._rank))
+            self._world = self._groups[0].form(_WORLD, range(self._size))
 
     def _build(self, layout: RankLayout) -> TrainingEngine:
         set_low_memory_malloc(True)
@@ -388,19 +469,23 @@ class TrainerWorker:
 
     @contextlib.contextmanager
     def _bridge(self, rank: int, size: int) -> Iterator[Any]:
-        with self._passing_groups(rank) as groups:
-            yield (bridge := groups.form("bridge", range(size)))
+        """Forms a group of the ranks of two meshes, in which the senders come first."""
+        with self._temporary_groups(rank) as groups:
+            bridge = groups.form("bridge", range(size))
+            yield bridge
             bridge.barrier().wait()
 
     @contextlib.contextmanager
-    def _passing_groups(self, rank: int) -> Iterator[Groups]:
-        """For this command. After an error they stay, to be aborted."""
-        self._groups.append(groups := Groups(self._store, rank))
+    def _temporary_groups(self, rank: int) -> Iterator[Groups]:
+        """Gives groups that last for the block. After an error they stay, to be aborted."""
+        groups = Groups(self._store, rank)
+        self._groups.append(groups)
         yield groups
         self._groups.pop().close()
 
     @contextlib.contextmanager
-    def _changing(self, damage: str) -> Iterator[None]:
+    def _damaged_on_error(self, damage: str) -> Iterator[None]:
+        """If the block raises, the state counts as not whole, with `damage` as the reason."""
         self._damage = damage
         yield
         self._damage = ""

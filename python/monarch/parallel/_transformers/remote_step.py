@@ -29,9 +29,9 @@ class Step:
 
     def run(self, trainer: Trainer) -> Result:
         prepare = functools.partial(_prepare, self.clip, self.frozen, self.group_edits)
-        trainer._command("apply", prepare).get()
+        trainer._apply(prepare).get()
         loss, stats = trainer._step(self.batches), trainer.stats()
-        reports = trainer._command("apply", _report, finish=list)
+        reports = trainer._apply(_report)
         figures = loss.get(), stats.get().gradient_norm or 0.0
         groups, changes = zip(*reports.get(), strict=True)
         return Result(*figures, groups[0], [*changes])

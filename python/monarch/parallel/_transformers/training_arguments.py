@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from monarch._base.errors import UsageError
-from monarch.parallel._controller.trainer import StrategyLike, _requested
+from monarch.parallel._controller.trainer import StrategyLike, checked_strategy
 from monarch.parallel._plan import Plan
 from monarch.parallel._strategy import Strategy
 
@@ -31,7 +31,7 @@ _REFUSED_METHODS = {
 
 
 def strategy_for(args: Any, given: StrategyLike) -> StrategyLike:
-    requested = _requested(given)
+    requested = checked_strategy(given)
     wanted: dict[str, tuple[Any, str, Any]] = {
         "bf16": (args.mixed_precision == "bf16", "precision", "bfloat16"),
         "activation_checkpointing": (args.activation_checkpointing, "recompute", True),

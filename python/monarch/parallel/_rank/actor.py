@@ -1,0 +1,42 @@
+"""This module has the actor through which a trainer without replicas reaches one rank."""
+
+from typing import Any
+
+from monarch._groups.store_actor import StoreActor
+from monarch._groups.store_client import ActorStore
+from monarch._runtime.serialization.pickling import Sealed
+from monarch.actor import Actor, current_rank, endpoint
+from monarch.parallel._rank.commands import Command
+from monarch.parallel._rank.failures import RankFailure
+from monarch.parallel._rank.worker import TrainerWorker
+
+
+class WorkerActor(Actor):
+    """A `WorkerActor` carries out commands on the `TrainerWorker` of its rank.
+
+    The first command makes the worker, so that an error in the sealed `TrainerConfig` is that
+    command's answer and does not fail the actor.
+    """
+
+    def __init__(self, config: Sealed, store: StoreActor) -> None:
+        self._config = config
+        self._store = store
+        self._worker: TrainerWorker | None = None
+
+    @endpoint
+    def execute(self, command: Command[Any], scope: int) -> Any:
+        """Returns its result or a `RankFailure`. Its groups meet in that scope of the store."""
+        point = current_rank()
+        try:
+            if self._worker is None:
+                config = self._config.open()
+                self._worker = TrainerWorker(config, point.rank, point.extent.nelements)
+            return command.execute(self._worker, ActorStore(self._store, scope))
+        except Exception as error:
+            self._store.close_scope.broadcast(scope)  # for ranks that are still forming a group
+            group_failures = self._worker.group_failures() if self._worker else []
+            return RankFailure.of(error, point.rank, group_failures)
+
+    def __cleanup__(self, error: Exception | None) -> None:
+        if self._worker:
+            self._worker.close()
