@@ -33,7 +33,7 @@ class EveryStep:
 
         def decide(count: float | None) -> bool:
             committed = attempt.conclude(count)
-            # The commands of `monarch.parallel`, whose model is `ShardedModel`, change nothing then.
+            # `monarch.parallel`, whose model is a `ShardedModel`, changes nothing then.
             if loop_context.step == order.step and not isinstance(
                 loop_context.state.objects["model"], ShardedModel
             ):

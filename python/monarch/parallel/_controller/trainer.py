@@ -213,25 +213,21 @@ class Trainer:
         """Every call goes through here. `only_reads` tells a subclass that it runs no model."""
         if self._actor is None:
             raise RuntimeError("the trainer has been closed")
-        return _mapped(request(self._actor), _value_or_raise)
+        return _mapped(request(self._actor), lambda value: value)
 
 
-def _mapped(future: Future[_R], function: Callable[[_R], _T]) -> Future[_T]:
-    """Changes a new future so that it gives `function(value)`, or the error that this raises."""
+def _mapped(future: Future[_R | Raised], function: Callable[[_R], _T]) -> Future[_T]:
+    """Changes a new future so that it gives `function(value)`, or the error in a `Raised`."""
     read = future._read
 
     def read_and_map(ticket: Ticket) -> Outcome:
         succeeded, value = read(ticket)
+        if isinstance(value, Raised):
+            return False, value.error
         return succeeded, function(value) if succeeded else value
 
     future._read = read_and_map
     return cast("Future[_T]", future)
-
-
-def _value_or_raise(answer: _R | Raised) -> _R:
-    if isinstance(answer, Raised):
-        raise answer.error
-    return answer
 
 
 def _of_rank_0(results: list[_R]) -> _R:

@@ -198,10 +198,10 @@ class TrainerWorker:
             return Planned(RankLayout(analysis, requested), cluster)
         assert cluster
         # Replicas always split the batch.
-        may_keep_batch_whole = rows is None and not requested._splits_batches()
+        was_left_open = rows is None and not requested._splits_batches()
         capped = cluster.capped(self._config.memory)
         plan = make_plan(analysis, capped, rows or self._config.sample.rows, requested)
-        return Planned(RankLayout(analysis, plan, may_keep_batch_whole), cluster)
+        return Planned(RankLayout(analysis, plan, was_left_open), cluster)
 
     def _analyze(
         self, precision: str | None, sizes: Sequence[int], is_measured: bool

@@ -28,7 +28,7 @@ Entry = Command[Any] | PastStep | None
 
 
 class CommandLog(Actor):
-    """Numbers a trainer's commands and keeps the recent ones, so that a new replica can replay them.
+    """The `CommandLog` numbers commands and keeps the recent ones, for a new replica to replay.
 
     A command's number is that of the step of `monarch.ft` which carries it out. Its result comes
     from the first replica whose ranks have all answered. An *incarnation* is a name for one life
@@ -106,7 +106,7 @@ class CommandLog(Actor):
 
     @concurrent_endpoint
     async def help_to_join(self, replica: int, incarnation: str) -> None:
-        """Submits empty commands until the replica has joined, since it heals only between steps."""
+        """Submits empty commands until the replica has joined, as it heals only between steps."""
         self._joiners[replica] = incarnation
         deadline = time.monotonic() + _HEALING_TIMEOUT_S
         while self._joiners.get(replica) == incarnation and time.monotonic() < deadline:
