@@ -1,5 +1,3 @@
-#include <array>
-
 #include "monarch/quorum/coordinator.h"
 #include "monarch/sampling/samples.h"
 #include "python.h"
@@ -10,32 +8,84 @@ namespace {
 using namespace quorum;
 using Pair = std::pair<std::uint64_t, std::uint64_t>;
 
-// Orders cross to other processes, for which plain values are the cheapest.
-nb::dict to_dict(const Order& order) {
-  static constexpr std::array kActs{"start",  "evict", "dismiss", "close",   "committed", "rewound",
-                                    "note",   "end",   "load",    "serve",   "release",   "fetch",
-                                    "replay", "train", "audit",   "abandon", "commit",    "retry",
-                                    "skip",   "save",  "finish"};
-  static constexpr std::array kCauses{"",     "stalled",    "diverged",
-                                      "link", "non_finite", "checkpoint"};
-  static_assert(kActs.size() == std::size_t(Act::finish) + 1);
-  static_assert(kCauses.size() == std::size_t(quorum::Cause::checkpoint) + 1);
-  nb::dict fields;
-  fields["act"] = kActs.at(std::size_t(order.act));
-  fields["replica"] = order.replica;
-  fields["replica_index"] = order.index;
-  fields["ticket"] = order.order_id;
-  fields["scope"] = order.scope;
-  fields["step"] = order.step;
-  fields["until"] = order.until;
-  fields["position"] = order.position;
-  fields["members"] = order.members;
-  fields["digest"] = order.digest;
-  fields["careful"] = order.check_each_part;
-  fields["total_count"] = order.count;
-  fields["cause"] = kCauses.at(std::size_t(order.cause));
-  fields["text"] = to_text(order.text);
-  return fields;
+// Orders cross to other processes as tuples of built-in values, which are the quickest to pickle.
+using PackedOrder =
+    std::tuple<int, ReplicaId, std::uint32_t, std::uint64_t, std::uint64_t, Step, Step,
+               std::uint32_t, std::uint32_t, bool, bool, double, int, nb::bytes>;
+
+PackedOrder pack_order(const Order& order) {
+  return {int(order.act),   order.replica,       order.index,           order.order_id,
+          order.scope,      order.step,          order.until,           order.position,
+          order.members,    order.digest,        order.check_each_part, order.count,
+          int(order.cause), to_bytes(order.text)};
+}
+
+Order unpack_order(const PackedOrder& packed) {
+  const auto& [act, replica, index, id, scope, step, until, position, members, digest,
+               check_each_part, count, cause, text] = packed;
+  return {Act(act),
+          replica,
+          index,
+          id,
+          scope,
+          step,
+          until,
+          position,
+          members,
+          digest,
+          check_each_part,
+          count,
+          quorum::Cause(cause),
+          from_bytes(text)};
+}
+
+void bind_orders(nb::module_& module) {
+  nb::enum_<Act>(module, "Act")
+      .value("START", Act::start)
+      .value("EVICT", Act::evict)
+      .value("DISMISS", Act::dismiss)
+      .value("CLOSE", Act::close)
+      .value("COMMITTED", Act::committed)
+      .value("REWOUND", Act::rewound)
+      .value("NOTE", Act::note)
+      .value("END", Act::end)
+      .value("LOAD", Act::load)
+      .value("SERVE", Act::serve)
+      .value("RELEASE", Act::release)
+      .value("FETCH", Act::fetch)
+      .value("REPLAY", Act::replay)
+      .value("TRAIN", Act::train)
+      .value("AUDIT", Act::audit)
+      .value("ABANDON", Act::abandon)
+      .value("COMMIT", Act::commit)
+      .value("RETRY", Act::retry)
+      .value("SKIP", Act::skip)
+      .value("SAVE", Act::save)
+      .value("FINISH", Act::finish);
+  nb::enum_<quorum::Cause>(module, "QuorumCause")
+      .value("NONE", quorum::Cause::none)
+      .value("STALLED", quorum::Cause::stalled)
+      .value("DIVERGED", quorum::Cause::diverged)
+      .value("LINK", quorum::Cause::link)
+      .value("NON_FINITE", quorum::Cause::non_finite)
+      .value("CHECKPOINT", quorum::Cause::checkpoint);
+  nb::class_<Order>(module, "Order")
+      .def_ro("act", &Order::act)
+      .def_ro("replica", &Order::replica)
+      .def_ro("replica_index", &Order::index)
+      .def_ro("id", &Order::order_id)
+      .def_ro("scope", &Order::scope)
+      .def_ro("step", &Order::step)
+      .def_ro("until", &Order::until)
+      .def_ro("position", &Order::position)
+      .def_ro("members", &Order::members)
+      .def_ro("digest", &Order::digest)
+      .def_ro("check_each_part", &Order::check_each_part)
+      .def_ro("total_count", &Order::count)
+      .def_ro("cause", &Order::cause)
+      .def_prop_ro("text", [](const Order& self) { return to_text(self.text); })
+      .def("pack", pack_order)
+      .def_static("unpack", unpack_order);
 }
 
 void bind_samples(nb::module_& module) {
@@ -67,6 +117,7 @@ void bind_samples(nb::module_& module) {
 
 void bind_quorum(nb::module_& module) {
   bind_samples(module);
+  bind_orders(module);
   module.attr("ALL_STEPS") = kAllSteps;
   nb::class_<Coordinator>(module, "Coordinator")
       .def(
@@ -80,15 +131,9 @@ void bind_quorum(nb::module_& module) {
           },
           "replicas"_a, "ranks"_a, "progress_timeout"_a, "startup_timeout"_a, "max_restarts"_a,
           "skip_non_finite"_a, "checkpoints"_a, "checkpoint_every"_a)
-      .def("advance",
-           [](Coordinator& self) {
-             std::vector<nb::typed<nb::dict, nb::str, nb::any>> orders;
-             for (const Order& order : self.advance(Clock::now()))
-               orders.emplace_back(to_dict(order));
-             return orders;
-           })
-      .def_prop_ro("pulse_interval",
-                   [](const Coordinator& self) { return in_seconds(self.pulse_interval()); })
+      .def("advance", [](Coordinator& self) { return self.advance(Clock::now()); })
+      .def_prop_ro("heartbeat_interval",
+                   [](const Coordinator& self) { return in_seconds(self.heartbeat_interval()); })
       .def_prop_ro("step", &Coordinator::step)
       .def("finished", &Coordinator::finished)
       .def("resize", &Coordinator::resize)
@@ -112,10 +157,10 @@ void bind_quorum(nb::module_& module) {
                          {order_id, failed ? Result::failed : unless_failed, text, count, step,
                           digest, seconds(digest_took)});
            })
-      .def("pulse",
+      .def("heartbeat",
            [](Coordinator& self, ReplicaId id, std::uint32_t rank, std::uint64_t progress,
               bool waiting, bool paused, double grace) {
-             self.pulse(id, rank, {progress, waiting, paused, seconds(grace)}, Clock::now());
+             self.heartbeat(id, rank, {progress, waiting, paused, seconds(grace)}, Clock::now());
            })
       .def("saved", &Coordinator::saved)
       .def("left", &Coordinator::left)

@@ -179,7 +179,7 @@ TEST(Quorum, AStepThatIsNotFiniteTwiceEndsTheRunOrIsSkipped) {
     Policy policy = policy_of(3, 2, false);
     policy.skip_non_finite = skip;
     Training run(0, policy, {20, 1, 64});
-    run.poison = 7 * Training::kGlobalBatch;
+    run.non_finite_sample = 7 * Training::kGlobalBatch;
     run_with(run, [&] { run.kill(2); });
     EXPECT_TRUE(run.violations.empty());
     EXPECT_EQ(run.end->step, skip ? 20U : 7U);

@@ -9,7 +9,7 @@ constexpr int kAuditRatio = 200;
 
 }  // namespace
 
-void Coordinator::go_on() {
+void Coordinator::continue_training() {
   if (finishing_) return finish();
   admit();
   if (save_wanted_) save();
@@ -17,11 +17,11 @@ void Coordinator::go_on() {
     if (replica.phase == Phase::member && replica.is_unwinding()) return;
   }
   if (stop_requested_ || loop_ended_ || step_ >= parameters_->total) return finish();
-  if (gathering_ && expects_more()) return;
+  if (awaits_all_replicas_ && expects_more()) return;
   for (const Replica* joiner : in_phase(Phase::healing)) {
-    if (joiner->awaited && joiner->feed != 0) return;
+    if (joiner->awaited && joiner->source_scope != 0) return;
   }
-  gathering_ = false;
+  awaits_all_replicas_ = false;
   begin(next(step_));
 }
 
@@ -53,7 +53,7 @@ void Coordinator::abandon(const std::string& failure) {
   member_scope_ = 0;
 }
 
-void Coordinator::settle() {
+void Coordinator::conclude_attempt() {
   for (const Replica* member : in_phase(Phase::member)) {
     if (!member->has_answered()) return;
   }
@@ -81,7 +81,7 @@ void Coordinator::settle() {
 
 bool Coordinator::passes_audit() {
   const auto members = in_phase(Phase::member);
-  std::map<std::string, std::vector<Replica*>> camps;
+  std::map<std::string, std::vector<Replica*>> members_by_digest;
   Duration longest{};
   for (Replica* member : members) {
     std::string digests;
@@ -89,18 +89,18 @@ bool Coordinator::passes_audit() {
       digests += (digests.empty() ? "" : " | ") + rank.report->digest;
       longest = std::max(longest, rank.report->digest_took);
     }
-    camps[digests].push_back(member);
+    members_by_digest[digests].push_back(member);
   }
   audit_due_ = now_ + kAuditRatio * longest;
-  if (camps.size() == 1) return true;
+  if (members_by_digest.size() == 1) return true;
 
   std::string listing;
   const std::vector<Replica*>* majority = nullptr;
-  for (const auto& [digests, camp] : camps) {
-    listing += camp.size() == 1 ? "\n  replica" : "\n  replicas";
-    for (const Replica* member : camp) listing += text(" ", member->index);
+  for (const auto& [digests, holders] : members_by_digest) {
+    listing += holders.size() == 1 ? "\n  replica" : "\n  replicas";
+    for (const Replica* member : holders) listing += text(" ", member->index);
     listing += ": " + digests;
-    if (2 * camp.size() > members.size()) majority = &camp;
+    if (2 * holders.size() > members.size()) majority = &holders;
   }
   if (majority == nullptr || ++divergences_ > policy_.max_restarts) {
     end(text("the replicas' states differ at step ", step_,
@@ -119,17 +119,17 @@ Act Coordinator::decide(const Attempt& attempt) {
   if (attempt.abandoned) {
     if (!attempt.lost_a_member && !attempt.failure.empty()) {
       note(Cause::link, attempt.failure);
-      set_back();
+      count_setback();
     }
     return Act::retry;
   }
   bool is_finite = true;
-  std::string culprits;
+  std::string non_finite_samples;
   for (const Replica* member : in_phase(Phase::member)) {
     is_finite = is_finite && member->find(Result::non_finite) == nullptr;
     for (const Rank& rank : member->ranks) {
       if (!rank.report->text.empty())
-        culprits += text("\n  replica ", member->index, ": ", rank.report->text);
+        non_finite_samples += text("\n  replica ", member->index, ": ", rank.report->text);
     }
   }
   if (is_finite) return Act::commit;
@@ -138,13 +138,14 @@ Act Coordinator::decide(const Attempt& attempt) {
     note(Cause::non_finite, finding + ", so it is tried again");
     return Act::retry;
   }
-  finding += " twice:" + (culprits.empty() ? " each replica's were, but not their sum" : culprits);
+  finding += " twice:" + (non_finite_samples.empty() ? " each replica's were, but not their sum"
+                                                     : non_finite_samples);
   if (!policy_.skip_non_finite) {
     end(finding);
     return Act::retry;
   }
   note(Cause::non_finite, finding + "\nIt is skipped");
-  set_back();
+  count_setback();
   return Act::skip;
 }
 

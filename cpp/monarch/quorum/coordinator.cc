@@ -8,7 +8,7 @@
 namespace monarch::quorum {
 namespace {
 
-constexpr Duration kPulseIntervalMax = std::chrono::milliseconds(500);
+constexpr Duration kHeartbeatIntervalMax = std::chrono::milliseconds(500);
 constexpr Duration kBackoffLeast = std::chrono::milliseconds(100);
 constexpr Duration kBackoffMax = std::chrono::minutes(1);
 // A replacement may take this many times as long to start as any replica before it.
@@ -44,27 +44,30 @@ Coordinator::Coordinator(const Policy& policy) : policy_(policy) {
   resize(policy.replicas);
 }
 
-Duration Coordinator::pulse_interval() const {
-  return std::min(policy_.progress_timeout / 8, kPulseIntervalMax);
+Duration Coordinator::heartbeat_interval() const {
+  return std::min(policy_.progress_timeout / 8, kHeartbeatIntervalMax);
 }
 
 std::vector<Order> Coordinator::advance(Instant now) {
-  // If this process was paused, then so were its ears.
-  const Duration elapsed = std::min(now - std::exchange(now_, now), 2 * pulse_interval());
+  // Cap the elapsed time, so that our own pause is not counted as the replicas' silence.
+  const Duration elapsed = std::min(now - std::exchange(now_, now), 2 * heartbeat_interval());
   if (!ended_) run_clocks(elapsed);
   for (std::size_t given = ~std::size_t{}; !ended_ && given != orders_.size();) {
     given = orders_.size();
-    if (attempt_) settle();
+    if (attempt_) conclude_attempt();
     if (!ended_ && !has_state_) load();
     for (Replica* joiner : in_phase(Phase::healing)) heal(*joiner);
     release_sums();
     if (!ended_) start_and_dismiss();
-    if (!ended_ && has_state_ && !attempt_) go_on();
+    if (!ended_ && has_state_ && !attempt_) continue_training();
   }
   // Nothing follows the end.
   const auto last = std::ranges::find(orders_, Act::end, &Order::act);
-  orders_.erase(last == orders_.end() ? (ended_ ? orders_.begin() : last) : last + 1,
-                orders_.end());
+  if (last != orders_.end()) {
+    orders_.erase(last + 1, orders_.end());
+  } else if (ended_) {
+    orders_.clear();
+  }
   return std::exchange(orders_, {});
 }
 
@@ -113,9 +116,11 @@ void Coordinator::report(ReplicaId id, std::uint32_t rank, const Report& report)
   if (replica->phase == Phase::member && report.result == Result::failed) abandon(report.text);
 }
 
-void Coordinator::pulse(ReplicaId id, std::uint32_t rank, const Pulse& pulse, Instant now) {
+void Coordinator::heartbeat(ReplicaId id, std::uint32_t rank, const Heartbeat& heartbeat,
+                            Instant now) {
   MONARCH_CHECK(rank < policy_.ranks);
-  if (Replica* replica = find(id)) replica->clock.hear(rank, pulse, now + 5 * pulse_interval() / 2);
+  if (Replica* replica = find(id))
+    replica->clock.hear(rank, heartbeat, now + 5 * heartbeat_interval() / 2);
 }
 
 void Coordinator::left(ReplicaId id, std::uint32_t rank, Step step) {
@@ -191,7 +196,7 @@ void Coordinator::remove(Replica& replica, bool failed) {
     saving_ = saved_;
     save_due_ = now_;
   }
-  close_feed(replica);
+  stop_serving(replica);
   replicas_.erase(ReplicaId{replica.id});
   if (!held_state) return;
 
@@ -204,7 +209,7 @@ void Coordinator::remove(Replica& replica, bool failed) {
                       policy_.checkpoints ? "" : ", and there is no checkpoint_dir"));
     }
   }
-  if (failed && (first_loss || (total_loss && !attempt_))) set_back();
+  if (failed && (first_loss || (total_loss && !attempt_))) count_setback();
 }
 
 void Coordinator::evict(Replica& replica, Cause cause, const std::string& text) {
@@ -212,7 +217,7 @@ void Coordinator::evict(Replica& replica, Cause cause, const std::string& text) 
   remove(replica, true);
 }
 
-void Coordinator::set_back() {
+void Coordinator::count_setback() {
   if (++setbacks_ > policy_.max_restarts)
     end(text("the run failed ", setbacks_, " times without getting past step ", furthest_));
 }
@@ -233,8 +238,8 @@ void Coordinator::run_clocks(Duration elapsed) {
     if (replica.phase == Phase::starting)
       allowance = std::max(allowance, kStartupMargin * longest_start_);
     // Ranks that have left wait for the rest, who may be stuck in a collective with them.
-    const bool is_torn = replica.any(&Rank::broke) && !replica.all(&Rank::left);
-    if (is_torn && replica.phase == Phase::member && !replica.has_answered() && attempt_) {
+    const bool has_partly_left = replica.any(&Rank::broke) && !replica.all(&Rank::left);
+    if (has_partly_left && replica.phase == Phase::member && !replica.has_answered() && attempt_) {
       if (!replica.clock.run(elapsed, policy_.progress_timeout)) continue;
       return end(text("only some ranks of replica ", replica.index, " left the loop at step ",
                       step_, ": a break must happen on all of them"));
@@ -259,8 +264,10 @@ void Coordinator::start_and_dismiss() {
     Replica& replica = (entry++)->second;
     const bool is_extra = replica.index >= policy_.replicas;
     const bool is_stranded = replica.any(&Rank::broke) && !has_caught_up(replica);
-    if (replica.phase < Phase::member ? is_extra || is_stranded || stop_requested_ || finishing_
-                                      : is_extra && can_shrink) {
+    const bool is_needless = replica.phase < Phase::member
+                                 ? is_extra || is_stranded || stop_requested_ || finishing_
+                                 : is_extra && can_shrink;
+    if (is_needless) {
       tell(replica, {.act = Act::dismiss});
       remove(replica, false);
     } else {
@@ -273,7 +280,7 @@ void Coordinator::start_and_dismiss() {
 
   for (std::uint32_t index = 0; index < policy_.replicas; ++index) {
     const Slot& slot = slots_[index];
-    if (gathering_ && slot.failures > policy_.max_restarts)
+    if (awaits_all_replicas_ && slot.failures > policy_.max_restarts)
       return end(
           text("replica ", index, " failed ", slot.failures, " times before the first step"));
     if (taken[index] || slot.vacant || now_ < slot.not_before) continue;

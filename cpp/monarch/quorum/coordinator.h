@@ -10,6 +10,7 @@
 
 namespace monarch::quorum {
 
+/// A `Policy` has the user's settings for a run.
 struct Policy {
   std::uint32_t replicas = 1;
   std::uint32_t ranks = 1;  // of each replica
@@ -22,8 +23,9 @@ struct Policy {
   Duration checkpoint_interval = std::chrono::minutes(5);
 };
 
-/// Decides who trains, who heals from whom, and whether a step counts. It has no clock and does no
-/// I/O: tell it what has happened, and then carry out what `advance` returns. One thread.
+/// The `Coordinator` decides who trains, who heals from whom, and whether a step counts. It has no
+/// clock and does no I/O: tell it what has happened, and then carry out what `advance` returns.
+/// One thread.
 ///
 /// The *members* are the replicas that hold the current state. They make one *attempt* at a time,
 /// which commits only if every rank of every one of them reports success while all are still
@@ -32,16 +34,16 @@ class Coordinator {
  public:
   explicit Coordinator(const Policy& policy);
 
-  /// Call it after any of the others, and at least once in each `pulse_interval`.
+  /// Call it after any of the others, and at least once in each `heartbeat_interval`.
   std::vector<Order> advance(Instant now);
-  Duration pulse_interval() const;
+  Duration heartbeat_interval() const;
 
   // From the user.
   void resize(std::uint32_t replicas);
   void stop() { stop_requested_ = true; }
   /// Wants a checkpoint of the present step or a later one, as soon as the members can make it.
   void save_soon() { save_by_ = policy_.checkpoints ? step_ : 0; }
-  /// Until that checkpoint is whole, or has failed.
+  /// Is true until that checkpoint is whole, or has failed.
   bool is_saving_soon() const {
     return saved_ < save_by_ && (saver_ != 0 || saving_ < save_by_) && !ended_;
   }
@@ -55,18 +57,18 @@ class Coordinator {
   // From ranks.
   void ready(ReplicaId id, std::uint32_t rank, const RunParameters& parameters);
   void report(ReplicaId id, std::uint32_t rank, const Report& report);
-  void pulse(ReplicaId id, std::uint32_t rank, const Pulse& pulse, Instant now);
+  void heartbeat(ReplicaId id, std::uint32_t rank, const Heartbeat& heartbeat, Instant now);
   /// `error` is empty if the checkpoint is whole.
   void saved(ReplicaId id, const std::string& error);
-  /// It has left its loop early, with the state at `step`: by a `break`, if `broke` follows, or
-  /// else by an exception. Until that is known, the others wait.
+  /// The rank has left its loop early, with the state at `step`. It did so by a `break` if `broke`
+  /// follows, and else by an exception. Until that is known, the others wait.
   void left(ReplicaId id, std::uint32_t rank, Step step);
   void broke(ReplicaId id, std::uint32_t rank);
-  /// After `finish`.
+  /// The rank's function has returned, after the order to `finish`.
   void returned(ReplicaId id, std::uint32_t rank);
 
   Step step() const { return step_; }
-  /// Those that have left the loop with the final state, and returned.
+  /// Returns the replicas that have left the loop with the final state, and returned.
   std::vector<ReplicaId> finished() const;
 
  private:
@@ -87,16 +89,15 @@ class Coordinator {
     std::vector<Rank> ranks;
     ProgressClock clock;
     Phase phase = Phase::starting;
-    Step step = 0;  // of its state, until it is a member
-    std::uint64_t order_id =
-        0;                     // of the order that it has yet to answer, or whose decision is open
-    bool has_trained = false;  // it has been through an attempt
-    std::uint64_t serves = 0;  // the scope in which it publishes
+    Step step = 0;                   // of its state, until it is a member
+    std::uint64_t order_id = 0;      // of the one that awaits its answer, or a decision
+    bool has_trained = false;        // it has been through an attempt
+    std::uint64_t served_scope = 0;  // the scope in which it publishes
     Step released = kAllSteps;
     // While it heals:
-    std::uint64_t feed = 0;  // the scope that it fetches from
+    std::uint64_t source_scope = 0;  // the scope that it fetches from
     bool has_state = false;
-    bool awaited = false;
+    bool awaited = false;  // the members make no new attempt until it has caught up
     Step gap_least = kAllSteps;
     std::uint32_t commits_without_gain = 0;
     std::uint32_t failed_fetches = 0;
@@ -104,11 +105,13 @@ class Coordinator {
     bool any(bool Rank::* flag) const;
     bool all(bool Rank::* flag) const;
     bool has_answered() const;
-    /// The first report with that result.
+    /// Returns the first report with that result.
     const Report* find(Result result) const;
+    /// Whether a rank has left its loop, and it is not yet known whether by an exception.
     bool is_unwinding() const;
   };
 
+  /// A `Slot` is the history of one index, over all replicas that have had it.
   struct Slot {
     std::uint32_t failures = 0;  // since it last took part in a commit
     Instant not_before;
@@ -131,7 +134,7 @@ class Coordinator {
   void note(Cause cause, const std::string& text);
   void remove(Replica& replica, bool failed);
   void evict(Replica& replica, Cause cause, const std::string& text);
-  void set_back();
+  void count_setback();
   void run_clocks(Duration elapsed);
   void start_and_dismiss();
   bool expects_more() const;
@@ -142,15 +145,15 @@ class Coordinator {
   void heal(Replica& joiner);
   bool has_caught_up(const Replica& joiner) const;
   void admit();
-  void close_feed(Replica& source);
+  void stop_serving(Replica& source);
   void release_sums();
   void review_gaps();
 
   // attempts.cc: what the members do.
-  void go_on();
+  void continue_training();
   void begin(Step until);
   void abandon(const std::string& failure);
-  void settle();
+  void conclude_attempt();
   bool passes_audit();
   Act decide(const Attempt& attempt);
   void commit(Step until);
@@ -164,7 +167,7 @@ class Coordinator {
   std::map<ReplicaId, Replica> replicas_;
   std::vector<Slot> slots_;
   std::vector<Order> orders_;
-  std::uint64_t last_number_ = 0;  // of ids, order ids and scopes alike
+  std::uint64_t last_number_ = 0;  // of replicas, orders and scopes alike
   Instant now_;
   Duration longest_start_{};
 
@@ -172,8 +175,8 @@ class Coordinator {
   Step furthest_ = 0;
   std::uint32_t setbacks_ = 0;
   std::uint32_t divergences_ = 0;
-  bool has_state_ = false;  // somebody holds that of `step_`
-  bool gathering_ = true;   // the first attempt waits for all replicas
+  bool has_state_ = false;           // some replica holds the state at `step_`
+  bool awaits_all_replicas_ = true;  // as only the first attempt does
   bool stop_requested_ = false;
   bool loop_ended_ = false;  // early, by a `break`
   bool finishing_ = false;

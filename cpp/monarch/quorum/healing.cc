@@ -15,7 +15,8 @@ void Coordinator::load() {
     // The first step waits for replica 0 anyway. With its weights and its seed, a script that seeds
     // each replica in another way gives the same run every time.
     const auto starting = in_phase(Phase::starting);
-    if (gathering_ && slots_[0].failures == 0 && !starting.empty() && starting[0]->index == 0)
+    if (awaits_all_replicas_ && slots_[0].failures == 0 && !starting.empty() &&
+        starting[0]->index == 0)
       return;
     const auto ready = in_phase(Phase::ready);
     const auto able = std::ranges::find_if(ready, [](Replica* r) { return !r->any(&Rank::left); });
@@ -49,79 +50,80 @@ void Coordinator::heal(Replica& joiner) {
     } else if (++joiner.failed_fetches > policy_.max_restarts) {
       return evict(joiner, Cause::link, "could not fetch its state: " + failure->text);
     } else {
-      joiner.feed = 0;
+      joiner.source_scope = 0;
     }
   }
   if (joiner.order_id != 0) return;
-  if (joiner.feed == 0) {
+  if (joiner.source_scope == 0) {
     joiner.phase = Phase::ready;
   } else if (joiner.step < step_ && !joiner.any(&Rank::left)) {
     ask(joiner, {.act = Act::replay,
-                 .scope = joiner.feed,
+                 .scope = joiner.source_scope,
                  .step = joiner.step,
                  .until = next(joiner.step)});
   }
 }
 
 bool Coordinator::has_caught_up(const Replica& joiner) const {
-  return joiner.feed != 0 && joiner.has_state && joiner.order_id == 0 && joiner.step == step_;
+  return joiner.source_scope != 0 && joiner.has_state && joiner.order_id == 0 &&
+         joiner.step == step_;
 }
 
 void Coordinator::admit() {
   for (Replica* joiner : in_phase(Phase::healing)) {
     if (!has_caught_up(*joiner)) continue;
     joiner->phase = Phase::member;
-    joiner->feed = 0;
+    joiner->source_scope = 0;
     audited_ = kAllSteps;
     abandon("");
   }
   release_sums();
 
   auto sources = in_phase(Phase::member);
-  std::erase_if(sources, [](const Replica* source) { return source->serves != 0; });
+  std::erase_if(sources, [](const Replica* source) { return source->served_scope != 0; });
   std::size_t turn = 0;
   for (Replica* joiner : in_phase(Phase::ready)) {
     if (sources.empty() || joiner->any(&Rank::left)) continue;
     // The last ones first, since the leader may have other duties.
     Replica& source = *sources[sources.size() - 1 - turn++ % sources.size()];
-    if (source.serves == 0) {
-      source.serves = ++last_number_;
+    if (source.served_scope == 0) {
+      source.served_scope = ++last_number_;
       source.released = kAllSteps;
-      tell(source, {.act = Act::serve, .scope = source.serves, .step = step_});
+      tell(source, {.act = Act::serve, .scope = source.served_scope, .step = step_});
     }
     joiner->phase = Phase::healing;
-    joiner->feed = source.serves;
+    joiner->source_scope = source.served_scope;
     joiner->step = step_;
     joiner->has_state = joiner->awaited = false;
     joiner->gap_least = kAllSteps;
     joiner->commits_without_gain = 0;
-    ask(*joiner, {.act = Act::fetch, .scope = source.serves, .step = step_});
+    ask(*joiner, {.act = Act::fetch, .scope = source.served_scope, .step = step_});
   }
 }
 
-void Coordinator::close_feed(Replica& source) {
-  const std::uint64_t scope = std::exchange(source.serves, 0);
+void Coordinator::stop_serving(Replica& source) {
+  const std::uint64_t scope = std::exchange(source.served_scope, 0);
   if (scope == 0) return;
   orders_.push_back({.act = Act::close, .scope = scope});
   for (auto& [id, joiner] : replicas_) {
-    if (joiner.feed == scope) joiner.feed = 0;
+    if (joiner.source_scope == scope) joiner.source_scope = 0;
   }
 }
 
 void Coordinator::release_sums() {
   for (auto& [id, source] : replicas_) {
-    if (source.serves == 0) continue;
+    if (source.served_scope == 0) continue;
     Step needed = kAllSteps;
     bool needs_state = false;
     for (const auto& [other, joiner] : replicas_) {
-      if (joiner.feed != source.serves) continue;
+      if (joiner.source_scope != source.served_scope) continue;
       needed = std::min(needed, joiner.step);
       needs_state = needs_state || !joiner.has_state;
     }
     if (needs_state || (needed == source.released && needed != kAllSteps)) continue;
     source.released = needed;
-    tell(source, {.act = Act::release, .scope = source.serves, .step = needed});
-    if (needed == kAllSteps) close_feed(source);
+    tell(source, {.act = Act::release, .scope = source.served_scope, .step = needed});
+    if (needed == kAllSteps) stop_serving(source);
   }
 }
 

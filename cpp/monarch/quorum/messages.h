@@ -6,42 +6,46 @@
 
 #include "monarch/base/time.h"
 
-// What the coordinator and the ranks of its replicas say to each other.
+// This file has the messages between the coordinator and the ranks of its replicas.
 namespace monarch::quorum {
 
-/// One life of a replica: its replacement has the same index, and another id. Never 0.
+/// Names one life of a replica, whose replacement has the same index and another id. Never 0.
 using ReplicaId = std::uint64_t;
 using Step = std::uint64_t;
 inline constexpr Step kAllSteps = std::numeric_limits<Step>::max();
 
+/// An `Act` says what an `Order` asks for. The comments name the fields that it uses. A *scope* is
+/// a part of the store in which ranks meet.
 enum class Act : std::uint8_t {
   // For the program that runs the replicas.
-  start,      // `replica`, as number `index`
+  start,      // start `replica`, as number `index`
   evict,      // kill `replica`, which has failed as `cause` and `text` say
   dismiss,    // kill `replica`, which is not needed
   close,      // fail whoever waits for others in `scope`
   committed,  // `replica` took part in the steps up to `until`
   rewound,    // the run goes on from `step`
-  note,       // a failure that costs no replica, with `cause` and `text`
-  end,        // the last. With `text`, the run has failed
-  // For every rank of `replica`, in order. Those with a `order_id` are answered by a `Report`.
-  load,     // the newest checkpoint, if there is one
+  note,       // report a failure that costs no replica, with `cause` and `text`
+  end,        // the last order. If it has a `text`, the run has failed
+  // For every rank of `replica`, in order. Those with an `order_id` are answered by a `Report`.
+  load,     // load the newest checkpoint, if there is one
   serve,    // publish the state in `scope`, and from now on each committed sum
-  release,  // the state in `scope`, and its sums before `step`
-  fetch,    // the state at `step` from `scope`
+  release,  // drop the state in `scope`, and its sums before `step`
+  fetch,    // fetch the state at `step` from `scope`
   replay,   // fetch the sum of the steps from `step` to `until`, and on `commit` apply it
-  train,    // the steps from `step` to `until`, as `position` of the `members` that meet in `scope`
+  train,    // train from `step` to `until`, as `position` of the `members` that meet in `scope`
   audit,    // only report a digest
-  abandon,  // the work in `scope`. This one must not wait behind the others
+  abandon,  // give up the work in `scope`. This order must not wait behind the others
   commit,   // The three decisions, of which `replay` and `train` each get one.
   retry,
   skip,
-  save,    // a checkpoint of `step`, in the background
+  save,    // write a checkpoint of `step`, in the background
   finish,  // leave the loop
 };
 
+/// A `Cause` is a kind of failure that the coordinator itself finds.
 enum class Cause : std::uint8_t { none, stalled, diverged, link, non_finite, checkpoint };
 
+/// An `Order` is one instruction of the coordinator.
 struct Order {
   Act act = Act::end;
   ReplicaId replica = 0;
@@ -52,8 +56,8 @@ struct Order {
   Step until = 0;
   std::uint32_t position = 0;
   std::uint32_t members = 0;
-  bool digest = false;           // report one of the state at `step`
-  bool check_each_part = false;  // the last try was not finite, so look at each part
+  bool digest = false;           // report a digest of the state at `step`
+  bool check_each_part = false;  // the last attempt was not finite, so find the samples
   double count = 0;              // with `commit` after `train`: the sum of the reports' counts
   Cause cause = Cause::none;
   std::string text;
@@ -61,6 +65,7 @@ struct Order {
 
 enum class Result : std::uint8_t { done, failed, non_finite };
 
+/// A `Report` is one rank's answer to an order.
 struct Report {
   std::uint64_t order_id = 0;
   Result result = Result::done;
@@ -71,7 +76,8 @@ struct Report {
   Duration digest_took{};
 };
 
-/// What the script asks for. All ranks must agree on the `description`, which covers the rest.
+/// `RunParameters` are what the script asks for. All ranks must agree on the `description`, which
+/// covers the other fields.
 struct RunParameters {
   Step total = 0;
   Step stride = 1;                // steps in one commit
@@ -79,12 +85,12 @@ struct RunParameters {
   std::string description;
 };
 
-/// A rank sends one at each `pulse_interval`, if it can.
-struct Pulse {
+/// A `Heartbeat` shows whether a rank makes progress. It sends one at each `heartbeat_interval`.
+struct Heartbeat {
   std::uint64_t progress = 0;  // counts up
   bool waiting = false;        // for other replicas, or for the coordinator
   bool paused = false;         // at a breakpoint
-  Duration grace{};            // added to its time
+  Duration grace{};            // how much longer than the time-out it may take
 };
 
 }  // namespace monarch::quorum

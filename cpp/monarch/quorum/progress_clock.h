@@ -7,31 +7,31 @@
 
 namespace monarch::quorum {
 
-/// How long a replica has kept others waiting. One that waits too proves so by its pulses, which
-/// tells it from one that froze in the middle of a collective.
+/// A `ProgressClock` measures how long a replica has kept others waiting. A replica that itself
+/// waits shows that by its heartbeats, unlike one that froze in the middle of a collective.
 class ProgressClock {
  public:
   explicit ProgressClock(std::uint32_t ranks) : ranks_(ranks) {}
 
-  void hear(std::uint32_t rank, const Pulse& pulse, Instant valid_until) {
-    if (pulse.progress < ranks_[rank].pulse.progress) return;  // it was overtaken
-    if (pulse.progress > ranks_[rank].pulse.progress) reset();
-    ranks_[rank] = {pulse, valid_until};
+  void hear(std::uint32_t rank, const Heartbeat& heartbeat, Instant valid_until) {
+    if (heartbeat.progress < ranks_[rank].heartbeat.progress) return;  // it was overtaken
+    if (heartbeat.progress > ranks_[rank].heartbeat.progress) reset();
+    ranks_[rank] = {heartbeat, valid_until};
   }
 
   void reset() { stalled_ = {}; }
 
   bool is_waiting(Instant now) const {
     return std::ranges::all_of(
-        ranks_, [&](const Rank& rank) { return rank.pulse.waiting && now < rank.valid_until; });
+        ranks_, [&](const Rank& rank) { return rank.heartbeat.waiting && now < rank.valid_until; });
   }
 
-  /// Returns whether `allowance` is used up.
+  /// Adds `elapsed`, unless a rank is paused. Returns whether `allowance` is used up.
   bool run(Duration elapsed, Duration allowance) {
     Duration grace{};
     for (const Rank& rank : ranks_) {
-      if (rank.pulse.paused) return false;
-      grace = std::max(grace, rank.pulse.grace);
+      if (rank.heartbeat.paused) return false;
+      grace = std::max(grace, rank.heartbeat.grace);
     }
     stalled_ += elapsed;
     return stalled_ - grace > allowance;
@@ -41,7 +41,7 @@ class ProgressClock {
 
  private:
   struct Rank {
-    Pulse pulse;
+    Heartbeat heartbeat;
     Instant valid_until;
   };
 

@@ -16,14 +16,14 @@ Training::Training(std::uint64_t seed, const Policy& policy, RunParameters param
       parameters_(std::move(parameters)),
       batching_(kGlobalBatch, 3, policy.ranks) {}
 
-void Training::run(const std::function<void(std::uint64_t)>& meddle) {
+void Training::run(const std::function<void(std::uint64_t)>& inject_faults) {
   std::function<void()> tick = [&] {
     advance();
-    timeline.after(coordinator.pulse_interval(), tick);
+    timeline.after(coordinator.heartbeat_interval(), tick);
   };
   tick();
   timeline.run_until(24h, [&] {
-    if (meddle) meddle(events);
+    if (inject_faults) inject_faults(events);
     ++events;
     return end || !violations.empty();
   });
@@ -44,7 +44,7 @@ void Training::carry_out(const Order& order) {
       return start(order);
     case Act::evict:
     case Act::dismiss:
-      return end_life(order.replica, 200ms);  // until then it goes on, with stale work
+      return kill_ranks(order.replica, 200ms);  // until then it goes on, with stale work
     case Act::close:
       return void(closed_.insert(order.scope));
     case Act::rewound:
@@ -75,14 +75,14 @@ void Training::start(const Order& order) {
   for (std::uint32_t number = 0; number < policy_.ranks; ++number) {
     const auto rank = std::make_shared<Rank>(Rank{order.replica, order.index, number});
     replicas_[order.replica].push_back(rank);
-    pulse(rank);
+    heartbeat(rank);
     work(rank, 100ms, [this, rank] {
       send(rank, [this, rank] { coordinator.ready(rank->replica, rank->rank, parameters_); });
     });
   }
 }
 
-void Training::end_life(ReplicaId replica, Duration within) {
+void Training::kill_ranks(ReplicaId replica, Duration within) {
   for (const Ref& rank : replicas_.at(replica))
     timeline.after(timeline.jitter(within), [rank] { rank->alive = false; });
 }
@@ -102,7 +102,7 @@ void Training::kill(std::uint32_t index) {
   if (!std::exchange(victim->alive, false)) return;
   timeline.after(timeline.jitter(50ms), [this, replica = victim->replica] {
     coordinator.died(replica);
-    end_life(replica, 50ms);
+    kill_ranks(replica, 50ms);
     advance();
   });
 }

@@ -10,16 +10,17 @@
 
 namespace monarch::sim {
 
-/// The real coordinator, with ranks that follow its orders in simulated time. A "gradient" is the
-/// list of its samples, and a "state" is the list of the sums that were applied.
+/// A `Training` runs the real coordinator, with ranks that follow its orders in simulated time. A
+/// "gradient" is the list of its samples, and a "state" is the list of the sums that were applied.
 class Training {
  public:
   static constexpr std::uint64_t kGlobalBatch = 23;
 
   Training(std::uint64_t seed, const quorum::Policy& policy, quorum::RunParameters parameters);
 
-  /// Until the run ends, or for a simulated day. `meddle` is called after each event, and counts.
-  void run(const std::function<void(std::uint64_t)>& meddle = {});
+  /// Runs until the end, or for a simulated day. After each event, it calls `inject_faults` with
+  /// the number of events so far.
+  void run(const std::function<void(std::uint64_t)>& inject_faults = {});
 
   // Each does nothing if no replica has that index now.
   void kill(std::uint32_t index);
@@ -34,7 +35,7 @@ class Training {
   /// All replicas leave their loops by a `break` when they have got so far.
   quorum::Step break_at = quorum::kAllSteps;
   /// A sample that makes a gradient not finite.
-  std::uint64_t poison = quorum::kAllSteps;
+  std::uint64_t non_finite_sample = quorum::kAllSteps;
 
   std::optional<quorum::Order> end;
   std::vector<std::string> violations;
@@ -66,7 +67,7 @@ class Training {
     std::optional<quorum::Order> open;  // what awaits its decision
     std::optional<Samples> sum;
     std::uint64_t loads_seen = 0;  // when it was last given an order
-    std::uint64_t feed = 0;
+    std::uint64_t source_scope = 0;
     std::uint64_t scope = 0;
     std::uint64_t collectives = 0;  // in that scope
   };
@@ -80,7 +81,7 @@ class Training {
   void advance();
   void carry_out(const quorum::Order& order);
   void start(const quorum::Order& order);
-  void end_life(quorum::ReplicaId replica, Duration within);
+  void kill_ranks(quorum::ReplicaId replica, Duration within);
   std::vector<Ref> ranks_at(std::uint32_t index);
   void check_the_end();
 
@@ -89,7 +90,7 @@ class Training {
   void wait(const Ref& rank, std::function<bool()> has_ended);
   void send(const Ref& rank, std::function<void()> delivery);
   void report(const Ref& rank, const quorum::Order& order, quorum::Report report);
-  void pulse(const Ref& rank);
+  void heartbeat(const Ref& rank);
   void obey_next(const Ref& rank);
   void obey(const Ref& rank, const quorum::Order& order);
   void fetch(const Ref& rank, const quorum::Order& order);
@@ -111,7 +112,7 @@ class Training {
   quorum::Step checkpointed_ = 0;
   std::uint64_t last_order_id_ = 0;
   std::uint64_t rewound_after_ = 0;  // an order id
-  /// What was committed, by first step and rank. Nothing stands for a step that was skipped.
+  /// What was committed, by first step and rank. A skipped step has no value.
   std::map<std::pair<quorum::Step, std::uint32_t>, std::optional<Samples>> committed_;
 };
 

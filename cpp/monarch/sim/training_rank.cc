@@ -48,11 +48,11 @@ void Training::report(const Ref& rank, const Order& order, Report report) {
   send(rank, [this, rank, report] { coordinator.report(rank->replica, rank->rank, report); });
 }
 
-void Training::pulse(const Ref& rank) {
-  send(rank, [this, rank, sent = Pulse{rank->progress, !rank->working}] {
-    coordinator.pulse(rank->replica, rank->rank, sent, timeline.now());
+void Training::heartbeat(const Ref& rank) {
+  send(rank, [this, rank, sent = Heartbeat{rank->progress, !rank->working}] {
+    coordinator.heartbeat(rank->replica, rank->rank, sent, timeline.now());
   });
-  later(rank, coordinator.pulse_interval(), [this, rank] { pulse(rank); });
+  later(rank, coordinator.heartbeat_interval(), [this, rank] { heartbeat(rank); });
 }
 
 void Training::obey_next(const Ref& rank) {
@@ -78,13 +78,13 @@ void Training::obey(const Ref& rank, const Order& order) {
         report(rank, order, {.step = checkpointed_});
       });
     case Act::serve:
-      rank->feed = order.scope;
+      rank->source_scope = order.scope;
       return void(snapshots_[{order.scope, rank->rank, 0}] = rank->state);
     case Act::release:
       snapshots_.erase({order.scope, rank->rank, 0});
       sums_.erase(sums_.lower_bound({order.scope, rank->rank, 0}),
                   sums_.lower_bound({order.scope, rank->rank, order.step}));
-      return void(rank->feed = order.step == kAllSteps ? 0 : rank->feed);
+      return void(rank->source_scope = order.step == kAllSteps ? 0 : rank->source_scope);
     case Act::fetch:
     case Act::replay:
       return fetch(rank, order);
@@ -155,7 +155,7 @@ void Training::train(const Ref& rank, const Order& order) {
         report(rank, order, {.result = Result::failed, .text = "a link broke"});
       } else if (is_whole) {
         rank->sum = collective.samples;
-        const bool is_finite = std::ranges::count(collective.samples, poison) == 0;
+        const bool is_finite = std::ranges::count(collective.samples, non_finite_sample) == 0;
         report(rank, order, {.result = is_finite ? Result::done : Result::non_finite});
       }
       return is_troubled || is_whole;
@@ -178,10 +178,10 @@ void Training::apply(const Ref& rank, Act decision) {
   for (const std::uint64_t sample : rank->sum.value_or(Samples{}))
     rank->state.digest = sampling::mix(rank->state.digest, sample);
   rank->state.step = order.until;
-  if (rank->feed != 0) {
-    sums_[{rank->feed, rank->rank, order.step}] = rank->sum;
-    const auto kept = std::distance(sums_.lower_bound({rank->feed, rank->rank, 0}),
-                                    sums_.upper_bound({rank->feed, rank->rank, kAllSteps}));
+  if (rank->source_scope != 0) {
+    sums_[{rank->source_scope, rank->rank, order.step}] = rank->sum;
+    const auto kept = std::distance(sums_.lower_bound({rank->source_scope, rank->rank, 0}),
+                                    sums_.upper_bound({rank->source_scope, rank->rank, kAllSteps}));
     backlog_most = std::max<std::uint64_t>(backlog_most, kept);
   }
   work(rank, 2ms, [this, rank] {

@@ -1,4 +1,4 @@
-"""What the user chooses, checked."""
+"""This module has the options of a run, and checks them."""
 
 import math
 import os
@@ -16,7 +16,10 @@ REPLICAS_MAX = 4096
 
 @dataclass(frozen=True)
 class DiLoCo:
-    """Replicas train alone for `every` steps. Nesterov SGD then applies their average change."""
+    """With `DiLoCo`, replicas train alone for `every` steps.
+
+    Nesterov SGD then applies their average change.
+    """
 
     every: int
     lr: float = 0.7
@@ -30,7 +33,7 @@ class DiLoCo:
 
 
 class LocalSGD(DiLoCo):
-    """Replicas train alone for `every` steps, and then average their parameters."""
+    """With `LocalSGD`, replicas train alone for `every` steps and then average their weights."""
 
     def __init__(self, every: int) -> None:
         super().__init__(every, lr=1.0, momentum=0.0)
@@ -38,7 +41,7 @@ class LocalSGD(DiLoCo):
 
 @dataclass
 class Options:
-    """The arguments of `run` and `start`."""
+    """`Options` holds the arguments of `run` and `start`."""
 
     replicas: int
     _: KW_ONLY
@@ -56,7 +59,7 @@ class Options:
     checkpoint_every: int | None = None
     keep: int = 3
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex, init=False)
-    #: For the global generators of every rank, until `train` seeds them.
+    #: Seeds the global generators of every rank, until `train` seeds them.
     seed: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:

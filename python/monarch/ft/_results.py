@@ -1,4 +1,4 @@
-"""What a run tells its controller."""
+"""This module has the types in which a run reports to the user."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,7 +10,7 @@ Kind = Literal["died", "raised", "stalled", "diverged", "link", "non_finite", "c
 
 @dataclass(frozen=True)
 class Record:
-    """One call of `step.record`, in a step that was committed."""
+    """A `Record` has the values of one call of `step.record`, in a step that was committed."""
 
     step: int
     replica: int
@@ -23,13 +23,15 @@ class Record:
 
 @dataclass
 class Failure:
+    """A `Failure` describes something that went wrong in a run, and what it has cost."""
+
     kind: Kind
     replica: int | None
     step: int
     cause: str
-    #: From the commit before it to the commit after it, if both have been.
+    #: The time from the commit before it to the commit after it, if there have been both.
     pause_seconds: float | None = None
-    #: Until the replica took part in a commit again, if it has.
+    #: The time until the replica took part in a commit again, if it has.
     recovery_seconds: float | None = None
     #: Committed steps that had to be done again from a checkpoint.
     lost_steps: int = 0
@@ -42,6 +44,8 @@ class Failure:
 
 @dataclass(repr=False)
 class Result:
+    """A `Result` is what a run has come to."""
+
     #: What each replica that finished returned, in the order of `replicas`, their indices.
     values: list[Any]
     replicas: list[int]

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from monarch._native import Shape, Slice
 from monarch.distributed import ProcessGroupMonarch, _gpu
-from monarch.tensor_engine._worker import shared_state
+from monarch.tensor_engine._worker import environment
 
 
 class Nccl:
@@ -268,8 +268,10 @@ def test_distributed_tensors_take_the_gpu_of_their_local_rank(
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     with mock.patch.dict(os.environ, variables, clear=True):
-        shared_state.Share().prepare(Shape(["gpus"], Slice(offset=0, sizes=[8], strides=[1])), 3, 8)
-        index = shared_state.own_gpu()
+        environment.set_rank_variables(
+            Shape(["gpus"], Slice(offset=0, sizes=[8], strides=[1])), 3, 8
+        )
+        index = environment.own_gpu()
         assert count_of_the_driver() == visible and seen[index] == 3
 
 

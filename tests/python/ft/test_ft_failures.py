@@ -239,7 +239,7 @@ def test_nothing_outlives_a_run(start_job, wait_until, ending):
                 print("training")
                 while not (step.is_leader and os.path.exists("go")):
                     time.sleep(0.01)
-                testing.kill(replica._client._rank_config.supervisor)
+                testing.kill(replica._client.supervisor)
 
         ft.run(train, replicas=2)
     """)

@@ -1,1 +1,1 @@
-"""The parts of a run that live in the controller."""
+"""This package has the parts of a run that live in the controller."""

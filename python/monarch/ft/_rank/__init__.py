@@ -1,1 +1,1 @@
-"""The code that runs in each rank of a replica."""
+"""This package has the code that runs in each rank of a replica."""

@@ -1,4 +1,4 @@
-"""Finds out which of a replica's ranks take different samples."""
+"""This module finds out which of a replica's ranks take different samples."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,11 @@ from monarch.ft._rank.state.replicated import ReplicatedState
 
 @dataclass(frozen=True)
 class DataLayout:
-    """FSDP2 averages over the `data_ranks`. Each is `model_ranks` ranks with the same samples."""
+    """A `DataLayout` says how the ranks of a replica share its samples.
+
+    There are `data_ranks` shares, over which FSDP2 averages. Each goes to `model_ranks` ranks,
+    which split the model between them. This rank takes share number `data_rank`.
+    """
 
     data_rank: int = 0
     data_ranks: int = 1
@@ -22,14 +26,17 @@ class DataLayout:
 
 
 class ShardedModel(nn.Module):
-    """In the place of a model that was split in another way: this rank's shards, of a model with
-    so many `elements`. Each rank is told the samples of its whole replica."""
+    """A `ShardedModel` holds this rank's shards of a model that `monarch.parallel` has split.
+
+    The whole model has so many `elements`. Each rank is told the samples of its whole replica.
+    """
 
     elements: int
 
 
 def data_layout_of(state: ReplicatedState) -> DataLayout:
-    if (ranks := dist.get_world_size()) == 1 or isinstance(state.objects["model"], ShardedModel):
+    ranks = dist.get_world_size()
+    if ranks == 1 or isinstance(state.objects["model"], ShardedModel):
         return DataLayout(model_ranks=ranks)
     parameters = state.parameters.items()
     spanned = max(

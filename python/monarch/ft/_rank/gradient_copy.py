@@ -1,4 +1,4 @@
-"""Tells whether a gradient has changed since its sum began, in whichever way it was edited.
+"""This module tells whether a gradient was edited, in whichever way, since its sum began.
 
 Version counters miss edits through `.data` and NumPy. A copy does not, and torch's copy-on-write
 makes it free: the two share their memory until something asks to write to it.
@@ -13,6 +13,8 @@ from monarch._training.tensor_tree import is_plain, local
 
 
 class GradientCopy:
+    """A `GradientCopy` remembers the value of a gradient, for a later comparison."""
+
     def __init__(self, gradient: Tensor | None) -> None:
         self._copy = None if gradient is None else _copy_on_write(local(gradient).detach())
 
@@ -20,13 +22,13 @@ class GradientCopy:
         if self._copy is None or gradient is None:
             return self._copy is not gradient
         one, other = self._copy, local(gradient)
-        if is_plain(one) and is_plain(other) and _place(one) == _place(other):
+        if is_plain(one) and is_plain(other) and _view_identity(one) == _view_identity(other):
             return False
         return not torch.equal(one.to_dense(), other.to_dense())
 
 
 def memory_of(gradient: Tensor | None) -> int:
-    """Equal for gradients that are views of one block, as FSDP2's are. 0 if there is no block."""
+    """Returns the address of its storage, which FSDP2's gradients share, or 0 if it has none."""
     if gradient is None or not is_plain(gradient):
         return 0
     # `data_ptr` would count as a write.
@@ -41,5 +43,5 @@ def _copy_on_write(tensor: Tensor) -> Tensor:
     return tensor.clone()
 
 
-def _place(tensor: Tensor) -> tuple[object, ...]:
+def _view_identity(tensor: Tensor) -> tuple[object, ...]:
     return memory_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()

@@ -1,4 +1,4 @@
-"""Sums the members' gradients, in buckets that start while the backward pass goes on."""
+"""This module sums gradients over the replicas, in buckets that start in the backward pass."""
 
 import contextlib
 from collections.abc import Iterable, Mapping
@@ -17,24 +17,27 @@ from monarch.ft._rank.gradient_copy import GradientCopy, memory_of
 _FIRST_BUCKET_BYTES = 1 << 20
 _BUCKET_BYTES = 25 << 20
 _ALIGNMENT = 16  # in elements
-# After gradients had to be summed twice, the sum waits for `commit` in so many steps.
+# After gradients had to be summed twice, the sums do not start before `commit` for so many steps.
 _STEPS_WITHOUT_OVERLAP = 100
 
 
 @dataclass
 class _Bucket:
+    """A `_Bucket` is one flat tensor, with a view for each of its parameters' gradients."""
+
     parameters: dict[str, Tensor] = field(default_factory=dict)
     size: int = 0
 
     def allocate(self, dtype: torch.dtype, device: torch.device) -> None:
         self.flat = torch.zeros(self.size, dtype=dtype, device=device)
-        self.views, offset = [], 0
+        self.views = []
+        offset = 0
         for shard in map(local, self.parameters.values()):
             self.views.append(self.flat.as_strided(shard.shape, strides_like(shard), offset))
-            offset += _destination(shard)
+            offset += _aligned_size(shard)
 
     def fill(self) -> None:
-        """The gradients themselves stay as they are, in case that they change again."""
+        """Copies the gradients in. They themselves stay as they are, as they may change again."""
         for view, parameter in zip(self.views, self.parameters.values(), strict=True):
             if (gradient := parameter.grad) is None:
                 view.zero_()
@@ -42,13 +45,18 @@ class _Bucket:
                 view.copy_(local(gradient).to_dense())
 
 
-class Gradients:
-    """The order of the buckets depends only on the model, so a newcomer agrees with the others."""
+class GradientReducer:
+    """A `GradientReducer` all-reduces one rank's gradients over the `CrossReplicaGroup`.
+
+    The order of its buckets depends only on the model, so a new replica agrees with the others.
+    """
 
     def __init__(
         self, parameters: Mapping[str, Tensor], sparse: set[Tensor], cross_group: CrossReplicaGroup
     ) -> None:
-        self._all, self._may_be_sparse, self._cross_group = parameters, sparse, cross_group
+        self._parameters = parameters
+        self._may_be_sparse = sparse
+        self._cross_group = cross_group
         self._trained: dict[str, Tensor] = {}
         self._buckets: list[_Bucket] = []
         self._sparse: dict[str, Tensor] = {}
@@ -57,24 +65,25 @@ class Gradients:
         self.clear()
 
     def clear(self) -> None:
-        """Before each step, so that the backward pass never adds to a bucket that is in use."""
-        for parameter in self._all.values():
+        """Drops the gradients before a step, so that its backward pass never adds to a bucket."""
+        for parameter in self._parameters.values():
             parameter.grad = None
         #: For each bucket, groups of the parameters whose gradients are still to come.
         self._awaited: list[list[set[int]]] = []
         self._group_of: dict[int, set[int]] = {}
         self._sent: list[tuple[Tensor, GradientCopy]] = []
         self._streams: set[Any] = set()
-        self._works: list[Any] = []
+        self._works: list[dist.Work] = []
 
     def trained(self) -> dict[str, Tensor]:
-        """It lays the buckets out anew if a parameter has been frozen or thawed."""
-        trained = {name: each for name, each in self._all.items() if each.requires_grad}
+        """Returns the parameters that need gradients, and makes new buckets if these changed."""
+        trained = {name: each for name, each in self._parameters.items() if each.requires_grad}
         if trained.keys() != self._trained.keys():
-            self._lay_out(trained)
+            self._make_buckets(trained)
         return self._trained
 
     def expect_last_backward(self) -> None:
+        """Lets each bucket start as soon as the coming backward pass has made its gradients."""
         trained = self.trained()
         if self._steps_without_overlap:
             self._steps_without_overlap -= 1
@@ -90,37 +99,40 @@ class Gradients:
             for bucket in self._buckets
         ]
 
-    def add_up(self, flags: list[bool]) -> list[bool]:
-        """Returns which of `flags` any member has set. Raises `DistBackendError`."""
+    def all_reduce(self, flags: list[bool]) -> list[bool]:
+        """Finishes the sums, and returns which of `flags` any member has set.
+
+        Raises `DistBackendError` if the group fails.
+        """
         self._awaited = []
         trained = self.trained()
         # These are collectives within the replica, so they come before anything that can fail.
-        moved: list[Any] = list(filter(_is_partial, trained.values()))
-        for parameter in moved:
+        partial: list[Any] = list(filter(_is_partial, trained.values()))
+        for parameter in partial:
             parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
         is_stale = any(copy.differs_from(parameter.grad) for parameter, copy in self._sent)
         self._sent = []
         self._start(len(self._buckets))
         own = [is_stale, *(each.grad is not None for each in trained.values()), *flags]
         votes = torch.tensor(own, device="cpu")
-        self._works.append(self._cross_group.add(votes))
+        self._works.append(self._cross_group.start_sum(votes))
         self._wait()
-        any_stale, *anyones = votes.tolist()
+        any_stale, *set_by_any = votes.tolist()
         if any_stale:  # there was another backward pass, or a change by hand
             self._steps_without_overlap = _STEPS_WITHOUT_OVERLAP
             self._start(len(self._buckets))
             self._wait()
-        self._used = {name for name, used in zip(trained, anyones, strict=False) if used}
+        self._used = {name for name, used in zip(trained, set_by_any, strict=False) if used}
         self._sparse_sums = {
-            n: self._add_sparse(p) for n, p in self._sparse.items() if n in self._used
+            n: self._sum_sparse(p) for n, p in self._sparse.items() if n in self._used
         }
-        return anyones[len(trained) :]
+        return set_by_any[len(trained) :]
 
     def is_sum_finite(self) -> bool:
         return are_finite([*(bucket.flat for bucket in self._buckets), *self._sparse_sums.values()])
 
-    def hand_out(self, factor: float) -> None:
-        """Makes the sums the parameters' gradients."""
+    def assign_sums(self, factor: float) -> None:
+        """Makes the sums, times `factor`, the parameters' gradients."""
         with torch.no_grad():
             for each in (*(bucket.flat for bucket in self._buckets), *self._sparse_sums.values()):
                 if factor != 1:
@@ -136,11 +148,11 @@ class Gradients:
             parameter.grad = self._sparse_sums.get(name)
 
     def sums(self) -> dict[str, Tensor]:
-        """After `hand_out`."""
+        """Returns this rank's shards of the sums, after `assign_sums`."""
         return {name: local(p.grad) for name, p in self._trained.items() if p.grad is not None}
 
     def adopt(self, sums: Mapping[str, Tensor]) -> None:
-        """Hands out another replica's `sums`, from memory that is laid out as theirs was."""
+        """Assigns another replica's `sums`, from memory that is laid out as theirs was."""
         self.trained()
         self._used = set(sums)
         self._sparse_sums = {n: sums[n].to(p.device) for n, p in self._sparse.items() if n in sums}
@@ -148,16 +160,18 @@ class Gradients:
             for name, view in zip(bucket.parameters, bucket.views, strict=True):
                 if name in sums:
                     view.copy_(sums[name])
-        self.hand_out(1)
+        self.assign_sums(1)
 
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
         self._buckets = []
 
-    def _lay_out(self, trained: dict[str, Tensor]) -> None:
+    def _make_buckets(self, trained: dict[str, Tensor]) -> None:
         self.close()
-        self._trained, self._awaited, self._works = trained, [], []
+        self._trained = trained
+        self._awaited = []
+        self._works = []
         self._sent = []
         self._sparse = {name: each for name, each in trained.items() if each in self._may_be_sparse}
         filling: dict[tuple[torch.dtype, torch.device], _Bucket] = {}
@@ -167,56 +181,57 @@ class Gradients:
                 kind = parameter.dtype, local(parameter).device
                 bucket = filling.setdefault(kind, _Bucket())
                 bucket.parameters[name] = parameter
-                bucket.size += _destination(local(parameter))
-                if bucket.size * kind[0].itemsize >= (
-                    _BUCKET_BYTES if full else _FIRST_BUCKET_BYTES
-                ):
+                bucket.size += _aligned_size(local(parameter))
+                capacity = _BUCKET_BYTES if full else _FIRST_BUCKET_BYTES
+                if bucket.size * parameter.dtype.itemsize >= capacity:
                     full.append((kind, filling.pop(kind)))
         for kind, bucket in [*full, *filling.items()]:
             bucket.allocate(*kind)
             self._buckets.append(bucket)
             members: Iterable[Any] = bucket.parameters.values()
             self._hooks += (
-                each.register_post_accumulate_grad_hook(self._notice) for each in members
+                each.register_post_accumulate_grad_hook(self._on_gradient) for each in members
             )
 
-    def _notice(self, parameter: Tensor) -> None:
+    def _on_gradient(self, parameter: Tensor) -> None:
+        """Starts the buckets that this gradient completes, in their order."""
         if not self._awaited:
             return
         if not _is_partial(parameter):
             self._group_of[id(parameter)].discard(id(parameter))
         if parameter.is_cuda:
             self._streams.add(torch.cuda.current_stream())
-        whole = len(self._works)
-        while whole < len(self._awaited) and not any(self._awaited[whole]):
-            whole += 1
-        if whole > len(self._works) and self._cross_group.is_ready():
+        complete = len(self._works)
+        while complete < len(self._awaited) and not any(self._awaited[complete]):
+            complete += 1
+        if complete > len(self._works) and self._cross_group.is_ready():
             for stream in self._streams:
                 torch.cuda.current_stream().wait_stream(stream)
             begun = len(self._works)
-            with contextlib.suppress(dist.DistBackendError):  # `add_up` will meet it again
-                self._start(whole)
+            with contextlib.suppress(dist.DistBackendError):  # `all_reduce` will meet it again
+                self._start(complete)
             for bucket in self._buckets[begun : len(self._works)]:
                 self._sent += ((p, GradientCopy(p.grad)) for p in bucket.parameters.values())
 
     def _start(self, count: int) -> None:
+        """Starts those of the first `count` buckets that have not started."""
         with torch.no_grad():
             for bucket in self._buckets[len(self._works) : count]:
                 bucket.fill()
-                self._works.append(self._cross_group.add(bucket.flat))
+                self._works.append(self._cross_group.start_sum(bucket.flat))
 
     def _wait(self) -> None:
         works, self._works = self._works, []
         for work in works:
             work.wait()
 
-    def _add_sparse(self, parameter: Tensor) -> Tensor:
+    def _sum_sparse(self, parameter: Tensor) -> Tensor:
         if parameter.grad is None:
             total = torch.zeros_like(parameter, device="cpu", layout=torch.sparse_coo)
             total = total.sparse_resize_and_clear_(parameter.shape, 1, parameter.dim() - 1)
         else:
             total = parameter.grad.to_sparse(1).to("cpu", copy=True)
-        self._cross_group.add(total).wait()
+        self._cross_group.start_sum(total).wait()
         return total.to(parameter.device)
 
 
@@ -227,9 +242,9 @@ def are_finite(tensors: Iterable[Tensor]) -> bool:
 
 
 def _is_partial(parameter: Any) -> bool:
-    """Whether its gradient is laid out in another way, as under sequence parallelism."""
+    """Returns whether its gradient has other placements, as under sequence parallelism."""
     return isinstance(parameter.grad, DTensor) and parameter.grad.placements != parameter.placements
 
 
-def _destination(shard: Tensor) -> int:
+def _aligned_size(shard: Tensor) -> int:
     return -(-shard.numel() // _ALIGNMENT) * _ALIGNMENT

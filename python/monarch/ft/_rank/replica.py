@@ -1,4 +1,4 @@
-"""What the user's function is given."""
+"""This module has the `Replica` that the user's function is given, which sets up its loop."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,29 +18,36 @@ from monarch.ft._rank.attempt import LoopContext
 from monarch.ft._rank.checkpoints import Checkpoints
 from monarch.ft._rank.cross_replica_group import CrossReplicaGroup
 from monarch.ft._rank.data_layout import ShardedModel, data_layout_of
-from monarch.ft._rank.gradients import Gradients
+from monarch.ft._rank.gradients import GradientReducer
 from monarch.ft._rank.loop import Loop
-from monarch.ft._rank.methods import EveryStep, Rounds
 from monarch.ft._rank.recovery import RecoveryTransport
 from monarch.ft._rank.shared_sampling import SharedSampling
 from monarch.ft._rank.state.replicated import ReplicatedState
 from monarch.ft._rank.step import Step
 from monarch.ft._rank.supervisor_client import SupervisorClient
+from monarch.ft._rank.sync_modes import SyncEveryStep, SyncInRounds
 
-# What a member keeps of committed sums for a replica that heals. Past either, the members wait.
+# These bound the committed sums that a member keeps for a replica that heals. Past either bound,
+# the members wait for it.
 _BACKLOG_STEPS_MAX = 64
 _BACKLOG_BYTES_MAX = 4 << 30
 
 
 class Replica:
-    """One rank of one copy of the model. Torch's default process group is that copy's ranks."""
+    """A `Replica` stands for one rank of one copy of the model.
+
+    Torch's default process group has the ranks of that copy.
+    """
 
     def __init__(
         self, rank_config: RankConfig, client: SupervisorClient, device: torch.device
     ) -> None:
-        self.index, self.rank, self.device = rank_config.index, client.rank, device
+        self.index = rank_config.index
+        self.rank = client.rank
+        self.device = device
         self.device_mesh = _device_mesh(rank_config.options, device)
-        self._rank_config, self._client = rank_config, client
+        self._rank_config = rank_config
+        self._client = client
         self._loop: Loop | None = None
 
     def steps(
@@ -57,8 +64,11 @@ class Replica:
         sync: DiLoCo | None = None,
         **state: Any,
     ) -> Iterator[Step]:
-        """The steps of the run, from wherever it is. `model` and `state`, such as `optimizer` and
-        `scheduler`, are first made equal to the other replicas'."""
+        """Gives the steps of the run, from wherever it is.
+
+        `model` and `state`, such as `optimizer` and `scheduler`, are first made equal to the other
+        replicas'.
+        """
         if self._loop is not None:
             raise UsageError("steps() can be called only once: let `total` cover all epochs")
         if not isinstance(model, nn.Module):
@@ -71,19 +81,19 @@ class Replica:
         sampling = SharedSampling(
             self._rank_config, global_batch, data, dataset_size, shuffle, seed
         )
-        kept = ReplicatedState(
+        replicated = ReplicatedState(
             {"model": model} | {k: v for k, v in state.items() if v is not None}, self.device
         )
-        if len(kept.objects) == 1:
+        if len(replicated.objects) == 1:
             raise UsageError(
                 "steps() needs the optimizer too, or a replacement would lack its state"
             )
-        if sync and kept.has_loss_scaling:
+        if sync and replicated.has_loss_scaling:
             raise UsageError(
                 "replicas that train alone would each need their own scale, so sync cannot have a "
                 "GradScaler. Use bfloat16, which needs none"
             )
-        layout = data_layout_of(kept)
+        layout = data_layout_of(replicated)
         try:
             batching = Batching(global_batch, micro_batch, layout.data_ranks)
         except ValueError as error:
@@ -93,32 +103,45 @@ class Replica:
             self._client,
             cross_group,
             RecoveryTransport(self._client),
-            kept,
-            Gradients(kept.parameters, set() if sync else _sparse_weights(kept), cross_group),
+            replicated,
+            GradientReducer(
+                replicated.parameters, set() if sync else _sparse_weights(replicated), cross_group
+            ),
             layout,
             batching,
             sampling,
             self.device,
             total,
             global_batch,
-            lambda: loop.next_verdict(),
+            lambda: loop.next_decision(),
         )
-        method = Rounds(loop_context, sync) if sync else EveryStep(loop_context)
+        sync_mode = SyncInRounds(loop_context, sync) if sync else SyncEveryStep(loop_context)
         checkpoints = None
         if self._rank_config.options.checkpoint_dir:
             checkpoints = Checkpoints(self._rank_config.options, loop_context, self.device_mesh)
-        self._loop = loop = Loop(loop_context, method, checkpoints)
+        self._loop = loop = Loop(loop_context, sync_mode, checkpoints)
 
-        size = sum(local(each).nbytes for each in kept.parameters.values() if each.requires_grad)
+        size = sum(
+            local(each).nbytes for each in replicated.parameters.values() if each.requires_grad
+        )
         backlog = max(min(_BACKLOG_BYTES_MAX // max(size, 1), _BACKLOG_STEPS_MAX), 2)
-        elements = sum(each.numel() for each in kept.parameters.values())
-        elements = model.elements if isinstance(model, ShardedModel) else elements
+        if isinstance(model, ShardedModel):
+            elements = model.elements
+        else:
+            elements = sum(each.numel() for each in replicated.parameters.values())
         description = (
             f"total={total}, {sampling}, sync={sync}, "
-            f"{layout.data_ranks} data ranks, {elements} parameters and the state {[*kept.objects]}"
+            f"{layout.data_ranks} data ranks, {elements} parameters and the state {[*replicated.objects]}"
         )
-        self._client.tell(
-            "ready", self._client.ports, total, sync.every if sync else 1, backlog, description
+        stride = sync.every if sync else 1
+        self._client.supervisor.rank_ready.broadcast(
+            self._client.replica_id,
+            self.rank,
+            self._client.ports,
+            total,
+            stride,
+            backlog,
+            description,
         )
         return loop.begin()
 
@@ -137,14 +160,14 @@ class Replica:
 
 
 def _device_mesh(options: Options, device: torch.device) -> DeviceMesh:
-    """The labels of `per_host`, the first of which also spans the hosts."""
+    """Makes a mesh with the labels of `per_host`, the first of which also spans the hosts."""
     labels, sizes = zip(*(options.per_host or {"ranks": 1}).items(), strict=True)
     shape = sizes[0] * options.hosts_per_replica, *sizes[1:]
     return init_device_mesh(device.type, shape, mesh_dim_names=labels)
 
 
 def _sparse_weights(state: ReplicatedState) -> set[torch.Tensor]:
-    """One that is tied to another kind of layer gets a dense gradient."""
+    """Finds the weights with sparse gradients, which one that is tied to a dense layer lacks."""
     sparse: set[torch.Tensor] = set()
     dense: set[torch.Tensor] = set()
     for module in (module for top in state.modules.values() for module in top.modules()):

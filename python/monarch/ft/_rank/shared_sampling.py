@@ -1,5 +1,8 @@
-"""The one sampling of a run. Scripts may seed each replica and rank in another way, or not at all,
-so the replica that starts the run chooses it, and it goes with the state from then on."""
+"""This module makes all ranks of a run agree on the order of its samples.
+
+Scripts may seed each replica and rank in another way, or not at all. So the replica that starts the
+run chooses the order, which from then on travels with the state.
+"""
 
 import dataclasses
 from pathlib import Path
@@ -15,7 +18,11 @@ from monarch.ft._protocol import RankConfig
 
 
 class SharedSampling:
-    """Made from the arguments of `steps`. `agreed` is there after `choose`, `resume` or `adopt`."""
+    """A `SharedSampling` has the `Sampling` that this rank's script asks for, and the run's.
+
+    It is made from the arguments of `steps`. The run's is `agreed`, which is there after `choose`,
+    `resume` or `adopt`.
+    """
 
     agreed: Sampling
 
@@ -29,7 +36,8 @@ class SharedSampling:
         seed: int | None,
     ) -> None:
         self.prefetcher: Prefetcher | None = None
-        self._rank_config, self._global_batch = rank_config, global_batch
+        self._rank_config = rank_config
+        self._global_batch = global_batch
         self._seed = None if seed is None else check_int("seed", seed, 0, 2**64 - 1)
         self._loader = None if data is None else loader_of(data)
         if self._loader is None:
@@ -49,7 +57,7 @@ class SharedSampling:
         self._origin: dict[str, Any] = {}
 
     def __str__(self) -> str:
-        """What all replicas must have in common."""
+        """Describes what all replicas must have in common."""
         own = self._own
         return (
             f"global_batch={self._global_batch}, seed={self._seed}, shuffle={own.shuffle}, "
@@ -57,13 +65,16 @@ class SharedSampling:
         )
 
     def choose(self) -> None:
-        """For a run that starts from nothing. Collective over the replica's ranks."""
+        """Takes rank 0's sampling for a new run. All ranks of the replica must call it."""
         seed = torch.initial_seed() if self._seed is None else self._seed
         own = dataclasses.asdict(self._own) | {"seed": seed}
-        self._adopt_first_ranks({"sampling": own, "origin": self._as_origin()})
+        self._adopt_from_rank_0({"sampling": own, "origin": self._as_origin()})
 
     def resume(self, manifest: dict[str, Any], checkpoint: Path) -> None:
-        """Takes a checkpoint's, unless the script asks for another. Collective, as `choose` is."""
+        """Takes a checkpoint's sampling, and raises if the script asks for another.
+
+        All ranks of the replica must call it.
+        """
         stored = dict(manifest["sampling"])
         # Format 1 knew neither generators nor drop_last, and its runs keep their order.
         origin = manifest.get("origin") or self._as_origin()
@@ -80,19 +91,20 @@ class SharedSampling:
                     f"{checkpoint} was trained with {name}={was}, not {value}, so going on "
                     "would skip or repeat samples. Use that, or another checkpoint_dir"
                 )
-        self._adopt_first_ranks({"sampling": stored, "origin": origin})
+        self._adopt_from_rank_0({"sampling": stored, "origin": origin})
 
     def record(self) -> dict[str, Any]:
-        """In plain values, for a manifest and for `adopt`."""
+        """Returns the agreed sampling in plain values, for a manifest and for `adopt`."""
         return {"sampling": dataclasses.asdict(self.agreed), "origin": self._origin}
 
     def adopt(self, record: dict[str, Any]) -> None:
         self._require_same_generator(record["origin"])
-        self.agreed, self._origin = Sampling(**record["sampling"]), record["origin"]
+        self.agreed = Sampling(**record["sampling"])
+        self._origin = record["origin"]
         if self._loader is not None:
             self.prefetcher = Prefetcher(self._loader, self.agreed)
 
-    def _adopt_first_ranks(self, record: dict[str, Any]) -> None:
+    def _adopt_from_rank_0(self, record: dict[str, Any]) -> None:
         records = [record]
         dist.broadcast_object_list(records, src=0, device=torch.device("cpu"))
         self.adopt(records[0])
@@ -106,8 +118,11 @@ class SharedSampling:
         }
 
     def _require_same_generator(self, origin: dict[str, Any]) -> None:
-        """Only the rank whose generator was chosen in an earlier run can tell: the others' may
-        have been different all along."""
+        """Raises if the loader's generator has another seed than in the run that is resumed.
+
+        Only the rank whose generator was chosen in that run can tell, since the others' may have
+        been different all along.
+        """
         own = self._as_origin()
         if dist.get_rank() or origin["replica"] != own["replica"] or origin["run"] == own["run"]:
             return

@@ -1,4 +1,4 @@
-"""What the user's loop gets."""
+"""This module has the steps that the user's loop gets, and their parts."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,28 +9,35 @@ from torch.distributed.tensor import DTensor
 
 from monarch._base.errors import UsageError
 from monarch._runtime.serialization import pickling
-from monarch.ft._rank.supervisor_client import Records
+from monarch.ft._protocol import Records
 
 
 class Part:
-    """One micro-batch of this rank."""
+    """A `Part` is one micro-batch of this rank."""
 
     def __init__(self, samples: Sequence[int], weight: float, is_last: bool, data: Any) -> None:
-        self.samples, self.is_last, self.data = samples, is_last, data
-        self._weight, self._was_weighted = weight, False
+        self.samples = samples
+        self.is_last = is_last
+        self.data = data
+        self._weight = weight
+        self._was_weighted = False
 
     @property
     def weight(self) -> float:
-        """The factor that makes the mean loss of these samples their share of the batch's."""
+        """Gives the factor that makes the mean loss of these samples their share of the batch's."""
         self._was_weighted = True
         return self._weight
 
 
 class Parts:
-    """They can be gone through once. They end early if the step can no longer be committed."""
+    """`Parts` gives a step's micro-batches, and can be gone through once.
+
+    It ends early if the step can no longer be committed.
+    """
 
     def __init__(self, count: int = 0, parts: Iterator[Part] | None = None) -> None:
-        self._count, self._parts = count, parts or iter(())
+        self._count = count
+        self._parts = parts or iter(())
         self._last: Part | None = None
         self._begun = self._ended = False
 
@@ -41,12 +48,15 @@ class Parts:
         if self._begun and self._count:
             raise UsageError("step.parts can be gone through only once")
         self._begun = True
-        for self._last in self._parts:  # noqa: B020
-            yield self._last
+        for part in self._parts:
+            self._last = part
+            yield part
         self._ended = True
 
 
 class Step:
+    """A `Step` is one try at a step of the run, which counts only if `commit` says so."""
+
     def __init__(
         self,
         index: int,
@@ -55,8 +65,11 @@ class Step:
         decide: Callable[[float | None], bool],
         keep: Callable[[Records], None],
     ) -> None:
-        self.index, self.is_leader, self.parts = index, is_leader, parts
-        self._decide, self._keep = decide, keep
+        self.index = index
+        self.is_leader = is_leader
+        self.parts = parts
+        self._decide = decide
+        self._keep = keep
         self._decision: bool | None = None
 
     def commit(self, count: float | Tensor | None = None) -> bool:

@@ -1,48 +1,57 @@
-"""A rank's line to the supervisor: its orders, its reports and the pulses that show how it is."""
+"""This module has a rank's side of its exchange with the supervisor."""
 
 import collections
 import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from monarch._base.frames import innermost, outwards
-from monarch._groups.scoped_store import ScopeClosed
+from monarch._native import Order
 from monarch.actor import Channel, SupervisionError
-from monarch.ft._protocol import Order, RankConfig
+from monarch.ft._protocol import PackedOrder, RankConfig, RankPorts, Records
 
 _DEBUGGERS = {"bdb", "pdb", "pydevd", "_pydevd_bundle"}
 
-#: The step of each call of `step.record`, and its pickled values.
-Records = list[tuple[int, bytes]]
+#: Stands for a digest and its seconds, in the report on an order that asks for none.
+NO_DIGEST = "", 0.0
 
 
 class SupervisorClient:
-    """Made on the thread that trains."""
+    """A `SupervisorClient` receives one rank's orders, and sends its reports and heartbeats.
+
+    It must be made on the thread that trains, whose stack the heartbeats look at. A thread of its
+    own sends them, and hears of abandoned scopes.
+    """
 
     def __init__(self, rank_config: RankConfig, rank: int) -> None:
+        self.supervisor = rank_config.supervisor
+        self.replica_id = rank_config.replica_id
         self.rank = rank
-        self.abandoned = 0  # the highest scope that has been
+        self.last_abandoned_scope = 0
+        #: Is called on the client's thread with each scope that is abandoned.
         self.on_abandon: Callable[[int], None] = lambda scope: None
-        self._rank_config = rank_config
-        self._thread = threading.get_ident()
-        orders, self._orders = Channel[list[dict[str, Any]]].open()
-        alarms, self._alarms = Channel[int | None].open()
-        self.ports = orders, alarms
+        self._heartbeat_interval = rank_config.heartbeat_interval
+        self._training_thread = threading.get_ident()
+        orders, self._orders = Channel[list[PackedOrder]].open()
+        abandoned_scopes, self._abandoned_scopes = Channel[int | None].open()
+        self.ports = RankPorts(orders, abandoned_scopes)
         self._queue: collections.deque[Order] = collections.deque()
-        self._progress, self._waiting, self._grace = 0, False, 0.0
+        self._progress = 0
+        self._is_waiting = False
+        self._grace_s = 0.0
         self._listener = threading.Thread(target=self._listen, name="monarch-ft", daemon=True)
         self._listener.start()
 
     def close(self) -> None:
-        self.ports[1].send(None)
+        self.ports.abandoned_scopes.send(None)
         self._listener.join()
 
-    def tell(self, name: str, *arguments: Any) -> None:
-        self._rank_config.supervisor.hear.broadcast(
-            self._rank_config.replica_id, self.rank, name, *arguments
-        )
+    def next_order(self) -> Order:
+        if not self._queue:
+            with self.waiting():
+                self._queue.extend(map(Order.unpack, self._orders.recv().get()))
+        return self._queue.popleft()
 
     def report(
         self,
@@ -54,68 +63,73 @@ class SupervisorClient:
         text: str = "",
         count: float = 0.0,
         step: int = 0,
-        digest: tuple[str, float] = ("", 0.0),
+        digest: tuple[str, float] = NO_DIGEST,
     ) -> None:
-        self.tell("report", records or [], order.ticket, failed, finite, text, count, step, *digest)
-
-    def next_order(self) -> Order:
-        if not self._queue:
-            with self.waiting():
-                self._queue.extend(Order(**fields) for fields in self._orders.recv().get())
-        return self._queue.popleft()
-
-    def store(self, method: str, *arguments: Any) -> Any:
-        """Calls a method of the supervisor's `Board`. Any thread."""
-        answer = self._rank_config.supervisor.store.call_one(method, *arguments).get()
-        if isinstance(answer, ScopeClosed):
-            raise answer
-        return answer
-
-    def post(self, scope: int, key: str, value: Any) -> None:
-        """Sets it on the board, without waiting."""
-        self._rank_config.supervisor.store.broadcast("set", scope, key, value)
+        """Answers an order."""
+        self.supervisor.rank_report.broadcast(
+            self.replica_id,
+            self.rank,
+            order.id,
+            failed,
+            finite,
+            text,
+            count,
+            step,
+            digest,
+            records or [],
+        )
 
     def progress(self) -> None:
+        """Has the next heartbeat show that the rank has not stalled."""
         self._progress += 1
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        was, self._waiting = self._waiting, True
+        """In this block the rank waits for others, so a stall is not its fault."""
+        was_waiting = self._is_waiting
+        self._is_waiting = True
         try:
             yield
         finally:
-            self._waiting = was
+            self._is_waiting = was_waiting
             self.progress()
 
     @contextlib.contextmanager
     def busy(self, seconds: float) -> Iterator[None]:
-        was, self._grace = self._grace, max(self._grace, seconds)
+        """In this block the rank may go without progress for so much longer."""
+        outer_grace_s = self._grace_s
+        self._grace_s = max(outer_grace_s, seconds)
         self.progress()
-        self._pulse()  # now, because what follows may hold the GIL
+        self._send_heartbeat()  # at once, because what follows may hold the GIL
         try:
             yield
         finally:
-            self._grace = was
+            self._grace_s = outer_grace_s
             self.progress()
 
-    def _pulse(self) -> None:
-        progress, stack = self._progress, outwards(innermost().get(self._thread))
-        packages = {str(each.f_globals.get("__name__")).partition(".")[0] for each in stack}
-        self.tell("pulse", progress, self._waiting, bool(packages & _DEBUGGERS), self._grace)
+    def _send_heartbeat(self) -> None:
+        progress = self._progress
+        stack = outwards(innermost().get(self._training_thread))
+        packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in stack}
+        is_paused = bool(packages & _DEBUGGERS)
+        self.supervisor.rank_heartbeat.broadcast(
+            self.replica_id, self.rank, progress, self._is_waiting, is_paused, self._grace_s
+        )
 
     def _listen(self) -> None:
-        alarm, due = self._alarms.recv(), 0.0
+        next_scope = self._abandoned_scopes.recv()
+        heartbeat_due = 0.0
         while True:
             try:
-                scope = alarm.get(timeout=max(due - time.monotonic(), 0))
+                scope = next_scope.get(timeout=max(heartbeat_due - time.monotonic(), 0))
             except TimeoutError:
-                self._pulse()
-                due = time.monotonic() + self._rank_config.pulse_interval
+                self._send_heartbeat()
+                heartbeat_due = time.monotonic() + self._heartbeat_interval
                 continue
             except SupervisionError:  # the proc is being stopped
                 return
             if scope is None:
                 return
-            self.abandoned = scope
+            self.last_abandoned_scope = scope
             self.on_abandon(scope)
-            alarm = self._alarms.recv()
+            next_scope = self._abandoned_scopes.recv()

@@ -1,1 +1,1 @@
-"""The supervisor's proc, which starts replicas and carries out the coordinator's orders."""
+"""This package runs in the supervisor's proc, which starts replicas and gives them their orders."""

@@ -1,86 +1,81 @@
-"""The procs of one replica, from their start until they are gone."""
+"""This module starts, kills and stops the procs of one replica."""
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import signal
-from collections.abc import Callable
 from typing import Any
 
 from monarch._runtime import process
 from monarch._runtime.code import record
 from monarch._runtime.serialization.pickling import Sealed
-from monarch.actor import Actor, ActorError, Port, ProcMesh, SupervisionError, endpoint
-from monarch.ft._options import Options
-from monarch.ft._protocol import RankConfig
-from monarch.ft._supervisor.placement import Seats
+from monarch.actor import ActorError, ProcMesh, SupervisionError
+from monarch.ft._protocol import RankConfig, RankPorts, Records
+from monarch.ft._rank.actor import RankActor
+from monarch.ft._supervisor.host_allocator import Slot
 
 _PRELOAD = ["torch", "monarch.ft._rank.main"]
-# A host that answers by then is preferred to a spare. One that is being replaced takes longer.
+# A host that answers a probe within this time is preferred to a spare. One that is being replaced
+# takes longer.
 _PROBE_WAIT_S = 1
-
-
-class ReplicaRank(Actor):
-    @endpoint
-    def train(self, rank_config: RankConfig, function: Sealed) -> None:
-        from monarch.ft._rank import main
-
-        main.main(rank_config, function)
 
 
 @functools.cache
 def _code_of_the_run(preload: tuple[str, ...]) -> record.Code:
-    """The supervisor's process serves one run, which begins with its first replica."""
+    """Pins the code once, since the supervisor's process serves only one run."""
     return record.keep(preload, is_for_replicas=True)
 
 
 class ReplicaHandle:
+    """A `ReplicaHandle` holds the procs of one replica, from their start until they are gone."""
+
     def __init__(self, index: int, ranks: int) -> None:
         self.index = index
         self.procs: list[ProcMesh] = []
-        self.ports: dict[int, tuple[Port[Any], Port[Any]]] = {}  # by rank: orders, and alarms
-        self.records: list[list[tuple[int, bytes]]] = [[] for _ in range(ranks)]  # not committed
+        self.ports: dict[int, RankPorts] = {}  # by rank
+        #: What each rank has recorded in the attempt that it has last reported on.
+        self.records: list[Records] = [[] for _ in range(ranks)]
+        #: Gets the cause when one of its procs dies.
         self.death: asyncio.Future[str] = asyncio.Future()
-        self._seats: Seats = []
-        self._calls: list[asyncio.Future[Any]] = []
+        self._slots: list[Slot] = []
+        self._calls: list[asyncio.Future[Any]] = []  # asyncio does not keep them alive
 
-    def start(
-        self,
-        seats: Seats,
-        options: Options,
-        function: Sealed,
-        rank_config: Callable[..., RankConfig],
-    ) -> None:
-        self._seats = seats
+    def start(self, slots: list[Slot], function: Sealed, rank_config: RankConfig) -> None:
+        """Spawns procs in each slot. Each gets `rank_config` with its own first rank and GPU."""
+        self._slots = slots
+        options = rank_config.options
         count = options.procs_per_host
-        for number, (host, seat) in enumerate(seats):
-            name = f"replica{self.index}" + (f".{number}" if len(seats) > 1 else "")
-            per_host = {"ranks": count} if count > 1 else None
-            procs = host.mesh._for_replicas(_code_of_the_run(tuple(options.preload))).spawn_procs(
-                per_host, name=name, preload=[*_PRELOAD, *options.preload]
-            )
+        per_host = {"ranks": count} if count > 1 else None
+        for number, slot in enumerate(slots):
+            name = f"replica{self.index}.{number}" if len(slots) > 1 else f"replica{self.index}"
+            host = slot.host.mesh._for_replicas(_code_of_the_run(tuple(options.preload)))
+            procs = host.spawn_procs(per_host, name=name, preload=[*_PRELOAD, *options.preload])
             self.procs.append(procs)
-            own = rank_config(first_rank=number * count, first_gpu=seat * count)
-            self._calls.append(
-                procs.spawn(name, ReplicaRank).train.call(own, function).as_asyncio()
+            config = dataclasses.replace(
+                rank_config, first_rank=number * count, first_gpu=slot.number * count
             )
-            self._calls[-1].add_done_callback(self._notice_death)
+            call = procs.spawn(name, RankActor).train.call(config, function).as_asyncio()
+            call.add_done_callback(self._notice_death)
+            self._calls.append(call)
 
     def _notice_death(self, call: asyncio.Future[Any]) -> None:
-        if not call.cancelled() and (error := call.exception()) and not self.death.done():
+        if call.cancelled():
+            return
+        error = call.exception()
+        if error and not self.death.done():
             self.death.set_result(str(error))
 
     def kill(self) -> None:
         for procs in self.procs:
             process.current().runtime.signal_procs(procs._members.procs(), signal.SIGKILL)
 
-    async def clear_away(self) -> None:
-        """Afterwards its GPUs are free."""
+    async def release(self) -> None:
+        """Stops the procs, and frees their slots once their GPUs are free."""
         for stopping in [procs.stop() for procs in self.procs]:
             with contextlib.suppress(ActorError, SupervisionError):
                 await stopping
-        for host, seat in self._seats:
-            host.probe = host.probe or asyncio.create_task(host.check())
-            host.taken.remove(seat)
-        if probes := [host.probe for host, _ in self._seats if host.probe]:
+        for slot in self._slots:
+            slot.release()
+        if probes := [slot.host.probe for slot in self._slots if slot.host.probe]:
             await asyncio.wait(probes, timeout=_PROBE_WAIT_S)

@@ -1,22 +1,29 @@
-"""Tells the native coordinator what happens, and carries out its orders."""
+"""This module has the actor that runs the replicas of one run, in a proc of its own."""
 
 import asyncio
 import contextlib
 import fcntl
-import functools
 import os
 import time
 from collections.abc import Coroutine
+from dataclasses import dataclass
 from typing import Any
 
-from monarch._groups.scoped_store import ScopeClosed, ScopedStore
-from monarch._native import Coordinator
+from monarch._native import Act, Coordinator, QuorumCause
 from monarch._runtime.errors import describe
 from monarch._runtime.serialization.pickling import Sealed
-from monarch.actor import Actor, MeshFailure, Port, concurrent_endpoint, context, endpoint
+from monarch.actor import MeshFailure, Port, concurrent_endpoint, context, endpoint
 from monarch.ft._options import Options
-from monarch.ft._protocol import Order, RankConfig
-from monarch.ft._supervisor.placement import Placement
+from monarch.ft._protocol import (
+    MonitorInterface,
+    PackedOrder,
+    RankConfig,
+    RankPorts,
+    Records,
+    SupervisorInterface,
+)
+from monarch.ft._results import Kind
+from monarch.ft._supervisor.host_allocator import HostAllocator, Slot
 from monarch.ft._supervisor.replica_handle import ReplicaHandle
 
 _TICK_S_MAX = 0.05
@@ -25,11 +32,39 @@ _DEATH_LAG_S = 0.3
 # How long the supervisor of a controller that was killed may still hold the folder.
 _LOCK_WAIT_S = 5
 
+_FAILURE_KINDS: dict[QuorumCause, Kind] = {
+    QuorumCause.STALLED: "stalled",
+    QuorumCause.DIVERGED: "diverged",
+    QuorumCause.LINK: "link",
+    QuorumCause.NON_FINITE: "non_finite",
+    QuorumCause.CHECKPOINT: "checkpoint",
+}
 
-class Supervisor(Actor):
-    def __init__(self, function: Sealed, options: Options, monitor: Any) -> None:
+
+@dataclass
+class _Loss:
+    """A `_Loss` says why a replica is torn down as a failure."""
+
+    kind: Kind
+    cause: str
+    #: Whether it may only be the result of another rank's death, which is not known yet.
+    may_be_secondary: bool = False
+
+
+class Supervisor(SupervisorInterface):
+    """The `Supervisor` tells the native `Coordinator` what happens, and carries out its orders.
+
+    The coordinator makes all decisions. This actor starts and kills replicas, passes orders on to
+    their ranks, serves their store and keeps the monitor in the controller informed. Messages from
+    a replica that has been torn down are ignored.
+    """
+
+    def __init__(self, function: Sealed, options: Options, monitor: MonitorInterface) -> None:
+        super().__init__("replica")
         assert options.startup_timeout is not None
-        self._function, self._options, self._monitor = function, options, monitor
+        self._function = function
+        self._options = options
+        self._monitor = monitor
         self._coordinator = Coordinator(
             replicas=options.replicas,
             ranks=options.ranks,
@@ -40,72 +75,142 @@ class Supervisor(Actor):
             checkpoints=options.checkpoint_dir is not None,
             checkpoint_every=options.checkpoint_every or 0,
         )
-        self._store, self._placement = ScopedStore(), Placement(options)
-        self._handles: dict[int, ReplicaHandle] = {}
-        self._burials: dict[int, asyncio.Task[None]] = {}  # the last of each index
+        self._allocator = HostAllocator(options)
+        self._handles: dict[int, ReplicaHandle] = {}  # by the replica's id
+        self._teardowns: dict[int, asyncio.Task[None]] = {}  # the last one of each index
         self._tasks: set[asyncio.Task[None]] = set()
-        self._news: list[tuple[Any, ...]] = []
+
+    # From the controller
 
     @endpoint
-    async def begin(self, itself: "Supervisor") -> None:
-        self._rank_config = functools.partial(RankConfig, self._options, itself, self._monitor)
-        if (folder := self._options.checkpoint_dir) and not await _lock(folder):
+    async def begin(self, own_handle: SupervisorInterface) -> None:
+        self._own_handle = own_handle
+        folder = self._options.checkpoint_dir
+        if folder and not await _lock(folder):
             self._coordinator.fail(f"another run is using the checkpoint_dir {folder}")
         self._in_background(self._tick())
 
     @endpoint
-    async def command(self, name: str, *arguments: Any) -> None:
-        if name == "resize":
-            self._placement.resize(*arguments)
-        getattr(self._coordinator, name)(*arguments)
+    async def resize(self, replicas: int) -> None:
+        self._allocator.resize(replicas)
+        self._coordinator.resize(replicas)
         self._advance()
 
     @endpoint
-    async def hear(self, replica_id: int, rank: int, name: str, *arguments: Any) -> None:
-        """From a rank. Most messages are methods of the coordinator."""
-        if (handle := self._handles.get(replica_id)) is None:
-            return
-        if name == "ready":
-            ports: tuple[Port[Any], Port[Any]] = arguments[0]
-            ports[0].return_undeliverable = ports[1].return_undeliverable = False
-            handle.ports[rank] = ports
-            self._coordinator.ready(replica_id, rank, *arguments[1:])
-        elif name == "report":
-            handle.records[rank] = arguments[0]
-            self._coordinator.report(replica_id, rank, *arguments[1:])
-        elif name == "recorded":
-            self._news.append(("recorded", handle.index, rank, *arguments))
-        elif name == "saved":
-            self._coordinator.saved(replica_id, *arguments)
-        elif name == "raised":
-            self._coordinator.died(replica_id)
-            self._bury(replica_id, "raised", *arguments)
-        elif name == "refused":
-            self._coordinator.fail(f"replica {handle.index}: {arguments[0]}")
-        else:
-            getattr(self._coordinator, name)(replica_id, rank, *arguments)
-        if name != "pulse":
-            self._advance()
+    async def stop_training(self) -> None:
+        self._coordinator.stop()
+        self._advance()
+
+    @endpoint
+    async def fail(self, reason: str) -> None:
+        self._coordinator.fail(reason)
+        self._advance()
 
     @concurrent_endpoint
-    async def save(self, port: Port[None]) -> None:
+    async def save(self, done: Port[None]) -> None:
+        """Has a checkpoint made soon, and sends to `done` when that is whole or has failed."""
         self._coordinator.save_soon()
         while self._coordinator.is_saving_soon():
             await asyncio.sleep(_TICK_S_MAX)
-        port.return_undeliverable = False
-        port.send(None)
+        done.return_undeliverable = False
+        done.send(None)
 
-    @concurrent_endpoint
-    async def store(self, method: str, *arguments: Any) -> Any:
-        try:
-            return await getattr(self._store, method)(*arguments)
-        except ScopeClosed as closed:
-            return closed
+    # From ranks
+
+    @endpoint
+    async def rank_ready(
+        self,
+        replica_id: int,
+        rank: int,
+        ports: RankPorts,
+        total: int,
+        stride: int,
+        backlog_max: int,
+        description: str,
+    ) -> None:
+        if handle := self._handles.get(replica_id):
+            ports.orders.return_undeliverable = False
+            ports.abandoned_scopes.return_undeliverable = False
+            handle.ports[rank] = ports
+            self._coordinator.ready(replica_id, rank, total, stride, backlog_max, description)
+            self._advance()
+
+    @endpoint
+    async def rank_report(
+        self,
+        replica_id: int,
+        rank: int,
+        order_id: int,
+        failed: bool,
+        finite: bool,
+        text: str,
+        count: float,
+        step: int,
+        digest: tuple[str, float],
+        records: Records,
+    ) -> None:
+        if handle := self._handles.get(replica_id):
+            handle.records[rank] = records
+            self._coordinator.report(
+                replica_id, rank, order_id, failed, finite, text, count, step, *digest
+            )
+            self._advance()
+
+    @endpoint
+    async def rank_heartbeat(
+        self, replica_id: int, rank: int, progress: int, waiting: bool, paused: bool, grace: float
+    ) -> None:
+        if replica_id in self._handles:
+            self._coordinator.heartbeat(replica_id, rank, progress, waiting, paused, grace)
+
+    @endpoint
+    async def rank_recorded(self, replica_id: int, rank: int, records: Records) -> None:
+        if handle := self._handles.get(replica_id):
+            self._monitor.recorded.broadcast(handle.index, rank, records)
+
+    @endpoint
+    async def rank_saved(self, replica_id: int, error: str) -> None:
+        if replica_id in self._handles:
+            self._coordinator.saved(replica_id, error)
+            self._advance()
+
+    @endpoint
+    async def rank_left(self, replica_id: int, rank: int, step: int) -> None:
+        if replica_id in self._handles:
+            self._coordinator.left(replica_id, rank, step)
+            self._advance()
+
+    @endpoint
+    async def rank_broke(self, replica_id: int, rank: int) -> None:
+        if replica_id in self._handles:
+            self._coordinator.broke(replica_id, rank)
+            self._advance()
+
+    @endpoint
+    async def rank_returned(self, replica_id: int, rank: int) -> None:
+        if replica_id in self._handles:
+            self._coordinator.returned(replica_id, rank)
+            self._advance()
+
+    @endpoint
+    async def rank_raised(self, replica_id: int, cause: str, may_be_secondary: bool) -> None:
+        if replica_id in self._handles:
+            self._coordinator.died(replica_id)
+            self._tear_down(replica_id, _Loss("raised", cause, may_be_secondary))
+            self._advance()
+
+    @endpoint
+    async def rank_refused(self, replica_id: int, reason: str) -> None:
+        if handle := self._handles.get(replica_id):
+            self._coordinator.fail(f"replica {handle.index}: {reason}")
+            self._advance()
 
     def __supervise__(self, failure: MeshFailure) -> bool:
-        return True  # the call that runs the replica fails too
+        return True  # the call that runs the replica fails too, which `_run_replica` notices
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Starts a task, whose exception fails this actor."""
+
         def check(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             if not task.cancelled() and (error := task.exception()):
@@ -119,121 +224,146 @@ class Supervisor(Actor):
     async def _tick(self) -> None:
         while True:
             self._advance()
-            await asyncio.sleep(min(self._coordinator.pulse_interval, _TICK_S_MAX))
+            await asyncio.sleep(min(self._coordinator.heartbeat_interval, _TICK_S_MAX))
 
     def _advance(self) -> None:
-        mail: dict[int, list[dict[str, Any]]] = {}
-        members, until = [], 0
-        for fields in self._coordinator.advance():
-            order = Order(**fields)
+        """Carries out the coordinator's new orders. Each rank gets its own in one message."""
+        for_ranks: dict[int, list[PackedOrder]] = {}
+        committed: list[ReplicaHandle] = []
+        committed_until = 0
+        for order in self._coordinator.advance():
             handle = self._handles.get(order.replica)
-            if order.act == "committed" and handle:
-                members.append(handle.index)
-                until = order.until
-                self._news += (
-                    ("recorded", handle.index, *r) for r in enumerate(handle.records) if r[1]
-                )
-            elif order.act == "abandon" and handle:
-                for _, alarms in handle.ports.values():
-                    alarms.send(order.scope)
-            elif not self._carry_out(order):
-                mail.setdefault(order.replica, []).append(fields)
-        for replica_id, batch in mail.items():
-            for orders, _ in (
-                self._handles[replica_id].ports.values() if replica_id in self._handles else ()
-            ):
-                orders.send(batch)
-        if members:
-            self._news.append(("committed", until, members, time.monotonic()))
-        if self._news:
-            self._monitor.hear.broadcast(self._news)
-            self._news = []
+            match order.act:
+                case Act.COMMITTED:
+                    if handle:
+                        committed.append(handle)
+                        committed_until = order.until
+                case Act.START:
+                    handle = ReplicaHandle(order.replica_index, self._options.ranks)
+                    self._handles[order.replica] = handle
+                    self._in_background(self._run_replica(order.replica, handle))
+                case Act.EVICT:
+                    self._tear_down(order.replica, _Loss(_FAILURE_KINDS[order.cause], order.text))
+                case Act.DISMISS:
+                    self._tear_down(order.replica)
+                case Act.CLOSE:
+                    self._close_scope(order.scope)
+                case Act.REWOUND:
+                    self._monitor.rewound.broadcast(order.step)
+                case Act.NOTE:
+                    kind = _FAILURE_KINDS[order.cause]
+                    self._monitor.failed.broadcast(kind, None, order.step, order.text, 0)
+                case Act.END:
+                    self._in_background(self._end(order.step, order.text))
+                case Act.ABANDON if handle:
+                    for ports in handle.ports.values():
+                        ports.abandoned_scopes.send(order.scope)
+                case _:
+                    for_ranks.setdefault(order.replica, []).append(order.pack())
+        for replica_id, orders in for_ranks.items():
+            if handle := self._handles.get(replica_id):
+                for ports in handle.ports.values():
+                    ports.orders.send(orders)
+        if committed:
+            self._announce_commit(committed_until, committed)
 
-    def _carry_out(self, order: Order) -> bool:
-        """False if it is for the ranks."""
-        if order.act == "start":
-            self._handles[order.replica] = ReplicaHandle(order.replica_index, self._options.ranks)
-            self._in_background(self._live(order.replica, self._handles[order.replica]))
-        elif order.act in ("evict", "dismiss"):
-            self._bury(order.replica, order.cause, order.text)
-        elif order.act == "close":
-            self._store.close(order.scope)
-        elif order.act == "rewound":
-            self._news.append(("rewound", order.step))
-        elif order.act == "note":
-            self._news.append(("failed", order.cause, None, order.step, order.text, 0))
-        elif order.act == "end":
-            self._in_background(self._end(order.step, order.text))
-        else:
-            return False
-        return True
+    def _announce_commit(self, until: int, members: list[ReplicaHandle]) -> None:
+        records = [
+            (member.index, rank, own)
+            for member in members
+            for rank, own in enumerate(member.records)
+            if own
+        ]
+        indices = [member.index for member in members]
+        self._monitor.committed.broadcast(until, indices, records, time.monotonic())
 
-    async def _live(self, replica_id: int, handle: ReplicaHandle) -> None:
-        if burial := self._burials.get(handle.index):
-            await burial
-        while replica_id in self._handles and not (seats := self._placement.take()):
-            burials = [each for each in self._burials.values() if not each.done()]
-            probes = self._placement.probes()
-            # While others train, the run must be able to end without this one.
-            is_needed = probes and not any(other.procs for other in self._handles.values())
-            if not (burials or is_needed):
-                self._coordinator.cannot_start(replica_id)
-                self._bury(replica_id, "", "")
-                self._news.append(("homeless", handle.index, bool(probes)))
-                if probes:
-                    await asyncio.wait(probes, return_when=asyncio.FIRST_COMPLETED)
-                    self._coordinator.resize(self._placement.replicas)  # which tries again
-                return
-            await asyncio.wait(burials + probes, return_when=asyncio.FIRST_COMPLETED)
-        if replica_id not in self._handles:
+    async def _run_replica(self, replica_id: int, handle: ReplicaHandle) -> None:
+        """Starts the replica as soon as there are slots for it, and then waits for its death."""
+        if teardown := self._teardowns.get(handle.index):
+            await teardown
+        slots = await self._wait_for_slots(replica_id, handle)
+        if not slots:
             return
-        rank_config = functools.partial(
-            self._rank_config, replica_id, handle.index, self._coordinator.pulse_interval
+        rank_config = RankConfig(
+            options=self._options,
+            supervisor=self._own_handle,
+            monitor=self._monitor,
+            replica_id=replica_id,
+            index=handle.index,
+            heartbeat_interval=self._coordinator.heartbeat_interval,
+            first_rank=0,
+            first_gpu=0,
         )
-        handle.start(seats, self._options, self._function, rank_config)
-        self._news.append(("started", handle.index, handle.procs))
+        handle.start(slots, self._function, rank_config)
+        self._monitor.replica_started.broadcast(handle.index, handle.procs)
         cause = await handle.death
         if replica_id in self._handles and replica_id not in self._coordinator.finished():
             self._coordinator.died(replica_id)
-            self._bury(replica_id, "died", cause)
+            self._tear_down(replica_id, _Loss("died", cause))
             self._advance()
 
-    def _bury(self, replica_id: int, kind: str, cause: str, may_be_echo: bool = False) -> None:
-        """Without a `kind`, it has not failed. An echo is what another rank's death causes."""
-        handle = self._handles.pop(replica_id)
-        failure = [kind, handle.index, self._coordinator.step, cause, time.monotonic()]
-        earlier = self._burials.get(handle.index)
-        self._news.append(("gone", handle.index))
-        if kind and not may_be_echo:
-            self._news.append(("failed", *failure))
+    async def _wait_for_slots(self, replica_id: int, handle: ReplicaHandle) -> list[Slot]:
+        """Returns no slots if the replica is torn down meanwhile, or turns out unschedulable."""
+        while replica_id in self._handles:
+            if slots := self._allocator.allocate():
+                return slots
+            teardowns = [each for each in self._teardowns.values() if not each.done()]
+            probes = self._allocator.probes()
+            # While others train, the run must be able to end without this one.
+            must_await_probes = probes and not any(other.procs for other in self._handles.values())
+            if teardowns or must_await_probes:
+                await asyncio.wait(teardowns + probes, return_when=asyncio.FIRST_COMPLETED)
+                continue
+            self._coordinator.cannot_start(replica_id)
+            self._tear_down(replica_id)
+            self._monitor.replica_unschedulable.broadcast(handle.index, bool(probes))
+            if probes:
+                await asyncio.wait(probes, return_when=asyncio.FIRST_COMPLETED)
+                self._coordinator.resize(self._allocator.replicas)  # which makes it try again
+        return []
 
-        async def bury() -> None:
-            if may_be_echo:
+    def _tear_down(self, replica_id: int, loss: _Loss | None = None) -> None:
+        """Forgets a replica, and kills it in the background. Without `loss`, it has not failed.
+
+        If the loss may be secondary, the kill waits a moment for the death that is the real cause.
+        """
+        handle = self._handles.pop(replica_id)
+        earlier = self._teardowns.get(handle.index)
+        step, when = self._coordinator.step, time.monotonic()
+
+        def announce(loss: _Loss) -> None:
+            self._monitor.failed.broadcast(loss.kind, handle.index, step, loss.cause, when)
+
+        async def kill_and_release() -> None:
+            if loss and loss.may_be_secondary:
                 await asyncio.wait([handle.death], timeout=_DEATH_LAG_S)
-                if handle.death.done():
-                    failure[0], failure[3] = "died", handle.death.result()
-                self._news.append(("failed", *failure))
+                announce(_Loss("died", handle.death.result()) if handle.death.done() else loss)
             handle.kill()
-            self._store.close(replica_id)
-            await handle.clear_away()
+            self._close_scope(replica_id)  # that of its default group
+            await handle.release()
             if earlier:
                 await earlier
 
-        self._burials[handle.index] = self._in_background(bury())
+        self._monitor.replica_removed.broadcast(handle.index)
+        if loss and not loss.may_be_secondary:
+            announce(loss)
+        self._teardowns[handle.index] = self._in_background(kill_and_release())
 
     async def _end(self, step: int, error: str) -> None:
-        finished = [(self._handles[each].index, each) for each in self._coordinator.finished()]
-        for replica_id in self._handles.keys() - self._coordinator.finished():
-            self._bury(replica_id, "", "")
-        await asyncio.gather(
-            *self._burials.values(), *map(ReplicaHandle.clear_away, self._handles.values())
-        )
-        self._news.append(("ended", step, finished, error))
-        self._advance()
+        finished_ids = self._coordinator.finished()
+        finished = [(self._handles[each].index, each) for each in finished_ids]
+        for replica_id in self._handles.keys() - finished_ids:
+            self._tear_down(replica_id)
+        releases = [handle.release() for handle in self._handles.values()]
+        await asyncio.gather(*self._teardowns.values(), *releases)
+        self._monitor.ended.broadcast(step, finished, error)
 
 
 async def _lock(folder: str | os.PathLike[str]) -> bool:
-    """Until this process ends. If only the hosts have the folder, then it is theirs to guard."""
+    """Locks the folder until this process ends. Returns False if another run holds it.
+
+    If the folder cannot be reached from here, it is left to the hosts that have it to guard it.
+    """
     with contextlib.suppress(OSError):
         os.makedirs(folder, exist_ok=True)
         descriptor = os.open(os.path.join(folder, ".lock"), os.O_RDWR | os.O_CREAT, 0o666)

@@ -1,4 +1,4 @@
-"""The two ways to train: a commit in every step, or one after a round of steps alone."""
+"""This module has the two ways to keep replicas in sync: in every step, or after a round."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,48 +8,54 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from monarch._native import Order
 from monarch._training.sampling import STEP_END, STEP_START
 from monarch._training.tensor_tree import local, shaped_like
 from monarch.ft._options import DiLoCo
-from monarch.ft._protocol import Order
+from monarch.ft._protocol import Records
 from monarch.ft._rank.attempt import Attempt, LoopContext, factor_for
 from monarch.ft._rank.data_layout import ShardedModel
 from monarch.ft._rank.state.buffers import Values
 from monarch.ft._rank.step import Parts, Step
-from monarch.ft._rank.supervisor_client import Records
 
+#: A commit's sums of gradients by parameter, and the leader's buffers.
 Sums = tuple[dict[str, Tensor], Values]
 
 
-class EveryStep:
-    only_trained = False
+class SyncEveryStep:
+    """`SyncEveryStep` sums the replicas' gradients in each step, as data parallelism does."""
+
+    audits_only_trained = False
     undone = range(0)
 
     def __init__(self, loop_context: LoopContext) -> None:
         self._loop_context = loop_context
 
     def train(self, order: Order) -> Iterator[Step]:
-        loop_context, attempt = self._loop_context, Attempt(self._loop_context, order)
+        loop_context = self._loop_context
+        attempt = Attempt(loop_context, order)
 
         def decide(count: float | None) -> bool:
             committed = attempt.conclude(count)
+            # If the step is to be tried again, what the rest of the loop's body changes is undone.
             # `monarch.parallel`, whose model is a `ShardedModel`, changes nothing then.
-            if loop_context.step == order.step and not isinstance(
-                loop_context.state.objects["model"], ShardedModel
-            ):
+            is_retried = loop_context.step == order.step
+            if is_retried and not isinstance(loop_context.state.objects["model"], ShardedModel):
                 rest_of_step.enter_context(loop_context.state.undoing_changes())
             loop_context.reseed(STEP_END, order.step)
             return committed
 
         def keep(records: Records) -> None:
             if step._decision:
-                loop_context.client.tell("recorded", records)
+                client = loop_context.client
+                client.supervisor.rank_recorded.broadcast(client.replica_id, client.rank, records)
             else:
                 attempt.records += records
 
         parts = attempt.parts(order.step, loop_context.global_batch, overlap=True)
+        step = Step(order.step, order.position == 0, parts, decide, keep)
         with contextlib.ExitStack() as rest_of_step:
-            yield (step := Step(order.step, order.position == 0, parts, decide, keep))
+            yield step
         step._require_commit()
 
     def replay(self, order: Order, sums: Sums) -> Iterator[Step]:
@@ -59,7 +65,7 @@ class EveryStep:
 
 
 class OuterState:
-    """DiLoCo's momentum."""
+    """An `OuterState` holds the momentum of DiLoCo's outer optimizer."""
 
     def __init__(self, sync: DiLoCo, parameters: dict[str, Tensor]) -> None:
         trained = {n: p for n, p in parameters.items() if p.requires_grad and sync.momentum}
@@ -72,38 +78,43 @@ class OuterState:
         self.velocities = dict(state)
 
 
-class Rounds:
-    """The change over a round takes the place of a gradient. A failed round is undone whole."""
+class SyncInRounds:
+    """`SyncInRounds` lets replicas train alone for a round of steps, as LocalSGD and DiLoCo do.
 
-    only_trained = True  # each replica's optimizer has its own history
+    The weights' change over the round takes the place of a gradient. A failed round is undone.
+    """
+
+    audits_only_trained = True  # since each replica's optimizer has its own history
     undone = range(0)  # the steps that a `break` has lost
 
     def __init__(self, loop_context: LoopContext, sync: DiLoCo) -> None:
-        self._loop_context, self._sync = loop_context, sync
+        self._loop_context = loop_context
+        self._sync = sync
         self._outer = loop_context.state.objects["outer"] = OuterState(
             sync, loop_context.state.parameters
         )
-        # The optimizers that have stepped after every commit so far.
-        self._regular = {
+        # The ids of the optimizers that have stepped after every commit so far.
+        self._always_stepped = {
             id(e) for e in loop_context.state.objects.values() if isinstance(e, Optimizer)
         }
 
     def train(self, order: Order) -> Iterator[Step]:
-        loop_context, attempt = (
-            self._loop_context,
-            Attempt(self._loop_context, order, only_trained=True),
-        )
-        before, start = loop_context.state.snapshot(), self._parameters()
+        loop_context = self._loop_context
+        attempt = Attempt(loop_context, order, only_trained=True)
+        before = loop_context.state.snapshot()
+        start = self._copy_parameters()
         is_finite = True
 
         def decide(count: float | None) -> bool:
             nonlocal is_finite
             loop_context.client.progress()
             is_late = attempt.is_cut_short or attempt.is_abandoned()
-            own = [count or 0, not attempt.are_own_finite(), is_late]
-            dist.all_reduce(votes := torch.tensor(own, dtype=torch.float64, device="cpu"))
+            own = [count or 0, not attempt.are_own_gradients_finite(), is_late]
+            votes = torch.tensor(own, dtype=torch.float64, device="cpu")
+            dist.all_reduce(votes)
             total_count, not_finite, abandoned = votes.tolist()
-            is_finite, attempt.is_cut_short = not not_finite, bool(abandoned)
+            is_finite = not not_finite
+            attempt.is_cut_short = bool(abandoned)
             if not_finite or abandoned:
                 loop_context.gradients.clear()
             for parameter in loop_context.state.parameters.values():
@@ -116,7 +127,7 @@ class Rounds:
             with torch.no_grad():
                 for name, parameter in loop_context.gradients.trained().items():
                     change = (start[name] - local(parameter)) * (
-                        attempt.share / loop_context.global_batch
+                        attempt.sample_count / loop_context.global_batch
                     )
                     parameter.grad = shaped_like(parameter, change)
             if attempt.conclude(is_finite=is_finite):
@@ -129,27 +140,29 @@ class Rounds:
         try:
             for index in range(order.step, order.until):
                 stepped.clear()
-                parts = attempt.parts(index, attempt.share, overlap=False)
+                parts = attempt.parts(index, attempt.sample_count, overlap=False)
                 step = Step(index, order.position == 0, parts, decide, attempt.records.extend)
                 yield step
                 if not step._require_commit():
                     break
-                self._regular &= stepped
+                self._always_stepped &= stepped
         except GeneratorExit:
             # An exception leaves the loop as a `break` does, and may come before the update.
-            if step._decision and step.index + 1 == order.until and stepped >= self._regular:
+            if step._decision and step.index + 1 == order.until and stepped >= self._always_stepped:
                 conclude()
             else:
                 loop_context.state.restore(before)
-                self.undone = range(order.step, step.index + bool(step._decision))
+                end = step.index + 1 if step._decision else step.index
+                self.undone = range(order.step, end)
             raise
         finally:
             hook.remove()
         conclude()
 
     def replay(self, order: Order, sums: Sums) -> Iterator[Step]:
-        """The steps have no gradients, but a scheduler still counts them."""
-        start, reached = self._parameters(), order.step
+        """Yields the round's steps without gradients, since a scheduler still counts them."""
+        start = self._copy_parameters()
+        reached = order.step
 
         def count() -> None:
             nonlocal reached
@@ -163,12 +176,13 @@ class Rounds:
                 _adopt(self._loop_context, order, sums)
                 self._step_outer(start)
 
-    def _parameters(self) -> dict[str, Tensor]:
+    def _copy_parameters(self) -> dict[str, Tensor]:
         trained = self._loop_context.gradients.trained().items()
         return {name: local(parameter).detach().clone() for name, parameter in trained}
 
     def _step_outer(self, start: dict[str, Tensor]) -> None:
-        velocities, momentum = self._outer.velocities, self._sync.momentum
+        velocities = self._outer.velocities
+        momentum = self._sync.momentum
         with torch.no_grad():
             for name, change in self._loop_context.gradients.sums().items():
                 parameter = self._loop_context.state.parameters[name]
@@ -181,6 +195,9 @@ class Rounds:
         self._loop_context.gradients.clear()
 
 
+SyncMode = SyncEveryStep | SyncInRounds
+
+
 def _adopt(loop_context: LoopContext, order: Order, sums: Sums) -> None:
     loop_context.gradients.adopt(sums[0])
     loop_context.state.buffers.set(sums[1])
@@ -190,6 +207,8 @@ def _adopt(loop_context: LoopContext, order: Order, sums: Sums) -> None:
 def _missed_step(
     loop_context: LoopContext, index: int, apply: Callable[[], None]
 ) -> Iterator[Step]:
+    """Yields a step that has no parts, and whose commit calls `apply`."""
+
     def decide(count: float | None) -> bool:
         apply()
         loop_context.client.progress()
@@ -198,5 +217,6 @@ def _missed_step(
 
     loop_context.gradients.clear()
     loop_context.reseed(STEP_START, index)
-    yield (step := Step(index, False, Parts(), decide, lambda records: None))
+    step = Step(index, False, Parts(), decide, lambda records: None)
+    yield step
     step._require_commit()
