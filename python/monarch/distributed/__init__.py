@@ -1,4 +1,4 @@
-"""Importing this adds the backend "monarch" to `torch.distributed`."""
+"""Importing this package adds the backend "monarch" to `torch.distributed`."""
 
 from typing import Any
 
@@ -11,15 +11,19 @@ from monarch.distributed._group import ProcessGroupMonarch
 __all__ = ["ProcessGroupMonarch"]
 
 
-def _create(wanted: Any, pg_options: Any) -> ProcessGroupMonarch:
+def _create(arguments: Any, pg_options: Any) -> ProcessGroupMonarch:
     return ProcessGroupMonarch(
-        wanted.store, wanted.group_rank, wanted.group_size, wanted.timeout, nccl_options=pg_options
+        arguments.store,
+        arguments.group_rank,
+        arguments.group_size,
+        arguments.timeout,
+        nccl_options=pg_options,
     )
 
 
 torch.distributed.Backend.register_backend(
     "monarch", _create, extended_api=True, devices=["cpu", "cuda"]
 )
-_gpu.notice_batches()
+_gpu.patch_batch_isend_irecv()
 # `torch.compile` must call a group, as it does one in C++, and not trace it.
 when_imported("torch._dynamo", lambda dynamo: dynamo.trace_rules.add(__name__))

@@ -1,4 +1,4 @@
-"""Says what each of torch's collectives means in operations of the engine."""
+"""This module maps each of torch's collectives to operations of a `CpuGroup` or a `GpuGroup`."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from monarch._native import ANY_RANK, Verb
-from monarch.distributed._engine import SUM, Engine, Rule, Task, rule_of
+from monarch.distributed._cpu import SUM, CpuGroup, PendingOperation, ReduceRule, rule_of
 from monarch.distributed._gpu import GpuGroup
 from monarch.distributed._signatures import Signature
 from monarch.distributed._tensors import Tensors
@@ -23,15 +23,18 @@ _LISTS = list, tuple
 def _collective(
     options: type[Any], *operands: str, shorthands: str = ""
 ) -> Callable[[_Method], _Method]:
-    """The method gets CPU tensors, in the full form of this `Signature`. Calls with others go to
-    the method of the same name in NCCL's group."""
+    """Makes a method take every overload of a collective, and tensors on any device.
+
+    The method itself gets CPU tensors, in the full form of this `Signature`. Calls with other
+    tensors go to the method of the same name in NCCL's group.
+    """
     signature = Signature(options, *operands, shorthands=shorthands)
 
     def decorate(method: _Method) -> _Method:
         @functools.wraps(method)
         def route(self: "Collectives", *arguments: Any, **keywords: Any) -> dist.Work:
             if keywords or not arguments or type(arguments[-1]) is not options:
-                arguments = signature.spell_out(arguments, keywords)
+                arguments = signature.to_full_form(arguments, keywords)
             for operand in arguments:  # the first tensor decides, and a list may be empty
                 while type(operand) in _LISTS and operand:
                     operand = operand[0]
@@ -47,11 +50,14 @@ def _collective(
 
 
 class Collectives(dist.ProcessGroup):
-    """Parameters have torch's names, since callers may give them as keywords."""
+    """`Collectives` implements the operations of torch's `ProcessGroup`.
 
-    _engine: Engine
+    Parameters have torch's names, since callers may give them as keywords.
+    """
+
+    _cpu: CpuGroup
     _gpu: GpuGroup
-    _coalesced: list[Task] | None = None
+    _coalesced: list[PendingOperation] | None = None
 
     @_collective(c10d.BarrierOptions, shorthands="timeout")
     def barrier(self, opts: Any) -> Work:
@@ -69,7 +75,7 @@ class Collectives(dist.ProcessGroup):
     @_collective(c10d.AllreduceOptions, "*tensors tensor", shorthands="op timeout")
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
         if len(tensors) == 1 and tensors[0].is_sparse:
-            return self._add_sparse(tensors[0], rule_of(opts))
+            return self._all_reduce_sparse(tensors[0], rule_of(opts))
         return self._run(Verb.ALL_REDUCE, (), tensors, opts, 0, rule_of(opts))
 
     @_collective(c10d.AllreduceCoalescedOptions, "*tensors")
@@ -97,7 +103,7 @@ class Collectives(dist.ProcessGroup):
     @_collective(c10d.AllgatherOptions, "**output_lists", "*input_list")
     def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         columns = zip(inputs, zip(*outputs, strict=True), strict=True)
-        calls = [([own], self._one_each(everyones)) for own, everyones in columns]
+        calls = [([own], self._one_each(of_all_ranks)) for own, of_all_ranks in columns]
         return self._run_each(Verb.ALL_GATHER, calls, opts)
 
     @_collective(
@@ -163,7 +169,7 @@ class Collectives(dist.ProcessGroup):
         work.outputs = [output]
         return work
 
-    # The names that torch has used since 2.13.
+    # These are the names that torch has used since 2.13.
     all_gather_single = _allgather_base
     all_gather_single_coalesced = allgather_into_tensor_coalesced
     reduce_scatter_single = _reduce_scatter_base
@@ -173,14 +179,14 @@ class Collectives(dist.ProcessGroup):
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> dist.Work:
         if tensors and not tensors[0].is_cpu:
-            return self._forward_letter("send", tensors, dstRank, tag)
-        return self._work([self._engine.start(Verb.SEND, tensors, (), dstRank, tag=tag)], ())
+            return self._forward_p2p("send", tensors, dstRank, tag)
+        return self._work([self._cpu.start(Verb.SEND, tensors, (), dstRank, tag=tag)], ())
 
     def recv(self, tensors: Tensors, srcRank: int, tag: int) -> dist.Work:
         if tensors and not tensors[0].is_cpu:
-            return self._forward_letter("recv", tensors, srcRank, tag)
-        task = self._engine.start(Verb.RECEIVE, (), tensors, srcRank, tag=tag)
-        return self._work([task], tensors)
+            return self._forward_p2p("recv", tensors, srcRank, tag)
+        pending = self._cpu.start(Verb.RECEIVE, (), tensors, srcRank, tag=tag)
+        return self._work([pending], tensors)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
         return self.recv(tensors, ANY_RANK, tag)
@@ -192,19 +198,19 @@ class Collectives(dist.ProcessGroup):
             self._gpu.begin_batch()
 
     def _end_coalescing(self, device: torch.device) -> dist.Work:
-        tasks, self._coalesced = self._coalesced or [], None
+        operations, self._coalesced = self._coalesced or [], None
         on_gpu = None if device.type == "cpu" else self._gpu.end_batch()
-        return on_gpu if on_gpu and not tasks else Work(self._engine, tasks, (), on_gpu)
+        return on_gpu if on_gpu and not operations else Work(self._cpu, operations, (), on_gpu)
 
     def _forward(self, method: str, tensor: Tensor, *arguments: Any) -> dist.Work:
         """NCCL has no `Work` for a synchronous call, but torch's C++ expects one from us."""
         work = None if tensor.is_meta else self._gpu.forward(method, tensor, arguments)
-        return work or Work(self._engine, [], ())
+        return work or Work(self._cpu, [], ())
 
-    def _forward_letter(self, method: str, tensors: Tensors, peer: int, tag: int) -> dist.Work:
+    def _forward_p2p(self, method: str, tensors: Tensors, peer: int, tag: int) -> dist.Work:
         """In a batch there is no `Work` but the last, which torch allows for."""
         if tensors[0].is_meta:
-            return Work(self._engine, [], ())
+            return Work(self._cpu, [], ())
         if not 0 <= peer < self.size():
             raise ValueError(f"on a GPU, {method} needs one of {self.size()} ranks, not {peer}")
         return cast(dist.Work, self._gpu.forward(method, tensors[0], (tensors, peer, tag), peer))
@@ -216,27 +222,31 @@ class Collectives(dist.ProcessGroup):
         outputs: Tensors,
         opts: Any,
         root: int = 0,
-        rule: Rule = SUM,
+        rule: ReduceRule = SUM,
     ) -> Work:
-        engine = self._engine
+        cpu = self._cpu
         if opts.asyncOp:
-            task = engine.start(verb, inputs, outputs, root, rule, opts.timeout)
-            return self._work([task], outputs)
-        engine.run(verb, inputs, outputs, root, rule, opts.timeout)
-        return Work(engine, [], outputs)
+            pending = cpu.start(verb, inputs, outputs, root, rule, opts.timeout)
+            return self._work([pending], outputs)
+        cpu.run(verb, inputs, outputs, root, rule, opts.timeout)
+        return Work(cpu, [], outputs)
 
     def _run_each(
-        self, verb: Verb, calls: Sequence[tuple[Tensors, Tensors]], opts: Any, rule: Rule = SUM
+        self,
+        verb: Verb,
+        calls: Sequence[tuple[Tensors, Tensors]],
+        opts: Any,
+        rule: ReduceRule = SUM,
     ) -> Work:
-        """Each call is the inputs and the outputs of one operation."""
+        """Runs one operation for each pair of inputs and outputs in `calls`."""
         works = [self._run(verb, *call, opts, 0, rule) for call in calls]
-        tasks = [task for work in works for task in work.tasks]
-        return Work(self._engine, tasks, [tensor for work in works for tensor in work.outputs])
+        operations = [pending for work in works for pending in work.operations]
+        return Work(self._cpu, operations, [tensor for work in works for tensor in work.outputs])
 
-    def _work(self, tasks: list[Task], outputs: Tensors) -> Work:
+    def _work(self, operations: list[PendingOperation], outputs: Tensors) -> Work:
         if self._coalesced is not None:
-            self._coalesced += tasks
-        return Work(self._engine, tasks, outputs)
+            self._coalesced += operations
+        return Work(self._cpu, operations, outputs)
 
     def _one_list(self, lists: Sequence[Tensors]) -> Tensors:
         if len(lists) != 1:
@@ -255,16 +265,16 @@ class Collectives(dist.ProcessGroup):
             raise ValueError(f"a tensor of {rows} rows cannot be split into {sizes}")
         return self._one_each(tensor.detach().split_with_sizes(sizes))
 
-    def _add_sparse(self, tensor: Tensor, rule: Rule) -> Work:
+    def _all_reduce_sparse(self, tensor: Tensor, rule: ReduceRule) -> Work:
         """Every rank gathers all entries, and adds them in the same order. It blocks."""
         if rule != SUM:
             raise ValueError("sparse tensors can only be summed")
 
         def gathered(own: Tensor, counts: list[int]) -> Tensor:
-            everyones = own.new_empty(sum(counts), *own.shape[1:])
-            parts = everyones.split_with_sizes(counts)
-            self._engine.run(Verb.ALL_GATHER, [own], parts)
-            return everyones
+            of_all_ranks = own.new_empty(sum(counts), *own.shape[1:])
+            parts = of_all_ranks.split_with_sizes(counts)
+            self._cpu.run(Verb.ALL_GATHER, [own], parts)
+            return of_all_ranks
 
         own = tensor.detach().coalesce()
         count = torch.tensor([len(own.values())], device="cpu")
@@ -275,7 +285,7 @@ class Collectives(dist.ProcessGroup):
         )
         with torch.no_grad():
             tensor.copy_(total.coalesce())
-        return Work(self._engine, [], [tensor])
+        return Work(self._cpu, [], [tensor])
 
 
 def _paired(inputs: Tensors, outputs: Tensors) -> list[tuple[Tensors, Tensors]]:

@@ -1,4 +1,4 @@
-"""Passes GPU tensors on to torch's NCCL or RCCL, whose fate is tied to the group's."""
+"""This module passes GPU tensors on to torch's NCCL or RCCL, which fails when the group does."""
 
 import atexit
 import os
@@ -44,7 +44,7 @@ def is_available() -> bool:
 def make_nccl_group(
     store: Store, rank: int, size: int, timeout: timedelta, options: Any
 ) -> dist.ProcessGroup:
-    """It waits for no other rank: NCCL connects in its first operation."""
+    """Makes a group without waiting for other ranks, since NCCL connects in its first operation."""
     if not is_available():
         raise RuntimeError(
             'the backend "monarch" takes tensors that are not on the CPU only where torch has a '
@@ -54,7 +54,8 @@ def make_nccl_group(
     options._timeout = timeout
     with _in_environment(_WATCHDOG_SETTINGS):
         backend = dist.ProcessGroupNCCL(store, rank, size, options)
-    group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.NCCL
+    group = dist.ProcessGroup(store, rank, size)
+    kind = dist.ProcessGroup.BackendType.NCCL
     group._set_default_backend(kind)
     group._register_backend(_CUDA, kind, backend)
     return group
@@ -62,7 +63,7 @@ def make_nccl_group(
 
 @contextmanager
 def _in_environment(variables: dict[str, str]) -> Iterator[None]:
-    """The program's own groups of NCCL keep its own settings."""
+    """Sets variables for a block only, so that the program's own NCCL groups keep its settings."""
     with _environment_lock:
         before = {name: os.environ[name] for name in variables if name in os.environ}
         os.environ.update(variables)
@@ -75,7 +76,10 @@ def _in_environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 class GpuGroup:
-    """The GPU side of one forming of a group. It has no NCCL and no thread until it is used."""
+    """A `GpuGroup` runs a process group's operations on GPU tensors, through NCCL.
+
+    It has no NCCL and no thread until it is used. A group that forms again gets a new one.
+    """
 
     def __init__(
         self,
@@ -88,17 +92,24 @@ class GpuGroup:
         name: str,
     ) -> None:
         self._name = name
-        self._native, self._timeout, self._options = native, timeout, options
-        self._place = store, rank, size
+        self._native = native
+        self._store = store
+        self._rank = rank
+        self._size = size
+        self._timeout = timeout
+        self._options = options
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._nccl: dist.ProcessGroup | None = None
         self._watcher: threading.Thread | None = None
         self._connections: dict[int, Future[None]] = {}  # by peer
         self._is_connected_eagerly: bool | None = None
-        self._batches = 0  # that have begun, one inside the other. NCCL sees them as one
-        self._is_coalescing = False  # NCCL's batch, which begins with the first operation
-        self._announced = 0  # operations that are still to come
+        #: How many nested batches have begun. NCCL sees them as one.
+        self._batches = 0
+        #: Whether NCCL's own batch is open, which begins with the first operation.
+        self._is_coalescing = False
+        #: How many operations of an announced batch are still to come.
+        self._announced = 0
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Calls a method of NCCL's group, unless the group has ended."""
@@ -110,11 +121,11 @@ class GpuGroup:
             raise
 
     def begin_batch(self) -> None:
-        """NCCL must get crossing sends and receives together, or they wait for each other."""
+        """Begins a batch, without which sends and receives that cross would wait for each other."""
         self._batches += 1
 
     def end_batch(self) -> dist.Work | None:
-        """The outermost batch's `Work` stands for all its operations."""
+        """Ends a batch. The outermost one gives a `Work` for all of its operations."""
         self._batches = max(self._batches - 1, 0)
         if self._batches or not self._is_coalescing:
             return None
@@ -151,17 +162,19 @@ class GpuGroup:
         return None if self._announced else self.end_batch()
 
     def _await_connection(self, tensor: Tensor, peer: int) -> None:
-        """NCCL connects in the first collective, and in the first lone send to each peer.
+        """Waits until NCCL has connected to a peer, or to all ranks.
 
+        NCCL connects in the first collective, and in the first lone send to each peer.
         No abort reaches it meanwhile, also in its non-blocking mode, where the wait holds the lock
         that an abort needs. So it connects on a thread that we can leave behind.
         """
         if self._is_connected_eagerly is None:  # as by the `device_id` of `init_process_group`
             self._is_connected_eagerly = self.call("_get_backend", _CUDA)._is_initialized()
-        if self._is_connected_eagerly or peer == self._place[1]:
+        if self._is_connected_eagerly or peer == self._rank:
             return
         with self._lock:
-            if (connection := self._connections.get(peer)) is None:
+            connection = self._connections.get(peer)
+            if connection is None:
                 connection = self._connections[peer] = Future()
                 threading.Thread(
                     target=self._connect,
@@ -178,14 +191,16 @@ class GpuGroup:
             wait([connection], _WATCH_INTERVAL_S)
 
     def _connect(self, connection: Future[None], like: Tensor, peer: int) -> None:
-        """It uses a tensor of its own, so that if it is left behind, it touches none of ours."""
+        """Runs on that thread, with a new tensor, so that it touches no other if left behind."""
         nccl: Any = self._nccl
         try:
             own = [like.new_zeros(1, dtype=torch.uint8)]
             if peer == _ALL_RANKS:
                 nccl.allreduce(own, c10d.AllreduceOptions())
+            elif peer > self._rank:
+                nccl.send(own, peer, 0)
             else:
-                (nccl.send if peer > self._place[1] else nccl.recv)(own, peer, 0)
+                nccl.recv(own, peer, 0)
             if self._native.failure():  # the watcher's abort may have missed this connection
                 nccl.abort()
         except Exception as error:
@@ -194,7 +209,7 @@ class GpuGroup:
             connection.set_result(None)
 
     def synchronize(self) -> None:
-        """Programs count on NCCL's barrier to wait for the current stream."""
+        """Waits for the current stream, as programs expect of a barrier because NCCL's does."""
         if self._nccl and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.current_stream().synchronize()
 
@@ -214,14 +229,17 @@ class GpuGroup:
                 self._watcher.join()
 
     def _raise_if_ended(self) -> None:
-        if (failure := self._native.failure()) or self._closed.is_set():
+        failure = self._native.failure()
+        if failure or self._closed.is_set():
             raise dist.DistBackendError(failure or "the group was destroyed")
 
     def _open(self) -> dist.ProcessGroup:
         with self._lock:
             self._raise_if_ended()
             if self._nccl is None:
-                self._nccl = make_nccl_group(*self._place, self._timeout, self._options)
+                self._nccl = make_nccl_group(
+                    self._store, self._rank, self._size, self._timeout, self._options
+                )
                 status.other_groups[self._name] = self._nccl
                 self._watcher = threading.Thread(
                     target=self._watch, args=[self._nccl], name="monarch-gpu-watch", daemon=True
@@ -231,10 +249,14 @@ class GpuGroup:
             return self._nccl
 
     def _watch(self, nccl: dist.ProcessGroup) -> None:
-        """NCCL itself would wait for a dead rank until its time-out, and then for ever."""
+        """Aborts NCCL when the group fails, and the group when NCCL fails.
+
+        NCCL itself would wait for a dead rank until its time-out, and then for ever.
+        """
         backend = nccl._get_backend(_CUDA)
         while not self._native.fail_if_any_died():
-            if (error := backend.get_error()) == c10d.ErrorType.TIMEOUT:
+            error = backend.get_error()
+            if error == c10d.ErrorType.TIMEOUT:
                 waited = f"waited {self._timeout.total_seconds():g} s for an operation on its GPU"
                 self._native.abort(waited)
             elif error != c10d.ErrorType.SUCCESS:
@@ -248,14 +270,20 @@ class GpuGroup:
             nccl.shutdown()
 
     def _abort_after_a_crash(self) -> None:
-        """The others cannot tell what a rank that leaves in good order still owed to NCCL."""
+        """Fails the group if the process exits with an exception.
+
+        If it left in good order, the others could not tell that it still owes NCCL operations.
+        """
         if error := getattr(sys, "last_value", None):
             self._native.abort(f"ended with {type(error).__name__}")
 
 
-def notice_batches() -> None:
-    """Before torch 2.14, `batch_isend_irecv` coalesces only for torch's own groups, and shows the
-    whole batch only to this check of its arguments."""
+def patch_batch_isend_irecv() -> None:
+    """Has `batch_isend_irecv` announce its batch to the `GpuGroup`.
+
+    Before torch 2.14, it coalesces only for torch's own groups, and shows the whole batch only to
+    the check of its arguments that is wrapped here.
+    """
     check = distributed_c10d._check_p2p_op_list
 
     def check_and_announce(operations: list[dist.P2POp]) -> None:

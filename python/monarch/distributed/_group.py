@@ -1,4 +1,4 @@
-"""The process group that torch is given: its forming, its end and its identity."""
+"""This module has the process group that torch is given, and says how it forms and ends."""
 
 import os
 import weakref
@@ -11,12 +11,15 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 
 from monarch.distributed import _gpu
 from monarch.distributed._collectives import Collectives
-from monarch.distributed._engine import Engine
+from monarch.distributed._cpu import CpuGroup
 from monarch.distributed._rendezvous import Rendezvous
 
 
 class ProcessGroupMonarch(Collectives):
-    """Blocks until all `size` ranks have made theirs on the same store. Without one, it is alone.
+    """A `ProcessGroupMonarch` is one rank's process group of the backend "monarch".
+
+    Making one blocks until all `size` ranks have made theirs on the same store. Without a store, it
+    is a group of one.
 
     `nccl_options` are `ProcessGroupNCCL.Options`, for the tensors that are on a GPU.
     """
@@ -31,21 +34,24 @@ class ProcessGroupMonarch(Collectives):
         nccl_options: Any = None,
     ) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]  # the stub lacks this form
-        self._timeout, self._nccl_options = timeout, nccl_options
+        self._timeout = timeout
+        self._nccl_options = nccl_options
         self._name = self._description = ""
         self._form(HashStore() if store is None else store, rank, size)
 
     def _form(self, store: Store, rank: int, size: int) -> None:
-        self._engine = engine = Engine(rank, size, self._timeout)  # from here, `abort` reaches it
-        engine.form(Rendezvous(store, rank, size, self._timeout))
-        self._store, self._rank, self._size = store, rank, size
+        self._cpu = cpu = CpuGroup(rank, size, self._timeout)  # from here, `abort` reaches it
+        cpu.form(Rendezvous(store, rank, size, self._timeout))
+        self._store = store
+        self._rank = rank
+        self._size = size
         self._coalesced = None
         # NCCL never erases its keys, and would take those of an earlier group for its own.
-        gpu_store = PrefixStore(f"monarch/gpu/{engine.forming}", store)
+        gpu_store = PrefixStore(f"monarch/gpu/{cpu.unique_name}", store)
         self._gpu = _gpu.GpuGroup(
-            engine.native, gpu_store, rank, size, self._timeout, self._nccl_options, engine.forming
+            cpu.native, gpu_store, rank, size, self._timeout, self._nccl_options, cpu.unique_name
         )
-        self._close = weakref.finalize(self, _close, engine, self._gpu, os.getpid())
+        self._close = weakref.finalize(self, _close, cpu, self._gpu, os.getpid())
 
     def reform(self, store: Store, rank: int, size: int) -> None:
         """Leaves the group, and forms it again with whoever else does so on `store`."""
@@ -54,24 +60,24 @@ class ProcessGroupMonarch(Collectives):
 
     def abort(self) -> None:
         """Ends every operation of the group, on every rank, with an error. Any thread."""
-        self._engine.native.abort("aborted the group")
+        self._cpu.native.abort("aborted the group")
         self._close()
 
     def shutdown(self) -> None:
         self._close()
 
     def errored(self) -> Exception | None:
-        """The failure that has ended the group, if this rank knows of one."""
-        failure = self._engine.native.failure()
+        """Returns the failure that has ended the group, if this rank knows of one."""
+        failure = self._cpu.native.failure()
         return dist.DistBackendError(failure) if failure else None
 
     def routes(self) -> list[str]:
-        """To each rank: "copy", "shared_memory" or "tls"."""
-        return list(self._engine.routes)
+        """Returns the route to each rank: "copy", "shared_memory" or "tls"."""
+        return list(self._cpu.routes)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout
-        self._engine.native.set_timeout(timeout.total_seconds())
+        self._cpu.native.set_timeout(timeout.total_seconds())
         self._gpu.set_timeout(timeout)
 
     # Torch's C++ calls the methods in camel case. Its own versions of all of these would answer
@@ -115,7 +121,7 @@ class ProcessGroupMonarch(Collectives):
 
     get_backend = _get_backend
 
-    # What torch asks of the backend for the CPU.
+    # Torch asks these of the backend for the CPU, which is this object too.
 
     supports_coalescing = supports_shrinking = supports_splitting = supports_time_estimate = False
 
@@ -123,7 +129,7 @@ class ProcessGroupMonarch(Collectives):
         return False
 
 
-def _close(engine: Engine, gpu: _gpu.GpuGroup, pid: int) -> None:
-    if pid == os.getpid():
+def _close(cpu: CpuGroup, gpu: _gpu.GpuGroup, pid: int) -> None:
+    if pid == os.getpid():  # a forked child must leave its parent's group alone
         gpu.close()
-        engine.close()
+        cpu.close()

@@ -1,4 +1,4 @@
-"""Introduces the ranks of a group to each other, through torch's store.
+"""This module introduces the ranks of a group to each other, through torch's store.
 
 Anybody may be able to read or write the store, so nothing in it is secret, and nothing is a pickle.
 """
@@ -15,115 +15,132 @@ from torch._C._distributed_c10d import Store
 from torch.distributed import DistBackendError, DistStoreError
 
 from monarch import _native
-from monarch._runtime import process as _process
-from monarch._runtime.network import key as _key
+from monarch._runtime import process
 from monarch._runtime.network import links
-from monarch._settings import store as _store
+from monarch._runtime.network.key import Key
+from monarch._runtime.network.key import load as load_key
+from monarch._settings.store import effective
 
-Card = dict[str, Any]
+#: What one rank publishes in a round, as JSON.
+RankInfo = dict[str, Any]
 
 
 class Rendezvous:
+    """A `Rendezvous` connects one rank of a native group to the others.
+
+    In a first round, each rank says where it runs. If some are on other hosts, all then listen for
+    TLS, and publish their listeners' addresses in a second round.
+    """
+
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
-        self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
-        self._settings = _store.effective()
-        self.forming = ""  # after `join`: a name that no other group has
+        self._store = store
+        self._rank = rank
+        self._size = size
+        self._timeout = timeout
+        self._settings = effective()
+        #: After `join`, a name that no other group has.
+        self.unique_name = ""
         self._written: list[str] = []
 
     def join(self, group: _native.Group) -> list[str]:
-        """Returns the route to each rank."""
-        process = _process.own()
-        job_key = links.job_key(process) if process else None
-        cards = self._exchange(
-            "card",
+        """Connects the group, and returns the route to each rank."""
+        own_process = process.own()
+        job_key = links.job_key(own_process) if own_process else None
+        infos = self._exchange(
+            "info",
             lambda: {
                 "machine": _native.machine_identity(),
-                "host": f"{_native.machine_identity()} {os.geteuid()} {_node(process)}",
+                "host": f"{_native.machine_identity()} {os.geteuid()} {_node(own_process)}",
                 "name": f"{socket.gethostname()}, pid {os.getpid()}",
                 "local": group.local_address(),
                 "address": self._address(_store_address(self._store)) if self._size > 1 else "",
                 "job": job_key and job_key.fingerprint,
             },
         )
-        own = cards[self._rank]
-        self.forming = cards[0]["local"]
-        routes = ["shared_memory" if card["host"] == own["host"] else "tls" for card in cards]
-        network, doors = _native.Network(None, "", 0), [""] * self._size
+        own = infos[self._rank]
+        self.unique_name = infos[0]["local"]
+        routes = ["shared_memory" if info["host"] == own["host"] else "tls" for info in infos]
+        network = _native.Network(None, "", 0)
+        listeners = [""] * self._size
         if "tls" in routes:
-            of_one_job = job_key and all(card["job"] == own["job"] for card in cards)
-            network, doors = self._listen(group, cards, job_key if of_one_job else None)
-        members = [(c["host"], c["name"], c["local"], d) for c, d in zip(cards, doors, strict=True)]
+            of_one_job = job_key and all(info["job"] == own["job"] for info in infos)
+            network, listeners = self._listen(group, infos, job_key if of_one_job else None)
+        members = [
+            (info["host"], info["name"], info["local"], listener)
+            for info, listener in zip(infos, listeners, strict=True)
+        ]
         group.join(members, network)
         routes[self._rank] = "copy"
         return routes
 
     def erase(self) -> None:
-        """So that a later group under the same name finds nothing stale."""
+        """Deletes this rank's keys, so that a later group of the same name finds none stale."""
         with suppress(RuntimeError):  # the store may have gone with its rank
             while self._written:
                 self._store.delete_key(self._written.pop())
 
     def _listen(
-        self, group: _native.Group, cards: list[Card], job_key: _key.Key | None
+        self, group: _native.Group, infos: list[RankInfo], job_key: Key | None
     ) -> tuple[_native.Network, list[str]]:
         networks = []
 
-        def open_door() -> Card:
-            key = job_key or _key.load(None)
-            address = cards[self._rank]["address"]
+        def start_listening() -> RankInfo:
+            key = job_key or load_key(None)
+            address = infos[self._rank]["address"]
             if _native.is_loopback(address):  # as on the store's own machine
-                others = (c["address"] for c in cards if not _native.is_loopback(c["address"]))
+                others = (c["address"] for c in infos if not _native.is_loopback(c["address"]))
                 address = self._address(next(others, address))
-            if _native.is_loopback(address) and len({card["machine"] for card in cards}) > 1:
+            if _native.is_loopback(address) and len({info["machine"] for info in infos}) > 1:
                 raise ValueError(
                     f"other machines cannot reach it at {address}: set MONARCH_DATA_ADDRESS there"
                 )
             source = address if self._settings["data_address"] else ""
             liveness = self._settings["liveness_timeout"]
             networks.append(_native.Network(links.native_key(key), source, liveness))
-            door = group.listen(address, networks[0])
-            return {"door": door, "key": key.fingerprint, "origin": key.origin}
+            listener = group.listen(address, networks[0])
+            return {"listener": listener, "key": key.fingerprint, "origin": key.origin}
 
-        doors = self._exchange("door", open_door)
-        for rank, door in enumerate(doors):
-            if door["key"] != doors[0]["key"]:
+        listeners = self._exchange("listener", start_listening)
+        for rank, listener in enumerate(listeners):
+            if listener["key"] != listeners[0]["key"]:
                 one, other = (
-                    f"rank {r} ({cards[r]['name']}) has {doors[r]['key']} from {doors[r]['origin']}"
+                    f"rank {r} ({infos[r]['name']}) has {listeners[r]['key']} "
+                    f"from {listeners[r]['origin']}"
                     for r in (0, rank)
                 )
-                self._part()
+                self._wait_for_readers()
                 raise DistBackendError(
                     f"the ranks have different keys: {one}, and {other}. "
                     "Copy one key file to every machine, or set MONARCH_KEY_FILE"
                 )
-        return networks[0], [door["door"] for door in doors]
+        return networks[0], [listener["listener"] for listener in listeners]
 
     def _address(self, peer: str) -> str:
         if wanted := self._settings["data_address"]:
             return _native.find_address(wanted)
         return _native.address_for(peer, links.host_address())
 
-    def _exchange(self, topic: str, make: Callable[[], Card]) -> list[Card]:
-        """If one rank cannot make its card, all raise."""
+    def _exchange(self, topic: str, make: Callable[[], RankInfo]) -> list[RankInfo]:
+        """Publishes what `make` gives, and returns every rank's. If it fails on one, all raise."""
         try:
             own = make()
         except (OSError, ValueError, RuntimeError) as error:
             own = {"error": f"rank {self._rank} ({socket.gethostname()}) cannot join: {error}"}
-        keys = self._meet(topic, json.dumps(own))
-        cards: list[Card] = [json.loads(text) for text in self._store.multi_get(keys)]
-        for card in cards:
-            if "error" in card:
-                self._part()
-                raise DistBackendError(card["error"])
-        return cards
+        keys = self._publish_and_wait(topic, json.dumps(own))
+        infos: list[RankInfo] = [json.loads(text) for text in self._store.multi_get(keys)]
+        for info in infos:
+            if "error" in info:
+                self._wait_for_readers()
+                raise DistBackendError(info["error"])
+        return infos
 
-    def _part(self) -> None:
-        """The others get to read a rank's cards before it erases them or ends the store."""
+    def _wait_for_readers(self) -> None:
+        """Lets the others read this rank's keys, before it erases them or ends the store."""
         self._timeout = min(self._timeout, timedelta(seconds=5))
         with suppress(RuntimeError):
-            self._meet("parting", "")  # to get a key that is erased by now would block
+            self._publish_and_wait("leaving", "")  # getting a key that is erased by now would block
 
-    def _meet(self, topic: str, text: str) -> list[str]:
+    def _publish_and_wait(self, topic: str, text: str) -> list[str]:
         """Returns every rank's key, once all are set."""
         keys = [f"monarch/{topic}/{rank}" for rank in range(self._size)]
         self._written.append(keys[self._rank])
@@ -138,16 +155,16 @@ class Rendezvous:
         return keys
 
 
-def _node(process: _process.Process | None) -> str:
-    """Two workers are two hosts even on one machine, and so are two of torchrun's nodes."""
-    if process is None or process.is_controller:
+def _node(own: process.Process | None) -> str:
+    """Names this process's host. Two workers on one machine differ, as do torchrun's nodes."""
+    if own is None or own.is_controller:
         return os.environ.get("GROUP_RANK", "")
-    host = process.runtime.root().address.host
-    return "" if host == process.controller.host else str(host)
+    host = own.runtime.root().address.host
+    return "" if host == own.controller.host else str(host)
 
 
 def _store_address(store: Any) -> str:
-    """An address that every rank can reach, which shows the network that they share."""
+    """Returns an address that every rank can reach, which shows the network they share."""
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     name = getattr(store, "host", None) or os.environ.get("MASTER_ADDR") or socket.gethostname()

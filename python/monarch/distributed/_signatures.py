@@ -1,4 +1,4 @@
-"""Reduces the overloads of torch's `ProcessGroup` methods to the form that torch itself calls."""
+"""This module reduces the overloads of `ProcessGroup`'s methods to the form that torch calls."""
 
 from typing import Any
 
@@ -8,7 +8,9 @@ _FIELDS = {"root": "rootRank", "op": "reduceOp", "timeout": "timeout"}
 
 
 class Signature:
-    """The full form of a collective is its operands by position, and then an `options` object.
+    """A `Signature` describes the overloads of one collective.
+
+    Its full form is the operands by position, and then an `options` object.
 
     An operand is given as its keywords, after a "*" for each list that is around its tensors in the
     full form. `shorthands` are the parameters that may take the place of the options.
@@ -19,9 +21,10 @@ class Signature:
         self._operands = [(each.count("*"), each.lstrip("*").split()) for each in operands]
         self._shorthands = shorthands.split()
 
-    def spell_out(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
-        """Takes what it uses out of `keywords`."""
-        rest, operands = list(arguments), []
+    def to_full_form(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
+        """Returns a call's arguments in the full form. It takes what it uses out of `keywords`."""
+        rest = list(arguments)
+        operands = []
         for depth, names in self._operands:
             name = next((name for name in names if name in keywords), None)
             if not rest and name is None:
@@ -45,12 +48,13 @@ class Signature:
 
 
 def _nested(operand: Any, depth: int) -> Any:
-    """An empty list stays as it is: that is what ranks other than the root give."""
+    """Wraps it in lists up to `depth`. An empty list, which non-root ranks give, stays as it is."""
     inner = operand
     while isinstance(inner, list | tuple):
         if not inner:
             return operand
-        inner, depth = inner[0], depth - 1
+        inner = inner[0]
+        depth -= 1
     for _ in range(depth):
         operand = [operand]
     return operand

@@ -1,4 +1,4 @@
-"""Finds the memory of CPU tensors, for code that knows only addresses and sizes."""
+"""This module finds the memory of CPU tensors, for code that knows only addresses and sizes."""
 
 import functools
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from monarch._native import DataType
 
 Tensors = Sequence[Tensor]
 Spans = list[tuple[int, int]]
-#: Outputs, and the contiguous stand-ins that are written in their place.
+#: Outputs, and the contiguous staging copies that are written in their place.
 Copies = list[tuple[Tensor, Tensor]]
 
 _PLAIN = Tensor, torch.nn.Parameter
@@ -26,7 +26,7 @@ def data_type(dtype: torch.dtype) -> DataType:
 
 
 def spans(tensors: Tensors, dtype: torch.dtype, held: list[object], copies: Copies | None) -> Spans:
-    """The address and the size of each one's elements, in order and without gaps.
+    """Returns the address and the size of each tensor's elements, in order and without gaps.
 
     They are valid for as long as what this adds to `held` lives. `copies` is None for inputs.
     """
@@ -40,14 +40,14 @@ def spans(tensors: Tensors, dtype: torch.dtype, held: list[object], copies: Copi
                 f"{tensor.layout} {tensor.dtype} on {tensor.device}"
             )
         storage, size = tensor.untyped_storage(), tensor.nbytes
-        room = storage.nbytes() - tensor.storage_offset() * dtype.itemsize
-        address = tensor.data_ptr() if room > 0 else 0
+        available = storage.nbytes() - tensor.storage_offset() * dtype.itemsize
+        address = tensor.data_ptr() if available > 0 else 0
         if size and not address:
             raise ValueError(_NO_MEMORY)
         if not is_direct(tensor):
-            tensor = _stand_in(tensor.detach(), copies)
+            tensor = _make_staging(tensor.detach(), copies)
             storage, address = tensor.untyped_storage(), tensor.data_ptr()
-        elif size and size > room:
+        elif size and size > available:
             raise ValueError(_NO_MEMORY)
         held.append(storage)
         found.append((address, size))
@@ -55,7 +55,7 @@ def spans(tensors: Tensors, dtype: torch.dtype, held: list[object], copies: Copi
 
 
 def is_direct(tensor: Tensor) -> bool:
-    """Whether the native group works on its own memory, and not on a stand-in."""
+    """Returns whether the native group can work on its own memory, without a staging copy."""
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
@@ -65,18 +65,18 @@ def share_memory(some: Tensors, others: Tensors) -> bool:
 
 
 def copy_back(copies: Copies) -> None:
-    """Each leaves the list only once its output is written."""
+    """Writes the outputs from their staging copies. Each pair leaves the list only after that."""
     with torch.inference_mode():  # which may write to any tensor, with or without a gradient
         while copies:
-            output, stand_in = copies[-1]
-            output.copy_(stand_in)
+            output, staging = copies[-1]
+            output.copy_(staging)
             copies.pop()
 
 
-def _stand_in(tensor: Tensor, copies: Copies | None) -> Tensor:
-    stand_in = tensor.clone(memory_format=torch.contiguous_format)
+def _make_staging(tensor: Tensor, copies: Copies | None) -> Tensor:
+    staging = tensor.clone(memory_format=torch.contiguous_format)
     if copies is not None:
         if any(size > 1 and not tensor.stride(dim) for dim, size in enumerate(tensor.shape)):
             raise ValueError("an expanded tensor cannot take a result: clone it first")
-        copies.append((tensor, stand_in))
-    return stand_in
+        copies.append((tensor, staging))
+    return staging

@@ -1,4 +1,4 @@
-"""A process group for TorchFT's `Manager`. This module does not import TorchFT."""
+"""This module has a process group for TorchFT's `Manager`. It does not import TorchFT."""
 
 from datetime import timedelta
 
@@ -11,7 +11,7 @@ __all__ = ["ProcessGroupTorchFT"]
 
 
 class ProcessGroupTorchFT(ProcessGroupMonarch):
-    """A group of one, until the `Manager` gives it the members of a quorum.
+    """This is a group of one, until the `Manager` gives it the members of a quorum.
 
     `timeout` bounds each operation, and each wait of `configure`.
     """

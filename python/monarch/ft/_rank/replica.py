@@ -130,8 +130,8 @@ class Replica:
         else:
             elements = sum(each.numel() for each in replicated.parameters.values())
         description = (
-            f"total={total}, {sampling}, sync={sync}, "
-            f"{layout.data_ranks} data ranks, {elements} parameters and the state {[*replicated.objects]}"
+            f"total={total}, {sampling}, sync={sync}, {layout.data_ranks} data ranks, "
+            f"{elements} parameters and the state {[*replicated.objects]}"
         )
         stride = sync.every if sync else 1
         self._client.supervisor.rank_ready.broadcast(
@@ -167,7 +167,7 @@ def _device_mesh(options: Options, device: torch.device) -> DeviceMesh:
 
 
 def _sparse_weights(state: ReplicatedState) -> set[torch.Tensor]:
-    """Finds the weights with sparse gradients, which one that is tied to a dense layer lacks."""
+    """Finds the weights that get sparse gradients, because only sparse layers use them."""
     sparse: set[torch.Tensor] = set()
     dense: set[torch.Tensor] = set()
     for module in (module for top in state.modules.values() for module in top.modules()):
