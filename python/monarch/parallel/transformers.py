@@ -1,11 +1,10 @@
-"""Hugging Face's `Trainer`, with its loop in this process and its model on a mesh.
+"""This module has Hugging Face's `Trainer`, with its loop in this process and its model on a mesh.
 
 The stock loop runs over a `RemoteModel` and a `RemoteOptimizer`. `training_step` only collects an
 update's batches, and the optimizer's `step` has the procs compute their gradients and the update.
 So callbacks come in their stock order, and what they change reaches the procs before it counts.
 """
 
-import copy
 import functools
 import math
 import sys
@@ -25,13 +24,19 @@ from monarch._runtime.serialization import pickling
 from monarch._training.tensor_tree import TensorTree
 from monarch.actor import HostMesh, ProcMesh
 from monarch.parallel._batch.batch import Batch
-from monarch.parallel._controller.trainer import Request, StrategyLike, parallelize
+from monarch.parallel._controller.trainer import StrategyLike, parallelize
 from monarch.parallel._controller.trainer import Trainer as Parallel
-from monarch.parallel._deferred_init.deferred_model import DeferredModel, keeping_generators
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._transformers import remote_optimizer as optimizers
+from monarch.parallel._transformers.first_batch import first_batch
 from monarch.parallel._transformers.remote_model import RETIRED, RemoteModel
-from monarch.parallel._transformers.remote_step import Step
+from monarch.parallel._transformers.remote_step import RemoteStep
+from monarch.parallel._transformers.stock_model import (
+    RemoteSavePretrained,
+    WrappedModel,
+    build_without_weights,
+)
+from monarch.parallel._transformers.synced_trainer import SyncedTrainer
 from monarch.parallel._transformers.training_arguments import (
     refuse_arguments,
     refuse_overrides,
@@ -40,14 +45,18 @@ from monarch.parallel._transformers.training_arguments import (
 
 __all__ = ["Trainer"]
 
-#: In a checkpoint's folder, in the place of optimizer.pt and scheduler.pt.
-_STATE, _SCHEDULE = "monarch", "monarch_schedule.pt"
+# These are in a checkpoint's folder, in the place of optimizer.pt and scheduler.pt.
+_STATE = "monarch"
+_SCHEDULE = "monarch_schedule.pt"
 _OWN_OPTIONS = {"optimizer", "scheduler", "loss", "clip", "seed", "data"}
 
 
 class Trainer(transformers.Trainer):
-    """Takes the stock arguments by name, with `model_init` for `model`. `options` are for
-    `parallelize`, such as `sample` and `memory_per_proc`. A batch size is that of all procs."""
+    """This `Trainer` trains on `procs` the model that `model_init` makes.
+
+    It takes the stock arguments by name, but no `model`. `options` are for `parallelize`, such as
+    `sample` and `memory_per_proc`. A batch size is that of all procs together.
+    """
 
     def __init__(
         self,
@@ -64,29 +73,35 @@ class Trainer(transformers.Trainer):
             raise UsageError(
                 "give model_init in the place of model, so that no process holds it all"
             )
-        self.args, self.compute_loss_func = args, stock.get("compute_loss_func")
-        self._procs, self._requested, self._options = procs, strategy, dict(options or {})
+        self.args = args
+        self.compute_loss_func = stock.get("compute_loss_func")
+        self._procs = procs
+        self._requested = strategy
+        self._options = dict(options or {})
         self._refuse_settings()
         if taken := self._options.keys() & _OWN_OPTIONS:
             raise UsageError(f"options cannot have {min(taken)}, which is up to the Trainer")
         self._running: Parallel | None = None
         self._remote: RemoteModel = None  # type: ignore[assignment]
-        #: From `train` on: the optimizer, what makes the procs', and a checkpoint for them to load.
+        # From `train` on, these are the optimizer here, what makes those of the procs, the names of
+        # the parameters that none of them updates, and a checkpoint for the procs to load.
         self._optimizer: optimizers.RemoteOptimizer | None = None
         self._make_optimizer: optimizers.Maker | None = None
-        self._idle: list[str] = []
+        self._not_optimized: list[str] = []
         self._checkpoint: str | None = None
+        #: The batches of the update that is being collected.
         self._batches: list[Batch] = []
         self._was_interrupted = False
         args._n_gpu = min(args.n_gpu, 1)  # or this host's GPUs would multiply the batch
         super().__init__(model_init=model_init, args=args, **stock)  # type: ignore[arg-type]
         self.accelerator.device_placement = False
+        #: What the stock constructor has changed in the model, which is not the user's doing.
         self._own_edits = self._remote.edits()
 
     @property
     def parallel(self) -> Parallel:
-        """What has the weights: for `plan`, `generate`, `state_dict` and `switch`."""
-        return _Handle(self._started(), self._send_edits, self._remote.tensors.outdate)
+        """Gives the trainer that has the weights, for `plan`, `generate`, `switch` and so on."""
+        return SyncedTrainer(self._started(), self._send_edits, self._remote.tensors.invalidate)
 
     def close(self) -> None:
         """Frees the procs' memory. The procs live on."""
@@ -104,39 +119,33 @@ class Trainer(transformers.Trainer):
     # The model
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
-        """At the start, and at each `train`, as in the stock one."""
+        """Makes a new model, which the stock code asks for at the start and in each `train`."""
         self._refuse_settings()
         init: Any = self.model_init
         build = functools.partial(init, *[trial] * number_of_arguments(init))  # type: ignore[no-untyped-call]
-        pickled, self._seed = pickling.dumps(build), self.args.seed
-        with keeping_generators():
-            model: Any = DeferredModel(build, self._seed).model
-            other = self._remote.model if self._remote else DeferredModel(build, self._seed).model
-        if {*model.modules()} & {*other.modules()} and {*model.parameters()} & {
-            *other.parameters()
-        }:
-            raise UsageError("model_init must make a new model each time, with its own parameters")
-        if not hasattr(model, "save_pretrained"):
-            raise UsageError(
-                f"model_init must give a Hugging Face or PEFT model, not a {type(model).__name__}. "
-                "For any other, use parallelize"
-            )
-        if any(getattr(each, "gradient_checkpointing", False) for each in model.modules()):
-            raise UsageError("turn on activation_checkpointing in args, and not in model_init")
+        pickled = pickling.dumps(build)
+        self._seed = self.args.seed
+        model = build_without_weights(
+            build, self._seed, self._remote.model if self._remote else None
+        )
         if self.args.activation_checkpointing:  # the plan does that
             model.activation_checkpointing_enable = _do_nothing
-        model.save_pretrained = _Saving(model, self._save_pretrained)
+        model.save_pretrained = RemoteSavePretrained(model, self._save_pretrained)
         remote = RemoteModel(model, pickled, self._on_ranks)
         if self._remote:
             if not self._was_interrupted:
                 self._refuse_lost_edits(remote)
             self._remote.retire()
             self.close()
-        self._remote, self._running, self._optimizer = remote, None, None
+        self._remote = remote
+        self._running = self._optimizer = None
         return model  # type: ignore[no-any-return]
 
     def _refuse_lost_edits(self, new: RemoteModel) -> None:
-        """The edits to a model that has been trained have had their effect, once they were sent."""
+        """Raises if the user has changed the model that `new` replaces, to no effect.
+
+        Edits that were sent to a model that has been trained have had their effect.
+        """
         self._require_own_model()
         edits = self._remote.edits() | ({} if self._optimizer else self._remote.history)
         for name, subject in edits.items():
@@ -169,12 +178,12 @@ class Trainer(transformers.Trainer):
         return data
 
     def _wrap_model(self, model: Any, training: bool = True, dataloader: Any = None) -> nn.Module:
-        return _Wrapped(self._remote, self._forward)
+        return WrappedModel(self._remote, self._forward)
 
     # The procs
 
     def _started(self, sample: Mapping[str, Any] | None = None) -> Parallel:
-        """They start when they are first needed, which is usually with a batch at hand."""
+        """Starts the procs' trainer when it is first needed, usually with a batch at hand."""
         if self._running is None:
             self._running = self._start(sample)
         return self._running
@@ -182,15 +191,17 @@ class Trainer(transformers.Trainer):
     def _start(self, sample: Mapping[str, Any] | None) -> Parallel:
         self._refuse_settings()
         options = {"device": "cpu" if self.args.use_cpu else "auto", **self._options}
-        options["sample"] = dict(options.get("sample") or sample or self._first_batch())
+        options["sample"] = dict(options.get("sample") or sample or first_batch(self))
         options |= {"strategy": strategy_for(self.args, self._requested), "seed": self._seed}
         start = functools.partial(parallelize, self._remote.builder(), self._procs, **options)
         if not (self._optimizer and self._make_optimizer):
             return start()
 
-        def for_training(idle: list[str]) -> Parallel:
+        def for_training(not_optimized: list[str]) -> Parallel:
             assert self._make_optimizer
-            running = start(optimizer=optimizers.for_procs(self._make_optimizer, idle), clip=clip)
+            running = start(
+                optimizer=optimizers.for_procs(self._make_optimizer, not_optimized), clip=clip
+            )
             try:
                 if self._checkpoint is not None:
                     running.load(Path(self._checkpoint, _STATE), resume=False).get()
@@ -201,31 +212,11 @@ class Trainer(transformers.Trainer):
 
         self._first_clip = clip = self._clip()
         try:
-            return for_training(self._idle)
+            return for_training(self._not_optimized)
         except UsageError:
-            if not (self._idle and self._checkpoint):
+            if not (self._not_optimized and self._checkpoint):
                 raise
             return for_training([])  # the checkpoint is of a run that had no gradients for those
-
-    def _first_batch(self) -> Mapping[str, Any]:
-        """From a copy of a stream, which may give each sample only once."""
-        trains = self.train_dataset is not None
-        data: Any = self.train_dataset if trains else self.eval_dataset
-        data = next(iter(data.values())) if isinstance(data, dict) else data
-        if isinstance(data, torch.utils.data.IterableDataset):
-            try:
-                data = copy.deepcopy(data)
-            except TypeError as error:
-                raise UsageError(
-                    f"the procs start with a batch, but the data cannot be copied ({error}). "
-                    'Give options={"sample": batch}'
-                ) from None
-        with keeping_generators(), mock.patch.object(self, "train_dataset", data):
-            loader = self.get_train_dataloader() if trains else self.get_test_dataloader(data)
-            batch = next(iter(loader))
-        if self.accelerator.gradient_state.active_dataloader is loader:
-            loader.end()  # or an evaluation would take it for its own
-        return self._prepare_inputs(batch)
 
     def _on_ranks(self, function: Callable[[TrainingEngine], Any]) -> list[Any]:
         return self._started()._apply(function).get()
@@ -239,16 +230,19 @@ class Trainer(transformers.Trainer):
             self._drop_batches()
 
     def _drop_batches(self) -> None:
-        self._batches, self._remote.tensors.have_gradients = [], False
+        self._batches = []
+        self._remote.tensors.have_gradients = False
 
     def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: Any) -> Any:
         create = functools.partial(self._create_optimizers, self.create_optimizer)
-        self._checkpoint, self._own_edits, self._was_interrupted = checkpoint, {}, True
+        self._checkpoint = checkpoint
+        self._own_edits = {}
+        self._was_interrupted = True  # until `_finalize_training`
         with mock.patch.object(self, "create_optimizer", create):
             return super()._prepare_for_training(max_steps, loader, checkpoint)  # type: ignore[no-untyped-call]
 
     def _create_optimizers(self, create: Any) -> None:
-        """Makes the one here, and what makes the procs' in the same way."""
+        """Makes the optimizer here, and a function that makes those of the procs in that way."""
         model: Any = self.model
         with self._remote.tensors.without_values():
             kind = None
@@ -264,11 +258,13 @@ class Trainer(transformers.Trainer):
         groups = self.optimizer.param_groups
         members = {each for group in groups for each in group["params"]}
         parameters = model.named_parameters()
-        self._idle = [n for n, each in parameters if each.requires_grad and each not in members]
+        self._not_optimized = [
+            n for n, each in parameters if each.requires_grad and each not in members
+        ]
         self._optimizer = optimizers.RemoteOptimizer(self.optimizer, self._update)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        """The loss is added in `_update`."""
+        """Only collects the batch, and returns 0. `_update` adds its loss later."""
         model.train()
         inputs = self._prepare_inputs(inputs)
         self._started(inputs)
@@ -287,24 +283,27 @@ class Trainer(transformers.Trainer):
         return {**inputs, "num_items_in_batch": float(count)} if takes_count else {**inputs}
 
     def _clip(self) -> float:
-        """The norm is logged even if it is not limited."""
+        """Returns a limit even if there is to be none, since the norm is logged all the same."""
         return self.args.max_grad_norm if self.args.max_grad_norm > 0 else sys.float_info.max
 
     def _clip_grad_norm(self, model: Any) -> None:
         pass
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Tensor:
-        """`_update` gives it its value, before it is logged."""
+        """Returns a tensor that `_update` fills with the norm before that is logged."""
         self._norm = torch.tensor(math.nan, dtype=torch.float64, device="cpu")
         return self._norm
 
     def _update(self) -> None:
+        """Is the optimizer's `step`. It has the procs train on the batches that were collected."""
         assert self._optimizer and self._running
         if not self._batches:
             return  # without gradients, a step changes nothing
         self._refuse_settings()
         self._send_edits()
-        step = Step(self._batches, self._clip(), self._remote.frozen(), self._optimizer.edits())
+        step = RemoteStep(
+            self._batches, self._clip(), self._remote.frozen(), self._optimizer.edits()
+        )
         if self._options.get("replicas") and (step.frozen or step.clip != self._first_clip):
             raise UsageError(
                 "with replicas, frozen weights and max_grad_norm cannot change in training"
@@ -317,6 +316,7 @@ class Trainer(transformers.Trainer):
         if math.isfinite(result.loss) or not self.args.logging_nan_inf_filter:
             self._tr_loss += result.loss
             return
+        # For a loss that is not finite, the stock loop counts the mean since the last log.
         for _ in step.batches:
             unlogged = self.state.global_step - self._globalstep_last_logged
             self._tr_loss += self._tr_loss / (1 + unlogged)
@@ -344,7 +344,8 @@ class Trainer(transformers.Trainer):
 
     def _forward(self, num_items_in_batch: Any = None, **inputs: Any) -> Any:
         call = self._for_inference(inputs).forward(self._with_count(inputs, num_items_in_batch))
-        result = TensorTree.of(call.get())  # whose tensors go on to NumPy, which has no bfloat16
+        result = TensorTree.of(call.get())
+        # Its tensors go on to NumPy, which has no bfloat16.
         return result.map(lambda t: t.float() if t.dtype is torch.bfloat16 else t).open()
 
     def _for_inference(self, inputs: Mapping[str, Any]) -> Parallel:
@@ -365,7 +366,7 @@ class Trainer(transformers.Trainer):
         torch.save(states, Path(output_dir, _SCHEDULE))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        """The procs load it later, once they have an optimizer."""
+        """Only checks the checkpoint, which the procs load once they have an optimizer."""
         if not Path(resume_from_checkpoint, _SCHEDULE).is_file():
             raise UsageError(
                 f"resume_from_checkpoint needs a whole checkpoint of this Trainer, which "
@@ -384,64 +385,8 @@ class Trainer(transformers.Trainer):
         self.parallel.load(Path(self.state.best_model_checkpoint, _STATE), resume=False).get()
 
 
-class _Handle(Parallel):
-    """The same trainer, which keeps `trainer.model` and the procs' model alike around each call."""
-
-    __slots__ = "_after", "_before", "_plain"
-
-    def __init__(self, plain: Parallel, before: Callable[[], None], after: Callable[[], None]):
-        self.__dict__ = plain.__dict__
-        self._plain, self._before, self._after = plain, before, after
-
-    def _call(self, request: Request[Any], only_reads: bool = False) -> Any:
-        try:
-            self._before()
-        except UsageError:
-            # What has been trained can still be rescued after an edit that is refused.
-            if not only_reads:
-                raise
-        future = super()._call(request, only_reads)
-        self._after()
-        return future
-
-    def __reduce__(self) -> Any:
-        return copy.copy, (self._plain,)
-
-
-class _Wrapped(nn.Module):
-    """What the stock loops call."""
-
-    def __init__(self, remote: RemoteModel, forward: Callable[..., Any]) -> None:
-        super().__init__()
-        self.module, self._tensors, self.forward = remote.model, remote.tensors, forward
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self._tensors.have_gradients = False
-
-    def __getattr__(self, name: str) -> Any:
-        module = self._modules["module"]
-        return module if name == "module" else getattr(module, name)
-
-
-class _Saving:
-    """The model's `save_pretrained`. A copy of the model has weights, and its class's method."""
-
-    def __init__(self, model: Any, save: Callable[[Any, Any, dict[str, Any]], None]) -> None:
-        self._model, self._save = model, save
-
-    def __call__(self, save_directory: Any, state_dict: Any = None, **options: Any) -> None:
-        model = self._model
-        if state_dict is None:
-            self._save(model, save_directory, options)
-        else:
-            type(model).save_pretrained(model, save_directory, state_dict=state_dict, **options)
-
-    def __reduce__(self) -> Any:
-        return functools.partial, (type(self._model).save_pretrained, self._model)
-
-
 def _is_mode(name: str) -> bool:
-    """The loops set it before each batch."""
+    """Returns whether it names a module's mode, which the loops set before each batch."""
     return name.endswith(".training")
 
 

@@ -1,1 +1,4 @@
-"""What Hugging Face's `Trainer` in the controller uses in place of a model and an optimizer."""
+"""This package has what Hugging Face's `Trainer` uses in the place of a model and an optimizer.
+
+It runs in the controller, apart from the functions that take an engine, which run on the ranks.
+"""

@@ -1,4 +1,4 @@
-"""A model in the controller that stands for the one on the procs.
+"""This module has a model in the controller that stands for the one on the procs.
 
 Its attributes and its tensors' values can be read and changed as in one process: `send` gives the
 changes to the procs, and `receive` takes theirs. A change to what the plan was made from, such as a
@@ -32,33 +32,39 @@ _REGISTRIES = frozenset(key for key, each in vars(nn.Module()).items() if isinst
 
 
 class RemoteModel:
-    """Takes over `model`, which the function in `pickled_build` has made as a blueprint."""
+    """A `RemoteModel` tracks the edits to `model`, and exchanges them with the procs.
+
+    The function in `pickled_build` has made `model`, with deferred weights.
+    """
 
     def __init__(self, model: nn.Module, pickled_build: bytes, on_ranks: OnRanks) -> None:
-        self.model, self._pickled_build, self._on_ranks = model, pickled_build, on_ranks
-        self.tensors = RemoteTensors(model, self._reach)
+        self.model = model
+        self._pickled_build = pickled_build
+        self._on_ranks = on_ranks
+        self.tensors = RemoteTensors(model, self._on_ranks_unless_retired)
         self._parameters = dict(model.named_parameters())
         self._trainable = {name for name, each in self._parameters.items() if each.requires_grad}
-        self._structure, self._origin = _structure(model), Origin(model)
+        self._structure = _structure(model)
+        self._origin = Origin(model)
         self._frozen: set[str] = set()
         self._is_retired = False
         #: What `send` has found changed: each name, and the object that was changed.
         self.history: dict[str, Any] = {}
 
     def builder(self) -> Callable[[], nn.Module]:
-        """Makes the model in training mode, and with its present attributes, for the plan. They
-        are still to be sent, since a blueprint's tensors take no changes."""
-        self.edits()  # which refuses before anything has started
+        """Returns a function that makes the model in training mode, with its present attributes.
+
+        That is for the plan. The edits must still be sent, since deferred tensors take no changes.
+        """
+        self.edits()  # raises now, before anything has started
         return functools.partial(_build, self._pickled_build, self._changes())
 
     def edits(self) -> dict[str, Any]:
-        """What has changed since `send`: each name, and the object that was changed."""
+        """Returns what has changed since `send`: each name, and the object that was changed."""
         structure = _structure(self.model)
         if structure.keys() != self._structure.keys():
-            added, removed = (
-                [key[0] for key in one if key not in other]
-                for one, other in ((structure, self._structure), (self._structure, structure))
-            )
+            added = [key[0] for key in structure if key not in self._structure]
+            removed = [key[0] for key in self._structure if key not in structure]
             raise UsageError(
                 f"{(added or removed)[0]} has changed, but the procs cannot take other modules, "
                 "parameters, buffers, hooks, methods, classes or globals. Do that in model_init, "
@@ -69,7 +75,7 @@ class RemoteModel:
         return found | self._origin.edited_objects()
 
     def frozen(self) -> set[str]:
-        """The parameters that were built to be trained, and need no gradient now."""
+        """Names the parameters that were built to be trained, and need no gradient now."""
         trained = {name for name, each in self._parameters.items() if each.requires_grad}
         if late := trained - self._trainable:
             raise UsageError(
@@ -79,11 +85,12 @@ class RemoteModel:
         return self._trainable - trained
 
     def keep_frozen(self) -> None:
-        """What is frozen now can never be trained."""
+        """Fixes that the parameters that are frozen now can never be trained."""
         self._trainable -= self.frozen()
 
     def send(self) -> None:
-        if not (edits := self.edits()):
+        edits = self.edits()
+        if not edits:
             return
         self.history |= edits
         self._frozen = self.frozen()
@@ -93,23 +100,24 @@ class RemoteModel:
         self.tensors.send()
 
     def receive(self, changes: list[Changes | None]) -> None:
-        """What `changes_on` has given on each rank."""
+        """Takes the changes that `changes_on` has given on each rank."""
         for each in filter(None, changes):
-            # It may be inside of an object that the procs could not send.
+            # A change may be inside an object that the procs could not send.
             with contextlib.suppress(LookupError):
                 self._origin.adopt(each, _CPU)
         if any(changes):
-            self._structure, self._origin = _structure(self.model), Origin(self.model)
-        self.tensors.outdate()
+            self._structure = _structure(self.model)
+            self._origin = Origin(self.model)
+        self.tensors.invalidate()
 
     def has(self, subject: Any) -> bool:
-        """Whether an attribute leads to this object."""
+        """Returns whether an attribute leads to this object."""
         return self._origin.reaches(subject)
 
     def retire(self) -> None:
         self._is_retired = True
 
-    def _reach(self, function: Callable[[TrainingEngine], Any]) -> list[Any]:
+    def _on_ranks_unless_retired(self, function: Callable[[TrainingEngine], Any]) -> list[Any]:
         if self._is_retired:
             raise UsageError(RETIRED)
         return self._on_ranks(function)
@@ -122,7 +130,10 @@ class RemoteModel:
 
 
 def _structure(model: nn.Module) -> dict[tuple[str, int], Any]:
-    """All that is code, holds weights or is a setting outside the modules, by name and identity."""
+    """Returns all that a plan rests on, by name and identity.
+
+    That is whatever is code, holds weights or is a setting outside the modules.
+    """
     found: dict[tuple[str, int], Any] = {}
     kinds = set()
     for name, module in model.named_modules():
@@ -150,7 +161,7 @@ def _structure(model: nn.Module) -> dict[tuple[str, int], Any]:
 def _build(pickled_build: bytes, changes: Changes) -> nn.Module:
     model: nn.Module = pickle.loads(pickled_build)()
     needs = {parameter: parameter.requires_grad for parameter in model.parameters()}
-    inner: Any = model  # without the wrappers that a blueprint takes off
+    inner: Any = model  # without the wrappers that `DeferredModel` takes off
     while isinstance(inner, _WRAPPERS):
         (inner,) = inner.children()
     if changes:
@@ -166,7 +177,7 @@ def _adopt(changes: Changes, engine: TrainingEngine) -> None:
 
 
 def watch_on(engine: TrainingEngine) -> None:
-    """The first rank of each stage notes its attributes, for `changes_on`."""
+    """Has the first rank of each stage note its attributes, for `changes_on`."""
     if engine.rank % engine.layout.stride("pipeline") == 0:
         vars(engine)["watched"] = Origin(engine.stage.model)
 

@@ -1,4 +1,4 @@
-"""An optimizer in the controller, which has the groups and their settings, and no state.
+"""This module has an optimizer in the controller, with groups and their settings but no state.
 
 Schedulers and callbacks change those settings. The procs' optimizers, which the same code has made,
 take them before each update.
@@ -20,7 +20,7 @@ from monarch._training.tensor_tree import dumps, loads
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._transformers.remote_tensors import RemoteTensor
 
-#: From the procs' parameters, by name, to their optimizer.
+#: Makes a rank's optimizer from its parameters, by name.
 Maker = Callable[[Mapping[str, nn.Parameter]], Optimizer]
 Groups = list[dict[str, Any]]
 
@@ -28,7 +28,7 @@ _MEMBERS = "params", "param_names"
 
 
 class RemoteOptimizer:
-    """Takes over `optimizer`, whose `step` then calls `step`."""
+    """A `RemoteOptimizer` tracks the settings of `optimizer`, and replaces its `step`."""
 
     def __init__(self, optimizer: Any, step: Callable[[], None]) -> None:
         if hasattr(optimizer, "eval"):
@@ -36,16 +36,18 @@ class RemoteOptimizer:
                 f"{type(optimizer).__name__} cannot be used: it has other weights for evaluation"
             )
         self.optimizer = optimizer
-        optimizer.step, optimizer.state = lambda closure=None: step(), _AbsentState()
-        self._members, self._attributes = self._present_members(), self._present_attributes()
+        optimizer.step = lambda closure=None: step()
+        optimizer.state = _AbsentState()
+        self._members = self._present_members()
+        self._attributes = self._present_attributes()
         self._sent = copy.deepcopy(_settings(optimizer.param_groups))
 
     def forget(self) -> None:
-        """After the procs' settings have changed, so that all are sent."""
+        """Has all settings sent again, because those of the procs have changed."""
         self._sent = [{} for _ in self._members]
 
     def edits(self) -> Groups:
-        """Since the procs last reported their settings."""
+        """Returns the settings that have changed since the procs last reported theirs."""
         if self._present_members() != self._members:
             raise UsageError(
                 "the optimizer's groups cannot get other parameters in training. Put all of them "
@@ -64,7 +66,7 @@ class RemoteOptimizer:
         ]
 
     def adopt(self, groups: Groups) -> None:
-        """An optimizer may change its own settings in a step."""
+        """Takes the settings of the procs' optimizer, which may change them in its step."""
         for own, group in zip(self.optimizer.param_groups, _settings(groups), strict=False):
             own.update(group)
         self._sent = copy.deepcopy(_settings(self.optimizer.param_groups))
@@ -77,7 +79,7 @@ class RemoteOptimizer:
         return [[*map(id, group["params"])] for group in self.optimizer.param_groups]
 
     def _present_attributes(self) -> dict[str, Any]:
-        """With the contents of containers, such as those of its hooks, but none deeper."""
+        """Copies the attributes, and the first level of containers such as those of its hooks."""
         return {
             name: copy.copy(value) if isinstance(value, dict | list | set) else value
             for name, value in vars(self.optimizer).items()
@@ -86,6 +88,8 @@ class RemoteOptimizer:
 
 
 class _AbsentState:
+    """An `_AbsentState` replaces the optimizer's `state`, and refuses every use."""
+
     def _refuse(self, *arguments: Any) -> NoReturn:
         raise UsageError(
             "the optimizer's state is on the procs: use it in the optimizer's own step, or write "
@@ -97,7 +101,7 @@ class _AbsentState:
 
 
 def _settings(groups: Groups) -> Groups:
-    """Without what was computed here from parameters that have no values."""
+    """Returns the settings, but none that was computed here from parameters without values."""
     return [
         {k: v for k, v in group.items() if k not in _MEMBERS and not getattr(v, "is_meta", False)}
         for group in groups
@@ -116,9 +120,13 @@ def edit_on(engine: TrainingEngine, edits: Groups) -> None:
 
 
 def record_construction(kind: Any, create: Callable[[], Any]) -> Maker:
-    """Calls `create`, which makes one optimizer of that class. The maker gives the class the same
-    arguments. Unlike `record_method`, it spares the procs the import of the Trainer."""
-    initialise, calls = kind.__init__, []
+    """Calls `create`, which makes one optimizer of that class, and returns a `Maker` for more.
+
+    The maker gives the class the same arguments. Unlike that of `record_method`, it spares the
+    procs the import of the Trainer.
+    """
+    initialise = kind.__init__
+    calls = []
 
     @functools.wraps(initialise)
     def recording(optimizer: Any, *args: Any, **kwargs: Any) -> None:
@@ -131,9 +139,13 @@ def record_construction(kind: Any, create: Callable[[], Any]) -> Maker:
 
 
 def record_method(trainer: Any, create: Callable[[], Any]) -> Maker:
-    """Calls `create`, a method of the trainer. The maker calls it too, on a copy of the trainer
-    that has only the attributes that it has used."""
-    attributes, used, kind = vars(trainer) | {"create_optimizer": create}, set(), type(trainer)
+    """Calls `create`, a method of the trainer, and returns a `Maker` that calls it too.
+
+    The maker does so on a copy of the trainer that has only the attributes that `create` has used.
+    """
+    attributes = vars(trainer) | {"create_optimizer": create}
+    used = set()
+    kind = type(trainer)
 
     def recording(each: Any, name: str) -> Any:
         used.add(name)
@@ -146,13 +158,17 @@ def record_method(trainer: Any, create: Callable[[], Any]) -> Maker:
 
 
 def _pickled(value: Any, trainer: Any) -> bytes:
-    def stand_in(each: Any) -> Any:
+    """Pickles a value with references in the place of the model's tensors and of `trainer`."""
+
+    def reference_to(each: Any) -> Any:
         if isinstance(each, RemoteTensor):
             return each._remote[1], tuple(each.shape), each.dtype
-        return () if each is trainer is not None else None
+        if trainer is not None and each is trainer:
+            return ()
+        return None
 
     try:
-        return dumps(value, stand_in)
+        return dumps(value, reference_to)
     except (TypeError, AttributeError, RuntimeError) as error:
         raise UsageError(
             f"the procs make the optimizer too, so all that it is made from must pickle: {error}"
@@ -184,17 +200,20 @@ def _call_trainer(kind: bytes, attributes: bytes, parameters: Mapping[str, nn.Pa
 
 
 class _Idle(Optimizer):
-    """Its parameters get gradients, which count in the norm, and no updates."""
+    """This optimizer's parameters get gradients, which count in the norm, and no updates."""
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         pass
 
 
 def for_procs(make: Maker, idle: list[str]) -> Callable[[Any], list[Optimizer]]:
-    """The `optimizer` for `parallelize`. `idle` names what needs a gradient, but is in no group."""
+    """Returns the `optimizer` for `parallelize`. `idle` names what is trainable but in no group."""
     return functools.partial(_make_all, make, idle)
 
 
 def _make_all(make: Maker, idle: list[str], parameters: Any) -> list[Optimizer]:
     named = dict(parameters.items())
-    return [make(named), *([_Idle([named[name] for name in idle], {})] if idle else [])]
+    optimizers = [make(named)]
+    if idle:
+        optimizers.append(_Idle([named[name] for name in idle], {}))
+    return optimizers

@@ -1,4 +1,4 @@
-"""One update of Hugging Face's `Trainer` on the procs, with all that callbacks have set for it."""
+"""This module runs one update of Hugging Face's `Trainer` on the procs."""
 
 import functools
 from dataclasses import dataclass
@@ -12,33 +12,41 @@ from monarch.parallel._transformers.remote_optimizer import Groups, edit_on, set
 
 
 @dataclass
-class Result:
+class StepResult:
+    """A `StepResult` is what the controller learns from one update."""
+
     loss: float
     gradient_norm: float
-    #: The optimizer's settings afterwards, and each rank's changes to the model's attributes.
+    #: The optimizer's settings afterwards.
     groups: Groups
+    #: Each rank's changes to the model's attributes.
     changes: list[Changes | None]
 
 
 @dataclass
-class Step:
+class RemoteStep:
+    """A `RemoteStep` has the batches of one update, and all that callbacks have set for it."""
+
     batches: list[Batch]
     clip: float
     frozen: set[str]
     group_edits: Groups
 
-    def run(self, trainer: Trainer) -> Result:
+    def run(self, trainer: Trainer) -> StepResult:
         prepare = functools.partial(_prepare, self.clip, self.frozen, self.group_edits)
         trainer._apply(prepare).get()
-        loss, stats = trainer._step(self.batches), trainer.stats()
+        loss = trainer._step(self.batches)
+        stats = trainer.stats()
         reports = trainer._apply(_report)
-        figures = loss.get(), stats.get().gradient_norm or 0.0
+        mean_loss = loss.get()
+        gradient_norm = stats.get().gradient_norm or 0.0
         groups, changes = zip(*reports.get(), strict=True)
-        return Result(*figures, groups[0], [*changes])
+        return StepResult(mean_loss, gradient_norm, groups[0], [*changes])
 
 
 def _prepare(clip: float, frozen: set[str], group_edits: Groups, engine: TrainingEngine) -> None:
-    engine.config.clip, engine.frozen = clip, frozen
+    engine.config.clip = clip
+    engine.frozen = frozen
     edit_on(engine, group_edits)
     watch_on(engine)
 

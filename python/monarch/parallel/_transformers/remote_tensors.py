@@ -1,4 +1,4 @@
-"""Parameters and buffers in the controller, whose values are on the procs.
+"""This module has parameters and buffers in the controller, whose values are on the procs.
 
 Each fetches its value when something uses it. What is changed in that value goes back to the procs.
 """
@@ -33,7 +33,7 @@ _NO_GRADIENTS = (
 
 
 class RemoteTensor(Tensor):
-    """It is on the meta device, but names the CPU, where its value arrives."""
+    """A `RemoteTensor` is on the meta device, but names the CPU, where its value arrives."""
 
     _remote: tuple["RemoteTensors", str]
 
@@ -101,12 +101,14 @@ class RemoteTensor(Tensor):
 
 
 class RemoteTensors:
-    """Takes the places of all of a blueprint's parameters and buffers."""
+    """`RemoteTensors` replaces a model's parameters and buffers, and caches their values."""
 
     def __init__(self, model: nn.Module, on_ranks: OnRanks) -> None:
         self._on_ranks = on_ranks
-        #: Whether one process would have gradients now, and whether the tensors fetch nothing.
-        self.have_gradients = self.is_meta = False
+        #: Whether a plain process would have gradients at this moment.
+        self.have_gradients = False
+        #: Whether the tensors act as meta tensors, and fetch nothing.
+        self.is_meta = False
         self._tensors: dict[str, Tensor] = {}
         #: What has been fetched, with its checksum at the time.
         self._values: dict[str, tuple[Tensor, int]] = {}
@@ -129,7 +131,7 @@ class RemoteTensors:
         return self._values[name][0]
 
     def edited(self) -> dict[str, Tensor]:
-        """A tensor's version would miss what is changed through `.data` or NumPy."""
+        """Finds changed values by checksum, as a version misses edits through `.data` or NumPy."""
         values = self._values.items()
         return {name: value for name, (value, before) in values if _checksum(value) != before}
 
@@ -138,14 +140,15 @@ class RemoteTensors:
             self._on_ranks(functools.partial(_store, edited))
             self._values |= {name: (value, _checksum(value)) for name, value in edited.items()}
 
-    def outdate(self) -> None:
-        """After the procs' values have changed. Views that the user holds follow them."""
+    def invalidate(self) -> None:
+        """Drops the values, which have changed on the procs. Views that the user holds follow."""
         storages = {
             name: weakref.ref(value.untyped_storage()) for name, (value, _) in self._values.items()
         }
         self._values = {}
         for name, reference in storages.items():
-            if (storage := reference()) is not None:
+            storage = reference()
+            if storage is not None:
                 new = self._fetch(name)
                 if new.nbytes == storage.nbytes():
                     value = new.new_empty(0).set_(storage).view(new.shape).copy_(new)
@@ -153,7 +156,7 @@ class RemoteTensors:
 
     @contextlib.contextmanager
     def without_values(self) -> Iterator[None]:
-        """For making an optimizer, which may allocate its state."""
+        """Has the tensors fetch nothing while an optimizer is made, which may allocate state."""
         versions = {name: each._version for name, each in self._tensors.items()}
         self.is_meta = True
         try:
@@ -178,7 +181,7 @@ def _checksum(value: Tensor) -> int:
 
 
 def _pieces(name: str, engine: TrainingEngine) -> Any:
-    """The whole's shape, and what this rank is the first to hold of it, by offset."""
+    """Returns the full shape, and by offset the pieces that this rank is the first to hold."""
     tensor = (engine.stage.shards | engine.stage.buffers()).get(name)
     if tensor is None:
         return None

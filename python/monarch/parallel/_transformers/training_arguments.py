@@ -1,4 +1,4 @@
-"""What Hugging Face's `TrainingArguments` and a subclass of its `Trainer` mean for a mesh."""
+"""This module maps Hugging Face's `TrainingArguments` to a strategy, or refuses them."""
 
 import dataclasses
 from typing import Any
@@ -11,6 +11,7 @@ from monarch.parallel._strategy import Strategy
 OWN_LOSS = "the procs compute the model's own loss"
 
 _OPTIMIZERS = "adamw_torch", "adamw_torch_fused", "adafactor", "adagrad", "rmsprop", "sgd"
+# In these two tables, a key has the names that share a reason, with spaces between them.
 _REFUSED_ARGUMENTS = {
     "deepspeed fsdp parallelism_config": "strategy says how the model is split",
     "fp16 fp16_full_eval bf16_full_eval": "the only mixed precision is bf16",
@@ -31,6 +32,7 @@ _REFUSED_METHODS = {
 
 
 def strategy_for(args: Any, given: StrategyLike) -> StrategyLike:
+    """Returns the strategy with the precision, recomputation and compiling that `args` ask for."""
     requested = checked_strategy(given)
     wanted: dict[str, tuple[Any, str, Any]] = {
         "bf16": (args.mixed_precision == "bf16", "precision", "bfloat16"),
@@ -48,7 +50,7 @@ def strategy_for(args: Any, given: StrategyLike) -> StrategyLike:
 
 
 def refuse_overrides(trainer: Any, base: type) -> None:
-    """Of methods whose work the procs do: in another class than `base`, or on the object."""
+    """Raises if a subclass of `base`, or the object, replaces a method whose work the procs do."""
     owners = {each.__name__: each for each in type(trainer).__mro__ if each not in base.__mro__}
     for owner_name, owner in (owners | {"trainer": trainer}).items():
         for names, reason in _REFUSED_METHODS.items():
