@@ -4,13 +4,13 @@ import functools
 import sys
 
 import cloudpickle
+import frameworks
 import models
 import pytest
-import test_parallel_frameworks as short
 import tokenizers
 import torch
 import transformers
-from test_parallel_frameworks import (
+from frameworks import (
     arguments,
     assert_same,
     assert_same_fit,
@@ -23,7 +23,7 @@ from test_parallel_frameworks import (
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
-procs, on_ranks, our_trainer = short.procs, short.on_ranks, short.our_trainer
+procs, on_ranks, our_trainer = frameworks.procs, frameworks.on_ranks, frameworks.our_trainer
 
 
 def gpt2():
@@ -55,7 +55,7 @@ def test_lightning_resumes_fused_and_tied_weights_on_another_mesh(
     assert_same_fit(ranks, fit(build, None, tmp_path / "alone"), first=2)
 
 
-@pytest.mark.parametrize("build", [gpt2, short.lora])
+@pytest.mark.parametrize("build", [gpt2, frameworks.lora])
 def test_lightning_resumes_uneven_shards_and_adapters(on_ranks, tmp_path, build):
     on_ranks(fit, build, model_parallel(2, 2), tmp_path / "first", 1)
     ranks = on_ranks(fit, build, model_parallel(4, 1), tmp_path, 2, tmp_path / "first" / "last")

@@ -12,15 +12,15 @@ import sys
 from pathlib import Path
 
 import cloudpickle
+import frameworks
 import models
 import pytest
-import test_parallel_frameworks as short
 import tokenizers
 import torch
 import transformers
+from frameworks import At, Scaled, arguments, history, pad, pretrained, texts
 from hosts import PATIENCE_S
 from safetensors.torch import load_file
-from test_parallel_frameworks import At, Scaled, arguments, history, pad, pretrained, texts
 
 from monarch.actor import ActorError, this_host
 from monarch.parallel import Strategy
@@ -136,7 +136,11 @@ GIVEN = {
         "preprocess_logits_for_metrics": lambda logits, labels: logits.tanh()
     },
 }
-NOT_GIVEN = {"model": short.llama, "compute_loss_func": lambda: print, "optimizers": lambda: (1, 1)}
+NOT_GIVEN = {
+    "model": frameworks.llama,
+    "compute_loss_func": lambda: print,
+    "optimizers": lambda: (1, 1),
+}
 
 
 def gpt2():
@@ -190,7 +194,7 @@ def compare(procs, start, tmp_path):
         folder = tmp_path / name / settings.get("output_dir", "")
         args = arguments(folder, **{k: v for k, v in settings.items() if k != "output_dir"})
         given = {"model_init": start, "compute_metrics": sums} | given
-        trainer = short.stock_trainer(args, kind, **given)
+        trainer = frameworks.stock_trainer(args, kind, **given)
         try:
             use(trainer)
             trainer.evaluate()
@@ -247,12 +251,12 @@ def test_compiling_has_its_stock_effect(compare):
 
 
 def test_adafactor_has_its_stock_effect(compare):
-    compare({"optim": "adafactor"}, lambda: {"model_init": short.llama}, Strategy(data=2))
+    compare({"optim": "adafactor"}, lambda: {"model_init": frameworks.llama}, Strategy(data=2))
 
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_field_is_refused_also_when_it_is_set_later(procs, start, tmp_path, name):
-    trainer = short.stock_trainer(arguments(tmp_path), Trainer, model_init=start, procs=procs)
+    trainer = frameworks.stock_trainer(arguments(tmp_path), Trainer, model_init=start, procs=procs)
     setattr(trainer.args, name, REFUSED[name])
     with pytest.raises(ValueError, match=name):
         Trainer(model_init=start, procs=procs, args=trainer.args)
@@ -341,7 +345,7 @@ def test_a_change_to_a_class_is_refused(procs, tmp_path):
     callback = At("on_train_begin", lambda *_: setattr(kind, "temperature", 2.0))
     given = {"model_init": lambda: kind(config), "callbacks": [callback], "procs": procs}
     with pytest.raises(ValueError, match=r"Own\.temperature has changed"):
-        short.stock_trainer(arguments(tmp_path), Trainer, **given).train()
+        frameworks.stock_trainer(arguments(tmp_path), Trainer, **given).train()
 
 
 def test_a_change_to_a_variable_that_forward_reads_is_refused(procs, tmp_path):
@@ -355,7 +359,7 @@ def test_a_change_to_a_variable_that_forward_reads_is_refused(procs, tmp_path):
     callback = At("on_train_begin", lambda *_: settings.update(gain=2.0))
     given = {"model_init": lambda: Own(config), "callbacks": [callback], "procs": procs}
     with pytest.raises(ValueError, match="the variable settings has changed"):
-        short.stock_trainer(arguments(tmp_path), Trainer, **given).train()
+        frameworks.stock_trainer(arguments(tmp_path), Trainer, **given).train()
 
 
 def test_edits_survive_a_switch_and_a_failed_call(compare):
@@ -404,7 +408,7 @@ def test_an_adapter_is_turned_off_and_merged_as_in_the_stock_one(compare):
         merged = copy.deepcopy(trainer.model).merge_and_unload()
         merged.save_pretrained(Path(trainer.args.output_dir, "merged"))
 
-    compare({}, lambda: {"model_init": short.lora}, use=use)
+    compare({}, lambda: {"model_init": frameworks.lora}, use=use)
 
 
 def unfreeze(model, optimizer):
@@ -432,7 +436,7 @@ def test_a_callback_is_refused_before_the_update(procs, start, tmp_path, cause):
     mistake = At("on_pre_optimizer_step", lambda _, *given: MISTAKES[cause](*given))
     given = {"model_init": load, "callbacks": [mistake], "strategy": Strategy(data=2)}
     given |= {"optimizer_cls_and_kwargs": (Scaled, {"lr": 0.1})}
-    trainer = short.stock_trainer(arguments(tmp_path), Trainer, procs=procs, **given)
+    trainer = frameworks.stock_trainer(arguments(tmp_path), Trainer, procs=procs, **given)
     with pytest.raises(ValueError, match=cause):
         trainer.train()
     name = "transformer.ln_f.weight"
@@ -506,11 +510,11 @@ def test_a_real_model_trains_as_in_the_stock_one(procs, tmp_path):
         pytest.skip(f"the model cannot be downloaded: {error}")
     args = arguments(tmp_path, learning_rate=1e-3, gradient_accumulation_steps=2, optim="sgd")
     given = {"model_init": load, "data_collator": labelled(labels=lambda n: n % 2)}
-    stock = short.stock_trainer(args, **given)
-    ours = short.stock_trainer(args, Trainer, procs=procs, strategy=Strategy(shard=2), **given)
+    stock = frameworks.stock_trainer(args, **given)
+    ours = frameworks.stock_trainer(args, Trainer, procs=procs, strategy=Strategy(shard=2), **given)
     for each in stock, ours:
         each.train()
         each.evaluate()
-    short.assert_same_history(ours, stock)
-    short.assert_same(ours.model.state_dict(), stock.model.state_dict())
+    frameworks.assert_same_history(ours, stock)
+    frameworks.assert_same(ours.model.state_dict(), stock.model.state_dict())
     ours.close()
