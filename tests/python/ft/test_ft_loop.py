@@ -1,4 +1,4 @@
-"""What a step is made of: samples, random numbers, gradients and buffers."""
+"""These tests check what a step is made of: samples, random numbers, gradients and buffers."""
 
 import random
 import sys

@@ -1,4 +1,4 @@
-"""Replicas that are meshes, replicas on several hosts, and replicas that meet only now and then."""
+"""These tests check replicas that are meshes, span hosts, or meet only now and then."""
 
 import copy
 import os

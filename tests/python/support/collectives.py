@@ -1,4 +1,4 @@
-"""Runs in each rank: one collective, beside the same computation done locally."""
+"""This module runs in each rank, and does one collective beside the same computation alone."""
 
 import functools
 import hashlib

@@ -1,4 +1,4 @@
-"""Process groups of any size and layout, out of one pool of procs."""
+"""This module makes process groups of any size and layout, out of one pool of procs."""
 
 import itertools
 import os

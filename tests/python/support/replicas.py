@@ -1,4 +1,4 @@
-"""What the replicas run in the tests of monarch.ft, and the same training in one process."""
+"""This module has what the replicas run in the tests of monarch.ft, and the same in one process."""
 
 import ctypes
 import os

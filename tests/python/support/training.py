@@ -1,4 +1,4 @@
-"""What each rank runs in test_training.py. Each compares its share with one process's result."""
+"""This module has what each rank runs in test_training.py, and compares with one process."""
 
 import copy
 import inspect
@@ -145,7 +145,7 @@ def sharded(model, mesh, **options):
     return model
 
 
-def line():
+def flat_mesh():
     return init_device_mesh("cpu", (RANKS,))
 
 
@@ -154,12 +154,12 @@ def square():
 
 
 def fsdp2():
-    train_beside(sharded(layers(), line()), layers())
+    train_beside(sharded(layers(), flat_mesh()), layers())
 
 
 def fsdp2_reducing_in_bfloat16():
     policy = MixedPrecisionPolicy(reduce_dtype=torch.bfloat16)
-    train_beside(sharded(layers(), line(), mp_policy=policy), layers(), atol=3e-3, rtol=2e-2)
+    train_beside(sharded(layers(), flat_mesh(), mp_policy=policy), layers(), atol=3e-3, rtol=2e-2)
 
 
 def hsdp():
@@ -173,7 +173,7 @@ def split_by_columns_and_rows(model, mesh):
 
 
 def tensor_parallel():
-    train_beside(split_by_columns_and_rows(layers(), line()), layers(), 0, 1)
+    train_beside(split_by_columns_and_rows(layers(), flat_mesh()), layers(), 0, 1)
 
 
 def tensor_parallel_under_fsdp2():
@@ -210,7 +210,7 @@ def compiled_ddp():
 
 def compiled_tensor_parallel():
     torch.compiler.reset()
-    model = split_by_columns_and_rows(layers(1), line())
+    model = split_by_columns_and_rows(layers(1), flat_mesh())
     train_beside(torch.compile(model, backend="aot_eager", fullgraph=True), layers(1), 0, 1)
 
 
@@ -256,7 +256,7 @@ def reshard_through_a_checkpoint(folder, in_background):
     def state_of(trained):
         return dict(zip(("model", "optimizer"), get_state_dict(*trained), strict=True))
 
-    alone, saved = with_optimizer(layers()), with_optimizer(sharded(layers(), line()))
+    alone, saved = with_optimizer(layers()), with_optimizer(sharded(layers(), flat_mesh()))
     step(*saved, 0)
     if in_background:
         saving = checkpoint.async_save(
