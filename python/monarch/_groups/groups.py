@@ -93,7 +93,9 @@ class Groups:
         members = formed.members
         keys = PrefixStore(f"{name}/{members[0]}/again/{formed.reforms}", formed.store)
         formed.group.reform(keys, members.index(self.rank), len(members))
-        if formed.group not in c10d._world.pg_map:  # the user has destroyed the default group
+        if formed.group in c10d._world.pg_map:
+            c10d._world.pg_map[formed.group] = "monarch", keys
+        else:  # the user has destroyed the default group, and with it torch's record of all
             self._open()
             self._register(formed.group, members)
 

@@ -75,6 +75,17 @@ class ProcessGroupMonarch(Collectives):
         """Returns the route to each rank: "copy", "shared_memory" or "tls"."""
         return list(self._cpu.routes)
 
+    def _skip_resize_guard(self) -> None:
+        """Saves time in a group whose callers never resize a storage that an operation is using.
+
+        It holds until the group forms again.
+        """
+        self._cpu.may_be_resized = False
+
+    @property
+    def _engine(self) -> CpuGroup:
+        return self._cpu
+
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout
         self._cpu.native.set_timeout(timeout.total_seconds())
