@@ -125,7 +125,7 @@ class WithOwnKey(Noting):
 @pytest.mark.parametrize("layer", [WithExtraState, WithOwnKey])
 def test_a_modules_state_comes_back_to_its_own_data_rank(two_procs, tmp_path, layer):
     def noted(trainer):
-        return trainer._command("apply", lambda e: e.stage.model[0].ranks, finish=list).get()
+        return trainer._apply(lambda e: e.stage.model[0].ranks).get()
 
     case = case_of(lambda: layer(4, 4), Averaging)
     with case.start(two_procs, Strategy(data=2)) as trainer:
@@ -158,7 +158,7 @@ def test_save_pretrained_has_the_edited_config_and_what_hooks_give(two_procs, tm
     sample = {"input_ids": torch.arange(8).view(4, 2)}
     options = {"sample": sample, "strategy": Strategy(shard=2), "cluster": even(2)}
     with parallelize(build, two_procs, **options) as trainer:
-        trainer._command("apply", edit).get()
+        trainer._apply(edit).get()
         trainer.switch(Strategy(pipeline=2)).get()
         trainer.save_pretrained(tmp_path).get()
     saved = transformers.LlamaForCausalLM.from_pretrained(tmp_path)
@@ -210,7 +210,7 @@ def counting(procs, batch=4, size=16, shuffle=True, generator=None, **options):
 
 def test_a_run_goes_on_with_its_own_seed_and_order_or_is_refused(two_procs, tmp_path):
     def drawn(trainer):
-        return trainer._command("apply", lambda engine: engine.stage.model.drawn).get()
+        return trainer._apply(lambda engine: engine.stage.model.drawn).get()[0]
 
     with counting(two_procs, seed=7) as trainer:
         trainer.step(), trainer.step()
