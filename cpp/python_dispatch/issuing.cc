@@ -35,7 +35,7 @@ struct Inference {
 };
 
 // This is the controller's state for one stream: its log, and the inferences made for it.
-struct StreamState {
+struct InstructionStream {
   std::shared_ptr<Log> log = std::make_shared<Log>();
   nb::object stream;
   std::size_t length_max = 0;
@@ -48,7 +48,7 @@ struct StreamState {
 struct Ref {
   Handle handle;
   std::shared_ptr<TensorLayout> layout;
-  std::shared_ptr<StreamState> stream_state;
+  std::shared_ptr<InstructionStream> instructions;
   nb::object mesh;
   nb::object constant = nb::none();
 };
@@ -149,9 +149,10 @@ struct OperatorCall {
   std::vector<Ref*> refs;
 };
 
-std::vector<Ref> append(const std::shared_ptr<StreamState>& stream_state, Instruction instruction,
-                        const std::vector<Ref*>& inputs, const std::vector<bool>& written,
-                        const std::vector<Output>& outputs, nb::handle mesh, Word output_mesh) {
+std::vector<Ref> append(const std::shared_ptr<InstructionStream>& instructions,
+                        Instruction instruction, const std::vector<Ref*>& inputs,
+                        const std::vector<bool>& written, const std::vector<Output>& outputs,
+                        nb::handle mesh, Word output_mesh) {
   Words words;
   words.reserve(inputs.size() + (2 * outputs.size()));
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -161,15 +162,15 @@ std::vector<Ref> append(const std::shared_ptr<StreamState>& stream_state, Instru
   made.reserve(outputs.size());
   for (const auto& [layout, base] : outputs) {
     auto storage = base == Instruction::kFresh ? nullptr : inputs.at(base)->handle.storage;
-    made.push_back({{stream_state->log, output_mesh, std::move(storage)},
+    made.push_back({{instructions->log, output_mesh, std::move(storage)},
                     layout,
-                    stream_state,
+                    instructions,
                     nb::borrow(mesh)});
     words.insert(words.end(), {made.back().handle.id, base});
   }
   instruction.inputs = std::span(words).first(inputs.size());
   instruction.outputs = std::span(words).subspan(inputs.size());
-  stream_state->log->append(instruction);
+  instructions->log->append(instruction);
   return made;
 }
 
@@ -181,32 +182,32 @@ nb::object wrap(Ref&& ref) {
 
 // Gives NotImplemented for whatever needs more thought. Once that is done, `mesh` says where.
 nb::object issue(nb::handle op, nb::handle args, nb::handle kwargs,
-                 std::shared_ptr<StreamState> stream_state, nb::object mesh) {
+                 std::shared_ptr<InstructionStream> instructions, nb::object mesh) {
   const OperatorCall call(op, args, kwargs);
-  const bool is_vouched_for = stream_state != nullptr;
-  if (!call.is_plain || (!stream_state && call.refs.empty())) return nb::not_implemented();
-  const Word mesh_id = stream_state ? nb::cast<Word>(mesh.attr("_id")) : call.refs[0]->handle.mesh;
+  const bool is_vouched_for = instructions != nullptr;
+  if (!call.is_plain || (!instructions && call.refs.empty())) return nb::not_implemented();
+  const Word mesh_id = instructions ? nb::cast<Word>(mesh.attr("_id")) : call.refs[0]->handle.mesh;
   const Word site = globals().sites.current();
-  if (!stream_state)
-    std::tie(stream_state, mesh) = std::tie(call.refs[0]->stream_state, call.refs[0]->mesh);
-  const auto found = stream_state->inferences.find(call.key);
-  if (found == stream_state->inferences.end()) return nb::not_implemented();
+  if (!instructions)
+    std::tie(instructions, mesh) = std::tie(call.refs[0]->instructions, call.refs[0]->mesh);
+  const auto found = instructions->inferences.find(call.key);
+  if (found == instructions->inferences.end()) return nb::not_implemented();
   const std::shared_ptr<Inference> known = found->second;
   if (!is_vouched_for) {
     PyObject* active = nullptr;
     PyContextVar_Get(globals().active_stream.ptr(), nullptr, &active);
-    if (!stream_state->stream.is(nb::steal(active)) ||
-        stream_state->log->length() >= stream_state->length_max)
+    if (!instructions->stream.is(nb::steal(active)) ||
+        instructions->log->length() >= instructions->length_max)
       return nb::not_implemented();
     for (std::size_t i = 0; i < call.refs.size(); ++i) {
       const Handle& input = call.refs[i]->handle;
-      if (input.log != stream_state->log || input.mesh != mesh_id || input.storage->is_watched ||
+      if (input.log != instructions->log || input.mesh != mesh_id || input.storage->is_watched ||
           input.storage->objection(known->written[i]) != nullptr)
         return nb::not_implemented();
     }
   }
   auto made =
-      append(stream_state,
+      append(instructions,
              {.form = known->form, .mesh = mesh_id, .site = site, .immediates = call.immediates},
              call.refs, known->written, known->outputs, mesh, mesh_id);
   if (known->assemble.is_none()) return wrap(std::move(made.at(0)));
@@ -251,7 +252,7 @@ void bind_refs(nb::module_& module) {
           "mesh", [](const Ref& self) { return self.mesh; },
           nb::sig("def mesh(self) -> typing.Any"))
       .def_prop_ro(
-          "stream", [](const Ref& self) { return self.stream_state->stream; },
+          "stream", [](const Ref& self) { return self.instructions->stream; },
           nb::sig("def stream(self) -> typing.Any"))
       .def_prop_ro(
           "layout",
@@ -279,23 +280,23 @@ void bind_refs(nb::module_& module) {
 
 void bind_issuing(nb::module_& module) {
   bind_refs(module);
-  using Self = const std::shared_ptr<StreamState>&;
-  nb::class_<StreamState>(module, "TensorLane", "One stream of one engine.")
+  using Self = const std::shared_ptr<InstructionStream>&;
+  nb::class_<InstructionStream>(module, "TensorLane", "One stream of one engine.")
       .def("__init__",
-           [](StreamState* self, nb::object stream, std::size_t length_max) {
-             new (self) StreamState{.stream = std::move(stream), .length_max = length_max};
+           [](InstructionStream* self, nb::object stream, std::size_t length_max) {
+             new (self) InstructionStream{.stream = std::move(stream), .length_max = length_max};
            })
-      .def_rw("length_max", &StreamState::length_max)
-      .def_prop_ro("length", [](const StreamState& self) { return self.log->length(); })
+      .def_rw("length_max", &InstructionStream::length_max)
+      .def_prop_ro("length", [](const InstructionStream& self) { return self.log->length(); })
       .def(
           "learn",
-          [](StreamState& self, nb::handle op, nb::handle args, nb::handle kwargs, Word form,
+          [](InstructionStream& self, nb::handle op, nb::handle args, nb::handle kwargs, Word form,
              std::vector<bool> written, const Outputs& outputs, nb::object assemble) {
             self.inferences[OperatorCall(op, args, kwargs).key] = std::make_shared<Inference>(
                 Inference{form, std::move(written), outputs_of(outputs), std::move(assemble)});
           },
           "op"_a, "args"_a, "kwargs"_a, "form"_a, "written"_a, "outputs"_a, "assemble"_a.none())
-      .def("forget", [](StreamState& self) { self.inferences.clear(); })
+      .def("forget", [](InstructionStream& self) { self.inferences.clear(); })
       .def("add_task",
            [](Self self, nb::handle task, Word mesh, const std::vector<Ref*>& inputs,
               const std::vector<bool>& written, const Outputs& outputs, nb::handle output_mesh) {
@@ -308,7 +309,7 @@ void bind_issuing(nb::module_& module) {
            })
       .def(
           "take",
-          [](StreamState& self) {
+          [](InstructionStream& self) {
             nb::list fresh;
             const std::size_t length = self.log->length();
             const Words words = self.log->take();
@@ -316,22 +317,24 @@ void bind_issuing(nb::module_& module) {
             return nb::make_tuple(bytes_of(words), fresh, length);
           },
           nb::sig("def take(self) -> tuple[bytes, list[object], int]"))
-      .def("mark", [](StreamState& self) { return std::pair(self.log->mark(), self.tasks.size()); })
+      .def("mark",
+           [](InstructionStream& self) { return std::pair(self.log->mark(), self.tasks.size()); })
       .def("discard_from",
-           [](StreamState& self, std::size_t words, Py_ssize_t tasks) {
+           [](InstructionStream& self, std::size_t words, Py_ssize_t tasks) {
              self.log->discard_from(words);
              PyList_SetSlice(self.tasks.ptr(), tasks, PY_SSIZE_T_MAX, nullptr);
            })
       .def("await_work",
-           [](const StreamState& self) {
+           [](const InstructionStream& self) {
              bool is_open = false;
              without_gil([&] { is_open = self.log->await_work(); });
              return is_open;
            })
-      .def("close", [](StreamState& self) { self.log->close(); })
-      .def("begin_tape", [](StreamState& self) { self.log->begin_recording(); })
+      .def("close", [](InstructionStream& self) { self.log->close(); })
+      .def("begin_tape", [](InstructionStream& self) { self.log->begin_recording(); })
       .def("end_tape",
-           [](StreamState& self, const std::vector<Id>& arguments, const std::vector<Id>& results) {
+           [](InstructionStream& self, const std::vector<Id>& arguments,
+              const std::vector<Id>& results) {
              Recording recording = Recording::of(self.log->end_recording(), arguments, results);
              return std::pair(std::move(recording),
                               nb::object(std::exchange(self.recorded_tasks, nb::list())));

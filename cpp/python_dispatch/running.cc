@@ -10,7 +10,8 @@ namespace {
 
 using namespace tensor;
 using Items = nb::typed<nb::list, nb::any>;
-constexpr const char* kChanged = "_changed_inputs";  // as in monarch.tensor_engine._results
+constexpr const char* kChanged =
+    "_changed_inputs";  // as in monarch.tensor_engine._worker.user_code
 using Table = TensorTable<nb::object, nb::object>;
 
 nb::object call(nb::handle function, std::span<PyObject* const> arguments, nb::handle names = {}) {
@@ -65,8 +66,8 @@ struct StoredRecording {
   Operators operators;
 };
 
-// This is what a worker keeps for one stream.
-struct WorkerState {
+// An interpreter is what a worker keeps for one stream.
+struct Interpreter {
   nb::object fault_of;  // takes an exception, a site and a count of instructions
   std::set<Word> own_meshes;
   Operators operators;
@@ -78,14 +79,17 @@ struct WorkerState {
 // An executor runs instructions by calling torch's operators, or the worker's tasks.
 class Executor final : public Table::Executor {
  public:
-  Executor(WorkerState& state, const Operators& operators, nb::list tasks, nb::handle worker)
-      : state_(state), operators_(operators), tasks_(std::move(tasks)), worker_(worker) {}
+  Executor(Interpreter& interpreter, const Operators& operators, nb::list tasks, nb::handle worker)
+      : interpreter_(interpreter),
+        operators_(operators),
+        tasks_(std::move(tasks)),
+        worker_(worker) {}
 
   std::optional<nb::object> execute(const Instruction& next, std::span<const nb::object> inputs,
                                     const nb::object* cause,
                                     std::vector<nb::object>& outputs) override {
-    ++state_.count;
-    const bool is_own = state_.own_meshes.contains(next.mesh);
+    ++interpreter_.count;
+    const bool is_own = interpreter_.own_meshes.contains(next.mesh);
     try {
       if (next.form != kTask) {
         if (is_own && cause == nullptr) operate(next, inputs, outputs);
@@ -107,20 +111,20 @@ class Executor final : public Table::Executor {
         spoiled_ = nb::cast<std::vector<std::size_t>>(error.value().attr(kChanged));
         nb::delattr(error.value(), kChanged);
       }
-      return state_.fault_of(error.value(), next.site, state_.count);
+      return interpreter_.fault_of(error.value(), next.site, interpreter_.count);
     }
   }
 
   std::vector<std::size_t> take_spoiled() override { return std::exchange(spoiled_, {}); }
 
   nb::object discarded(const Instruction& next) override {
-    return state_.fault_of(nb::none(), next.site, ++state_.count);
+    return interpreter_.fault_of(nb::none(), next.site, ++interpreter_.count);
   }
 
   Routine recording(Word id) override {
-    const StoredRecording& own = state_.recordings.at(id);
+    const StoredRecording& own = interpreter_.recordings.at(id);
     return {own.words, own.results,
-            std::make_unique<Executor>(state_, own.operators, own.tasks, worker_)};
+            std::make_unique<Executor>(interpreter_, own.operators, own.tasks, worker_)};
   }
 
  private:
@@ -142,7 +146,7 @@ class Executor final : public Table::Executor {
     op.is_plain = nb::cast<bool>(sorted[1]);
   }
 
-  WorkerState& state_;
+  Interpreter& interpreter_;
   const Operators& operators_;
   nb::list tasks_;
   nb::handle worker_;
@@ -160,24 +164,24 @@ Words words_of(const nb::bytes& bytes) {
 }  // namespace
 
 void bind_running(nb::module_& module) {
-  nb::class_<WorkerState>(module, "TensorMachine")
-      .def("__init__", [](WorkerState* self,
-                          nb::object fault_of) { new (self) WorkerState{std::move(fault_of)}; })
-      .def("__len__", [](const WorkerState& self) { return self.table.size(); })
-      .def("join_mesh", [](WorkerState& self, Word mesh) { self.own_meshes.insert(mesh); })
+  nb::class_<Interpreter>(module, "TensorMachine")
+      .def("__init__", [](Interpreter* self,
+                          nb::object fault_of) { new (self) Interpreter{std::move(fault_of)}; })
+      .def("__len__", [](const Interpreter& self) { return self.table.size(); })
+      .def("join_mesh", [](Interpreter& self, Word mesh) { self.own_meshes.insert(mesh); })
       .def("define",
-           [](WorkerState& self, Word form, nb::object function, Items patterns,
+           [](Interpreter& self, Word form, nb::object function, Items patterns,
               const nb::typed<nb::tuple, nb::str, nb::ellipsis>& names, nb::object sort_out) {
              self.operators[form] = std::make_shared<Operator>(
                  Operator{std::move(function), std::move(patterns),
                           names.empty() ? nb::object() : nb::object(names), std::move(sort_out)});
            })
       .def("forget_before",
-           [](WorkerState& self, Word form) {
+           [](Interpreter& self, Word form) {
              std::erase_if(self.operators, [&](const auto& entry) { return entry.first < form; });
            })
       .def("define_tape",
-           [](WorkerState& self, Word id, const nb::bytes& words, std::vector<Id> results,
+           [](Interpreter& self, Word id, const nb::bytes& words, std::vector<Id> results,
               Items tasks) {
              StoredRecording& made =
                  self.recordings[id] = {words_of(words), std::move(results), std::move(tasks)};
@@ -186,10 +190,10 @@ void bind_running(nb::module_& module) {
                if (form >= 0) made.operators[form] = self.operators.at(form);
              }
            })
-      .def("forget_tape", [](WorkerState& self, Word id) { self.recordings.erase(id); })
+      .def("forget_tape", [](Interpreter& self, Word id) { self.recordings.erase(id); })
       .def(
           "run",
-          [](WorkerState& self, const nb::bytes& words, Items tasks, nb::handle worker) {
+          [](Interpreter& self, const nb::bytes& words, Items tasks, nb::handle worker) {
             Executor executor(self, self.operators, std::move(tasks), worker);
             self.table.run(words_of(words), executor);
           },
