@@ -5,6 +5,7 @@ needs. What is left here is the part that needs torch.
 """
 
 import contextlib
+import functools
 import math
 import mmap
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,8 +27,7 @@ def arrange_shard(tensors: LocalTensors) -> ShardLayout:
         [
             (
                 name,
-                str(tensor.local.dtype).removeprefix("torch."),
-                tensor.local.element_size(),
+                *_name_and_size(tensor.local.dtype),
                 tensor.shape,
                 tensor.local.shape,
                 tensor.pieces,
@@ -37,6 +37,11 @@ def arrange_shard(tensors: LocalTensors) -> ShardLayout:
             for name, tensor in tensors.items()
         ]
     )
+
+
+@functools.cache
+def _name_and_size(dtype: torch.dtype) -> tuple[str, int]:
+    return str(dtype).removeprefix("torch."), dtype.itemsize
 
 
 def copies_to_shard(tensors: LocalTensors, layout: ShardLayout, memory: mmap.mmap) -> Copies:
@@ -144,7 +149,8 @@ def is_expanded(tensor: Tensor) -> bool:
 
 
 def _view(memory: mmap.mmap, start: int, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
-    return torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=start).view(shape)
+    flat = torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=start)
+    return flat if len(shape) == 1 else flat.view(shape)
 
 
 def _box(tensor: Tensor, offset: list[int], size: list[int]) -> Tensor:

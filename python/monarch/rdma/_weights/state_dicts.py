@@ -1,7 +1,8 @@
 """This module reads a state dict: its plain names, and the part of each tensor that is here."""
 
+import functools
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,15 +24,13 @@ class LocalTensor(NamedTuple):
 
     local: Tensor
     shape: tuple[int, ...]  # of the whole tensor
-    pieces: list[Piece]  # the boxes of the whole tensor that `local` holds
+    pieces: Sequence[Piece]  # the boxes of the whole tensor that `local` holds
     is_pickle: bool = False
 
     @classmethod
     def unsharded(cls, tensor: Tensor, is_pickle: bool = False) -> "LocalTensor":
         shape = tuple(tensor.shape)
-        origin = [0] * len(shape)
-        pieces = [Piece(origin, shape, origin)] if tensor.numel() else []
-        return cls(tensor, shape, pieces, is_pickle)
+        return cls(tensor, shape, _whole_pieces(shape), is_pickle)
 
     def identity(self) -> object:
         """Returns a value that is equal for tied weights."""
@@ -41,6 +40,12 @@ class LocalTensor(NamedTuple):
 
 #: By their plain names.
 LocalTensors = dict[str, LocalTensor]
+
+
+@functools.lru_cache(1024)  # a model has many tensors, but few shapes
+def _whole_pieces(shape: tuple[int, ...]) -> tuple[Piece, ...]:
+    origin = [0] * len(shape)
+    return () if 0 in shape else (Piece(origin, shape, origin),)
 
 
 def tensors_to_load(state: Mapping[str, Any]) -> LocalTensors:
@@ -56,10 +61,12 @@ def tensors_to_publish(state: Mapping[str, Any]) -> LocalTensors:
         value = state[name]
         if plain.endswith("_extra_state") and not isinstance(value, Tensor):
             tensors[plain] = _pickle_as_tensor(dumps(value))
-            continue
-        tensors[plain] = local_tensor(name, value)
-        if is_dtensor(value) and is_replica(value):  # a lower rank publishes the same
-            tensors[plain] = tensors[plain]._replace(pieces=[])
+        elif not is_dtensor(value):
+            tensors[plain] = LocalTensor.unsharded(_dense(name, value))
+        elif is_replica(value):  # a lower rank publishes the same
+            tensors[plain] = local_tensor(name, value)._replace(pieces=())
+        else:
+            tensors[plain] = local_tensor(name, value)
     if metadata := getattr(state, "_metadata", None):
         data = dumps({plain_path(path): entry for path, entry in metadata.items()})
         # The name has a digest, because each stage of a pipeline has other metadata.
