@@ -239,8 +239,8 @@ struct Pair {
 
 struct Abandoned {};
 
-UcxLink::Check give_up_after(Duration wait_options) {
-  return [deadline = Clock::now() + wait_options] {
+UcxLink::Check give_up_after(Duration timeout) {
+  return [deadline = Clock::now() + timeout] {
     if (Clock::now() > deadline) throw Abandoned();
   };
 }
