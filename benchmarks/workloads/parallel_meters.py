@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from monarch._native import Verb
 from monarch.actor import Actor, endpoint
-from monarch.distributed._engine import Engine
+from monarch.distributed._cpu import CpuGroup
 
 from sampling import check
 
@@ -77,9 +77,9 @@ class Meter(Actor):
             patches = [(dist, name, getattr(dist, name)) for name in _GLOO_CALLS]
         else:
             patches = [
-                (Engine, "run", self._counted(Engine.run)),
-                (Engine, "start", self._counted(_ending_at_once(Engine.start))),
-                (Engine, "wait", Engine.wait),
+                (CpuGroup, "run", self._counted(CpuGroup.run)),
+                (CpuGroup, "start", self._counted(_ending_at_once(CpuGroup.start))),
+                (CpuGroup, "wait", CpuGroup.wait),
             ]
         for owner, name, call in patches:
             self._patches.enter_context(mock.patch.object(owner, name, self._timed(call)))
@@ -91,9 +91,11 @@ class Meter(Actor):
         return Reading(self._sent_bytes, self._communicating_s)
 
     def _counted(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        def counted(engine: Engine, verb: Verb, inputs: Any, outputs: Any, *rest: Any, **more: Any):
-            self._sent_bytes += bytes_sent(verb, inputs, outputs, len(engine.routes))
-            return call(engine, verb, inputs, outputs, *rest, **more)
+        def counted(
+            group: CpuGroup, verb: Verb, inputs: Any, outputs: Any, *rest: Any, **more: Any
+        ):
+            self._sent_bytes += bytes_sent(verb, inputs, outputs, len(group.routes))
+            return call(group, verb, inputs, outputs, *rest, **more)
 
         return counted
 
@@ -118,10 +120,10 @@ class Meter(Actor):
 
 
 def _ending_at_once(start: Callable[..., Any]) -> Callable[..., Any]:
-    def run(engine: Engine, verb: Verb, *args: Any, **kwargs: Any) -> Any:
-        task = start(engine, verb, *args, **kwargs)
+    def run(group: CpuGroup, verb: Verb, *args: Any, **kwargs: Any) -> Any:
+        task = start(group, verb, *args, **kwargs)
         if verb not in (Verb.SEND, Verb.RECEIVE):  # two ranks may both send before they receive
-            engine.native.wait(task.operation, None)
+            group.native.wait(task.operation, None)
         return task
 
     return run

@@ -16,7 +16,6 @@ from monarch.parallel._analysis.gradient_clipping import find_clipping
 from monarch.parallel._analysis.outline import find_shared_memory, outline_model
 from monarch.parallel._analysis.profile import profile
 from monarch.parallel._analysis.results import ModelAnalysis
-from monarch.parallel._analysis.results import Weight as Weight
 from monarch.parallel._analysis.timing import OpTimer
 from monarch.parallel._analysis.trace import Trace, Tracer
 from monarch.parallel._analysis.weight_usage import assign_storage, find_changed_tensors

@@ -79,7 +79,7 @@ class TrainingEngine:
         # This comes before any of the user's code, which may fail: a rank that waits to form a
         # group would not hear of that.
         for name, members in layout.groups(self.rank).items():
-            groups.form(name, members)._engine.may_be_resized = False  # only we use them
+            groups.form(name, members)._skip_resize_guard()  # no code of the user's uses them
         self.stage = ModelPartition(config, layout, groups, device)
         self.loss_adapter = LossAdapter(self.stage.model, config.loss)
         self.pipeline = StageChannel(groups, device) if layout.size("pipeline") > 1 else None
