@@ -39,6 +39,7 @@ Order unpack_order(const PackedOrder& packed) {
           from_bytes(text)};
 }
 
+// Python has no `Order` or `Act` of its own. quorum/messages.h says what they mean.
 void bind_orders(nb::module_& module) {
   nb::enum_<Act>(module, "Act")
       .value("START", Act::start)

@@ -82,10 +82,6 @@ class ProcessGroupMonarch(Collectives):
         """
         self._cpu.may_be_resized = False
 
-    @property
-    def _engine(self) -> CpuGroup:
-        return self._cpu
-
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout
         self._cpu.native.set_timeout(timeout.total_seconds())
