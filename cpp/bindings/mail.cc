@@ -67,7 +67,7 @@ void bind_mail(nb::module_& module, nb::class_<Mailbox>& mailbox) {
       .def_prop_ro("kind", [](const Mail& self) { return self.header().kind; })
       .def_prop_ro("rank", [](const Mail& self) { return self.header().rank; })
       .def_prop_ro("inbox", [](const Mail& self) { return std::uint64_t(self.header().inbox); })
-      .def_prop_ro("turn", [](const Mail& self) { return self.delivery.handler_id; })
+      .def_prop_ro("handler_id", [](const Mail& self) { return self.delivery.handler_id; })
       .def_prop_ro("call", [](const Mail& self) { return std::uint64_t(self.header().call); })
       .def_prop_ro(
           "is_local",
@@ -115,7 +115,7 @@ void bind_mail(nb::module_& module, nb::class_<Mailbox>& mailbox) {
            })
       .def("question", [](const Mail& self) { return self.route(); })
       .def("failure", [](const Mail& self) { return decode<Failure>(self.route()); })
-      .def("birth",
+      .def("spawn_info",
            [](const Mail& self) {
              return decode<SpawnInfo>(self.header().kind == Kind::spawn
                                           ? self.route()

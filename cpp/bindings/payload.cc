@@ -191,14 +191,14 @@ void bind_payload(nb::module_& module) {
   protocol = nb::int_(5).release();
 
   static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_memory)}, {}};
-  const nb::class_<ExportedMemory> exported(module, "Block", nb::type_slots(slots));
+  const nb::class_<ExportedMemory> exported(module, "ExportedMemory", nb::type_slots(slots));
   module.def(
       "memory_at",
       [](std::uintptr_t address, std::size_t size, nb::object owner) {
         return view_of({pointer_to<char>(address), size, {}, std::move(owner)});
       },
       nb::sig("def memory_at(address: int, size: int, owner: object, /) -> memoryview"));
-  module.def("find_overlaps", overlaps_among);
+  module.def("find_memory_overlaps", overlaps_among);
   module.def(
       "set_pickler", [](nb::object dump) { dump_anything = dump.release(); },
       "`dump(value)` returns the pickle's chunks and the out-of-band buffers.");

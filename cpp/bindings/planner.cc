@@ -14,7 +14,7 @@ void bind_problem(nb::module_& module) {
   using namespace planner;
   nb::class_<Device>(module, "Device")
       .def(nb::init<std::uint32_t, double, double, double, double, bool>());
-  nb::class_<Interconnect>(module, "Link").def(nb::init<double, double>());
+  nb::class_<Interconnect>(module, "Interconnect").def(nb::init<double, double>());
   nb::class_<Cluster>(module, "Cluster")
       .def(nb::init<std::vector<Device>, Interconnect, Interconnect, decltype(Cluster::links),
                     double>());
@@ -29,7 +29,7 @@ void bind_problem(nb::module_& module) {
   nb::class_<Weight>(module, "Weight")
       .def(nb::init<Storage, std::vector<std::uint32_t>, double, bool, double, double>());
   nb::class_<Profile>(module, "Profile").def(nb::init<std::vector<Block>, std::vector<Weight>>());
-  nb::class_<Constraints>(module, "Wishes")
+  nb::class_<Constraints>(module, "Constraints")
       .def(nb::init<Count, Count, Count, Count, Count, Flag, Flag>());
   nb::class_<Problem>(module, "Problem")
       .def(nb::init<Cluster, decltype(Problem::profiles), std::uint32_t, std::uint32_t,
@@ -83,7 +83,7 @@ void bind_search(nb::module_& module) {
   module.def("what_is_missing", what_is_missing);
   module.def("in_units", in_units);
   module.def("place_tables", place_tables);
-  module.def("deal", partition_batch);
+  module.def("partition_batch", partition_batch);
   nb::class_<StragglerWatch>(module, "StragglerWatch")
       .def(nb::init<>())
       .def("observe", &StragglerWatch::observe);

@@ -5,7 +5,7 @@ namespace monarch::python {
 
 void bind_sharding(nb::module_& module) {
   using namespace sharding;
-  nb::class_<AxisSplit>(module, "Cut").def(nb::init<std::uint32_t, std::uint32_t, Indices>());
+  nb::class_<AxisSplit>(module, "AxisSplit").def(nb::init<std::uint32_t, std::uint32_t, Indices>());
   nb::class_<Piece>(module, "Piece")
       .def(nb::init<Indices, Indices, Indices>(), "offset"_a, "size"_a, "local_offset"_a)
       .def_ro("offset", &Piece::offset)
@@ -23,7 +23,7 @@ void bind_sharding(nb::module_& module) {
       .def("local_shape", &Sharding::local_shape)
       .def("pieces", &Sharding::pieces)
       .def("is_first_holder", &Sharding::is_first_holder);
-  nb::class_<PieceTransfer>(module, "Move")
+  nb::class_<PieceTransfer>(module, "PieceTransfer")
       .def_ro("sender", &PieceTransfer::sender)
       .def_ro("receiver", &PieceTransfer::receiver)
       .def_ro("sender_offset", &PieceTransfer::sender_offset)

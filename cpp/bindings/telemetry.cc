@@ -66,7 +66,7 @@ void bind_telemetry(nb::module_& module, nb::class_<Process>& runtime) {
           },
           "topic"_a, "mesh"_a = nb::none(), "ranks"_a = Spans(), "question"_a = "",
           "wants_stacks"_a = false, "reader"_a = 0, "count_max"_a = UINT32_MAX);
-  nb::class_<control::InspectionResult>(module, "Finding")
+  nb::class_<control::InspectionResult>(module, "InspectionResult")
       .def_prop_ro("host",
                    [](const control::InspectionResult& self) { return index_of(self.proc.host); })
       .def_prop_ro(
@@ -90,12 +90,12 @@ void bind_telemetry(nb::module_& module, nb::class_<Process>& runtime) {
             return Ticket(self.get, self.get->inspect(HostId{job}, {first, end}, request));
           },
           "Asks a run of a job's workers, or its host 0 alone.")
-      .def("roll",
+      .def("list_workers",
            [](const Process& self, std::uint64_t job) {
              return Ticket(self.get, self.get->list_workers(HostId{job}));
            })
       .def_static(
-          "findings",
+          "inspection_results",
           [](const Ticket& ticket) {
             std::vector<control::InspectionResult> all;
             for (const actor::Reply& reply : ticket.replies_so_far()) {

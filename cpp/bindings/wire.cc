@@ -137,7 +137,7 @@ void bind_wire(nb::module_& module) {
   bind_command(module);
 
   module.attr("PREPARER") = kPreparerName;
-  nb::class_<SpawnInfo>(module, "Birth")
+  nb::class_<SpawnInfo>(module, "SpawnInfo")
       .def_ro("name", &SpawnInfo::name)
       .def_ro("type", &SpawnInfo::type)
       .def_ro("view", &SpawnInfo::view, nb::rv_policy::copy);

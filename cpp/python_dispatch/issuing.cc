@@ -266,7 +266,7 @@ void bind_refs(nb::module_& module) {
       .def("set_layout",
            [](Ref& self, std::shared_ptr<TensorLayout> layout) { self.layout = std::move(layout); })
       .def("drop", [](const Ref& self, std::string where) { self.handle.drop(std::move(where)); });
-  nb::class_<Recording>(module, "Tape")
+  nb::class_<Recording>(module, "RecordedInstructions")
       .def("does_the_same_as", &Recording::does_the_same_as)
       .def_prop_ro("words", [](const Recording& self) { return bytes_of(self.words); })
       .def_ro("length", &Recording::length)
@@ -281,7 +281,7 @@ void bind_refs(nb::module_& module) {
 void bind_issuing(nb::module_& module) {
   bind_refs(module);
   using Self = const std::shared_ptr<InstructionStream>&;
-  nb::class_<InstructionStream>(module, "TensorLane", "One stream of one engine.")
+  nb::class_<InstructionStream>(module, "InstructionStream", "One stream of one engine.")
       .def("__init__",
            [](InstructionStream* self, nb::object stream, std::size_t length_max) {
              new (self) InstructionStream{.stream = std::move(stream), .length_max = length_max};
@@ -331,8 +331,8 @@ void bind_issuing(nb::module_& module) {
              return is_open;
            })
       .def("close", [](InstructionStream& self) { self.log->close(); })
-      .def("begin_tape", [](InstructionStream& self) { self.log->begin_recording(); })
-      .def("end_tape",
+      .def("begin_recording", [](InstructionStream& self) { self.log->begin_recording(); })
+      .def("end_recording",
            [](InstructionStream& self, const std::vector<Id>& arguments,
               const std::vector<Id>& results) {
              Recording recording = Recording::of(self.log->end_recording(), arguments, results);

@@ -164,7 +164,7 @@ Words words_of(const nb::bytes& bytes) {
 }  // namespace
 
 void bind_running(nb::module_& module) {
-  nb::class_<Interpreter>(module, "TensorMachine")
+  nb::class_<Interpreter>(module, "TensorInterpreter")
       .def("__init__", [](Interpreter* self,
                           nb::object fault_of) { new (self) Interpreter{std::move(fault_of)}; })
       .def("__len__", [](const Interpreter& self) { return self.table.size(); })
@@ -180,7 +180,7 @@ void bind_running(nb::module_& module) {
            [](Interpreter& self, Word form) {
              std::erase_if(self.operators, [&](const auto& entry) { return entry.first < form; });
            })
-      .def("define_tape",
+      .def("define_recording",
            [](Interpreter& self, Word id, const nb::bytes& words, std::vector<Id> results,
               Items tasks) {
              StoredRecording& made =
@@ -190,7 +190,7 @@ void bind_running(nb::module_& module) {
                if (form >= 0) made.operators[form] = self.operators.at(form);
              }
            })
-      .def("forget_tape", [](Interpreter& self, Word id) { self.recordings.erase(id); })
+      .def("forget_recording", [](Interpreter& self, Word id) { self.recordings.erase(id); })
       .def(
           "run",
           [](Interpreter& self, const nb::bytes& words, Items tasks, nb::handle worker) {

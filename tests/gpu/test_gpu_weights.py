@@ -7,7 +7,7 @@ import torch.distributed as dist
 from hosts import Probe, run_on
 
 from monarch._inspection.client import diagnosis
-from monarch._inspection.client.probe import Job
+from monarch._inspection.client.job_client import JobClient
 from monarch._runtime import process
 from monarch.actor import current_rank
 from monarch.rdma import WeightStore
@@ -43,7 +43,7 @@ def test_a_rank_that_is_missing_from_nccls_all_reduce_is_named(spawn_procs):
         return ones.item()
 
     setup_torch_elastic_env(procs := spawn_procs({"ranks": 2}))
-    probes, job = procs.spawn("probes", Probe), Job.own(process.current().runtime)
+    probes, job = procs.spawn("probes", Probe), JobClient.own(process.current().runtime)
     assert run_on(probes, join) == [2, 2]
     waiting = probes.slice(ranks=0).run.call_one(add)
     while not (found := [p for p in diagnosis.examine(job)[1] if p.kind == "collective"]):

@@ -17,7 +17,7 @@ from monarch._launch import rendezvous_messages as messages
 from monarch._launch.console import say
 from monarch._launch.rendezvous import OWN_NODE, RendezvousCoordinator, StoreAddress, Timer
 from monarch._launch.rendezvous_messages import Command, Exit, JoinRequest, Leaving, Report
-from monarch._native import Intercom, News
+from monarch._native import ControlChannel, ControlEvent
 from monarch._settings import store
 from monarch._torchrun.errors import LaunchError
 from monarch._torchrun.loopback import LOOPBACK
@@ -82,7 +82,7 @@ def _is_this_machine(host: str) -> bool:
     return host.partition(".")[0] == socket.gethostname().partition(".")[0]
 
 
-def _open_channel(on_event: Callable[[News, int, str], None]) -> tuple[Intercom, str]:
+def _open_channel(on_event: Callable[[ControlEvent, int, str], None]) -> tuple[ControlChannel, str]:
     """Returns a control channel that reports on the running loop, and a description of its key."""
     from monarch._runtime.network import key, links
 
@@ -90,10 +90,10 @@ def _open_channel(on_event: Callable[[News, int, str], None]) -> tuple[Intercom,
         own_key = key.load(None)
     except (OSError, ValueError) as error:
         raise LaunchError(getattr(error, "strerror", None) or str(error)) from None
-    channel = Intercom(links.native_key(own_key), store.effective()["liveness_timeout"])
+    channel = ControlChannel(links.native_key(own_key), store.effective()["liveness_timeout"])
 
     def read() -> None:
-        for event in channel.take_news():
+        for event in channel.take_events():
             on_event(*event)
 
     asyncio.get_running_loop().add_reader(channel.fileno(), read)
@@ -121,7 +121,7 @@ class Server:
         self._connections: set[int] = set()
         self._all_disconnected = asyncio.Event()
         self._is_accepting = False
-        self._channel: Intercom | None = None
+        self._channel: ControlChannel | None = None
         if rendezvous.nodes_max > 1:
             self._bound_listener()
             self._channel, _ = _open_channel(self._on_event)
@@ -153,7 +153,7 @@ class Server:
     def accept_nodes(self) -> None:
         if self._channel and not self._is_accepting:
             self._stop_store()  # it may be listening on this socket
-            self._channel.open_door(self._bound_listener().fileno())
+            self._channel.listen(self._bound_listener().fileno())
             self._is_accepting = True
 
     def reserve_store(self) -> StoreAddress:
@@ -162,7 +162,7 @@ class Server:
         self._stop_store()
         if self._is_static:
             if self._channel:
-                self._channel.close_door()
+                self._channel.stop_listening()
             self._is_accepting = False
             host = rendezvous.host
             listener = self._bound_listener().dup()
@@ -185,14 +185,14 @@ class Server:
             self._listener = listen(self._rendezvous.host, self._rendezvous.port)
         return self._listener
 
-    def _on_event(self, kind: News, connection: int, text: str) -> None:
-        if kind == News.PEER_HAS_WRONG_KEY:
+    def _on_event(self, kind: ControlEvent, connection: int, text: str) -> None:
+        if kind == ControlEvent.PEER_HAS_WRONG_KEY:
             say(f"{text}. {_KEY_ADVICE}")
-        elif kind == News.COMPLAINT:
+        elif kind == ControlEvent.COMPLAINT:
             say(text)
-        elif kind == News.OPENED:
+        elif kind == ControlEvent.OPENED:
             self._connections.add(connection)
-        elif kind == News.MESSAGE:
+        elif kind == ControlEvent.MESSAGE:
             self._coordinator.handle(connection, messages.decode_report(text))
         else:
             self._connections.discard(connection)
@@ -237,16 +237,16 @@ class Client:
     def _give_up(self, why: str) -> None:
         self._on_command(Exit(1, why))
 
-    def _on_event(self, kind: News, connection: int, text: str) -> None:
+    def _on_event(self, kind: ControlEvent, connection: int, text: str) -> None:
         server = f"node 0 at {self._rendezvous.endpoint}"
         waited_s = self._loop.time() - self._began
-        if kind == News.OPENED:
+        if kind == ControlEvent.OPENED:
             assert self._join_request
             self._connection = connection
             self._channel.send(connection, messages.encode(self._join_request))
-        elif kind == News.MESSAGE:
+        elif kind == ControlEvent.MESSAGE:
             self._on_command(messages.decode_command(text))
-        elif kind == News.WRONG_KEY:
+        elif kind == ControlEvent.WRONG_KEY:
             ours = self._key_description
             self._give_up(f"{server} has another key than ours, {ours}. {_KEY_ADVICE}")
         elif self._connection is not None:

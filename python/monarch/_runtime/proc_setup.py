@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from monarch._native import Extent, Members
-from monarch._runtime.serialization.pickling import Sealed
+from monarch._runtime.serialization.pickling import PickledValue
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class ProcSetup:
     config: dict[str, Any] = field(default_factory=dict)
     #: The environment for the procs that this one starts in turn.
     environment: dict[str, str] | None = None
-    bootstrap: Sealed | None = None
+    bootstrap: PickledValue | None = None
     #: How many procs share its cores, unless its command's environment has said that.
     sharing_cores: int = 1
     #: The syncs that its host must have had, the latest first.

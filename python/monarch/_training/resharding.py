@@ -12,7 +12,7 @@ from monarch._native import Sharding, reshard
 LocalShard = tuple[Sharding, Tensor | None]
 
 
-def box(tensor: Tensor, offset: Sequence[int], size: Sequence[int]) -> Tensor:
+def piece_view(tensor: Tensor, offset: Sequence[int], size: Sequence[int]) -> Tensor:
     """Returns a view of the piece of `tensor` that has this offset and size."""
     return tensor[tuple(slice(first, first + n) for first, n in zip(offset, size, strict=True))]
 
@@ -31,14 +31,14 @@ def transfer(group: Any, source: LocalShard, target: LocalShard, first_receiver:
     for move in reshard(source_sharding, target_sharding, first_receiver, rank):
         if move.receiver != rank:
             assert source_shard is not None
-            sent = box(source_shard, move.sender_offset, move.size)
+            sent = piece_view(source_shard, move.sender_offset, move.size)
             works.append(group.send([sent.cpu().contiguous()], move.receiver, 0))
             continue
         assert target_shard is not None
-        destination = box(target_shard, move.receiver_offset, move.size)
+        destination = piece_view(target_shard, move.receiver_offset, move.size)
         if move.sender == rank:
             assert source_shard is not None
-            destination.copy_(box(source_shard, move.sender_offset, move.size))
+            destination.copy_(piece_view(source_shard, move.sender_offset, move.size))
         elif destination.is_cpu and destination.is_contiguous():
             works.append(group.recv([destination], move.sender, 0))
         else:

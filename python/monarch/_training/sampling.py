@@ -23,7 +23,7 @@ from monarch._training.rng import seed_all
 Span = tuple[int, int]
 
 # The uses of a seed: a micro-batch's passes, its loading, and the code before and after those.
-PART, LOADING, STEP_START, STEP_END = range(4)
+MICRO_BATCH, LOADING, STEP_START, STEP_END = range(4)
 
 # How many different batches a subclass's `__iter__` is tried on.
 _PROBED_BATCHES = 3

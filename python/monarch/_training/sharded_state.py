@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from monarch._native import Piece, Sharding
 from monarch._torch.dtensor import pieces_of
-from monarch._training.resharding import box
-from monarch._training.tensor_tree import local
+from monarch._training.resharding import piece_view
+from monarch._training.tensor_tree import local_shard
 
 
 @dataclass
@@ -30,7 +30,7 @@ class TensorPieces:
     @classmethod
     def of(cls, tensor: Tensor) -> "TensorPieces":
         """Describes a DTensor, or a plain tensor, which is its own only piece."""
-        shape, shard = tuple(tensor.shape), local(tensor).detach()
+        shape, shard = tuple(tensor.shape), local_shard(tensor).detach()
         if isinstance(tensor, DTensor):
             return cls._of_pieces(shard, shape, pieces_of(tensor))
         return cls(shape, shard.dtype, {(0,) * len(shape): shard} if shard.numel() else {})
@@ -44,16 +44,18 @@ class TensorPieces:
     def _of_pieces(
         cls, shard: Tensor, shape: Sequence[int], pieces: Iterable[Piece]
     ) -> "TensorPieces":
-        views = {tuple(each.offset): box(shard, each.local_offset, each.size) for each in pieces}
+        views = {
+            tuple(each.offset): piece_view(shard, each.local_offset, each.size) for each in pieces
+        }
         return cls(tuple(shape), shard.dtype, views)
 
     def copy_from(self, whole: Tensor) -> None:
         for offset, view in self.views.items():
-            view.copy_(box(whole, offset, view.shape))
+            view.copy_(piece_view(whole, offset, view.shape))
 
     def copy_into(self, whole: Tensor) -> None:
         for offset, view in self.views.items():
-            box(whole, offset, view.shape).copy_(view)
+            piece_view(whole, offset, view.shape).copy_(view)
 
 
 @dataclass

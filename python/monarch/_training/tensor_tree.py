@@ -62,9 +62,9 @@ class TensorTree:
         # Equal values may have different pickles.
         return are_equal(TensorTree(other.skeleton, self.leaves).open(), self.open())
 
-    def pack(self) -> "Packed":
+    def pack(self) -> "PackedTree":
         """Copies the leaves, which must all be plain tensors, into one block of CPU memory."""
-        shards = [local(leaf).detach() for leaf in self.leaves]
+        shards = [local_shard(leaf).detach() for leaf in self.leaves]
         locations = []
         size_bytes = 0
         for leaf, shard in zip(self.leaves, shards, strict=True):
@@ -75,7 +75,7 @@ class TensorTree:
         block = new_block(max(size_bytes, _ALIGNMENT_BYTES))
         for location, shard in zip(locations, shards, strict=True):
             location.view(block).copy_(shard)
-        return Packed(cloudpickle.dumps((self.skeleton, locations)), block)
+        return PackedTree(cloudpickle.dumps((self.skeleton, locations)), block)
 
 
 class _Location(NamedTuple):
@@ -96,7 +96,7 @@ class _Location(NamedTuple):
 
 
 @dataclass
-class Packed:
+class PackedTree:
     """A `PackedTree` is a copy of a `TensorTree` in two buffers, which can be kept or sent."""
 
     #: A pickle of the tree's skeleton, and of each leaf's location in the block.
@@ -104,7 +104,7 @@ class Packed:
     block: Tensor
 
     @classmethod
-    def of(cls, value: Any) -> "Packed":
+    def of(cls, value: Any) -> "PackedTree":
         """Packs the plain tensors of `value`. Other kinds are pickled with the skeleton."""
         return TensorTree.of(value, is_plain).pack()
 
@@ -128,7 +128,7 @@ def new_block(size_bytes: int) -> Tensor:
     return torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """Returns this rank's shard of a DTensor, and any other tensor as it is."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
@@ -149,7 +149,7 @@ def is_plain(value: object) -> bool:
     """Tells whether this is a dense tensor of no special class, or a DTensor of such tensors."""
     if not isinstance(value, Tensor):
         return False
-    shard = local(value)
+    shard = local_shard(value)
     is_dense = shard.layout is torch.strided and not shard.is_quantized
     return is_dense and type(shard) in (Tensor, torch.nn.Parameter)
 
@@ -215,7 +215,7 @@ def checksum(tree: Any) -> int:
     for path, leaf in leaves(tree):
         data: Any
         if is_plain(leaf):
-            data = local(leaf).detach().cpu().resolve_conj().contiguous()
+            data = local_shard(leaf).detach().cpu().resolve_conj().contiguous()
             data = data.as_strided([data.numel()], [1]).view(torch.uint8).numpy()
         elif isinstance(leaf, numpy.ndarray | numpy.generic) and not leaf.dtype.hasobject:
             data = leaf.tobytes()

@@ -21,7 +21,7 @@ from monarch._runtime.context import context
 from monarch._runtime.future import Future, future_of, reads_as
 from monarch._runtime.mesh_view import MeshView
 from monarch._runtime.proc_setup import Code, ProcSetup, WorkspaceSync
-from monarch._runtime.serialization.pickling import Sealed
+from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor._actor_mesh import read_stop
 from monarch.actor._proc_mesh import ProcMesh
 from monarch.actor._restart import Restart
@@ -122,7 +122,7 @@ class HostMesh(MeshView):
             if restart.max_restarts:
                 from monarch._runtime.code import record  # most programs start sooner without it
 
-                new_code = record.keep(preload)
+                new_code = record.begin_record(preload)
             code = new_code
         variables = self._synced.variables()
         if code and preload:
@@ -152,7 +152,7 @@ class HostMesh(MeshView):
             controller=this_process.controller,
             config=config.get_runtime_config(),
             environment=environment,
-            bootstrap=Sealed.of(bootstrap) if bootstrap else None,
+            bootstrap=PickledValue.of(bootstrap) if bootstrap else None,
             sharing_cores=procs_per_host if shares_cores and is_template else 1,
             syncs=self._synced.syncs,
             code=code,

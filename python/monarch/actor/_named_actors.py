@@ -10,7 +10,7 @@ from monarch._runtime.context import context
 from monarch._runtime.errors import SupervisionError
 from monarch._runtime.future import Future, future_of
 from monarch._runtime.root_calls import call_root
-from monarch._runtime.serialization.pickling import Sealed
+from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor._actor_mesh import MeshOfActors
 from monarch.actor._definition import Actor
 from monarch.actor._proc_mesh import this_proc
@@ -31,12 +31,12 @@ def get_or_spawn_controller(
     The first request, from anywhere, constructs it. Later ones ignore the class and arguments.
     """
     controller = process.current().controller
-    constructor = Sealed.of((Class, args, kwargs))
+    constructor = PickledValue.of((Class, args, kwargs))
     ticket = call_root(context()._mailbox, controller, _get_or_spawn_controller, name, constructor)
     return future_of(ticket, Ticket.outcome, f"Getting the controller {name}")
 
 
-def _get_or_spawn_controller(name: str, constructor: Sealed) -> MeshOfActors:
+def _get_or_spawn_controller(name: str, constructor: PickledValue) -> MeshOfActors:
     """This runs on the controller's root actor."""
     controller = process.current()
     actors = _by_process.setdefault(controller, {})

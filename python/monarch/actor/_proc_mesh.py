@@ -12,7 +12,7 @@ from monarch._runtime.context import context
 from monarch._runtime.future import Future, Outcome, future_of
 from monarch._runtime.mesh_view import MeshView, table_of
 from monarch._runtime.root_calls import call_root, call_root_with_port
-from monarch._runtime.serialization.pickling import Sealed
+from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor._actor_mesh import ActorMesh, check_endpoint_names, read_stop
 from monarch.actor._definition import Actor, Interface, check_arguments, parameters_of
 
@@ -58,15 +58,15 @@ class ProcMesh(MeshView):
         check_arguments(f"{Class.__name__}()", parameters, (None, *args), kwargs)
         owner = context().actor_instance
 
-        def spawn_with(constructor: Sealed) -> Members:
+        def spawn_with(constructor: PickledValue) -> Members:
             message = owner, self._members, interface.is_async, constructor
             return owner._mailbox.spawn_actors(name, interface.class_name, self._members, message)
 
         def spawn_wrapped(arguments: hooks.WrappedArguments) -> Members:
-            return spawn_with(Sealed.of((Class, *hooks.message_of(arguments))))
+            return spawn_with(PickledValue.of((Class, *hooks.message_of(arguments))))
 
         try:
-            constructor = Sealed.of((Class, args, kwargs))
+            constructor = PickledValue.of((Class, args, kwargs))
         except hooks.NeedsInterceptor:
             call = hooks.Call(f"{Class.__name__}()", self._members, "__init__", False, args, kwargs)
             members = hooks.call_interceptor.get().spawn(call, spawn_wrapped)

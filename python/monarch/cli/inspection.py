@@ -15,13 +15,13 @@ import click
 from monarch._base.say import say
 from monarch._inspection.client import diagnosis, history
 from monarch._inspection.client.formatting import counted, printable
+from monarch._inspection.client.job_client import JobClient, JobEnded, running_jobs
 from monarch._inspection.client.kinds import ProcState
-from monarch._inspection.client.probe import Job, JobEnded, running_jobs
 from monarch._inspection.client.snapshot import take
 from monarch._inspection.views import stacks as stacks_view
 from monarch._inspection.views import status as status_view
 from monarch._inspection.views import trace as trace_view
-from monarch._native import Finding, Inspect, Topic
+from monarch._native import Inspect, InspectionResult, Topic
 from monarch.cli._errors import reported
 
 _POLL_S = 0.05  # so often, since a proc's history holds only 16,384 events
@@ -41,11 +41,11 @@ def _print(text: str) -> None:
     print(printable(text), flush=True)
 
 
-def _table(jobs: list[Job]) -> str:
+def _table(jobs: list[JobClient]) -> str:
     return "\n".join(f"  --job {job.pid:<8} {job.command}  (in {job.directory})" for job in jobs)
 
 
-def _choose_job(jobs: list[Job], pid: int | None) -> Job:
+def _choose_job(jobs: list[JobClient], pid: int | None) -> JobClient:
     wanted = [job for job in jobs if pid in (None, job.pid)]
     if len(wanted) == 1 or (wanted and pid):
         return wanted[-1]
@@ -99,7 +99,7 @@ _rank_option = click.option(
 
 
 def _selection(
-    job: Job, mesh: str | None, ranks: Container[int] | None
+    job: JobClient, mesh: str | None, ranks: Container[int] | None
 ) -> Callable[[str, int], bool]:
     """Returns a test of a mesh's name and a rank, for `--mesh` and `--rank`."""
     names = {mesh}
@@ -132,7 +132,7 @@ def status(pid: int | None, as_json: bool) -> None:
             _print(status_view.as_text(snapshot, diagnoses))
 
 
-def _list_jobs(jobs: list[Job], as_json: bool) -> None:
+def _list_jobs(jobs: list[JobClient], as_json: bool) -> None:
     if as_json:
         listing = [{"pid": j.pid, "command": j.command, "directory": j.directory} for j in jobs]
         _print(json.dumps({"format": status_view.FORMAT, "jobs": listing}))
@@ -147,13 +147,15 @@ def _list_jobs(jobs: list[Job], as_json: bool) -> None:
 @click.option(
     "--all", "everything", is_flag=True, help="Also the runtime's frames and idle threads."
 )
-def stacks(job: Job, mesh: str | None, ranks: Container[int] | None, everything: bool) -> None:
+def stacks(
+    job: JobClient, mesh: str | None, ranks: Container[int] | None, everything: bool
+) -> None:
     """Show every rank's Python stacks, with equal ones together."""
     selects = _selection(job, mesh, ranks)
     survey = stacks_view.gather(job)
 
-    def wanted(finding: Finding) -> bool:
-        return selects(survey.mesh_name(finding), finding.rank)
+    def wanted(result: InspectionResult) -> bool:
+        return selects(survey.mesh_name(result), result.rank)
 
     _print(stacks_view.as_text(job, survey, wanted, everything))
 
@@ -165,11 +167,11 @@ def stacks(job: Job, mesh: str | None, ranks: Container[int] | None, everything:
 @click.option("-n", "--lines", "count", type=click.IntRange(0), help="Only the last so many.")
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
 def logs(
-    job: Job, mesh: str | None, ranks: Container[int] | None, count: int | None, follow: bool
+    job: JobClient, mesh: str | None, ranks: Container[int] | None, count: int | None, follow: bool
 ) -> None:
     """Show what the procs have printed lately."""
     selects = _selection(job, mesh, ranks)
-    reader = history.Reader(job)
+    reader = history.HistoryReader(job)
     with contextlib.suppress(JobEnded):
         if follow:
             job.follow()
@@ -200,7 +202,7 @@ def _print_lines(lines: list[history.OutputLine]) -> None:
     show_default=True,
     help="In seconds.",
 )
-def top(job: Job, interval: float) -> None:
+def top(job: JobClient, interval: float) -> None:
     """Watch a job's procs and actors in the terminal."""
     from monarch._inspection.views import top as top_view
 
@@ -227,13 +229,13 @@ def top(job: Job, interval: float) -> None:
     default=0,
     help="Also record for so long, or until Ctrl-C or the job's end.",
 )
-def trace(job: Job, output: str, seconds: float) -> None:
+def trace(job: JobClient, output: str, seconds: float) -> None:
     """Write a job's recent events as one timeline, for ui.perfetto.dev."""
     folder = os.path.dirname(os.path.abspath(output))
     if not os.access(folder, os.W_OK):
         raise click.ClickException(f"{folder} is no folder that you can write to")
     snapshot = take(job)
-    reader = history.Reader(job, snapshot.time)
+    reader = history.HistoryReader(job, snapshot.time)
     deadline = time.monotonic() + seconds
     if seconds:
         job.follow()
@@ -244,10 +246,10 @@ def trace(job: Job, output: str, seconds: float) -> None:
         while time.monotonic() < deadline and size < _TRACE_BYTES_MAX:
             time.sleep(_POLL_S)
             survey = reader.events()
-            survey.findings = [finding for finding in survey.findings if finding.data]
-            if survey.findings:
+            survey.results = [result for result in survey.results if result.data]
+            if survey.results:
                 surveys.append(survey)
-            size += sum(len(finding.data) for finding in survey.findings)
+            size += sum(len(result.data) for result in survey.results)
         if seconds:
             snapshot = take(job)
         unfinished = list(trace_view.unfinished(snapshot, reader.origin))
@@ -298,7 +300,7 @@ def debug(pid: int | None, host: str | None, port: int | None, key_file: str | N
         debug_console.DebugConsole(relay).run()
 
 
-def _has_paused_proc(job: Job) -> bool:
+def _has_paused_proc(job: JobClient) -> bool:
     return any(proc.state is ProcState.PAUSED for proc in take(job).procs)
 
 
@@ -329,7 +331,7 @@ def _key_of_job(key_file: str | None) -> Any:
     show_default=True,
     help="Seconds of history for queries.",
 )
-def dashboard(job: Job, port: int, retention: float) -> None:
+def dashboard(job: JobClient, port: int, retention: float) -> None:
     """Serve a web page about a job, on this machine alone, until the job ends."""
     from monarch._inspection.dashboard.server import serve
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from monarch._native import find_overlaps
+from monarch._native import find_memory_overlaps
 
 #: An output has this in the place of an input's index if it is a view of none.
 NO_BASE = -1
@@ -53,7 +53,7 @@ def _overlapping_groups(tensors: Sequence[Tensor]) -> list[tuple[list[int], int,
             sharers = [tensors[index] for index in indices]
             # They have one storage and one dtype, so an element can count as one byte.
             views = [(int(t.storage_offset()), 1, t.shape, t.stride(), 1) for t in sharers]
-            for members, begin, end in find_overlaps(views):
+            for members, begin, end in find_memory_overlaps(views):
                 groups.append(([indices[member] for member in members], begin, end))
     return groups
 

@@ -5,7 +5,7 @@ import types
 import torch
 
 from monarch._training.equality import are_equal
-from monarch._training.tensor_tree import Packed, TensorTree
+from monarch._training.tensor_tree import PackedTree, TensorTree
 
 
 def test_a_tensor_that_occurs_twice_is_one_leaf():
@@ -26,7 +26,7 @@ def test_trees_are_alike_if_only_their_tensors_differ():
 
 def test_a_packed_tree_is_a_copy_that_keeps_types_and_strides():
     value = [torch.arange(6.0).view(2, 3).t(), torch.tensor(True), torch.eye(2).to_sparse(), "text"]
-    packed = Packed.of(value)
+    packed = PackedTree.of(value)
     assert are_equal(packed.open(), value)
     assert packed.open()[0].stride() == (1, 3)
     value[0].zero_()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from monarch import ft
-from monarch._training.checkpoint.directory import Folder, local_path
+from monarch._training.checkpoint.directory import CheckpointDirectory, local_path
 from monarch._training.checkpoint.manifest import SKELETON, Manifest, Writer, file_checksum
 
 
@@ -18,7 +18,7 @@ def folder(tmp_path):
 
 
 def claimed(path, keep=2):
-    directory = Folder(path, uuid.uuid4().hex, keep)
+    directory = CheckpointDirectory(path, uuid.uuid4().hex, keep)
     directory.claim()
     return directory
 

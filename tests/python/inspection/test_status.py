@@ -254,9 +254,9 @@ def test_another_user_can_read_nothing(start_inspected):
     target = start_inspected("hosts.spawn_procs(); stay()", local=True)
     source = f"""if True:
         import os, re, socket
-        from monarch._inspection.client import probe
+        from monarch._inspection.client import job_client
         from monarch._inspection.client.probe import Job
-        runtime = probe.Runtime.visit(os.fsencode(probe.HOST_PROGRAM))
+        runtime = job_client.Runtime.visit(os.fsencode(job_client.HOST_PROGRAM))
         folders = [f"/proc/{{pid}}/fd" for pid in {target.job.pids()}]
         links = [os.readlink(each.path) for folder in folders for each in os.scandir(folder)]
         table = re.findall(r"(\\d+) @monarch-(\\d+)$", open("/proc/net/unix").read(), re.M)
@@ -264,7 +264,7 @@ def test_another_user_can_read_nothing(start_inspected):
         os.setuid(65534)
         try:
             Job(runtime, number).identify()
-        except probe.JobEnded:
+        except job_client.JobEnded:
             with socket.socket(socket.AF_UNIX) as line:
                 line.connect(f"\\0monarch-{{number}}")
                 print("refused", line.recv(100), flush=True)

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import nn
 
-from monarch.parallel._model.attributes import Origin, restore, snapshot
+from monarch.parallel._model.attributes import AttributeBaseline, restore, snapshot
 
 CPU = torch.device("cpu")
 
@@ -76,27 +76,27 @@ def test_a_hook_that_the_first_call_adds_goes_with_the_flag_that_says_so():
             return x
 
     old, new = Hooking(), Hooking()
-    origin, before = Origin(old), snapshot(old)
+    origin, before = AttributeBaseline(old), snapshot(old)
     old(0)
     after = snapshot(old)
     restore(old, before)
     old(0)
     assert old(0) == 1
     restore(old, after)
-    Origin(new).adopt(pickle.loads(pickle.dumps(origin.changes())), CPU)
+    AttributeBaseline(new).adopt(pickle.loads(pickle.dumps(origin.changes())), CPU)
     assert (old(0), new(0), new(0)) == (1, 1, 1)
 
 
 def test_changes_reach_a_new_model_whose_shared_objects_stay_shared():
     old, new = Busy(), Busy()
-    origin = Origin(old)
+    origin = AttributeBaseline(old)
     assert not origin.changes()
     old()
     old.late_lock = threading.Lock()
     changes = pickle.loads(pickle.dumps(origin.changes()))
     assert changes.unportable == ["late_lock"]
     del old.late_lock
-    Origin(new).adopt(changes, CPU)
+    AttributeBaseline(new).adopt(changes, CPU)
     assert new.added[0] is new.inner
     assert new() == old()
     assert new.described() == old.described()
@@ -104,7 +104,7 @@ def test_changes_reach_a_new_model_whose_shared_objects_stay_shared():
 
 def test_a_baseline_names_what_has_been_edited_but_not_what_was_set_to_an_equal_value():
     model = Busy()
-    origin = Origin(model)
+    origin = AttributeBaseline(model)
     assert origin.reaches(model.nested["recent"]) and not origin.reaches(Schedule())
     model.config.n_layer += 1
     model.nested["recent"].append(1)

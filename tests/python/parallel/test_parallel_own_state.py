@@ -152,8 +152,8 @@ def test_save_pretrained_has_the_edited_config_and_what_hooks_give(two_procs, tm
         return model
 
     def edit(engine):
-        engine.stage.model.config.note = "edited"
-        engine.stage.model.generation_config.max_length = 7
+        engine.partition.model.config.note = "edited"
+        engine.partition.model.generation_config.max_length = 7
 
     sample = {"input_ids": torch.arange(8).view(4, 2)}
     options = {"sample": sample, "strategy": Strategy(shard=2), "cluster": even(2)}
@@ -210,7 +210,7 @@ def counting(procs, batch=4, size=16, shuffle=True, generator=None, **options):
 
 def test_a_run_goes_on_with_its_own_seed_and_order_or_is_refused(two_procs, tmp_path):
     def drawn(trainer):
-        return trainer._apply(lambda engine: engine.stage.model.drawn).get()[0]
+        return trainer._apply(lambda engine: engine.partition.model.drawn).get()[0]
 
     with counting(two_procs, seed=7) as trainer:
         trainer.step(), trainer.step()

@@ -14,8 +14,8 @@ from weights import User, build, filled, held_bytes, split, whole
 
 from monarch import ft, testing
 from monarch._inspection.client import snapshot
-from monarch._inspection.client.history import Reader
-from monarch._inspection.client.probe import Job
+from monarch._inspection.client.history import HistoryReader
+from monarch._inspection.client.job_client import JobClient
 from monarch._runtime import process
 from monarch.actor import SupervisionError
 from monarch.rdma import WeightStore
@@ -43,7 +43,7 @@ def pull_one_value(store, count=1000, least=1):
 
 
 def host_caches():
-    procs = snapshot.take(Job.own(process.current().runtime)).procs
+    procs = snapshot.take(JobClient.own(process.current().runtime)).procs
     return [p for p in procs if any(actor["name"] == "host_cache" for actor in p.actors)]
 
 
@@ -139,7 +139,7 @@ def test_a_frozen_reader_keeps_one_more_version_and_a_dead_one_none(
     store.publish(filled(1, MIB)).get()
     reader = spawn_procs(preload=PRELOAD).spawn("reader", User, store)
     reader.run.call(freeze_in_a_pull)
-    job = Job.own(process.current().runtime)
+    job = JobClient.own(process.current().runtime)
     wait_until(lambda: any(p.state == "suspended" for p in snapshot.take(job).procs))
     [host_cache] = host_caches()
     for version in range(2, 8):
@@ -341,7 +341,7 @@ def test_a_host_fetches_once_and_only_what_its_ranks_hold(store, ranks, dim, sha
         return own.full_tensor()
 
     store.publish({"w": (weight := torch.randn(512, 512))}).get()
-    fetched_by_host(reader := Reader(Job.own(process.current().runtime)))
+    fetched_by_host(reader := HistoryReader(JobClient.own(process.current().runtime)))
     assert_close(on(ranks.spawn("users", User, store), pull), [weight] * 4)
     assert fetched_by_host(reader) == [share * MIB] * 2
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from monarch._inspection.client.deadlocks import cycles
 from monarch._inspection.client.formatting import duration, listed, numbers
+from monarch._inspection.client.job_client import JobClient, JsonObject
 from monarch._inspection.client.kinds import DiagnosisKind, HostReachability, ProcState
-from monarch._inspection.client.probe import Job, JsonObject
 from monarch._inspection.client.snapshot import JobSnapshot, ProcStatus, take
 
 #: A wait is not called stuck before this.
@@ -47,7 +47,7 @@ class Diagnosis:
     culprits: list[ProcStatus]
 
 
-def examine(job: Job) -> tuple[JobSnapshot, list[Diagnosis]]:
+def examine(job: JobClient) -> tuple[JobSnapshot, list[Diagnosis]]:
     """Takes a snapshot of the job, and diagnoses it.
 
     Gloo and NCCL do not tell how long a collective has waited. So if the ranks of such a group have

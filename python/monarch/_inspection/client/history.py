@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from monarch._inspection.client.formatting import method_name
+from monarch._inspection.client.job_client import HostStatus, JobClient, Survey
 from monarch._inspection.client.kinds import EventKind
-from monarch._inspection.client.probe import HostStatus, Job, Survey
 from monarch._native import EVENT_FORMAT, Activity, Inspect, Topic
 
 _KINDS = {activity.value: EventKind[activity.name] for activity in Activity}
@@ -44,10 +44,10 @@ class OutputLine(NamedTuple):
     text: str
 
 
-class Reader:
+class HistoryReader:
     """A history reader fetches a job's events and output. Each read gives only what is new."""
 
-    def __init__(self, job: Job, origin: float = 0.0) -> None:
+    def __init__(self, job: JobClient, origin: float = 0.0) -> None:
         self._job = job
         self._id = int.from_bytes(os.urandom(7), "big") + 1  # by which agents remember its place
         self.origin = origin
@@ -58,11 +58,11 @@ class Reader:
         return self._job.survey(Inspect(Topic.EVENTS, reader=self._id, count_max=count_max))
 
     def decoded(self, survey: Survey) -> Iterator[Event]:
-        for finding in survey.findings:
-            mesh = survey.mesh_name(finding)
-            rank, host = finding.rank, finding.host
+        for result in survey.results:
+            mesh = survey.mesh_name(result)
+            rank, host = result.rank, result.host
             offset_us = self._clock_offset_us(survey.hosts[host])
-            for fields in struct.iter_unpack(EVENT_FORMAT, finding.data):
+            for fields in struct.iter_unpack(EVENT_FORMAT, result.data):
                 began_ns, took_ns, call, actor, other, activity, failed, split_at, names = fields
                 yield Event(
                     mesh,
@@ -91,15 +91,13 @@ class Reader:
         """Fetches each proc's newest output, and sorts the lines by time."""
         survey = self._job.survey(Inspect(Topic.OUTPUT, reader=self._id, count_max=count_max))
         lines = []
-        for finding in survey.findings:
-            mesh = survey.mesh_name(finding)
-            for piece in json.loads(finding.outside)["output"]:
-                time = survey.hosts[finding.host].wall_time(piece["at"])
+        for result in survey.results:
+            mesh = survey.mesh_name(result)
+            for piece in json.loads(result.outside)["output"]:
+                time = survey.hosts[result.host].wall_time(piece["at"])
                 for text in piece["text"].removesuffix("\n").split("\n"):
                     last_drawn = text.rstrip("\r").rpartition("\r")[2]  # as of a progress bar
-                    lines.append(
-                        OutputLine(time, mesh, finding.rank, piece["is_error"], last_drawn)
-                    )
+                    lines.append(OutputLine(time, mesh, result.rank, piece["is_error"], last_drawn))
         return survey, sorted(lines, key=lambda line: line.time)
 
 
@@ -109,4 +107,4 @@ def _text(padded: bytes) -> str:
 
 def missed(survey: Survey) -> int:
     """Returns how many events or lines were overwritten before this read."""
-    return sum(json.loads(finding.outside)["missed"] for finding in survey.findings)
+    return sum(json.loads(result.outside)["missed"] for result in survey.results)

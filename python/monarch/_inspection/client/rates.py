@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from monarch._inspection.client.probe import JsonObject
+from monarch._inspection.client.job_client import JsonObject
 from monarch._inspection.client.snapshot import JobSnapshot, ProcStatus
 
 

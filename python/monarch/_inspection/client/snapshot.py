@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from monarch._inspection.client.formatting import method_name
+from monarch._inspection.client.job_client import HostStatus, JobClient, JsonObject, Survey
 from monarch._inspection.client.kinds import ProcState
-from monarch._inspection.client.probe import HostStatus, Job, JsonObject, Survey
 from monarch._inspection.protocol import Question
-from monarch._native import CONTROLLER_MESH, Finding, Inspect, Topic
+from monarch._native import CONTROLLER_MESH, Inspect, InspectionResult, Topic
 
 _STATUS_QUESTION = json.dumps({"ask": Question.STATUS})
 _FAILURES_MAX = 64
@@ -72,12 +72,12 @@ class JobSnapshot:
         return {actor["id"]: actor["name"] for proc in self.procs for actor in proc.actors}
 
 
-def take(job: Job) -> JobSnapshot:
+def take(job: JobClient) -> JobSnapshot:
     survey = job.survey(Inspect(Topic.PROCS, question=_STATUS_QUESTION))
     procs, failures = [], []
-    for finding in survey.findings:
-        runtime_answer = json.loads(finding.inside or "{}")
-        proc = _proc_status(survey, finding, runtime_answer)
+    for result in survey.results:
+        runtime_answer = json.loads(result.inside or "{}")
+        proc = _proc_status(survey, result, runtime_answer)
         procs.append(proc)
         for failure in runtime_answer.get("failures", ()):  # of actors
             failures.append(_failure(survey.hosts[proc.host], failure, proc.mesh, proc.rank))
@@ -111,12 +111,14 @@ def _failure(host: HostStatus, failure: JsonObject, mesh: str, rank: int) -> Jso
     }
 
 
-def _proc_status(survey: Survey, finding: Finding, runtime_answer: JsonObject) -> ProcStatus:
+def _proc_status(
+    survey: Survey, result: InspectionResult, runtime_answer: JsonObject
+) -> ProcStatus:
     """Joins the answers of a proc's agent, its I/O thread and its Python."""
-    agent_answer = json.loads(finding.outside)
+    agent_answer = json.loads(result.outside)
     agent_answer["state"] = ProcState(agent_answer["state"])
-    mesh = survey.mesh_name(finding)
-    proc = ProcStatus(mesh, finding.mesh, finding.rank, finding.host, **agent_answer)
+    mesh = survey.mesh_name(result)
+    proc = ProcStatus(mesh, result.mesh, result.rank, result.host, **agent_answer)
     if not runtime_answer:
         if proc.state is ProcState.RUNNING:
             proc.state = ProcState.SILENT
@@ -124,7 +126,7 @@ def _proc_status(survey: Survey, finding: Finding, runtime_answer: JsonObject) -
     proc.actors = runtime_answer["actors"]
     proc.waits = runtime_answer["waits"]
     proc.groups = [group for group in runtime_answer["groups"] if group["in_use"]]
-    proc.program = json.loads(finding.data or "{}")
+    proc.program = json.loads(result.data or "{}")
     if runtime_answer["silent"]:
         proc.state = ProcState.BUSY
     elif proc.program.get("paused"):

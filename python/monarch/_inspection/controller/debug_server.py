@@ -10,9 +10,9 @@ import time
 from typing import Any
 
 from monarch._base.say import say
-from monarch._inspection.client.probe import Job, JobEnded
+from monarch._inspection.client.job_client import JobClient, JobEnded
 from monarch._inspection.protocol import Question
-from monarch._native import Inspect, Intercom, News, Topic
+from monarch._native import ControlChannel, ControlEvent, Inspect, Topic
 from monarch._runtime import process
 from monarch._runtime.network import addresses
 from monarch._runtime.process import Process
@@ -34,7 +34,7 @@ def address(host: str, port: object) -> str:
     return f"tcp://{host}:{port}"
 
 
-def relay(job: Job, order: dict[str, Any], place: list[int] | None) -> list[dict[str, Any]]:
+def relay(job: JobClient, order: dict[str, Any], place: list[int] | None) -> list[dict[str, Any]]:
     """Gives an order to the proc whose host, mesh and rank are `place`, or else to all procs."""
     question = json.dumps(order | {"ask": Question.DEBUG})
     if place:
@@ -43,11 +43,11 @@ def relay(job: Job, order: dict[str, Any], place: list[int] | None) -> list[dict
     else:
         survey = job.survey(Inspect(Topic.PROCS, question=question))
     answers = []
-    for finding in survey.findings:
-        is_silent = finding.inside and not finding.data
-        answer = {"busy": True} if is_silent else json.loads(finding.data or "{}")
+    for result in survey.results:
+        is_silent = result.inside and not result.data
+        answer = {"busy": True} if is_silent else json.loads(result.data or "{}")
         if any(answer.values()):
-            answers.append(answer | {"place": [finding.host, finding.mesh, finding.rank]})
+            answers.append(answer | {"place": [result.host, result.mesh, result.rank]})
     return answers
 
 
@@ -79,20 +79,20 @@ def _start_server(controller: Process) -> str:
     except (OSError, ValueError) as error:
         return f" on this machine. Others cannot: {error}"
     with listener:
-        intercom = Intercom(controller.workers_key, store.effective()["liveness_timeout"])
-        intercom.open_door(listener.fileno())
+        intercom = ControlChannel(controller.workers_key, store.effective()["liveness_timeout"])
+        intercom.listen(listener.fileno())
         port = listener.getsockname()[1]
-    controller.before_closing.append(intercom.close_door)
+    controller.before_closing.append(intercom.stop_listening)
     arguments = controller, intercom
     threading.Thread(target=_serve, name="monarch-debug", args=arguments, daemon=True).start()
     return f", or with the job's key, `monarch debug --host {host} --port {port}`"
 
 
-def _serve(controller: Process, intercom: Intercom) -> None:
+def _serve(controller: Process, intercom: ControlChannel) -> None:
     with contextlib.suppress(JobEnded):
-        job = Job.own(controller.runtime)
+        job = JobClient.own(controller.runtime)
         while not controller.runtime.closed().ready():
             select.select([intercom], [], [], 1)
-            for kind, connection, text in intercom.take_news():
-                if kind is News.MESSAGE:
+            for kind, connection, text in intercom.take_events():
+                if kind is ControlEvent.MESSAGE:
                     intercom.send(connection, json.dumps(relay(job, *json.loads(text))))

@@ -6,8 +6,8 @@ import time
 
 from monarch._base.say import say
 from monarch._inspection.client import diagnosis, snapshot
-from monarch._inspection.client.history import Reader
-from monarch._inspection.client.probe import Job
+from monarch._inspection.client.history import HistoryReader
+from monarch._inspection.client.job_client import JobClient
 from monarch._inspection.views import status, trace
 from monarch._native import Runtime
 
@@ -21,9 +21,9 @@ _EVENTS_PER_PROC_MIN = 8
 
 def save(runtime: Runtime, folder: str) -> None:
     try:
-        job = Job.own(runtime)
+        job = JobClient.own(runtime)
         job_snapshot = snapshot.take(job)
-        reader = Reader(job, job_snapshot.time)
+        reader = HistoryReader(job, job_snapshot.time)
         per_proc = max(
             min(EVENTS_MAX // len(job_snapshot.procs), EVENTS_PER_PROC_MAX), _EVENTS_PER_PROC_MIN
         )

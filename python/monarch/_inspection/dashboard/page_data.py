@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from monarch._inspection.client.diagnosis import Diagnosis
 from monarch._inspection.client.formatting import duration, printable, size
 from monarch._inspection.client.history import OutputLine
+from monarch._inspection.client.job_client import JsonObject
 from monarch._inspection.client.kinds import DiagnosisKind, ProcState
-from monarch._inspection.client.probe import JsonObject
 from monarch._inspection.client.rates import Rates
 from monarch._inspection.client.snapshot import JobSnapshot, ProcStatus
 from monarch._inspection.views import status

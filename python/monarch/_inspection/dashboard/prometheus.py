@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from monarch._inspection.client.diagnosis import Diagnosis
-from monarch._inspection.client.probe import JsonObject
+from monarch._inspection.client.job_client import JsonObject
 from monarch._inspection.client.snapshot import JobSnapshot, ProcStatus
 
 # These are the families of an endpoint's counters.

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from monarch._inspection.client.diagnosis import SeriesDiagnoser
-from monarch._inspection.client.history import OutputLine, Reader
-from monarch._inspection.client.probe import Job, JobEnded
+from monarch._inspection.client.history import HistoryReader, OutputLine
+from monarch._inspection.client.job_client import JobClient, JobEnded
 from monarch._inspection.client.rates import Rates
 from monarch._inspection.client.snapshot import JobSnapshot, take
 from monarch._inspection.dashboard import prometheus
@@ -39,9 +39,9 @@ _HEADERS = {
 class JobPoller:
     """A poller keeps all that the dashboard serves about a job. Any thread may call it."""
 
-    def __init__(self, job: Job, retention_s: float) -> None:
+    def __init__(self, job: JobClient, retention_s: float) -> None:
         self._job = job
-        self._reader = Reader(job)
+        self._reader = HistoryReader(job)
         self._diagnoser = SeriesDiagnoser()
         self._database = HistoryDatabase(retention_s)
         self._lock = threading.RLock()
@@ -142,7 +142,7 @@ class _RequestHandler(BaseHTTPRequestHandler):
         """Logs nothing, since a request's line has the token."""
 
 
-def serve(job: Job, port: int, retention_s: float) -> None:
+def serve(job: JobClient, port: int, retention_s: float) -> None:
     """Prints the address, and returns when the job has ended."""
     try:
         server = _DashboardServer(("127.0.0.1", port), _RequestHandler)

@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable
 
 from monarch._inspection.client.formatting import printable
-from monarch._inspection.client.probe import JsonObject
+from monarch._inspection.client.job_client import JsonObject
 from monarch._inspection.protocol import DebugOrder
 from monarch._inspection.views import selector
-from monarch._native import Intercom, News
+from monarch._native import ControlChannel, ControlEvent
 from monarch._runtime.network import links
 from monarch._runtime.network.key import Key
 
@@ -37,15 +37,15 @@ help, h                        Show this"""
 
 def dial(address: str, key: Key) -> DebugRelay:
     """Connects to the debug server of a job's controller."""
-    intercom = Intercom(links.native_key(key), _ANSWER_TIMEOUT_S)
+    intercom = ControlChannel(links.native_key(key), _ANSWER_TIMEOUT_S)
     connection = intercom.dial(address, _DIAL_TIMEOUT_S)
 
-    def receive(wanted: News) -> str:
+    def receive(wanted: ControlEvent) -> str:
         while select.select([intercom], [], [], _ANSWER_TIMEOUT_S)[0]:
-            for kind, _, text in intercom.take_news():
+            for kind, _, text in intercom.take_events():
                 if kind is wanted:
                     return text
-                if kind is News.WRONG_KEY:
+                if kind is ControlEvent.WRONG_KEY:
                     raise RuntimeError(
                         f"the job at {address} has another key than {key.fingerprint}, from "
                         f"{key.origin}: run this in the job's folder, or give --key-file"
@@ -55,9 +55,9 @@ def dial(address: str, key: Key) -> DebugRelay:
 
     def relay(order: JsonObject, place: list[int] | None) -> list[JsonObject]:
         intercom.send(connection, json.dumps([order, place]))
-        return list(json.loads(receive(News.MESSAGE)))
+        return list(json.loads(receive(ControlEvent.MESSAGE)))
 
-    receive(News.OPENED)
+    receive(ControlEvent.OPENED)
     return relay
 
 

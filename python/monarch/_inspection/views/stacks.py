@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from monarch._inspection.client.formatting import listed, numbers
+from monarch._inspection.client.job_client import JobClient, JsonObject, Survey
 from monarch._inspection.client.kinds import HostReachability, ProcState
-from monarch._inspection.client.probe import Job, JsonObject, Survey
 from monarch._inspection.protocol import Question
-from monarch._native import Finding, Inspect, Topic
+from monarch._native import Inspect, InspectionResult, Topic
 
 #: A frame is a file, a line and a function.
 Frame = tuple[str, int, str]
@@ -32,23 +32,26 @@ _REASONS_FOR_SILENCE = {
 }
 
 
-def gather(job: Job) -> Survey:
+def gather(job: JobClient) -> Survey:
     return job.survey(Inspect(Topic.PROCS, question=_STACKS_QUESTION, wants_stacks=True))
 
 
 def as_text(
-    job: Job, survey: Survey, wanted: Callable[[Finding], bool], everything: bool = False
+    job: JobClient,
+    survey: Survey,
+    wanted: Callable[[InspectionResult], bool],
+    everything: bool = False,
 ) -> str:
     """Formats the stacks, the rarest first. `everything` adds our own frames and idle threads."""
     # Each thread's label and stack leads to the ranks that have it, by mesh.
     alike: dict[tuple[str, tuple[Frame, ...]], dict[str, list[int]]] = {}
-    for finding in filter(wanted, survey.findings):
-        for label, frames in _threads(finding):
+    for result in filter(wanted, survey.results):
+        for label, frames in _threads(result):
             shown = tuple(f for f in frames if everything or not _RUNTIME_FILES.search(f[0]))
             is_ours = label.startswith("monarch-") and all("/monarch/" in f[0] for f in shown)
             if everything or not frames or (shown and not is_ours):
                 ranks = alike.setdefault((label, shown), defaultdict(list))
-                ranks[survey.mesh_name(finding)].append(finding.rank)
+                ranks[survey.mesh_name(result)].append(result.rank)
     rarest_first = sorted(alike.items(), key=lambda item: sum(map(len, item[1].values())))
     paragraphs = []
     for (label, shown), ranks in rarest_first:
@@ -73,17 +76,17 @@ def _traceback_lines(frames: tuple[Frame, ...], directory: str) -> Iterator[str]
             yield f"  [the same, {repeats} more times]"
 
 
-def _threads(finding: Finding) -> Iterator[tuple[str, list[Frame]]]:
+def _threads(result: InspectionResult) -> Iterator[tuple[str, list[Frame]]]:
     """Gives a label and the frames of each thread and task, or else a reason without frames."""
-    if not finding.inside:
-        state = ProcState(json.loads(finding.outside)["state"])
+    if not result.inside:
+        state = ProcState(json.loads(result.outside)["state"])
         if state in _REASONS_FOR_SILENCE:
             yield _REASONS_FOR_SILENCE[state], []
         return
-    runtime_answer = json.loads(finding.inside)
+    runtime_answer = json.loads(result.inside)
     is_gil_held = runtime_answer["silent"]
     actors = {thread["id"]: f"actor {thread['name']}" for thread in runtime_answer["threads"]}
-    stacks = _parse_dump(finding.data) if is_gil_held else json.loads(finding.data or "[]")
+    stacks = _parse_dump(result.data) if is_gil_held else json.loads(result.data or "[]")
     if not isinstance(stacks, list):  # it has answered with an error
         return
     for stack in stacks:

@@ -11,8 +11,8 @@ from typing import Any
 
 from monarch._inspection.client.diagnosis import Diagnosis
 from monarch._inspection.client.formatting import counted, duration, listed, numbers, size
+from monarch._inspection.client.job_client import JsonObject
 from monarch._inspection.client.kinds import HostReachability, ProcState
-from monarch._inspection.client.probe import JsonObject
 from monarch._inspection.client.ranges import from_ranges
 from monarch._inspection.client.snapshot import JobSnapshot, ProcStatus
 

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from monarch._inspection.client.diagnosis import Diagnosis, SeriesDiagnoser
 from monarch._inspection.client.formatting import duration, printable, size
-from monarch._inspection.client.probe import Job
+from monarch._inspection.client.job_client import JobClient
 from monarch._inspection.client.rates import Rates
 from monarch._inspection.client.snapshot import JobSnapshot, ProcStatus, take
 from monarch._inspection.views import status
@@ -25,7 +25,7 @@ _COLUMNS = "Procs", "State", "CPU", "Memory", "Actor", "Calls/s", "Latency", "No
 _NUMERIC = "CPU", "Memory", "Calls/s", "Latency"
 
 
-def run(job: Job, interval_s: float) -> None:
+def run(job: JobClient, interval_s: float) -> None:
     """Redraws the screen until the user presses q, or the input ends."""
     diagnoser = SeriesDiagnoser()
     earlier = None

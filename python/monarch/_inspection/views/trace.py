@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from monarch._inspection.client.history import Event
+from monarch._inspection.client.job_client import JsonObject
 from monarch._inspection.client.kinds import EventKind
-from monarch._inspection.client.probe import JsonObject
 from monarch._inspection.client.snapshot import JobSnapshot, ProcStatus
 
 #: This is the version of what `otherData` holds beside the events.

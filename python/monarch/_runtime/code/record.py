@@ -156,7 +156,7 @@ def _shared_source(digest: str, source: bytes) -> bytes:
     return source
 
 
-def keep(preload: Sequence[str], is_for_replicas: bool = False) -> Code:
+def begin_record(preload: Sequence[str], is_for_replicas: bool = False) -> Code:
     """Begins a record, with the files as they are at present."""
     keeper = process.current()
     for key, record in list(_records.items()):

@@ -11,7 +11,7 @@ from monarch._runtime.execution import import_lock
 from monarch._runtime.execution.runner import Handler, Runner, Undeliverable
 from monarch._runtime.instance import Context, Instance
 from monarch._runtime.network.host_replacement import replacer_of
-from monarch._runtime.serialization.pickling import Sealed
+from monarch._runtime.serialization.pickling import PickledValue
 
 
 class RootRunner(Runner):
@@ -66,7 +66,7 @@ class RootRunner(Runner):
         self.supervise(MeshFailure("root", [], Failure(Cause.UNDELIVERABLE, str(message), "")))
 
     def _start_actor(self, mail: Mail) -> None:
-        name = mail.birth().name
+        name = mail.spawn_info().name
         prepared = self._prepared
         constructed = threading.Event()
         if name == _native.PREPARER:
@@ -88,7 +88,7 @@ class RootRunner(Runner):
     ) -> None:
         """This is the whole of one actor's thread."""
         mailbox = mail.new_mailbox()
-        spawn = mail.birth()
+        spawn = mail.spawn_info()
         try:
             import_lock.enable_for_this_thread()
             self._process.runtime.name_thread(spawn.name)
@@ -112,7 +112,7 @@ class RootRunner(Runner):
             mailbox.finish()
             self.actor_threads.discard(threading.current_thread())
 
-    def _construct(self, constructor: Sealed, constructed: threading.Event) -> object:
+    def _construct(self, constructor: PickledValue, constructed: threading.Event) -> object:
         if self._process.startup.error:
             raise self._process.startup.error
         cls, args, kwargs = constructor.open()

@@ -181,13 +181,13 @@ class Runner:
 
     def observe_error(self, mail: Mail, observer: Callable[[BaseException], None]) -> None:
         """Has `observer` called, before the caller is answered, if this running request raises."""
-        self._error_observers.append((mail.turn, observer))
+        self._error_observers.append((mail.handler_id, observer))
 
     def handle_error(
         self, mail: Mail, handler: Handler, error: BaseException, port_given: bool
     ) -> None:
         """Gives an endpoint's error to its caller. If it cannot go there, the actor fails."""
-        if observer := dict(self._error_observers).get(mail.turn):
+        if observer := dict(self._error_observers).get(mail.handler_id):
             observer(error)
         if isinstance(error, Exception) and not port_given and not mail.port().discards:
             message = f"Actor call {self.instance.name}.{handler.name} failed."
@@ -215,7 +215,7 @@ class Runner:
             self.handle_system_message(mail)
 
     def _read_failure(self, mail: Mail) -> MeshFailure:
-        spawn = mail.birth()
+        spawn = mail.spawn_info()
         failure = mail.failure()
         if spawn.type and failure.cause in (Cause.DIED, Cause.NEVER_STARTED):
             path = actor_path(self.instance, spawn.type, spawn.name, Point(mail.rank, spawn.view))

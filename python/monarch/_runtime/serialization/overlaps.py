@@ -109,7 +109,7 @@ def replacements(sent: Sequence[Sent]) -> dict[int, object]:
         return {}
     views = [_view_fields(value, is_tensor) for _, value, is_tensor, _ in sent]
     found: dict[int, object] = {}
-    for members, begin, end in _native.find_overlaps(views):
+    for members, begin, end in _native.find_memory_overlaps(views):
         group = [_Member(*sent[i]) for i in members]
         found |= _share(group, [_SourceView(*views[i]) for i in members], begin, end)
     return found

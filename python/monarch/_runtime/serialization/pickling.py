@@ -104,7 +104,7 @@ def dumps(value: object) -> bytes:
     return file.getvalue()
 
 
-class Sealed:
+class PickledValue:
     """This is a pickled value inside a message, which the receiver opens when it is ready to."""
 
     def __init__(self, data: Any, buffers: list[Any]) -> None:
@@ -112,7 +112,7 @@ class Sealed:
         self._buffers = buffers
 
     @classmethod
-    def of(cls, value: object) -> "Sealed":
+    def of(cls, value: object) -> "PickledValue":
         chunks, buffers = dump(value, _Pickler)
         return cls(b"".join(chunks), buffers)
 
@@ -124,7 +124,7 @@ class Sealed:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # One that is passed on holds memoryviews, which would become read-only bytes.
-        return Sealed, (self._data, [pickle.PickleBuffer(each) for each in self._buffers])
+        return PickledValue, (self._data, [pickle.PickleBuffer(each) for each in self._buffers])
 
 
 _native.set_pickler(dump)

@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from monarch._training.resharding import box
+from monarch._training.resharding import piece_view
 from monarch._training.sharded_state import TensorPieces
 
 #: It gives the path of a checkpoint's file from its name.
@@ -147,4 +147,4 @@ class _LoadPlanner(DefaultLoadPlanner):
     def resolve_tensor(self, read_item: Any) -> Tensor:
         index = read_item.dest_index
         view = self._tensors[index.fqn].views[tuple(index.offset)]
-        return box(view, read_item.dest_offsets, read_item.lengths)
+        return piece_view(view, read_item.dest_offsets, read_item.lengths)

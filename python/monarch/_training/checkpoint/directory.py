@@ -44,7 +44,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text)))
 
 
-class Folder:
+class CheckpointDirectory:
     """A `CheckpointDirectory` is the `Destination` that keeps a run's newest `keep` checkpoints.
 
     It serves one run at a time, which an empty marker file names. So its saves need no locks,

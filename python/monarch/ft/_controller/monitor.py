@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from monarch._base.say import say
-from monarch._runtime.serialization.pickling import Sealed
+from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import MeshFailure, Port, ProcMesh, context, endpoint, this_host
 from monarch.ft._controller.run_state import RunState
 from monarch.ft._options import Options
@@ -29,7 +29,7 @@ class RunMonitor(MonitorInterface):
     # From `Run`
 
     @endpoint
-    def begin(self, train: Sealed, options: Options, own_handle: MonitorInterface) -> None:
+    def begin(self, train: PickledValue, options: Options, own_handle: MonitorInterface) -> None:
         self._procs = this_host().spawn_procs(name="supervisor")
         self._supervisor = self._procs.spawn("supervisor", Supervisor, train, options, own_handle)
         self._supervisor.begin.call_one(self._supervisor).get()

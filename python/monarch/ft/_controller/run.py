@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from monarch._base.checks import check_int
 from monarch._runtime import preemption, process
 from monarch._runtime.callbacks import is_async, refuse_generator
-from monarch._runtime.serialization.pickling import Sealed
-from monarch._training.checkpoint.directory import Folder, local_path
+from monarch._runtime.serialization.pickling import PickledValue
+from monarch._training.checkpoint.directory import CheckpointDirectory, local_path
 from monarch.actor import (
     Channel,
     Future,
@@ -41,12 +41,12 @@ class Run:
         if options.checkpoint_dir:
             options.checkpoint_dir = local_path(options.checkpoint_dir)
             # What `train` draws without a seed, such as a split of its data, stays the same.
-            stored = Folder(options.checkpoint_dir, options.run_id).start_seed()
+            stored = CheckpointDirectory(options.checkpoint_dir, options.run_id).start_seed()
             options.seed = options.seed if stored is None else stored
-        sealed = Sealed.of(train)
+        pickled = PickledValue.of(train)
         self._run_state = unclaimed_states[options.run_id] = RunState()
         self._monitor = this_proc().spawn("monarch.ft", RunMonitor, options.run_id)
-        self._monitor.begin.broadcast(sealed, options, self._monitor)
+        self._monitor.begin.broadcast(pickled, options, self._monitor)
         for hosts in options.hosts, options.spares:
             if isinstance(hosts, HostMesh):
                 process.current().runtime.keep_hosts(hosts._members)

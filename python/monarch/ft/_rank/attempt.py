@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 from monarch._native import Act, Batching, Order
-from monarch._training.sampling import PART, STEP_START, Span, spans_from
-from monarch._training.tensor_tree import Packed, new_block
+from monarch._training.sampling import MICRO_BATCH, STEP_START, Span, spans_from
+from monarch._training.tensor_tree import PackedTree, new_block
 from monarch.ft._protocol import Records
 from monarch.ft._rank.cross_replica_group import CrossReplicaGroup
 from monarch.ft._rank.data_layout import DataLayout
@@ -120,7 +120,7 @@ class Attempt:
             )
             loop_context.state.buffers.set(buffers)
             if loop_context.recovery.is_open:
-                entry = {"sums": Packed.of((loop_context.gradients.sums(), buffers))}
+                entry = {"sums": PackedTree.of((loop_context.gradients.sums(), buffers))}
         else:
             loop_context.gradients.clear()
             loop_context.state.buffers.roll_back()
@@ -157,7 +157,7 @@ class Attempt:
             is_last = number == len(spans) - 1
             if is_last and overlap:
                 loop_context.gradients.expect_last_backward()
-            loop_context.reseed(PART, span[0])
+            loop_context.reseed(MICRO_BATCH, span[0])
             samples = loop_context.sampling.agreed.samples(*span)
             yield Part(samples, span[1] * loop_context.layout.data_ranks / out_of, is_last, data)
             if (
@@ -176,7 +176,7 @@ class Attempt:
             return {}
         group = self._loop_context.cross_group.group()
         is_leader = self._order.position == 0
-        packed = Packed.of(own if is_leader else None)
+        packed = PackedTree.of(own if is_leader else None)
         skeleton = torch.frombuffer(bytearray(packed.skeleton), dtype=torch.uint8)
         block = packed.block
         sizes = torch.tensor([len(skeleton), len(block)], device="cpu")
@@ -185,7 +185,7 @@ class Attempt:
             skeleton, block = map(new_block, sizes.tolist())
         for work in [group.broadcast([each]) for each in (skeleton, block)]:
             work.wait()
-        values: Values = Packed(skeleton.numpy().tobytes(), block).open()
+        values: Values = PackedTree(skeleton.numpy().tobytes(), block).open()
         return values
 
 

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from monarch._base.errors import UsageError
 from monarch._base.say import say
 from monarch._groups.groups import gather
-from monarch._training.checkpoint.directory import Folder
+from monarch._training.checkpoint.directory import CheckpointDirectory
 from monarch._training.checkpoint.manifest import DamagedCheckpointError, Manifest, Writer
 from monarch._training.checkpoint.reader import CheckpointReader
 from monarch._training.checkpoint.writer import open_writer
@@ -28,7 +28,7 @@ class Checkpoints:
 
     def __init__(self, options: Options, loop_context: LoopContext, mesh: DeviceMesh) -> None:
         assert options.checkpoint_dir
-        self._directory = Folder(options.checkpoint_dir, options.run_id, options.keep)
+        self._directory = CheckpointDirectory(options.checkpoint_dir, options.run_id, options.keep)
         self._context = loop_context
         self._state = loop_context.state
         self._mesh = mesh

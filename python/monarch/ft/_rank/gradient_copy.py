@@ -9,19 +9,19 @@ import contextlib
 import torch
 from torch import Tensor
 
-from monarch._training.tensor_tree import is_plain, local
+from monarch._training.tensor_tree import is_plain, local_shard
 
 
 class GradientCopy:
     """A `GradientCopy` remembers the value of a gradient, for a later comparison."""
 
     def __init__(self, gradient: Tensor | None) -> None:
-        self._copy = None if gradient is None else _copy_on_write(local(gradient).detach())
+        self._copy = None if gradient is None else _copy_on_write(local_shard(gradient).detach())
 
     def differs_from(self, gradient: Tensor | None) -> bool:
         if self._copy is None or gradient is None:
             return self._copy is not gradient
-        one, other = self._copy, local(gradient)
+        one, other = self._copy, local_shard(gradient)
         if is_plain(one) and is_plain(other) and _view_identity(one) == _view_identity(other):
             return False
         return not torch.equal(one.to_dense(), other.to_dense())
@@ -32,7 +32,7 @@ def memory_of(gradient: Tensor | None) -> int:
     if gradient is None or not is_plain(gradient):
         return 0
     # `data_ptr` would count as a write.
-    return int(torch._C._data_address(local(gradient)))  # type: ignore[attr-defined]
+    return int(torch._C._data_address(local_shard(gradient)))  # type: ignore[attr-defined]
 
 
 def _copy_on_write(tensor: Tensor) -> Tensor:

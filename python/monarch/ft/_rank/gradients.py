@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from monarch._training.tensor_tree import local, shaped_like, strides_like
+from monarch._training.tensor_tree import local_shard, shaped_like, strides_like
 from monarch.ft._rank.cross_replica_group import CrossReplicaGroup
 from monarch.ft._rank.gradient_copy import GradientCopy, memory_of
 
@@ -32,7 +32,7 @@ class _Bucket:
         self.flat = torch.zeros(self.size, dtype=dtype, device=device)
         self.views = []
         offset = 0
-        for shard in map(local, self.parameters.values()):
+        for shard in map(local_shard, self.parameters.values()):
             self.views.append(self.flat.as_strided(shard.shape, strides_like(shard), offset))
             offset += _aligned_size(shard)
 
@@ -42,7 +42,7 @@ class _Bucket:
             if (gradient := parameter.grad) is None:
                 view.zero_()
             else:
-                view.copy_(local(gradient).to_dense())
+                view.copy_(local_shard(gradient).to_dense())
 
 
 class GradientReducer:
@@ -149,7 +149,9 @@ class GradientReducer:
 
     def sums(self) -> dict[str, Tensor]:
         """Returns this rank's shards of the sums, after `assign_sums`."""
-        return {name: local(p.grad) for name, p in self._trained.items() if p.grad is not None}
+        return {
+            name: local_shard(p.grad) for name, p in self._trained.items() if p.grad is not None
+        }
 
     def adopt(self, sums: Mapping[str, Tensor]) -> None:
         """Assigns another replica's `sums`, from memory that is laid out as theirs was."""
@@ -178,10 +180,10 @@ class GradientReducer:
         full: list[tuple[Any, _Bucket]] = []
         for name, parameter in reversed(trained.items()):  # as the backward pass is likely to go
             if name not in self._sparse:
-                kind = parameter.dtype, local(parameter).device
+                kind = parameter.dtype, local_shard(parameter).device
                 bucket = filling.setdefault(kind, _Bucket())
                 bucket.parameters[name] = parameter
-                bucket.size += _aligned_size(local(parameter))
+                bucket.size += _aligned_size(local_shard(parameter))
                 capacity = _BUCKET_BYTES if full else _FIRST_BUCKET_BYTES
                 if bucket.size * parameter.dtype.itemsize >= capacity:
                     full.append((kind, filling.pop(kind)))
@@ -236,7 +238,9 @@ class GradientReducer:
 
 
 def are_finite(tensors: Iterable[Tensor]) -> bool:
-    shards = [local(each)._values() if each.is_sparse else local(each) for each in tensors]
+    shards = [
+        local_shard(each)._values() if each.is_sparse else local_shard(each) for each in tensors
+    ]
     # A sum is the cheapest pass, but may overflow.
     return all(bool(each.sum().isfinite() or each.isfinite().all()) for each in shards)
 

@@ -8,7 +8,7 @@ from monarch._base.say import say
 from monarch._groups.store_actor import ScopeClosed
 from monarch._native import Act, Activity, Order
 from monarch._runtime.telemetry.spans import recorded
-from monarch._training.tensor_tree import Packed
+from monarch._training.tensor_tree import PackedTree
 from monarch.ft._rank.attempt import LoopContext
 from monarch.ft._rank.checkpoints import Checkpoints
 from monarch.ft._rank.state.replicated import Snapshot
@@ -110,7 +110,7 @@ class Loop:
             case Act.FETCH if not self._has_left:
                 self._heal(order)
             case Act.SERVE:
-                sampling = {_SAMPLING: Packed.of(loop_context.sampling.record())}
+                sampling = {_SAMPLING: PackedTree.of(loop_context.sampling.record())}
                 loop_context.recovery.open(order.scope, loop_context.state.snapshot() | sampling)
             case Act.RELEASE:
                 loop_context.recovery.release(order.step)

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from monarch._base.errors import UsageError
 from monarch._base.paths import PACKAGE_FOLDER
 from monarch._groups.store_client import ActorStore
-from monarch._runtime.serialization.pickling import Sealed
+from monarch._runtime.serialization.pickling import PickledValue
 from monarch._torchrun import env
 from monarch._training.rng import seed_all
 from monarch.actor import current_rank
@@ -26,7 +26,7 @@ from monarch.ft._rank.supervisor_client import SupervisorClient
 _stores: list[ActorStore] = []
 
 
-def main(rank_config: RankConfig, function: Sealed) -> None:
+def main(rank_config: RankConfig, function: PickledValue) -> None:
     client = SupervisorClient(rank_config, rank_config.first_rank + current_rank().rank)
     supervisor = rank_config.supervisor
     try:

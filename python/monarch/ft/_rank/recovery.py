@@ -5,7 +5,7 @@ import warnings
 from monarch import rdma
 from monarch._groups.store_actor import store_answer
 from monarch._native import ALL_STEPS
-from monarch._training.tensor_tree import Packed, new_block
+from monarch._training.tensor_tree import PackedTree, new_block
 from monarch.ft._rank.state.replicated import Snapshot
 from monarch.ft._rank.supervisor_client import SupervisorClient
 
@@ -61,7 +61,7 @@ class RecoveryTransport:
         entry = {}
         action = rdma.RDMAAction()
         for name, (skeleton, buffer) in handles.items():
-            entry[name] = Packed(skeleton, new_block(buffer.size()))
+            entry[name] = PackedTree(skeleton, new_block(buffer.size()))
             action.read_remote(entry[name].block, buffer)
         if entry:
             action.submit(timeout=_TIMEOUT_S).get()

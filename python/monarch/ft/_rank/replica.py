@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from monarch._base.checks import check_int, check_positive
 from monarch._base.errors import UsageError
 from monarch._native import Batching
-from monarch._training.tensor_tree import local
+from monarch._training.tensor_tree import local_shard
 from monarch.ft._options import DiLoCo, Options
 from monarch.ft._protocol import RankConfig
 from monarch.ft._rank.attempt import LoopContext
@@ -122,7 +122,9 @@ class Replica:
         self._loop = loop = Loop(loop_context, sync_mode, checkpoints)
 
         size = sum(
-            local(each).nbytes for each in replicated.parameters.values() if each.requires_grad
+            local_shard(each).nbytes
+            for each in replicated.parameters.values()
+            if each.requires_grad
         )
         backlog = max(min(_BACKLOG_BYTES_MAX // max(size, 1), _BACKLOG_STEPS_MAX), 2)
         if isinstance(model, ShardedModel):

@@ -10,7 +10,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from monarch._native import Order
 from monarch._training.sampling import STEP_END, STEP_START
-from monarch._training.tensor_tree import local, shaped_like
+from monarch._training.tensor_tree import local_shard, shaped_like
 from monarch.ft._options import DiLoCo
 from monarch.ft._protocol import Records
 from monarch.ft._rank.attempt import Attempt, LoopContext, factor_for
@@ -126,7 +126,7 @@ class SyncInRounds:
         def conclude() -> None:
             with torch.no_grad():
                 for name, parameter in loop_context.gradients.trained().items():
-                    change = (start[name] - local(parameter)) * (
+                    change = (start[name] - local_shard(parameter)) * (
                         attempt.sample_count / loop_context.global_batch
                     )
                     parameter.grad = shaped_like(parameter, change)
@@ -178,7 +178,7 @@ class SyncInRounds:
 
     def _copy_parameters(self) -> dict[str, Tensor]:
         trained = self._loop_context.gradients.trained().items()
-        return {name: local(parameter).detach().clone() for name, parameter in trained}
+        return {name: local_shard(parameter).detach().clone() for name, parameter in trained}
 
     def _step_outer(self, start: dict[str, Tensor]) -> None:
         velocities = self._outer.velocities
@@ -189,9 +189,9 @@ class SyncInRounds:
                 if momentum:
                     if name not in velocities:
                         velocities[name] = torch.zeros_like(parameter)
-                    velocity = local(velocities[name]).mul_(momentum).add_(change)
+                    velocity = local_shard(velocities[name]).mul_(momentum).add_(change)
                     change = change.add(velocity, alpha=momentum)
-                local(parameter).copy_(start[name].sub_(change, alpha=self._sync.lr))
+                local_shard(parameter).copy_(start[name].sub_(change, alpha=self._sync.lr))
         self._loop_context.gradients.clear()
 
 

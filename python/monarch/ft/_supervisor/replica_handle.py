@@ -9,7 +9,7 @@ from typing import Any
 
 from monarch._runtime import process
 from monarch._runtime.code import record
-from monarch._runtime.serialization.pickling import Sealed
+from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import ActorError, ProcMesh, SupervisionError
 from monarch.ft._protocol import RankConfig, RankPorts, Records
 from monarch.ft._rank.actor import RankActor
@@ -24,7 +24,7 @@ _PROBE_WAIT_S = 1
 @functools.cache
 def _code_of_the_run(preload: tuple[str, ...]) -> record.Code:
     """Pins the code once, since the supervisor's process serves only one run."""
-    return record.keep(preload, is_for_replicas=True)
+    return record.begin_record(preload, is_for_replicas=True)
 
 
 class ReplicaHandle:
@@ -41,7 +41,7 @@ class ReplicaHandle:
         self._slots: list[Slot] = []
         self._calls: list[asyncio.Future[Any]] = []  # asyncio does not keep them alive
 
-    def start(self, slots: list[Slot], function: Sealed, rank_config: RankConfig) -> None:
+    def start(self, slots: list[Slot], function: PickledValue, rank_config: RankConfig) -> None:
         """Spawns procs in each slot. Each gets `rank_config` with its own first rank and GPU."""
         self._slots = slots
         options = rank_config.options

@@ -11,7 +11,7 @@ from typing import Any
 
 from monarch._native import Act, Coordinator, QuorumCause
 from monarch._runtime.errors import describe
-from monarch._runtime.serialization.pickling import Sealed
+from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import MeshFailure, Port, concurrent_endpoint, context, endpoint
 from monarch.ft._options import Options
 from monarch.ft._protocol import (
@@ -59,7 +59,7 @@ class Supervisor(SupervisorInterface):
     a replica that has been torn down are ignored.
     """
 
-    def __init__(self, function: Sealed, options: Options, monitor: MonitorInterface) -> None:
+    def __init__(self, function: PickledValue, options: Options, monitor: MonitorInterface) -> None:
         super().__init__("replica")
         assert options.startup_timeout is not None
         self._function = function

@@ -85,7 +85,7 @@ def _failed_module(error: Exception, model: nn.Module) -> str:
 
 def _untraceable(analysis: ModelAnalysis, reason: str) -> ModelAnalysis:
     """Marks a model that could not be traced, and so allows only data parallelism."""
-    analysis.obstacles |= dict.fromkeys(("shard", "tensor", "pipeline"), reason)
+    analysis.unsupported_dimensions |= dict.fromkeys(("shard", "tensor", "pipeline"), reason)
     analysis.changing_buffers = set(analysis.buffers)
     return analysis
 
@@ -149,7 +149,9 @@ def _add_traced(
         try:
             dry_run = search_splits(model, tracer.blocks, recorder, trace_again, roles, size)
         except Exception as error:
-            analysis.obstacles["tensor"] = f"the model fails with split weights: {summarize(error)}"
+            analysis.unsupported_dimensions["tensor"] = (
+                f"the model fails with split weights: {summarize(error)}"
+            )
             break
         analysis.shard_specs[size] = dry_run.shard_specs
         add_costs(size, dry_run.trace, dry_run.shards, dry_run.collectives)

@@ -19,7 +19,7 @@ from monarch.parallel._batch.statistics import (
 )
 from monarch.parallel._config import TrainerConfig
 from monarch.parallel._deferred_init.deferred_model import DeferredModel
-from monarch.parallel._model.blocks import places_of
+from monarch.parallel._model.blocks import registrations_of
 from monarch.parallel._optimizers.traits import probe_optimizer
 
 #: This package sets these attributes on tensors, so they are not the user's.
@@ -38,14 +38,14 @@ def outline_model(
         weights[name].attributes = {k: v for k, v in vars(each).items() if k not in _OUR_MARKS}
     if not weights:
         raise UsageError("the model has no parameters")
-    for name, registrations in places_of(model, "_parameters").items():
+    for name, registrations in registrations_of(model, "_parameters").items():
         if all(getattr(module, "sparse", False) is True for module, _ in registrations):
             weights[name].storage = Storage.TABLE
     sizes: collections.Counter[torch.dtype] = collections.Counter()
     for weight in weights.values():
         elements = torch.Size(weight.shape).numel()
         sizes[weight.dtype] += elements if weight.dtype.is_floating_point else 0
-    buffers = {name: [0] for name in places_of(model, "_buffers")}
+    buffers = {name: [0] for name in registrations_of(model, "_buffers")}
     analysis = ModelAnalysis(weights, buffers, precision, sizes.most_common(1)[0][0])
     analysis.sample_rows = config.sample.rows
     _expect_statistics(analysis, model, config.optimizer is not None)
@@ -60,10 +60,10 @@ def outline_model(
         weights[name].state_ratio = ratio
     if name := traits.needs_whole or traits.needs_others:
         reason = f"the optimizer's update of {name} needs more than each element's own history"
-        analysis.obstacles |= {"shard": reason, "tensor": reason}
+        analysis.unsupported_dimensions |= {"shard": reason, "tensor": reason}
     if traits.needs_others:
         reason = f"the optimizer's update of {traits.needs_others} depends on other parameters"
-        analysis.obstacles["pipeline"] = reason
+        analysis.unsupported_dimensions["pipeline"] = reason
     return analysis
 
 

@@ -78,7 +78,7 @@ class ModelAnalysis:
     #: For each block at which no pipeline stage can begin, the reason.
     forbidden_cuts: dict[int, str] = field(default_factory=dict)
     #: For each dimension of the strategy that must be 1, the reason.
-    obstacles: dict[str, str] = field(default_factory=dict)
+    unsupported_dimensions: dict[str, str] = field(default_factory=dict)
     sample_rows: int = 1
     #: The statistics that it takes of a whole batch, each with whether evaluation takes it too.
     statistics: dict[Statistic, bool] = field(default_factory=dict)

@@ -12,7 +12,7 @@ from monarch.parallel._analysis.results import ModelAnalysis, Storage, Weight
 from monarch.parallel._analysis.trace import Trace, Tracer
 from monarch.parallel._deferred_init.recorder import notes_of
 from monarch.parallel._deferred_init.replay import RecordedStorage
-from monarch.parallel._model.blocks import places_of
+from monarch.parallel._model.blocks import registrations_of
 
 
 def has_hooks(parameter: Any) -> bool:
@@ -56,7 +56,7 @@ def assign_storage(
             enclosing_blocks[module].add(index)
 
     splittable = set()
-    registrations = places_of(model, "_parameters") | places_of(model, "_buffers")
+    registrations = registrations_of(model, "_parameters") | registrations_of(model, "_buffers")
     for name in (*analysis.weights, *analysis.buffers):
         owners = {index for module, _ in registrations[name] for index in enclosing_blocks[module]}
         is_enclosed = name not in used_between_blocks and users[name] <= owners and bool(owners)
@@ -69,7 +69,7 @@ def assign_storage(
         if weight.is_table:
             if name in not_just_looked_up:
                 reason = f"{name} has sparse gradients, and is used for more than looking up rows"
-                analysis.obstacles.setdefault("shard", reason)
+                analysis.unsupported_dimensions.setdefault("shard", reason)
             continue
         if has_hooks(model.get_parameter(name)):
             continue  # its hooks need the full gradient

@@ -7,7 +7,7 @@ from typing import Any
 from monarch._base.errors import UsageError
 from monarch._training.sampling import Prefetcher, Sampling
 from monarch.parallel._batch.batch import Batch, unpacked
-from monarch.parallel._deferred_init.deferred_model import keeping_generators
+from monarch.parallel._deferred_init.deferred_model import preserving_rng_state
 
 
 @dataclass
@@ -47,5 +47,5 @@ def _load(loader: Any, first: int, count: int) -> tuple[Any, Any]:
         vars(here).update(_DataLoader__multiprocessing_context=None)
     here.pin_memory = False
     prefetcher = Prefetcher(here, Sampling(0, len(loader.dataset), False))
-    with keeping_generators():
+    with preserving_rng_state():
         return unpacked(prefetcher.take((first, count), iter([(first, count)])))

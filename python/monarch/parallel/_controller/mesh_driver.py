@@ -10,7 +10,7 @@ from typing import TypeVar
 from monarch._base.errors import UsageError
 from monarch._groups.store_actor import StoreActor
 from monarch._native import StragglerWatch
-from monarch._runtime.serialization.pickling import Sealed
+from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import ActorError, MeshFailure, ProcMesh, SupervisionError, this_proc
 from monarch.parallel._cluster import Cluster
 from monarch.parallel._controller.trainer_actor import Driver
@@ -41,7 +41,7 @@ class MeshDriver(Driver):
 
     _workers: WorkerGroup  # from `start` on
 
-    def __init__(self, procs: ProcMesh, config: Sealed, device: str, replan: bool) -> None:
+    def __init__(self, procs: ProcMesh, config: PickledValue, device: str, replan: bool) -> None:
         super().__init__()
         self._first_procs = procs
         self._config = config
@@ -121,13 +121,13 @@ class MeshDriver(Driver):
     def _move_to(self, procs: ProcMesh, requested: Strategy | Plan) -> RankLayout:
         """Moves the state to other procs. The old ones keep all of it until the new have it."""
         old_workers, old_cluster = self._workers, self._cluster
-        catalog = self.run(commands.GetCatalog())[0]
-        assert catalog is not None
+        metadata = self.run(commands.GetCatalog())[0]
+        assert metadata is not None
         workers, layout = self._spawn_and_plan(procs, requested, None)
         try:
             self._run_and_recover(
-                (workers, commands.TakeOver(catalog, self.layout, layout, old_workers.size)),
-                (old_workers, commands.HandOver(catalog, layout, workers.size)),
+                (workers, commands.TakeOver(metadata, self.layout, layout, old_workers.size)),
+                (old_workers, commands.HandOver(metadata, layout, workers.size)),
             )
         except BaseException:
             self._cluster = old_cluster

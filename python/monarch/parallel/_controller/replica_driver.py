@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from monarch import ft
 from monarch._base.checks import check_int
 from monarch._base.errors import UsageError
-from monarch._runtime.serialization.pickling import Sealed
+from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import Future, ProcMesh, SupervisionError, this_proc
 from monarch.parallel._cluster import Cluster
 from monarch.parallel._controller.trainer_actor import Driver, Stats
@@ -35,7 +35,9 @@ class ReplicaDriver(Driver):
 
     _run: ft.Run  # from `start` on
 
-    def __init__(self, config: Sealed, device: str, replicas: int, options: dict[str, Any]) -> None:
+    def __init__(
+        self, config: PickledValue, device: str, replicas: int, options: dict[str, Any]
+    ) -> None:
         super().__init__()
         self._config = config
         self._device = device

@@ -20,7 +20,7 @@ from monarch._base.checks import check_int
 from monarch._base.errors import UsageError
 from monarch._native import Ticket
 from monarch._runtime.future import Outcome
-from monarch._runtime.serialization.pickling import Sealed
+from monarch._runtime.serialization.pickling import PickledValue
 from monarch._training.checkpoint.directory import local_path
 from monarch.actor import Future, HostMesh, ProcMesh, SupervisionError, this_proc
 from monarch.parallel._analysis.model_analysis import analyze_model
@@ -30,14 +30,14 @@ from monarch.parallel._config import TrainerConfig, batch_in
 from monarch.parallel._controller.mesh_driver import MeshDriver
 from monarch.parallel._controller.replica_driver import ReplicaDriver
 from monarch.parallel._controller.trainer_actor import Driver, Raised, Stats, TrainerActor
-from monarch.parallel._deferred_init.deferred_model import keeping_generators
+from monarch.parallel._deferred_init.deferred_model import preserving_rng_state
 from monarch.parallel._plan import Plan
 from monarch.parallel._planning.problem import make_plan, tensor_sizes
 from monarch.parallel._rank import commands
 from monarch.parallel._rank.commands import Command
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.generation import joined_tokens
-from monarch.parallel._rank.state.weights import assemble, with_metadata
+from monarch.parallel._rank.state.weights import join_state_dict, with_metadata
 from monarch.parallel._rank.worker import ForwardResult
 from monarch.parallel._replicas.replica_rank import serve_commands
 from monarch.parallel._strategy import Strategy
@@ -128,7 +128,7 @@ class Trainer:
 
     def state_dict(self) -> Future[dict[str, Any]]:
         """Gives the weights on the CPU, with the model's own names and whole shapes."""
-        return self._run(commands.StateDict(), assemble, only_reads=True)
+        return self._run(commands.StateDict(), join_state_dict, only_reads=True)
 
     def load_state_dict(self, weights: Mapping[str, Any]) -> Future[None]:
         """Replaces the weights. The optimizer's state stays as it is."""
@@ -190,8 +190,8 @@ class Trainer:
 
     def _step(self, batches: list[Batch]) -> Future[float]:
         self._require_optimizer()
-        # Sealed, the batches pass through the trainer's actor without being unpickled there.
-        return self._call(lambda actor: actor.step.call_one(Sealed.of(batches)))
+        # Pickled here, the batches pass through the trainer's actor without being unpickled there.
+        return self._call(lambda actor: actor.step.call_one(PickledValue.of(batches)))
 
     def _apply(self, function: Callable[[TrainingEngine], _R]) -> Future[list[_R]]:
         """Calls a function with each rank's engine, and gives the results."""
@@ -297,7 +297,9 @@ def parallelize(
         if not isinstance(procs, ProcMesh):
             raise UsageError(f"procs must be a ProcMesh, from spawn_procs, not {procs!r}")
         size = len(procs)
-        make_driver = functools.partial(MeshDriver, procs, Sealed.of(config), str(device), replan)
+        make_driver = functools.partial(
+            MeshDriver, procs, PickledValue.of(config), str(device), replan
+        )
     else:
         options = _replica_options(procs, replica_options, str(device))
         if replan or optimizer is None:
@@ -306,7 +308,7 @@ def parallelize(
             )
         size = ft.Options(replicas, **options).ranks
         make_driver = functools.partial(
-            ReplicaDriver, Sealed.of(config), str(device), replicas, options
+            ReplicaDriver, PickledValue.of(config), str(device), replicas, options
         )
     tensor_sizes(requested, size)
     if not isinstance(cluster, Cluster | None):
@@ -347,14 +349,16 @@ def plan(
     if not isinstance(requested, Strategy):
         raise UsageError("strategy is a plan already")
     if isinstance(on, ProcMesh):
-        actor = _spawn_actor(functools.partial(MeshDriver, on, Sealed.of(config), device, False))
+        actor = _spawn_actor(
+            functools.partial(MeshDriver, on, PickledValue.of(config), device, False)
+        )
         with Trainer(actor, config) as trainer:
             return trainer._call(lambda actor: actor.plan_only.call_one(requested)).get()
     if not isinstance(on, Cluster):
         raise UsageError(
             f'a plan is for a ProcMesh, or for one like Cluster.of("8xH100"), not {on!r}'
         )
-    with keeping_generators():
+    with preserving_rng_state():
         sizes = tensor_sizes(requested, len(on.devices))
         analysis = analyze_model(config, torch.device("cpu"), requested.precision, sizes)
     return make_plan(analysis, on.capped(config.memory), config.sample.rows, requested)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from monarch._base.errors import UsageError
-from monarch._runtime.serialization.pickling import Sealed
+from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import (
     Actor,
     ActorError,
@@ -92,7 +92,7 @@ class Driver(abc.ABC):
     def stats(self) -> Stats:
         return self._stats
 
-    def step(self, batches: Sealed | int) -> float:
+    def step(self, batches: PickledValue | int) -> float:
         began = time.perf_counter()
         reports = self.run(commands.Step(batches))
         seconds = time.perf_counter() - began
@@ -189,7 +189,7 @@ class TrainerActor(Actor):
 
     @endpoint
     @_returning_errors
-    def step(self, batches: Sealed) -> float:
+    def step(self, batches: PickledValue) -> float:
         return self._driver.step(batches)
 
     @endpoint

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import TypeVar
 
 from monarch._groups.store_actor import StoreActor
-from monarch._runtime.serialization.pickling import Sealed
+from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import Future, ProcMesh, SupervisionError, ValueMesh
 from monarch.parallel._rank.actor import WorkerActor
 from monarch.parallel._rank.commands import Command
@@ -22,7 +22,7 @@ _busy_processes_changed = threading.Condition()
 class WorkerGroup:
     """A `WorkerGroup` spawns a `WorkerActor` on each proc of a mesh, and sends them commands."""
 
-    def __init__(self, procs: ProcMesh, config: Sealed, store: StoreActor) -> None:
+    def __init__(self, procs: ProcMesh, config: PickledValue, store: StoreActor) -> None:
         self.size = len(procs)
         #: The processes of the ranks, which are known once they have joined.
         self.processes: Collection[ProcessId] = ()

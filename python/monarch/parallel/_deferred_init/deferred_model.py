@@ -114,7 +114,7 @@ def _quiet_loading() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def keeping_generators() -> Iterator[None]:
+def preserving_rng_state() -> Iterator[None]:
     """Restores all global random generators afterwards, since a `DeferredModel` seeds them."""
     python_state = random.getstate()
     numpy_state = numpy.random.get_state()

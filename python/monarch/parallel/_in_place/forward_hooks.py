@@ -13,7 +13,7 @@ from monarch.parallel._activation_checkpoint import is_recomputing
 from monarch.parallel._analysis.results import ModelAnalysis
 from monarch.parallel._batch.statistics import BatchStatistics, batch_norms_of
 from monarch.parallel._in_place.consistency import ConsistencyChecks
-from monarch.parallel._model.blocks import Place, places_of, register
+from monarch.parallel._model.blocks import Registration, register, registrations_of
 from monarch.parallel._model.random_draws import SharedDraws
 
 
@@ -40,8 +40,8 @@ class ForwardHooks:
             self._statistics = BatchStatistics(model, self._group, analysis.has_batch_norm)
         norms = batch_norms_of(model)
         #: The persistent buffers that take the first rank's values after each call.
-        self._changing_buffers: list[list[Place]] = []
-        for name, registrations in places_of(model, "_buffers").items():
+        self._changing_buffers: list[list[Registration]] = []
+        for name, registrations in registrations_of(model, "_buffers").items():
             module, key = registrations[0]
             is_persistent = key not in module._non_persistent_buffers_set
             if name in analysis.changing_buffers and is_persistent and module not in norms:

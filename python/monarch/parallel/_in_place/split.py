@@ -26,10 +26,15 @@ from monarch.parallel._analysis.model_analysis import analyze_model
 from monarch.parallel._analysis.results import ModelAnalysis, Storage
 from monarch.parallel._analysis.weight_usage import has_hooks
 from monarch.parallel._config import TrainerConfig
-from monarch.parallel._deferred_init.deferred_model import keeping_generators
+from monarch.parallel._deferred_init.deferred_model import preserving_rng_state
 from monarch.parallel._fsdp import apply_fsdp, set_fsdp_root, unaliased
 from monarch.parallel._in_place.forward_hooks import ForwardHooks
-from monarch.parallel._model.blocks import Place, places_of, register, replacing_tensors
+from monarch.parallel._model.blocks import (
+    Registration,
+    register,
+    registrations_of,
+    replacing_tensors,
+)
 from monarch.parallel._model.busy_timer import BusyTimer
 from monarch.parallel._tensor_parallel.apply import apply_tensor_parallel
 from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, shard_of
@@ -64,7 +69,7 @@ def split(model: _Model, device_mesh: DeviceMesh, *, sample: Any) -> _Model:
     tp_group = TPGroup(
         tensor_mesh.get_group(), tensor_mesh.get_local_rank(), tensor_mesh.size(), BusyTimer(device)
     )
-    registrations = places_of(model, "_parameters")
+    registrations = registrations_of(model, "_parameters")
     for name, own_registrations in registrations.items():
         original = getattr(*own_registrations[0])
         local = _from_first(original, device, shard_mesh, tensor_mesh)
@@ -80,7 +85,7 @@ def split(model: _Model, device_mesh: DeviceMesh, *, sample: Any) -> _Model:
         vars(parameter).update(vars(original))
         register(own_registrations, "_parameters", parameter)
         original.__class__ = _outdated(original.__class__)
-    for own_registrations in places_of(model, "_buffers").values():
+    for own_registrations in registrations_of(model, "_buffers").values():
         buffer = _from_first(getattr(*own_registrations[0]), device, shard_mesh, tensor_mesh)
         register(own_registrations, "_buffers", buffer)
     # Dropout must drop the same elements of a tensor that all tensor ranks compute.
@@ -172,9 +177,11 @@ def _analyze(
                 _copy_for_analysis, model, trains_all
             ),  # a pickle would copy it all
         )
-        with keeping_generators(), torch.inference_mode(False):
+        with preserving_rng_state(), torch.inference_mode(False):
             analysis = analyze_model(config, device, None, [tensor_size])
-        reason = analysis.obstacles.get("shard") or analysis.obstacles.get("tensor")
+        reason = analysis.unsupported_dimensions.get(
+            "shard"
+        ) or analysis.unsupported_dimensions.get("tensor")
         if not reason:
             break
     else:
@@ -215,7 +222,7 @@ def _from_first(tensor: Tensor, device: torch.device, *meshes: DeviceMesh) -> Te
 def _wrap_blocks(
     model: nn.Module,
     analysis: ModelAnalysis,
-    registrations: dict[str, list[Place]],
+    registrations: dict[str, list[Registration]],
     shard_specs: dict[str, ShardSpec],
     tp_group: TPGroup,
     shard_mesh: DeviceMesh,
@@ -253,7 +260,7 @@ def _wrap_blocks(
     set_fsdp_root(model)
 
 
-def _within_block(layer: nn.Module, registrations: list[Place]) -> Callable[..., Any]:
+def _within_block(layer: nn.Module, registrations: list[Registration]) -> Callable[..., Any]:
     """Returns a `forward` for the layer that a `checkpoint` inside its block can call again."""
     forward = layer.forward
     inside = {*layer.modules()}
@@ -275,7 +282,9 @@ def _within_block(layer: nn.Module, registrations: list[Place]) -> Callable[...,
     return run
 
 
-def _with_locals(forward: Callable[..., Any], registrations: list[Place]) -> Callable[..., Any]:
+def _with_locals(
+    forward: Callable[..., Any], registrations: list[Registration]
+) -> Callable[..., Any]:
     """Returns a `forward` that sees these parameters as plain tensors, and not as DTensors."""
     replacements = dict.fromkeys(registrations, _local)
 

@@ -11,11 +11,11 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor, nn
 
 #: A registration is a module, and the name under which it has a parameter or a buffer.
-Place = tuple[nn.Module, str]
+Registration = tuple[nn.Module, str]
 #: These are the two dicts in which a module keeps its tensors.
 Registry = Literal["_parameters", "_buffers"]
 #: For each registration, a function gives the tensor that is to replace the registered one.
-Replacements = Mapping[Place, Callable[[Any], Tensor]]
+Replacements = Mapping[Registration, Callable[[Any], Tensor]]
 
 _LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 
@@ -68,10 +68,10 @@ def _is_composite(module: nn.Module) -> bool:
     return any(next(child.parameters(), None) is not None for child in module.children())
 
 
-def places_of(model: nn.Module, registry: Registry) -> dict[str, list[Place]]:
+def registrations_of(model: nn.Module, registry: Registry) -> dict[str, list[Registration]]:
     """Returns all registrations of each tensor, by its first name. A tied weight has several."""
     names: dict[int, str] = {}
-    registrations: dict[str, list[Place]] = {}
+    registrations: dict[str, list[Registration]] = {}
     for prefix, module in model.named_modules():
         for key, tensor in getattr(module, registry).items():
             if tensor is not None:
@@ -80,7 +80,7 @@ def places_of(model: nn.Module, registry: Registry) -> dict[str, list[Place]]:
     return registrations
 
 
-def register(registrations: list[Place], registry: Registry, tensor: Tensor) -> None:
+def register(registrations: list[Registration], registry: Registry, tensor: Tensor) -> None:
     """Puts `tensor` at each of these registrations, without calling the modules' own setters."""
     for module, key in registrations:
         getattr(module, registry)[key] = tensor

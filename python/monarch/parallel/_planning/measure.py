@@ -35,7 +35,7 @@ class _ProcResources(NamedTuple):
     has_gpus: bool
 
 
-def take_device(world: Any, wanted: str) -> torch.device:
+def choose_device(world: Any, wanted: str) -> torch.device:
     """Chooses this rank's device, and sets its number of threads.
 
     The procs of a machine that see the same GPUs take one each, and they share its cores.

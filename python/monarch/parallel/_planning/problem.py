@@ -45,7 +45,7 @@ def tensor_sizes(requested: Strategy | Plan, procs: int) -> list[int]:
 def make_plan(analysis: ModelAnalysis, cluster: Cluster, rows: int, strategy: Strategy) -> Plan:
     """Returns the fastest plan that fits in memory, for batches of `rows`."""
     _refuse_unsupported(analysis, strategy)
-    allowed = dataclasses.replace(strategy, **dict.fromkeys(analysis.obstacles, 1))  # type: ignore[arg-type]
+    allowed = dataclasses.replace(strategy, **dict.fromkeys(analysis.unsupported_dimensions, 1))  # type: ignore[arg-type]
     if analysis.statistics and (allowed.micro_batches or 1) == 1:
         allowed = dataclasses.replace(allowed, micro_batches=1)
         rows = analysis.sample_rows
@@ -55,12 +55,14 @@ def make_plan(analysis: ModelAnalysis, cluster: Cluster, rows: int, strategy: St
         {size: _profile(analysis, size) for size in analysis.costs},
         rows,
         analysis.rows_min,
-        _native.Wishes(*sizes, allowed.recompute, allowed.reshard),  # type: ignore[call-arg]
+        _native.Constraints(*sizes, allowed.recompute, allowed.reshard),  # type: ignore[call-arg]
     )
     began = time.perf_counter()
     candidates = _native.search(problem)
     took = time.perf_counter() - began
-    reasons = "".join(f". {name} must be 1: {why}" for name, why in analysis.obstacles.items())
+    reasons = "".join(
+        f". {name} must be 1: {why}" for name, why in analysis.unsupported_dimensions.items()
+    )
     if not candidates:
         raise UsageError(
             f"{strategy} cannot spread the model's {len(analysis.blocks)} blocks over "
@@ -132,7 +134,7 @@ def check_plan(analysis: ModelAnalysis, plan: Plan) -> None:
 
 
 def _refuse_unsupported(analysis: ModelAnalysis, strategy: Strategy) -> None:
-    for name, reason in analysis.obstacles.items():
+    for name, reason in analysis.unsupported_dimensions.items():
         if (size := getattr(strategy, name) or 1) > 1:
             raise UsageError(f"{name}={size} cannot work: {reason}")
     most = len(analysis.blocks) - len(analysis.forbidden_cuts)
@@ -173,8 +175,8 @@ def _describe_splits(analysis: ModelAnalysis, tensor: int) -> dict[str, str]:
 
 
 def _native_cluster(cluster: Cluster, is_float32: bool) -> _native.Cluster:
-    def link(each: Link) -> _native.Link:
-        return _native.Link(each.latency, each.bandwidth)
+    def link(each: Link) -> _native.Interconnect:
+        return _native.Interconnect(each.latency, each.bandwidth)
 
     devices = [
         _native.Device(

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from monarch._native import Cut, Sharding
+from monarch._native import AxisSplit, Sharding
 from monarch.parallel._analysis.results import ModelAnalysis, Storage
 from monarch.parallel._batch.split_report import SplitReport
 from monarch.parallel._plan import Block, Plan
@@ -116,7 +116,7 @@ class RankLayout:
         if shard_spec := self.shard_specs.get(name):
             ranks = self.size("tensor")
             piece = shape[shard_spec.axis] // (shard_spec.repeats * ranks)
-            cuts.append(Cut(shard_spec.axis, 1, [rank * piece for rank in range(ranks + 1)]))
+            cuts.append(AxisSplit(shard_spec.axis, 1, [rank * piece for rank in range(ranks + 1)]))
         if bounds := self.row_bounds(name):
-            cuts.append(Cut(0, self.stride("shard"), bounds))
+            cuts.append(AxisSplit(0, self.stride("shard"), bounds))
         return Sharding(shape, cuts, self.ranks_of(name))

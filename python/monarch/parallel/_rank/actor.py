@@ -4,7 +4,7 @@ from typing import Any
 
 from monarch._groups.store_actor import StoreActor
 from monarch._groups.store_client import ActorStore
-from monarch._runtime.serialization.pickling import Sealed
+from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import Actor, current_rank, endpoint
 from monarch.parallel._rank.commands import Command
 from monarch.parallel._rank.failures import RankFailure
@@ -18,7 +18,7 @@ class WorkerActor(Actor):
     command's answer and does not fail the actor.
     """
 
-    def __init__(self, config: Sealed, store: StoreActor) -> None:
+    def __init__(self, config: PickledValue, store: StoreActor) -> None:
         self._config = config
         self._store = store
         self._worker: TrainerWorker | None = None

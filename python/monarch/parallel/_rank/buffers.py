@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from monarch._base.errors import UsageError
 from monarch._groups.groups import gather
 from monarch.parallel._model.attributes import Snapshot, restore, snapshot
-from monarch.parallel._model.blocks import Place
+from monarch.parallel._model.blocks import Registration
 from monarch.parallel._model.wrapper_tensor import WrapperTensor
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.buffer_merging import BufferMerger
@@ -34,7 +34,7 @@ _buffers_of = operator.attrgetter("_buffers")
 _SCALARS = bool, int, float
 
 #: The id and the version of each buffer, of which one changes when it is replaced or written.
-_Versions = dict[Place, tuple[int, int]]
+_Versions = dict[Registration, tuple[int, int]]
 
 
 @dataclass
@@ -42,7 +42,7 @@ class BufferSnapshot:
     """This holds the buffers and the plain attributes of a model at one moment."""
 
     #: Each buffer, its version, and a copy if it may change.
-    buffers: dict[Place, tuple[Tensor, int, Tensor | None]]
+    buffers: dict[Registration, tuple[Tensor, int, Tensor | None]]
     attributes: Snapshot
 
 
@@ -62,10 +62,10 @@ class BufferSync:
         self._device = device
         self._modules = [*partition.own_modules().values()]
         #: The registrations of the buffers that the trace has seen change.
-        self._changing: set[Place] = set()
-        self._on_several_stages: list[Place] = []
+        self._changing: set[Registration] = set()
+        self._on_several_stages: list[Registration] = []
         for name in layout.analysis.changing_buffers:
-            registrations = partition.buffer_places.get(name, [])
+            registrations = partition.buffer_registrations.get(name, [])
             self._changing.update(registrations)
             if len(layout.stages_of(name)) > 1:
                 self._on_several_stages += registrations
@@ -87,12 +87,12 @@ class BufferSync:
     def changing(self) -> dict[str, Tensor]:
         """Returns this stage's buffers that the model is known to change, by name."""
         present = self._present()
-        registrations = self._partition.buffer_places
+        registrations = self._partition.buffer_registrations
         names = sorted(self._layout.analysis.changing_buffers & registrations.keys())
         firsts = {name: registrations[name][0] for name in names}
         return {name: present[first] for name, first in firsts.items() if first in present}
 
-    def mark(self) -> BufferSnapshot:
+    def snapshot(self) -> BufferSnapshot:
         buffers = {
             registration: (
                 each,
@@ -105,7 +105,7 @@ class BufferSync:
             self._snapshot = snapshot(self._model)
         return BufferSnapshot(buffers, self._snapshot)
 
-    def rewind(self, earlier: BufferSnapshot) -> None:
+    def restore(self, earlier: BufferSnapshot) -> None:
         """Puts the buffers and the attributes back as they were.
 
         Tensors are replaced and not overwritten, since a pending backward pass may need them.
@@ -157,19 +157,19 @@ class BufferSync:
 
     def _from_same_state(self, first: MicroBatch, others: list[MicroBatch]) -> Iterator[MicroBatch]:
         """Starts each micro-batch from the same state, and ends with what the first has left."""
-        before = self.mark()
+        before = self.snapshot()
         yield first
         # Comparing costs time, so a model that has never changed is compared only twice.
         has_changed = self._has_changed(before)
-        after = self.mark() if has_changed else before
+        after = self.snapshot() if has_changed else before
         self._has_ever_changed |= has_changed
         for micro_batch in others:
             if self._has_ever_changed and self._has_changed(before):
-                self.rewind(before)
+                self.restore(before)
             yield micro_batch
         if self._has_changed(after):
             self._has_ever_changed = True
-            self.rewind(after)
+            self.restore(after)
 
     def _has_changed(self, earlier: BufferSnapshot) -> bool:
         present = _versions(self._present())
@@ -206,7 +206,7 @@ class BufferSync:
             }
             self._broadcast(sent, source)
 
-    def _broadcast(self, buffers: dict[Place, Tensor], source: int) -> None:
+    def _broadcast(self, buffers: dict[Registration, Tensor], source: int) -> None:
         """Sends the bytes of all these buffers in one message, and replaces them if any differs."""
         distinct = {id(each): each for each in buffers.values()}
         if not distinct:
@@ -252,13 +252,13 @@ class BufferSync:
             for key, value in buffers.items():
                 module._buffers[key] = None if value is None else value.to(self._device)
 
-    def _is_copied(self, registration: Place, buffer: Tensor) -> bool:
+    def _is_copied(self, registration: Registration, buffer: Tensor) -> bool:
         return registration in self._changing or buffer.nbytes < _COPIED_BYTES_MAX
 
-    def _may_change(self, registration: Place, buffer: Tensor) -> bool:
+    def _may_change(self, registration: Registration, buffer: Tensor) -> bool:
         return registration in self._changing or buffer.nbytes <= _BROADCAST_BYTES_MAX
 
-    def _present(self) -> dict[Place, Tensor]:
+    def _present(self) -> dict[Registration, Tensor]:
         return {
             (module, key): buffer
             for module in filter(_buffers_of, self._modules)
@@ -267,7 +267,7 @@ class BufferSync:
         }
 
 
-def _versions(buffers: dict[Place, Tensor]) -> _Versions:
+def _versions(buffers: dict[Registration, Tensor]) -> _Versions:
     return {registration: (id(buffer), buffer._version) for registration, buffer in buffers.items()}
 
 

@@ -13,16 +13,16 @@ from typing import Any, ClassVar, Generic, TypeVar
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
-from monarch._runtime.serialization.pickling import Sealed
+from monarch._runtime.serialization.pickling import PickledValue
 from monarch.parallel._batch.batch import Batch
 from monarch.parallel._cluster import Cluster
 from monarch.parallel._plan import Plan
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.micro_batches import Share
-from monarch.parallel._rank.state.sharded import Catalog
-from monarch.parallel._rank.state.weights import Contribution
-from monarch.parallel._rank.totals import Totals
+from monarch.parallel._rank.state.sharded import StateMetadata
+from monarch.parallel._rank.state.weights import StateDictShard
+from monarch.parallel._rank.totals import StepTotals
 from monarch.parallel._rank.worker import (
     BackwardResult,
     ForwardResult,
@@ -114,7 +114,7 @@ class Step(Command[StepReport]):
     """`Step` is one update of the weights."""
 
     #: A sealed `list[Batch]`, which only the ranks unpickle, or else a position in `data`.
-    batches: Sealed | int
+    batches: PickledValue | int
 
     def open_batches(self) -> list[Batch] | int:
         """Works once."""
@@ -141,7 +141,7 @@ class Update(Command[StepReport]):
 
     keeps_snapshot = True
 
-    totals: Totals
+    totals: StepTotals
     gradients: dict[str, Tensor]
     rows: int
 
@@ -223,10 +223,10 @@ class Generate(Command[Any]):
 # Weights and checkpoints
 
 
-class StateDict(Command[Contribution]):
+class StateDict(Command[StateDictShard]):
     """`StateDict` gives each rank's pieces of the model's `state_dict`."""
 
-    def run(self, worker: TrainerWorker) -> Contribution:
+    def run(self, worker: TrainerWorker) -> StateDictShard:
         return worker.state_dict()
 
 
@@ -290,33 +290,33 @@ class Switch(Command[None]):
         worker.switch(self.layout)
 
 
-class GetCatalog(Command[Catalog | None]):
+class GetCatalog(Command[StateMetadata | None]):
     """`GetCatalog` has rank 0 describe the state, for a move to other procs."""
 
-    def run(self, worker: TrainerWorker) -> Catalog | None:
-        return worker.catalog()
+    def run(self, worker: TrainerWorker) -> StateMetadata | None:
+        return worker.metadata()
 
 
 @dataclass
 class HandOver(Command[None]):
     """`HandOver` sends the state to another mesh, which is given `TakeOver` at the same time."""
 
-    catalog: Catalog
+    metadata: StateMetadata
     layout: RankLayout
     receivers: int
 
     def run(self, worker: TrainerWorker) -> None:
-        worker.hand_over(self.catalog, self.layout, self.receivers)
+        worker.hand_over(self.metadata, self.layout, self.receivers)
 
 
 @dataclass
 class TakeOver(Command[None]):
     """`TakeOver` receives the state from the mesh that is given `HandOver`."""
 
-    catalog: Catalog
+    metadata: StateMetadata
     old_layout: RankLayout
     layout: RankLayout
     senders: int
 
     def run(self, worker: TrainerWorker) -> None:
-        worker.take_over(self.catalog, self.old_layout, self.layout, self.senders)
+        worker.take_over(self.metadata, self.old_layout, self.layout, self.senders)

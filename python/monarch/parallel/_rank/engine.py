@@ -40,7 +40,7 @@ from monarch.parallel._rank.micro_batches import (
 )
 from monarch.parallel._rank.partition import ModelPartition
 from monarch.parallel._rank.seeding import branch_generators, call_seed, seed_micro_batch
-from monarch.parallel._rank.totals import Totals
+from monarch.parallel._rank.totals import StepTotals
 
 
 @dataclass
@@ -80,10 +80,10 @@ class TrainingEngine:
         # group would not hear of that.
         for name, members in layout.groups(self.rank).items():
             groups.form(name, members)._skip_resize_guard()  # no code of the user's uses them
-        self.stage = ModelPartition(config, layout, groups, device)
-        self.loss_adapter = LossAdapter(self.stage.model, config.loss)
+        self.partition = ModelPartition(config, layout, groups, device)
+        self.loss_adapter = LossAdapter(self.partition.model, config.loss)
         self.pipeline = StageChannel(groups, device) if layout.size("pipeline") > 1 else None
-        self.is_last_stage = self.stage.stage_index == layout.size("pipeline") - 1
+        self.is_last_stage = self.partition.stage_index == layout.size("pipeline") - 1
         #: This is true on one rank for each data rank: the first tensor rank of the last stage.
         self.reports_loss = self.is_last_stage and layout.index(self.rank, "tensor") == 0
         self.steps = 0
@@ -98,36 +98,36 @@ class TrainingEngine:
         #: tell which those are.
         self._unneeded: dict[int, set[TensorKey]] = {}
         if not (analysis.shared_draws or analysis.shared_generators):
-            end = self.stage.blocks.stop
+            end = self.partition.blocks.stop
             self._unneeded[end] = {key for key, last in analysis.last_uses.items() if last < end}
         has_data_ranks = layout.size("data", "shard") > 1
         self.buffers = BufferSync(
-            self.stage, layout, groups["data+shard"] if has_data_ranks else None, device
+            self.partition, layout, groups["data+shard"] if has_data_ranks else None, device
         )
         self.statistics = BatchStatistics(
-            self.stage.model,
+            self.partition.model,
             groups["statistics"] if has_data_ranks and analysis.may_take_statistics else None,
             analysis.has_batch_norm,
         )
         if Statistic.BATCH_NORM in analysis.statistics:
             # Otherwise one rank could wait in a gather while another waits for a statistic.
-            self.stage.before_gather = self.statistics.require_same_point
+            self.partition.before_gather = self.statistics.require_same_point
 
     def make_optimizers(self) -> None:
         """Call it once the weights have their values, which an optimizer may copy."""
-        self.stage.forget_deferred_model()
+        self.partition.forget_deferred_model()
         self.optimizers = None  # this frees the old ones' state first
         if make := self.config.optimizer:
-            weights, shards = self.layout.analysis.weights, self.stage.shards
+            weights, shards = self.layout.analysis.weights, self.partition.shards
             self.optimizers = Optimizers(make, self.config.scheduler, weights, shards, self.device)
 
     @functools.cached_property
     def gradients(self) -> GradientReducer:
-        return GradientReducer(self.stage, self.layout, self.groups)
+        return GradientReducer(self.partition, self.layout, self.groups)
 
     def backward(
         self, micro_batches: list[MicroBatch], rows: int
-    ) -> tuple[Totals, dict[str, Tensor]]:
+    ) -> tuple[StepTotals, dict[str, Tensor]]:
         """Runs a step's forward and backward passes, in the order of the pipeline's schedule.
 
         It returns the step's totals, and the gradient of the sum of its losses divided by `rows`.
@@ -146,7 +146,9 @@ class TrainingEngine:
         data_ranks = layout.size("data", "shard")
         first_span = micro_batches[0].span
         is_unsplit = data_ranks == 1 and first_span.rows * first_span.loss_weight == rows
-        schedule = one_forward_one_backward(count, self.stage.stage_index, layout.size("pipeline"))
+        schedule = one_forward_one_backward(
+            count, self.partition.stage_index, layout.size("pipeline")
+        )
         with self.loss_adapter.without_caches(), torch.enable_grad():
             for is_forward in schedule:
                 if self.pipeline:
@@ -155,7 +157,9 @@ class TrainingEngine:
                     micro_batch = next(upcoming)
                     started += 1
                     is_timed = started == 1
-                    with self.stage.stopwatch.timing() if is_timed else contextlib.nullcontext():
+                    with (
+                        self.partition.busy_timer.timing() if is_timed else contextlib.nullcontext()
+                    ):
                         unfinished.append(self._forward(micro_batch, with_loss=True))
                     continue
                 if (loss := unfinished[0].loss) and self.reports_loss:
@@ -178,7 +182,7 @@ class TrainingEngine:
                 gradient.mul_(totals.count / rows if is_unsplit else data_ranks)
         return totals, sums
 
-    def update(self, totals: Totals, sums: dict[str, Tensor], rows: int) -> float | None:
+    def update(self, totals: StepTotals, sums: dict[str, Tensor], rows: int) -> float | None:
         """Steps the optimizers, unless the batch has no terms. Returns the norm if it clips."""
         assert self.optimizers
         norm = None
@@ -188,7 +192,7 @@ class TrainingEngine:
                 name: each for name, each in sums.items() if used[name] and name not in self.frozen
             }
             factor = rows / totals.count
-            if self.stage.hooks:
+            if self.partition.hooks:
                 sums = self.gradients.run_hooks(sums, factor)
                 factor = 1
             if self.config.clip:
@@ -259,8 +263,8 @@ class TrainingEngine:
     def evaluating(self) -> Iterator[None]:
         """Puts the model in evaluation mode, without gradients, until the context ends."""
         self._is_training = False
-        modes = {module: module.training for module in self.stage.model.modules()}
-        self.stage.model.eval()
+        modes = {module: module.training for module in self.partition.model.modules()}
+        self.partition.model.eval()
         # Attention's fast path reads the weights by itself, so it needs them unsplit and present.
         was_fast = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(
@@ -287,17 +291,17 @@ class TrainingEngine:
             return call(), [], None
         arrived = None
         input_gradients: list[Any] = []
-        if self.stage.stage_index:
-            with self.stage.stopwatch.paused():
+        if self.partition.stage_index:
+            with self.partition.busy_timer.paused():
                 arrived, input_gradients = self.pipeline.receive()
         unneeded = self._unneeded if torch.is_grad_enabled() else None
-        self.stage.splitter = splitter = StageSplitter(
-            self.stage.blocks, self.device, arrived, unneeded, self.buffers.is_on_several_stages
+        self.partition.splitter = splitter = StageSplitter(
+            self.partition.blocks, self.device, arrived, unneeded, self.buffers.is_on_several_stages
         )
         try:
             result = splitter.run(call, self.is_last_stage)
         finally:
-            self.stage.splitter = None
+            self.partition.splitter = None
         if self.is_last_stage:
             return result, input_gradients, None
         self.pipeline.send(splitter.activations)
@@ -338,7 +342,7 @@ class TrainingEngine:
                     return roots
             return []
 
-        forward_pass.roots = self.stage.root(work) if self.stage.fsdp_modules else work()
+        forward_pass.roots = self.partition.root(work) if self.partition.fsdp_modules else work()
         forward_pass.extra_roots = self.statistics.roots
         self.statistics.roots = []
         return forward_pass
@@ -348,11 +352,11 @@ class TrainingEngine:
         analysis = self.layout.analysis
         seed = call_seed(self.config.seed, self.steps, self.inference)
         batch_seed = seed_micro_batch(
-            seed, span, self.stage.stage_index, self.device, analysis.shared_generators
+            seed, span, self.partition.stage_index, self.device, analysis.shared_generators
         )
         if not is_trial:
-            branch_generators(self.stage.model, self.layout.split_report.row_generators, span)
-        modes = [self.stage.stopwatch.running(), autocast(self.device, analysis.precision)]
+            branch_generators(self.partition.model, self.layout.split_report.row_generators, span)
+        modes = [self.partition.busy_timer.running(), autocast(self.device, analysis.precision)]
         if analysis.may_take_statistics:
             self.statistics.has_real_rows = span.loss_weight > 0
             self.statistics.on_use = functools.partial(self._require_planned, span)
@@ -378,7 +382,7 @@ class TrainingEngine:
         forward_pass.roots = forward_pass.extra_roots = []
         self.statistics.has_real_rows = forward_pass.span.loss_weight > 0
         self.gradients.backward(roots, root_gradients, is_last)
-        if self.pipeline and self.stage.stage_index:
+        if self.pipeline and self.partition.stage_index:
             self.pipeline.send_gradients(forward_pass.input_gradients)
 
     def _root_gradients(
@@ -396,13 +400,13 @@ class TrainingEngine:
         return [root for root, _ in kept], [gradient for _, gradient in kept]
 
     def _finish(self) -> None:
-        self.stage.reshard()
+        self.partition.reshard()
         if self.pipeline:
             self.pipeline.flush()
 
     def _all_reduce_totals(
         self, losses: list[Loss], used: list[bool], has_new_loss: bool = False
-    ) -> Totals:
-        totals = Totals.of(losses, used, has_new_loss=has_new_loss)
+    ) -> StepTotals:
+        totals = StepTotals.of(losses, used, has_new_loss=has_new_loss)
         dist.all_reduce(totals.vector, group=self.world)
         return totals

@@ -22,7 +22,7 @@ def generate(engine: TrainingEngine, args: Any, kwargs: dict[str, Any], seed: in
     One rank of each copy that has a share returns its first row, its result, and the token that
     pads that. All other ranks return None.
     """
-    model: Any = engine.stage.model
+    model: Any = engine.partition.model
     if not hasattr(model, "generate"):
         raise UsageError(f"{type(model).__name__} has no generate method")
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -53,7 +53,7 @@ def generate(engine: TrainingEngine, args: Any, kwargs: dict[str, Any], seed: in
     forward = _through_stages(engine, inner.forward) if engine.pipeline else inner.forward
     with engine.evaluating(), mock.patch.object(inner, "forward", forward):
         torch.manual_seed(seed + first)  # all stages pick the same tokens
-        engine.stage.root(work)
+        engine.partition.root(work)
     if engine.rank != copy * engine.layout.stride("data"):
         return None
     result = TensorTree.of(results[0], lambda each: isinstance(each, Tensor) or _is_cache(each))

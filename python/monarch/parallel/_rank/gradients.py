@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from monarch._base.errors import UsageError
 from monarch._groups.groups import Groups, is_same_on_all_ranks
-from monarch._training.tensor_tree import local
+from monarch._training.tensor_tree import local_shard
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.partition import ModelPartition
 
@@ -65,7 +65,7 @@ class GradientReducer:
     def _watch_gathered(self, module: nn.Module, args: Any) -> None:
         """FSDP makes the parameter that autograd sees when it first gathers."""
         for name in list(self._unwatched):
-            gathered = getattr(*self._partition.places[name][0])
+            gathered = getattr(*self._partition.registrations[name][0])
             if gathered is not self._own[name]:
                 self._watch(name, gathered)
                 self._unwatched.remove(name)
@@ -148,7 +148,7 @@ class GradientReducer:
                 data_ranks = self._layout.size("data", "shard")
                 sums[name] = _all_reduce_sparse(gradient, shard, groups) / data_ranks
                 continue
-            sums[name] = torch.zeros_like(shard) if gradient is None else local(gradient)
+            sums[name] = torch.zeros_like(shard) if gradient is None else local_shard(gradient)
             for group in groups:
                 dist.all_reduce(sums[name], group=group)
         return sums

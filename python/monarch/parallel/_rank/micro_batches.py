@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from monarch._base.errors import UsageError
-from monarch._native import deal
+from monarch._native import partition_batch
 from monarch.parallel._batch.batch import Batch
 from monarch.parallel._planning.rank_layout import RankLayout
 
@@ -67,7 +67,7 @@ def spans_of(
         return []
 
     def own_spans(start: int, size: int, planned: list[int], count: int) -> list[RowSpan]:
-        own = deal(size, planned, count, least, data_rank)
+        own = partition_batch(size, planned, count, least, data_rank)
         is_partial = len(own) > 1 or end - first < rows
         batch_start = offset + start
         dummy = RowSpan(batch_start, min(least, size), batch_start, 0, is_partial)
@@ -82,7 +82,7 @@ def spans_of(
     # rows are scaled up until no piece can be too large for them.
     scale = -(-rows // max(planned))
     scaled = [each * scale for each in planned]
-    pieces = deal(end - first, [end - first], count, least, 0)
+    pieces = partition_batch(end - first, [end - first], count, least, 0)
     return [span for at, size in pieces if size for span in own_spans(first + at, size, scaled, 1)]
 
 

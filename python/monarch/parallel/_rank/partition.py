@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from monarch._groups.groups import Groups
 from monarch._native import Piece
-from monarch._training.resharding import box
-from monarch._training.tensor_tree import local
+from monarch._training.resharding import piece_view
+from monarch._training.tensor_tree import local_shard
 from monarch.parallel._activation_checkpoint import apply_recompute
 from monarch.parallel._analysis.results import Storage
 from monarch.parallel._analysis.weight_usage import has_hooks
@@ -18,7 +18,7 @@ from monarch.parallel._config import TrainerConfig
 from monarch.parallel._deferred_init.deferred_model import DeferredModel
 from monarch.parallel._deferred_init.recorder import DeferredTensor
 from monarch.parallel._fsdp import FSDPRoot, apply_fsdp, reshard, set_fsdp_root, unaliased
-from monarch.parallel._model.blocks import places_of, register
+from monarch.parallel._model.blocks import register, registrations_of
 from monarch.parallel._model.busy_timer import BusyTimer
 from monarch.parallel._model.wrapper_tensor import as_parameter, placeholder
 from monarch.parallel._pipeline.splitter import StageSplitter
@@ -57,14 +57,14 @@ class ModelPartition:
         self._deferred_model: DeferredModel | None = deferred_model
         self.model = deferred_model.model
         self.root = FSDPRoot(self.model)
-        self.stopwatch = BusyTimer(device)
+        self.busy_timer = BusyTimer(device)
         #: This is set during each call of the model in a pipeline.
         self.splitter: StageSplitter | None = None
         self.called_blocks: list[int] = []
         #: This is called with the name of each sharded block, before its weights are gathered.
         self.before_gather: Callable[[str], None] = lambda name: None
-        self.places = places_of(self.model, "_parameters")
-        self.buffer_places = places_of(self.model, "_buffers")
+        self.registrations = registrations_of(self.model, "_parameters")
+        self.buffer_registrations = registrations_of(self.model, "_buffers")
         self.keys = self._state_keys()
         #: The parameters as they were built, from which `initialise` computes the shards.
         self._originals = dict(self.model.named_parameters())
@@ -82,13 +82,13 @@ class ModelPartition:
         for name, parameter in self.parameters.items():
             parameter.requires_grad_(layout.analysis.weights[name].is_trained)
         #: The memory of each parameter, as a plain tensor.
-        self.shards = {name: local(each).detach() for name, each in self.parameters.items()}
+        self.shards = {name: local_shard(each).detach() for name, each in self.parameters.items()}
         tensor_size = layout.size("tensor")
         self._tp_group = TPGroup(
             groups["tensor"] if tensor_size > 1 else None,
             layout.index(self._rank, "tensor"),
             tensor_size,
-            self.stopwatch,
+            self.busy_timer,
         )
         compile = deferred_model.compile
         if compile is None and layout.plan.strategy.compile:
@@ -119,12 +119,12 @@ class ModelPartition:
         }
         return {
             name: found[name]
-            for name in self.buffer_places
+            for name in self.buffer_registrations
             if found.get(name) is not None and self.stage_index in self._layout.stages_of(name)
         }
 
     def set_buffer(self, name: str, value: Tensor) -> None:
-        register(self.buffer_places[name], "_buffers", value)
+        register(self.buffer_registrations[name], "_buffers", value)
 
     def own_modules(self) -> dict[str, nn.Module]:
         """Returns all modules, apart from those in other stages' blocks."""
@@ -156,8 +156,8 @@ class ModelPartition:
         for name, original in self._originals.items():
             recorder.view(original).storage.replaced = name
             absent = as_parameter(placeholder(name, original.shape, original.dtype, self._device))
-            register(self.places[name], "_parameters", absent)
-        for name, registrations in self.buffer_places.items():
+            register(self.registrations[name], "_parameters", absent)
+        for name, registrations in self.buffer_registrations.items():
             original = getattr(*registrations[0])
             if self.stage_index in self._layout.stages_of(name):
                 buffer = deferred_model.materialize(original, self._device)
@@ -209,11 +209,11 @@ class ModelPartition:
             bounds = layout.row_bounds(name)
             if weight.is_table and bounds:
                 group = self._groups["shard"]
-                placed = ShardedTable.from_local(name, placed, bounds, group, self.stopwatch)
-            register(self.places[name], "_parameters", placed)
+                placed = ShardedTable.from_local(name, placed, bounds, group, self.busy_timer)
+            register(self.registrations[name], "_parameters", placed)
             if weight.is_table:
                 continue
-            for module, _ in self.places[name]:
+            for module, _ in self.registrations[name]:
                 if getattr(module, "sparse", False) is True:  # it is tied to a dense layer
                     module.sparse = False  # type: ignore[assignment]
 
@@ -223,7 +223,7 @@ class ModelPartition:
             module, self._mesh, reshard_after_forward=reshards, ignored=ignored, reduce_unused=True
         )
         self.fsdp_modules[module] = reshards
-        self.parameters |= {name: getattr(*self.places[name][0]) for name in names}
+        self.parameters |= {name: getattr(*self.registrations[name][0]) for name in names}
 
     @functools.cached_property
     def _mesh(self) -> Any:
@@ -240,7 +240,7 @@ class ModelPartition:
         shard_specs = {
             registration: shard_spec
             for name, shard_spec in layout.shard_specs.items()
-            for registration in self.places[name]
+            for registration in self.registrations[name]
         }
         modules = dict(self.model.named_modules())
         for index, choice in enumerate(layout.block_choices):
@@ -266,7 +266,7 @@ class ModelPartition:
 
         @functools.wraps(forward)
         def run(*args: Any, **kwargs: Any) -> Any:
-            with self.stopwatch.running():
+            with self.busy_timer.running():
                 return unaliased(forward(*args, **kwargs))
 
         return run
@@ -278,7 +278,7 @@ class ModelPartition:
             self.called_blocks.append(index)
             if block not in self.fsdp_modules:
                 return call(*args, **kwargs)
-            with self.stopwatch.paused():
+            with self.busy_timer.paused():
                 self.before_gather(self._layout.analysis.blocks[index])
                 return call(*args, **kwargs)
 
@@ -303,7 +303,7 @@ def _copy_overlap(rows: Tensor, first_row: int, piece: Piece, shard: Tensor) -> 
         source[0] = begin - first_row
         size[0] = end - begin
     if all(each > 0 for each in size):
-        box(shard, target, size).copy_(box(rows, source, size))
+        piece_view(shard, target, size).copy_(piece_view(rows, source, size))
 
 
 def _take_hooks(parameter: Any) -> GradientHooks:

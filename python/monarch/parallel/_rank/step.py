@@ -7,18 +7,18 @@ from monarch.parallel._batch.batch import Batch
 from monarch.parallel._rank.buffers import BufferSnapshot
 from monarch.parallel._rank.checks.split_check import check_before_training, check_new_loss
 from monarch.parallel._rank.engine import TrainingEngine
-from monarch.parallel._rank.feeder import Feeder
+from monarch.parallel._rank.micro_batch_loader import MicroBatchLoader
 from monarch.parallel._rank.micro_batches import MicroBatch, Share, slice_batch, spans_of
-from monarch.parallel._rank.totals import Totals
+from monarch.parallel._rank.totals import StepTotals
 
 
 def backward(
     engine: TrainingEngine,
-    feeder: Feeder | None,
+    micro_batch_loader: MicroBatchLoader | None,
     batches: list[Batch] | int,
     share: Share,
     before: BufferSnapshot,
-) -> tuple[Totals, dict[str, Tensor], int]:
+) -> tuple[StepTotals, dict[str, Tensor], int]:
     """Returns the totals and the gradients of one replica's share, and the rows of the whole step.
 
     A number in the place of `batches` stands for the batch at that position of `data`. `before` is
@@ -26,11 +26,11 @@ def backward(
     """
     micro_batches: list[MicroBatch] = []
     if isinstance(batches, int):
-        assert feeder
-        rows = feeder.rows
+        assert micro_batch_loader
+        rows = micro_batch_loader.rows
         check_before_training(engine, engine.config.first_loaded)
         spans = spans_of(engine.layout, engine.rank, rows, share, is_training=True)
-        micro_batches = feeder.load(batches, spans)
+        micro_batches = micro_batch_loader.load(batches, spans)
     else:
         rows = 0
         for batch in batches:
@@ -41,7 +41,7 @@ def backward(
             micro_batches += slice_batch(batch, spans, rows)
             rows += batch.rows
     if not micro_batches:
-        return Totals.of([], [False] * len(engine.gradients.names)), {}, rows
+        return StepTotals.of([], [False] * len(engine.gradients.names)), {}, rows
     known_coupling = engine.layout.split_report.coupling
     totals, sums = engine.backward(micro_batches, rows)
     if totals.has_new_loss:

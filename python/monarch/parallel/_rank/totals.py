@@ -16,7 +16,7 @@ _USED = _MOMENTS + 4 * DIVISORS_MAX
 _VARIANCE_MAX = 1e-10
 
 
-class Totals:
+class StepTotals:
     """This holds a step's loss, count and flags in a vector, which one all-reduce can sum."""
 
     UNEVEN_MEANS = (
@@ -34,7 +34,7 @@ class Totals:
         used: list[bool],
         has_failed: bool = False,
         has_new_loss: bool = False,
-    ) -> "Totals":
+    ) -> "StepTotals":
         values = [0.0] * _USED
         values[_FAILURES] = has_failed
         values[_NEW_LOSSES] = has_new_loss

@@ -24,29 +24,29 @@ from monarch.parallel._cluster import Cluster
 from monarch.parallel._config import TrainerConfig
 from monarch.parallel._model import attributes
 from monarch.parallel._plan import Plan
-from monarch.parallel._planning.measure import measure, take_device
+from monarch.parallel._planning.measure import choose_device, measure
 from monarch.parallel._planning.problem import check_plan, make_plan, tensor_sizes
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank import generation
 from monarch.parallel._rank.buffers import BufferSnapshot
-from monarch.parallel._rank.checks.split_check import check_before_inferring, require_sound
+from monarch.parallel._rank.checks.split_check import check_before_inferring, check_before_start
 from monarch.parallel._rank.engine import TrainingEngine
-from monarch.parallel._rank.feeder import Feeder
 from monarch.parallel._rank.malloc import release_free_memory, set_low_memory_malloc
+from monarch.parallel._rank.micro_batch_loader import MicroBatchLoader
 from monarch.parallel._rank.micro_batches import Share
 from monarch.parallel._rank.state import checkpoints, weights
-from monarch.parallel._rank.state.position import go_on_from, note_position, sampling_of
+from monarch.parallel._rank.state.position import record_position, resume_position, sampling_of
 from monarch.parallel._rank.state.sharded import (
-    Catalog,
-    NewOptimizers,
-    State,
-    adopt_own_objects,
+    OptimizerLoader,
+    RankState,
+    StateMetadata,
     model_destinations,
-    source_of,
-    target_of,
+    restore_own_modules,
+    source_sharding,
+    target_sharding,
 )
 from monarch.parallel._rank.step import backward
-from monarch.parallel._rank.totals import Totals
+from monarch.parallel._rank.totals import StepTotals
 from monarch.parallel._strategy import Strategy
 
 _R = TypeVar("_R")
@@ -55,7 +55,7 @@ _WORLD = "world"
 #: The identity of a machine, and the id of a process there.
 ProcessId = tuple[str, int]
 #: The totals and the gradients of one replica's share of a step, and the rows of the whole step.
-BackwardResult = tuple[Totals, dict[str, Tensor], int]
+BackwardResult = tuple[StepTotals, dict[str, Tensor], int]
 
 
 class Planned(NamedTuple):
@@ -109,17 +109,17 @@ class TrainerWorker:
         self._groups: list[Groups] = []
         self._engine: TrainingEngine | None = None
         #: The state, while there is no engine that has it.
-        self._detached_state: State | None = None
+        self._detached_state: RankState | None = None
         #: Why the state is not whole, or "" if it is.
         self._damage = ""
         self._analyses: dict[str | None, ModelAnalysis] = {}  # by precision
         self._measured: dict[torch.dtype, Cluster] = {}
-        self._origin: attributes.Origin | None = None
+        self._baseline: attributes.AttributeBaseline | None = None
         #: The buffers and attributes before the last command, to go back to if it has failed.
         self._snapshot: BufferSnapshot | None = None
         #: The seed, and what else fixes the order of `data`.
-        self._position = Catalog(0, seed=config.seed, is_seeded=config.is_seeded)
-        self._feeder = self._new_feeder()
+        self._position = StateMetadata(0, seed=config.seed, is_seeded=config.is_seeded)
+        self._micro_batch_loader = self._new_micro_batch_loader()
 
     def begin_command(self, store: Store, keeps_snapshot: bool) -> None:
         self._store = store
@@ -151,23 +151,23 @@ class TrainerWorker:
         return self.unchecked_engine
 
     @property
-    def origin(self) -> attributes.Origin:
+    def baseline(self) -> attributes.AttributeBaseline:
         """Returns the model's attributes as they were when it was built."""
-        assert self._origin
-        return self._origin
+        assert self._baseline
+        return self._baseline
 
-    def state(self) -> State:
+    def state(self) -> RankState:
         """Returns the model's state, even if it is not whole."""
-        state = State.of(self.unchecked_engine, self.origin)
-        state.own.has_first_order = self._position.has_first_order
-        state.own.is_seeded = self._position.is_seeded
+        state = RankState.of(self.unchecked_engine, self.baseline)
+        state.metadata.has_first_order = self._position.has_first_order
+        state.metadata.is_seeded = self._position.is_seeded
         return state
 
     def join(self, device: str) -> ProcessId:
         """Forms the group of all ranks, and takes a device."""
         self._reform_world()
         set_low_memory_malloc(self._config.memory is not None)
-        self._device = take_device(self._world, device)
+        self._device = choose_device(self._world, device)
         return machine_identity(), os.getpid()
 
     def plan(
@@ -208,7 +208,7 @@ class TrainerWorker:
     ) -> ModelAnalysis:
         """Returns an analysis that covers these sizes of tensor groups, a new one if need be."""
         known = self._analyses.get(precision)
-        if known and ({*sizes} <= {*known.costs} or "tensor" in known.obstacles):
+        if known and ({*sizes} <= {*known.costs} or "tensor" in known.unsupported_dimensions):
             return known
         all_sizes = [*sizes, *known.costs] if known else [*sizes]
         is_timed = is_measured and self._device.type == "cpu" and precision is None
@@ -224,9 +224,9 @@ class TrainerWorker:
 
     def start(self, layout: RankLayout) -> None:
         self._engine = engine = self._build(layout)
-        engine.stage.initialise()
+        engine.partition.initialise()
         engine.make_optimizers()
-        require_sound(engine)
+        check_before_start(engine)
 
     def step(self, batches: list[Batch] | int) -> StepReport:
         return self.update(*self.backward(batches))
@@ -238,9 +238,9 @@ class TrainerWorker:
         """
         engine = self._engine_after_snapshot()
         assert self._snapshot
-        return backward(engine, self._feeder, batches, share, self._snapshot)
+        return backward(engine, self._micro_batch_loader, batches, share, self._snapshot)
 
-    def update(self, totals: Totals, sums: dict[str, Tensor], rows: int) -> StepReport:
+    def update(self, totals: StepTotals, sums: dict[str, Tensor], rows: int) -> StepReport:
         engine = self.engine
         assert engine.optimizers
         totals.require_even_means()
@@ -249,7 +249,9 @@ class TrainerWorker:
         with self._damaged_on_error("an update of the weights failed"):
             norm = engine.update(totals, sums, rows)
         engine.optimizers.schedule(has_stepped=bool(totals.count))
-        return StepReport(engine.steps, totals.mean, norm, rates, engine.stage.stopwatch.seconds())
+        return StepReport(
+            engine.steps, totals.mean, norm, rates, engine.partition.busy_timer.seconds()
+        )
 
     def begin_inference(self, number: int) -> None:
         """Prepares for a call that has its own number, and so its own random draws."""
@@ -277,11 +279,11 @@ class TrainerWorker:
         assert self.engine.optimizers
         self.engine.optimizers.set_learning_rates(rates)
 
-    def state_dict(self) -> weights.Contribution:
-        return weights.contribute(self.engine, self.state())
+    def state_dict(self) -> weights.StateDictShard:
+        return weights.state_dict_shard(self.engine, self.state())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        weights.adopt(self.engine, self.state(), state_dict)
+        weights.load_state_dict(self.engine, self.state(), state_dict)
 
     def save_pretrained(self, path: Path, options: dict[str, Any]) -> None:
         weights.save_pretrained(self.engine, self.state(), path, options)
@@ -289,46 +291,46 @@ class TrainerWorker:
     def save(self, path: Path, samples: int) -> None:
         engine = self.engine
         state = self.state().with_optimizers(with_attributes=False)
-        catalog = state.catalog(self._world)
-        note_position(catalog, self._config, samples)
-        checkpoints.save(engine, state, catalog, path)
+        metadata = state.gather_metadata(self._world)
+        record_position(metadata, self._config, samples)
+        checkpoints.save(engine, state, metadata, path)
 
     def load(self, path: Path, resume: bool) -> Loaded:
-        catalog = checkpoints.read_catalog(self.unchecked_engine, path)
-        go_on_from(catalog, self._config, path, resume)
+        metadata = checkpoints.read_metadata(self.unchecked_engine, path)
+        resume_position(metadata, self._config, path, resume)
         with self._damaged_on_error(f"{path} was loaded in part"):
-            is_other_model = catalog.seed != self._config.seed
-            self.take_position(catalog)
+            is_other_model = metadata.seed != self._config.seed
+            self.take_position(metadata)
             if is_other_model:
                 # What a model draws when it is built need not be in its state_dict.
                 layout = self._detach(self.state()).layout
                 self._reform_world()
                 self._attach(self._build(layout))
-            checkpoints.load(self.unchecked_engine, self.origin, path, catalog)
-        return Loaded(catalog.steps, catalog.samples, self._config.seed)
+            checkpoints.load(self.unchecked_engine, self.baseline, path, metadata)
+        return Loaded(metadata.steps, metadata.samples, self._config.seed)
 
-    def take_position(self, catalog: Catalog) -> None:
+    def take_position(self, metadata: StateMetadata) -> None:
         """Adopts the seed and the order of `data` from a checkpoint or from other ranks."""
-        assert catalog.seed is not None
-        position = Catalog(
+        assert metadata.seed is not None
+        position = StateMetadata(
             0,
-            seed=catalog.seed,
-            is_seeded=catalog.is_seeded,
-            has_first_order=catalog.has_first_order,
+            seed=metadata.seed,
+            is_seeded=metadata.is_seeded,
+            has_first_order=metadata.has_first_order,
         )
         if position != self._position:
-            self._config.seed = catalog.seed
+            self._config.seed = metadata.seed
             self._position = position
-            self._feeder = self._new_feeder()
+            self._micro_batch_loader = self._new_micro_batch_loader()
 
-    def _new_feeder(self) -> Feeder | None:
+    def _new_micro_batch_loader(self) -> MicroBatchLoader | None:
         data = self._config.data
-        return None if data is None else Feeder(data, sampling_of(data, self._position))
+        return None if data is None else MicroBatchLoader(data, sampling_of(data, self._position))
 
-    def catalog(self) -> Catalog | None:
+    def metadata(self) -> StateMetadata | None:
         """Describes the state that `hand_over` would send. Only rank 0 returns it."""
-        catalog = self._portable_state().catalog(self._world)
-        return catalog if self._rank == 0 else None
+        metadata = self._portable_state().gather_metadata(self._world)
+        return metadata if self._rank == 0 else None
 
     def switch(self, layout: RankLayout) -> None:
         """Moves the state to another plan on the same ranks.
@@ -337,52 +339,55 @@ class TrainerWorker:
         each old tensor is freed once it has moved.
         """
         state = self._portable_state()
-        catalog = state.catalog(self._world)
-        catalog.require_data_ranks(layout)
+        metadata = state.gather_metadata(self._world)
+        metadata.require_data_ranks(layout)
         self._detach(state)
         self._reform_world()
         engine = self._build(layout)
-        for key, entry, destination in model_destinations(engine, catalog):
-            transfer(self._world, state.held(key, entry), destination)
-        adopt_own_objects(engine, self.origin, catalog)
-        require_sound(engine)
+        for key, entry, destination in model_destinations(engine, metadata):
+            transfer(self._world, state.source_shard(key, entry), destination)
+        restore_own_modules(engine, self.baseline, metadata)
+        check_before_start(engine)
         self._world.barrier().wait()
         self._attach(engine)
         state.optimizers = None
         with self._damaged_on_error("a switch failed halfway"):
-            for key, _ in catalog.entries(of_optimizers=False):
+            for key, _ in metadata.entries(of_optimizers=False):
                 state.tensors.pop(key, None)
-            optimizers = NewOptimizers(engine, catalog)
+            optimizers = OptimizerLoader(engine, metadata)
             for key, entry, destination in optimizers.destinations():
-                transfer(self._world, state.held(key, entry), destination)
+                transfer(self._world, state.source_shard(key, entry), destination)
                 state.tensors.pop(key, None)
             optimizers.load()
 
-    def hand_over(self, catalog: Catalog, layout: RankLayout, receivers: int) -> None:
+    def hand_over(self, metadata: StateMetadata, layout: RankLayout, receivers: int) -> None:
         """Sends the state to another mesh, which calls `take_over`. This one keeps it too."""
         state = self._portable_state()
         with self._bridge(self._rank, self._size + receivers) as bridge:
-            for key, entry in (*catalog.entries(False), *catalog.entries(True)):
+            for key, entry in (*metadata.entries(False), *metadata.entries(True)):
                 transfer(
-                    bridge, state.held(key, entry), (target_of(layout, entry), None), self._size
+                    bridge,
+                    state.source_shard(key, entry),
+                    (target_sharding(layout, entry), None),
+                    self._size,
                 )
 
     def take_over(
-        self, catalog: Catalog, old: RankLayout, layout: RankLayout, senders: int
+        self, metadata: StateMetadata, old: RankLayout, layout: RankLayout, senders: int
     ) -> None:
         """Builds the model, and receives its state from a mesh that calls `hand_over`."""
-        catalog.require_data_ranks(layout)
-        self.take_position(catalog)
+        metadata.require_data_ranks(layout)
+        self.take_position(metadata)
         self._engine = engine = self._build(layout)
         with self._bridge(senders + self._rank, senders + self._size) as bridge:
-            for _, entry, destination in model_destinations(engine, catalog):
-                transfer(bridge, (source_of(old, entry), None), destination, senders)
-            adopt_own_objects(engine, self.origin, catalog)
-            optimizers = NewOptimizers(engine, catalog)
+            for _, entry, destination in model_destinations(engine, metadata):
+                transfer(bridge, (source_sharding(old, entry), None), destination, senders)
+            restore_own_modules(engine, self.baseline, metadata)
+            optimizers = OptimizerLoader(engine, metadata)
             for _, entry, destination in optimizers.destinations():
-                transfer(bridge, (source_of(old, entry), None), destination, senders)
+                transfer(bridge, (source_sharding(old, entry), None), destination, senders)
         optimizers.load()
-        require_sound(engine)
+        check_before_start(engine)
 
     def recover(self) -> None:
         """Forms new groups, and builds a new engine with the same values and optimizers."""
@@ -390,51 +395,53 @@ class TrainerWorker:
         if self._engine and not self._detached_state:
             self._detach(self.state())
         state = self._detached_state
-        self._origin = None
+        self._baseline = None
         self._reform_world()
         if not state:
             return
         engine = self._build(state.layout)
-        for key, _, (_, destination) in model_destinations(engine, state.own):
+        for key, _, (_, destination) in model_destinations(engine, state.metadata):
             if destination is not None:
                 state.tensors[key] = destination.copy_(state.tensors[key])
-        adopt_own_objects(engine, self.origin, state.own)
-        engine.stage.forget_deferred_model()
-        engine.steps = state.own.steps
+        restore_own_modules(engine, self.baseline, state.metadata)
+        engine.partition.forget_deferred_model()
+        engine.steps = state.metadata.steps
         engine.optimizers = state.optimizers
         if engine.optimizers:
-            engine.optimizers.move_to(engine.stage.shards)
+            engine.optimizers.move_to(engine.partition.shards)
         self._attach(engine)
 
     def close(self) -> None:
-        self._engine = self._detached_state = self._feeder = self._origin = self._snapshot = None
+        self._engine = self._detached_state = self._micro_batch_loader = self._baseline = (
+            self._snapshot
+        ) = None
         self._close_groups(keep_world=False)
         release_free_memory()
 
     def _engine_after_snapshot(self) -> TrainingEngine:
         """Returns the engine, after a snapshot to which `recover` takes its buffers back."""
-        self._snapshot = self.engine.buffers.mark()
+        self._snapshot = self.engine.buffers.snapshot()
         return self.unchecked_engine
 
     def _restore_snapshot(self) -> None:
         snapshot, self._snapshot = self._snapshot, None
         if snapshot and self._engine:
             try:
-                self._engine.buffers.rewind(snapshot)
+                self._engine.buffers.restore(snapshot)
             except UsageError as error:
                 self._damage = f"a failed call could not be undone ({error})"
 
-    def _portable_state(self) -> State:
+    def _portable_state(self) -> RankState:
         """Returns all of the state. Raises unless it is whole, and can go to other procs."""
         assert self.engine
         state = self.state().with_optimizers()
-        state.own.attributes[0][0].require_portable("the model")
+        state.metadata.attributes[0][0].require_portable("the model")
         return state
 
-    def _detach(self, state: State) -> State:
+    def _detach(self, state: RankState) -> RankState:
         """Drops the engine, and keeps its state until the next one is attached."""
         self._detached_state = state
-        self._engine = self._origin = None
+        self._engine = self._baseline = None
         return state
 
     def _attach(self, engine: TrainingEngine) -> None:
@@ -464,7 +471,7 @@ class TrainerWorker:
     def _build(self, layout: RankLayout) -> TrainingEngine:
         set_low_memory_malloc(True)
         engine = TrainingEngine(self._config, layout, self._groups[0], self._world, self._device)
-        self._origin = attributes.Origin(engine.stage.model)
+        self._baseline = attributes.AttributeBaseline(engine.partition.model)
         return engine
 
     @contextlib.contextmanager

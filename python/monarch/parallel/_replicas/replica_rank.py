@@ -16,7 +16,7 @@ from torch._C._distributed_c10d import PrefixStore
 
 from monarch import ft
 from monarch._groups.groups import any_rank, gather
-from monarch._runtime.serialization.pickling import Sealed
+from monarch._runtime.serialization.pickling import PickledValue
 from monarch.parallel._cluster import Cluster
 from monarch.parallel._config import TrainerConfig
 from monarch.parallel._plan import Plan
@@ -42,7 +42,7 @@ class ReplicaSetup:
     """A `ReplicaSetup` has what a replica needs in order to build its model and find commands."""
 
     command_log: CommandLog
-    config: Sealed  # a `TrainerConfig`
+    config: PickledValue  # a `TrainerConfig`
     device: str
     requested: Strategy | Plan
     cluster: Cluster | None

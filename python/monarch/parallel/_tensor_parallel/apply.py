@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from monarch.parallel._model.blocks import Place, Replacements, replacing_tensors
+from monarch.parallel._model.blocks import Registration, Replacements, replacing_tensors
 from monarch.parallel._tensor_parallel.compile import compile_split_block
 from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, TPTensor
 
@@ -19,7 +19,7 @@ Forward = Callable[..., Any]
 
 def apply_tensor_parallel(
     block: nn.Module,
-    shard_specs: Mapping[Place, ShardSpec],
+    shard_specs: Mapping[Registration, ShardSpec],
     tp_group: TPGroup,
     *,
     compile: Callable[[Any], Any] | None = None,

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from monarch.parallel._model.blocks import Place, places_of, replacing_tensors
+from monarch.parallel._model.blocks import Registration, registrations_of, replacing_tensors
 from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, TPTensor
 
 _CONSTANTS = type(None), bool, int, float, str
@@ -50,7 +50,7 @@ def compile_split_block(
     name: str,
     block: nn.Module,
     eager: Callable[..., Any],
-    shard_specs: Mapping[Place, ShardSpec],
+    shard_specs: Mapping[Registration, ShardSpec],
     tp_group: TPGroup,
     compile: Callable[[Any], Any],
 ) -> Callable[..., Any]:
@@ -61,14 +61,14 @@ def compile_split_block(
     """
     forward = block.forward
     tp_group = _FunctionalGroup(tp_group._group, tp_group.rank, tp_group.size, tp_group._timer)
-    weights = list(itertools.chain(*places_of(block, "_parameters").values()))
-    buffers = list(itertools.chain(*places_of(block, "_buffers").values()))
+    weights = list(itertools.chain(*registrations_of(block, "_parameters").values()))
+    buffers = list(itertools.chain(*registrations_of(block, "_buffers").values()))
     # These hold the template of the arguments and that of the result, for each kind of call.
     calls: dict[str, Any] = {}
     results: dict[str, Any] = {}
     has_failed = False
 
-    def replacement(registration: Place, local: Tensor) -> Callable[[Any], Tensor]:
+    def replacement(registration: Registration, local: Tensor) -> Callable[[Any], Tensor]:
         if shard_spec := shard_specs.get(registration):
             return lambda _: TPTensor.from_weight(shard_spec, tp_group, local)
         return lambda _: local

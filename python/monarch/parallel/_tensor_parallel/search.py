@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from monarch.parallel._deferred_init.recorder import OpRecorder
 from monarch.parallel._deferred_init.replay import Operation, RecordedStorage
-from monarch.parallel._model.blocks import OpLocation, Place, places_of
+from monarch.parallel._model.blocks import OpLocation, Registration, registrations_of
 from monarch.parallel._model.busy_timer import BusyTimer
 from monarch.parallel._tensor_parallel.apply import tensor_parallel_forwards
 from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, TPTensor, shard_of
@@ -253,8 +253,8 @@ def _dry_run(
     group: _DryRunGroup,
 ) -> DryRun[_Trace]:
     shards: dict[str, Tensor] = {}
-    replacements: dict[Place, Callable[[Any], Tensor]] = {}
-    registrations = places_of(model, "_parameters")
+    replacements: dict[Registration, Callable[[Any], Tensor]] = {}
+    registrations = registrations_of(model, "_parameters")
 
     def replace(name: str, full: Tensor) -> Tensor:
         return TPTensor.from_weight(shard_specs[name], group, shards[name])

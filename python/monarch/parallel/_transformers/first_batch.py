@@ -9,7 +9,7 @@ import transformers
 from torch.utils.data import IterableDataset
 
 from monarch._base.errors import UsageError
-from monarch.parallel._deferred_init.deferred_model import keeping_generators
+from monarch.parallel._deferred_init.deferred_model import preserving_rng_state
 
 
 def first_batch(trainer: transformers.Trainer) -> Mapping[str, Any]:
@@ -29,7 +29,7 @@ def first_batch(trainer: transformers.Trainer) -> Mapping[str, Any]:
                 f"the procs start with a batch, but the data cannot be copied ({error}). "
                 'Give options={"sample": batch}'
             ) from None
-    with keeping_generators(), mock.patch.object(trainer, "train_dataset", data):
+    with preserving_rng_state(), mock.patch.object(trainer, "train_dataset", data):
         loader = trainer.get_train_dataloader() if trains else trainer.get_test_dataloader(data)
         batch = next(iter(loader))
     if trainer.accelerator.gradient_state.active_dataloader is loader:

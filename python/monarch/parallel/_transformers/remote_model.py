@@ -16,7 +16,7 @@ from torch import nn
 from torch._dynamo import OptimizedModule
 
 from monarch._base.errors import UsageError
-from monarch.parallel._model.attributes import Changes, Origin
+from monarch.parallel._model.attributes import AttributeBaseline, AttributeChanges
 from monarch.parallel._model.python_values import outer_variables, plain_values
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._transformers.remote_tensors import OnRanks, RemoteTensors
@@ -45,7 +45,7 @@ class RemoteModel:
         self._parameters = dict(model.named_parameters())
         self._trainable = {name for name, each in self._parameters.items() if each.requires_grad}
         self._structure = _structure(model)
-        self._origin = Origin(model)
+        self._baseline = AttributeBaseline(model)
         self._frozen: set[str] = set()
         self._is_retired = False
         #: What `send` has found changed: each name, and the object that was changed.
@@ -72,7 +72,7 @@ class RemoteModel:
             )
         found = dict.fromkeys(self.tensors.edited(), self.model)
         found |= {f"{name}.requires_grad": self.model for name in self.frozen() ^ self._frozen}
-        return found | self._origin.edited_objects()
+        return found | self._baseline.edited_objects()
 
     def frozen(self) -> set[str]:
         """Names the parameters that were built to be trained, and need no gradient now."""
@@ -96,23 +96,23 @@ class RemoteModel:
         self._frozen = self.frozen()
         if changes := self._changes():
             self._on_ranks(functools.partial(_adopt, changes))
-            self._origin = Origin(self.model)
+            self._baseline = AttributeBaseline(self.model)
         self.tensors.send()
 
-    def receive(self, changes: list[Changes | None]) -> None:
+    def receive(self, changes: list[AttributeChanges | None]) -> None:
         """Takes the changes that `changes_on` has given on each rank."""
         for each in filter(None, changes):
             # A change may be inside an object that the procs could not send.
             with contextlib.suppress(LookupError):
-                self._origin.adopt(each, _CPU)
+                self._baseline.adopt(each, _CPU)
         if any(changes):
             self._structure = _structure(self.model)
-            self._origin = Origin(self.model)
+            self._baseline = AttributeBaseline(self.model)
         self.tensors.invalidate()
 
     def has(self, subject: Any) -> bool:
         """Returns whether an attribute leads to this object."""
-        return self._origin.reaches(subject)
+        return self._baseline.reaches(subject)
 
     def retire(self) -> None:
         self._is_retired = True
@@ -122,8 +122,8 @@ class RemoteModel:
             raise UsageError(RETIRED)
         return self._on_ranks(function)
 
-    def _changes(self) -> Changes:
-        changes = self._origin.changes()
+    def _changes(self) -> AttributeChanges:
+        changes = self._baseline.changes()
         if changes.unportable:
             raise UsageError(f"{changes.unportable[0]} cannot be pickled for the procs")
         return changes
@@ -158,30 +158,30 @@ def _structure(model: nn.Module) -> dict[tuple[str, int], Any]:
     return found
 
 
-def _build(pickled_build: bytes, changes: Changes) -> nn.Module:
+def _build(pickled_build: bytes, changes: AttributeChanges) -> nn.Module:
     model: nn.Module = pickle.loads(pickled_build)()
     needs = {parameter: parameter.requires_grad for parameter in model.parameters()}
     inner: Any = model  # without the wrappers that `DeferredModel` takes off
     while isinstance(inner, _WRAPPERS):
         (inner,) = inner.children()
     if changes:
-        Origin(inner).adopt(changes, _CPU)
+        AttributeBaseline(inner).adopt(changes, _CPU)
     model.train()
     for parameter, requires_grad in needs.items():  # which a model's own `train` may change
         parameter.requires_grad_(requires_grad)
     return model
 
 
-def _adopt(changes: Changes, engine: TrainingEngine) -> None:
-    Origin(engine.stage.model).adopt(changes, engine.device)
+def _adopt(changes: AttributeChanges, engine: TrainingEngine) -> None:
+    AttributeBaseline(engine.partition.model).adopt(changes, engine.device)
 
 
 def watch_on(engine: TrainingEngine) -> None:
     """Has the first rank of each stage note its attributes, for `changes_on`."""
     if engine.rank % engine.layout.stride("pipeline") == 0:
-        vars(engine)["watched"] = Origin(engine.stage.model)
+        vars(engine)["watched"] = AttributeBaseline(engine.partition.model)
 
 
-def changes_on(engine: TrainingEngine) -> Changes | None:
-    origin: Origin | None = vars(engine).pop("watched", None)
-    return None if origin is None else origin.changes(engine.stage.own_modules())
+def changes_on(engine: TrainingEngine) -> AttributeChanges | None:
+    baseline: AttributeBaseline | None = vars(engine).pop("watched", None)
+    return None if baseline is None else baseline.changes(engine.partition.own_modules())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from monarch.parallel._batch.batch import Batch
 from monarch.parallel._controller.trainer import Trainer
-from monarch.parallel._model.attributes import Changes
+from monarch.parallel._model.attributes import AttributeChanges
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._transformers.remote_model import changes_on, watch_on
 from monarch.parallel._transformers.remote_optimizer import Groups, edit_on, settings_on
@@ -20,7 +20,7 @@ class StepResult:
     #: The optimizer's settings afterwards.
     groups: Groups
     #: Each rank's changes to the model's attributes.
-    changes: list[Changes | None]
+    changes: list[AttributeChanges | None]
 
 
 @dataclass
@@ -51,5 +51,5 @@ def _prepare(clip: float, frozen: set[str], group_edits: Groups, engine: Trainin
     watch_on(engine)
 
 
-def _report(engine: TrainingEngine) -> tuple[Groups, Changes | None]:
+def _report(engine: TrainingEngine) -> tuple[Groups, AttributeChanges | None]:
     return settings_on(engine), changes_on(engine)

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from monarch._base.errors import UsageError
-from monarch._training.resharding import box
-from monarch.parallel._model.blocks import places_of
+from monarch._training.resharding import piece_view
+from monarch.parallel._model.blocks import registrations_of
 from monarch.parallel._model.wrapper_tensor import METADATA, name_of
 from monarch.parallel._rank.engine import TrainingEngine
-from monarch.parallel._rank.state.sharded import source_of
+from monarch.parallel._rank.state.sharded import source_sharding
 
 #: Calls a function with each rank's engine, and gives the results.
 OnRanks = Callable[[Callable[[TrainingEngine], Any]], list[Any]]
@@ -113,7 +113,7 @@ class RemoteTensors:
         #: What has been fetched, with its checksum at the time.
         self._values: dict[str, tuple[Tensor, int]] = {}
         for kind in ("_parameters", "_buffers"):
-            for name, places in places_of(model, kind).items():
+            for name, places in registrations_of(model, kind).items():
                 old = getattr(*places[0])
                 meta = torch.empty(old.shape, dtype=old.dtype, device="meta")
                 self._tensors[name] = new = Tensor._make_subclass(
@@ -172,7 +172,7 @@ class RemoteTensors:
         with torch.inference_mode(False):
             whole = torch.empty(held[0][0], dtype=self._tensors[name].dtype, device="cpu")
             for offset, piece in (each for _, pieces in held for each in pieces):
-                box(whole, offset, piece.shape).copy_(piece)
+                piece_view(whole, offset, piece.shape).copy_(piece)
         return whole
 
 
@@ -182,21 +182,21 @@ def _checksum(value: Tensor) -> int:
 
 def _pieces(name: str, engine: TrainingEngine) -> Any:
     """Returns the full shape, and by offset the pieces that this rank is the first to hold."""
-    tensor = (engine.stage.shards | engine.stage.buffers()).get(name)
+    tensor = (engine.partition.shards | engine.partition.buffers()).get(name)
     if tensor is None:
         return None
     weight = engine.layout.analysis.weights.get(name)
     shape = weight.shape if weight else tuple(tensor.shape)
-    sharding = source_of(engine.layout, (name, "", shape, tensor.dtype))
+    sharding = source_sharding(engine.layout, (name, "", shape, tensor.dtype))
     pieces = sharding.pieces(engine.rank) if sharding.is_first_holder(engine.rank) else []
-    return shape, [(p.offset, box(tensor, p.local_offset, p.size).cpu()) for p in pieces]
+    return shape, [(p.offset, piece_view(tensor, p.local_offset, p.size).cpu()) for p in pieces]
 
 
 def _store(values: dict[str, Tensor], engine: TrainingEngine) -> None:
-    stage = engine.stage
+    stage = engine.partition
     for name in values.keys() & stage.shards.keys():
         for piece in engine.layout.sharding(name).pieces(engine.rank):
-            source = box(values[name], piece.offset, piece.size)
-            box(stage.shards[name], piece.local_offset, piece.size).copy_(source)
+            source = piece_view(values[name], piece.offset, piece.size)
+            piece_view(stage.shards[name], piece.local_offset, piece.size).copy_(source)
     for name in values.keys() & stage.buffers().keys():
         stage.set_buffer(name, values[name].to(engine.device, copy=True))

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from monarch._base.errors import UsageError
-from monarch.parallel._deferred_init.deferred_model import DeferredModel, keeping_generators
+from monarch.parallel._deferred_init.deferred_model import DeferredModel, preserving_rng_state
 from monarch.parallel._transformers.remote_model import RemoteModel
 
 
@@ -18,7 +18,7 @@ def build_without_weights(
 
     `previous` is the last model from the same function, with which this one must share nothing.
     """
-    with keeping_generators():
+    with preserving_rng_state():
         model = DeferredModel(build, seed).model
         if previous is None:
             previous = DeferredModel(build, seed).model

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
-from monarch._native import TensorLane, TensorRef, Ticket
+from monarch._native import InstructionStream, TensorRef, Ticket
 from monarch.actor import SupervisionError
 from monarch.tensor_engine import _settings
 from monarch.tensor_engine._worker import commands
@@ -90,7 +90,7 @@ class InstructionQueue:
     def __init__(self, engine: "TensorEngine", stream: "Stream") -> None:
         self.engine = engine
         #: It holds the instructions, and the results of shape inference for the fast path.
-        self.native = TensorLane(stream, issue_state.fast_path_limit())
+        self.native = InstructionStream(stream, issue_state.fast_path_limit())
         #: These commands run before and after the next batch.
         self.before: deque[Command] = deque()
         self.after: deque[Command] = deque()

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from monarch._native import TensorRef
 from monarch._runtime.future import Outcome, future_of
-from monarch._runtime.serialization.pickling import Sealed, dumps
+from monarch._runtime.serialization.pickling import PickledValue, dumps
 from monarch.actor import Future, ValueMesh
 from monarch.tensor_engine._arguments import OpaqueRef, PackedValue, unpack
 from monarch.tensor_engine._controller.engine import issue_lock
@@ -161,7 +161,7 @@ class Remote(on_worker.FunctionWrapper):
         arguments, stream = self._pack_for(mesh, args, kwargs)
         task = make_task(on_worker.run_and_fetch_result, self._describe_call(arguments))
 
-        def open_and_finish(values: list[Sealed]) -> Any:
+        def open_and_finish(values: list[PickledValue]) -> Any:
             return finish([value.open() for value in values])
 
         return fetch(self._name, task, mesh, stream, arguments.operands(), open_and_finish)

@@ -45,7 +45,7 @@ class StepRecording:
     def note_queue(self, queue: InstructionQueue) -> None:
         if self.queue is None:
             self.queue = queue
-            queue.native.begin_tape()
+            queue.native.begin_recording()
         elif queue is not self.queue:
             raise NotImplementedError(
                 "a step that is replayed must stay on one stream and proc mesh"
@@ -74,7 +74,7 @@ class StepRecording:
             result = pytree.tree_map_only(Tensor, Tensor.detach, result)
         except BaseException:
             if self.queue:
-                self.queue.native.end_tape([], [])
+                self.queue.native.end_recording([], [])
             raise
         finally:
             issue_state.recorder = None
@@ -98,7 +98,7 @@ class StepRecording:
         output_ids = [ref.id for ref in outputs]
         argument_ids = [argument._ref.id for argument in arguments]
         self._tasks: Any
-        self._tape, self._tasks = queue.native.end_tape(argument_ids, output_ids)
+        self._tape, self._tasks = queue.native.end_recording(argument_ids, output_ids)
         self.guards.captured = [self._used[each] for each in self._tape.inputs[len(arguments) :]]
         temporary_ids = set(self._tape.made).difference(output_ids)
         if self._any_is_alive(temporary_ids):

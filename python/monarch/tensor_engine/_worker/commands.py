@@ -82,11 +82,11 @@ def define_recording(
     result_ids: list[int],
     tasks: list[Task],
 ) -> None:
-    worker.interpreter.define_tape(recording_id, instructions, result_ids, tasks)
+    worker.interpreter.define_recording(recording_id, instructions, result_ids, tasks)
 
 
 def forget_recording(worker: StreamWorker, recording_id: int) -> None:
-    worker.interpreter.forget_tape(recording_id)
+    worker.interpreter.forget_recording(recording_id)
 
 
 def operator_named(name: str) -> Any:

@@ -6,7 +6,7 @@ from pickle import loads
 from typing import Any
 
 from monarch._base.say import say
-from monarch._runtime.serialization.pickling import Sealed, dumps
+from monarch._runtime.serialization.pickling import PickledValue, dumps
 from monarch.tensor_engine._arguments import unpack
 from monarch.tensor_engine._errors import describe
 from monarch.tensor_engine._layout import Output
@@ -57,7 +57,7 @@ def run(
 @unconditional
 def run_and_fetch_result(context: TaskContext, call: RemoteCall) -> None:
     if context.is_member:
-        keep_for_fetch(context, Sealed(dumps(_invoke(context, call)), []))
+        keep_for_fetch(context, PickledValue(dumps(_invoke(context, call)), []))
 
 
 @unconditional

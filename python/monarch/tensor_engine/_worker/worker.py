@@ -17,7 +17,7 @@ from torch._C._distributed_c10d import PrefixStore
 
 from monarch._groups.groups import Groups
 from monarch._groups.store_client import ActorStore
-from monarch._native import Shape, TensorMachine
+from monarch._native import Shape, TensorInterpreter
 from monarch.actor import Actor, context, endpoint
 from monarch.tensor_engine._errors import WorkerFault, describe
 from monarch.tensor_engine._worker.control_actor import STORE_SCOPE
@@ -105,7 +105,7 @@ class StreamWorker(Actor):
         self._own_groups: dict[tuple[int, ...], Any] = {}
         self._batch_count = 0
         self._has_gpu = torch.cuda.is_available()
-        self.interpreter = TensorMachine(self._make_fault)
+        self.interpreter = TensorInterpreter(self._make_fault)
 
     @endpoint
     def run(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from monarch._training.tensor_tree import Packed, fingerprint, local, shaped_like
+from monarch._training.tensor_tree import PackedTree, fingerprint, local_shard, shaped_like
 
 #: Values by their keys. A buffer is a tensor or None, and extra state is a `PackedTree`.
 Values = dict[str, Any]
@@ -85,17 +85,19 @@ class Buffers:
                     module._buffers[name] = None
                 elif own is None:
                     module._buffers[name] = value.to(self._device, copy=True)
-                elif _fits(local(own), value):
-                    if not _are_same(local(own), value.to(own.device)):  # it may be an expanded one
-                        local(own).copy_(value)
+                elif _fits(local_shard(own), value):
+                    if not _are_same(
+                        local_shard(own), value.to(own.device)
+                    ):  # it may be an expanded one
+                        local_shard(own).copy_(value)
                 else:
                     module._buffers[name] = shaped_like(own, value.to(own.device, copy=True))
 
     def _value(self, key: str) -> Any:
         if key in self._with_extra_state:
-            return Packed.of(self._with_extra_state[key].get_extra_state())
+            return PackedTree.of(self._with_extra_state[key].get_extra_state())
         buffer = self._get(key)
-        return None if buffer is None else local(buffer).detach()
+        return None if buffer is None else local_shard(buffer).detach()
 
     def _get(self, key: str) -> Tensor | None:
         module, name = self._registrations[key]
@@ -114,7 +116,7 @@ def _fits(one: Tensor, other: Tensor) -> bool:
 def _are_same(one: Any, other: Any) -> bool:
     if one is None or other is None:
         return one is other
-    if isinstance(one, Packed):
+    if isinstance(one, PackedTree):
         return fingerprint(one.open()) == fingerprint(other.open())
     if one.is_sparse:
         return _are_same(one.to_dense(), other.to_dense())

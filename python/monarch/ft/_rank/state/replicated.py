@@ -17,7 +17,7 @@ from monarch._training.optimizer_state import (
     named_state_dict,
     parameters_of,
 )
-from monarch._training.tensor_tree import Packed, checksum, fingerprint, local
+from monarch._training.tensor_tree import PackedTree, checksum, fingerprint, local_shard
 from monarch.ft._rank.state.attributes import AttributeTracker
 from monarch.ft._rank.state.buffers import Buffers
 
@@ -30,7 +30,7 @@ UNCHECKED = "monarch_unchecked"
 _OUTER = "outer"
 
 #: A copy of each tree, by its name.
-Snapshot = dict[str, Packed]
+Snapshot = dict[str, PackedTree]
 
 
 class ReplicatedState:
@@ -148,7 +148,7 @@ class ReplicatedState:
                 del buffers[key]
 
     def snapshot(self) -> Snapshot:
-        return self._frozen or {name: Packed.of(tree) for name, tree in self.trees().items()}
+        return self._frozen or {name: PackedTree.of(tree) for name, tree in self.trees().items()}
 
     def freeze(self) -> None:
         """Keeps the present state, so that what the user does to the objects no longer counts."""
@@ -177,7 +177,7 @@ class ReplicatedState:
                 target.load_state_dict(trees[name])
         with torch.no_grad():
             for name, value in extras["parameters"].items():
-                local(self._loose_parameters[name]).copy_(local(value))
+                local_shard(self._loose_parameters[name]).copy_(local_shard(value))
         for name, flag in (self._initial_requires_grad | extras["requires_grad"]).items():
             self.parameters[name].requires_grad_(flag)
         self._attributes.set_values(unchecked["attributes"])
@@ -197,7 +197,7 @@ class ReplicatedState:
             for group in groups
         ]
         others = {
-            name: Packed.of(each.state_dict())
+            name: PackedTree.of(each.state_dict())
             for name, each in self.objects.items()
             if name != "model" and not isinstance(each, Optimizer)
         }

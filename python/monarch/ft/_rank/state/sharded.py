@@ -24,7 +24,14 @@ from monarch._groups.groups import gather
 from monarch._training.checkpoint.dcp import StoredTensor
 from monarch._training.checkpoint.reader import CheckpointReader
 from monarch._training.sharded_state import ShardedState, TensorPieces
-from monarch._training.tensor_tree import dumps, fingerprint, is_plain, leaves, loads_stored, local
+from monarch._training.tensor_tree import (
+    dumps,
+    fingerprint,
+    is_plain,
+    leaves,
+    loads_stored,
+    local_shard,
+)
 from monarch.ft._rank.state.replicated import ReplicatedState
 
 #: The key of a rank-local tensor begins with this, and with its rank.
@@ -68,7 +75,7 @@ def capture(trees: Mapping[str, Any], group: Any) -> tuple[ShardedState, set[str
         # Rank 0's plain tensors keep their usual keys, so that `dcp.load` finds a whole model.
         if key in rank_local and (rank or isinstance(leaf, DTensor)):
             key = f"{_RANK_PREFIX}{rank}.{key}"
-            tensors[key] = TensorPieces.of(local(leaf))
+            tensors[key] = TensorPieces.of(local_shard(leaf))
         else:
             tensors[key] = TensorPieces.of(leaf)
         keys[id(leaf)] = key
@@ -147,7 +154,7 @@ class TensorLoader:
         parameter = self._parameter_of(key)
         layout = None if is_rank_local else self._layouts.get(key)
         if is_rank_local:
-            example = local(example) if isinstance(example, Tensor) else None
+            example = local_shard(example) if isinstance(example, Tensor) else None
         elif example is None and parameter is not None:
             was_alike = not isinstance(parameter, DTensor) or layout == DTensorLayout.of(parameter)
             if was_alike or not self._is_same_layout:

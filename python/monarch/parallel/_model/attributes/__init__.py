@@ -5,7 +5,14 @@ A plain attribute is one that is no parameter, buffer or submodule: a counter, a
 `changes` carries changes to the same model in another process.
 """
 
-from monarch.parallel._model.attributes.changes import Changes, Origin
+from monarch.parallel._model.attributes.changes import AttributeBaseline, AttributeChanges
 from monarch.parallel._model.attributes.snapshots import Snapshot, generators_of, restore, snapshot
 
-__all__ = ["Changes", "Origin", "Snapshot", "generators_of", "restore", "snapshot"]
+__all__ = [
+    "AttributeBaseline",
+    "AttributeChanges",
+    "Snapshot",
+    "generators_of",
+    "restore",
+    "snapshot",
+]

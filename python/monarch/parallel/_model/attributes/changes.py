@@ -22,7 +22,7 @@ from monarch.parallel._model.wrapper_tensor import WrapperTensor
 
 
 @dataclass
-class Changes:
+class AttributeChanges:
     """This is a pickle of edits, in which paths stand for the objects that a new model has too."""
 
     skeleton: bytes = b""
@@ -66,7 +66,7 @@ class _Edit(NamedTuple):
     value: tuple[Any, ...]
 
 
-class Origin:
+class AttributeBaseline:
     """A baseline records a model's attributes as they were built, to tell what has changed."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -93,7 +93,7 @@ class Origin:
             found[name] = record.subject
         return found
 
-    def changes(self, modules: Collection[str] | None = None) -> Changes:
+    def changes(self, modules: Collection[str] | None = None) -> AttributeChanges:
         """Returns the changes to the modules with these names, or else to all modules."""
         edits = list(self._edits(modules))
         with contextlib.suppress(Exception):
@@ -113,7 +113,7 @@ class Origin:
         changes.local = local
         return changes
 
-    def adopt(self, changes: Changes, device: torch.device) -> None:
+    def adopt(self, changes: AttributeChanges, device: torch.device) -> None:
         """Applies the changes to this model. Tensors that were on a GPU go to `device`."""
         tensors = [
             each.to(device if was_on_gpu else "cpu", copy=True)
@@ -126,7 +126,7 @@ class Origin:
         self._apply(loads(changes.skeleton, look_up) if changes.skeleton else [])
         self._apply(changes.local)
 
-    def replace(self, changes: Changes, device: torch.device) -> None:
+    def replace(self, changes: AttributeChanges, device: torch.device) -> None:
         """Adopts these changes in the place of its own, but keeps those that cannot be pickled."""
         local = self.changes().local
         for records in self._records.values():
@@ -170,8 +170,8 @@ class Origin:
                 key = registry, min(handle_id, -1 - handle_id)
             record.edit({key: value[0]}, [])
 
-    def _pickled(self, edits: list[_Edit]) -> Changes:
-        changes = Changes()
+    def _pickled(self, edits: list[_Edit]) -> AttributeChanges:
+        changes = AttributeChanges()
         numbers: dict[int, int] = {}
 
         def persistent_id(value: Any) -> Path | int | None:

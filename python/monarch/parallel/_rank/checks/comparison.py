@@ -14,7 +14,7 @@ from monarch._training.tensor_tree import TensorTree
 from monarch.parallel._batch.batch import Batch, joined
 from monarch.parallel._batch.loss import LOSS_ADVICE, Loss, LossAdapter
 from monarch.parallel._batch.split_report import SplitReport, Weighting
-from monarch.parallel._rank.totals import Totals
+from monarch.parallel._rank.totals import StepTotals
 
 #: A larger relative difference between results is no rounding, and shows that rows are mixed.
 CPU_TOLERANCE, GPU_TOLERANCE, HALF_TOLERANCE = 1e-3, 1e-2, 0.3
@@ -158,12 +158,12 @@ class Comparison:
     def _mismatch(self, losses: list[Loss]) -> str:
         """Returns why the other losses do not add up to the first, or "" if they do."""
         first, *others = losses
-        together, apart = Totals.of([first], []), Totals.of(others, [])
+        together, apart = StepTotals.of([first], []), StepTotals.of(others, [])
         if not apart.has_even_means:
-            return Totals.UNEVEN_MEANS
+            return StepTotals.UNEVEN_MEANS
         rounding = max(4 * torch.finfo(first.value.dtype).eps, self._threshold**2 / 10, 1e-5)
         tolerance = _RANDOM_LOSS_TOLERANCE if self._is_random else rounding + 10 * self._noise
-        scale = max(abs(Totals.of([each], []).mean) if each.count else 0 for each in others)
+        scale = max(abs(StepTotals.of([each], []).mean) if each.count else 0 for each in others)
         # A loss near 0 moves by far more than its own rounding.
         allowed = tolerance * scale + 4 * self._noise * scale**0.5 + 1e-7
         if abs(together.mean - apart.mean) > allowed:

@@ -42,7 +42,7 @@ class CoupledSamples(UsageError):
     """The model or its loss needs all samples at once, but the plan splits them."""
 
 
-def require_sound(engine: TrainingEngine) -> None:
+def check_before_start(engine: TrainingEngine) -> None:
     """Checks a few rows of the sample, and then runs all of it."""
     sample = engine.config.sample
     engine.layout.split_report = SplitReport()
@@ -80,7 +80,7 @@ def check_new_loss(engine: TrainingEngine, batch: Batch, before: BufferSnapshot)
     It starts from the state `before` that step, since the next step may lack those terms.
     """
     with _without_side_effects(engine):
-        engine.buffers.rewind(before)
+        engine.buffers.restore(before)
         if _rows_differ(batch, engine):
             _check(engine, batch, rows_differ=True)
         else:
@@ -108,7 +108,9 @@ def _check(
         _compare(engine, batch, with_loss, with_padding=not trains)
     if trains:
         weights = engine.layout.analysis.weights
-        trained = {name: t for name, t in engine.stage.shards.items() if weights[name].is_trained}
+        trained = {
+            name: t for name, t in engine.partition.shards.items() if weights[name].is_trained
+        }
         with _without_side_effects(engine), perturbed(trained):
             _compare(engine, batch, with_loss, with_padding=True)
     if rows_differ and trains:
@@ -142,12 +144,12 @@ def _merged_report(engine: TrainingEngine, own: SplitReport) -> SplitReport:
 @contextlib.contextmanager
 def _without_side_effects(engine: TrainingEngine) -> Iterator[None]:
     """Restores the buffers and the attributes afterwards, and compiles nothing meanwhile."""
-    before = engine.buffers.mark()
+    before = engine.buffers.snapshot()
     try:
         with torch.compiler.set_stance("force_eager"):  # each of these shapes is used once
             yield
     finally:
-        engine.buffers.rewind(before)
+        engine.buffers.restore(before)
 
 
 def _rows_to_check(batch: Batch, engine: TrainingEngine) -> int:
@@ -228,8 +230,8 @@ def _run_trials(
     """
     source = None if isinstance(batch, LoadedBatch) else batch
     results = []
-    before = engine.buffers.mark()
-    generators = generators_of(engine.stage.model)
+    before = engine.buffers.snapshot()
+    generators = generators_of(engine.partition.model)
     for number, (first, rows) in enumerate(spans):
         micro_batch = MicroBatch(batch.take(first, rows), RowSpan(number, rows, 0), source)
         with torch.autograd.graph.saved_tensors_hooks(_without_values, lambda saved: saved):
@@ -239,7 +241,7 @@ def _run_trials(
         results.append(
             TrialResult(micro_batch.batch, output, loss, engine.buffers.changing(), states)
         )
-        engine.buffers.rewind(before)
+        engine.buffers.restore(before)
         # The second run must show the noise, so it and all later ones go on from the first.
         for path, generator in generators.items():
             generator.put(results[0].generators[path])

@@ -20,24 +20,24 @@ from monarch._training.checkpoint.writer import open_writer
 from monarch._training.equality import are_equal
 from monarch._training.sampling import Sampling
 from monarch._training.sharded_state import ShardedState, TensorPieces
-from monarch.parallel._model.attributes import Origin
+from monarch.parallel._model.attributes import AttributeBaseline
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.state import format1, ft_checkpoint, whole_model
 from monarch.parallel._rank.state.sharded import (
-    Catalog,
     LoadTarget,
-    NewOptimizers,
-    State,
+    OptimizerLoader,
+    RankState,
+    StateMetadata,
     StoredStateDict,
-    adopt_own_objects,
     first_unless_any_differs,
     model_destinations,
+    restore_own_modules,
 )
 
 _NAMES_SHOWN_MAX = 3
 
 
-def save(engine: TrainingEngine, state: State, metadata: Catalog, path: Path) -> None:
+def save(engine: TrainingEngine, state: RankState, metadata: StateMetadata, path: Path) -> None:
     """Writes a checkpoint at `path`, in the place of any earlier one. It is collective."""
     with open_writer(CheckpointPath(path), engine.world) as writer:
         saved_names = _saved_names(engine)
@@ -55,14 +55,14 @@ def save(engine: TrainingEngine, state: State, metadata: Catalog, path: Path) ->
         )
         tensors = {}
         for key, entry in saved.tensors.items():
-            sharding, shard = state.held(key, entry)
+            sharding, shard = state.source_shard(key, entry)
             if shard is not None and sharding.is_first_holder(engine.rank):
                 tensors[key] = TensorPieces.of_shard(shard, sharding, engine.rank)
         skeleton = dumps(saved.to_fields()) if engine.rank == 0 else None
         writer.write(ShardedState(tensors, skeleton), _manifest_of(saved))
 
 
-def read_catalog(engine: TrainingEngine, path: Path) -> Catalog:
+def read_metadata(engine: TrainingEngine, path: Path) -> StateMetadata:
     """Reads a checkpoint's metadata. It is collective, and changes nothing.
 
     A checkpoint that is damaged or does not fit is refused here.
@@ -78,9 +78,9 @@ def read_catalog(engine: TrainingEngine, path: Path) -> Catalog:
     if reader.manifest.writer is Writer.FT:
         metadata = ft_checkpoint.read_metadata(engine, reader)
     elif reader.manifest.format == 1:
-        metadata = Catalog.from_fields(format1.upgrade_fields(load_stored(reader.skeleton())))
+        metadata = StateMetadata.from_fields(format1.upgrade_fields(load_stored(reader.skeleton())))
     else:
-        metadata = Catalog.from_fields(load_stored(reader.skeleton()))
+        metadata = StateMetadata.from_fields(load_stored(reader.skeleton()))
     shapes = {entry.name: entry.shape for _, entry in metadata.entries(of_optimizers=False)}
     require_fit(engine, shapes, str(path))
     metadata.require_data_ranks(engine.layout)
@@ -96,7 +96,9 @@ def read_catalog(engine: TrainingEngine, path: Path) -> Catalog:
     return metadata
 
 
-def load(engine: TrainingEngine, origin: Origin, path: Path, metadata: Catalog) -> None:
+def load(
+    engine: TrainingEngine, baseline: AttributeBaseline, path: Path, metadata: StateMetadata
+) -> None:
     """Loads the checkpoint whose metadata `read_metadata` gave. It is collective."""
     reader = CheckpointReader(path, engine.world)
 
@@ -110,14 +112,14 @@ def load(engine: TrainingEngine, origin: Origin, path: Path, metadata: Catalog) 
         )
 
     fill(model_destinations(engine, metadata))
-    adopt_own_objects(engine, origin, metadata)
-    if whole_model.loads_in_its_own_way(engine.stage.model):
+    restore_own_modules(engine, baseline, metadata)
+    if whole_model.loads_in_its_own_way(engine.partition.model):
         stored: list[StoredStateDict | None] = [*metadata.state_dicts]
         if not stored:  # the load hooks still run, once for each data rank with its own state
             stored = [None] * (1 + len(metadata.other_extra_states))
         loads = [functools.partial(_load_state_dict, each) for each in stored]
-        whole_model.load_whole(engine, State.of(engine, origin), loads)
-    optimizers = NewOptimizers(engine, metadata)
+        whole_model.load_whole(engine, RankState.of(engine, baseline), loads)
+    optimizers = OptimizerLoader(engine, metadata)
     fill(optimizers.destinations())
     optimizers.load()
 
@@ -125,7 +127,10 @@ def load(engine: TrainingEngine, origin: Origin, path: Path, metadata: Catalog) 
 def require_fit(engine: TrainingEngine, shapes: dict[str, tuple[int, ...]], source: str) -> None:
     """Refuses unless `shapes` are those of the model's weights and persistent buffers."""
     analysis = engine.layout.analysis
-    wanted = {*analysis.weights, *(name for name in analysis.buffers if name in engine.stage.keys)}
+    wanted = {
+        *analysis.weights,
+        *(name for name in analysis.buffers if name in engine.partition.keys),
+    }
     missing = wanted - shapes.keys()
     unknown = shapes.keys() - wanted - _saved_names(engine)
     for names, verb in (missing, "lacks"), (unknown, "has the unknown"):
@@ -140,7 +145,7 @@ def require_fit(engine: TrainingEngine, shapes: dict[str, tuple[int, ...]], sour
             )
 
 
-def _manifest_of(metadata: Catalog) -> Manifest:
+def _manifest_of(metadata: StateMetadata) -> Manifest:
     assert metadata.seed is not None
     sampling = metadata.sampling or dataclasses.asdict(Sampling(metadata.seed, None, False))
     return Manifest(Writer.PARALLEL, metadata.steps, metadata.samples, sampling)
@@ -150,19 +155,19 @@ def _saved_names(engine: TrainingEngine) -> set[str]:
     """Returns the names of the weights and of the persistent buffers."""
     return {*engine.layout.analysis.weights} | {
         name
-        for name, places in engine.stage.buffer_places.items()
+        for name, places in engine.partition.buffer_registrations.items()
         if any(key not in module._non_persistent_buffers_set for module, key in places)
     }
 
 
 def _own_state_dicts(
-    engine: TrainingEngine, state: State, metadata: Catalog, folder: Path
+    engine: TrainingEngine, state: RankState, metadata: StateMetadata, folder: Path
 ) -> list[StoredStateDict]:
     """Returns on rank 0 what the model's own `state_dict` gives for each data rank.
 
     Only a model with its own code for both saving and loading can use more than its tensors.
     """
-    own = engine.stage.model
+    own = engine.partition.model
     if not (whole_model.saves_in_its_own_way(own) and whole_model.loads_in_its_own_way(own)):
         return []
     whole = whole_model.gather_whole(engine, state, metadata, folder=folder)

@@ -20,24 +20,24 @@ from monarch._training.tensor_tree import TensorTree, leaves, loads_stored
 from monarch.parallel._optimizers.optimizers import Optimizers
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.state import whole_model
-from monarch.parallel._rank.state.sharded import EXTRA_STATE, Catalog, TensorEntry
+from monarch.parallel._rank.state.sharded import EXTRA_STATE, StateMetadata, TensorEntry
 
 #: The tree in which a run keeps notes on its objects. The names of its own trees begin alike.
 _RUN_PREFIX = "monarch_"
 _RUN_EXTRAS = "monarch_extras"
 
 
-def read_metadata(engine: TrainingEngine, reader: CheckpointReader) -> Catalog:
+def read_metadata(engine: TrainingEngine, reader: CheckpointReader) -> StateMetadata:
     """Describes the run's state as a trainer would. It is collective, and changes nothing."""
     manifest = reader.manifest
     if manifest.format == 1:
         raise _refusal(reader, "it has format 1")
     if rank_local := manifest.details["rank_local"]:
         raise _refusal(reader, f"it has state that differs by rank, such as {rank_local}")
-    if whole_model.saves_in_its_own_way(engine.stage.model):
+    if whole_model.saves_in_its_own_way(engine.partition.model):
         raise _refusal(reader, "the model has its own state_dict, or a hook on it")
     sampling = {key: value for key, value in manifest.sampling.items() if key != "global_batch"}
-    metadata = Catalog(
+    metadata = StateMetadata(
         manifest.step,
         seed=sampling["seed"],
         samples=manifest.samples,
@@ -86,7 +86,7 @@ class _StoredTrees:
         return tree.map(lambda each: loaded.get(id(each), each)).open()
 
 
-def _add_model(metadata: Catalog, engine: TrainingEngine, trees: _StoredTrees) -> None:
+def _add_model(metadata: StateMetadata, engine: TrainingEngine, trees: _StoredTrees) -> None:
     extra_states = {}
     for key, value in trees.by_name["model"].items():
         module, _, last = key.rpartition(".")
@@ -96,13 +96,13 @@ def _add_model(metadata: Catalog, engine: TrainingEngine, trees: _StoredTrees) -
         stored_key = trees.key_of(value)
         if stored_key is None:
             raise _refusal(trees.reader, f"{key} in its model's state_dict is no dense tensor")
-        if engine.stage.keys.get(key, key) == key:  # a tied weight counts under its first name
+        if engine.partition.keys.get(key, key) == key:  # a tied weight counts under its first name
             metadata.tensors[stored_key] = TensorEntry(key, "", tuple(value.shape), value.dtype)
     metadata.extra_states = trees.with_values(extra_states)
 
 
 def _add_optimizer(
-    metadata: Catalog, engine: TrainingEngine, optimizers: Optimizers, trees: _StoredTrees
+    metadata: StateMetadata, engine: TrainingEngine, optimizers: Optimizers, trees: _StoredTrees
 ) -> set[str]:
     """Adds the optimizer and its scheduler, and returns the names that they had in the run."""
     own = optimizers.settings()

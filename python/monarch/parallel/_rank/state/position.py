@@ -7,12 +7,12 @@ from typing import Any
 from monarch._base.errors import UsageError
 from monarch._training.sampling import Sampling
 from monarch.parallel._config import TrainerConfig
-from monarch.parallel._rank.state.sharded import Catalog
+from monarch.parallel._rank.state.sharded import StateMetadata
 
 _ANOTHER_RUN = "To begin another run from the checkpoint's state, give load resume=False"
 
 
-def sampling_of(loader: Any, metadata: Catalog) -> Sampling:
+def sampling_of(loader: Any, metadata: StateMetadata) -> Sampling:
     """Returns the order in which the run with this metadata reads the loader's samples."""
     assert metadata.seed is not None
     sampling = Sampling.of_loader(loader, metadata.seed, seed_wins=metadata.is_seeded)
@@ -21,7 +21,7 @@ def sampling_of(loader: Any, metadata: Catalog) -> Sampling:
     return sampling
 
 
-def note_position(metadata: Catalog, config: TrainerConfig, samples: int) -> None:
+def record_position(metadata: StateMetadata, config: TrainerConfig, samples: int) -> None:
     """Adds the position to the metadata of a new checkpoint."""
     metadata.samples = samples
     if config.data is not None:
@@ -30,7 +30,9 @@ def note_position(metadata: Catalog, config: TrainerConfig, samples: int) -> Non
         metadata.sampling = dataclasses.asdict(sampling)
 
 
-def go_on_from(metadata: Catalog, config: TrainerConfig, path: Path, resume: bool) -> None:
+def resume_position(
+    metadata: StateMetadata, config: TrainerConfig, path: Path, resume: bool
+) -> None:
     """Changes a checkpoint's metadata to the position that this trainer is to have, or refuses."""
     if resume and metadata.resume_obstacle:
         raise UsageError(

@@ -19,8 +19,8 @@ from monarch._native import Sharding
 from monarch._training.equality import are_equal
 from monarch._training.optimizer_shards import OptimizerShards, PickledState
 from monarch._training.resharding import LocalShard
-from monarch.parallel._model.attributes import Changes, Origin
-from monarch.parallel._model.blocks import Place
+from monarch.parallel._model.attributes import AttributeBaseline, AttributeChanges
+from monarch.parallel._model.blocks import Registration
 from monarch.parallel._optimizers.optimizers import Optimizers
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.engine import TrainingEngine
@@ -48,7 +48,7 @@ StoredStateDict = dict[str, tuple[str | None, Any]]
 
 
 @dataclass
-class Catalog:
+class StateMetadata:
     """`StateMetadata` is a trainer's state without the values of its sharded tensors.
 
     A checkpoint's skeleton is a dict of these fields, so their names are part of the format.
@@ -78,7 +78,7 @@ class Catalog:
     extra_states: dict[str, Any] = field(default_factory=dict)
     other_extra_states: list[dict[str, Any]] = field(default_factory=list)
     #: The changes of plain attributes, by data rank and by stage. Checkpoints have none.
-    attributes: list[list[Changes]] = field(default_factory=list)
+    attributes: list[list[AttributeChanges]] = field(default_factory=list)
     #: The buffers that were registered after the build, each with whether it is persistent.
     late_buffers: dict[tuple[str, str], tuple[Tensor, bool]] = field(default_factory=dict)
     #: In a checkpoint of a model that saves and loads in its own way: its `state_dict`, once or
@@ -88,7 +88,7 @@ class Catalog:
     resume_obstacle: str = ""
 
     @classmethod
-    def from_fields(cls, fields: Mapping[str, Any]) -> "Catalog":
+    def from_fields(cls, fields: Mapping[str, Any]) -> "StateMetadata":
         tensors = {key: TensorEntry(*entry) for key, entry in fields["tensors"].items()}
         return cls(**{**fields, "tensors": tensors})
 
@@ -125,57 +125,59 @@ class Catalog:
 
 
 @dataclass
-class State:
+class RankState:
     """A `RankState` is one rank's part of the state. It copies nothing, and outlives its engine."""
 
     layout: RankLayout
     rank: int
     #: The metadata of what this rank holds.
-    own: Catalog
+    metadata: StateMetadata
     #: This rank's shards, by key.
     tensors: dict[str, Tensor]
     #: The live optimizers, which go on as they are if the plan stays.
     optimizers: Optimizers | None
 
     @classmethod
-    def of(cls, engine: TrainingEngine, origin: Origin) -> "State":
+    def of(cls, engine: TrainingEngine, baseline: AttributeBaseline) -> "RankState":
         """Captures the model's state. It needs no other rank."""
-        partition = engine.stage
+        partition = engine.partition
         weights = engine.layout.analysis.weights
         modules = partition.own_modules()
-        own = Catalog(engine.steps, engine.config.seed, attributes=[[origin.changes(modules)]])
+        own = StateMetadata(
+            engine.steps, engine.config.seed, attributes=[[baseline.changes(modules)]]
+        )
         state = cls(engine.layout, engine.rank, own, {}, engine.optimizers)
         for name, tensor in (partition.shards | partition.buffers()).items():
             shape = weights[name].shape if name in weights else tuple(tensor.shape)
             if not tensor.is_sparse:
                 state._add(f"model.{name}", TensorEntry(name, "", shape, tensor.dtype), tensor)
         own.extra_states = extra_states_of(modules)
-        known = {place for places in partition.buffer_places.values() for place in places}
+        known = {place for places in partition.buffer_registrations.values() for place in places}
         own.late_buffers = late_buffers_of(modules, known)
         return state
 
-    def with_optimizers(self, with_attributes: bool = True) -> "State":
+    def with_optimizers(self, with_attributes: bool = True) -> "RankState":
         """Adds what the optimizers' own `state_dict` gives, and returns this object."""
         if self.optimizers:
             shards = self.optimizers.state(with_attributes)
             weights = self.layout.analysis.weights
-            self.own.optimizers = self.optimizers.settings()
-            self.own.parameter_states = shards.entries
-            self.own.common_states = [shards.common]
+            self.metadata.optimizers = self.optimizers.settings()
+            self.metadata.parameter_states = shards.entries
+            self.metadata.common_states = [shards.common]
             for name, tensors in shards.tensors.items():
                 for label, tensor in tensors.items():
                     entry = TensorEntry(name, label, weights[name].shape, tensor.dtype)
                     self._add(f"optimizer.state.{name}.{label}", entry, tensor)
         return self
 
-    def catalog(self, world: Any) -> Catalog:
+    def gather_metadata(self, world: Any) -> StateMetadata:
         """Gathers the metadata of the whole state. It is collective.
 
         The first rank of each stage reports for that stage, and a later stage wins.
         """
-        layout, own = self.layout, self.own
-        by_rank: list[Catalog] = gather(world, self._reported_metadata())
-        whole = Catalog(own.steps, own.seed, optimizers=by_rank[0].optimizers)
+        layout, own = self.layout, self.metadata
+        by_rank: list[StateMetadata] = gather(world, self._reported_metadata())
+        whole = StateMetadata(own.steps, own.seed, optimizers=by_rank[0].optimizers)
         whole.has_first_order = own.has_first_order
         whole.is_seeded = own.is_seeded
         whole.attributes = [[] for _ in range(layout.size("data", "shard"))]
@@ -192,17 +194,17 @@ class State:
         whole.extra_states, *whole.other_extra_states = first_unless_any_differs(extra_states)
         return whole
 
-    def held(self, key: str, entry: TensorEntry) -> LocalShard:
+    def source_shard(self, key: str, entry: TensorEntry) -> LocalShard:
         """Returns this rank's shard of a tensor, as the source of a transfer or a save."""
-        return source_of(self.layout, entry), self.tensors.get(key)
+        return source_sharding(self.layout, entry), self.tensors.get(key)
 
     def _add(self, key: str, entry: TensorEntry, tensor: Tensor) -> None:
-        self.own.tensors[key] = entry
+        self.metadata.tensors[key] = entry
         self.tensors[key] = tensor.detach()
 
-    def _reported_metadata(self) -> Catalog:
+    def _reported_metadata(self) -> StateMetadata:
         """Returns this rank's metadata, without what another rank reports."""
-        layout, own = self.layout, copy.copy(self.own)
+        layout, own = self.layout, copy.copy(self.metadata)
         is_first_tensor_rank = layout.index(self.rank, "tensor") == 0
         if not is_first_tensor_rank:
             own.extra_states = {}
@@ -236,7 +238,7 @@ def extra_states_of(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
 
 
 def late_buffers_of(
-    modules: Mapping[str, nn.Module], known: Collection[Place]
+    modules: Mapping[str, nn.Module], known: Collection[Registration]
 ) -> dict[tuple[str, str], tuple[Tensor, bool]]:
     return {
         (name, key): (buffer.detach().cpu(), key not in module._non_persistent_buffers_set)
@@ -248,8 +250,8 @@ def late_buffers_of(
 
 def restore_modules(
     modules: Mapping[str, nn.Module],
-    origin: Origin,
-    metadata: Catalog,
+    baseline: AttributeBaseline,
+    metadata: StateMetadata,
     data_rank: int,
     device: torch.device,
 ) -> None:
@@ -259,7 +261,7 @@ def restore_modules(
         return by_data_rank[data_rank if data_rank < len(by_data_rank) else 0]
 
     for changes in own_or_first(metadata.attributes or [[]]):
-        origin.adopt(changes, device)
+        baseline.adopt(changes, device)
     for (name, key), (buffer, is_persistent) in metadata.late_buffers.items():
         if name in modules:
             vars(modules[name]).pop(key, None)
@@ -269,13 +271,17 @@ def restore_modules(
             modules[name].set_extra_state(value)
 
 
-def adopt_own_objects(engine: TrainingEngine, origin: Origin, metadata: Catalog) -> None:
+def restore_own_modules(
+    engine: TrainingEngine, baseline: AttributeBaseline, metadata: StateMetadata
+) -> None:
     """Calls `restore_modules` for the modules and the data rank of this engine."""
     data_rank = engine.layout.index(engine.rank, "data", "shard")
-    restore_modules(engine.stage.own_modules(), origin, metadata, data_rank, engine.device)
+    restore_modules(engine.partition.own_modules(), baseline, metadata, data_rank, engine.device)
 
 
-def source_of(layout: RankLayout, entry: tuple[str, str, tuple[int, ...], torch.dtype]) -> Sharding:
+def source_sharding(
+    layout: RankLayout, entry: tuple[str, str, tuple[int, ...], torch.dtype]
+) -> Sharding:
     """Returns the sharding from which a tensor is read.
 
     A buffer is read from the first rank of the last stage that has it.
@@ -286,32 +292,32 @@ def source_of(layout: RankLayout, entry: tuple[str, str, tuple[int, ...], torch.
     return Sharding(shape, [], [layout.stages_of(name)[-1] * layout.stride("pipeline")])
 
 
-def target_of(layout: RankLayout, entry: TensorEntry) -> Sharding:
+def target_sharding(layout: RankLayout, entry: TensorEntry) -> Sharding:
     """Returns the sharding to which a tensor is written. A buffer goes to all its holders."""
     if entry.name in layout.analysis.weights:
         return layout.sharding(entry.name)
     return Sharding(entry.shape, [], layout.ranks_of(entry.name))
 
 
-def model_destinations(engine: TrainingEngine, metadata: Catalog) -> Iterator[LoadTarget]:
+def model_destinations(engine: TrainingEngine, metadata: StateMetadata) -> Iterator[LoadTarget]:
     """Yields a destination for each weight and buffer. A buffer is made anew, in its new shape."""
-    partition = engine.stage
+    partition = engine.partition
     buffers = partition.buffers()
     for key, entry in metadata.entries(of_optimizers=False):
         destination = partition.shards.get(entry.name)
         if entry.name in buffers:
             destination = torch.empty(entry.shape, dtype=entry.dtype, device=engine.device)
             partition.set_buffer(entry.name, destination)
-        yield key, entry, (target_of(engine.layout, entry), destination)
+        yield key, entry, (target_sharding(engine.layout, entry), destination)
 
 
-class NewOptimizers:
+class OptimizerLoader:
     """An `OptimizerLoader` makes an engine's optimizers anew, and gives them a stored state.
 
     Load the weights before making one. Then fill its `destinations`, and call `load`.
     """
 
-    def __init__(self, engine: TrainingEngine, metadata: Catalog) -> None:
+    def __init__(self, engine: TrainingEngine, metadata: StateMetadata) -> None:
         self._engine = engine
         self._metadata = metadata
         self._tensors: dict[str, dict[str, Tensor]] = {}
@@ -326,9 +332,11 @@ class NewOptimizers:
         for key, entry in self._metadata.entries(of_optimizers=True):
             destination = None
             if entry.name in engine.optimizers.parameters:
-                destination = torch.empty_like(engine.stage.shards[entry.name], dtype=entry.dtype)
+                destination = torch.empty_like(
+                    engine.partition.shards[entry.name], dtype=entry.dtype
+                )
                 self._tensors.setdefault(entry.name, {})[entry.label] = destination
-            yield key, entry, (target_of(engine.layout, entry), destination)
+            yield key, entry, (target_sharding(engine.layout, entry), destination)
 
     def load(self) -> None:
         engine, metadata = self._engine, self._metadata

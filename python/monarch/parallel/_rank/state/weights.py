@@ -16,14 +16,14 @@ from monarch.parallel._deferred_init.recorder import DeferredTensor
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.state import whole_model
 from monarch.parallel._rank.state.checkpoints import require_fit
-from monarch.parallel._rank.state.sharded import EXTRA_STATE, State, extra_state_key
+from monarch.parallel._rank.state.sharded import EXTRA_STATE, RankState, extra_state_key
 
 #: PEFT may save a weight whose name has one of these, even if it is frozen.
 _PEFT_NAME_PARTS = "lora_", "modules_to_save", "embed", "lm_head", "wte"
 
 
 @dataclass
-class Contribution:
+class StateDictShard:
     """A `StateDictShard` is what one rank sends of the whole model's `state_dict`."""
 
     #: The pieces of the weights and buffers, by name.
@@ -37,30 +37,30 @@ class Contribution:
     whole: dict[str, Any] | None = None
 
 
-def contribute(engine: TrainingEngine, state: State) -> Contribution:
+def state_dict_shard(engine: TrainingEngine, state: RankState) -> StateDictShard:
     """Returns the part of the `state_dict` that no lower rank holds. It is collective."""
-    rank, partition = engine.rank, engine.stage
+    rank, partition = engine.rank, engine.partition
     if whole_model.saves_in_its_own_way(partition.model) or _has_late_buffers(engine, state):
-        whole = whole_model.gather_whole(engine, state, state.catalog(engine.world))
-        return Contribution(whole=None if whole is None else whole.model.state_dict())
-    own = Contribution()
+        whole = whole_model.gather_whole(engine, state, state.gather_metadata(engine.world))
+        return StateDictShard(whole=None if whole is None else whole.model.state_dict())
+    own = StateDictShard()
     if rank == 0:
         own.names_by_key = partition.keys
         modules = partition.model.named_modules(remove_duplicate=False)
         own.metadata = {name: {"version": module._version} for name, module in modules}
     names = {*partition.keys.values()}
-    for key, entry in state.own.tensors.items():
-        sharding, shard = state.held(key, entry)
+    for key, entry in state.metadata.tensors.items():
+        sharding, shard = state.source_shard(key, entry)
         if entry.name in names and sharding.is_first_holder(rank):
             assert shard is not None
             own.tensors[entry.name] = TensorPieces.of_shard(shard, sharding, rank)
     if rank % engine.layout.stride("pipeline") == 0:
-        extra_states = state.own.extra_states.items()
+        extra_states = state.metadata.extra_states.items()
         own.extra_states = {extra_state_key(name): value for name, value in extra_states}
     return own
 
 
-def assemble(shards: list[Contribution]) -> dict[str, Any]:
+def join_state_dict(shards: list[StateDictShard]) -> dict[str, Any]:
     """Joins all ranks' shards into the whole model's `state_dict`."""
     first = shards[0]
     if first.whole is not None:
@@ -86,9 +86,9 @@ def with_metadata(weights: Mapping[str, Any], metadata: Any) -> dict[str, Any]:
     return state_dict
 
 
-def adopt(engine: TrainingEngine, state: State, given: Mapping[str, Any]) -> None:
+def load_state_dict(engine: TrainingEngine, state: RankState, given: Mapping[str, Any]) -> None:
     """Loads a whole `state_dict`, which every rank is given. It is collective."""
-    partition = engine.stage
+    partition = engine.partition
 
     def load(model: nn.Module) -> None:
         try:
@@ -125,13 +125,13 @@ def adopt(engine: TrainingEngine, state: State, given: Mapping[str, Any]) -> Non
 
 
 def save_pretrained(
-    engine: TrainingEngine, state: State, path: Path, options: dict[str, Any]
+    engine: TrainingEngine, state: RankState, path: Path, options: dict[str, Any]
 ) -> None:
     """Gathers the weights on rank 0, and calls the model's own method there. It is collective."""
-    own_model: Any = engine.stage.model
+    own_model: Any = engine.partition.model
     if not hasattr(own_model, "save_pretrained"):
         raise UsageError(f"{type(own_model).__name__} has no save_pretrained: use save")
-    metadata = state.catalog(engine.world)
+    metadata = state.gather_metadata(engine.world)
     wanted = {entry.name for entry in metadata.tensors.values()}
     if hasattr(own_model, "peft_config"):  # its files have only the adapters
         weights = engine.layout.analysis.weights
@@ -151,7 +151,7 @@ def save_pretrained(
         model.save_pretrained(path, state_dict=state_dict, **options)
 
 
-def _has_late_buffers(engine: TrainingEngine, state: State) -> bool:
+def _has_late_buffers(engine: TrainingEngine, state: RankState) -> bool:
     """Tells whether any rank has registered a persistent buffer since the model was built."""
-    own = any(is_persistent for _, is_persistent in state.own.late_buffers.values())
+    own = any(is_persistent for _, is_persistent in state.metadata.late_buffers.values())
     return any(gather(engine.world, own))

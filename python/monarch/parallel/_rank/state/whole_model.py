@@ -20,18 +20,18 @@ from monarch._groups.groups import gather
 from monarch._native import Sharding
 from monarch._training.resharding import transfer
 from monarch.parallel._deferred_init.deferred_model import DeferredModel
-from monarch.parallel._model.attributes import Changes, Origin
-from monarch.parallel._model.blocks import places_of
+from monarch.parallel._model.attributes import AttributeBaseline, AttributeChanges
+from monarch.parallel._model.blocks import registrations_of
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.state.sharded import (
-    Catalog,
-    State,
+    RankState,
+    StateMetadata,
     TensorEntry,
-    adopt_own_objects,
     extra_states_of,
     late_buffers_of,
     model_destinations,
     restore_modules,
+    restore_own_modules,
 )
 
 #: The methods of a module, and its dicts of hooks, that take part in saving and in loading.
@@ -72,16 +72,16 @@ class WholeModel:
     It begins with the attributes and the extra state of the first one.
     """
 
-    def __init__(self, model: nn.Module, metadata: Catalog) -> None:
+    def __init__(self, model: nn.Module, metadata: StateMetadata) -> None:
         self.model = model
         self._metadata = metadata
-        self._origin = Origin(model)
+        self._baseline = AttributeBaseline(model)
         self.switch_to_data_rank(0)
 
     def switch_to_data_rank(self, data_rank: int) -> None:
         modules = dict(self.model.named_modules())
-        self._origin.replace(Changes(), _CPU)
-        restore_modules(modules, self._origin, self._metadata, data_rank, _CPU)
+        self._baseline.replace(AttributeChanges(), _CPU)
+        restore_modules(modules, self._baseline, self._metadata, data_rank, _CPU)
 
     def as_each_data_rank(self) -> Iterator[nn.Module]:
         for data_rank in range(len(self._metadata.attributes)):
@@ -91,8 +91,8 @@ class WholeModel:
 
 def gather_whole(
     engine: TrainingEngine,
-    state: State,
-    metadata: Catalog,
+    state: RankState,
+    metadata: StateMetadata,
     wanted: Collection[str] | None = None,
     folder: Path | None = None,
 ) -> WholeModel | None:
@@ -107,20 +107,24 @@ def gather_whole(
     }
     tensors = _mapped_tensors([*entries.values()], folder) if engine.rank == 0 else {}
     for key, entry in entries.items():
-        transfer(engine.world, state.held(key, entry), (_on_rank_0(entry), tensors.get(entry.name)))
+        transfer(
+            engine.world,
+            state.source_shard(key, entry),
+            (_on_rank_0(entry), tensors.get(entry.name)),
+        )
     if engine.rank != 0:
         return None
     analysis = engine.layout.analysis
     is_split = engine.layout.size("pipeline", "shard", "tensor") > 1
-    may_defer = is_split or "pipeline" not in analysis.obstacles
+    may_defer = is_split or "pipeline" not in analysis.unsupported_dimensions
     model = DeferredModel(engine.config.build, engine.config.seed, may_defer).model
-    for name, places in places_of(model, "_parameters").items():
+    for name, places in registrations_of(model, "_parameters").items():
         if name in tensors:
             parameter = nn.Parameter(tensors[name], analysis.weights[name].requires_grad)
             vars(parameter).update(analysis.weights[name].attributes)
             for module, key in places:
                 module._parameters[key] = parameter
-    for name, places in places_of(model, "_buffers").items():
+    for name, places in registrations_of(model, "_buffers").items():
         if name in tensors:
             for module, key in places:
                 module._buffers[key] = tensors[name]
@@ -128,14 +132,14 @@ def gather_whole(
 
 
 def load_whole(
-    engine: TrainingEngine, state: State, loads: Sequence[Callable[[nn.Module], Any]]
+    engine: TrainingEngine, state: RankState, loads: Sequence[Callable[[nn.Module], Any]]
 ) -> None:
     """Runs `loads` on the whole model, and sends the result to the ranks. It is collective.
 
     `loads` has one function for all data ranks, or one for each. No rank changes anything until
     they have returned. The tensors are those that the first function leaves.
     """
-    whole = gather_whole(engine, state, state.catalog(engine.world))
+    whole = gather_whole(engine, state, state.gather_metadata(engine.world))
     own_metadata = None
     tensors: dict[str, Tensor] = {}
     if whole is not None:
@@ -144,21 +148,21 @@ def load_whole(
     metadata = gather(engine.world, own_metadata)[0]
     for key, entry, destination in model_destinations(engine, metadata):
         transfer(engine.world, (_on_rank_0(entry), tensors.get(key)), destination)
-    adopt_own_objects(engine, Origin(engine.stage.model), metadata)
+    restore_own_modules(engine, AttributeBaseline(engine.partition.model), metadata)
 
 
 def _run_loads(
     engine: TrainingEngine, whole: WholeModel, loads: Sequence[Callable[[nn.Module], Any]]
-) -> Catalog:
+) -> StateMetadata:
     """Returns the attributes and the extra state that each data rank's function has left."""
-    metadata = Catalog(0)
+    metadata = StateMetadata(0)
     extra_states: list[dict[str, Any]] = []
     modules = dict(whole.model.named_modules())
     for data_rank in reversed(range(len(loads))):
         whole.switch_to_data_rank(data_rank)
-        origin = Origin(whole.model)
+        baseline = AttributeBaseline(whole.model)
         loads[data_rank](whole.model)
-        changes = origin.changes()
+        changes = baseline.changes()
         changes.require_portable("a load hook")
         # The whole model is on the CPU, but the ranks need these tensors on their own device.
         changes.tensors = [(each, engine.device.type != "cpu") for each, _ in changes.tensors]
@@ -169,14 +173,16 @@ def _run_loads(
 
 
 def _collect_tensors(
-    engine: TrainingEngine, model: nn.Module, metadata: Catalog
+    engine: TrainingEngine, model: nn.Module, metadata: StateMetadata
 ) -> dict[str, Tensor]:
     """Returns the whole model's tensors, and adds them and its late buffers to `metadata`."""
     modules = dict(model.named_modules())
-    module_names = {module: name for name, module in engine.stage.model.named_modules()}
+    module_names = {module: name for name, module in engine.partition.model.named_modules()}
     tensors = {}
     known = set()
-    for name, own_places in (engine.stage.places | engine.stage.buffer_places).items():
+    for name, own_places in (
+        engine.partition.registrations | engine.partition.buffer_registrations
+    ).items():
         places = [(modules[module_names[module]], key) for module, key in own_places]
         known.update(places)
         tensor = getattr(*places[0])

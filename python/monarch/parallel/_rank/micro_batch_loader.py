@@ -12,7 +12,7 @@ from monarch.parallel._batch.batch import Batch, unpacked
 from monarch.parallel._rank.micro_batches import MicroBatch, RowSpan
 
 
-class Feeder:
+class MicroBatchLoader:
     """This loads one rank's micro-batches, and prefetches those of the steps that follow."""
 
     def __init__(self, loader: Any, sampling: Sampling) -> None:

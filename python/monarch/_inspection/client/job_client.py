@@ -14,7 +14,15 @@ from typing import Any
 from monarch._inspection.client.kinds import HostReachability
 from monarch._inspection.client.ranges import from_ranges, to_ranges
 from monarch._inspection.protocol import Question
-from monarch._native import CONTROLLER_MESH, GATEWAY_MESH, Finding, Inspect, Runtime, Ticket, Topic
+from monarch._native import (
+    CONTROLLER_MESH,
+    GATEWAY_MESH,
+    Inspect,
+    InspectionResult,
+    Runtime,
+    Ticket,
+    Topic,
+)
 from monarch._runtime.command import HOST_PROGRAM
 
 JsonObject = dict[str, Any]
@@ -53,14 +61,14 @@ class Survey:
     """A survey holds the answers of a job's hosts and procs to one question."""
 
     hosts: dict[int, HostStatus]
-    findings: list[Finding]  # one for each proc, by mesh and rank
+    results: list[InspectionResult]  # one for each proc, by mesh and rank
     meshes: dict[int, JsonObject]  # by id, the oldest first, each with a unique name
 
-    def mesh_name(self, finding: Finding) -> str:
-        return str(self.meshes[finding.mesh]["name"])
+    def mesh_name(self, result: InspectionResult) -> str:
+        return str(self.meshes[result.mesh]["name"])
 
 
-class Job:
+class JobClient:
     """A job client sends questions to one running job, through the agent of its controller."""
 
     def __init__(self, runtime: Runtime, agent_number: int) -> None:
@@ -73,7 +81,7 @@ class Job:
         self.directory = ""
 
     @classmethod
-    def own(cls, runtime: Runtime) -> "Job":
+    def own(cls, runtime: Runtime) -> "JobClient":
         """Returns a client of the job whose controller this process is."""
         job = cls(runtime, runtime.root().address.host)
         job.identify()
@@ -83,10 +91,10 @@ class Job:
         """Learns who the controller is. Returns False if that only inspects other jobs."""
         ticket = self._ask(0, 1, Inspect(Topic.HOST, CONTROLLER_MESH))
         ticket.wait(HOST_TIMEOUT_S)
-        findings = Runtime.findings(ticket)
-        if len(findings) < 2:
+        results = Runtime.inspection_results(ticket)
+        if len(results) < 2:
             raise JobEnded
-        host, controller = (json.loads(each.outside) for each in findings)
+        host, controller = (json.loads(each.outside) for each in results)
         self.pid = controller["pid"]
         self._has_workers = host["has_workers"]
         with contextlib.suppress(OSError):
@@ -117,15 +125,15 @@ class Job:
         deadline = time.monotonic() + HOST_TIMEOUT_S
         for ticket in tickets:
             ticket.wait(max(deadline - time.monotonic(), 0))
-        findings: list[Finding] = []
+        results: list[InspectionResult] = []
         meshes: dict[int, JsonObject] = {}
-        for finding in (each for ticket in tickets for each in Runtime.findings(ticket)):
-            if finding.mesh != GATEWAY_MESH:
-                findings.append(finding)
+        for result in (each for ticket in tickets for each in Runtime.inspection_results(ticket)):
+            if result.mesh != GATEWAY_MESH:
+                results.append(result)
                 continue
-            host = hosts[finding.host]  # this finding is about the host itself
+            host = hosts[result.host]  # this finding is about the host itself
             host.state = HostReachability.OK
-            host.agent_answer = json.loads(finding.outside)
+            host.agent_answer = json.loads(result.outside)
             host.name = host.agent_answer["name"]
             for mesh in host.agent_answer["meshes"]:
                 meshes.setdefault(mesh["id"], mesh | {"at": host.wall_time(mesh["at"])})
@@ -133,8 +141,8 @@ class Job:
             raise JobEnded
         meshes = _with_unique_names(meshes)
         positions = {mesh_id: position for position, mesh_id in enumerate(meshes)}
-        findings.sort(key=lambda finding: (positions[finding.mesh], finding.rank))
-        return Survey(hosts, findings, meshes)
+        results.sort(key=lambda result: (positions[result.mesh], result.rank))
+        return Survey(hosts, results, meshes)
 
     def follow(self) -> None:
         """Asks the job to delay its exit briefly, so that this process can read its last events."""
@@ -149,11 +157,11 @@ class Job:
 
     def _workers(self) -> dict[int, HostStatus]:
         """Returns the job's other hosts, without those that it has released."""
-        ticket = self._runtime.roll(self._agent_number)
+        ticket = self._runtime.list_workers(self._agent_number)
         ticket.wait(HOST_TIMEOUT_S)
         hosts: dict[int, HostStatus] = {}
-        for finding in Runtime.findings(ticket):
-            membership = json.loads(finding.outside)
+        for result in Runtime.inspection_results(ticket):
+            membership = json.loads(result.outside)
             for group in membership["groups"]:
                 addresses = group["addresses"].split("\n")[: group["count"]]
                 for index, address in enumerate(addresses, group["first"]):
@@ -189,7 +197,7 @@ def _with_unique_names(meshes: dict[int, JsonObject]) -> dict[int, JsonObject]:
     return named
 
 
-def running_jobs() -> list[Job]:
+def running_jobs() -> list[JobClient]:
     """Finds this user's jobs whose controllers are on this machine, by their agents' sockets.
 
     Another user's agent would not answer, and is not asked: its socket shows its owner.
@@ -200,7 +208,7 @@ def running_jobs() -> list[Job]:
     jobs = []
     for number in sorted(numbers):
         if number < 2**64 and number % 2**_HOST_BITS == 0:
-            job = Job(runtime, number)
+            job = JobClient(runtime, number)
             with contextlib.suppress(JobEnded):
                 if job.identify():
                     jobs.append(job)
