@@ -69,7 +69,8 @@ try:
     while len(json.load(opener.open(state.admin_url))["problems"]) != 2:
         time.sleep(0.2)
     browser = os.environ["BROWSER_COMMAND"].split("\n")
-    subprocess.run([*browser, state.dashboard_url], check=True, timeout=60)
+    with open("page.html", "w") as page:  # apart from the lines that the procs print
+        subprocess.run([*browser, state.dashboard_url], stdout=page, check=True, timeout=60)
     run.abort()
 finally:
     job.kill()

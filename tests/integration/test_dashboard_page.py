@@ -24,7 +24,7 @@ def render(folder, name, *flags):
         [*isolated, sys.executable, "train.py"], cwd=folder, env=env, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    return done.stdout
+    return (folder / "page.html").read_text()
 
 
 def test_the_page_shows_health_training_failures_and_logs_as_text(tmp_path):

@@ -226,6 +226,7 @@ class Trainer(transformers.Trainer):
     # Training
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._refuse_settings()  # before the stock one applies any of them to this process
         try:
             return super().train(*args, **kwargs)
         finally:
