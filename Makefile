@@ -1,7 +1,7 @@
 SHELL := bash
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help venv build demo test test-integration test-gpu soak asan tsan fuzz lint format bench
+.PHONY: help venv build demo test test-all test-integration test-gpu soak asan tsan fuzz lint format bench
 
 # The interpreter from which a new virtual environment is made.
 PYTHON ?= python3
@@ -29,8 +29,13 @@ build: venv ## Build the runtime and the Python extension
 demo: build ## Train a small GPT on a mesh of actors (DEMO_ARGS)
 	monarch demo $(DEMO_ARGS)
 
-test: build ## Run the Python tests, under an ordinary user's limits (PYTEST_ARGS)
-	python scripts/without_root_exemptions.py pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+PYTEST = python scripts/without_root_exemptions.py pytest -n 2 --dist loadfile
+
+test: build ## Run the quick Python tests, under an ordinary user's limits (PYTEST_ARGS)
+	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
+
+test-all: test ## Run those, and then the slow ones (PYTEST_ARGS)
+	$(PYTEST) -m slow $(PYTEST_ARGS)
 
 test-integration: build ## Run 32 hosts, long fault storms, TorchTitan, and each way to install
 	@cmake --build build/dev --target monarch-scale
@@ -59,10 +64,11 @@ fuzz: venv ## Run each libFuzzer program for FUZZ_SECONDS (CTEST_ARGS)
 tsan: LAUNCHER = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 # mypy reads the stub that the build generates.
-lint: build ## Check formatting, ruff, mypy and clang-tidy
+lint: build ## Check formatting, ruff, the layers, mypy and clang-tidy
 	@clang-format --dry-run --Werror $(CPP_FILES)
 	ruff format --check
 	ruff check
+	python scripts/check_layers.py
 	mypy
 	@$(call configure,lint,dev) -DMONARCH_TESTS=ON >/dev/null
 	@python scripts/run_clang_tidy.py build/lint $(filter %.cc,$(CPP_FILES))

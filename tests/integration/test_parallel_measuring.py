@@ -34,7 +34,7 @@ def run(tmp_path, source, start=subprocess.Popen):
 
 
 def environment(tmp_path):
-    own = {"MONARCH_KEY_FILE": tmp_path / "key", "PYTHONPATH": ROOT / "tests" / "python"}
+    own = {"MONARCH_KEY_FILE": tmp_path / "key", "PYTHONPATH": ROOT / "tests/python/support"}
     return os.environ | {name: str(value) for name, value in own.items()}
 
 

@@ -1,6 +1,5 @@
 """This module validates the arguments of `parallelize`, and holds them for the ranks."""
 
-import functools
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,10 +17,27 @@ from monarch.parallel._cluster import bytes_in
 
 
 @dataclass
+class ModelBuilder:
+    """This is the user's `build_model`, pickled.
+
+    Each call uses a new copy of it, because it may hold a model that splitting would change.
+    """
+
+    pickled: bytes
+
+    def import_modules(self) -> None:
+        """Imports what it names, so that this need not happen while a build is being recorded."""
+        pickle.loads(self.pickled)
+
+    def __call__(self) -> Any:
+        return pickle.loads(self.pickled)()
+
+
+@dataclass
 class TrainerConfig:
     """This holds the model, the optimizer, the loss and the data that the user has given."""
 
-    build: Callable[[], Any]
+    build: ModelBuilder
     sample: Batch
     optimizer: Callable[..., Any] | None
     scheduler: Callable[..., Any] | None
@@ -86,7 +102,7 @@ class TrainerConfig:
         sample = first_loaded if sample is None else batch_in(sample)
         sample.require_clear(sample)
         return cls(
-            functools.partial(_build_anew, pickling.dumps(build_model)),
+            ModelBuilder(pickling.dumps(build_model)),
             sample,
             optimizer,
             scheduler,
@@ -98,11 +114,6 @@ class TrainerConfig:
             first_loaded or sample,
             seed is not None,
         )
-
-
-def _build_anew(pickled: bytes) -> Any:
-    """Calls a new copy of the function, which may hold a model that splitting would change."""
-    return pickle.loads(pickled)()
 
 
 def batch_in(item: Any) -> Batch:

@@ -46,7 +46,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from monarch import testing
 from monarch._runtime import process
 from monarch._inspection.client import snapshot
-from monarch._inspection.client.probe import Job
+from monarch._inspection.client.job_client import JobClient as Job
 import os
 
 def alone(model, prompt, count):

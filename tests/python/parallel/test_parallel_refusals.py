@@ -1,5 +1,9 @@
 """What cannot work is refused with its cause, and a failure loses nothing."""
 
+import importlib
+import random
+import sys
+
 import pytest
 import torch
 from models import CASES, Case, adamw, assert_same_steps, assert_same_weights, even
@@ -283,3 +287,31 @@ def test_a_dead_proc_makes_every_call_raise(spawn_procs, faults):
     assert faults.get(timeout=30).crashed_ranks == [1]
     with pytest.raises(RuntimeError, match="has been closed"):
         trainer.stats()
+
+
+@pytest.mark.parametrize("strategy", [Strategy(data=4), Strategy(shard=4)], ids=str)
+def test_a_module_that_draws_when_it_is_imported_changes_no_weight(four_procs, tmp_path, strategy):
+    name = f"draws_{strategy.data}"
+    (tmp_path / f"{name}.py").write_text("import torch; noise = torch.randn(100)")
+
+    def build():
+        sys.path.append(str(tmp_path))
+        importlib.import_module(name)
+        sys.path.pop()
+        return nn.Linear(4, 4)
+
+    torch.manual_seed(0)
+    expected = nn.Linear(4, 4).state_dict()
+    with parallelize(build, four_procs, sample=torch.randn(8, 4), strategy=strategy) as trainer:
+        x = torch.ones(8, 4)
+        torch.testing.assert_close(trainer.forward(x).get(), F.linear(x, **expected))
+
+
+def test_a_builder_that_draws_without_a_seed_is_refused(four_procs):
+    def build():
+        model = nn.Linear(4, 4)
+        nn.init.constant_(model.bias, random.SystemRandom().random())
+        return model
+
+    with pytest.raises(ValueError, match="given bias other values on another rank"):
+        parallelize(build, four_procs, sample=torch.randn(8, 4), strategy=Strategy(data=4))

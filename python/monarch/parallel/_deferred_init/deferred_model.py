@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from monarch._base.errors import UsageError
+from monarch._base.pinned_sources import is_users
 from monarch._training.rng import seed_all
 from monarch.parallel._deferred_init.recorder import OpRecorder
 from monarch.parallel._deferred_init.replay import rows_of
@@ -29,18 +30,13 @@ class DeferredModel:
     """
 
     def __init__(self, build: Callable[[], Any], seed: int, deferred: bool = True) -> None:
-        self.recorder = OpRecorder()
-        seed_all(seed)
-        torch.manual_seed(seed)
-        with (
-            # Transformers would load on other threads, where nothing is recorded.
-            mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
-            _quiet_loading(),
-            mock.patch.object(nn.parallel.DistributedDataParallel, "__init__", _only_wrap),
-            self.recorder if deferred else contextlib.nullcontext(),
-        ):
-            model = build()
-        self.recorder.update_real_objects()
+        modules_before = set(sys.modules)
+        model = self._build(build, seed, deferred)
+        if _has_imported_user_code(modules_before):
+            # A module may draw random numbers or set a seed when it is imported. Then this model
+            # would differ from that of a process which had imported it already.
+            del model
+            model = self._build(build, seed, deferred)
         if not isinstance(model, nn.Module):
             raise UsageError(f"build_model must return an nn.Module, not a {type(model).__name__}")
         #: The user's own `torch.compile`, which a plan applies to each block instead.
@@ -63,6 +59,21 @@ class DeferredModel:
                     f"{name} has no values when build_model returns. Build the model as for one "
                     "device, and call one with lazy modules once"
                 )
+
+    def _build(self, build: Callable[[], Any], seed: int, deferred: bool) -> Any:
+        self.recorder = OpRecorder()
+        seed_all(seed)
+        torch.manual_seed(seed)
+        with (
+            # Transformers would load on other threads, where nothing is recorded.
+            mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+            _quiet_loading(),
+            mock.patch.object(nn.parallel.DistributedDataParallel, "__init__", _only_wrap),
+            self.recorder if deferred else contextlib.nullcontext(),
+        ):
+            model = build()
+        self.recorder.update_real_objects()
+        return model
 
     def _unwrapped(self, model: Any) -> nn.Module:
         """Takes off DDP and `torch.compile`, since the plan does their work."""
@@ -91,6 +102,14 @@ class DeferredModel:
             destination = result[first : first + len(rows)] if result.dim() else result
             destination.copy_(rows)
         return result
+
+
+def _has_imported_user_code(modules_before: set[str]) -> bool:
+    for name in sys.modules.keys() - modules_before:
+        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+        if isinstance(file, str) and os.path.isabs(file) and is_users(file):
+            return True
+    return False
 
 
 def _only_wrap(wrapper: nn.Module, module: nn.Module, *args: Any, **kwargs: Any) -> None:

@@ -29,6 +29,7 @@ from monarch.parallel._planning.problem import check_plan, make_plan, tensor_siz
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank import generation
 from monarch.parallel._rank.buffers import BufferSnapshot
+from monarch.parallel._rank.checks.initial_weights import require_equal_copies
 from monarch.parallel._rank.checks.split_check import check_before_inferring, check_before_start
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.malloc import release_free_memory, set_low_memory_malloc
@@ -102,6 +103,7 @@ class TrainerWorker:
     """
 
     def __init__(self, config: TrainerConfig, rank: int, size: int) -> None:
+        config.build.import_modules()
         self._config = config
         self._rank = rank
         self._size = size
@@ -225,6 +227,7 @@ class TrainerWorker:
     def start(self, layout: RankLayout) -> None:
         self._engine = engine = self._build(layout)
         engine.partition.initialise()
+        require_equal_copies(engine)
         engine.make_optimizers()
         check_before_start(engine)
 
