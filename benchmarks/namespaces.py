@@ -5,9 +5,9 @@
         network.set_loss(percent=1)
         network.controller.start(["python", "controller.py"]).wait()
 
-Each seat has its own network, host name, /etc/hosts and /dev/shm. Other files and process ids are
+Each host has its own network, host name, /etc/hosts and /dev/shm. Other files and process ids are
 the machine's. The bridge is in a namespace too, so no packet can leave. When the block ends or this
-process dies, every process in a seat is killed and the namespaces vanish.
+process dies, every process in a namespace is killed and the namespaces vanish.
 
 Needs util-linux, iproute2, nftables (for loss and partitions), and root or user namespaces.
 """
@@ -28,7 +28,7 @@ _PREFIX = "10.77.0."
 _SUBNET = f"{_PREFIX}0/24"
 _SEGMENTS_MAX = 65535  # the kernel's default for one offloaded packet
 
-# Keeps a seat's namespaces until its input closes, then kills whatever else is in them.
+# Keeps a host's namespaces until its input closes, then kills whatever else is in them.
 _HOLDER = """
 hostname "$1" && mount --bind "$2" /etc/hosts && mount -t tmpfs tmpfs /dev/shm && echo || exit
 read _
@@ -43,17 +43,17 @@ done
 
 
 @dataclass(frozen=True)
-class Seat:
+class Namespace:
     """One machine of the network."""
 
-    name: str  # its host name, which every seat can resolve
+    name: str  # its host name, which every namespace can resolve
     address: str
     holder_pid: int
 
     def start(
         self, command: Sequence[str], cwd: str | Path = ".", **options: Any
     ) -> subprocess.Popen[Any]:
-        """`Popen` in this seat. The result's pid is that of `command` itself."""
+        """`Popen` in this namespace. The result's pid is that of `command` itself."""
         enter = _enter(self.holder_pid, "--net", "--uts", "--mount")
         return subprocess.Popen([*enter, "env", "-C", os.path.abspath(cwd), *command], **options)
 
@@ -85,7 +85,7 @@ class Seat:
                         os.kill(pid, number)
 
     def bytes_sent(self) -> int:
-        """To other seats so far, with headers."""
+        """To other namespaces so far, with headers."""
         counters = Path(f"/proc/{self.holder_pid}/net/dev").read_text()
         return int(counters.partition(f"{INTERFACE}:")[2].split()[8])
 
@@ -94,7 +94,7 @@ class Seat:
         return {_endpoint(line.split()[3])[1] for line in lines}
 
     def connections(self) -> list[tuple[str, int]]:
-        """The far address and port of each established TCP connection with another seat."""
+        """The far address and port of each established TCP connection with another namespace."""
         return sorted(_endpoint(line.split()[3]) for line in self._select_connections())
 
     def reset_connections(self) -> int:
@@ -111,18 +111,18 @@ class Seat:
 
 @dataclass(frozen=True)
 class Network:
-    """It can be pickled, so that a script in one of its seats can inflict faults too."""
+    """It can be pickled, so that a script in one of its namespaces can inflict faults too."""
 
-    controller: Seat
-    hosts: tuple[Seat, ...]
-    switch: Seat  # has the bridge, and no address
+    controller: Namespace
+    hosts: tuple[Namespace, ...]
+    switch: Namespace  # has the bridge, and no address
 
     def set_loss(self, percent: float) -> None:
-        """Drops that share of the packets between any two seats, in each direction."""
+        """Drops that share of the packets between any two namespaces, in each direction."""
         # With segmentation offload, dozens of packets would cross the bridge as one.
         segments = str(1 if percent else _SEGMENTS_MAX)
-        for seat in (self.controller, *self.hosts):
-            seat.run("ip", "link", "set", INTERFACE, "gso_max_segs", segments)
+        for namespace in (self.controller, *self.hosts):
+            namespace.run("ip", "link", "set", INTERFACE, "gso_max_segs", segments)
         rule = f"numgen random mod 1000000 < {round(percent * 10_000)} " if percent < 100 else ""
         self._filter("loss", f"{rule}counter drop", replace=True)
 
@@ -131,9 +131,9 @@ class Network:
         rules = self.switch.run("nft", "list", "chain", "bridge", "faults", "loss")
         return int(rules.partition("counter packets")[2].split()[0])
 
-    def partition(self, seats: Iterable[Seat]) -> None:
-        """Silently drops all between `seats` and the rest. Partitions add up until `heal`."""
-        inside = f"{{ {', '.join(seat.address for seat in seats)} }}"
+    def partition(self, namespaces: Iterable[Namespace]) -> None:
+        """Silently drops all between `namespaces` and the rest. Partitions add up until `heal`."""
+        inside = f"{{ {', '.join(namespace.address for namespace in namespaces)} }}"
         self._filter(
             "partitions",
             f"ip saddr {inside} ip daddr != {inside} drop",
@@ -158,7 +158,7 @@ class Network:
 
 @contextmanager
 def network(hosts: int) -> Iterator[Network]:
-    """Seats named controller, host0, host1 and so on."""
+    """Namespaces named controller, host0, host1 and so on."""
     if not 1 <= hosts <= HOSTS_MAX:
         raise ValueError(f"a network has 1 to {HOSTS_MAX} hosts, not {hosts}")
     addresses = {"controller": f"{_PREFIX}1"}
@@ -169,7 +169,7 @@ def network(hosts: int) -> Iterator[Network]:
         names.writelines(f"{address} {name}\n" for name, address in addresses.items())
         names.flush()
 
-        def hold(name: str, address: str, *unshare: str) -> Seat:
+        def hold(name: str, address: str, *unshare: str) -> Namespace:
             shell = ["sh", "-c", _HOLDER, "sh", name, names.name]
             holder = subprocess.Popen(
                 [*unshare, "--net", "--uts", "--mount", *shell],
@@ -180,43 +180,43 @@ def network(hosts: int) -> Iterator[Network]:
             stack.enter_context(holder)
             if not (holder.stdout and holder.stdout.readline()):
                 raise RuntimeError("cannot make namespaces: that takes root, or user namespaces")
-            return Seat(name, address, holder.pid)
+            return Namespace(name, address, holder.pid)
 
         switch = hold("switch", "", "unshare", *(["--map-root-user"] if os.geteuid() else []))
         unshare = [*_enter(switch.holder_pid, "--net"), "unshare"]
-        seats = [hold(name, address, *unshare) for name, address in addresses.items()]
+        namespaces = [hold(name, address, *unshare) for name, address in addresses.items()]
         names.close()  # the mounts keep its content
-        _connect(switch, seats)
-        yield Network(seats[0], tuple(seats[1:]), switch)
+        _connect(switch, namespaces)
+        yield Network(namespaces[0], tuple(namespaces[1:]), switch)
 
 
-def _connect(switch: Seat, seats: list[Seat]) -> None:
+def _connect(switch: Namespace, namespaces: list[Namespace]) -> None:
     # Without IPv6 addresses and multicast snooping, an idle network is silent.
     script = ["link add name switch type bridge mcast_snooping 0"]
     script += ["link set switch addrgenmode none", "link set switch up"]
-    for seat in seats:
-        peer = f"name {INTERFACE} address {_mac(seat)} netns {seat.holder_pid}"
+    for namespace in namespaces:
+        peer = f"name {INTERFACE} address {_mac(namespace)} netns {namespace.holder_pid}"
         script += [
-            f"link add name {seat.name} type veth peer {peer}",
-            f"link set {seat.name} addrgenmode none",
-            f"link set {seat.name} master switch up",
+            f"link add name {namespace.name} type veth peer {peer}",
+            f"link set {namespace.name} addrgenmode none",
+            f"link set {namespace.name} master switch up",
         ]
     switch.run("ip", "-batch", "-", input="\n".join(script))
-    for seat in seats:
+    for namespace in namespaces:
         script = [
             "link set lo up",
             f"link set {INTERFACE} addrgenmode none",
-            f"address add {seat.address}/24 dev {INTERFACE}",
+            f"address add {namespace.address}/24 dev {INTERFACE}",
             f"link set {INTERFACE} up",
         ]
         # All namespaces share one neighbour table, of 1,024 entries by default, which 33 hosts
         # can fill. Permanent entries do not count.
         script += [
             f"neighbour add {other.address} lladdr {_mac(other)} dev {INTERFACE} nud permanent"
-            for other in seats
-            if other is not seat
+            for other in namespaces
+            if other is not namespace
         ]
-        seat.run("ip", "-batch", "-", input="\n".join(script))
+        namespace.run("ip", "-batch", "-", input="\n".join(script))
 
 
 def _enter(pid: int, *namespaces: str) -> list[str]:
@@ -224,8 +224,8 @@ def _enter(pid: int, *namespaces: str) -> list[str]:
     return ["nsenter", f"--target={pid}", *as_root, *namespaces]
 
 
-def _mac(seat: Seat) -> str:
-    return f"02:00:00:00:00:{int(seat.address.removeprefix(_PREFIX)):02x}"
+def _mac(namespace: Namespace) -> str:
+    return f"02:00:00:00:00:{int(namespace.address.removeprefix(_PREFIX)):02x}"
 
 
 def _endpoint(text: str) -> tuple[str, int]:

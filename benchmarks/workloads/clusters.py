@@ -9,25 +9,25 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import namespaces
-from namespaces import Network, Seat
+from namespaces import Namespace, Network
 from sampling import Samples
 
 PORT = 26600
 POLL_INTERVAL_S = 0.02
 
 
-def serve(seats: Sequence[Seat], command: Callable[[Seat], list[str]]) -> None:
-    """Starts `command(seat)` in each seat, and waits until all listen on `PORT`."""
-    servers = [seat.start(command(seat)) for seat in seats]
-    for seat, server in zip(seats, servers, strict=True):
-        while PORT not in seat.listening_ports():
+def serve(namespaces: Sequence[Namespace], command: Callable[[Namespace], list[str]]) -> None:
+    """Starts `command(namespace)` in each namespace, and waits until all listen on `PORT`."""
+    servers = [namespace.start(command(namespace)) for namespace in namespaces]
+    for namespace, server in zip(namespaces, servers, strict=True):
+        while PORT not in namespace.listening_ports():
             if server.poll() is not None:
-                raise RuntimeError(f"the server on {seat.name} ended with {server.returncode}")
+                raise RuntimeError(f"the server on {namespace.name} ended with {server.returncode}")
             time.sleep(POLL_INTERVAL_S)
 
 
 def crossing(network: Network, bytes_each: int, measure: Callable[[], Samples]) -> Samples:
-    """`measure()`, which must send `bytes_each` out of the controller's seat for each sample."""
+    """`measure()`, which must send `bytes_each` out of the controller for each sample."""
     before = network.controller.bytes_sent()
     samples = measure()
     if (sent := network.controller.bytes_sent() - before) < bytes_each * len(samples):
@@ -38,7 +38,7 @@ def crossing(network: Network, bytes_each: int, measure: Callable[[], Samples]) 
 def main(workloads: dict[str, Any], prepare: Callable[[Network], None]) -> None:
     """Like `sampling.main`, but the work `name-8` is `name(network)` with 8 hosts, not one.
 
-    After `prepare` has started the servers, this script runs again in the controller's seat.
+    After `prepare` has started the servers, this script runs again in the controller's namespace.
     """
     work, output = sys.argv[1:]
     function, _, hosts = work.partition("-")

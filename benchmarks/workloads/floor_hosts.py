@@ -6,14 +6,14 @@ from pathlib import Path
 
 import clusters
 import tasks
-from namespaces import Network, Seat
+from namespaces import Namespace, Network
 from sampling import Samples, time_calls
 
 SOURCE = Path(__file__).with_name("tls_stream.c")
 PROGRAM = Path(tempfile.gettempdir()) / "tls_stream"
 
 
-def stream(role: str, receiver: Seat) -> list[str]:
+def stream(role: str, receiver: Namespace) -> list[str]:
     return [str(PROGRAM), role, receiver.address, str(clusters.PORT), str(tasks.TENSOR_BYTES)]
 
 

@@ -18,7 +18,7 @@ import clusters
 import processes
 import sampling
 import tasks
-from namespaces import Network, Seat
+from namespaces import Namespace, Network
 from sampling import Samples, check, time_calls
 
 CAST_ROUNDS = 5
@@ -70,7 +70,7 @@ class Worker(Actor):
         return os.getpid()
 
 
-def address(host: Seat) -> str:
+def address(host: Namespace) -> str:
     return f"tcp://{host.address}:{clusters.PORT}"
 
 

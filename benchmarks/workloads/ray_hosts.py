@@ -1,4 +1,4 @@
-"""The workloads between hosts on Ray. The controller's seat is the head node."""
+"""The workloads between hosts on Ray. The controller's namespace is the head node."""
 
 import socket
 import sys
@@ -33,9 +33,11 @@ def start_nodes(network: Network) -> None:
     network.controller.run(*program, "get-auth-token", "--generate")  # into the run's own HOME
     start = [*program, "start", "--disable-usage-stats"]
     as_head = ["--head", f"--port={clusters.PORT}", "--include-dashboard=false"]
-    for seat in (network.controller, *network.hosts):
-        role = as_head if seat is network.controller else [f"--address={head_address(network)}"]
-        check(seat.start([*start, *role, f"--node-ip-address={seat.address}"]).wait(), 0)
+    for namespace in (network.controller, *network.hosts):
+        role = (
+            as_head if namespace is network.controller else [f"--address={head_address(network)}"]
+        )
+        check(namespace.start([*start, *role, f"--node-ip-address={namespace.address}"]).wait(), 0)
 
 
 def spawn(network: Network) -> Any:

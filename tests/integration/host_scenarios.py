@@ -74,7 +74,7 @@ class Job:
     def ranks(self, without=()):
         return ranks_of(set(range(self.size)) - set(without))
 
-    def seats(self, hosts):
+    def namespaces(self, hosts):
         return [self.network.hosts[host] for host in hosts]
 
     def locate(self):
@@ -151,7 +151,7 @@ class Storm:
         for kind, shape in plan:
             hosts = self.victims(shape, is_fatal=kind in (self.partition, self.kill))
             print(f"{kind.__name__}: {shape} {hosts}")
-            kind(hosts, self.job.seats(hosts) or [self.network.controller])
+            kind(hosts, self.job.namespaces(hosts) or [self.network.controller])
             self.job.expect(self.job.deaths, self.lost)
             self.job.ping(without=self.lost)
 
@@ -169,29 +169,29 @@ class Storm:
             [c for c in choices if not spared & set(c) and not self.lost & set(c[:1])]
         )
 
-    def reset(self, hosts, seats):
+    def reset(self, hosts, namespaces):
         count = 0
         for _ in range(3):
-            count += sum(seat.reset_connections() for seat in seats)
+            count += sum(namespace.reset_connections() for namespace in namespaces)
             time.sleep(self.rng.random() / 5)
         assert count, "no connection was reset: the kernel may lack CONFIG_INET_DIAG_DESTROY"
 
-    def outage(self, hosts, seats):
+    def outage(self, hosts, namespaces):
         duration = self.rng.uniform(0.4, 1) * SHORT_OUTAGE_S
-        self.network.partition(seats)
+        self.network.partition(namespaces)
         time.sleep(duration)
         self.network.heal()
 
-    def partition(self, hosts, seats):
+    def partition(self, hosts, namespaces):
         self.lost |= set(hosts)
-        self.network.partition(seats)
+        self.network.partition(namespaces)
         self.job.expect(self.job.deaths, self.lost)
         self.network.heal()
 
-    def kill(self, hosts, seats):
+    def kill(self, hosts, namespaces):
         self.lost |= set(hosts)
-        for seat in seats:
-            seat.kill()
+        for namespace in namespaces:
+            namespace.kill()
 
 
 def storm(network, seed):
@@ -237,7 +237,7 @@ def lossy_burst(network):
 
 def silent_subtree(network):
     job, lost = Job(network), range(8, 12)
-    network.partition(job.seats(lost))
+    network.partition(job.namespaces(lost))
     start = time.monotonic()
     call = job.recorders.where.call()
     error = call.exception(PATIENCE_S)
@@ -248,9 +248,11 @@ def silent_subtree(network):
 
     network.heal()
     job.ping(without=lost)
-    again = attach_to_workers(workers=[f"tcp://{seat.name}:{PORT}" for seat in job.seats(lost)])
+    again = attach_to_workers(
+        workers=[f"tcp://{namespace.name}:{PORT}" for namespace in job.namespaces(lost)]
+    )
     places = again.spawn_procs().spawn("again", Recorder).where.call().get(PATIENCE_S).values()
-    assert [name for name, _ in places] == [seat.name for seat in job.seats(lost)]
+    assert [name for name, _ in places] == [namespace.name for namespace in job.namespaces(lost)]
     stale = job.recorders.slice(hosts=lost[0]).where.call()
     assert isinstance(stale.exception(PATIENCE_S), monarch.actor.SupervisionError)
     job.expect(job.deaths, lost)
@@ -274,7 +276,7 @@ def spares(network):
     old_view, before = job.recorders.slice(hosts=relay), job.locate()
     job.recorders.note.call("before", 0, b"").get(PATIENCE_S)
 
-    network.partition(job.seats([relay]))
+    network.partition(job.namespaces([relay]))
     job.expect(job.restarts, [relay])
     network.heal()
     network.hosts[leaf].kill()
@@ -282,7 +284,9 @@ def spares(network):
 
     after, moved = job.locate(), ranks_of([relay, leaf])
     assert [rank for rank in job.ranks() if after[rank] != before[rank]] == moved
-    assert {after[rank] for rank in moved} == {seat.name for seat in network.hosts[job.size :]}
+    assert {after[rank] for rank in moved} == {
+        namespace.name for namespace in network.hosts[job.size :]
+    }
     noted = job.recorders.noted.call().get(PATIENCE_S).values()
     assert [rank for rank, numbers in enumerate(noted) if not numbers] == moved
     replies = old_view.note.call("after", 1, b"").get(PATIENCE_S).values()

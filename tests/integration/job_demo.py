@@ -23,8 +23,8 @@ def wait_until(predicate, timeout=PATIENCE_S):
     return value
 
 
-def train_through_a_loss(seat, folder, job_source, lose_a_host, env=None):
-    """Runs the demo in `seat`, on the `job` that the source defines. The job is left running."""
+def train_through_a_loss(namespace, folder, job_source, lose_a_host, env=None):
+    """Runs the demo in `namespace`, on the `job` that the source defines. The job is left running."""
     (folder / "spec.py").write_text(job_source)
     log = folder / "demo.log"
     command = [
@@ -40,7 +40,7 @@ def train_through_a_loss(seat, folder, job_source, lose_a_host, env=None):
     ]
     variables = (env or os.environ) | {"MONARCH_LIVENESS_TIMEOUT": "5s"}
     with log.open("w") as output:
-        demo = seat.start(command, folder, env=variables, stdout=output, stderr=output)
+        demo = namespace.start(command, folder, env=variables, stdout=output, stderr=output)
     try:
         wait_until(lambda: "held-out loss" in log.read_text() or demo.poll() is not None)
         assert demo.poll() is None, log.read_text()

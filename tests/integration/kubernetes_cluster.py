@@ -74,9 +74,9 @@ class Cluster:
     def _run(self, program, *arguments):
         self._spawn(program, self.master, [f"{PREFIX}/bin/{program}", *arguments])
 
-    def _spawn(self, name, seat, command):
+    def _spawn(self, name, namespace, command):
         with (self.folder / f"{name}.log").open("a") as log:
-            process = seat.start(command, self.folder, env=self.env, stdout=log, stderr=log)
+            process = namespace.start(command, self.folder, env=self.env, stdout=log, stderr=log)
         self.processes[name] = process
 
     def start_api_server(self):
@@ -126,7 +126,7 @@ class Cluster:
 
     @property
     def pod(self):
-        """A seat that reaches the pods, and has what a pod has of a service account."""
+        """A namespace that reaches the pods, and has what a pod has of a service account."""
         return _PodSeat(self)
 
 

@@ -62,10 +62,10 @@ class Cluster:
         return {host: worker.pid for host, worker in self.workers.items() if worker.poll() is None}
 
     def leftovers(self):
-        """The seat and pid of every process in the network that is not a worker."""
+        """The namespace and pid of every process in the network that is not a worker."""
         workers, found = set(self.living_workers().values()), []
-        for seat in (self.network.controller, *self.network.hosts):
-            found += [(seat.name, pid) for pid in seat.pids() if pid not in workers]
+        for namespace in (self.network.controller, *self.network.hosts):
+            found += [(namespace.name, pid) for pid in namespace.pids() if pid not in workers]
         return found
 
     def run(self, *arguments, **variables):
@@ -121,7 +121,11 @@ def cluster(shared_cluster):
         network.heal()
         network.set_loss(0)
         for name in {name for name, _ in shared_cluster.leftovers()}:
-            next(seat for seat in (network.controller, *network.hosts) if seat.name == name).kill()
+            next(
+                namespace
+                for namespace in (network.controller, *network.hosts)
+                if namespace.name == name
+            ).kill()
 
 
 def test_spawns_calls_output_and_stops_use_only_the_links_of_the_tree(cluster):

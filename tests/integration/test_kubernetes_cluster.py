@@ -102,9 +102,9 @@ class Space:
     def start(self, source, outside=False, **env):
         script = self.folder / f"script{len(self.scripts)}.py"
         script.write_text(PREAMBLE + textwrap.dedent(source))
-        seat = self.cluster.laptop if outside else self.cluster.pod
+        namespace = self.cluster.laptop if outside else self.cluster.pod
         with script.with_suffix(".log").open("w") as log:
-            process = seat.start(
+            process = namespace.start(
                 [sys.executable, "-u", str(script)],
                 self.folder,
                 env=self.env | env,
@@ -233,7 +233,7 @@ def test_a_wait_shows_its_reason_and_ctrl_c_leaves_nothing(space, worker, reason
     ("second", "message"),
     [
         ("image_spec=ImageSpec('absent')", "gave up after 1 s (see timeout)"),
-        ("image_spec=IMAGE, labels={'team': 'no spaces'}", 'Invalid value: "no spaces"'),
+        ("image_spec=IMAGE, labels={'team': 'no namespaces'}", 'Invalid value: "no namespaces"'),
         ("pod_template={'spec': {'containers': [{'imag': 'x'}]}}", "unknown field"),
     ],
     ids=["late", "refused", "misspelt"],

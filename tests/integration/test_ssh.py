@@ -51,8 +51,8 @@ class Logins:
     def ours(self):
         """The command line and environment of each process but sshd."""
         found = []
-        for seat in self.network.controller, *self.network.hosts:
-            for pid in seat.pids():
+        for namespace in self.network.controller, *self.network.hosts:
+            for pid in namespace.pids():
                 with contextlib.suppress(OSError):
                     files = (Path(f"/proc/{pid}/{part}") for part in ("cmdline", "environ"))
                     found.append("".join(file.read_text() for file in files))

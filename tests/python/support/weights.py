@@ -39,8 +39,8 @@ def whole(model):
 def held_bytes(pid):
     """The memory that a host cache's files take."""
     files = [each.path for each in os.scandir(f"/proc/{pid}/fd")]
-    slabs = [os.stat(each) for each in files if os.readlink(each) == "/memfd:monarch (deleted)"]
-    return sum({each.st_ino: each.st_blocks * 512 for each in slabs}.values())
+    shards = [os.stat(each) for each in files if os.readlink(each) == "/memfd:monarch (deleted)"]
+    return sum({each.st_ino: each.st_blocks * 512 for each in shards}.values())
 
 
 class User(Actor):

@@ -98,9 +98,11 @@ class StepRecording:
         output_ids = [ref.id for ref in outputs]
         argument_ids = [argument._ref.id for argument in arguments]
         self._tasks: Any
-        self._tape, self._tasks = queue.native.end_recording(argument_ids, output_ids)
-        self.guards.captured = [self._used[each] for each in self._tape.inputs[len(arguments) :]]
-        temporary_ids = set(self._tape.made).difference(output_ids)
+        self._instructions, self._tasks = queue.native.end_recording(argument_ids, output_ids)
+        self.guards.captured = [
+            self._used[each] for each in self._instructions.inputs[len(arguments) :]
+        ]
+        temporary_ids = set(self._instructions.made).difference(output_ids)
         if self._any_is_alive(temporary_ids):
             gc.collect()
             if self._any_is_alive(temporary_ids):
@@ -143,7 +145,7 @@ class StepRecording:
         if self.obstacle or other.obstacle or self.queue is not other.queue:
             return False
         return (
-            self._tape.does_the_same_as(other._tape)
+            self._instructions.does_the_same_as(other._instructions)
             and self._tasks == other._tasks
             and self._structure == other._structure
             and are_alike(self._leaves, other._leaves)
@@ -153,8 +155,10 @@ class StepRecording:
         """Call it before the first replay. The workers keep it for as long as this object lives."""
         assert self.queue
         self._id = new_id()
-        tape = self._tape
-        define = make_command(define_recording, self._id, tape.words, tape.results, self._tasks)
+        instructions = self._instructions
+        define = make_command(
+            define_recording, self._id, instructions.words, instructions.results, self._tasks
+        )
         self.queue.before.append(define)
         weakref.finalize(self, self.queue.after.append, make_command(forget_recording, self._id))
 
@@ -162,7 +166,7 @@ class StepRecording:
     def replay(self, arguments: list[Any]) -> Any:
         assert self.queue
         inputs = self._inputs(arguments)
-        for handle, is_written in zip(inputs, self._tape.written, strict=True):
+        for handle, is_written in zip(inputs, self._instructions.written, strict=True):
             if handle._ref.storage.objection(is_written):
                 placement_of("the step", [("a tensor that it uses", handle, is_written)])  # raises
             if is_written and isinstance(handle, Tensor):
@@ -170,7 +174,9 @@ class StepRecording:
                 torch.autograd.graph.increment_version(handle)
         self.queue.prepare()
         refs = [handle._ref for handle in inputs]
-        outputs = map(wrap, self.queue.native.replay(self._id, self._tape, refs, self._outputs))
+        outputs = map(
+            wrap, self.queue.native.replay(self._id, self._instructions, refs, self._outputs)
+        )
         leaves = [next(outputs) if leaf is Tensor else leaf for leaf in self._leaves]
         for owner, gradient in zip(self._gradient_owners, outputs, strict=True):
             owner().grad = gradient
