@@ -4,9 +4,16 @@ It does not import `torch.distributed.tensor`, which is slow: no DTensor exists 
 """
 
 import sys
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from monarch._native import Piece, Selection
+
+#: Returns a DTensor's local tensor itself. `to_local` is slower, and returns a view for autograd.
+local_tensor_of: Callable[[Any], Any] = attrgetter("_local_tensor")
+#: Returns a DTensor's mesh, placements and shape, in the form that its constructor takes.
+spec_of: Callable[[Any], Any] = attrgetter("_spec")
 
 
 def is_dtensor(value: object) -> bool:
