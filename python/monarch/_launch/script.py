@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 
+from monarch._torch.dynamo import DYNAMO_MODULE
 from monarch._torchrun.options import Options
 
 LOCAL_RANK_MACRO = "${local_rank}"
@@ -52,7 +53,7 @@ def preload_for(options: Options) -> Preload | None:
         return None
     text = b"".join(sources)
     with_dynamo = _NEEDS_DYNAMO.search(text) and not _SETS_TORCH_VARIABLES.search(text)
-    return Preload(folder, ["torch", "torch._dynamo"] if with_dynamo else ["torch"])
+    return Preload(folder, ["torch", DYNAMO_MODULE] if with_dynamo else ["torch"])
 
 
 def _allows_forking(options: Options) -> bool:

@@ -14,9 +14,10 @@ from monarch import _native
 from monarch._base import fork, pinned_sources
 from monarch._base.proc_variables import CODE_VARIABLE
 from monarch._runtime.code import workspace
+from monarch._torch.dynamo import DYNAMO_MODULE
 
 # A library loads these only when it is first used, so every proc would otherwise load them again.
-_LAZY_PARTS = {"torch": ["torch._dynamo", "torch.distributed.fsdp"]}
+_LAZY_PARTS = {"torch": [DYNAMO_MODULE, "torch.distributed.fsdp"]}
 
 
 class _UnknownCode(BaseException):

@@ -9,12 +9,10 @@ import contextlib
 import functools
 import os
 import socket
-import sys
-from collections.abc import Iterator
-from types import ModuleType
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from monarch._base.on_import import when_imported
+from monarch._torch import patches
 from monarch._torchrun.loopback import LOOPBACK
 
 _INTERFACE_VARIABLES = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
@@ -45,14 +43,10 @@ def release_torch() -> None:
 
 @functools.cache
 def _wrap_store_when_imported() -> None:
-    when_imported("torch.distributed.rendezvous", _wrap_store)
+    patches.wrap_tcp_store_constructor(_on_loopback)
 
 
-def _wrap_store(_: ModuleType) -> None:
-    # The class itself is changed, because the user may have imported its name already.
-    store_type = sys.modules["torch.distributed"].TCPStore
-    construct = store_type.__init__
-
+def _on_loopback(construct: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(construct)
     def construct_on_loopback(store: Any, *args: Any, **options: Any) -> None:
         given = dict(zip(_POSITIONAL_PARAMETERS, args, strict=False)) | options
@@ -68,7 +62,7 @@ def _wrap_store(_: ModuleType) -> None:
         with _handed_over(listener) as descriptor:
             construct(store, *args, **options | {"master_listen_fd": descriptor})
 
-    store_type.__init__ = construct_on_loopback
+    return construct_on_loopback
 
 
 def _needs_listener(arguments: dict[str, Any]) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from monarch._native import find_memory_overlaps
+from monarch._torch.storage import storage_id
 
 #: An output has this in the place of an input's index if it is a view of none.
 NO_BASE = -1
@@ -14,9 +15,9 @@ NO_BASE = -1
 
 def base_of(output: Tensor, inputs: Sequence[object]) -> int:
     """Returns the index of the input whose storage `output` shares, or `NO_BASE`."""
-    storage = output.untyped_storage()._cdata
+    storage = storage_id(output.untyped_storage())
     for index, value in enumerate(inputs):
-        if isinstance(value, Tensor) and value.untyped_storage()._cdata == storage:
+        if isinstance(value, Tensor) and storage_id(value.untyped_storage()) == storage:
             return index
     return NO_BASE
 
@@ -46,7 +47,7 @@ def _overlapping_groups(tensors: Sequence[Tensor]) -> list[tuple[list[int], int,
     by_storage = defaultdict(list)
     for index, tensor in enumerate(tensors):
         if _is_plain_view(tensor):
-            by_storage[tensor.untyped_storage()._cdata, tensor.dtype].append(index)
+            by_storage[storage_id(tensor.untyped_storage()), tensor.dtype].append(index)
     groups = []
     for indices in by_storage.values():
         if len(indices) > 1:

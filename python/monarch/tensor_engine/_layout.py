@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from monarch._torch.tensors import set_lazy_flags
+
 
 class StridedLayout(NamedTuple):
     """A layout gives the shape, strides, type and device of each proc's own tensor."""
@@ -56,8 +58,7 @@ class StridedLayout(NamedTuple):
 
     def set_flags_of(self, tensor: Tensor) -> Tensor:
         """Gives the tensor this layout's flags for lazy conjugation and negation."""
-        torch._C._set_conj(tensor, self.is_conj)
-        torch._C._set_neg(tensor, self.is_neg)
+        set_lazy_flags(tensor, self.is_conj, self.is_neg)
         return tensor
 
     def conform(self, result: object, what: str) -> Tensor:

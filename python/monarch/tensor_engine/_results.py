@@ -4,9 +4,10 @@ import contextlib
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
 from monarch._runtime.serialization.pickling import dumps
+from monarch._torch import pytree
+from monarch._torch.tensors import version_of
 from monarch.tensor_engine._aliases import NO_BASE, base_of
 from monarch.tensor_engine._arguments import OpaqueRef
 from monarch.tensor_engine._layout import Output, StridedLayout
@@ -65,7 +66,7 @@ def are_equal(values: list[Any], others: list[Any]) -> bool:
 
 def versions_of(inputs: list[Any]) -> list[int]:
     """Returns the counters that torch increments whenever a tensor is changed in place."""
-    return [each._version if isinstance(each, torch.Tensor) else 0 for each in inputs]
+    return [version_of(each) if isinstance(each, torch.Tensor) else 0 for each in inputs]
 
 
 def changed_inputs(inputs: list[Any], versions_before: list[int]) -> list[int]:

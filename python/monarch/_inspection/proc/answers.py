@@ -14,6 +14,7 @@ from monarch._inspection.protocol import DebugOrder, Question
 from monarch._runtime import process
 from monarch._runtime.telemetry import meter
 from monarch._runtime.telemetry.status import other_groups, reporters
+from monarch._torch import c10d_status
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Task
@@ -37,8 +38,8 @@ def _status() -> dict[str, Any]:
     status["metrics"] = meter.readings()
     status["torch_groups"] = list(_torch_groups())
     status["sleepers"] = list(_sleeping_threads())
-    cuda = sys.modules.get("torch.cuda")
-    if cuda and getattr(cuda, "_initialized", False):
+    cuda: Any = sys.modules.get("torch.cuda")
+    if hasattr(cuda, "is_initialized") and cuda.is_initialized():  # it may be half imported
         status["gpu_bytes"] = sum(map(cuda.memory_reserved, range(cuda.device_count())))
     return status
 
@@ -51,20 +52,17 @@ def _torch_groups() -> Iterator[dict[str, Any]]:
 
     "operations" counts all that it has begun, and "begun" only the collectives, if that is known.
     """
-    world: Any = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
     groups = dict(other_groups)
-    if world:
-        for group, name in list(world.pg_names.items()):
-            if "monarch" not in world.pg_map[group][0]:
-                master = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
-                groups[f"{master} {name} {min(world.pg_group_ranks[group])}"] = group
+    master = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    for entry in c10d_status.registered_groups():
+        if "monarch" not in entry.backend:
+            groups[f"{master} {entry.name} {entry.lowest_global_rank}"] = entry.group
     for name, group in groups.items():
-        try:
-            operations = group._get_sequence_number_for_group()
-        except RuntimeError:  # from a backend that does not count
+        operations = c10d_status.operation_count(group)
+        if operations is None:
             continue
-        collectives = operations
-        if operations and "gloo" in group._get_backend_name():
+        collectives: int | None = operations
+        if operations and c10d_status.is_gloo(group):
             is_standing_still = _last_operation_counts.get(name) == operations
             _last_operation_counts[name] = operations
             collectives = None
@@ -85,9 +83,7 @@ def _gloo_collectives(group: str, operations: int) -> int | None:
 
     That is slow, so the result is cached for as long as `operations` stays the same.
     """
-    dump = json.loads(sys.modules["torch"]._C._distributed_c10d._dump_fr_trace_json(True, False))
-    entries = (each for each in dump.get("entries", ()) if each["process_group"][0] == group)
-    return max((int(each["collective_seq_id"]) for each in entries), default=None)
+    return c10d_status.recorded_collective_count(group)
 
 
 def _stacks() -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ def serve(listener: int) -> NoReturn:
 
     import socket
 
-    from torch._C._distributed_c10d import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     with socket.socket(fileno=os.dup(listener)) as bound:
         host, port = bound.getsockname()[:2]

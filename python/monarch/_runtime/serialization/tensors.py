@@ -7,6 +7,15 @@ from typing import Any
 
 from monarch import _native
 from monarch._runtime.serialization.overlaps import BORROW_BYTES_MIN, Sent, SharedView
+from monarch._torch.tensors import (
+    as_plain_tensor,
+    has_own_pickling,
+    is_zero_tensor,
+    reduce_as_subclass,
+    reduce_gpu_storage,
+    set_lazy_flags,
+    without_dispatch,
+)
 
 
 def reduce(value: Any, sent: list[Sent]) -> tuple[Any, ...] | None:
@@ -17,18 +26,14 @@ def reduce(value: Any, sent: list[Sent]) -> tuple[Any, ...] | None:
     torch: Any = sys.modules.get("torch")
     # It may not be imported, or another thread may be halfway through importing it.
     if type(value) is getattr(torch, "TypedStorage", None):
-        on_gpu = value._untyped_storage.device.type not in ("cpu", "meta")
-        if not on_gpu:
-            return None
-        on_cpu = value._untyped_storage.cpu()
-        return type(value)(wrap_storage=on_cpu, dtype=value.dtype, _internal=True).__reduce__()  # type: ignore[no-any-return]
+        return reduce_gpu_storage(value)  # type: ignore[no-any-return]
     tensor_class = getattr(torch, "Tensor", ())
     if type(value) is not tensor_class:
-        return _reduce_subclass(torch, value, sent) if isinstance(value, tensor_class) else None
+        return _reduce_subclass(value, sent) if isinstance(value, tensor_class) else None
     if value.layout != torch.strided or value.is_meta or value.is_quantized or value.is_nested:
         return None
     data = value.detach().cpu().resolve_conj().resolve_neg()
-    is_zeros = data._is_zerotensor()  # autograd's zeros have no memory
+    is_zeros = is_zero_tensor(data)  # autograd's zeros have no memory
     if is_zeros:
         data = data.clone()
     if data.numel() and not data.untyped_storage().nbytes():
@@ -50,21 +55,13 @@ def reduce(value: Any, sent: list[Sent]) -> tuple[Any, ...] | None:
     return _rebuild, (memory, *layout), vars(value) or None, None, None, _set_attributes
 
 
-def _reduce_subclass(torch: Any, value: Any, sent: list[Sent]) -> tuple[Any, ...] | None:
+def _reduce_subclass(value: Any, sent: list[Sent]) -> tuple[Any, ...] | None:
     """Reduces a subclass that leaves its pickling to torch, which would send a whole storage."""
     kind = type(value)
-    base = torch.Tensor
-    hooks = "__reduce_ex__", "__reduce__", "_reduce_ex_internal", "__torch_dispatch__"
-    if kind in copyreg.dispatch_table or any(
-        getattr(kind, hook) is not getattr(base, hook) for hook in hooks
-    ):
+    if kind in copyreg.dispatch_table or has_own_pickling(kind):
         return None
-    with torch._C.DisableTorchFunctionSubclass():
-        plain = value.detach().as_subclass(base).requires_grad_(value.requires_grad)
-    if (reduced := reduce(plain, sent)) is None:
-        return None
-    state = torch._utils._get_obj_state(value)
-    return torch._tensor._rebuild_from_type_v2, (reduced[0], kind, reduced[1], state)
+    reduced = reduce(as_plain_tensor(value), sent)
+    return None if reduced is None else reduce_as_subclass(value, reduced[0], reduced[1])
 
 
 def _rebuild(
@@ -72,7 +69,7 @@ def _rebuild(
 ) -> Any:
     import torch
 
-    with torch._C._DisableTorchDispatch():  # or under an active mesh it would be distributed
+    with without_dispatch():  # or under an active mesh it would be distributed
         tensor = torch.empty(0, dtype=getattr(torch, dtype), device="cpu")
         if type(memory) is SharedView:
             _set_to_view(tensor, memory, shape, strides)
@@ -94,15 +91,13 @@ def _storage_of(memory: Any, may_be_copied: bool = True) -> Any:
 def _set_to_view(
     tensor: Any, view: SharedView, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> None:
-    torch = sys.modules["torch"]
     block = view.block
     if block.storage is None:
         block.storage = _storage_of(block.memory, block.may_be_copied)
     offset, odd_bytes = divmod(view.offset_bytes, tensor.element_size())
     storage = block.storage[odd_bytes:] if odd_bytes else block.storage
     tensor.set_(storage, offset, shape, view.strides or strides)
-    torch._C._set_conj(tensor, view.is_conjugate)
-    torch._C._set_neg(tensor, view.is_negative)
+    set_lazy_flags(tensor, view.is_conjugate, view.is_negative)
 
 
 def _fill(tensor: Any, elements: Any) -> None:

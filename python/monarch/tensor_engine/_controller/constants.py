@@ -7,9 +7,10 @@ changes, so that reading one needs no round trip.
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from monarch._runtime.serialization.pickling import dumps
+from monarch._torch import pytree
+from monarch._torch.dispatch import no_dispatch
 from monarch.tensor_engine._aliases import copy_together
 from monarch.tensor_engine._controller.instruction_queue import issue_state
 from monarch.tensor_engine._controller.placement import get_active_mesh
@@ -29,7 +30,7 @@ _INT64_SCALAR = StridedLayout((), (), torch.int64, torch.device("cpu"), False, F
 
 
 def copy_to_procs(local: torch.Tensor, mesh: "DeviceMesh", stream: Stream) -> "Tensor":
-    with torch._C._DisableTorchDispatch():
+    with no_dispatch():
         value = local.detach().to("cpu", copy=True).resolve_conj().resolve_neg()
         layout = StridedLayout.of(value)._replace(device=StridedLayout.of(local).device)
         is_small = value.numel() <= _KNOWN_ELEMENTS_MAX

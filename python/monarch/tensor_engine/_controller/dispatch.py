@@ -8,9 +8,11 @@ import threading
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from monarch._native import issue, issue_on
+from monarch._torch.autograd import in_backward
+from monarch._torch.dispatch import TorchDispatchMode, below_autograd, dispatch_modes
+from monarch._torch.operators import is_composite, schema_of
 from monarch.tensor_engine._arguments import Operand
 from monarch.tensor_engine._controller.constants import copy_to_procs, known_value, set_known_value
 from monarch.tensor_engine._controller.engine import issue_lock, sync_settings
@@ -18,7 +20,6 @@ from monarch.tensor_engine._controller.fetch import fetch_common_value
 from monarch.tensor_engine._controller.instruction_queue import issue_state
 from monarch.tensor_engine._controller.placement import (
     active_mesh,
-    in_backward,
     placement_of,
     thread_state,
 )
@@ -44,7 +45,7 @@ _settings_dependent_ids: set[int] = set()
 def dispatch(_: object, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
     """This is the `__torch_dispatch__` of both `Tensor` and `FactoryMode`."""
     if _is_inference_mode_enabled():  # its tensors could not be views of others
-        with torch.inference_mode(False), torch._C._AutoDispatchBelowADInplaceOrView():
+        with torch.inference_mode(False), below_autograd():
             return dispatch(_, op, types, args, kwargs)
     if id(op) in _settings_dependent_ids or _get_default_dtype() is not issue_state.default_dtype:
         sync_settings()
@@ -64,9 +65,9 @@ def _slow_path(op: Any, args: Any, kwargs: Any) -> Any:
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default:  # from `torch.tensor`
             return copy_to_procs(args[0], mesh, get_active_stream())
-        if operands or not any("Tensor" in str(each.type) for each in op._schema.returns):
+        if operands or not any("Tensor" in str(each.type) for each in schema_of(op).returns):
             return op(*args, **kwargs)
-    if _is_composite(op):
+    if is_composite(op):  # we see such an operator only in inference mode
         with FactoryMode():  # type: ignore[no-untyped-call]
             return op.decompose(*args, **kwargs)
     if torch.Tag.pointwise not in op.tags and not op.is_view:
@@ -111,12 +112,6 @@ def _issue(op: Any, operands: list[Operand], args: Any, kwargs: Any) -> Any:
         for tensor in written:
             tensor._ref.storage.is_watched = False
     return result
-
-
-def _is_composite(op: Any) -> bool:
-    """Tells whether an operator only calls others. We see such a one only in inference mode."""
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return has_kernel(op.name(), "CompositeImplicitAutograd") and not has_kernel(op.name(), "CPU")
 
 
 def _local_value(argument: Any) -> Any:
@@ -186,7 +181,7 @@ _mode_state = _ModeState()
 def acquire_factory_mode() -> None:
     """Keeps `FactoryMode` entered in this thread, until `release_factory_mode`."""
     use = _mode_state.use
-    if not any(isinstance(mode, FactoryMode) for mode in _get_current_dispatch_mode_stack()):
+    if not any(isinstance(mode, FactoryMode) for mode in dispatch_modes()):
         use = _mode_state.use = _ModeUse(FactoryMode(), use)  # type: ignore[no-untyped-call]
         use.mode.__enter__()
     if use:  # otherwise the mode is inherited from another thread, as in a backward pass

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-import torch
-
+from monarch._torch.autograd import in_backward
 from monarch.tensor_engine._arguments import Operand
 from monarch.tensor_engine._controller.streams import Stream, get_active_stream
 from monarch.tensor_engine._controller.tasks import require_usable
@@ -41,10 +40,6 @@ def get_active_mesh() -> "DeviceMesh":
     if mesh is None:
         raise ValueError("no mesh is active: put this inside `with procs.activate():`")
     return mesh
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def placement_of(

@@ -9,6 +9,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from monarch._native import TensorLayout, TensorRef
+from monarch._torch.dispatch import (
+    DISABLED_TORCH_FUNCTION,
+    make_wrapper_subclass,
+    set_wrapper_layout,
+)
 from monarch.tensor_engine._controller.instruction_queue import issue_state
 from monarch.tensor_engine._layout import StridedLayout
 
@@ -24,7 +29,7 @@ class TensorProxy(torch.Tensor):
     __slots__ = ("_ref",)
     #: The workers free their tensors when this goes. Native code reads it by its name.
     _ref: TensorRef
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = DISABLED_TORCH_FUNCTION
 
     @property
     def mesh(self) -> "DeviceMesh":
@@ -47,9 +52,7 @@ def set_proxy_class(subclass: type[TensorProxy]) -> None:
 def native_layout(layout: StridedLayout) -> TensorLayout:
     """Returns the form of a layout with which native code looks up operators and makes proxies."""
     fields = layout.shape, layout.strides, layout.offset, None, layout.dtype, torch.strided
-    make = functools.partial(
-        torch.Tensor._make_wrapper_subclass, _proxy_class, *fields, layout.device
-    )
+    make = functools.partial(make_wrapper_subclass, _proxy_class, *fields, layout.device)
     keys = repr(layout.view_key()), repr(layout.storage_key())
     if layout.is_conj or layout.is_neg:
         return TensorLayout(layout, lambda: layout.set_flags_of(make()), *keys)
@@ -74,8 +77,4 @@ def change_layout(tensor: TensorProxy, layout: StridedLayout) -> None:
 def _set_layout(tensor: TensorProxy, layout: StridedLayout) -> None:
     tensor._ref.set_layout(native_layout(layout))
     storage = tensor._ref.make().untyped_storage()
-    meta = torch._C.DispatchKeySet(torch._C.DispatchKey.Meta)
-    with torch._C._DisableTorchDispatch():
-        torch.ops.aten.set_.source_Storage_storage_offset.redispatch(
-            meta, tensor, storage, layout.offset, layout.shape, layout.strides
-        )
+    set_wrapper_layout(tensor, storage, layout.offset, layout.shape, layout.strides)

@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from monarch._torch import patches
+from monarch._torch.autograd import in_backward
+from monarch._torch.dispatch import no_dispatch
 from monarch.tensor_engine._arguments import OpaqueRef
 from monarch.tensor_engine._controller.engine import all_queues, issue_lock
 from monarch.tensor_engine._controller.instruction_queue import issue_state
 from monarch.tensor_engine._controller.mesh import Activation, DeviceMesh
-from monarch.tensor_engine._controller.placement import active_mesh, in_backward, thread_state
+from monarch.tensor_engine._controller.placement import active_mesh, thread_state
 from monarch.tensor_engine._controller.remote import Remote
 from monarch.tensor_engine._controller.streams import get_active_stream
 from monarch.tensor_engine._controller.tasks import OPAQUE_OUTPUT, issue_task
@@ -18,7 +21,6 @@ from monarch.tensor_engine._worker.worker import make_task
 
 _torch_get_rng_state = torch.random.get_rng_state
 _torch_set_rng_state = torch.random.set_rng_state
-_torch_seed_custom_device = torch.random._seed_custom_device
 
 
 class _SavedGenerators(NamedTuple):
@@ -33,14 +35,11 @@ _saved: Any = WeakIdKeyDictionary()  # by the tensor that `get_rng_state` return
 
 
 def patch_torch_generator_functions() -> None:
-    for module in torch, torch.random:
-        vars(module).update(get_rng_state=get_rng_state, set_rng_state=set_rng_state)
-    torch.random._seed_custom_device = _seed
+    patches.replace_rng_state_functions(get_rng_state, set_rng_state)
+    patches.observe_manual_seed(_seed_procs)
 
 
-def _seed(seed: int) -> None:
-    """Every spelling of `torch.manual_seed` ends here."""
-    _torch_seed_custom_device(seed)
+def _seed_procs(seed: int) -> None:
     if active_mesh() is not None:
         Remote("torch.manual_seed", "inspect")(seed)
 
@@ -60,7 +59,7 @@ def get_rng_state() -> torch.Tensor:
                 make_task(save_generators), mesh, stream, outputs=[OPAQUE_OUTPUT]
             )
             states.append(state)
-    with torch._C._DisableTorchDispatch():
+    with no_dispatch():
         local_state = _torch_get_rng_state()
     _saved[local_state] = _SavedGenerators(states, active_mesh(), in_backward())
     return local_state

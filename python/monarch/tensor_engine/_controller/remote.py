@@ -8,11 +8,11 @@ from pickle import loads
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from monarch._native import TensorRef
 from monarch._runtime.future import Outcome, future_of
 from monarch._runtime.serialization.pickling import PickledValue, dumps
+from monarch._torch import pytree
 from monarch.actor import Future, ValueMesh
 from monarch.tensor_engine._arguments import OpaqueRef, PackedValue, unpack
 from monarch.tensor_engine._controller.engine import issue_lock

@@ -13,9 +13,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses import fake_tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from monarch._torch.dispatch import no_dispatch_modes
+from monarch._torch.fake_tensors import (
+    DATA_DEPENDENT_ERRORS,
+    FAKE_TENSOR_LOGGER,
+    UNSUPPORTED_ERRORS,
+    FakeTensor,
+    FakeTensorMode,
+)
+from monarch._torch.operators import ELEMENTWISE_LIST_PREFIXES, defining_module_of, schema_of
 from monarch.tensor_engine._aliases import NO_BASE, base_of
 from monarch.tensor_engine._arguments import Operand
 from monarch.tensor_engine._controller.instruction_queue import (
@@ -65,7 +72,7 @@ class OperatorTraits(NamedTuple):
 
 @functools.cache
 def traits_of(op: Any) -> OperatorTraits:
-    schema = op._schema
+    schema = schema_of(op)
     written = {a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write}
     if "batch_norm" in schema.name and "backward" not in schema.name:
         written |= {"running_mean", "running_var"}
@@ -73,7 +80,7 @@ def traits_of(op: Any) -> OperatorTraits:
     resizes = torch.Tag.inplace_view in op.tags or any(a.is_out for a in schema.arguments)
     is_elementwise = torch.Tag.pointwise in op.tags or schema.name in _FILLS
     return OperatorTraits(
-        is_elementwise or schema.name.startswith(("aten::_foreach_", "aten::_fused_adam")),
+        is_elementwise or schema.name.startswith(ELEMENTWISE_LIST_PREFIXES),
         gives_view or resizes or any(part in schema.name for part in _SEE_STORAGE),
         frozenset(written),
         tuple(argument.name for argument in schema.arguments),
@@ -82,7 +89,7 @@ def traits_of(op: Any) -> OperatorTraits:
 
 def uses_offsets(op: Any) -> bool:
     """Tells whether the operator's result depends on where a view lies in its storage."""
-    return any(part in op._schema.name for part in _USE_OFFSETS)
+    return any(part in schema_of(op).name for part in _USE_OFFSETS)
 
 
 def operands_of(op: Any, args: Any, kwargs: Any) -> list[Operand]:
@@ -112,10 +119,10 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 @functools.cache
 def _fake_mode() -> Any:
-    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
     mode.cache_enabled = False  # that cache has no bound
     # The mode would log each error that it raises.
-    fake_tensor.log.addFilter(
+    FAKE_TENSOR_LOGGER.addFilter(
         lambda record: not (mode.enter_stack and record.levelno == logging.ERROR)
     )
     return mode
@@ -126,12 +133,12 @@ def fake_tensors() -> Iterator[Callable[[StridedLayout], torch.Tensor]]:
     """Makes all new tensors of the block fake. It gives a function that makes one of a layout."""
 
     def make_fake(layout: StridedLayout) -> torch.Tensor:
-        with _disable_current_modes():
-            return fake_tensor.FakeTensor(_fake_mode(), layout.empty("meta"), layout.device)
+        with no_dispatch_modes():
+            return FakeTensor(_fake_mode(), layout.empty("meta"), layout.device)
 
     with (
         _lock,
-        _disable_current_modes(),
+        no_dispatch_modes(),
         torch.inference_mode(False),
         torch.no_grad(),
         _fake_mode(),
@@ -178,7 +185,7 @@ def _infer(queue: InstructionQueue, op: Any, args: Any, kwargs: Any) -> None:
         queue.forget_inferences()
     queue.inference_count += 1
     expected = [(at, layout if base == NO_BASE else None) for at, layout, base in outputs]
-    definition = str(op), _module_of(op), patterns, tuple(kwargs), expected
+    definition = str(op), defining_module_of(op), patterns, tuple(kwargs), expected
     # Views at different offsets share one definition, so that a recording serves them all.
     key = repr((definition, [tensor._ref.layout.view_key() for _, tensor, _ in operands]))
     if key not in queue.operator_ids:
@@ -195,17 +202,15 @@ def _with_norm_dtypes_corrected(op: Any, inputs: list[Any], result: Any) -> Any:
     Its statistics are as precise as its weights, and its input's gradient as coarse as its input.
     """
     is_mixed = len({each.dtype for each in inputs}) > 1 and inputs[0].is_cpu
-    if is_mixed and op._schema.name in _NORMS:
+    if is_mixed and schema_of(op).name in _NORMS:
         return result[0], *(each.float() for each in result[1:])
-    if is_mixed and op._schema.name.removesuffix("_backward") in _NORMS and result[0] is not None:
+    if (
+        is_mixed
+        and schema_of(op).name.removesuffix("_backward") in _NORMS
+        and result[0] is not None
+    ):
         return result[0].to(inputs[1].dtype), *result[1:]
     return result
-
-
-def _module_of(op: Any) -> str:
-    """Returns the module that a worker must import to have the operator."""
-    custom = torch._library.custom_ops.OPDEFS.get(op.name())
-    return getattr(custom and custom._init_fn, "__module__", "torch")
 
 
 class _TensorIndex(int):
@@ -254,9 +259,9 @@ def _pattern(op: Any, value: Any) -> Any:
 def _run(op: Any, args: Any, kwargs: Any) -> Any:
     try:
         return op(*args, **kwargs)
-    except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
+    except DATA_DEPENDENT_ERRORS:
         cause = "what it gives depends on its elements, which the controller does not have"
-    except (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException):
+    except UNSUPPORTED_ERRORS:
         cause = "torch cannot tell the shapes of its results without running it"
     raise NotImplementedError(
         f"{op} cannot run on distributed tensors: {cause}. Call it in a monarch.remote function"

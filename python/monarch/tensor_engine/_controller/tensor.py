@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from monarch import _native
+from monarch._torch import pytree
 from monarch.actor import ProcMesh
 from monarch.tensor_engine._arguments import reduce_handle
 from monarch.tensor_engine._controller.communication import MeshSlice, reduce_tensor
@@ -20,7 +20,7 @@ from monarch.tensor_engine._controller.streams import Stream
 from monarch.tensor_engine._controller.tasks import last_misuse
 from monarch.tensor_engine._errors import callers_line
 
-_DATA: Any = torch._C.TensorBase.__dict__["data"]
+_DATA: Any = torch.Tensor.data  # the descriptor that `Tensor.data` below overrides
 _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"
 _BITWISE = "and", "or", "xor", "lshift", "rshift"
 _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"

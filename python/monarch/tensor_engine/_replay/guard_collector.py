@@ -22,6 +22,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from monarch._torch.dispatch import no_dispatch
+from monarch._torch.modules import dicts_used_by_call
+from monarch._torch.optimizers import step_hook_dicts
+from monarch._torch.tensors import gradient_hook_dicts, version_of
 from monarch.tensor_engine._controller.tensor import Tensor
 from monarch.tensor_engine._replay.call_tracer import CallTracer
 from monarch.tensor_engine._replay.origins import CodeOrigin, origin_of, origin_of_file
@@ -86,8 +90,9 @@ class GuardCollector:
             if isinstance(value, Tensor):
                 identity = value._ref.id, value.requires_grad, hash(value._ref.layout)
                 found.append(PlainValues(identity))
-                if value._backward_hooks or value._post_accumulate_grad_hooks:
-                    queue += value._backward_hooks, value._post_accumulate_grad_hooks
+                hooks = gradient_hook_dicts(value)
+                if any(hooks):
+                    queue += hooks
                 queue += vars(value).values()
                 continue
             found.append(value)
@@ -123,8 +128,7 @@ class GuardCollector:
     def _referents(self, value: Any) -> Iterable[Any]:
         kind: Any = type(value)
         if isinstance(value, Optimizer) and origin_of(kind) is CodeOrigin.PLATFORM:
-            hooks = value._optimizer_step_pre_hooks, value._optimizer_step_post_hooks
-            return value.param_groups, value.state, *hooks
+            return value.param_groups, value.state, *step_hook_dicts(value)
         if kind is types.FunctionType:
             return self._variables_of(value)
         if kind is types.MethodType:
@@ -220,12 +224,12 @@ class GuardCollector:
         """Hashes a local tensor, whose version would miss a change through `.data` or numpy."""
 
         def elements() -> bytes:
-            with torch._C._DisableTorchDispatch():
+            with no_dispatch():
                 dense = tensor.detach().to_dense().to("cpu").contiguous()
                 return ctypes.string_at(dense.data_ptr(), dense.nbytes)
 
         if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_meta or tensor.is_nested:
-            return None if tensor.is_inference() else tensor._version
+            return None if tensor.is_inference() else version_of(tensor)
         return tuple(tensor.shape), self._digest(tensor.numel() * tensor.element_size(), elements)
 
     def _digest(self, size: int, read: Callable[[], bytes]) -> bytes:
@@ -234,9 +238,7 @@ class GuardCollector:
 
 
 def _settings_of_module(module: nn.Module) -> list[Any]:
-    hooks = module._forward_hooks, module._forward_pre_hooks
-    backward_hooks = module._backward_hooks, module._backward_pre_hooks
-    held = module._parameters, module._buffers, module._modules, *hooks, *backward_hooks
+    held = dicts_used_by_call(module)
     attributes = (item for name, item in vars(module).items() if name not in _MODULE_INTERNALS)
     return [*attributes, *(item for some in held for item in some.values())]
 

@@ -14,12 +14,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import (
-    _global_optimizer_post_hooks,
-    _global_optimizer_pre_hooks,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from monarch._torch.dispatch import no_dispatch
+from monarch._torch.modules import GLOBAL_MODULE_HOOKS
+from monarch._torch.optimizers import GLOBAL_OPTIMIZER_HOOKS
 from monarch.tensor_engine._controller.engine import issue_lock
 from monarch.tensor_engine._controller.tensor import Tensor
 from monarch.tensor_engine._replay.call_tracer import CallTracer
@@ -31,14 +30,7 @@ from monarch.tensor_engine._replay.guard_collector import (
 )
 
 _VALUES = bool, int, float, complex, str, bytes, tuple, torch.dtype, torch.device, PlainValues
-_GLOBAL_HOOKS = [
-    nn.modules.module._global_forward_pre_hooks,
-    nn.modules.module._global_forward_hooks,
-    nn.modules.module._global_backward_pre_hooks,
-    nn.modules.module._global_backward_hooks,
-    _global_optimizer_pre_hooks,
-    _global_optimizer_post_hooks,
-]
+_GLOBAL_HOOKS = [*GLOBAL_MODULE_HOOKS, *GLOBAL_OPTIMIZER_HOOKS]
 
 
 def signature(leaf: Any) -> object:
@@ -73,7 +65,7 @@ def _equal(a: Any, b: Any) -> bool:
 def generator_states() -> list[object]:
     """Returns the states of the controller's global random number generators."""
     numpy = sys.modules.get("numpy.random")
-    with torch._C._DisableTorchDispatch():
+    with no_dispatch():
         return [
             random.getstate(),
             torch.default_generator.get_state().tolist(),

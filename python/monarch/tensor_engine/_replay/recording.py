@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from monarch._native import TensorLayout, TensorRef
+from monarch._torch import pytree
 from monarch.tensor_engine._aliases import NO_BASE
 from monarch.tensor_engine._controller.engine import issue_lock, update_fast_path_limits
 from monarch.tensor_engine._controller.instruction_queue import (

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from monarch._torch import pytree
 from monarch.tensor_engine import _grad_function, _settings
 from monarch.tensor_engine._controller.engine import issue_lock, sync_settings
 from monarch.tensor_engine._controller.instruction_queue import issue_state

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from monarch._native import Shape
+from monarch._torch.operators import is_embedding_bag, native_function_of
 from monarch.tensor_engine._layout import StridedLayout
 from monarch.tensor_engine._worker.worker import StreamWorker, Task
 
@@ -39,7 +40,7 @@ def define_operator(
         own_kwargs = {key: _with_own_device(worker, value) for key, value in kwargs.items()}
         if module != "__main__":
             importlib.import_module(module)
-        return operator_named(name)._op(*own_args, **own_kwargs)
+        return native_function_of(operator_named(name))(*own_args, **own_kwargs)
 
     def extract_outputs(result: Any) -> tuple[list[Any], bool]:
         """Also tells whether later results can be taken as they are, without a call of this."""
@@ -51,7 +52,7 @@ def define_operator(
     if names_gpu or not name.startswith("aten."):
         function = resolve_and_call
     else:
-        function = operator_named(name)._op
+        function = native_function_of(operator_named(name))
     worker.interpreter.define(operator_id, function, patterns, keywords, extract_outputs)
 
 
@@ -65,7 +66,7 @@ def _conformed(real: Any, index: int, layout: StridedLayout | None, name: str) -
     if real is None and "backward" in name:  # a gradient that nobody asked for
         return layout.empty().zero_()
     # What an LSTM or an embedding bag keeps for its backward pass has a size of its own.
-    is_workspace = 0 in layout.shape or (index > 0 and "_embedding_bag" in name)
+    is_workspace = 0 in layout.shape or (index > 0 and is_embedding_bag(name))
     if is_workspace and real is not None:
         return real
     return layout.conform(real, name)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._C import _distributed_c10d as c10d
+import torch.distributed as dist
 from torch.distributed import ReduceOp
 
+from monarch._torch.c10d import AllgatherOptions, all_gather_flat, reduce_scatter_flat
 from monarch.tensor_engine._layout import StridedLayout
 from monarch.tensor_engine._worker.worker import TaskContext, TaskResult, unconditional
 
@@ -41,15 +42,15 @@ def reduce(
         result = _empty(context, result_layout)
         buffers = _as_real(result), _as_real(tensor)
         if reduction == "stack" and scatter:
-            work = group.alltoall_base(*buffers, [], [], _options(c10d.AllToAllOptions))
+            work = group.alltoall_base(*buffers, [], [], _options(dist.AllToAllOptions))
         elif reduction == "stack":
-            work = group._allgather_base(*buffers, _options(c10d.AllgatherOptions))
+            work = all_gather_flat(group, *buffers, _options(AllgatherOptions))
         elif scatter:
-            options = _options(c10d.ReduceScatterOptions, reduction)
-            work = group._reduce_scatter_base(*buffers, options)
+            options = _options(dist.ReduceScatterOptions, reduction)
+            work = reduce_scatter_flat(group, *buffers, options)
         else:
             result.copy_(tensor)
-            work = group.allreduce([_as_real(result)], _options(c10d.AllreduceOptions, reduction))
+            work = group.allreduce([_as_real(result)], _options(dist.AllreduceOptions, reduction))
         work.wait()
     return [result]
 
@@ -62,7 +63,7 @@ def reduce_in_place(
         return
     with _group_of(context, context.worker.peers(mesh_id, dims)) as group:
         tensor = _input(context, layout)
-        group.allreduce([_as_real(tensor)], _options(c10d.AllreduceOptions, reduction)).wait()
+        group.allreduce([_as_real(tensor)], _options(dist.AllreduceOptions, reduction)).wait()
     if context.fault is None and tensor is not context.inputs[0]:
         context.inputs[0].copy_(tensor)
 
@@ -88,9 +89,9 @@ def transfer(
             if is_backward:
                 if not sends:
                     buffer.zero_()
-                group.reduce([_as_real(buffer)], _options(c10d.ReduceOptions, "sum")).wait()
+                group.reduce([_as_real(buffer)], _options(dist.ReduceOptions, "sum")).wait()
             else:
-                group.broadcast([_as_real(buffer)], _options(c10d.BroadcastOptions)).wait()
+                group.broadcast([_as_real(buffer)], _options(dist.BroadcastOptions)).wait()
         if receives:
             result = buffer
     if not context.is_member:

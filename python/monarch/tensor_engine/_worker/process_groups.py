@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.distributed_c10d import PrefixStore
 
 from monarch._groups.groups import any_rank
 from monarch.tensor_engine._worker.worker import TaskContext, TaskResult, unconditional
