@@ -12,10 +12,8 @@ Groups whose members change, as those of `monarch.ft` do, call `ProcessGroupMona
 which the third step rests.
 """
 
-import functools
 import pickle
 import threading
-import uuid
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -23,11 +21,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, PrefixStore, Store
-from torch.distributed import distributed_c10d as c10d
+from torch.distributed import HashStore  # type: ignore[attr-defined]
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import PrefixStore, Store
 
 from monarch._runtime.serialization.pickling import dumps
+from monarch._torch import c10d, patches
 from monarch.distributed import ProcessGroupMonarch
 
 _lock = threading.Lock()
@@ -64,7 +63,7 @@ class Groups:
 
     def _open(self) -> None:
         with _lock:
-            _keep_device_guard()
+            patches.keep_device_guard()
             if self._needs_default and not dist.is_initialized():
                 dist.init_process_group("monarch", store=HashStore(), rank=0, world_size=1)
                 _our_default[:] = [dist.group.WORLD]
@@ -93,21 +92,15 @@ class Groups:
         members = formed.members
         keys = PrefixStore(f"{name}/{members[0]}/again/{formed.reforms}", formed.store)
         formed.group.reform(keys, members.index(self.rank), len(members))
-        if formed.group in c10d._world.pg_map:
-            c10d._world.pg_map[formed.group] = "monarch", keys
+        if c10d.is_registered(formed.group):
+            c10d.set_registered_store(formed.group, keys)
         else:  # the user has destroyed the default group, and with it torch's record of all
             self._open()
             self._register(formed.group, members)
 
     def _register(self, group: ProcessGroupMonarch, members: Sequence[int]) -> None:
-        unique: Any = f"monarch-{uuid.uuid4().hex}"
-        group.setGroupName(unique)
-        c10d._register_process_group(unique, group)  # type: ignore[attr-defined]
-        world = c10d._world
-        world.pg_map[group] = "monarch", group.get_group_store()
-        world.pg_names[group] = unique
-        world.pg_backend_config[group] = "cpu:monarch,cuda:monarch"
-        world.pg_group_ranks[group] = {self._alias(m): n for n, m in enumerate(members)}
+        ranks = {self._alias(member): rank for rank, member in enumerate(members)}
+        c10d.register_group(group, "monarch", ranks)
 
     def __getitem__(self, name: str) -> Any:
         return self._formed[name].group
@@ -147,14 +140,10 @@ class Groups:
 
     def close_all_but(self, kept: str | None) -> None:
         """Leaves the other groups, the newest first, and makes torch forget them."""
-        world = c10d._world
         for name in reversed([name for name in self._formed if name != kept]):
             formed = self._formed.pop(name)
-            group = formed.group
-            group.shutdown()
-            if unique := world.pg_names.pop(group, None):
-                c10d._unregister_process_group(unique)  # type: ignore[attr-defined]
-                del world.pg_map[group], world.pg_backend_config[group], world.pg_group_ranks[group]
+            formed.group.shutdown()
+            c10d.unregister_group(formed.group)
 
     def close(self) -> None:
         """Leaves all groups. The last `Groups` also ends the default group, if it is ours."""
@@ -165,30 +154,11 @@ class Groups:
                 dist.destroy_process_group()
 
 
-@functools.cache
-def _keep_device_guard() -> None:
-    """Has torch make its CUDA device guard on a thread that never ends.
-
-    Without a GPU, torch 2.11 for CUDA keeps a global dummy guard in the memory of the first thread
-    that uses a DTensor. It crashes once that thread has ended, as an actor's does.
-    """
-
-    def hold() -> None:
-        torch._C._ensureCUDADeviceGuardSet()
-        is_set.set()
-        threading.Event().wait()
-
-    if torch.__version__ < "2.13" and torch.version.cuda and not torch.cuda.is_available():
-        is_set = threading.Event()
-        threading.Thread(target=hold, name="monarch-device-guard", daemon=True).start()
-        is_set.wait()
-
-
 def gather(group: Any, own: Any) -> list[Any]:
     """Returns each rank's picklable value. Torch's `all_gather_object` would go through a GPU."""
     data = torch.frombuffer(bytearray(dumps(own)), dtype=torch.uint8)
     sizes = torch.empty(group.size(), dtype=torch.int64, device="cpu")
-    group._allgather_base(sizes, torch.tensor([len(data)], device="cpu")).wait()
+    c10d.all_gather_flat(group, sizes, torch.tensor([len(data)], device="cpu")).wait()
     parts = data.new_empty(int(sizes.sum())).split_with_sizes(sizes.tolist())
     group.allgather([list(parts)], [data]).wait()
     return [pickle.loads(part.numpy().data) for part in parts]

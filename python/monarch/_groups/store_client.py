@@ -1,6 +1,6 @@
 """This module has the client of a `StoreActor`, in the form of a store for `torch.distributed`."""
 
-from torch._C._distributed_c10d import Store
+from torch.distributed.distributed_c10d import Store
 
 from monarch._groups.store_actor import StoreActor, store_answer
 

@@ -1,7 +1,7 @@
 """This module lists torch's global settings that change what an operator computes.
 
-It calls their native accessors, and not the properties of `torch.backends`, since the settings are
-read before many an operator.
+It calls their native accessors, and not the properties of `torch.backends`, since issuing an
+operator on distributed tensors may have to read them all.
 """
 
 import functools

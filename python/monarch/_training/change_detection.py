@@ -6,6 +6,8 @@ from typing import Any
 import numpy
 from torch import Tensor
 
+from monarch._torch.tensors import version_of
+
 # How many attributes or items of one object are looked at.
 _MEMBERS_MAX = 32
 
@@ -15,7 +17,7 @@ def shallow_signature(value: Any, depth: int = 4) -> object:
     if isinstance(value, int | float | str | None):
         return repr(value)
     if isinstance(value, Tensor):
-        return id(value), None if value.is_inference() else value._version
+        return id(value), None if value.is_inference() else version_of(value)
     if type(value) is numpy.ndarray:
         return id(value), value.flat[:_MEMBERS_MAX].tobytes()
     members = value if type(value) in (list, tuple) else getattr(value, "__dict__", {}).values()

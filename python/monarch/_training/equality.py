@@ -12,9 +12,11 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from monarch._torch.dynamo import DYNAMO_MODULE
+
 #: Objects from these packages are handles to something else, so their attributes are no values.
 HANDLE_PACKAGES = (
-    *("monarch.", "torch.distributed.", "torch._dynamo.", "torch.fx.", "torch.jit."),
+    *("monarch.", "torch.distributed.", f"{DYNAMO_MODULE}.", "torch.fx.", "torch.jit."),
     *("logging.", "threading.", "queue.", "multiprocessing.", "concurrent.", "asyncio."),
 )
 CODE_TYPES = type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum

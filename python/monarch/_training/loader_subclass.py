@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from monarch._base.errors import UsageError
+from monarch._torch.dataloader import forget_iterator, new_iterator, replace_new_iterator
 from monarch._training.change_detection import shallow_signature
 from monarch._training.rng import seed_all
 from monarch._training.tensor_tree import fingerprint
@@ -33,11 +34,6 @@ class LoaderSubclass:
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
-
-    @staticmethod
-    def has_own_iteration(loader: DataLoader[Any]) -> bool:
-        names = "__iter__", "_get_iterator"
-        return any(getattr(type(loader), name) is not getattr(DataLoader, name) for name in names)
 
     def prepare(self, loaded: Loaded, seed: int) -> Any:
         """Returns what the subclass makes of that batch, with random numbers from `seed`."""
@@ -89,18 +85,20 @@ class LoaderSubclass:
             "batch_size": len(source.samples[0]),
             "generator": None if self._loader.generator is None else source.generator,
             "persistent_workers": False,
-            "_iterator": None,
         }
         vars(base).update(own, dataset=source, collate_fn=lambda batch: batch, generator=None)
         vars(base).update(num_workers=0, timeout=0, pin_memory=False)
+        forget_iterator(base)
         epoch_proxy = weakref.proxy(epoch)  # a cycle would keep the batches alive
 
         def get_iterator() -> Any:
             if epoch_proxy.collate_fn is not own["collate_fn"]:
                 raise self._refusal("replaces its collate_fn")
-            return base._get_iterator()
+            return new_iterator(base)
 
-        vars(epoch).update(own, _get_iterator=get_iterator)
+        vars(epoch).update(own)
+        forget_iterator(epoch)
+        replace_new_iterator(epoch, get_iterator)
         source.reseed()
         return epoch
 

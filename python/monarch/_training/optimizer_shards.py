@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from monarch._torch.optimizers import STEPPED_FLAG
 from monarch._training.optimizer_state import (
     TreePath,
     has_only_parameter_state,
@@ -242,7 +243,7 @@ class _ParameterKeys:
 @functools.cache
 def _torch_attributes() -> set[str]:
     """This is no constant, since making an optimizer imports the compiler, which is slow."""
-    return {*vars(Optimizer([torch.zeros(1, device="cpu")], {})), "_opt_called"}
+    return {*vars(Optimizer([torch.zeros(1, device="cpu")], {})), STEPPED_FLAG}
 
 
 def _plain_attributes(optimizers: list[Optimizer]) -> Iterator[dict[str, Any]]:

@@ -15,6 +15,7 @@ from torch.utils import data
 
 from monarch._base.errors import UsageError
 from monarch._native import Batching, mix_seed, shuffled
+from monarch._torch.dataloader import has_own_iteration, index_sampler_of
 from monarch._training.change_detection import shallow_signature
 from monarch._training.loader_subclass import LoaderSubclass
 from monarch._training.rng import seed_all
@@ -120,7 +121,7 @@ def loader_of(source: Any) -> data.DataLoader[Any]:
             "a data set with __len__ and __getitem__, or a DataLoader of one"
         )
     sampler = loader.sampler
-    batches = loader._index_sampler
+    batches = index_sampler_of(loader)
     is_shuffle = type(sampler) is data.RandomSampler and not sampler.replacement
     is_standard = is_shuffle or type(sampler) is data.SequentialSampler
     if (
@@ -157,7 +158,7 @@ class Prefetcher:
         self._sampling = sampling
         self._sampler = _SpanSampler()
         self._subclass = None
-        if LoaderSubclass.has_own_iteration(loader):
+        if has_own_iteration(loader):
             self._subclass = LoaderSubclass(loader)
         self._is_checked = False
         self._dataset_seen: object = None

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from monarch._base.stored_pickles import StoredUnpickler
+from monarch._torch.dtensor import local_tensor_of, spec_of
 from monarch._training.equality import are_equal
 
 _ALIGNMENT_BYTES = 64
@@ -68,7 +69,7 @@ class TensorTree:
         locations = []
         size_bytes = 0
         for leaf, shard in zip(self.leaves, shards, strict=True):
-            spec = leaf._spec if isinstance(leaf, DTensor) else None
+            spec = spec_of(leaf) if isinstance(leaf, DTensor) else None
             shape, strides = tuple(shard.shape), strides_like(shard)
             locations.append(_Location(size_bytes, shard.dtype, shape, strides, shard.is_cpu, spec))
             size_bytes += -(-shard.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
@@ -130,13 +131,13 @@ def new_block(size_bytes: int) -> Tensor:
 
 def local_shard(tensor: Tensor) -> Tensor:
     """Returns this rank's shard of a DTensor, and any other tensor as it is."""
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return local_tensor_of(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def shaped_like(example: Tensor, shard: Tensor) -> Tensor:
     """Returns `shard` as this rank's part of a tensor that is distributed as `example` is."""
     if isinstance(example, DTensor):
-        return DTensor(shard, example._spec, requires_grad=False)
+        return DTensor(shard, spec_of(example), requires_grad=False)
     return shard
 
 

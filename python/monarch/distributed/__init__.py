@@ -4,7 +4,8 @@ from typing import Any
 
 import torch.distributed
 
-from monarch._base.on_import import when_imported
+from monarch._torch import patches
+from monarch._torch.dynamo import never_trace
 from monarch.distributed import _gpu
 from monarch.distributed._group import ProcessGroupMonarch
 
@@ -24,6 +25,6 @@ def _create(arguments: Any, pg_options: Any) -> ProcessGroupMonarch:
 torch.distributed.Backend.register_backend(
     "monarch", _create, extended_api=True, devices=["cpu", "cuda"]
 )
-_gpu.patch_batch_isend_irecv()
+patches.observe_p2p_batches(_gpu.announce_batch)
 # `torch.compile` must call a group, as it does one in C++, and not trace it.
-when_imported("torch._dynamo", lambda dynamo: dynamo.trace_rules.add(__name__))
+never_trace(__name__)

@@ -7,9 +7,9 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
 from monarch._native import ANY_RANK, Verb
+from monarch._torch.c10d import AllgatherOptions
 from monarch.distributed._cpu import SUM, CpuGroup, PendingOperation, ReduceRule, rule_of
 from monarch.distributed._gpu import GpuGroup
 from monarch.distributed._signatures import Signature
@@ -59,32 +59,32 @@ class Collectives(dist.ProcessGroup):
     _gpu: GpuGroup
     _coalesced: list[PendingOperation] | None = None
 
-    @_collective(c10d.BarrierOptions, shorthands="timeout")
+    @_collective(dist.BarrierOptions, shorthands="timeout")
     def barrier(self, opts: Any) -> Work:
         self._gpu.synchronize()
         return self._run(Verb.BARRIER, (), (), opts)
 
-    @_collective(c10d.BroadcastOptions, "*tensors tensor", shorthands="root timeout")
+    @_collective(dist.BroadcastOptions, "*tensors tensor", shorthands="root timeout")
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
         return self._run(Verb.BROADCAST, (), tensors, opts, opts.rootRank)
 
-    @_collective(c10d.ReduceOptions, "*tensors tensor", shorthands="root op timeout")
+    @_collective(dist.ReduceOptions, "*tensors tensor", shorthands="root op timeout")
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         return self._run(Verb.REDUCE, (), tensors, opts, opts.rootRank, rule_of(opts))
 
-    @_collective(c10d.AllreduceOptions, "*tensors tensor", shorthands="op timeout")
+    @_collective(dist.AllreduceOptions, "*tensors tensor", shorthands="op timeout")
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
         if len(tensors) == 1 and tensors[0].is_sparse:
             return self._all_reduce_sparse(tensors[0], rule_of(opts))
         return self._run(Verb.ALL_REDUCE, (), tensors, opts, 0, rule_of(opts))
 
-    @_collective(c10d.AllreduceCoalescedOptions, "*tensors")
+    @_collective(dist.AllreduceCoalescedOptions, "*tensors")
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work:
         calls = [((), [each]) for each in tensors]
         return self._run_each(Verb.ALL_REDUCE, calls, opts, rule_of(opts))
 
     @_collective(
-        c10d.AllgatherOptions,
+        AllgatherOptions,
         "**output_tensors",
         "*input_tensors input_tensor",
         shorthands="timeout",
@@ -92,22 +92,22 @@ class Collectives(dist.ProcessGroup):
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         return self._run(Verb.ALL_GATHER, inputs, self._one_list(outputs), opts)
 
-    @_collective(c10d.AllgatherOptions, "output", "input")
+    @_collective(AllgatherOptions, "output", "input")
     def _allgather_base(self, output: Tensor, input: Tensor, opts: Any) -> Work:
         return self._run(Verb.ALL_GATHER, [input], [output], opts)
 
-    @_collective(c10d.AllgatherOptions, "*outputs", "*inputs")
+    @_collective(AllgatherOptions, "*outputs", "*inputs")
     def allgather_into_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         return self._run_each(Verb.ALL_GATHER, _paired(inputs, outputs), opts)
 
-    @_collective(c10d.AllgatherOptions, "**output_lists", "*input_list")
+    @_collective(AllgatherOptions, "**output_lists", "*input_list")
     def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         columns = zip(inputs, zip(*outputs, strict=True), strict=True)
         calls = [([own], self._one_each(of_all_ranks)) for own, of_all_ranks in columns]
         return self._run_each(Verb.ALL_GATHER, calls, opts)
 
     @_collective(
-        c10d.ReduceScatterOptions,
+        dist.ReduceScatterOptions,
         "*output_tensors output",
         "**input_tensors input",
         shorthands="op timeout",
@@ -116,16 +116,16 @@ class Collectives(dist.ProcessGroup):
         parts = self._one_list(inputs)
         return self._run(Verb.REDUCE_SCATTER, parts, outputs, opts, 0, rule_of(opts))
 
-    @_collective(c10d.ReduceScatterOptions, "outputTensor", "inputTensor")
+    @_collective(dist.ReduceScatterOptions, "outputTensor", "inputTensor")
     def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any) -> Work:
         return self._run(Verb.REDUCE_SCATTER, [input], [output], opts, 0, rule_of(opts))
 
-    @_collective(c10d.ReduceScatterOptions, "*outputs", "*inputs")
+    @_collective(dist.ReduceScatterOptions, "*outputs", "*inputs")
     def reduce_scatter_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         return self._run_each(Verb.REDUCE_SCATTER, _paired(inputs, outputs), opts, rule_of(opts))
 
     @_collective(
-        c10d.GatherOptions,
+        dist.GatherOptions,
         "**output_tensors",
         "*input_tensors input_tensor",
         shorthands="root timeout",
@@ -134,13 +134,13 @@ class Collectives(dist.ProcessGroup):
         parts = self._one_list(outputs) if opts.rootRank == self.rank() else ()
         return self._run(Verb.GATHER, inputs, parts, opts, opts.rootRank)
 
-    @_collective(c10d.GatherOptions, "output", "input")
+    @_collective(dist.GatherOptions, "output", "input")
     def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
         parts = [output] if opts.rootRank == self.rank() else []
         return self._run(Verb.GATHER, [input], parts, opts, opts.rootRank)
 
     @_collective(
-        c10d.ScatterOptions,
+        dist.ScatterOptions,
         "*output_tensors output_tensor",
         "**input_tensors",
         shorthands="root timeout",
@@ -149,12 +149,12 @@ class Collectives(dist.ProcessGroup):
         parts = self._one_list(inputs) if opts.rootRank == self.rank() else ()
         return self._run(Verb.SCATTER, parts, outputs, opts, opts.rootRank)
 
-    @_collective(c10d.AllToAllOptions, "*output_tensors", "*input_tensors", shorthands="timeout")
+    @_collective(dist.AllToAllOptions, "*output_tensors", "*input_tensors", shorthands="timeout")
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         return self._run(Verb.ALL_TO_ALL, self._one_each(inputs), self._one_each(outputs), opts)
 
     @_collective(
-        c10d.AllToAllOptions,
+        dist.AllToAllOptions,
         "output",
         "input",
         "output_split_sizes",

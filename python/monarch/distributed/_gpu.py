@@ -5,21 +5,21 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from operator import methodcaller
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
-from torch._C._distributed_c10d import Store
-from torch.distributed import distributed_c10d
+from torch.distributed.distributed_c10d import Store
 
 from monarch._native import Group
 from monarch._runtime.telemetry import status
+from monarch._torch import c10d
 
 _WATCH_INTERVAL_S = 0.2
 _CUDA = torch.device("cuda")
@@ -51,13 +51,11 @@ def make_nccl_group(
             "GPU, and NCCL or RCCL"
         )
     options = options or dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
+    c10d.set_options_timeout(options, timeout)
     with _in_environment(_WATCHDOG_SETTINGS):
         backend = dist.ProcessGroupNCCL(store, rank, size, options)
     group = dist.ProcessGroup(store, rank, size)
-    kind = dist.ProcessGroup.BackendType.NCCL
-    group._set_default_backend(kind)
-    group._register_backend(_CUDA, kind, backend)
+    c10d.set_only_backend(group, _CUDA, dist.ProcessGroup.BackendType.NCCL, backend)
     return group
 
 
@@ -111,11 +109,11 @@ class GpuGroup:
         #: How many operations of an announced batch are still to come.
         self._announced = 0
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        """Calls a method of NCCL's group, unless the group has ended."""
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls `function` with NCCL's group and the arguments, unless the group has ended."""
         self._raise_if_ended()
         try:
-            return getattr(self._nccl or self._open(), method)(*arguments)
+            return function(self._nccl or self._open(), *arguments)
         except RuntimeError:
             self._raise_if_ended()  # NCCL knows that it was aborted, but not why
             raise
@@ -132,7 +130,7 @@ class GpuGroup:
         assert self._nccl is not None
         self._is_coalescing = False
         try:
-            return self._nccl._end_coalescing(_CUDA)
+            return c10d.end_coalescing(self._nccl, _CUDA)
         finally:
             self._raise_if_ended()
 
@@ -148,9 +146,9 @@ class GpuGroup:
         try:
             self._await_connection(tensor, _ALL_RANKS if self._batches else peer)
             if self._batches and not self._is_coalescing:
-                self.call("_start_coalescing", _CUDA)
+                self.call(c10d.start_coalescing, _CUDA)
                 self._is_coalescing = True
-            work: dist.Work | None = self.call(method, *arguments)
+            work: dist.Work | None = self.call(methodcaller(method, *arguments))
         except BaseException:
             self._batches = self._announced = 0
             with suppress(RuntimeError):  # left open, it would hold back this thread's every call
@@ -169,7 +167,7 @@ class GpuGroup:
         that an abort needs. So it connects on a thread that we can leave behind.
         """
         if self._is_connected_eagerly is None:  # as by the `device_id` of `init_process_group`
-            self._is_connected_eagerly = self.call("_get_backend", _CUDA)._is_initialized()
+            self._is_connected_eagerly = c10d.is_connected(self.call(c10d.backend_of, _CUDA))
         if self._is_connected_eagerly or peer == self._rank:
             return
         with self._lock:
@@ -196,7 +194,7 @@ class GpuGroup:
         try:
             own = [like.new_zeros(1, dtype=torch.uint8)]
             if peer == _ALL_RANKS:
-                nccl.allreduce(own, c10d.AllreduceOptions())
+                nccl.allreduce(own, dist.AllreduceOptions())
             elif peer > self._rank:
                 nccl.send(own, peer, 0)
             else:
@@ -253,7 +251,7 @@ class GpuGroup:
 
         NCCL itself would wait for a dead rank until its time-out, and then for ever.
         """
-        backend = nccl._get_backend(_CUDA)
+        backend = c10d.backend_of(nccl, _CUDA)
         while not self._native.fail_if_any_died():
             error = backend.get_error()
             if error == c10d.ErrorType.TIMEOUT:
@@ -278,19 +276,9 @@ class GpuGroup:
             self._native.abort(f"ended with {type(error).__name__}")
 
 
-def patch_batch_isend_irecv() -> None:
-    """Has `batch_isend_irecv` announce its batch to the `GpuGroup`.
-
-    Before torch 2.14, it coalesces only for torch's own groups, and shows the whole batch only to
-    the check of its arguments that is wrapped here.
-    """
-    check = distributed_c10d._check_p2p_op_list
-
-    def check_and_announce(operations: list[dist.P2POp]) -> None:
-        check(operations)
-        gpu = getattr(operations[0].group, "_gpu", None)
-        count = sum(not (each.tensor.is_cpu or each.tensor.is_meta) for each in operations)
-        if count and isinstance(gpu, GpuGroup):
-            gpu.announce_batch(count)
-
-    vars(distributed_c10d)["_check_p2p_op_list"] = check_and_announce
+def announce_batch(operations: list[dist.P2POp]) -> None:
+    """Tells the `GpuGroup`, if the operations have one, of a batch of `batch_isend_irecv`."""
+    gpu = getattr(operations[0].group, "_gpu", None)
+    count = sum(not (each.tensor.is_cpu or each.tensor.is_meta) for each in operations)
+    if count and isinstance(gpu, GpuGroup):
+        gpu.announce_batch(count)

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, PrefixStore, Store
+from torch.distributed import HashStore  # type: ignore[attr-defined]
+from torch.distributed.distributed_c10d import PrefixStore, Store
 
+from monarch._torch.c10d import backend_of
 from monarch.distributed import _gpu
 from monarch.distributed._collectives import Collectives
 from monarch.distributed._cpu import CpuGroup
@@ -124,7 +126,7 @@ class ProcessGroupMonarch(Collectives):
         return [torch.device(kind) for kind in kinds]
 
     def _get_backend(self, device: torch.device) -> Any:
-        return self if device.type == "cpu" else self._gpu.call("_get_backend", device)
+        return self if device.type == "cpu" else self._gpu.call(backend_of, device)
 
     get_backend = _get_backend
 

@@ -11,8 +11,8 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from torch._C._distributed_c10d import Store
 from torch.distributed import DistBackendError, DistStoreError
+from torch.distributed.distributed_c10d import Store
 
 from monarch import _native
 from monarch._runtime import process

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch._C._distributed_c10d import ReduceOp
+from torch.distributed.distributed_c10d import ReduceOp
 
 _FIELDS = {"root": "rootRank", "op": "reduceOp", "timeout": "timeout"}
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from monarch._native import DataType
+from monarch._torch.storage import storage_id
 
 Tensors = Sequence[Tensor]
 Spans = list[tuple[int, int]]
@@ -60,8 +61,8 @@ def is_direct(tensor: Tensor) -> bool:
 
 
 def share_memory(some: Tensors, others: Tensors) -> bool:
-    storages = {tensor.untyped_storage()._cdata for tensor in some}
-    return any(tensor.untyped_storage()._cdata in storages for tensor in others)
+    storages = {storage_id(tensor.untyped_storage()) for tensor in some}
+    return any(storage_id(tensor.untyped_storage()) in storages for tensor in others)
 
 
 def copy_back(copies: Copies) -> None:

@@ -2,8 +2,8 @@
 
 from datetime import timedelta
 
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
-from torch.distributed import DistBackendError
+from torch.distributed import DistBackendError, TCPStore  # type: ignore[attr-defined]
+from torch.distributed.distributed_c10d import PrefixStore, Store
 
 from monarch.distributed._group import ProcessGroupMonarch
 

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from monarch._torch.autograd import in_backward
+
 
 def apply_recompute(block: nn.Module, *, only_while_training: bool = False) -> None:
     """Makes the block drop its activations, and run its `forward` again in the backward pass.
@@ -40,4 +42,4 @@ def disable_own_checkpointing(model: nn.Module) -> set[nn.Module]:
 
 def is_recomputing() -> bool:
     """Returns whether the caller runs inside a backward pass, as a recomputed `forward` does."""
-    return torch._C._current_graph_task_id() != -1
+    return in_backward()

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.utils import _pytree as pytree
+
+from monarch._torch import pytree
+from monarch._torch.fsdp import clear_post_forward_order
+from monarch._torch.operators import UNSAFE_VIEW
+from monarch._torch.tensors import view_base_of
 
 _T = TypeVar("_T")
 
@@ -43,20 +46,10 @@ def apply_fsdp(
         module.set_reduce_scatter_unused_params(True, recurse=False)
 
 
-def set_fsdp_root(root: Any) -> None:
-    """Call it once all is sharded, or FSDP takes whichever module is called first for the root."""
-    root._get_fsdp_state()._lazy_init()
-
-
 def reshard(module: Any) -> None:
     """Frees the weights that a sharded module has gathered, also if no backward pass follows."""
     module.reshard()
-    state = module._get_fsdp_state()
-    # FSDP logs each forward pass, and clears that log only in a backward pass.
-    state._comm_ctx.post_forward_order.clear()
-    for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
-        if group is not None:
-            group._post_forward_indices.clear()
+    clear_post_forward_order(module)
 
 
 def unaliased(result: _T) -> _T:
@@ -66,10 +59,10 @@ def unaliased(result: _T) -> _T:
     """
 
     def is_view(leaf: Any) -> bool:
-        return isinstance(leaf, Tensor) and leaf._base is not None and leaf.requires_grad
+        return isinstance(leaf, Tensor) and view_base_of(leaf) is not None and leaf.requires_grad
 
     def unalias(leaf: Any) -> Any:
-        return torch.ops.aten._unsafe_view(leaf, leaf.shape) if is_view(leaf) else leaf
+        return UNSAFE_VIEW(leaf, leaf.shape) if is_view(leaf) else leaf
 
     if not any(map(is_view, pytree.tree_leaves(result))):
         return result

@@ -1,15 +1,11 @@
 """This module finds the bytes of a tensor, an array or any other buffer."""
 
-import ctypes
 import sys
 from dataclasses import dataclass
 from typing import Any
 
 from monarch._native import Span, address_of
-from monarch._torch.storage import owner_of_memory
-
-# A storage's address and size lie within this many words from the start of torch's object for it.
-_STORAGE_WORDS = 8
+from monarch._torch.storage import guard_words, owner_of_memory
 
 
 @dataclass(frozen=True)
@@ -28,14 +24,7 @@ class Memory:
         """
         if isinstance(self.holder, memoryview):
             return []
-        words = (ctypes.c_size_t * _STORAGE_WORDS).from_address(self.holder._cdata)
-        start = self.holder.data_ptr()
-        size = self.holder.nbytes()
-        return [
-            ctypes.addressof(words) + index * ctypes.sizeof(ctypes.c_size_t)
-            for index, word in enumerate(words)
-            if index > 1 and word in (start, size)  # the first two are a vtable and counts
-        ]
+        return guard_words(self.holder)
 
 
 def of(data: Any, name: str, to_write: bool = False) -> Memory:

@@ -1,7 +1,6 @@
 """This module finds out which of a replica's ranks take different samples."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -9,6 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from monarch._base.errors import UsageError
+from monarch._torch.fsdp import parameter_groups_of
 from monarch.ft._rank.state.replicated import ReplicatedState
 
 
@@ -52,7 +52,7 @@ def data_layout_of(state: ReplicatedState) -> DataLayout:
         for top in state.modules.values()
         for module in top.modules()
         if isinstance(module, FSDPModule)
-        for group in _parameter_groups(module)
+        for group in parameter_groups_of(module)
     ]
     meshes = (group.mesh_info.mesh.mesh.flatten().tolist() for group in groups)
     peers = max(meshes, key=len, default=[dist.get_rank()])
@@ -64,9 +64,3 @@ def data_layout_of(state: ReplicatedState) -> DataLayout:
                 "call fully_shard on the whole model too"
             )
     return DataLayout(peers.index(dist.get_rank()), len(peers), ranks // len(peers))
-
-
-def _parameter_groups(module: FSDPModule) -> list[Any]:
-    state: Any = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    return [group for group in groups if group is not None]

@@ -9,6 +9,7 @@ import contextlib
 import torch
 from torch import Tensor
 
+from monarch._torch.tensors import lazy_clone, read_only_address
 from monarch._training.tensor_tree import is_plain, local_shard
 
 
@@ -31,15 +32,14 @@ def memory_of(gradient: Tensor | None) -> int:
     """Returns the address of its storage, which FSDP2's gradients share, or 0 if it has none."""
     if gradient is None or not is_plain(gradient):
         return 0
-    # `data_ptr` would count as a write.
-    return int(torch._C._data_address(local_shard(gradient)))  # type: ignore[attr-defined]
+    return read_only_address(local_shard(gradient))
 
 
 def _copy_on_write(tensor: Tensor) -> Tensor:
     # A NumPy view writes without asking. Torch marks memory that has one as not resizable.
     if is_plain(tensor) and tensor.untyped_storage().resizable():
         with contextlib.suppress(RuntimeError):  # as for pinned memory
-            return torch._lazy_clone(tensor)
+            return lazy_clone(tensor)
     return tensor.clone()
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from monarch._torch.tensors import sparse_values
 from monarch._training.tensor_tree import local_shard, shaped_like, strides_like
 from monarch.ft._rank.cross_replica_group import CrossReplicaGroup
 from monarch.ft._rank.gradient_copy import GradientCopy, memory_of
@@ -239,7 +240,8 @@ class GradientReducer:
 
 def are_finite(tensors: Iterable[Tensor]) -> bool:
     shards = [
-        local_shard(each)._values() if each.is_sparse else local_shard(each) for each in tensors
+        sparse_values(local_shard(each)) if each.is_sparse else local_shard(each)
+        for each in tensors
     ]
     # A sum is the cheapest pass, but may overflow.
     return all(bool(each.sum().isfinite() or each.isfinite().all()) for each in shards)

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
-from torch.utils import _pytree as pytree
 
 from monarch._base.errors import UsageError
 from monarch._base.paths import PACKAGE_FOLDER
 from monarch._groups.store_client import ActorStore
 from monarch._runtime.serialization.pickling import PickledValue
+from monarch._torch import pytree
 from monarch._torchrun import env
 from monarch._training.rng import seed_all
 from monarch.actor import current_rank

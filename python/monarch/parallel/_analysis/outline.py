@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from monarch._base.errors import UsageError
+from monarch._torch.modules import BUFFERS, PARAMETERS
+from monarch._torch.tensors import PARAMETER_FLAG
 from monarch.parallel._analysis.results import ModelAnalysis, Storage, Weight
 from monarch.parallel._batch.loss import LossAdapter
 from monarch.parallel._batch.statistics import (
@@ -23,7 +25,7 @@ from monarch.parallel._model.blocks import registrations_of
 from monarch.parallel._optimizers.traits import probe_optimizer
 
 #: This package sets these attributes on tensors, so they are not the user's.
-_OUR_MARKS = "_notes", "_is_param"
+_OUR_MARKS = "_notes", PARAMETER_FLAG
 
 
 def outline_model(
@@ -38,14 +40,14 @@ def outline_model(
         weights[name].attributes = {k: v for k, v in vars(each).items() if k not in _OUR_MARKS}
     if not weights:
         raise UsageError("the model has no parameters")
-    for name, registrations in registrations_of(model, "_parameters").items():
+    for name, registrations in registrations_of(model, PARAMETERS).items():
         if all(getattr(module, "sparse", False) is True for module, _ in registrations):
             weights[name].storage = Storage.TABLE
     sizes: collections.Counter[torch.dtype] = collections.Counter()
     for weight in weights.values():
         elements = torch.Size(weight.shape).numel()
         sizes[weight.dtype] += elements if weight.dtype.is_floating_point else 0
-    buffers = {name: [0] for name in registrations_of(model, "_buffers")}
+    buffers = {name: [0] for name in registrations_of(model, BUFFERS)}
     analysis = ModelAnalysis(weights, buffers, precision, sizes.most_common(1)[0][0])
     analysis.sample_rows = config.sample.rows
     _expect_statistics(analysis, model, config.optimizer is not None)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import flop_registry
 
+from monarch._torch import pytree
+from monarch._torch.operators import EMBEDDING_BAGS, TO_COPY, schema_of
 from monarch.parallel._analysis.cut_points import CutPoints
 from monarch.parallel._analysis.timing import OpTimer
 from monarch.parallel._analysis.trace import Trace
@@ -17,10 +18,10 @@ from monarch.parallel._model.blocks import OpLocation
 
 aten = torch.ops.aten
 
-LOOKUPS = {aten.embedding, aten._embedding_bag, aten._embedding_bag_forward_only}
+LOOKUPS = {aten.embedding, *EMBEDDING_BAGS}
 #: These read only a few elements of their first input.
 _READ_SPARSELY = {*LOOKUPS, aten.index, aten.index_select, aten.gather, aten.nll_loss_forward}
-_PASS_GRADIENTS_ON = {aten.add, aten._to_copy, aten.clone}
+_PASS_GRADIENTS_ON = {aten.add, TO_COPY, aten.clone}
 
 
 @dataclass
@@ -181,7 +182,7 @@ def _flops(operation: Operation) -> float:
 
     args, kwargs = pytree.tree_map_only(View, meta, operation.arguments)
     made = operation.outputs
-    count = len(operation.function._schema.returns)
+    count = len(schema_of(operation.function).returns)
     results: Any = [meta(made[index]) if index in made else None for index in range(count)]
     return float(
         flop_registry[packet](*args, **kwargs, out_val=results if count > 1 else results[0])

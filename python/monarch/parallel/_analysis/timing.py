@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from monarch._torch import pytree
 from monarch.parallel._deferred_init.replay import Operation, View
 
 #: Larger operations are not timed, since they run near the speeds that the mesh has shown.

@@ -15,6 +15,9 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from monarch._torch import autograd
+from monarch._torch.dispatch import no_torch_function
+from monarch._torch.modules import CALL_OVERRIDE, default_call_of
 from monarch._training.tensor_tree import TensorTree
 from monarch.parallel._batch.batch import Batch
 from monarch.parallel._batch.injected_losses import refuse_injected_loss
@@ -138,10 +141,10 @@ class Tracer:
 
         def in_backward() -> OpLocation:
             nonlocal location
-            node = torch._C._current_autograd_node()
+            node = autograd.current_node()
             is_for_weight = node is not None and node.name().endswith("AccumulateGrad")
             if node is not None and not is_for_weight:
-                block = max(bisect.bisect_right(sequence, node._sequence_nr()) - 1, 0)
+                block = max(bisect.bisect_right(sequence, autograd.sequence_number_of(node)) - 1, 0)
                 location = OpLocation(block, False, True)
             return location._replace(is_backward=True, is_for_weight=is_for_weight)
 
@@ -149,8 +152,8 @@ class Tracer:
             if recorder.locate is in_backward or splitter.is_inside:
                 return call(*args, **kwargs)
             trace.calls.append(name)
-            sequence.append(torch._C._autograd._get_sequence_nr())
-            with torch._C.DisableTorchFunction():
+            sequence.append(autograd.next_sequence_number())
+            with no_torch_function():
                 for number, tensor in splitter.living.items():
                     if tensor.requires_grad:
                         trace.differentiable.add(number)
@@ -164,8 +167,8 @@ class Tracer:
         with contextlib.ExitStack() as stack:
             for name in self.blocks:
                 block = self.model.get_submodule(name)
-                wrapper = functools.partial(call_block, name, block._call_impl)
-                stack.enter_context(mock.patch.object(block, "_compiled_call_impl", wrapper))
+                wrapper = functools.partial(call_block, name, default_call_of(block))
+                stack.enter_context(mock.patch.object(block, CALL_OVERRIDE, wrapper))
             stack.enter_context(self._loss_adapter.without_caches())
             stack.enter_context(self._without_cudnn_for_rnns())
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from monarch._base.errors import UsageError
+from monarch._torch.modules import BUFFERS, PARAMETERS, has_forward_hooks
+from monarch._torch.tensors import gradient_hook_dicts
 from monarch.parallel._analysis.profile import LOOKUPS
 from monarch.parallel._analysis.results import ModelAnalysis, Storage, Weight
 from monarch.parallel._analysis.trace import Trace, Tracer
@@ -16,7 +18,7 @@ from monarch.parallel._model.blocks import registrations_of
 
 
 def has_hooks(parameter: Any) -> bool:
-    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+    return any(gradient_hook_dicts(parameter))
 
 
 def assign_storage(
@@ -56,7 +58,7 @@ def assign_storage(
             enclosing_blocks[module].add(index)
 
     splittable = set()
-    registrations = registrations_of(model, "_parameters") | registrations_of(model, "_buffers")
+    registrations = registrations_of(model, PARAMETERS) | registrations_of(model, BUFFERS)
     for name in (*analysis.weights, *analysis.buffers):
         owners = {index for module, _ in registrations[name] for index in enclosing_blocks[module]}
         is_enclosed = name not in used_between_blocks and users[name] <= owners and bool(owners)
@@ -65,7 +67,7 @@ def assign_storage(
             continue
         weight = analysis.weights[name]
         weight.blocks = sorted(owners if is_enclosed else users[name]) or everywhere
-        is_hooked = any(blocks[i]._forward_pre_hooks or blocks[i]._forward_hooks for i in owners)
+        is_hooked = any(has_forward_hooks(blocks[i]) for i in owners)
         if weight.is_table:
             if name in not_just_looked_up:
                 reason = f"{name} has sparse gradients, and is used for more than looking up rows"

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from monarch._base.errors import UsageError
+from monarch._torch import autograd
 
 _PRODUCTS = "Mm", "Addmm", "Bmm", "Convolution"
 
@@ -32,7 +33,7 @@ def refuse_injected_loss(loss: Tensor) -> None:
 
 
 def _is_scalar(node: Any) -> bool:
-    return all(not each.shape for each in node._input_metadata)
+    return all(not each.shape for each in autograd.results_of(node))
 
 
 def _nodes_before(last: Any) -> Iterator[Any]:

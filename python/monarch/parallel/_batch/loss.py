@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from monarch._base.errors import UsageError
+from monarch._torch import autograd
 from monarch._training.tensor_tree import TensorTree
 from monarch.parallel._batch.batch import Batch
 from monarch.parallel._batch.split_report import SplitReport, Weighting
@@ -37,7 +38,6 @@ _NODES_MAX = 256
 _DIVISOR_POSITIONS = {"reciprocal": 0, "__rdiv__": 0, "__rtruediv__": 0} | dict.fromkeys(
     ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"), 1
 )
-_MEAN = 1  # torch's number for that reduction
 
 
 class LossKind(enum.Enum):
@@ -299,14 +299,12 @@ def _last_nodes(loss: Tensor) -> list[Any]:
     pending: list[Any] = [loss.grad_fn]
     while pending and len(found) < _NODES_MAX:
         node = pending.pop()
-        if node is None or node in found or not node._input_metadata:
+        if node is None or node in found or not autograd.results_of(node):
             continue
-        if all(size == 1 for size in node._input_metadata[0].shape):
+        if all(size == 1 for size in autograd.results_of(node)[0].shape):
             found[node] = None
             # With one row, the input of a reduction may have one element too.
-            reduced = getattr(node, "_saved_self_sym_sizes", ())
-            is_reduction = node.name().startswith(("Mean", "Sum")) and reduced
-            if not (is_reduction or hasattr(node, "_saved_reduction")):
+            if not autograd.is_reduction(node):
                 pending += (earlier for earlier, _ in node.next_functions)
     return [*found]
 
@@ -318,7 +316,7 @@ def _is_times_zero(node: Any) -> bool:
     """
     if not node.name().startswith("MulBackward"):
         return False
-    factors = (getattr(node, name, None) for name in ("_saved_self", "_saved_other"))
+    factors = autograd.saved_input(node), autograd.saved_other(node)
     constants = (each for each in factors if not getattr(each, "requires_grad", False))
     return any(
         each is not None and getattr(each, "is_cpu", True) and each == 0 for each in constants
@@ -329,22 +327,21 @@ def _divisors(nodes: list[Any]) -> Iterator[tuple[Any, bool]]:
     """Yields what these nodes divide by, and whether each must be in proportion to the count."""
     for node in nodes:
         name = node.name()
-        is_mean = getattr(node, "_saved_reduction", None) == _MEAN
+        is_mean = autograd.is_mean_loss(node)
         if name.startswith("NllLoss") and is_mean:
-            total, weight = node._saved_total_weight, node._saved_weight
+            saved = autograd.NllLossNode(node)
+            total = saved.total_weight
+            weight = saved.class_weights
             if weight is None and total.dtype.itemsize >= 4:  # a narrower type cannot count
                 yield total.detach(), True
                 continue
-            target = node._saved_target
-            ignore_index = (
-                node._saved_ignore_index + 2**63
-            ) % 2**64 - 2**63  # it is unsigned there
-            counts = target != ignore_index
+            target = saved.target
+            counts = target != saved.ignore_index
             yield counts.sum() if weight is None else weight[target[counts]].double().sum(), True
-        elif is_mean and hasattr(node, "_saved_self"):
-            yield node._saved_self.numel(), True
+        elif is_mean and (inputs := autograd.saved_input(node)) is not None:
+            yield inputs.numel(), True
         elif name.startswith("MeanBackward"):
-            yield node._saved_self_sym_numel, False
+            yield autograd.saved_element_count(node), False
         elif name.startswith("DivBackward"):
-            divisor = node._saved_other
+            divisor = autograd.saved_other(node)
             yield divisor.detach() if isinstance(divisor, Tensor) else divisor, False

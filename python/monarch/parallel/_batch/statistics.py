@@ -24,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 from monarch._base.errors import UsageError
 from monarch._groups.groups import is_same_on_all_ranks
+from monarch._torch.modules import BatchNormBase
 from monarch.parallel._activation_checkpoint import is_recomputing
 from monarch.parallel._model.wrapper_tensor import name_of
 from monarch.parallel._tensor_parallel.tensor import TPTensor
@@ -44,7 +45,7 @@ class Statistic(enum.Enum):
 
 
 def batch_norms_of(model: nn.Module) -> list[Any]:
-    return [each for each in model.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
+    return [each for each in model.modules() if isinstance(each, BatchNormBase)]
 
 
 def files_with_router_loss(model: nn.Module) -> list[Any]:

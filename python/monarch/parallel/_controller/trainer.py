@@ -21,6 +21,7 @@ from monarch._base.errors import UsageError
 from monarch._native import Ticket
 from monarch._runtime.future import Outcome
 from monarch._runtime.serialization.pickling import PickledValue
+from monarch._torch.state_dicts import metadata_of
 from monarch._training.checkpoint.directory import local_path
 from monarch.actor import Future, HostMesh, ProcMesh, SupervisionError, this_proc
 from monarch.parallel._analysis.model_analysis import analyze_model
@@ -132,7 +133,7 @@ class Trainer:
 
     def load_state_dict(self, weights: Mapping[str, Any]) -> Future[None]:
         """Replaces the weights. The optimizer's state stays as it is."""
-        state_dict = with_metadata(weights, getattr(weights, "_metadata", None))
+        state_dict = with_metadata(weights, metadata_of(weights))
         return self._run(commands.LoadStateDict(state_dict), _of_rank_0)
 
     def save(self, path: PathLike) -> Future[None]:

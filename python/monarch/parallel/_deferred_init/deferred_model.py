@@ -16,6 +16,9 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from monarch._base.errors import UsageError
 from monarch._base.pinned_sources import is_users
+from monarch._torch import patches
+from monarch._torch.dynamo import uncompiled
+from monarch._torch.modules import has_call_override, override_call
 from monarch._training.rng import seed_all
 from monarch.parallel._deferred_init.recorder import OpRecorder
 from monarch.parallel._deferred_init.replay import rows_of
@@ -68,7 +71,7 @@ class DeferredModel:
             # Transformers would load on other threads, where nothing is recorded.
             mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
             _quiet_loading(),
-            mock.patch.object(nn.parallel.DistributedDataParallel, "__init__", _only_wrap),
+            patches.ddp_that_only_wraps(),
             self.recorder if deferred else contextlib.nullcontext(),
         ):
             model = build()
@@ -81,10 +84,10 @@ class DeferredModel:
             return self._unwrapped(model.module)
         if hasattr(model, "dynamo_ctx"):
             self.compile = model.dynamo_ctx
-            return self._unwrapped(model._orig_mod)
-        if model._compiled_call_impl is not None:
+            return self._unwrapped(uncompiled(model))
+        if has_call_override(model):
             self.compile = torch.compile
-            model._compiled_call_impl = None
+            override_call(model, None)
         return model  # type: ignore[no-any-return]
 
     def rows(self, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -110,12 +113,6 @@ def _has_imported_user_code(modules_before: set[str]) -> bool:
         if isinstance(file, str) and os.path.isabs(file) and is_users(file):
             return True
     return False
-
-
-def _only_wrap(wrapper: nn.Module, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-    """Replaces DDP's constructor, which would need a process group and real weights."""
-    nn.Module.__init__(wrapper)
-    wrapper.module = module
 
 
 def _dense_strides(tensor: Tensor) -> tuple[int, ...]:

@@ -11,11 +11,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils import _pytree as pytree
-from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from monarch._base.errors import UsageError
+from monarch._torch import pytree
+from monarch._torch.dispatch import (
+    DISABLED_TORCH_FUNCTION,
+    TorchDispatchMode,
+    make_wrapper_subclass,
+    no_dispatch,
+    no_dispatch_modes,
+)
+from monarch._torch.operators import ITEM, schema_of
+from monarch._torch.storage import storage_id, untyped
+from monarch._torch.tensors import set_lazy_flags
 from monarch.parallel._deferred_init.replay import (
     Operation,
     RecordedStorage,
@@ -52,7 +60,7 @@ class _StorageHandle:
 class DeferredTensor(Tensor):
     """This tensor has no memory. Once recording has ended, its first use computes its values."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = DISABLED_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -84,12 +92,12 @@ class DeferredTensor(Tensor):
         return value_of(_handle_of(self).recorder.read(self))
 
     def tolist(self) -> Any:
-        with _disable_current_modes():
+        with no_dispatch_modes():
             return self._value().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         """Returns a read-only array, since a change to it would not be recorded."""
-        with _disable_current_modes():
+        with no_dispatch_modes():
             array = self._value().numpy(force=force)
         array.flags.writeable = False
         return array
@@ -103,7 +111,7 @@ class DeferredTensor(Tensor):
         return copied
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        with _disable_current_modes():
+        with no_dispatch_modes():
             return self._value().clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -177,7 +185,7 @@ class OpRecorder(TorchDispatchMode):
     def read(self, tensor: Tensor) -> View:
         """Returns the tensor's view, and records that Python has read its values."""
         view = self.view(tensor)
-        operation = self._record(aten._local_scalar_dense.default, ((view,), {}), [view])
+        operation = self._record(ITEM.default, ((view,), {}), [view])
         operation.reads = [view]
         return view
 
@@ -199,7 +207,7 @@ class OpRecorder(TorchDispatchMode):
         metas = {view: view.on(view.storage.meta) for view in inputs}
         on_meta = [metas[each] if isinstance(each, View) else each for each in views]
         meta_args, meta_kwargs = pytree.tree_unflatten(on_meta, structure)
-        if any(each.name == "device" and each.kwarg_only for each in func._schema.arguments):
+        if any(each.name == "device" and each.kwarg_only for each in schema_of(func).arguments):
             meta_kwargs["device"] = torch.device("meta")
             meta_kwargs.pop("pin_memory", None)
         if (kwargs or {}).get("layout", torch.strided) not in (None, torch.strided):
@@ -227,7 +235,7 @@ class OpRecorder(TorchDispatchMode):
 
         results, shape = pytree.tree_flatten(result)
         given = {id(meta): tensor for meta, tensor in zip(metas.values(), tensors, strict=True)}
-        bases = {view.storage.meta._cdata: t for view, t in zip(inputs, tensors, strict=True)}
+        bases = {storage_id(view.storage.meta): t for view, t in zip(inputs, tensors, strict=True)}
         for position, meta in enumerate(results):
             if not isinstance(meta, Tensor):
                 continue
@@ -235,7 +243,7 @@ class OpRecorder(TorchDispatchMode):
                 results[position] = _reshaped(given[id(meta)], meta)
             elif device.type == "meta":
                 pass
-            elif (base := bases.get(meta.untyped_storage()._cdata)) is not None:
+            elif (base := bases.get(storage_id(meta.untyped_storage()))) is not None:
                 results[position] = self._wrap(meta, self._handle(base))
             else:
                 recorded = RecordedStorage(meta.untyped_storage(), device, remembers=self.remembers)
@@ -263,18 +271,18 @@ class OpRecorder(TorchDispatchMode):
 
     def _source(self, storage: UntypedStorage) -> _StorageHandle:
         """Returns the handle for a real storage, whose present values become its version 0."""
-        if storage._cdata not in self._sources:
+        if storage_id(storage) not in self._sources:
             meta = UntypedStorage(storage.nbytes(), device="meta")  # type: ignore[no-untyped-call]
             recorded = RecordedStorage(meta, storage.device)
             if storage.device.type != "meta":
-                with _disable_current_modes():
+                with no_dispatch_modes():
                     is_small = storage.nbytes() <= _COPIED_BYTES_MAX
                     recorded.known[0] = storage.clone() if is_small else storage  # type: ignore[no-untyped-call]
-            self._sources[storage._cdata] = storage, _StorageHandle(recorded, self)
-        return self._sources[storage._cdata][1]
+            self._sources[storage_id(storage)] = storage, _StorageHandle(recorded, self)
+        return self._sources[storage_id(storage)][1]
 
     def _wrap(self, meta: Tensor, handle: _StorageHandle) -> Tensor:
-        tensor: Any = Tensor._make_wrapper_subclass(
+        tensor: Any = make_wrapper_subclass(
             DeferredTensor,
             meta.shape,
             meta.stride(),
@@ -283,8 +291,7 @@ class OpRecorder(TorchDispatchMode):
             device=handle.storage.device,
             storage_size=1 << 60,  # it has no memory, but any later layout must fit
         )
-        torch._C._set_conj(tensor, meta.is_conj())
-        torch._C._set_neg(tensor, meta.is_neg())
+        set_lazy_flags(tensor, meta.is_conj(), meta.is_neg())
         tensor.untyped_storage()._recorded_handle = handle
         notes_of(tensor)["created_at"] = self.operations[-1].location
         return tensor  # type: ignore[no-any-return]
@@ -296,7 +303,7 @@ class OpRecorder(TorchDispatchMode):
             handle = self._handle(source)
             meta_source = self.view(source).on(handle.storage.meta)
         else:
-            source = getattr(source, "_untyped_storage", source)
+            source = untyped(source)
             handle = getattr(source, "_recorded_handle", None) or self._source(source)
             meta_source = handle.storage.meta
         meta = torch.empty(0, dtype=tensor.dtype, device="meta").set_(meta_source, *args, **kwargs)
@@ -345,7 +352,7 @@ def _note_effects(func: Any, operation: Operation) -> None:
     args, kwargs = operation.arguments
     if torch.Tag.inplace_view in func.tags or func.is_view:
         return
-    for position, formal in enumerate(func._schema.arguments):
+    for position, formal in enumerate(schema_of(func).arguments):
         is_statistic = func.overloadpacket in _BATCH_NORMS and formal.name.startswith("running")
         if (formal.alias_info and formal.alias_info.is_write) or (is_statistic and args[5]):
             given = args[position] if position < len(args) else kwargs.get(formal.name)

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
+
+from monarch._torch import pytree
+from monarch._torch.dispatch import no_autocast, no_dispatch_modes
+from monarch._torch.tensors import set_lazy_flags
 
 aten = torch.ops.aten
 
@@ -56,8 +58,7 @@ class View:
         """Returns a tensor with this layout, over the given memory."""
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         tensor.set_(storage, self.offset, self.shape, self.strides)
-        torch._C._set_conj(tensor, self.is_conj)
-        torch._C._set_neg(tensor, self.is_neg)
+        set_lazy_flags(tensor, self.is_conj, self.is_neg)
         return tensor
 
     @property
@@ -95,7 +96,7 @@ class Operation:
 
 def value_of(view: View) -> Tensor:
     """Computes the view's values. Do not change the result, whose memory may be shared."""
-    with _disable_current_modes(), torch.no_grad(), torch._C._DisableAutocast():
+    with no_dispatch_modes(), torch.no_grad(), no_autocast():
         return view.on(_replay([(view.storage, view.version)])[view.storage, view.version])
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from monarch._base.errors import UsageError
+from monarch._torch.c10d import devices_of
 from monarch._training.tensor_tree import leaves
 
 #: A fingerprint looks at about this many elements of a floating-point tensor.
@@ -35,7 +36,7 @@ class ConsistencyChecks:
     def __init__(self, shard_mesh: DeviceMesh, tensor_mesh: DeviceMesh, device: torch.device):
         self._groups = [each.get_group() for each in (tensor_mesh, shard_mesh) if each.size() > 1]
         self._tp_group = tensor_mesh.get_group() if tensor_mesh.size() > 1 else None
-        on_cpu = all(torch.device("cpu") in each._device_types for each in self._groups)
+        on_cpu = all(torch.device("cpu") in devices_of(each) for each in self._groups)
         self._device = device
         self._collective_device = torch.device("cpu") if on_cpu else device
         #: A checksum of the names of the blocks that this call of the model has run.

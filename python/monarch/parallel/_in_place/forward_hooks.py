@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from monarch._torch.modules import BUFFERS, is_persistent_buffer
 from monarch.parallel._activation_checkpoint import is_recomputing
 from monarch.parallel._analysis.results import ModelAnalysis
 from monarch.parallel._batch.statistics import BatchStatistics, batch_norms_of
@@ -41,9 +42,9 @@ class ForwardHooks:
         norms = batch_norms_of(model)
         #: The persistent buffers that take the first rank's values after each call.
         self._changing_buffers: list[list[Registration]] = []
-        for name, registrations in registrations_of(model, "_buffers").items():
+        for name, registrations in registrations_of(model, BUFFERS).items():
             module, key = registrations[0]
-            is_persistent = key not in module._non_persistent_buffers_set
+            is_persistent = is_persistent_buffer(module, key)
             if name in analysis.changing_buffers and is_persistent and module not in norms:
                 self._changing_buffers.append(registrations)
         #: The modules whose calls are under way, the outermost first.
@@ -84,7 +85,7 @@ class ForwardHooks:
             return
         for registrations in self._changing_buffers:
             # The buffer is replaced, since the backward pass may need this rank's own values.
-            register(registrations, "_buffers", self._from_first(getattr(*registrations[0])))
+            register(registrations, BUFFERS, self._from_first(getattr(*registrations[0])))
 
     def _finally(self, module: nn.Module, args: Any, result: Any) -> None:
         if module in self._running:

@@ -16,6 +16,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from monarch._base.errors import UsageError
+from monarch._torch.fsdp import set_fsdp_root
+from monarch._torch.modules import BUFFERS, PARAMETERS, has_forward_hooks, parameter_dict
 from monarch._training.tensor_tree import TensorTree
 from monarch.parallel._activation_checkpoint import (
     apply_recompute,
@@ -27,7 +29,7 @@ from monarch.parallel._analysis.results import ModelAnalysis, Storage
 from monarch.parallel._analysis.weight_usage import has_hooks
 from monarch.parallel._config import TrainerConfig
 from monarch.parallel._deferred_init.deferred_model import preserving_rng_state
-from monarch.parallel._fsdp import apply_fsdp, set_fsdp_root, unaliased
+from monarch.parallel._fsdp import apply_fsdp, unaliased
 from monarch.parallel._in_place.forward_hooks import ForwardHooks
 from monarch.parallel._model.blocks import (
     Registration,
@@ -69,7 +71,7 @@ def split(model: _Model, device_mesh: DeviceMesh, *, sample: Any) -> _Model:
     tp_group = TPGroup(
         tensor_mesh.get_group(), tensor_mesh.get_local_rank(), tensor_mesh.size(), BusyTimer(device)
     )
-    registrations = registrations_of(model, "_parameters")
+    registrations = registrations_of(model, PARAMETERS)
     for name, own_registrations in registrations.items():
         original = getattr(*own_registrations[0])
         local = _from_first(original, device, shard_mesh, tensor_mesh)
@@ -83,11 +85,11 @@ def split(model: _Model, device_mesh: DeviceMesh, *, sample: Any) -> _Model:
             dtensor = DTensor.from_local(local, tensor_mesh, [placement])
         parameter = nn.Parameter(dtensor, original.requires_grad)
         vars(parameter).update(vars(original))
-        register(own_registrations, "_parameters", parameter)
+        register(own_registrations, PARAMETERS, parameter)
         original.__class__ = _outdated(original.__class__)
-    for own_registrations in registrations_of(model, "_buffers").values():
+    for own_registrations in registrations_of(model, BUFFERS).values():
         buffer = _from_first(getattr(*own_registrations[0]), device, shard_mesh, tensor_mesh)
-        register(own_registrations, "_buffers", buffer)
+        register(own_registrations, BUFFERS, buffer)
     # Dropout must drop the same elements of a tensor that all tensor ranks compute.
     generators: Any = torch if device.type == "cpu" else torch.get_device_module(device)
     generators.set_rng_state(_from_first(generators.get_rng_state(), device, tensor_mesh).cpu())
@@ -247,7 +249,7 @@ def _wrap_blocks(
         if inside & checkpointed:
             apply_recompute(block, only_while_training=True)
         # The root gathers for a block that shares a weight, or whose hooks might read one.
-        is_hooked = block._forward_pre_hooks or block._forward_hooks
+        is_hooked = has_forward_hooks(block)
         shares_a_weight = any(storages[each] is Storage.STAGE for each in own)
         if block is model or is_hooked or shares_a_weight:
             continue
@@ -270,7 +272,7 @@ def _within_block(layer: nn.Module, registrations: list[Registration]) -> Callab
 
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if not isinstance(module._parameters[key], DTensor):
+        if not isinstance(parameter_dict(module)[key], DTensor):
             return forward(*args, **kwargs)
         if not is_recomputing():
             raise UsageError(

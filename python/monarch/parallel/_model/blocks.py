@@ -6,14 +6,14 @@ gathers at once, what is recomputed, and what a pipeline stage is made of.
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from monarch._torch.modules import PARAMETERS, Registry
+
 #: A registration is a module, and the name under which it has a parameter or a buffer.
 Registration = tuple[nn.Module, str]
-#: These are the two dicts in which a module keeps its tensors.
-Registry = Literal["_parameters", "_buffers"]
 #: For each registration, a function gives the tensor that is to replace the registered one.
 Replacements = Mapping[Registration, Callable[[Any], Tensor]]
 
@@ -88,7 +88,7 @@ def register(registrations: list[Registration], registry: Registry, tensor: Tens
 
 @contextlib.contextmanager
 def replacing_tensors(
-    replacements: Replacements, registry: Registry = "_parameters"
+    replacements: Replacements, registry: Registry = PARAMETERS
 ) -> Iterator[None]:
     """Replaces each of these tensors with what its function makes of it, until the context ends."""
     originals = {(module, key): getattr(module, registry)[key] for module, key in replacements}

@@ -9,10 +9,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-from unittest import mock
 
 from torch import nn
 
+from monarch._torch import patches
 from monarch.parallel._model.python_values import (
     ATOM_TYPES,
     CODE_TYPES,
@@ -74,10 +74,7 @@ class SideEffects:
                 log[variable].append(Access(*locate(), False))
             return value
 
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.object(nn.Module, "__setattr__", write))
-            if known:
-                stack.enter_context(mock.patch.object(nn.Module, "__getattribute__", read))
+        with patches.intercepting_module_attributes(write, read if known else None):
             yield
         changed: dict[Any, str] = {
             key: name

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from monarch._base.errors import UsageError
+from monarch._torch.dispatch import make_wrapper_subclass, no_subclass_torch_function
+from monarch._torch.tensors import PARAMETER_FLAG
 
 _T = TypeVar("_T", bound="WrapperTensor")
 
@@ -50,7 +52,7 @@ class WrapperTensor(Tensor):
         device: torch.device,
         requires_grad: bool = False,
     ) -> _T:
-        made: Any = Tensor._make_wrapper_subclass(
+        made: Any = make_wrapper_subclass(
             cls, shape, dtype=dtype, device=device, requires_grad=requires_grad
         )
         made.description = description
@@ -59,7 +61,7 @@ class WrapperTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := name_of(func)) in METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with no_subclass_torch_function():
                 return func(*args, **kwargs or {})
         return cls.handle(name, func, args, kwargs or {})
 
@@ -89,5 +91,5 @@ def placeholder(
 
 def as_parameter(tensor: Any) -> Any:
     """Marks a wrapper tensor so that `isinstance(tensor, nn.Parameter)` holds."""
-    tensor._is_param = True
+    setattr(tensor, PARAMETER_FLAG, True)
     return tensor

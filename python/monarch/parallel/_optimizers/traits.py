@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from monarch._base.errors import UsageError
+from monarch._torch.dispatch import TorchDispatchMode
 from monarch._training.optimizer_shards import OptimizerShards
 from monarch.parallel._optimizers.optimizers import Optimizers, WeightSpec
 

@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from monarch._base.errors import UsageError
+from monarch._torch.dispatch import pop_function_mode, push_function_mode, top_function_mode
+from monarch._torch.tensors import version_of
 from monarch._training.tensor_tree import dumps, loads
 from monarch.parallel._deferred_init.recorder import notes_of
 from monarch.parallel._model.wrapper_tensor import (
@@ -126,10 +128,10 @@ class StageSplitter(TorchFunctionMode):
         if self.is_inside:
             return call(*args, **kwargs)
         self.is_inside = True
-        is_on_top = torch.overrides._get_current_function_mode() is self  # type: ignore[no-untyped-call]
+        is_on_top = top_function_mode() is self
         # The functions inside the block need not go through this mode.
         if is_on_top:
-            torch.overrides._pop_mode()  # type: ignore[no-untyped-call]
+            pop_function_mode()
         try:
             if index >= self._blocks.stop and not self._unread:
                 self._collect_needed(self._unneeded.get(index, ()))
@@ -142,7 +144,7 @@ class StageSplitter(TorchFunctionMode):
         finally:
             self.is_inside = False
             if is_on_top:
-                torch.overrides._push_mode(self)  # type: ignore[no-untyped-call]
+                push_function_mode(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -166,7 +168,7 @@ class StageSplitter(TorchFunctionMode):
         if self._unread:
             return self._replay(name, operands)
         unlogged = [
-            (position, operand, operand._version)
+            (position, operand, version_of(operand))
             for position, operand in enumerate(operands)
             if isinstance(operand, Tensor) and not self._is_derived(operand)
         ]
@@ -174,7 +176,7 @@ class StageSplitter(TorchFunctionMode):
         changed = []
         for position, operand, version in unlogged:
             # Batch normalisation changes its running values, but not their versions.
-            if operand._version != version or (name == "batch_norm" and operand.dim() == 1):
+            if version_of(operand) != version or (name == "batch_norm" and operand.dim() == 1):
                 changed.append((position, self._log_tensor(operand, name)))
                 if self._is_buffer(operand):
                     self._changed_buffers.append(operand)

@@ -6,7 +6,6 @@ that way. Any other buffer gets, on every data rank, what the batch's first micr
 """
 
 import itertools
-import operator
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +17,8 @@ from torch import Tensor, nn
 
 from monarch._base.errors import UsageError
 from monarch._groups.groups import gather
+from monarch._torch.modules import buffer_dict
+from monarch._torch.tensors import version_of
 from monarch.parallel._model.attributes import Snapshot, restore, snapshot
 from monarch.parallel._model.blocks import Registration
 from monarch.parallel._model.wrapper_tensor import WrapperTensor
@@ -30,7 +31,6 @@ from monarch.parallel._rank.partition import ModelPartition
 #: only if the model is seen to change it. For smaller ones that is always done, since a change
 #: through `.data` can be seen only while the sample is traced.
 _BROADCAST_BYTES_MAX, _COPIED_BYTES_MAX = 1 << 16, 1 << 20
-_buffers_of = operator.attrgetter("_buffers")
 _SCALARS = bool, int, float
 
 #: The id and the version of each buffer, of which one changes when it is replaced or written.
@@ -74,7 +74,7 @@ class BufferSync:
 
     def is_on_several_stages(self, tensor: Tensor) -> bool:
         """Returns whether it is, or is a view of, a changing buffer that other stages have too."""
-        buffers = (module._buffers[key] for module, key in self._on_several_stages)
+        buffers = (buffer_dict(module)[key] for module, key in self._on_several_stages)
         return (
             type(tensor) is Tensor
             and not tensor.is_sparse
@@ -96,7 +96,7 @@ class BufferSync:
         buffers = {
             registration: (
                 each,
-                each._version,
+                version_of(each),
                 each.clone() if self._is_copied(registration, each) else None,
             )
             for registration, each in self._present().items()
@@ -113,17 +113,17 @@ class BufferSync:
         present = self._present()
         copies: dict[int, Tensor] = {}
         for module, key in present.keys() - earlier.buffers.keys():
-            module._buffers[key] = None
+            buffer_dict(module)[key] = None
         for (module, key), (buffer, version, value) in earlier.buffers.items():
-            is_same = present.get((module, key)) is buffer and buffer._version == version
-            if value is None and buffer._version != version:
+            is_same = present.get((module, key)) is buffer and version_of(buffer) == version
+            if value is None and version_of(buffer) != version:
                 raise UsageError(
                     f"the model has changed its large buffer {key}, which it did not for the "
                     "sample, so micro-batches would each change it again. Use micro_batches=1"
                 )
             if value is not None and ((module, key) in self._changing or not is_same):
                 buffer = copies.setdefault(id(buffer), value.clone())
-            module._buffers[key] = buffer
+            buffer_dict(module)[key] = buffer
         restore(self._model, earlier.attributes)
 
     def iterate(self, micro_batches: list[MicroBatch]) -> Iterator[MicroBatch]:
@@ -181,7 +181,7 @@ class BufferSync:
 
     def _sync_data_ranks(self, versions_before: _Versions, has_first_row: bool) -> None:
         """Gives all data ranks the buffers of the one that had the batch's first row."""
-        if self._group is None or not any(module._buffers for module in self._modules):
+        if self._group is None or not any(map(buffer_dict, self._modules)):
             return
         present = self._present()
         has_unexpected_change = any(
@@ -189,7 +189,7 @@ class BufferSync:
             and versions_before.get(registration) != version
             for registration, version in _versions(present).items()
         )
-        owners = [module for module in self._modules if module._buffers]
+        owners = [*filter(buffer_dict, self._modules)]
         layouts = [(key, each.shape, each.dtype) for (_, key), each in present.items()]
         checksum = zlib.crc32(repr((layouts, [*map(_scalars_of, owners)])).encode())
         # One all-reduce finds whether the ranks' checksums differ, whether any rank has seen an
@@ -225,7 +225,7 @@ class BufferSync:
             for (key, like), data in zip(distinct.items(), received, strict=True)
         }
         for (module, key), buffer in buffers.items():
-            module._buffers[key] = values[id(buffer)]
+            buffer_dict(module)[key] = values[id(buffer)]
 
     def _send_by_pickle(self, owners: list[nn.Module], source: int) -> None:
         """Sends buffers whose shapes differ between the ranks, as a cache of positions may grow.
@@ -250,7 +250,7 @@ class BufferSync:
         for module, (buffers, scalars) in zip(owners, first, strict=True):
             vars(module).update(scalars)
             for key, value in buffers.items():
-                module._buffers[key] = None if value is None else value.to(self._device)
+                buffer_dict(module)[key] = None if value is None else value.to(self._device)
 
     def _is_copied(self, registration: Registration, buffer: Tensor) -> bool:
         return registration in self._changing or buffer.nbytes < _COPIED_BYTES_MAX
@@ -261,21 +261,23 @@ class BufferSync:
     def _present(self) -> dict[Registration, Tensor]:
         return {
             (module, key): buffer
-            for module in filter(_buffers_of, self._modules)
+            for module in filter(buffer_dict, self._modules)
             for key, buffer in _dense_buffers(module).items()
             if buffer is not None
         }
 
 
 def _versions(buffers: dict[Registration, Tensor]) -> _Versions:
-    return {registration: (id(buffer), buffer._version) for registration, buffer in buffers.items()}
+    return {
+        registration: (id(buffer), version_of(buffer)) for registration, buffer in buffers.items()
+    }
 
 
 def _dense_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """Returns the module's buffers, without placeholders and without sparse or quantized ones."""
     return {
         key: each
-        for key, each in module._buffers.items()
+        for key, each in buffer_dict(module).items()
         if each is None
         or not (isinstance(each, WrapperTensor) or each.is_sparse or each.is_quantized)
     }

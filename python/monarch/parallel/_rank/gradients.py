@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from monarch._base.errors import UsageError
 from monarch._groups.groups import Groups, is_same_on_all_ranks
+from monarch._torch.ddp import build_buckets
+from monarch._torch.tensors import zero_all
 from monarch._training.tensor_tree import local_shard
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.partition import ModelPartition
@@ -71,11 +73,7 @@ class GradientReducer:
                 self._unwatched.remove(name)
 
     def _make_ddp(self) -> Any:
-        """Makes a DDP over the replicated weights, and shows it one backward pass of zeros.
-
-        DDP has a single bucket until it has seen a backward pass, and keeps the gradients outside
-        of its buckets until it has seen another.
-        """
+        """Makes a DDP over the replicated weights, whose gradients are in their final buckets."""
         parameters = [*self._bucketed.values()]
         for each in parameters:
             each.grad = _zeros(each)
@@ -85,12 +83,7 @@ class GradientReducer:
             init_sync=False,
             gradient_as_bucket_view=True,
         )
-        ddp.reducer.prepare_for_backward([])
-        for each in reversed(parameters):
-            each.backward(_zeros(each))  # type: ignore[no-untyped-call]
-        for each in parameters:
-            each.grad = _zeros(each)
-        ddp.reducer._rebuild_buckets()
+        build_buckets(ddp, parameters, _zeros)
         return ddp
 
     def begin(self, passes: int) -> None:
@@ -102,7 +95,7 @@ class GradientReducer:
             for parameter in self._bucketed.values():
                 parameter.grad = None
         elif passes > 1 and self._bucketed:
-            torch._foreach_zero_([each.grad for each in self._bucketed.values()])  # type: ignore[misc]
+            zero_all([each.grad for each in self._bucketed.values()])
 
     def backward(self, roots: list[Tensor], gradients: list[Any], is_last: bool) -> None:
         """Runs one micro-batch's backward pass. The step's last one also reduces the gradients."""

@@ -9,6 +9,16 @@ from torch import Tensor, nn
 
 from monarch._groups.groups import Groups
 from monarch._native import Piece
+from monarch._torch.fsdp import set_fsdp_root
+from monarch._torch.modules import (
+    BUFFERS,
+    PARAMETERS,
+    buffer_dict,
+    default_call_of,
+    forward_hook_dict,
+    override_call,
+)
+from monarch._torch.tensors import gradient_hook_dicts
 from monarch._training.resharding import piece_view
 from monarch._training.tensor_tree import local_shard
 from monarch.parallel._activation_checkpoint import apply_recompute
@@ -17,7 +27,7 @@ from monarch.parallel._analysis.weight_usage import has_hooks
 from monarch.parallel._config import TrainerConfig
 from monarch.parallel._deferred_init.deferred_model import DeferredModel
 from monarch.parallel._deferred_init.recorder import DeferredTensor
-from monarch.parallel._fsdp import FSDPRoot, apply_fsdp, reshard, set_fsdp_root, unaliased
+from monarch.parallel._fsdp import FSDPRoot, apply_fsdp, reshard, unaliased
 from monarch.parallel._model.blocks import register, registrations_of
 from monarch.parallel._model.busy_timer import BusyTimer
 from monarch.parallel._model.wrapper_tensor import as_parameter, placeholder
@@ -63,8 +73,8 @@ class ModelPartition:
         self.called_blocks: list[int] = []
         #: This is called with the name of each sharded block, before its weights are gathered.
         self.before_gather: Callable[[str], None] = lambda name: None
-        self.registrations = registrations_of(self.model, "_parameters")
-        self.buffer_registrations = registrations_of(self.model, "_buffers")
+        self.registrations = registrations_of(self.model, PARAMETERS)
+        self.buffer_registrations = registrations_of(self.model, BUFFERS)
         self.keys = self._state_keys()
         #: The parameters as they were built, from which `initialise` computes the shards.
         self._originals = dict(self.model.named_parameters())
@@ -115,7 +125,7 @@ class ModelPartition:
         found = {
             f"{prefix}.{key}".lstrip("."): buffer
             for prefix, module in self.model.named_modules()
-            for key, buffer in module._buffers.items()
+            for key, buffer in buffer_dict(module).items()
         }
         return {
             name: found[name]
@@ -124,7 +134,7 @@ class ModelPartition:
         }
 
     def set_buffer(self, name: str, value: Tensor) -> None:
-        register(self.buffer_registrations[name], "_buffers", value)
+        register(self.buffer_registrations[name], BUFFERS, value)
 
     def own_modules(self) -> dict[str, nn.Module]:
         """Returns all modules, apart from those in other stages' blocks."""
@@ -156,14 +166,14 @@ class ModelPartition:
         for name, original in self._originals.items():
             recorder.view(original).storage.replaced = name
             absent = as_parameter(placeholder(name, original.shape, original.dtype, self._device))
-            register(self.registrations[name], "_parameters", absent)
+            register(self.registrations[name], PARAMETERS, absent)
         for name, registrations in self.buffer_registrations.items():
             original = getattr(*registrations[0])
             if self.stage_index in self._layout.stages_of(name):
                 buffer = deferred_model.materialize(original, self._device)
             else:
                 buffer = placeholder(name, original.shape, original.dtype, self._device)
-            register(registrations, "_buffers", buffer)
+            register(registrations, BUFFERS, buffer)
         for module in self.model.modules():
             for key, value in vars(module).items():
                 if isinstance(value, DeferredTensor) and not recorder.view(value).storage.replaced:
@@ -210,7 +220,7 @@ class ModelPartition:
             if weight.is_table and bounds:
                 group = self._groups["shard"]
                 placed = ShardedTable.from_local(name, placed, bounds, group, self.busy_timer)
-            register(self.registrations[name], "_parameters", placed)
+            register(self.registrations[name], PARAMETERS, placed)
             if weight.is_table:
                 continue
             for module, _ in self.registrations[name]:
@@ -245,7 +255,7 @@ class ModelPartition:
         modules = dict(self.model.named_modules())
         for index, choice in enumerate(layout.block_choices):
             block: Any = modules[choice.name]
-            call = block._call_impl
+            call = default_call_of(block)
             if index in self.blocks:
                 has_split_weights = apply_tensor_parallel(
                     block, shard_specs, self._tp_group, compile=compile, name=choice.name
@@ -257,9 +267,9 @@ class ModelPartition:
                 if block in self.fsdp_modules:
                     block.forward = self._inside_fsdp(block.forward)
             else:
-                block._forward_hooks.clear()
+                forward_hook_dict(block).clear()
             if self.fsdp_modules or layout.size("pipeline") > 1:
-                block._compiled_call_impl = functools.partial(self._call, index, block, call)
+                override_call(block, functools.partial(self._call, index, block, call))
 
     def _inside_fsdp(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps what runs between FSDP's hooks. Unlike their gathers, it counts as busy time."""
@@ -287,7 +297,7 @@ class ModelPartition:
         result = self.splitter.call_block(index, own_call, args, kwargs)
         if index not in self.blocks:
             # Its hooks were cleared, so the model has added these to collect its hidden states.
-            for hook in block._forward_hooks.values():
+            for hook in forward_hook_dict(block).values():
                 hook(block, args, result)
         return result
 
@@ -309,7 +319,8 @@ def _copy_overlap(rows: Tensor, first_row: int, piece: Piece, shard: Tensor) -> 
 def _take_hooks(parameter: Any) -> GradientHooks:
     """Removes the parameter's hooks, which would see only a micro-batch's gradient."""
     taken = []
-    for hooks in (parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}):
+    for hooks in gradient_hook_dicts(parameter):
+        hooks = hooks or {}
         taken.append([*hooks.values()])
         hooks.clear()
     return GradientHooks(*taken)

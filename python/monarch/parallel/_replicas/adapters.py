@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from monarch import ft
 from monarch._runtime.serialization.pickling import dumps
+from monarch._torch.modules import buffer_dict
 from monarch.parallel._rank.failures import RankFailure
 from monarch.parallel._rank.state.sharded import OptimizerLoader, restore_own_modules
 from monarch.parallel._rank.totals import StepTotals
@@ -66,10 +67,10 @@ class ModelAdapter(ft.ShardedModel):
             self._worker_attributes = pickled
 
     def copy_buffers(self) -> dict[str, Tensor]:
-        return {name: each.clone() for name, each in self._buffers.items() if each is not None}
+        return {name: each.clone() for name, each in buffer_dict(self).items() if each is not None}
 
     def restore_buffers(self, copies: dict[str, Tensor]) -> None:
-        self._buffers.update(copies)
+        buffer_dict(self).update(copies)
         self.write_to_worker()
 
     def set_gradients(self, result: BackwardResult | RankFailure) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from monarch._torch.modules import parameter_dict
 from monarch.parallel._model.blocks import Registration, Replacements, replacing_tensors
 from monarch.parallel._tensor_parallel.compile import compile_split_block
 from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, TPTensor
@@ -89,7 +90,7 @@ def _layer_forward(layer: nn.Module, replacements: Replacements) -> Forward:
 
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
-        is_block_running = isinstance(module._parameters[key], TPTensor)
+        is_block_running = isinstance(parameter_dict(module)[key], TPTensor)
         if is_block_running:
             return forward(*args, **kwargs)
         with replacing_tensors(replacements):

@@ -14,13 +14,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from monarch._torch import pytree
+from monarch._torch.c10d import functional_collectives
+from monarch._torch.dynamo import compiler_error_type
+from monarch._torch.modules import BUFFERS, PARAMETERS
 from monarch.parallel._model.blocks import Registration, registrations_of, replacing_tensors
 from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, TPTensor
 
 _CONSTANTS = type(None), bool, int, float, str
-_functional: Any = torch.ops._c10d_functional
 
 
 class _FunctionalGroup(TPGroup):
@@ -30,8 +32,10 @@ class _FunctionalGroup(TPGroup):
         return _Sum.apply(partial.contiguous(), self._group.group_name)  # type: ignore[no-untyped-call, no-any-return]
 
     def _all_gather(self, gathered: Tensor, own: Tensor) -> None:
-        gathering = _functional.all_gather_into_tensor(own, self.size, self._group.group_name)
-        gathered.copy_(_functional.wait_tensor(gathering))
+        gathering = functional_collectives.all_gather_into_tensor(
+            own, self.size, self._group.group_name
+        )
+        gathered.copy_(functional_collectives.wait_tensor(gathering))
 
 
 class _Sum(torch.autograd.Function):
@@ -39,7 +43,8 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, partial: Tensor, group: str) -> Any:
-        return _functional.wait_tensor(_functional.all_reduce(partial, "sum", group))
+        summing = functional_collectives.all_reduce(partial, "sum", group)
+        return functional_collectives.wait_tensor(summing)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -61,8 +66,8 @@ def compile_split_block(
     """
     forward = block.forward
     tp_group = _FunctionalGroup(tp_group._group, tp_group.rank, tp_group.size, tp_group._timer)
-    weights = list(itertools.chain(*registrations_of(block, "_parameters").values()))
-    buffers = list(itertools.chain(*registrations_of(block, "_buffers").values()))
+    weights = list(itertools.chain(*registrations_of(block, PARAMETERS).values()))
+    buffers = list(itertools.chain(*registrations_of(block, BUFFERS).values()))
     # These hold the template of the arguments and that of the result, for each kind of call.
     calls: dict[str, Any] = {}
     results: dict[str, Any] = {}
@@ -73,14 +78,14 @@ def compile_split_block(
             return lambda _: TPTensor.from_weight(shard_spec, tp_group, local)
         return lambda _: local
 
-    @torch._dynamo.allow_in_graph  # type: ignore[untyped-decorator]
+    @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
     def traced(key: str, *tensors: Tensor) -> list[Tensor]:
         given = iter(tensors)
         new_weights = {each: replacement(each, next(given)) for each in weights}
         new_buffers = {each: replacement(each, next(given)) for each in buffers}
         args, kwargs = _fill_template(calls[key], given)
         try:
-            with replacing_tensors(new_weights), replacing_tensors(new_buffers, "_buffers"):
+            with replacing_tensors(new_weights), replacing_tensors(new_buffers, BUFFERS):
                 results[key], outputs = _extract_tensors(
                     tp_group.gather_outputs(forward(*args, **kwargs))
                 )
@@ -108,7 +113,7 @@ def compile_split_block(
         own = [getattr(module, attribute) for module, attribute in (*weights, *buffers)]
         try:
             outputs = compiled(key, *own, *tensors)
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except compiler_error_type() as error:
             warnings.warn(f"{name} runs without the compiler: {error}", stacklevel=1)
             has_failed = True
             return eager(*args, **kwargs)

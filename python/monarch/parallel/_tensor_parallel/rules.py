@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from monarch._native import mix_seed
+from monarch._torch.dispatch import count_dispatch_modes
 from monarch.parallel._model.wrapper_tensor import name_of, tensors_in
 from monarch.parallel._tensor_parallel.tensor import RULES, NeedsGather, Rule, TPTensor, shard_of
 
@@ -86,7 +87,7 @@ def _wrap_results(result: Any, wrap: Callable[[Tensor], Tensor]) -> Any:
 def _own_random_numbers(lead: TPTensor, are_needed: object) -> Iterator[None]:
     """Gives each rank's heads their own dropout mask, while the ranks' generators stay equal."""
     # A dry run, which has a dispatch mode, has no values to make a seed from.
-    if not are_needed or torch._C._len_torch_dispatch_stack():
+    if not are_needed or count_dispatch_modes():
         yield
         return
     seed = mix_seed(int(torch.randint(2**62, (), device="cpu")), lead.tp_group.rank)

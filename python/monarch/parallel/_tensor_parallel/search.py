@@ -17,6 +17,8 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from monarch._torch.modules import PARAMETERS
+from monarch._torch.operators import TO_COPY
 from monarch.parallel._deferred_init.recorder import OpRecorder
 from monarch.parallel._deferred_init.replay import Operation, RecordedStorage
 from monarch.parallel._model.blocks import OpLocation, Registration, registrations_of
@@ -71,7 +73,7 @@ def find_roles(
             from_columns = set()
         packet, inputs = operation.function.overloadpacket, operation.inputs
         written = {view.storage for view in (*operation.outputs.values(), *operation.changes)}
-        if packet is aten._to_copy and inputs[0].storage in weights:
+        if packet is TO_COPY and inputs[0].storage in weights:
             weights |= dict.fromkeys(written, weights[inputs[0].storage])
         elif packet is aten.embedding and inputs[0].storage in weights:
             if not _is_thin(inputs[0].shape):
@@ -254,7 +256,7 @@ def _dry_run(
 ) -> DryRun[_Trace]:
     shards: dict[str, Tensor] = {}
     replacements: dict[Registration, Callable[[Any], Tensor]] = {}
-    registrations = registrations_of(model, "_parameters")
+    registrations = registrations_of(model, PARAMETERS)
 
     def replace(name: str, full: Tensor) -> Tensor:
         return TPTensor.from_weight(shard_specs[name], group, shards[name])

@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from monarch._torch import pytree
+from monarch._torch.c10d import all_gather_flat
+from monarch._torch.tensors import version_of
 from monarch.parallel._model.busy_timer import BusyTimer
 from monarch.parallel._model.wrapper_tensor import WrapperTensor, tensors_in
 
@@ -68,9 +70,9 @@ class TPGroup:
             return replicated
         # The query, key and value have one input, whose gradient then needs only one sum.
         for source, version, copy in self._copies:
-            if source is replicated and version == replicated._version:
+            if source is replicated and version == version_of(replicated):
                 return copy
-        version = replicated._version
+        version = version_of(replicated)
         result: Tensor = _CopyToRegion.apply(replicated, self)  # type: ignore[no-untyped-call]
         self._copies.append((replicated, version, result))
         return result
@@ -109,7 +111,7 @@ class TPGroup:
 
     def _all_gather(self, gathered: Tensor, own: Tensor) -> None:
         with self._timer.paused():
-            self._group._allgather_base(gathered, own).wait()
+            all_gather_flat(self._group, gathered, own).wait()
 
 
 class TPTensor(WrapperTensor):
@@ -174,11 +176,11 @@ class TPTensor(WrapperTensor):
         tp_group.on_gather(operands)
         fulls = {id(each): each.full_tensor() for each in operands}
         args, kwargs = pytree.tree_map_only(TPTensor, lambda each: fulls[id(each)], (args, kwargs))
-        versions = {key: full._version for key, full in fulls.items()}
+        versions = {key: version_of(full) for key, full in fulls.items()}
         result = function(*args, **kwargs)
         # If the function has changed a full tensor in place, the shard must change too.
         for key, operand in {id(each): each for each in operands}.items():
-            if fulls[key]._version != versions[key]:
+            if version_of(fulls[key]) != versions[key]:
                 changed = tp_group.copy_to_region(fulls[key])
                 operand.local.copy_(shard_of(changed, tp_group, operand.axis, operand.repeats))
                 if result is fulls[key]:

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo import OptimizedModule
 
 from monarch._base.errors import UsageError
+from monarch._torch.dynamo import compiled_module_type
 from monarch.parallel._model.attributes import AttributeBaseline, AttributeChanges
 from monarch.parallel._model.python_values import outer_variables, plain_values
 from monarch.parallel._rank.engine import TrainingEngine
@@ -26,7 +26,7 @@ RETIRED = (
 )
 
 _CPU = torch.device("cpu")
-_WRAPPERS = nn.parallel.DistributedDataParallel, nn.DataParallel, OptimizedModule
+_WRAPPERS = nn.parallel.DistributedDataParallel, nn.DataParallel, compiled_module_type()
 #: Where a module keeps its parameters, buffers, submodules and hooks.
 _REGISTRIES = frozenset(key for key, each in vars(nn.Module()).items() if isinstance(each, dict))
 

@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from monarch._base.errors import UsageError
+from monarch._torch.optimizers import STEPPED_FLAG
 from monarch._training.equality import are_equal
 from monarch._training.tensor_tree import dumps, loads
 from monarch.parallel._rank.engine import TrainingEngine
@@ -83,7 +84,7 @@ class RemoteOptimizer:
         return {
             name: copy.copy(value) if isinstance(value, dict | list | set) else value
             for name, value in vars(self.optimizer).items()
-            if name not in ("param_groups", "defaults", "step", "_opt_called")
+            if name not in ("param_groups", "defaults", "step", STEPPED_FLAG)
         }
 
 

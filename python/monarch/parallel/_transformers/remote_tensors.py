@@ -13,9 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from monarch._base.errors import UsageError
+from monarch._torch import pytree
+from monarch._torch.dispatch import make_subclass, no_subclass_torch_function
+from monarch._torch.modules import BUFFERS, PARAMETERS
+from monarch._torch.tensors import PARAMETER_FLAG, version_of
 from monarch._training.resharding import piece_view
 from monarch.parallel._model.blocks import registrations_of
 from monarch.parallel._model.wrapper_tensor import METADATA, name_of
@@ -42,7 +45,7 @@ class RemoteTensor(Tensor):
         leaves = [] if name_of(func) in _WITHOUT_VALUES else pytree.tree_leaves((args, kwargs))
         own = [each for each in leaves if isinstance(each, cls)]
         if not own or own[0]._remote[0].is_meta:
-            with torch._C.DisableTorchFunctionSubclass():
+            with no_subclass_torch_function():
                 return func(*args, **kwargs or {})
         args, kwargs = pytree.tree_map_only(cls, cls._value, (args, kwargs or {}))
         result = func(*args, **kwargs)
@@ -112,14 +115,13 @@ class RemoteTensors:
         self._tensors: dict[str, Tensor] = {}
         #: What has been fetched, with its checksum at the time.
         self._values: dict[str, tuple[Tensor, int]] = {}
-        for kind in ("_parameters", "_buffers"):
+        for kind in (PARAMETERS, BUFFERS):
             for name, places in registrations_of(model, kind).items():
                 old = getattr(*places[0])
                 meta = torch.empty(old.shape, dtype=old.dtype, device="meta")
-                self._tensors[name] = new = Tensor._make_subclass(
-                    RemoteTensor, meta, old.requires_grad
-                )
-                vars(new).update(vars(old), _remote=(self, name), _is_param=kind == "_parameters")
+                self._tensors[name] = new = make_subclass(RemoteTensor, meta, old.requires_grad)
+                vars(new).update(vars(old), _remote=(self, name))
+                vars(new)[PARAMETER_FLAG] = kind == PARAMETERS
                 vars(new).pop("_notes", None)
                 for module, key in places:
                     getattr(module, kind)[key] = new
@@ -157,14 +159,14 @@ class RemoteTensors:
     @contextlib.contextmanager
     def without_values(self) -> Iterator[None]:
         """Has the tensors fetch nothing while an optimizer is made, which may allocate state."""
-        versions = {name: each._version for name, each in self._tensors.items()}
+        versions = {name: version_of(each) for name, each in self._tensors.items()}
         self.is_meta = True
         try:
             yield
         finally:
             self.is_meta = False
         for name, each in self._tensors.items():
-            if each._version != versions[name]:
+            if version_of(each) != versions[name]:
                 raise UsageError(f"create_optimizer changes {name}: do that in model_init")
 
     def _fetch(self, name: str) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from monarch._base.errors import UsageError
+from monarch._torch.modules import child_dict
 from monarch.parallel._deferred_init.deferred_model import DeferredModel, preserving_rng_state
 from monarch.parallel._transformers.remote_model import RemoteModel
 
@@ -48,7 +49,7 @@ class WrappedModel(nn.Module):
         self._tensors.have_gradients = False
 
     def __getattr__(self, name: str) -> Any:
-        module = self._modules["module"]
+        module = child_dict(self)["module"]
         return module if name == "module" else getattr(module, name)
 
 

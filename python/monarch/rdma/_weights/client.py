@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from monarch._native import ReadPlan, ShardLayout, VersionLayout
+from monarch._torch.c10d import default_store
 from monarch.actor import ActorError, Future, SupervisionError, context, this_host
 from monarch.rdma._weights import copying
 from monarch.rdma._weights.host_cache import HostCache
@@ -56,7 +57,7 @@ class Client:
         rank = 0
         if len(ranks) > 1:
             key = f"monarch/weights/{hashlib.sha1(repr(ranks).encode()).hexdigest()}"
-            store = dist.distributed_c10d._get_default_store()
+            store = default_store()
             name = store.compare_set(key, "", name).decode() + key
             rank = ranks.index(dist.get_rank())
         group = name + what

@@ -6,30 +6,35 @@ from typing import Any
 
 from torch import nn
 
+from monarch._torch.state_dicts import (
+    LOAD_METHODS,
+    SAVE_METHODS,
+    WRAPPER_HOOK_MODULES,
+    load_hook_dicts,
+    save_hook_dicts,
+    unwrap_hook,
+)
+
 # The code in these modules of torch only renames, reshards or upgrades old checkpoints. A copy in
 # place gives the same result.
 _HARMLESS = {
     "torch.nn.modules.module",
     "torch.nn.modules.batchnorm",
     "torch.nn.modules.instancenorm",
-    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
-    "torch.distributed.fsdp._fully_shard._fsdp_param",
-    "torch.distributed.fsdp._fully_shard._fsdp_param_group",
+    *WRAPPER_HOOK_MODULES,
 }
-_LOAD_METHODS = "load_state_dict", "_load_from_state_dict", "set_extra_state"
-_SAVE_METHODS = "state_dict", "_save_to_state_dict", "get_extra_state"
+_LOAD_METHODS = *LOAD_METHODS, "set_extra_state"
+_SAVE_METHODS = *SAVE_METHODS, "get_extra_state"
 
 
 def has_load_code(module: nn.Module) -> bool:
     """Looks at the module itself, and not at its children."""
-    hooks = module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
-    return _has_code(module, _LOAD_METHODS, hooks)
+    return _has_code(module, _LOAD_METHODS, load_hook_dicts(module))
 
 
 def has_save_code(module: nn.Module) -> bool:
     """Looks at the module itself, and not at its children."""
-    hooks = module._state_dict_pre_hooks, module._state_dict_hooks
-    return _has_code(module, _SAVE_METHODS, hooks)
+    return _has_code(module, _SAVE_METHODS, save_hook_dicts(module))
 
 
 def overrides_load_state_dict(module: nn.Module) -> bool:
@@ -43,8 +48,7 @@ def _has_code(module: nn.Module, methods: tuple[str, ...], hooks: Iterable[dict[
 
 
 def _is_harmless(function: Any) -> bool:
-    if isinstance(function, nn.modules.module._WrappedHook):
-        function = function.hook
+    function = unwrap_hook(function)
     if isinstance(function, functools.partial):
         function = function.func
     # Unlike `__module__`, this is not copied by `functools.wraps`.

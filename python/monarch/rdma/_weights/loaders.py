@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from monarch._native import StoredTensor, VersionLayout
 from monarch._torch.dtensor import is_dtensor
+from monarch._torch.state_dicts import set_metadata
 from monarch.rdma._weights import copying, hooks, state_dicts
 from monarch.rdma._weights.backup import undoing_on_error
 from monarch.rdma._weights.state_dicts import (
@@ -147,7 +148,7 @@ class StateDictLoader:
                 state[name] = _value_of(tensor, self._state.get(name))
         if metadata:
             paths = (path for path, _ in self._model.named_modules(remove_duplicate=False))
-            state._metadata = {p: dict(metadata.get(plain_path(p), {})) for p in paths}
+            set_metadata(state, {p: dict(metadata.get(plain_path(p), {})) for p in paths})
         return state  # type: ignore[no-any-return]
 
     def _with_wrappers(self, plain: str) -> str:

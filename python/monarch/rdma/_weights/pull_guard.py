@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from monarch._torch.modules import buffer_dict, parameter_dict
 from monarch.rdma._weights.background import BackgroundCall
 from monarch.rdma._weights.targets import PullTarget
 
@@ -35,7 +36,9 @@ class PullGuard:
                         "later, has not ended: wait for its future, or cancel() it"
                     )
             _guards.append(self)
-        users = [m for m in target.modules if m is target.model or m._parameters or m._buffers]
+        users = [
+            m for m in target.modules if m is target.model or parameter_dict(m) or buffer_dict(m)
+        ]
 
         # This is a function and not a method, so that `deepcopy` of the model leaves it alone.
         def refuse_forward(*arguments: Any) -> None:

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from monarch._native import Piece
 from monarch._runtime.serialization.pickling import dumps
 from monarch._torch.dtensor import is_dtensor, is_replica, local_part, pieces_of
+from monarch._torch.state_dicts import EXTRA_STATE, WRAPPER_NAMES, metadata_of
+from monarch._torch.storage import storage_id
+from monarch._torch.tensors import has_storage
 
 #: The names of the pickles of a state dict's `_metadata` begin with this.
 METADATA = "._metadata."
-
-# torch.compile, activation checkpointing and FSDP put these parts into names.
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
 class LocalTensor(NamedTuple):
@@ -59,7 +59,7 @@ def tensors_to_publish(state: Mapping[str, Any]) -> LocalTensors:
     tensors = {}
     for name, plain in plain_names(state).items():
         value = state[name]
-        if plain.endswith("_extra_state") and not isinstance(value, Tensor):
+        if plain.endswith(EXTRA_STATE) and not isinstance(value, Tensor):
             tensors[plain] = _pickle_as_tensor(dumps(value))
         elif not is_dtensor(value):
             tensors[plain] = LocalTensor.unsharded(_dense(name, value))
@@ -67,7 +67,7 @@ def tensors_to_publish(state: Mapping[str, Any]) -> LocalTensors:
             tensors[plain] = local_tensor(name, value)._replace(pieces=())
         else:
             tensors[plain] = local_tensor(name, value)
-    if metadata := getattr(state, "_metadata", None):
+    if metadata := metadata_of(state):
         data = dumps({plain_path(path): entry for path, entry in metadata.items()})
         # The name has a digest, because each stage of a pipeline has other metadata.
         tensors[METADATA + hashlib.sha1(data).hexdigest()] = _pickle_as_tensor(data)
@@ -115,8 +115,8 @@ def streams_of(tensors: Iterable[Tensor]) -> list[torch.cuda.Stream]:
 def storage_of(value: Any) -> int | None:
     """Returns a number that is equal for the tensors that share a storage on this rank."""
     local = local_part(value)
-    has_one = isinstance(local, Tensor) and torch._C._has_storage(local)
-    return int(local.untyped_storage()._cdata) if has_one else None
+    has_one = isinstance(local, Tensor) and has_storage(local)
+    return storage_id(local.untyped_storage()) if has_one else None
 
 
 def ranks_of(state: Any, group: Any) -> list[int]:
@@ -142,7 +142,9 @@ def is_first_of_its_mesh(state: Mapping[str, Any]) -> bool:
 
 def plain_path(path: str) -> str:
     """Returns a module's path without what wrappers have added to it."""
-    return ".".join(part for part in path.split(".") if part not in _WRAPPERS and part != "module")
+    return ".".join(
+        part for part in path.split(".") if part not in WRAPPER_NAMES and part != "module"
+    )
 
 
 def plain_names(names: Iterable[str]) -> dict[str, str]:
@@ -151,7 +153,7 @@ def plain_names(names: Iterable[str]) -> dict[str, str]:
     DDP's `module` is removed too, unless two names would then be equal.
     """
     parts = {
-        name: [part for part in str(name).split(".") if part not in _WRAPPERS] for name in names
+        name: [part for part in str(name).split(".") if part not in WRAPPER_NAMES] for name in names
     }
     while all(own[0] == "module" and len(own) > 1 for own in parts.values()):
         parts = {name: own[1:] for name, own in parts.items()}

@@ -10,11 +10,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from monarch._torch.dtensor import local_part
+from monarch._torch.fsdp import module_of_record, parameter_record_types
+from monarch._torch.modules import buffer_dict, child_dict, is_constructed, parameter_dict
+from monarch._torch.state_dicts import metadata_of
+from monarch._torch.storage import use_count
 from monarch.rdma._weights import hooks
 from monarch.rdma._weights.state_dicts import require_state, storage_of
 
@@ -48,7 +51,7 @@ def target_of(model: Any, state: State) -> PullTarget:
     if isinstance(model, nn.Module):
         return PullTarget(state, model, list(model.modules()))
     tensors = [each for each in state.values() if isinstance(each, Tensor)]
-    if not tensors or not (hasattr(state, "_metadata") or any(map(_may_be_shared, tensors))):
+    if not tensors or (metadata_of(state) is None and not any(map(_may_be_shared, tensors))):
         return PullTarget(state, None, [])
     key = _first_storage(tensors)
     known = _module_by_storage[key]() if key in _module_by_storage else None
@@ -66,7 +69,7 @@ def target_of(model: Any, state: State) -> PullTarget:
 
 
 def own_tensors(module: nn.Module) -> Iterator[Tensor]:
-    held = *module._parameters.values(), *module._buffers.values()
+    held = *parameter_dict(module).values(), *buffer_dict(module).values()
     return (each for each in held if each is not None)
 
 
@@ -78,7 +81,7 @@ def _may_be_shared(tensor: Tensor) -> bool:
     """A storage that no other tensor shares has two users: its tensor, and this function."""
     if type(tensor) is not Tensor or (storage := storage_of(tensor)) is None:
         return True
-    return bool(torch._C._storage_Use_Count(storage) > 2)
+    return use_count(storage) > 2
 
 
 def _first_storage(tensors: list[Any]) -> object:
@@ -88,10 +91,9 @@ def _first_storage(tensors: list[Any]) -> object:
 
 def _live_objects() -> tuple[list[nn.Module], list[Any]]:
     """Returns all modules, and all of FSDP2's records of a parameter."""
-    fsdp = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param")
-    kinds = nn.Module, getattr(fsdp, "FSDPParam", nn.Module)
+    kinds: tuple[type[Any], ...] = (nn.Module, *parameter_record_types())
     found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
-    modules = [each for each in found if is_module(each) and "_modules" in vars(each)]
+    modules = [each for each in found if is_module(each) and is_constructed(each)]
     sharded = [each for each in found if not is_module(each) and hasattr(each, "sharded_param")]
     return modules, sharded
 
@@ -101,10 +103,10 @@ def _users_of(state: State, modules: list[nn.Module], sharded: list[Any]) -> lis
     storages = {*map(storage_of, state.values())} - {None}
     users = [m for m in modules if not storages.isdisjoint(map(storage_of, own_tensors(m)))]
     # While FSDP2 has gathered a weight, its module does not hold the shard.
-    users += (p._module_info.module for p in sharded if storage_of(p.sharded_param) in storages)
+    users += (module_of_record(p) for p in sharded if storage_of(p.sharded_param) in storages)
     parents = defaultdict(list)
     for module in modules:
-        for child in module._modules.values():
+        for child in child_dict(module).values():
             parents[id(child)].append(module)
     found: dict[int, nn.Module] = {}
     for module in users:  # the list grows meanwhile
@@ -134,12 +136,12 @@ def _require_no_bypass(users: list[nn.Module]) -> None:
 
 def _require_no_copies(state: State, modules: list[nn.Module]) -> None:
     """Raises if the state is that of a module which copies it, or was cast or moved since."""
-    paths = getattr(state, "_metadata", {}).keys()
+    paths = (metadata_of(state) or {}).keys()
     children = {path for path in paths if path and "." not in path}
     if not paths:
         return
     for module in modules:
-        if module._modules.keys() != children:
+        if child_dict(module).keys() != children:
             continue
         own = module.state_dict()
         if own.keys() != state.keys():

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from monarch._torch.modules import BUFFERS, PARAMETERS
+from monarch._torch.tensors import version_of
 from monarch._training.tensor_tree import is_plain
 
 _SCALARS = bool, int, float, str
@@ -104,7 +106,7 @@ def _untracked_versions(module: nn.Module) -> dict[str, object]:
         if not (value is None or isinstance(value, _SCALARS) or _is_tracked(value))
     }
     # The state holds these, so only a new one counts. FSDP2 swaps the parameters all the time.
-    counts = {key: len(untracked.pop(key, ())) for key in ("_parameters", "_buffers")}
+    counts = {key: len(untracked.pop(key, ())) for key in (PARAMETERS, BUFFERS)}
     return {key: _version(value) for key, value in untracked.items()} | counts
 
 
@@ -114,7 +116,7 @@ def _version(value: Any) -> object:
     Loading extra state replaces containers, so only what a container holds counts.
     """
     if isinstance(value, Tensor):
-        return id(value), None if value.is_inference() else value._version
+        return id(value), None if value.is_inference() else version_of(value)
     if type(value) in (list, tuple, dict):
         members = value.values() if isinstance(value, dict) else value
         return len(value), [_version(each) for each in members if isinstance(each, Tensor)]

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from monarch._torch.modules import buffer_dict, is_persistent_buffer
+from monarch._torch.state_dicts import EXTRA_STATE
 from monarch._training.tensor_tree import PackedTree, fingerprint, local_shard, shaped_like
 
 #: Values by their keys. A buffer is a tensor or None, and extra state is a `PackedTree`.
@@ -24,10 +26,10 @@ class Buffers:
             f"{prefix}.{name}": (module, name)
             for root, top in modules.items()
             for prefix, module in top.named_modules(prefix=root)
-            for name in module._buffers
+            for name in buffer_dict(module)
         }
         self._with_extra_state = {
-            f"{prefix}._extra_state": module
+            f"{prefix}.{EXTRA_STATE}": module
             for root, top in modules.items()
             for prefix, module in top.named_modules(prefix=root)
             if type(module).get_extra_state is not nn.Module.get_extra_state
@@ -42,7 +44,7 @@ class Buffers:
         keys = [
             key
             for key, (module, name) in self._registrations.items()
-            if name in module._non_persistent_buffers_set
+            if not is_persistent_buffer(module, name)
         ]
         return self.values(keys)
 
@@ -82,16 +84,16 @@ class Buffers:
                 module, name = self._registrations[key]
                 own = self._get(key)
                 if value is None:
-                    module._buffers[name] = None
+                    buffer_dict(module)[name] = None
                 elif own is None:
-                    module._buffers[name] = value.to(self._device, copy=True)
+                    buffer_dict(module)[name] = value.to(self._device, copy=True)
                 elif _fits(local_shard(own), value):
                     if not _are_same(
                         local_shard(own), value.to(own.device)
                     ):  # it may be an expanded one
                         local_shard(own).copy_(value)
                 else:
-                    module._buffers[name] = shaped_like(own, value.to(own.device, copy=True))
+                    buffer_dict(module)[name] = shaped_like(own, value.to(own.device, copy=True))
 
     def _value(self, key: str) -> Any:
         if key in self._with_extra_state:
@@ -101,7 +103,7 @@ class Buffers:
 
     def _get(self, key: str) -> Tensor | None:
         module, name = self._registrations[key]
-        buffer: Tensor | None = module._buffers.get(name)
+        buffer: Tensor | None = buffer_dict(module).get(name)
         return buffer
 
 

@@ -11,6 +11,9 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from monarch._base.errors import UsageError
+from monarch._torch.dynamo import uncompiled
+from monarch._torch.optimizers import has_scheduler
+from monarch._torch.state_dicts import has_state_dict_hooks
 from monarch._training.optimizer_state import (
     is_named,
     load_named_state_dict,
@@ -47,12 +50,12 @@ class ReplicatedState:
                     "state: that needs state_dict() and load_state_dict()"
                 )
         self._device = device
-        self.objects = {name: getattr(each, "_orig_mod", each) for name, each in objects.items()}
+        self.objects = {name: uncompiled(each) for name, each in objects.items()}
         # The wrapper from `torch.compile` changes the keys, so it is used only for its own hooks.
         self._hooked_wrappers = {
             name: given
             for name, given in objects.items()
-            if given is not self.objects[name] and _has_state_hooks(given)
+            if given is not self.objects[name] and has_state_dict_hooks(given)
         }
         self.modules = {n: each for n, each in self.objects.items() if isinstance(each, nn.Module)}
         self.buffers = Buffers(self.modules, device)
@@ -111,7 +114,7 @@ class ReplicatedState:
         if may_have_scheduler:
             return
         for name, optimizer in self._optimizers().items():
-            if hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+            if has_scheduler(optimizer):
                 raise UsageError(
                     f"`{name}` has a scheduler that steps() was not given, so it would start "
                     "anew after a checkpoint. Add scheduler=... to steps()"
@@ -260,8 +263,3 @@ class ReplicatedState:
 
 def _has_changed(before: Any, now: Any) -> bool:
     return before is not now and fingerprint(before) != fingerprint(now)
-
-
-def _has_state_hooks(module: nn.Module) -> bool:
-    kinds = "state_dict_pre", "state_dict", "load_state_dict_pre", "load_state_dict_post"
-    return any(vars(module).get(f"_{kind}_hooks") for kind in kinds)

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from monarch._base.errors import UsageError
 from monarch._base.stored_pickles import load_stored
+from monarch._torch.state_dicts import EXTRA_STATE, metadata_of, set_metadata
 from monarch._training.checkpoint.reader import CheckpointReader
 from monarch._training.optimizer_shards import OptimizerShards
 from monarch._training.tensor_tree import TensorTree
@@ -84,7 +85,7 @@ def _model_state_dict(
 ) -> dict[str, Any]:
     state_dict: dict[str, Any] = collections.OrderedDict()
     present = model.state_dict(keep_vars=True)
-    vars(state_dict)["_metadata"] = getattr(present, "_metadata", None)
+    set_metadata(state_dict, metadata_of(present))
     if fields["state_dicts"]:  # the model saves and loads in its own way
         for key, (name, value) in fields["state_dicts"][0].items():
             state_dict[key] = value if name is None else tensors[name]
@@ -100,7 +101,7 @@ def _model_state_dict(
     for (module, key), (buffer, _) in fields["late_buffers"].items():
         state_dict[f"{module}.{key}".lstrip(".")] = buffer
     for module, value in fields["extra_states"].items():
-        state_dict[f"{module}._extra_state".lstrip(".")] = value
+        state_dict[f"{module}.{EXTRA_STATE}".lstrip(".")] = value
     return state_dict
 
 

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from monarch._base.errors import UsageError
 from monarch._native import mix_seed
+from monarch._torch.modules import CALL_OVERRIDE, FORWARD_HOOK_REGISTRIES
 from monarch._training.equality import CODE_TYPES, GENERATOR_TYPES, HANDLE_PACKAGES, are_equal
 from monarch._training.tensor_tree import fingerprint
 from monarch.parallel._deferred_init.recorder import DeferredTensor
@@ -31,11 +32,10 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dty
 #: These attributes are never recorded: torch's own, those that a plan wraps, and the flag by which
 #: Transformers knows that it has installed its hooks, since those hooks stay in place.
 _NOT_PLAIN = frozenset(
-    {*vars(nn.Module()), "forward", "_compiled_call_impl", "_output_capturing_hooks_installed"}
+    {*vars(nn.Module()), "forward", CALL_OVERRIDE, "_output_capturing_hooks_installed"}
     - {"training"}
 )
 
-_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 _FOREIGN_HOOKS = "monarch.", "torch.distributed.", "transformers.utils.output_capturing."
 
 
@@ -154,15 +154,15 @@ class ModuleRecord(ObjectRecord):
         found: dict[Any, Any] = {key: each for key, each in own.items() if key not in _NOT_PLAIN}
         if itertools.count in map(type, found.values()):
             found |= {k: _count_of(repr(v)) for k, v in found.items() if type(v) is itertools.count}
-        for registry in _HOOKS:
+        for registry, with_kwargs in FORWARD_HOOK_REGISTRIES.items():
             if not own.get(registry):
                 continue
             for handle_id, hook in own[registry].items():
                 defining_module = getattr(getattr(hook, "func", hook), "__module__", None)
                 if not f"{defining_module}.".startswith(_FOREIGN_HOOKS):
                     found[registry, handle_id] = hook
-                    if handle_id in own[f"{registry}_with_kwargs"]:
-                        found[f"{registry}_with_kwargs", handle_id] = True
+                    if handle_id in own[with_kwargs]:
+                        found[with_kwargs, handle_id] = True
         return found
 
     def members(self) -> Iterable[tuple[Any, Any]]:

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from monarch._torch.modules import child_dict
+from monarch._torch.tensors import is_held_by_torch
 from monarch.parallel._model.attributes.records import (
     DictRecord,
     GeneratorRecord,
@@ -27,7 +29,7 @@ class Snapshot:
         self._others = [each for each in records if type(each) is not ModuleRecord]
         # A TorchScript module keeps its submodules, which never change, in something that is no
         # dict.
-        children = (each._modules for each in modules if isinstance(each._modules, dict))
+        children = (each for each in map(child_dict, modules) if isinstance(each, dict))
         self._dicts: list[Any] = [*map(vars, modules), *children]
         self._values = [*self._present_values()]
 
@@ -69,7 +71,7 @@ def restore(model: nn.Module, earlier: Snapshot) -> None:
     copies = {
         id(each.subject): each.saved.clone()
         for each in changed
-        if type(each) is TensorRecord and each.subject._use_count() > 1
+        if type(each) is TensorRecord and is_held_by_torch(each.subject)
     }
     for record in changed:
         if id(record.subject) not in copies:

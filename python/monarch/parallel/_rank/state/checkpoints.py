@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from monarch._base.errors import UsageError
 from monarch._base.stored_pickles import load_stored
 from monarch._runtime.serialization.pickling import dumps
+from monarch._torch.modules import is_persistent_buffer
 from monarch._training.checkpoint.manifest import DamagedCheckpointError, Manifest, Writer
 from monarch._training.checkpoint.reader import CheckpointReader
 from monarch._training.checkpoint.staging import CheckpointPath
@@ -156,7 +157,7 @@ def _saved_names(engine: TrainingEngine) -> set[str]:
     return {*engine.layout.analysis.weights} | {
         name
         for name, places in engine.partition.buffer_registrations.items()
-        if any(key not in module._non_persistent_buffers_set for module, key in places)
+        if any(is_persistent_buffer(module, key) for module, key in places)
     }
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from monarch._base.errors import UsageError
 from monarch._base.stored_pickles import load_stored
+from monarch._torch.state_dicts import EXTRA_STATE
 from monarch._training.checkpoint.reader import CheckpointReader
 from monarch._training.optimizer_shards import OptimizerShards, group_settings
 from monarch._training.optimizer_state import has_only_parameter_state
@@ -20,7 +21,7 @@ from monarch._training.tensor_tree import TensorTree, leaves, loads_stored
 from monarch.parallel._optimizers.optimizers import Optimizers
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.state import whole_model
-from monarch.parallel._rank.state.sharded import EXTRA_STATE, StateMetadata, TensorEntry
+from monarch.parallel._rank.state.sharded import StateMetadata, TensorEntry
 
 #: The tree in which a run keeps notes on its objects. The names of its own trees begin alike.
 _RUN_PREFIX = "monarch_"

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from monarch._base.errors import UsageError
 from monarch._groups.groups import gather
 from monarch._native import Sharding
+from monarch._torch.modules import buffer_dict, is_persistent_buffer
+from monarch._torch.state_dicts import EXTRA_STATE
 from monarch._training.equality import are_equal
 from monarch._training.optimizer_shards import OptimizerShards, PickledState
 from monarch._training.resharding import LocalShard
@@ -25,9 +27,6 @@ from monarch.parallel._optimizers.optimizers import Optimizers
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.state import format1
-
-#: The last part of the key under which a `state_dict` holds a module's extra state.
-EXTRA_STATE = "_extra_state"
 
 
 class TensorEntry(NamedTuple):
@@ -241,9 +240,9 @@ def late_buffers_of(
     modules: Mapping[str, nn.Module], known: Collection[Registration]
 ) -> dict[tuple[str, str], tuple[Tensor, bool]]:
     return {
-        (name, key): (buffer.detach().cpu(), key not in module._non_persistent_buffers_set)
+        (name, key): (buffer.detach().cpu(), is_persistent_buffer(module, key))
         for name, module in modules.items()
-        for key, buffer in module._buffers.items()
+        for key, buffer in buffer_dict(module).items()
         if type(buffer) is Tensor and (module, key) not in known
     }
 

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from monarch._base.errors import UsageError
 from monarch._groups.groups import gather
+from monarch._torch.state_dicts import EXTRA_STATE, default_metadata, set_metadata
 from monarch._training.sharded_state import TensorPieces
 from monarch.parallel._deferred_init.recorder import DeferredTensor
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.state import whole_model
 from monarch.parallel._rank.state.checkpoints import require_fit
-from monarch.parallel._rank.state.sharded import EXTRA_STATE, RankState, extra_state_key
+from monarch.parallel._rank.state.sharded import RankState, extra_state_key
 
 #: PEFT may save a weight whose name has one of these, even if it is frozen.
 _PEFT_NAME_PARTS = "lora_", "modules_to_save", "embed", "lm_head", "wte"
@@ -47,7 +48,7 @@ def state_dict_shard(engine: TrainingEngine, state: RankState) -> StateDictShard
     if rank == 0:
         own.names_by_key = partition.keys
         modules = partition.model.named_modules(remove_duplicate=False)
-        own.metadata = {name: {"version": module._version} for name, module in modules}
+        own.metadata = {name: default_metadata(module) for name, module in modules}
     names = {*partition.keys.values()}
     for key, entry in state.metadata.tensors.items():
         sharding, shard = state.source_shard(key, entry)
@@ -82,7 +83,7 @@ def join_state_dict(shards: list[StateDictShard]) -> dict[str, Any]:
 def with_metadata(weights: Mapping[str, Any], metadata: Any) -> dict[str, Any]:
     """Returns the weights in the form of torch's `state_dict`, which has a `_metadata`."""
     state_dict = collections.OrderedDict(weights)
-    vars(state_dict)["_metadata"] = metadata
+    set_metadata(state_dict, metadata)
     return state_dict
 
 

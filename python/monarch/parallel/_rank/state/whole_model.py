@@ -18,6 +18,8 @@ from torch import Tensor, nn
 
 from monarch._groups.groups import gather
 from monarch._native import Sharding
+from monarch._torch.modules import BUFFERS, PARAMETERS, buffer_dict, parameter_dict
+from monarch._torch.state_dicts import LOAD_HOOKS, LOAD_METHODS, SAVE_HOOKS, SAVE_METHODS
 from monarch._training.resharding import transfer
 from monarch.parallel._deferred_init.deferred_model import DeferredModel
 from monarch.parallel._model.attributes import AttributeBaseline, AttributeChanges
@@ -35,11 +37,8 @@ from monarch.parallel._rank.state.sharded import (
 )
 
 #: The methods of a module, and its dicts of hooks, that take part in saving and in loading.
-_SAVING = "state_dict", "_save_to_state_dict", "_state_dict_hooks", "_state_dict_pre_hooks"
-_LOADING = (
-    *("load_state_dict", "_load_from_state_dict"),
-    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
-)
+_SAVING = *SAVE_METHODS, *SAVE_HOOKS
+_LOADING = *LOAD_METHODS, *LOAD_HOOKS
 #: Such code in torch's layers only reads older formats, and FSDP's belongs to the plan.
 _TORCH_PACKAGES = "torch.nn.modules.", "torch.distributed.", "torch.jit."
 _ALIGNMENT_BYTES = 64
@@ -118,16 +117,16 @@ def gather_whole(
     is_split = engine.layout.size("pipeline", "shard", "tensor") > 1
     may_defer = is_split or "pipeline" not in analysis.unsupported_dimensions
     model = DeferredModel(engine.config.build, engine.config.seed, may_defer).model
-    for name, places in registrations_of(model, "_parameters").items():
+    for name, places in registrations_of(model, PARAMETERS).items():
         if name in tensors:
             parameter = nn.Parameter(tensors[name], analysis.weights[name].requires_grad)
             vars(parameter).update(analysis.weights[name].attributes)
             for module, key in places:
-                module._parameters[key] = parameter
-    for name, places in registrations_of(model, "_buffers").items():
+                parameter_dict(module)[key] = parameter
+    for name, places in registrations_of(model, BUFFERS).items():
         if name in tensors:
             for module, key in places:
-                module._buffers[key] = tensors[name]
+                buffer_dict(module)[key] = tensors[name]
     return WholeModel(model, metadata)
 
 
