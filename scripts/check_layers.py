@@ -2,6 +2,8 @@
 
 Imports inside functions count. Those under `TYPE_CHECKING` never run, so they may form a cycle
 between the modules of one folder, but they must keep all other rules.
+
+It also checks that only the package `_torch` uses torch's private API.
 """
 
 import ast
@@ -45,6 +47,8 @@ LAYERS = [
     "__init__",
 ]
 FILES_MAX = 20
+#: `_torch` uses private attributes of these names, but in these folders they name something else.
+NOT_TORCHS = {"_base": "_launch", "_parameters": "actor", "_replace": ".", "_values": "actor"}
 
 #: The parts of a module's name after `monarch`. That of a package ends with `__init__`.
 Module = tuple[str, ...]
@@ -146,11 +150,73 @@ def crowded_folders(package: Path) -> Iterator[str]:
             yield f"{folder.relative_to(package)}: {count} files, but at most {FILES_MAX} may be"
 
 
+def _is_private(name: str) -> bool:
+    return name.isidentifier() and name.startswith("_") and not name.startswith("__")
+
+
+def _private_attributes(tree: ast.AST) -> Iterator[tuple[str, int]]:
+    """Gives the private attributes that the code names, also in strings, each with its line.
+
+    Those of `self`, `cls` and `super()` do not count, since a subclass may use its base's.
+    """
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and _is_private(node.attr):
+            if ast.unparse(node.value) not in ("self", "cls", "super()"):
+                yield node.attr, node.lineno
+        elif isinstance(node, ast.Constant) and _is_private(str(node.value)):
+            yield str(node.value), node.lineno
+
+
+def _torch_paths(tree: ast.AST) -> Iterator[tuple[str, int]]:
+    """Gives the whole path of each name that is imported from torch, or reached from such a one."""
+    imported: dict[str, str] = {}
+    for node, _ in _import_statements(tree, False):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            continue
+        for alias in node.names:
+            path = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+            if path.partition(".")[0] != "torch":
+                continue
+            yield path, node.lineno
+            if isinstance(node, ast.Import) and not alias.asname:
+                imported["torch"] = "torch"
+            else:
+                imported[alias.asname or alias.name] = path
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            root, *rest = ast.unparse(node).split(".")
+            if root in imported:
+                yield ".".join([imported[root], *rest]), node.lineno
+
+
+def private_torch_api(package: Path) -> Iterator[str]:
+    """Looks for torch's private names outside `_torch`.
+
+    The type of an object is not known here. So a private attribute counts as torch's if `_torch`
+    uses one of that name, unless `NOT_TORCHS` says otherwise.
+    """
+    trees = {
+        path.relative_to(package): ast.parse(path.read_text())
+        for path in sorted(package.rglob("*.py"))
+    }
+    inside = [trees.pop(path) for path in [*trees] if path.parts[0] == "_torch"]
+    known = {name for tree in inside for name, _ in _private_attributes(tree)}
+    for path, tree in trees.items():
+        torchs = known - {
+            name for name, folder in NOT_TORCHS.items() if Path(folder) in path.parents
+        }
+        found = {(line, name) for name, line in _private_attributes(tree) if name in torchs}
+        for dotted, line in _torch_paths(tree):
+            found.update((line, part) for part in dotted.split(".") if _is_private(part))
+        for line, name in sorted(found):
+            yield f"{path}:{line}: {name} is private to torch, so only _torch may use it"
+
+
 def check(package: Path) -> list[str]:
     imports = [*find_imports(package)]
     rules = upward_imports, private_imports, cycles
     found = [complaint for rule in rules for complaint in rule(imports)]
-    return [*dict.fromkeys(found), *crowded_folders(package)]
+    return [*dict.fromkeys(found), *crowded_folders(package), *private_torch_api(package)]
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def check(tmp_path):
 def test_imports_of_lower_layers_and_of_other_packages_are_fine(check):
     files = {
         "_base/say.py": "import os\nfrom monarch import _native",
-        "actor/_mesh.py": "from monarch._base.say import say\nfrom torch._C import _hidden",
+        "actor/_mesh.py": "from monarch._base.say import say\nfrom json._hidden import _name",
         "actor/__init__.py": "from monarch.actor._mesh import Mesh",
         "ft/_run.py": "from monarch.actor import Mesh",
     }
@@ -101,3 +101,44 @@ def test_a_folder_may_have_only_so_many_files(check):
     most = SCRIPT["FILES_MAX"]
     assert check({f"ft/m{number}.py": "" for number in range(most - 1)}) == []
     assert check({"ft/one_more.py": ""}) == [f"ft: {most + 1} files, but at most {most} may be"]
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("import torch._dynamo", "_dynamo"),
+        ("from torch._C import Store", "_C"),
+        ("from torch.utils import _pytree as pytree", "_pytree"),
+        ("import torch; torch._foreach_zero_([])", "_foreach_zero_"),
+        ("import torch.nn; torch.nn.modules._hooks.clear()", "_hooks"),
+        ("import torch.distributed as dist; dist.c10d._world", "_world"),
+        ("from torch import Tensor; Tensor._make_subclass", "_make_subclass"),
+        ("def f(tensors): return tensors[0]._version", "_version"),
+        ("def f(module): return vars(module)['_buffers']", "_buffers"),
+        ("def f(module): return module._buffers", "_buffers"),
+    ],
+)
+def test_only_one_package_may_use_torchs_private_api(check, source, name):
+    known = "def f(tensor, module): return tensor._version, getattr(module, '_buffers')"
+    complaints = check({"_torch/known.py": known, "ft/a.py": source})
+    assert complaints == [f"ft/a.py:1: {name} is private to torch, so only _torch may use it"]
+    assert check({"_torch/more.py": source, "ft/a.py": ""}) == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import torch; torch.__version__, torch.Tensor.add_",
+        "def f(self, other): return self._version, super()._version, other._ours",
+        "def _version(): pass",
+        "import torchvision._internal",
+    ],
+)
+def test_private_names_that_are_not_torchs_are_fine(check, source):
+    assert check({"_torch/known.py": "def f(t): return t._version", "ft/a.py": source}) == []
+
+
+def test_a_name_that_is_also_ours_is_allowed_only_in_its_folder(check):
+    source = "def f(value): return value._values, value._replace()"
+    [complaint] = check({"_torch/known.py": source, "actor/_a.py": source, "ft/a.py": source})
+    assert complaint.startswith("ft/a.py:1: _values is private")
