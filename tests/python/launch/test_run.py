@@ -205,7 +205,7 @@ if sys.argv[0].endswith("store.py"):
     threading.Event().wait()
 class TCPStore:
     def __init__(self, *arguments, **options): pass
-sys.modules["torch._C._distributed_c10d"] = types.SimpleNamespace(TCPStore=TCPStore)
+sys.modules["torch.distributed"] = types.SimpleNamespace(TCPStore=TCPStore)
 cuda = types.SimpleNamespace(is_initialized=lambda: False)
 default_generator = types.SimpleNamespace(seed=lambda: None)
 """
