@@ -24,7 +24,7 @@ def wait_until(predicate, timeout=PATIENCE_S):
 
 
 def train_through_a_loss(namespace, folder, job_source, lose_a_host, env=None):
-    """Runs the demo in `namespace`, on the `job` that the source defines. The job is left running."""
+    """Runs the demo in `namespace`, on the `job` that the source defines, and leaves that."""
     (folder / "spec.py").write_text(job_source)
     log = folder / "demo.log"
     command = [

@@ -10,6 +10,8 @@ ROOT = Path(__file__).resolve().parents[2]
 TESTS = ROOT / "tests/python"
 NEWEST_TORCH = "2.14.1"
 PATTERNS = [
+    "torch_api/test_*.py",
+    "checkpoint/test_*.py",
     "test_collectives*.py",
     "test_gpu_groups*.py",
     "test_ft_*.py",

@@ -37,7 +37,7 @@ class ModelBuilder:
 class TrainerConfig:
     """This holds the model, the optimizer, the loss and the data that the user has given."""
 
-    build: ModelBuilder
+    build: Callable[[], Any]
     sample: Batch
     optimizer: Callable[..., Any] | None
     scheduler: Callable[..., Any] | None

@@ -175,9 +175,8 @@ def _analyze(
             TrainerConfig.of(
                 nn.Module, (sample, None), torch.optim.SGD if trains else None, loss=sum_of_outputs
             ),
-            build=functools.partial(
-                _copy_for_analysis, model, trains_all
-            ),  # a pickle would copy it all
+            # A pickled builder would copy all of the weights.
+            build=functools.partial(_copy_for_analysis, model, trains_all),
         )
         with preserving_rng_state(), torch.inference_mode(False):
             analysis = analyze_model(config, device, None, [tensor_size])

@@ -21,7 +21,7 @@ from monarch.parallel._analysis.model_analysis import analyze_model
 from monarch.parallel._analysis.results import ModelAnalysis
 from monarch.parallel._batch.batch import Batch
 from monarch.parallel._cluster import Cluster
-from monarch.parallel._config import TrainerConfig
+from monarch.parallel._config import ModelBuilder, TrainerConfig
 from monarch.parallel._model import attributes
 from monarch.parallel._plan import Plan
 from monarch.parallel._planning.measure import choose_device, measure
@@ -103,7 +103,8 @@ class TrainerWorker:
     """
 
     def __init__(self, config: TrainerConfig, rank: int, size: int) -> None:
-        config.build.import_modules()
+        if isinstance(config.build, ModelBuilder):
+            config.build.import_modules()
         self._config = config
         self._rank = rank
         self._size = size
