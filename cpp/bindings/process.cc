@@ -59,10 +59,11 @@ void bind_process(nb::module_& module) {
                             const Limits& limits) { self.get->lock()->context.limits = limits; })
       .def(
           "stop",
-          [](const Process& self, const std::string& reason, std::optional<double> hurry) {
-            self.get->stop(reason, hurry ? std::optional(seconds(*hurry)) : std::nullopt);
+          [](const Process& self, const std::string& reason, std::optional<double> failure_grace) {
+            self.get->stop(reason,
+                           failure_grace ? std::optional(seconds(*failure_grace)) : std::nullopt);
           },
-          "reason"_a, "hurry"_a = nb::none())
+          "reason"_a, "failure_grace"_a = nb::none())
       .def("preempt", [](const Process& self,
                          int signal) { return Ticket(self.get, self.get->preempt(signal)); })
       .def("ready_to_leave",

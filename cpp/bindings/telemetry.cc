@@ -81,8 +81,10 @@ void bind_telemetry(nb::module_& module, nb::class_<Process>& runtime) {
                    [](const control::InspectionResult& self) { return to_bytes(self.data); });
 
   runtime
-      .def_static("visit",
-                  [](const nb::bytes& agent) { return Process{Runtime::visit(from_bytes(agent))}; })
+      .def_static("start_inspector",
+                  [](const nb::bytes& agent) {
+                    return Process{Runtime::start_inspector(from_bytes(agent))};
+                  })
       .def(
           "inspect",
           [](const Process& self, std::uint64_t job, std::uint32_t first, std::uint32_t end,

@@ -29,7 +29,7 @@ class GatewayProtocol final : private Router::Listener {
   void end(const Failure& why);
   void tick();
   /// Call after each event, also those for `neighbours` and `agent_proxy`.
-  void settle() { router_.settle(); }
+  void run_pending() { router_.run_pending(); }
 
   Neighbours& neighbours() { return router_.neighbours(); }
   AgentProxy& agent_proxy() { return agent_proxy_; }

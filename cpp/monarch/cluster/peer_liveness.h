@@ -23,8 +23,9 @@ struct LivenessTimeouts {
   Duration suspicion() const { return timeout / 7; }
   /// The connection is replaced, since TCP backs off for longer and longer.
   Duration redial() const { return timeout / 3; }
-  /// Since the controller was heard, through any number of hosts.
+  /// A host leaves once the controller has been silent for this long, through any number of hosts.
   Duration lease() const { return kLeaseBeats * beat(); }
+  /// The peer's parent reports it dead.
   Duration failure_report() const { return timeout * 18 / 20; }
   /// The time until a failure report about an adopted host that has not answered yet.
   Duration first_answer() const { return timeout / 2; }
@@ -49,6 +50,7 @@ class PeerLiveness {
         redial_at_(now) {}
 
   void assign(Duty duty) { duty_ = duty; }
+  /// Says whether our greeting may give the peer's worker its place in the job.
   bool may_open() const { return !met_ && duty_ >= Duty::open; }
   bool may_have_procs() const { return duty_ != Duty::none && !may_open(); }
   bool has_met() const { return met_; }
@@ -64,10 +66,10 @@ class PeerLiveness {
   Instant redial_at() const { return redial_at_; }
   bool is_stalled(Instant now) const { return now - heard_ >= timeouts_.redial(); }
   bool is_suspect(Instant now) const;
-  /// Completes "the host ...", once it is to be reported.
+  /// Returns why the peer is to be reported dead, as words that follow "the host", or nothing.
   std::optional<std::string> failure_reason(Instant now) const;
   bool is_attaching() const { return !met_ && duty_ == Duty::attach; }
-  /// True once for each interval.
+  /// Says whether a heartbeat is due, and if so, schedules the next.
   bool take_beat(Instant now);
   Instant next_beat() const { return next_beat_; }
 

@@ -118,7 +118,7 @@ void Router::routes_changed() {
   for (PendingForward& pending : moved) hand_on(std::move(pending));
 }
 
-void Router::settle() {
+void Router::run_pending() {
   while (!due_->empty()) {
     for (const auto& action : std::exchange(*due_, {})) action();
   }

@@ -44,8 +44,8 @@ class Router final : private Neighbours::Listener {
   void send_across(const Ranges& hosts, const RoutedContent& routed);
   /// Sends to `host`, starting on the link by which its cast came.
   void send_back(const LinkId& link, HostIndex host, const RoutedContent& routed);
-  /// Call after each event.
-  void settle();
+  /// Sends what the last event has made due. Call it after each event.
+  void run_pending();
 
   Neighbours& neighbours() { return neighbours_; }
   const Neighbours& neighbours() const { return neighbours_; }

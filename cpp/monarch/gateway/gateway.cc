@@ -48,7 +48,7 @@ Gateway::Gateway(io::EventLoop& loop, const Place& place, const control::Gateway
       ticker_(loop, [this] { protocol_.tick(); }),
       trimmer_(loop, [this] { trim_pool(); }),
       agents_(
-          loop, std::bind_front(&Gateway::hear, this),
+          loop, std::bind_front(&Gateway::on_agent_message, this),
           [this](HostId host, const std::string& /*failure*/) { lose_agent(host); }, [](Signal) {}),
       network_(loop, self_, *this),
       keys_{{0, setup.key}},
@@ -63,17 +63,17 @@ Gateway::Gateway(io::EventLoop& loop, const Place& place, const control::Gateway
   set_awake(false);
 }
 
-void Gateway::settle() {
+void Gateway::run_pending() {
   network_.drain();
   for (; !losses_.empty(); losses_.pop_front()) {
     const auto& [proc, why] = losses_.front();
     network_.drop(proc);
-    if (why.restarting) agents_.tell(proc.host, control::Heard{proc});
+    if (why.restarting) agents_.send_if_connected(proc.host, control::Heard{proc});
     protocol_.proc_lost(proc, why);
   }
   if (may_leave_ && !departure_) report_own_exit("has ended: its worker was told to exit", false);
   if (output_paused_ && protocol_.agent_proxy().wants_output()) read_output();
-  protocol_.settle();
+  protocol_.run_pending();
   if (departure_) agents_.close_all();
 }
 
@@ -93,7 +93,7 @@ void Gateway::report_own_exit(const std::string& what, bool expected) {
 }
 
 void Gateway::preempt(int signal) {
-  agents_.tell(self_.host, control::Preempt{kPreemption, signal});
+  agents_.send_if_connected(self_.host, control::Preempt{kPreemption, signal});
 }
 
 void Gateway::set_awake(bool awake) {
@@ -178,14 +178,14 @@ void Gateway::tell_agent(control::ToAgent request) {
     std::string& logs = spawn->output.directory;
     if (!logs.empty()) logs = std::filesystem::path(setup_.command.directory) / logs;
   }
-  agents_.tell(self_.host, request);
+  agents_.send_if_connected(self_.host, request);
 }
 
 // When its socket closes, the agent gives the procs a moment to clean up. Those of a host that was
 // cut off get none, since replacements may be at work.
 void Gateway::leave(const Failure& why) {
   departure_ = why;
-  if (why.cause != Cause::stopped) agents_.tell(self_.host, control::Lease{});
+  if (why.cause != Cause::stopped) agents_.send_if_connected(self_.host, control::Lease{});
 }
 
 void Gateway::deliver(const ProcId& from, Message message) {
@@ -198,8 +198,8 @@ void Gateway::dial(const ProcId& to, std::vector<io::Fd> link) {
 
 void Gateway::broken(const ProcId& peer, const std::string& reason) {
   if (peer.host == self_.host && peer.mesh != kControllerMesh) {
-    return agents_.tell(peer.host,
-                        control::EndProc{peer, "its gateway lost the link to it: " + reason});
+    return agents_.send_if_connected(
+        peer.host, control::EndProc{peer, "its gateway lost the link to it: " + reason});
   }
   losses_.push_back({peer,
                      {.cause = Cause::died,
@@ -207,7 +207,7 @@ void Gateway::broken(const ProcId& peer, const std::string& reason) {
                       .summary = "could not be reached"}});
 }
 
-void Gateway::hear(control::FromAgent news, std::vector<io::Fd> fds) {
+void Gateway::on_agent_message(control::FromAgent news, std::vector<io::Fd> fds) {
   if (const auto* dialled = std::get_if<control::Dial>(&news)) {
     network_.accept(dialled->from, std::move(fds));
   } else if (const auto* lost = std::get_if<control::Lost>(&news)) {
@@ -219,7 +219,7 @@ void Gateway::hear(control::FromAgent news, std::vector<io::Fd> fds) {
     protocol_.end({.report = "the controller has ended"});
   }
   // Before the next packet, which may be the dial of a replacement.
-  if (!losses_.empty() && !departure_ && !may_leave_) settle();
+  if (!losses_.empty() && !departure_ && !may_leave_) run_pending();
 }
 
 void Gateway::lose_agent(HostId host) {

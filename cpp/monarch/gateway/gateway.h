@@ -31,8 +31,8 @@ class Gateway final : private cluster::GatewayEnvironment,
   /// Answers a greeting that is meant for this gateway.
   void admit(const cluster::Greeting& greeting, std::unique_ptr<tls::TlsStream> stream);
   /// Takes in what its procs have sent, and sends what is due. Call after each event.
-  void settle();
-  /// While it is awake, procs do not wake it: it must be settled again and again.
+  void run_pending();
+  /// While it is awake, procs do not wake it: `run_pending` must be called again and again.
   void set_awake(bool awake);
   std::uint64_t activity() const { return protocol_.activity(); }
 
@@ -77,7 +77,7 @@ class Gateway final : private cluster::GatewayEnvironment,
   tls::TlsStream& stream(const cluster::LinkId& link) { return *wires_.at(link).stream; }
   void dialled(const cluster::LinkId& link, tls::Dial::Result result);
   void start(const cluster::LinkId& link, std::unique_ptr<tls::TlsStream> opened);
-  void hear(control::FromAgent news, std::vector<io::Fd> fds);
+  void on_agent_message(control::FromAgent news, std::vector<io::Fd> fds);
   void lose_agent(HostId host);
   void read_output();
   void trim_pool();

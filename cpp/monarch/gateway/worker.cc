@@ -35,11 +35,11 @@ std::string socket_file(const io::Fd& socket) {
 
 // Runs the loop for as long as `go_on` says, which may add and remove gateways.
 void drive(io::EventLoop& loop, const Gateways& gateways, const std::function<bool()>& go_on) {
-  const auto settle = [&](std::optional<bool> awake) {
+  const auto run_all_pending = [&](std::optional<bool> awake) {
     std::uint64_t activity = 0;
     for (const auto& [id, gateway] : gateways) {
       if (awake) gateway->set_awake(*awake);
-      gateway->settle();
+      gateway->run_pending();
       activity += gateway->activity();
     }
     return activity;
@@ -48,9 +48,9 @@ void drive(io::EventLoop& loop, const Gateways& gateways, const std::function<bo
   for (Instant awake_until; go_on();) {
     const Instant now = Clock::now();
     const bool polls = now < awake_until && transport::yield_briefly(now) != kNever;
-    const bool sleeps = !polls && settle(false) == seen && go_on();
+    const bool sleeps = !polls && run_all_pending(false) == seen && go_on();
     loop.run_one(sleeps);
-    const std::uint64_t activity = settle(polls ? std::nullopt : std::optional(true));
+    const std::uint64_t activity = run_all_pending(polls ? std::nullopt : std::optional(true));
     if (std::exchange(seen, activity) != activity) awake_until = Clock::now() + kPollWindow;
   }
 }

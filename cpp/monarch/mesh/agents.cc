@@ -56,7 +56,7 @@ void Agents::send(HostId host, const control::ToAgent& request, std::vector<io::
   connections_.at(host)->send({encode(request), std::move(fds)});
 }
 
-void Agents::tell(HostId host, const control::ToAgent& request) {
+void Agents::send_if_connected(HostId host, const control::ToAgent& request) {
   if (is_connected(host)) send(host, request);
 }
 

@@ -32,7 +32,7 @@ class Agents {
   /// Connects first if need be. Throws `Error` if that fails.
   void send(HostId host, const control::ToAgent& request, std::vector<io::Fd> fds = {});
   /// Dropped if the agent is gone: it has nothing left to do, and its end is reported anyway.
-  void tell(HostId host, const control::ToAgent& request);
+  void send_if_connected(HostId host, const control::ToAgent& request);
   /// Returns the call for a request that will name `call`. It is done at its `Done`, at `answered`,
   /// or when the agent is gone.
   std::shared_ptr<actor::Call> expect(HostId host, CallId call);

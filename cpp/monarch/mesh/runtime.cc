@@ -38,7 +38,7 @@ std::shared_ptr<Runtime> Runtime::start(const std::string& agent_program, const 
   return start(agent_program, limits, telemetry::open_history());
 }
 
-std::shared_ptr<Runtime> Runtime::visit(const std::string& agent_program) {
+std::shared_ptr<Runtime> Runtime::start_inspector(const std::string& agent_program) {
   io::fill_standard_descriptors();
   return start(agent_program, {}, {});
 }
@@ -70,10 +70,10 @@ Runtime::Runtime(const ProcId& self, const Limits& limits, io::Fd control, int a
       has_history_(history),
       fork_depth_(io::fork_depth()),
       scratch_(std::move(scratch)),
-      loop_([this] { settle(); }),
+      loop_([this] { run_pending(); }),
       ticker_(loop_, [this] { node_.tick(); }),
       trimmer_(loop_, [this] { trim_pool(); }),
-      agents_(loop_, std::bind_front(&Runtime::hear, this),
+      agents_(loop_, std::bind_front(&Runtime::on_agent_message, this),
               std::bind_front(&Runtime::lose_host, this), std::bind_front(&Runtime::notify, this)),
       network_(loop_, self, *this),
       node_(*this, self, IdSource(io::random_number()), clamped(limits)),
@@ -103,11 +103,12 @@ Runtime::Access::Access(Runtime& runtime)
                               "monarch cannot be used in a process forked from one that uses it: "
                               "start the child with multiprocessing's 'spawn' or 'forkserver'")) {
   runtime_.network_.drain();
-  runtime_.settle();
+  runtime_.run_pending();
 }
 
-// Does what could not be done from inside the node or the network.
-void Runtime::settle() {
+// Delivers this proc's messages to itself, and the news of lost procs. Both were queued because the
+// node and the network may not be entered again from their own callbacks.
+void Runtime::run_pending() {
   while (!to_self_.empty() || !losses_.empty()) {
     if (!to_self_.empty()) {
       Message message = std::move(to_self_.front());
@@ -117,7 +118,8 @@ void Runtime::settle() {
       const control::ProcLoss lost = std::move(losses_.front());
       losses_.pop_front();
       network_.drop(lost.proc);
-      if (lost.failure.restarting) agents_.tell(lost.proc.host, control::Heard{lost.proc});
+      if (lost.failure.restarting)
+        agents_.send_if_connected(lost.proc.host, control::Heard{lost.proc});
       node_.proc_lost(lost.proc, lost.failure);
     }
   }
@@ -177,10 +179,10 @@ Members Runtime::spawn_procs(InboxId owner, const Members& hosts, const Extent& 
   return lock()->spawn_procs(owner, hosts, extent, std::move(request));
 }
 
-void Runtime::stop(const std::string& reason, std::optional<Duration> hurry) {
+void Runtime::stop(const std::string& reason, std::optional<Duration> failure_grace) {
   const Access node = lock();
   StopRequest request = node->stop_request(reason);
-  if (hurry) request = {request.reason, std::min(request.timeout, *hurry), true};
+  if (failure_grace) request = {request.reason, std::min(request.timeout, *failure_grace), true};
   workers_.release_the_silent(request.timeout);
   node->stop_proc(request);
 }
@@ -201,7 +203,7 @@ void Runtime::close(const std::string& reason) {
     }
     {
       const Access node = lock();
-      if (agent_pid_ == 0) agents_.tell(self_.host, control::Leaving{reason});
+      if (agent_pid_ == 0) agents_.send_if_connected(self_.host, control::Leaving{reason});
       agents_.close_all();
       const Failure stopped{.report = text("the runtime has shut down: ", reason)};
       for (const ProcId& peer : network_.drop_all({})) node->proc_lost(peer, stopped);
@@ -236,7 +238,7 @@ void Runtime::tell_agent(const control::ToAgent& request) {
   if (needs_agent) {
     agents_.send(self_.host, request);
   } else {
-    agents_.tell(self_.host, request);
+    agents_.send_if_connected(self_.host, request);
   }
 }
 
@@ -249,7 +251,9 @@ void Runtime::forget_activity(InboxId actor) {
 }
 
 // Through the agent, because a write to a full stderr would block with the lock held.
-void Runtime::warn(const std::string& line) { agents_.tell(self_.host, control::Warn{line}); }
+void Runtime::warn(const std::string& line) {
+  agents_.send_if_connected(self_.host, control::Warn{line});
+}
 
 void Runtime::deliver(const ProcId& from, Message message) {
   node_.receive(from, std::move(message));
@@ -265,9 +269,9 @@ void Runtime::broken(const ProcId& peer, const std::string& reason) {
       agents_.is_connected(peer.host)) {
     // A worker's gateway serves other jobs too, and a proc is of no use without it.
     const bool ends_self = peer.mesh == kGatewayMesh && agent_pid_ == 0;
-    agents_.tell(peer.host,
-                 ends_self ? control::EndProc{self_, "it lost the link to its gateway: " + reason}
-                           : control::EndProc{peer, "its owner lost the link to it: " + reason});
+    agents_.send_if_connected(
+        peer.host, ends_self ? control::EndProc{self_, "it lost the link to its gateway: " + reason}
+                             : control::EndProc{peer, "its owner lost the link to it: " + reason});
     return;
   }
   losses_.push_back({peer,
@@ -276,7 +280,7 @@ void Runtime::broken(const ProcId& peer, const std::string& reason) {
                       .summary = "could not be reached"}});
 }
 
-void Runtime::hear(control::FromAgent news, std::vector<io::Fd> fds) {
+void Runtime::on_agent_message(control::FromAgent news, std::vector<io::Fd> fds) {
   if (const auto* dialled = std::get_if<control::Dial>(&news)) {
     network_.accept(dialled->from, std::move(fds));
   } else if (const auto* lost = std::get_if<control::Lost>(&news)) {
@@ -292,7 +296,7 @@ void Runtime::hear(control::FromAgent news, std::vector<io::Fd> fds) {
     const auto& done = std::get<control::Done>(news);
     agents_.answered(done.call, done.body);
   }
-  settle();
+  run_pending();
 }
 
 void Runtime::lose_host(HostId host, const std::string& failure) {

@@ -40,7 +40,7 @@ class Runtime final : private actor::Environment, private transport::LocalNetwor
   /// Makes this process a controller, with a host agent of its own.
   static std::shared_ptr<Runtime> start(const std::string& agent_program, const Limits& limits);
   /// Starts a runtime for a process that only inspects other jobs, and is not listed among them.
-  static std::shared_ptr<Runtime> visit(const std::string& agent_program);
+  static std::shared_ptr<Runtime> start_inspector(const std::string& agent_program);
   /// Makes this process the proc that an agent started on `control`, and gives its owner's setup.
   /// The process is ended, with its descendants, if the agent dies.
   static std::pair<std::shared_ptr<Runtime>, std::string> join(io::Fd control);
@@ -52,7 +52,7 @@ class Runtime final : private actor::Environment, private transport::LocalNetwor
     explicit Access(Runtime& runtime);
     Access(const Access&) = delete;
     Access& operator=(const Access&) = delete;
-    ~Access() { runtime_.settle(); }
+    ~Access() { runtime_.run_pending(); }
     supervision::Node* operator->() const { return &runtime_.node_; }
     supervision::Node& operator*() const { return runtime_.node_; }
 
@@ -122,8 +122,8 @@ class Runtime final : private actor::Environment, private transport::LocalNetwor
   /// In a proc, this must answer the root's `preempted` notice.
   void ready_to_leave(bool cleans_up);
 
-  /// Begins a graceful end. With `hurry`, the job has failed, and busy actors get only that long.
-  void stop(const std::string& reason, std::optional<Duration> hurry = {});
+  /// Begins a graceful end. If the job has failed, busy actors get only `failure_grace`.
+  void stop(const std::string& reason, std::optional<Duration> failure_grace = {});
   /// Sends what is still unsent and lets go of everything. A controller's procs have all ended when
   /// it returns. For a graceful end, call `stop` and wait for the root's `stop` first.
   void close(const std::string& reason);
@@ -154,11 +154,11 @@ class Runtime final : private actor::Environment, private transport::LocalNetwor
   void hung_up(const ProcId& peer) override { node_.proc_dying(peer); }
   void broken(const ProcId& peer, const std::string& reason) override;
 
-  void hear(control::FromAgent news, std::vector<io::Fd> fds);
+  void on_agent_message(control::FromAgent news, std::vector<io::Fd> fds);
   void allow_for_preemption(Duration grace);
   void lose_host(HostId host, const std::string& failure);
   void trim_pool();
-  void settle();
+  void run_pending();
   bool sleep(Signal signal, std::uint32_t epoch, const WaitOptions& wait_options);
 
   const ProcId self_;

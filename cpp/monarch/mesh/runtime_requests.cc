@@ -17,14 +17,14 @@ std::shared_ptr<actor::Call> Runtime::preempt(int signal) {
   allow_for_preemption(node->context.limits.preemption_grace);
   const control::Preempt request{node->context.ids.next<CallId>(), signal};
   auto call = agents_.expect(self_.host, request.call);
-  agents_.tell(self_.host, control::Preempt{kNoCall, signal});
-  workers_.ask_all(request, [this, request] { agents_.tell(self_.host, request); });
+  agents_.send_if_connected(self_.host, control::Preempt{kNoCall, signal});
+  workers_.ask_all(request, [this, request] { agents_.send_if_connected(self_.host, request); });
   return call;
 }
 
 void Runtime::ready_to_leave(bool cleans_up) {
   const Access access = lock();
-  agents_.tell(self_.host, control::Ready{cleans_up});
+  agents_.send_if_connected(self_.host, control::Ready{cleans_up});
 }
 
 // The agents' deadline comes first, since they name those that miss it.
@@ -47,7 +47,7 @@ std::shared_ptr<actor::Call> Runtime::signal_procs(const Members& procs, int sig
   const control::SignalProcs request{node->context.ids.next<CallId>(), procs, signal};
   if (procs.per_host == 0 && procs.host == self_.host) {
     const auto call = agents_.expect(self_.host, request.call);
-    agents_.tell(self_.host, request);
+    agents_.send_if_connected(self_.host, request);
     return call;
   }
   return node->outbox.survey(std::make_shared<Members>(procs.gateways()),
@@ -83,7 +83,7 @@ std::shared_ptr<actor::Call> Runtime::flush_output(bool ends_merging_windows) {
   const control::FlushOutput request{node->context.ids.next<CallId>(), ends_merging_windows};
   if (!output_) return std::make_shared<actor::Call>(actor::Call{.id = request.call, .done = true});
   auto call = agents_.expect(self_.host, request.call);
-  workers_.ask_all(request, [this, request] { agents_.tell(self_.host, request); });
+  workers_.ask_all(request, [this, request] { agents_.send_if_connected(self_.host, request); });
   return call;
 }
 

@@ -172,8 +172,8 @@ void Gateway::leave(const Failure& why) {
   time.after({}, [this] { host.abandon(departure->cause); });
 }
 
-void Gateway::settle() {
-  protocol.settle();
+void Gateway::run_pending() {
+  protocol.run_pending();
   if (protocol.neighbours().finished()) die(false);
 }
 

@@ -63,7 +63,7 @@ class Gateway final : public Process, private cluster::GatewayEnvironment {
   void peer_dying(const ProcId& proc) override { protocol.proc_dying(proc); }
   void peer_lost(const ProcId& proc, const Failure& why) override { protocol.proc_lost(proc, why); }
   void tick() override { protocol.tick(); }
-  void settle() override;
+  void run_pending() override;
 
   /// Runs `action` in the socket's owner, in order, unless the socket has been closed by then.
   static void on(const std::shared_ptr<Socket>& socket, Duration delay, Action action);

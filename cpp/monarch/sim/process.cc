@@ -30,7 +30,7 @@ void Process::run_due() {
     const auto action = std::move(due_.front());
     due_.pop_front();
     action();
-    if (alive) settle();
+    if (alive) run_pending();
   }
   if (!alive || due_.empty() || std::exchange(wakes_at_, frozen_until_) == frozen_until_) return;
   time.at(frozen_until_, [self = shared_from_this()] { self->run_due(); });

@@ -43,7 +43,7 @@ class Process : public std::enable_shared_from_this<Process> {
   virtual void peer_dying(const ProcId& proc) = 0;
   virtual void peer_lost(const ProcId& proc, const Failure& why) = 0;
   virtual void tick() = 0;
-  virtual void settle() {}
+  virtual void run_pending() {}
 
   void set_alarm(Instant when, Noise noise);
   /// Pays for one message, and returns how long from now it is until that is done.

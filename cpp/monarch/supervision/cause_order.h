@@ -13,8 +13,8 @@ namespace monarch::supervision {
 /// This delays notices of failure, so that an owner hears of the root cause first. When a proc
 /// dies, its peers in a collective fail at once, and their notices can outrun the agent's, which
 /// has to reap it first. So a notice of failure waits a moment, and then for as long as some proc
-/// is known to be dying. The loss of a host takes far longer to confirm, so while that is open,
-/// such news is held back altogether.
+/// is known to be dying. The loss of a host takes far longer to confirm, so while a host is
+/// suspect, all such notices are held back until it has answered or is lost.
 class CauseOrder {
  public:
   static constexpr Duration kWaitMin = std::chrono::milliseconds(10);
@@ -22,17 +22,17 @@ class CauseOrder {
 
   explicit CauseOrder(actor::Environment& environment) : environment_(environment) {}
 
-  /// For a `failed`, and for a `finished` or `returned`, which must not pass one.
+  /// Queues a `failed` notice, or a `finished` or `returned` one, which must not overtake those.
   void add(actor::Delivery notice);
-  /// The next notice that has waited long enough.
+  /// Removes and returns the next notice, if it has waited long enough.
   std::optional<actor::Delivery> take();
 
   /// `proc` has closed its links, so `proc_lost` is about to follow.
   void suspect(const ProcId& proc) { dying_.insert(proc); }
-  /// Until the host is lost, or for that long.
+  /// `host` may be dead. Holds all notices until it is lost, or at most for `duration`.
   void doubt(HostId host, Duration duration);
   void hosts_lost(const HostLoss& loss);
-  /// While ranks are being ended to restart together, what they say may yet turn out to be void.
+  /// Holds all notices while ranks are being ended to restart together, since that makes them fail.
   void set_regrouping(bool regrouping) { regrouping_ = regrouping; }
   /// Says whether notices are being held back. If so, a caller's news of a failed actor must be
   /// added too.

@@ -61,7 +61,7 @@ _MOVED = [
 
 # These have changed their own names too.
 _RENAMED = {
-    "actor._overlaps.Block": "_runtime.serialization.overlaps.SharedMemory",
+    "actor._overlaps.Block": "_runtime.serialization.overlaps.OverlapRegion",
     "actor._overlaps.Place": "_runtime.serialization.overlaps.SharedView",
     "actor._workspace.Copy": "_runtime.proc_setup.WorkspaceSync",
     "job._processes.Mark": "job._processes.ProcessIdentity",

@@ -107,6 +107,7 @@ def test_a_trainer_refuses_a_run_that_it_cannot_go_on_with(saved, four_procs):
     path = saved / "step-00000003"
     with start_trainer(four_procs, optimizer=torch.optim.AdamW) as trainer:
         for other, cause in [
+            (saved / "absent", "absent does not exist"),
             (path, r"it is of \['Adam'\], not of \['AdamW'\]"),
             (STORED / "checkpoint-format-1/step-00000007", "it has format 1"),
             (STORED / "checkpoint-format-2/step-00000002", "state that differs by rank"),
@@ -127,3 +128,11 @@ def test_a_run_refuses_a_trainers_checkpoint_of_another_optimizer(tmp_path):
         ft.TrainingError, match=r"it holds \['Lookahead'\], but steps\(\) was given"
     ):
         run(replicas.trainer(4), 1, checkpoint_dir=tmp_path)
+
+
+def test_a_run_refuses_a_trainers_checkpoint_of_format_1_and_leaves_it_whole(tmp_path):
+    path = shutil.copytree(STORED / "trainer-format-1", tmp_path / "step-00000002")
+    files = sorted(path.iterdir())
+    with pytest.raises(ft.TrainingError, match="it has format 1"):
+        run(replicas.trainer(4), 1, checkpoint_dir=tmp_path)
+    assert sorted(path.iterdir()) == files

@@ -9,12 +9,12 @@ import numpy
 import pytest
 import replicas
 import torch
+from monarch._native import shuffled
 from replicas import BATCH, MICRO, X, Y, alone, assert_all_equal, build, loss_of, once, run
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler
 
 from monarch import ft
-from monarch._native import shuffled
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 

@@ -10,11 +10,11 @@ import cloudpickle
 import pytest
 import replicas
 import torch
+from monarch._native import shuffled
 from replicas import BATCH, once, run
 from torch.utils.data import DataLoader, Dataset
 
 from monarch import ft
-from monarch._native import shuffled
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 

@@ -256,7 +256,7 @@ def test_another_user_can_read_nothing(start_inspected):
         import os, re, socket
         from monarch._inspection.client import job_client
         from monarch._inspection.client.probe import Job
-        runtime = job_client.Runtime.visit(os.fsencode(job_client.HOST_PROGRAM))
+        runtime = job_client.Runtime.start_inspector(os.fsencode(job_client.HOST_PROGRAM))
         folders = [f"/proc/{{pid}}/fd" for pid in {target.job.pids()}]
         links = [os.readlink(each.path) for folder in folders for each in os.scandir(folder)]
         table = re.findall(r"(\\d+) @monarch-(\\d+)$", open("/proc/net/unix").read(), re.M)

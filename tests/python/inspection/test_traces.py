@@ -6,6 +6,7 @@ import os
 import stat
 
 from monarch._native import Shape, Slice
+
 from monarch.actor import ValueMesh, this_host
 
 

@@ -188,7 +188,7 @@ def test_an_optimizer_that_mixes_elements_only_when_large_or_late_is_found(mixes
     shapes = {"small": (16, 32), "huge": (16384, 53248), "bias": (32,)}
     weights = {name: Weight(shape, torch.float32, True) for name, shape in shapes.items()}
     traits = probe_optimizer(lambda given: Mixing(given, 0.1), weights, [], torch.device("cpu"))
-    assert (bool(traits.needs_whole), traits.needs_others) == (is_found, "")
+    assert (bool(traits.coupled_within), traits.coupled_to_others) == (is_found, "")
 
 
 def counting(procs, batch=4, size=16, shuffle=True, generator=None, **options):

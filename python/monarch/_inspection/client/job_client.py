@@ -204,7 +204,7 @@ def running_jobs() -> list[JobClient]:
     """
     sockets = Path("/proc/net/unix").read_text(errors="replace")
     numbers = {int(each) for each in re.findall(r" @monarch-(\d{1,20})$", sockets, re.MULTILINE)}
-    runtime = Runtime.visit(os.fsencode(HOST_PROGRAM))
+    runtime = Runtime.start_inspector(os.fsencode(HOST_PROGRAM))
     jobs = []
     for number in sorted(numbers):
         if number < 2**64 and number % 2**_HOST_BITS == 0:

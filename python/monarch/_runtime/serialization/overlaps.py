@@ -17,13 +17,13 @@ BORROW_BYTES_MIN = 64 * 1024
 _ALIGNMENT_MAX = 16
 
 
-#: This is a tensor or an array in a pickle, with the fields of `_Member`. A message may have
+#: This is a tensor or an array in a pickle, with the fields of `_Overlapping`. A message may have
 #: thousands, so it is a plain tuple.
 Sent = tuple[pickle.PickleBuffer, Any, bool, bool]
 
 
-class _Member(NamedTuple):
-    """A member is one tensor or array of a group that overlaps."""
+class _Overlapping(NamedTuple):
+    """This is one tensor or array of a group that overlaps."""
 
     buffer: pickle.PickleBuffer  # its elements, without gaps
     value: Any
@@ -57,7 +57,7 @@ def _view_fields(value: Any, is_tensor: bool) -> tuple[int, int, Any, Any, int]:
     return value.__array_interface__["data"][0], value.itemsize, value.shape, value.strides, 1
 
 
-class SharedMemory:
+class OverlapRegion:
     """This is a block of memory that several tensors or arrays share in the receiver."""
 
     def __init__(self, memory: Any, is_for_torch_alone: bool) -> None:
@@ -71,7 +71,7 @@ class SharedMemory:
 class SharedView(NamedTuple):
     """This says where in a shared block a tensor or an array is rebuilt. It replaces the buffer."""
 
-    block: SharedMemory
+    block: OverlapRegion
     offset_bytes: int
     strides: Sequence[int] | None  # None for those that it was pickled with
     elements: Any  # its own buffer, if the block is yet to be filled
@@ -110,13 +110,13 @@ def replacements(sent: Sequence[Sent]) -> dict[int, object]:
     views = [_view_fields(value, is_tensor) for _, value, is_tensor, _ in sent]
     found: dict[int, object] = {}
     for members, begin, end in _native.find_memory_overlaps(views):
-        group = [_Member(*sent[i]) for i in members]
+        group = [_Overlapping(*sent[i]) for i in members]
         found |= _share(group, [_SourceView(*views[i]) for i in members], begin, end)
     return found
 
 
 def _share(
-    sent: list[_Member], views: list[_SourceView], begin: int, end: int
+    sent: list[_Overlapping], views: list[_SourceView], begin: int, end: int
 ) -> dict[int, object]:
     """Does the work of `replacements` for one group, which lies between these addresses."""
     is_for_torch_alone = all(each.is_tensor for each in sent)
@@ -125,7 +125,7 @@ def _share(
     if len(kinds) == 1 and all(view == views[0] and not each.is_lazy for each, view in pairs):
         # One buffer serves them all, and leaves their gaps out.
         buffer = min((each.buffer for each in sent), key=lambda each: each.raw().readonly)
-        block = _Call(SharedMemory, buffer, is_for_torch_alone)
+        block = _Call(OverlapRegion, buffer, is_for_torch_alone)
         return {id(each.buffer): _replacement(each, block, 0, None, None) for each in sent}
 
     begin -= begin % max(math.gcd(view.element_bytes, _ALIGNMENT_MAX) for view in views)
@@ -134,7 +134,7 @@ def _share(
         memory: object = pickle.PickleBuffer(_native.memory_at(begin, end - begin, sent))
     else:
         memory = end - begin
-    block = _Call(SharedMemory, memory, is_for_torch_alone)
+    block = _Call(OverlapRegion, memory, is_for_torch_alone)
     found = {}
     for member, view in pairs:
         elements = member.buffer if isinstance(memory, int) else None
@@ -145,7 +145,11 @@ def _share(
 
 
 def _replacement(
-    member: _Member, block: Any, offset_bytes: int, strides: Sequence[int] | None, elements: Any
+    member: _Overlapping,
+    block: Any,
+    offset_bytes: int,
+    strides: Sequence[int] | None,
+    elements: Any,
 ) -> object:
     if member.is_numpys:
         return _Call(_window, block, offset_bytes, member.value.nbytes, elements)
@@ -153,7 +157,7 @@ def _replacement(
     return SharedView(block, offset_bytes, strides, elements, *flags)
 
 
-def _window(block: SharedMemory, offset_bytes: int, size: int, elements: Any) -> memoryview:
+def _window(block: OverlapRegion, offset_bytes: int, size: int, elements: Any) -> memoryview:
     window = block.memory[offset_bytes : offset_bytes + size]
     if elements is not None:
         window[:] = pickle.PickleBuffer(elements).raw()

@@ -161,9 +161,7 @@ def _step_of(folder: Path) -> int | None:
     step = fields.get("step")
     if isinstance(step, int):
         return step
-    # A trainer's checkpoint of format 1 has a skeleton too, beside a manifest of another name.
-    is_torn = os.path.exists(folder / SKELETON) and not os.path.exists(folder / TRAINER_MANIFEST)
-    return int(name[1]) if fields or is_torn else None
+    return int(name[1]) if fields or os.path.exists(folder / SKELETON) else None
 
 
 def _is_written_by_a_run(checkpoint: Path) -> bool:
@@ -172,7 +170,7 @@ def _is_written_by_a_run(checkpoint: Path) -> bool:
     if step is None or checkpoint.is_symlink():
         return False
     fields = _readable_fields(checkpoint)
-    if fields.get("writer") == Writer.PARALLEL.value:
+    if fields.get("writer") == Writer.PARALLEL.value or (checkpoint / TRAINER_MANIFEST).exists():
         return False
     return bool(checkpoint.name == fields.get("folder", _usual_name(step)))
 

@@ -12,7 +12,7 @@ from monarch._training.tensor_tree import PackedTree, new_block
 from monarch.ft._protocol import Records
 from monarch.ft._rank.cross_replica_group import CrossReplicaGroup
 from monarch.ft._rank.data_layout import DataLayout
-from monarch.ft._rank.gradients import GradientReducer, are_finite
+from monarch.ft._rank.gradients import ReplicaGradients, are_finite
 from monarch.ft._rank.recovery import RecoveryTransport
 from monarch.ft._rank.shared_sampling import SharedSampling
 from monarch.ft._rank.state.buffers import Values
@@ -31,7 +31,7 @@ class LoopContext:
     cross_group: CrossReplicaGroup
     recovery: RecoveryTransport
     state: ReplicatedState
-    gradients: GradientReducer
+    gradients: ReplicaGradients
     layout: DataLayout
     batching: Batching
     sampling: SharedSampling

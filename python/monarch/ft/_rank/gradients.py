@@ -46,8 +46,8 @@ class _Bucket:
                 view.copy_(local_shard(gradient).to_dense())
 
 
-class GradientReducer:
-    """A `GradientReducer` all-reduces one rank's gradients over the `CrossReplicaGroup`.
+class ReplicaGradients:
+    """A `ReplicaGradients` all-reduces one rank's gradients over the `CrossReplicaGroup`.
 
     The order of its buckets depends only on the model, so a new replica agrees with the others.
     """

@@ -18,7 +18,7 @@ from monarch.ft._rank.attempt import LoopContext
 from monarch.ft._rank.checkpoints import Checkpoints
 from monarch.ft._rank.cross_replica_group import CrossReplicaGroup
 from monarch.ft._rank.data_layout import ShardedModel, data_layout_of
-from monarch.ft._rank.gradients import GradientReducer
+from monarch.ft._rank.gradients import ReplicaGradients
 from monarch.ft._rank.loop import Loop
 from monarch.ft._rank.recovery import RecoveryTransport
 from monarch.ft._rank.shared_sampling import SharedSampling
@@ -104,7 +104,7 @@ class Replica:
             cross_group,
             RecoveryTransport(self._client),
             replicated,
-            GradientReducer(
+            ReplicaGradients(
                 replicated.parameters, set() if sync else _sparse_weights(replicated), cross_group
             ),
             layout,

@@ -60,11 +60,11 @@ def outline_model(
     for name, ratio in traits.state_ratios.items():
         weights[name].is_trained = True
         weights[name].state_ratio = ratio
-    if name := traits.needs_whole or traits.needs_others:
+    if name := traits.coupled_within or traits.coupled_to_others:
         reason = f"the optimizer's update of {name} needs more than each element's own history"
         analysis.unsupported_dimensions |= {"shard": reason, "tensor": reason}
-    if traits.needs_others:
-        reason = f"the optimizer's update of {traits.needs_others} depends on other parameters"
+    if traits.coupled_to_others:
+        reason = f"the optimizer's update of {traits.coupled_to_others} depends on other parameters"
         analysis.unsupported_dimensions["pipeline"] = reason
     return analysis
 

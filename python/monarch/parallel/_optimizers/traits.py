@@ -35,9 +35,9 @@ class OptimizerTraits:
     #: For each parameter that it trains, the size of its state divided by its own size.
     state_ratios: dict[str, float]
     #: The name of a weight whose elements are updated from each other, or "".
-    needs_whole: str
+    coupled_within: str
     #: The name of a weight whose update depends on other weights, or "".
-    needs_others: str
+    coupled_to_others: str
 
 
 def probe_optimizer(
@@ -55,21 +55,25 @@ def probe_optimizer(
     with warnings.catch_warnings(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         warnings.simplefilter("ignore")  # the real one will give them
         first = probe(small, takes_late_steps=False)
-        traits = OptimizerTraits(first.state_ratios(), first.needs_whole(), first.needs_others())
+        traits = OptimizerTraits(
+            first.state_ratios(), first.coupled_within(), first.coupled_to_others()
+        )
         if not traits.state_ratios:
             raise UsageError("the optimizer has no parameter that requires a gradient")
-        if traits.needs_others:
+        if traits.coupled_to_others:
             return traits
         real = _one_of_each_shape(first.whole, weights, traits.state_ratios)
-        budget = 16 if traits.needs_whole else _PROBED_ELEMENTS_MAX // len(real)
+        budget = 16 if traits.coupled_within else _PROBED_ELEMENTS_MAX // len(real)
         reduced = {name: _reduced(shape, budget) for name, shape in real.items()}
         second = probe(reduced, takes_late_steps=True)
-        traits.needs_others = second.needs_others()
-        traits.needs_whole = traits.needs_whole or second.needs_whole()
+        traits.coupled_to_others = second.coupled_to_others()
+        traits.coupled_within = traits.coupled_within or second.coupled_within()
         too_large = [name for name in real if real[name] != reduced[name] and name not in sparse]
         for name in too_large:
-            if not traits.needs_whole and _uses_other_operators(make, weights, name, reduced[name]):
-                traits.needs_whole = name
+            if not traits.coupled_within and _uses_other_operators(
+                make, weights, name, reduced[name]
+            ):
+                traits.coupled_within = name
     return traits
 
 
@@ -117,10 +121,10 @@ class _Probe:
             if each.requires_grad
         }
 
-    def needs_whole(self) -> str:
+    def coupled_within(self) -> str:
         return self._first_changed([*self._starts], lambda each: each[(slice(2),) * each.dim()])
 
-    def needs_others(self) -> str:
+    def coupled_to_others(self) -> str:
         return self._first_changed([*self._starts][::2], torch.clone)
 
     def _first_changed(self, names: list[str], cut: Callable[[Tensor], Tensor]) -> str:

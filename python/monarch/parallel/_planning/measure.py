@@ -77,6 +77,7 @@ def measure(
 
     `copies` is the number of replicas of the mesh that share its machines' memory.
     """
+    # A host is named by its lowest rank. Only ranks on other hosts are reached through TLS.
     host = next(rank for rank, route in enumerate(world.routes()) if route != "tls")
     seen = gather(world, (host, machine_identity()))
     hosts, machines = zip(*seen, strict=True)
@@ -93,10 +94,12 @@ def measure(
             name, memory * USABLE_MEMORY, flops, bandwidth, host, overhead, device.type == "cuda"
         )
         devices = _without_noise(gather(world, own))
-        if len({each.flops for each in devices}) == len({each.name for each in devices}):
+        speeds, kinds = {each.flops for each in devices}, {each.name for each in devices}
+        if len(speeds) == len(kinds):  # all devices of one kind are equally fast
             break
 
     def link(label: str, *ends: int) -> dict[tuple[int, int], Link]:
+        """Measures the link between these hosts, or within one, if this rank is at an end."""
         members = [rank for rank, each in enumerate(hosts) if each in ends]
         if host not in ends or len(members) == 1:
             return {}
@@ -174,7 +177,10 @@ def _speeds(world: Any, device: torch.device, dtype: torch.dtype, seconds: float
         rounds.append([_seconds_each(work, device, seconds) for work in works])
     product, addition, issuing = map(statistics.mean, zip(*rounds[1:], strict=True))
     passes = 3 if device.type == "cuda" else 2  # a CPU writes each sum to the same cached block
-    return [2 * side**3 / product, passes * 4 * elements / addition, issuing / (8 * 18)]
+    flops = 2 * side**3 / product
+    bandwidth = passes * 4 * elements / addition
+    seconds_per_operation = issuing / (8 * 18)
+    return [flops, bandwidth, seconds_per_operation]
 
 
 def _jitter(world: Any, device: torch.device, dtype: torch.dtype) -> float:
@@ -224,8 +230,10 @@ def _measure_link(group: Any, device: torch.device) -> Link:
     most = 1 << (25 if device.type == "cuda" else 22)
     while (seconds := timed(elements, 3)) < _MESSAGE_S and elements < most:
         elements *= 8
-    sent = 2 * 4 * elements * (size - 1) / size
-    return Link(sent / max(seconds - latency, seconds / 2), latency / (size - 1).bit_length())
+    # An all-reduce sends each rank's share of the floats twice, in about log2(size) rounds.
+    sent_bytes = 2 * 4 * elements * (size - 1) / size
+    rounds = (size - 1).bit_length()
+    return Link(sent_bytes / max(seconds - latency, seconds / 2), latency / rounds)
 
 
 def _median_link(links: Sequence[Link]) -> Link:

@@ -17,10 +17,11 @@ from monarch.parallel._rank.partition import ModelPartition
 
 
 class GradientReducer:
-    """This averages each gradient over the data ranks, and sums a tied weight's over its stages.
+    """This sums each gradient over the data ranks, and a tied weight's over its stages.
 
     FSDP2 reduces the gradients of sharded weights, and DDP those of replicated ones. This class
-    drives both, and reduces the sparse gradients of tables itself.
+    drives both, and reduces the sparse gradients of tables itself. Both of torch's reducers divide
+    by the number of data ranks, so the engine multiplies each backward pass by it.
     """
 
     def __init__(self, partition: ModelPartition, layout: RankLayout, groups: Groups) -> None:

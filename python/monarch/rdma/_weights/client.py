@@ -21,7 +21,7 @@ from monarch.actor import ActorError, Future, SupervisionError, context, this_ho
 from monarch.rdma._weights import copying
 from monarch.rdma._weights.host_cache import HostCache
 from monarch.rdma._weights.loaders import Loader
-from monarch.rdma._weights.protocol import Manifest, Participant, PublishGrant, PullGrant
+from monarch.rdma._weights.protocol import Participant, PublishGrant, PullGrant, ShardReport
 from monarch.rdma._weights.pull_guard import PullGuard
 from monarch.rdma._weights.registry import VersionRegistry
 from monarch.rdma._weights.shard_memory import MemoryAddress
@@ -96,8 +96,8 @@ class Client:
             after_snapshot()
             checksums = copying.checksums(tensors, layout, memory) if has_checksums else []
             is_known = digest in self._layouts
-            manifest = Manifest(digest, None if is_known else encoded, version, checksums)
-            version = cache.commit.call_one(grant.operation_id, manifest, participant).get()
+            report = ShardReport(digest, None if is_known else encoded, version, checksums)
+            version = cache.commit.call_one(grant.operation_id, report, participant).get()
         self._layouts[digest] = layout
         return version
 

@@ -16,12 +16,12 @@ from monarch.actor import Actor, ActorError, SupervisionError, concurrent_endpoi
 from monarch.rdma._buffer import RDMAAction, RDMABuffer
 from monarch.rdma._service import RDMATcpFallbackWarning, RDMATransferError
 from monarch.rdma._weights.protocol import (
-    Manifest,
     Participant,
     PublishGrant,
     PullGrant,
     RetainedVersions,
     Shard,
+    ShardReport,
 )
 from monarch.rdma._weights.shard_memory import MemoryAddress, ShardMemory
 
@@ -107,16 +107,16 @@ class HostCache(Actor):
         return PublishGrant(operation_id, memory.address)
 
     @concurrent_endpoint
-    async def commit(self, operation_id: int, manifest: Manifest, participant: Participant) -> int:
+    async def commit(self, operation_id: int, report: ShardReport, participant: Participant) -> int:
         """Adds the shard that has been written to a version, and returns that when it is whole."""
         operation = self._operations[operation_id]
         assert operation.memory
-        shard = Shard(manifest.layout_digest, operation.memory.address.size, self._id, operation_id)
+        shard = Shard(report.layout_digest, operation.memory.address.size, self._id, operation_id)
         self._cached[_key(shard)] = _CachedShard(operation.memory, _ALL_BLOCKS)
         operation.is_busy = True
         try:
             version, shards, retained = await self._registry.commit.call_one(
-                shard, manifest, participant
+                shard, report, participant
             )
             if shard in shards:  # it is not if the version had been published before
                 self._versions[version].update(shards)

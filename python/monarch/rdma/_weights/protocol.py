@@ -27,8 +27,8 @@ class Shard(NamedTuple):
     publish_id: int  # that host cache's id for the publish
 
 
-class Manifest(NamedTuple):
-    """A manifest is what one rank says about the shard that it publishes."""
+class ShardReport(NamedTuple):
+    """A `ShardReport` is what one rank says about the shard that it publishes."""
 
     layout_digest: bytes
     layout: bytes | None  # an encoded `ShardLayout`, or None if the registry has it already

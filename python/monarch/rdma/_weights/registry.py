@@ -10,7 +10,7 @@ from typing import Any
 from monarch._native import ShardLayout, VersionCatalog, VersionLayout
 from monarch.actor import Actor, HostMesh, MeshFailure, SupervisionError, concurrent_endpoint
 from monarch.rdma._weights.host_cache import HostCache
-from monarch.rdma._weights.protocol import Manifest, Participant, RetainedVersions, Shard
+from monarch.rdma._weights.protocol import Participant, RetainedVersions, Shard, ShardReport
 
 #: The ranks of a sharded model wait this long for each other.
 BARRIER_TIMEOUT_S = 300
@@ -33,7 +33,7 @@ class _Barrier:
     outcome: "asyncio.Future[_Version]" = field(default_factory=asyncio.Future)
     arrived: set[int] = field(default_factory=set)
     cache_ids: dict[int, int] = field(default_factory=dict)  # by rank
-    published: dict[int, tuple[Shard, Manifest]] = field(default_factory=dict)  # by rank
+    published: dict[int, tuple[Shard, ShardReport]] = field(default_factory=dict)  # by rank
     timer: asyncio.TimerHandle | None = None
     number: int = 1  # among the barriers of one pull
 
@@ -85,14 +85,14 @@ class VersionRegistry(Actor):
 
     @concurrent_endpoint
     async def commit(
-        self, shard: Shard, manifest: Manifest, participant: Participant
+        self, shard: Shard, report: ShardReport, participant: Participant
     ) -> tuple[int, list[Shard], RetainedVersions]:
         """Waits until every rank has published its shard, and returns the version."""
-        if manifest.layout is not None:
-            self._layouts[shard.layout_digest] = ShardLayout.from_bytes(manifest.layout)
+        if report.layout is not None:
+            self._layouts[shard.layout_digest] = ShardLayout.from_bytes(report.layout)
         barrier = self._arrive(participant, "publish")
         barrier.cache_ids[participant.rank] = shard.cache_id
-        barrier.published[participant.rank] = shard, manifest
+        barrier.published[participant.rank] = shard, report
         if len(barrier.arrived) == participant.group_size:
             try:
                 version = self._add_version([barrier.published[r] for r in sorted(barrier.arrived)])
@@ -102,14 +102,14 @@ class VersionRegistry(Actor):
         version, shards = await asyncio.shield(barrier.outcome)
         return version, shards, self._retained()
 
-    def _add_version(self, published: list[tuple[Shard, Manifest]]) -> int:
+    def _add_version(self, published: list[tuple[Shard, ShardReport]]) -> int:
         """Raises `ValueError` unless the ranks' shards make one whole version."""
         shards = [shard for shard, _ in published]
-        asked_for = {manifest.version for _, manifest in published}
+        asked_for = {report.version for _, report in published}
         if len(asked_for) > 1:
             raise ValueError(f"the ranks publish different versions: {asked_for}")
         layout = self._checked_layout(tuple(shard.layout_digest for shard in shards))
-        layout.check_replicas_agree([manifest.checksums for _, manifest in published])
+        layout.check_replicas_agree([report.checksums for _, report in published])
         version = asked_for.pop() or self._catalog.newest + 1
         origins = [shard.cache_id for shard in shards]
         if self._catalog.commit(version, origins):

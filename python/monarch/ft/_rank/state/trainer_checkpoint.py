@@ -27,6 +27,8 @@ from monarch.ft._rank.state.sharded import TensorLoader
 def sampling_record(reader: CheckpointReader, global_batch: int) -> dict[str, Any]:
     """Returns the trainer's sampling in the form in which a run records its own."""
     manifest = reader.manifest
+    if manifest.format == 1:
+        raise _refusal(reader, "it has format 1. A trainer can load it, and save it in format 2")
     sampling = manifest.sampling
     # A trainer without `data` was given its batches, so it has no position in a data set.
     if sampling["dataset_size"] is not None and manifest.samples != manifest.step * global_batch:

@@ -43,7 +43,7 @@ _FOREIGN_HOOKS = "monarch.", "torch.distributed.", "transformers.utils.output_ca
 Path = tuple[Any, ...]
 
 
-class Record:
+class ObjectRecord:
     """A record refers to one mutable object, its `subject`, and keeps the contents that it had.
 
     This base class serves lists, deques and bytearrays.
@@ -70,14 +70,14 @@ class Record:
         return () if _ATOMS.issuperset(map(type, self.saved)) else enumerate(self.saved)
 
 
-class _TupleRecord(Record):
+class _TupleRecord(ObjectRecord):
     """A tuple never changes, but its members may."""
 
     def has_changed(self) -> bool:
         return False
 
 
-class _SetRecord(Record):
+class _SetRecord(ObjectRecord):
     """This records a set. Its members are hashable, so the walk does not look into them."""
 
     def put(self, contents: Any) -> None:
@@ -88,7 +88,7 @@ class _SetRecord(Record):
         return ()
 
 
-class DictRecord(Record):
+class DictRecord(ObjectRecord):
     """This records a dict. In a path, an item whose key is no plain value goes by its position."""
 
     def contents(self) -> Any:
@@ -203,7 +203,7 @@ class _SlotsRecord(ObjectRecord):
             object.__delattr__(self.subject, key)
 
 
-class TensorRecord(Record):
+class TensorRecord(ObjectRecord):
     """This records a tensor's values. Its version would not show a change through `.data`."""
 
     def contents(self) -> Any:
@@ -286,7 +286,7 @@ def _slots_of(kind: Any) -> list[str]:
 
 
 @_cached_by_class
-def _kinds_of(kind: Any) -> tuple[type[Record], ...]:
+def _kinds_of(kind: Any) -> tuple[type[ObjectRecord], ...]:
     """Returns the kinds of record that an object of this class needs."""
     if issubclass(kind, GENERATOR_TYPES):
         return () if issubclass(kind, random.SystemRandom) else (GeneratorRecord,)
@@ -296,11 +296,11 @@ def _kinds_of(kind: Any) -> tuple[type[Record], ...]:
         return ()
     if issubclass(kind, nn.Module):
         return (ModuleRecord,)
-    found: list[type[Record]] = []
+    found: list[type[ObjectRecord]] = []
     if issubclass(kind, dict):
         found.append(DictRecord)
     elif issubclass(kind, list | collections.deque | bytearray):
-        found.append(Record)
+        found.append(ObjectRecord)
     elif issubclass(kind, tuple):
         found.append(_TupleRecord)
     elif issubclass(kind, set):
@@ -312,7 +312,7 @@ def _kinds_of(kind: Any) -> tuple[type[Record], ...]:
     return (*found, _SlotsRecord) if _slots_of(kind) else tuple(found)
 
 
-def walk(roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[Path, Any, list[Record]]]:
+def walk(roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[Path, Any, list[ObjectRecord]]]:
     """Yields each object that the roots lead to once, with its shortest path and its records."""
     queue: list[tuple[Path, Any]] = [((name,), each) for name, each in roots]
     seen = {id(each) for _, each in queue}

@@ -13,8 +13,8 @@ from monarch.parallel._model.attributes.records import (
     DictRecord,
     GeneratorRecord,
     ModuleRecord,
+    ObjectRecord,
     Path,
-    Record,
     TensorRecord,
     walk,
 )
@@ -23,7 +23,7 @@ from monarch.parallel._model.attributes.records import (
 class Snapshot:
     """A snapshot holds the records of all mutable objects that a model's attributes lead to."""
 
-    def __init__(self, model: nn.Module, records: list[Record]) -> None:
+    def __init__(self, model: nn.Module, records: list[ObjectRecord]) -> None:
         self.model, self.records = model, records
         modules = [each.subject for each in records if type(each) is ModuleRecord]
         self._others = [each for each in records if type(each) is not ModuleRecord]
@@ -85,11 +85,11 @@ def restore(model: nn.Module, earlier: Snapshot) -> None:
             record.put(record.saved)
 
 
-def _replace_in_containers(records: list[Record], copies: dict[int, Tensor]) -> set[int]:
+def _replace_in_containers(records: list[ObjectRecord], copies: dict[int, Tensor]) -> set[int]:
     """Puts each copy in the place of the tensor with its id. Returns the ids that it has found."""
     replaced = set()
     for record in records:
-        if not (isinstance(record, DictRecord) or type(record) is Record):
+        if not (isinstance(record, DictRecord) or type(record) is ObjectRecord):
             continue
         contents = record.saved.copy()
         keys = contents if isinstance(contents, dict) else range(len(contents))

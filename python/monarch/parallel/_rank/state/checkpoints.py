@@ -68,6 +68,8 @@ def read_metadata(engine: TrainingEngine, path: Path) -> StateMetadata:
 
     A checkpoint that is damaged or does not fit is refused here.
     """
+    if not path.exists():
+        raise UsageError(f"{path} does not exist on the host of rank {engine.rank}")
     try:
         Manifest.read(path)
     except (DamagedCheckpointError, OSError) as error:
