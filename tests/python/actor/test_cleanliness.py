@@ -91,6 +91,7 @@ def test_when_stop_returns_the_locks_are_free_and_the_pids_are_reaped(spawn_proc
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["proc", "agent", "guardian", "both", "controller", "group"])
 def test_killing_any_process_leaves_no_descendant(start_job, wait_until, victim):
     before = leftovers()
@@ -120,6 +121,7 @@ def test_killing_any_process_leaves_no_descendant(start_job, wait_until, victim)
     wait_until(lambda: not job.pids() and leftovers() <= before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "moment",
     [
@@ -206,6 +208,7 @@ def test_a_killed_user_of_multiprocessing_leaves_no_semaphore_or_socket(start_jo
     assert os.listdir(folder) == []
 
 
+@pytest.mark.slow
 def test_a_suspended_controller_loses_nothing(start_job, wait_until):
     job = start_job("""
         import os, signal
@@ -235,6 +238,7 @@ def block_exit():
     threading.Thread(target=time.sleep, args=[3600], daemon=False).start()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", ["sleeping", "frozen", "holding the GIL", "cannot exit", "dead"])
 def test_a_stop_completes_whatever_state_a_rank_is_in(spawn_procs, faults, state):
     procs = spawn_procs({"gpus": 2})
@@ -261,6 +265,7 @@ def test_a_stop_completes_whatever_state_a_rank_is_in(spawn_procs, faults, state
     assert faults.empty()
 
 
+@pytest.mark.slow
 def test_starting_and_stopping_leaks_no_thread_descriptor_or_mapping(start_job):
     job = start_job("""
         import gc, os, time
@@ -292,6 +297,7 @@ def test_starting_and_stopping_leaks_no_thread_descriptor_or_mapping(start_job):
     assert (job.wait(), job.stderr) == (0, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [
@@ -353,6 +359,7 @@ def test_a_forked_child_is_refused_and_disturbs_nothing(start_job):
     assert (job.wait(), job.stdout.split(), job.stderr) == (0, ["True", "0", "pong"], "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["as a file", "with -m", "from elsewhere"])
 def test_a_main_script_can_use_its_own_classes_and_siblings(tmp_path, how):
     (tmp_path / "sibling.py").write_text("class Box:\n    pass\n")

@@ -57,6 +57,7 @@ def matrix(rows):
     return torch.arange(rows * 64.0).reshape(rows, 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [6, 600])
 @pytest.mark.parametrize("kind", VIEWS)
 def test_a_write_shows_in_the_other_views_as_it_does_at_home(probe, kind, rows):

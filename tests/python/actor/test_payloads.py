@@ -270,6 +270,7 @@ def test_changes_in_a_module_that_is_pickled_by_value_arrive(run_script, tmp_pat
     assert done.stdout.split() == ["1", "2"], done.stderr
 
 
+@pytest.mark.slow
 def test_a_dataset_from_main_works_in_a_loaders_workers(run_script):
     done = run_script("""
         import multiprocessing, torch

@@ -81,6 +81,7 @@ class Owner(Actor):
         return self.failures
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_gloo", [False, True])
 @pytest.mark.parametrize("how", ["SIGSEGV", "SIGKILL"])
 def test_a_death_ends_a_call_whose_other_ranks_never_answer(how, in_gloo):
@@ -154,6 +155,7 @@ def test_an_out_of_memory_kill_is_called_one_and_a_later_kill_is_not(start_job):
         assert (job.wait(), job.stdout.split()) == (0, ["True", "False"]), job.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wait",
     [
@@ -216,6 +218,7 @@ def test_a_constructors_error_is_the_first_thing_shown(start_job, then):
     assert "monarch/actor" not in job.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adverb", ["broadcast()", "call().get()"])
 def test_a_crash_leads_the_report_of_the_ranks_that_it_took_down(start_job, adverb):
     job = start_job(

@@ -193,6 +193,7 @@ def test_the_meshes_of_a_dead_actor_are_stopped(spawn_procs, wait_until):
     assert shared.spawn("new", Counter).add.call_one().get() == 1
 
 
+@pytest.mark.slow
 def test_ranks_that_share_a_process_group_restart_together(spawn_procs):
     class Rank(Actor):
         def __init__(self):

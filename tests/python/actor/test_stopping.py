@@ -224,6 +224,7 @@ def test_stop_completes_for_an_actor_stuck_in_init(spawn_procs, faults):
         procs.stop().get()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["pass", "shutdown_context().get(); shutdown_context().get()"])
 def test_the_end_of_the_script_waits_for_queued_messages_and_cleanup(run_script, log, ending):
     result = run_script(f"""

@@ -4,6 +4,10 @@ import re
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 from monarch.actor import Actor, Port, ValueMesh, concurrent_endpoint, endpoint, this_host
 

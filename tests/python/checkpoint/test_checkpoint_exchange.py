@@ -83,6 +83,7 @@ def saved(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_run_moves_to_a_trainer_and_back_with_the_result_of_one_process(
     saved, four_procs, tmp_path
 ):

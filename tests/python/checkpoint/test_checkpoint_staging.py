@@ -49,6 +49,7 @@ def step_of_whole(path):
     return manifest.step
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint_and_the_users_files(tmp_path):
     path = tmp_path / "saved"
     save_files(path, 1, NAMES)
@@ -71,6 +72,7 @@ def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint_and_the_users_
     assert all((folder / "objects.pickle").exists() for folder in mine)
 
 
+@pytest.mark.slow
 def test_a_kill_while_a_checkpoint_of_format_1_is_replaced_leaves_one_whole(tmp_path):
     found = set()
     for moment in itertools.count():

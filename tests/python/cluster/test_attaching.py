@@ -43,6 +43,7 @@ def has_ipv6():
 needs_ipv6 = pytest.mark.skipif(not has_ipv6(), reason="this machine has no [::1]")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bound", "dialled"),
     [
@@ -103,6 +104,7 @@ def test_a_worker_is_dialled_where_the_script_says_and_never_at_its_own_name(clu
             decoy.accept()
 
 
+@pytest.mark.slow
 @needs_ipv6
 def test_calls_between_hosts_and_a_gloo_group_work_on_ipv6_alone(cluster):
     pytest.importorskip("torch")
@@ -184,6 +186,7 @@ def test_a_future_that_fails_is_the_cause_of_the_failed_attach(cluster):
         hosts.initialized.get(timeout=20)
 
 
+@pytest.mark.slow
 def test_a_worker_may_start_after_the_attach_and_later_than_the_liveness_timeout(cluster):
     with socket.socket() as bound:
         bound.bind(("127.0.0.1", 0))
@@ -244,6 +247,7 @@ def test_the_worker_loop_serves_until_a_shutdown_and_then_unwinds(cluster):
     assert worker.wait() == 0 and "unwound" in worker.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [None, WORKER_LOOP], ids=["command", "loop"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
 def test_a_signal_ends_a_worker_and_its_procs(cluster, wait_until, faults, source, number):

@@ -286,6 +286,7 @@ def test_a_short_freeze_of_a_relay_is_bypassed_and_loses_nothing(tree, probes):
     assert probes.numbers.call().get(timeout=30).values() == joined(batches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_order_holds_at_every_survivor_when_a_relay_is_lost(cluster, faults, wait_until, fault):
     def deaths():  # the other faults are broadcasts that came back

@@ -24,6 +24,7 @@ def noise(size):
     return random.Random(0).randbytes(1_000_003) * (size // 1_000_003)
 
 
+@pytest.mark.slow
 def test_a_large_call_and_its_reply_resume_after_resets_and_run_once(cluster, wait_until):
     link = cluster.relay(cluster.worker(), bytes_per_s=40e6)
     probe = cluster.probes([link])
@@ -50,6 +51,7 @@ def test_a_reset_before_each_call_costs_no_call(cluster):
     assert probe.numbers.call_one().get() == list(range(40))
 
 
+@pytest.mark.slow
 def test_a_big_message_on_a_slow_link_delays_neither_heartbeats_nor_another_actor(cluster):
     data = noise(256_000_000)  # first, since it holds the GIL that the relay needs
     link = cluster.relay(cluster.worker(), bytes_per_s=20e6)
@@ -93,6 +95,7 @@ def test_actors_on_two_workers_talk_over_one_link_of_their_own(pair):
     assert [link.connections for link in links] == [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("obstacle", ["refused", "ignored"])
 def test_workers_that_cannot_dial_each_other_talk_through_the_controller(pair, obstacle):
     _, links, near, far = pair
@@ -108,6 +111,7 @@ def test_workers_that_cannot_dial_each_other_talk_through_the_controller(pair, o
     assert all(link.bytes_forwarded > 2_000_000 and link.connections == 1 for link in links)
 
 
+@pytest.mark.slow
 def test_order_holds_when_the_link_between_two_workers_breaks_for_good(pair, wait_until):
     _, links, near, far = pair
 

@@ -27,6 +27,7 @@ class Owner(Actor):
         return True
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_the_death_of_each_of_its_procs(cluster, faults, wait_until):
     workers = cluster.workers(2)
     probes = cluster.probes(workers, {"gpus": 2}, liveness_s=2)
@@ -43,6 +44,7 @@ def test_a_killed_worker_is_the_death_of_each_of_its_procs(cluster, faults, wait
     assert isinstance(probes.numbers.call().exception(timeout=20), SupervisionError)
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_reported_in_time_and_can_be_attached_again(cluster, faults, wait_until):
     worker = cluster.worker()
     probe = cluster.probes([worker], liveness_s=2)
@@ -58,6 +60,7 @@ def test_a_frozen_worker_is_reported_in_time_and_can_be_attached_again(cluster, 
     assert homes(cluster.probes([worker]), [worker]) == [0]
 
 
+@pytest.mark.slow
 def test_the_procs_of_a_frozen_worker_are_gone_when_it_is_reported(cluster, faults):
     worker = cluster.worker()
     [pid] = run_on(cluster.probes([worker], liveness_s=2), os.getpid)
@@ -66,6 +69,7 @@ def test_the_procs_of_a_frozen_worker_are_gone_when_it_is_reported(cluster, faul
     assert not is_alive(pid)
 
 
+@pytest.mark.slow
 def test_a_host_that_is_cut_off_kills_its_procs_before_it_is_reported_and_cannot_return(
     cluster, faults, wait_until
 ):
@@ -104,6 +108,7 @@ def test_a_host_that_is_cut_off_kills_its_procs_before_it_is_reported_and_cannot
     wait_until(lambda: "ended the procs of a job" in workers[1].log, timeout=10)
 
 
+@pytest.mark.slow
 def test_an_outage_of_half_the_timeout_is_survived(cluster):
     link = cluster.relay(cluster.worker())
     probe = cluster.probes([link], liveness_s=3)
@@ -130,6 +135,7 @@ def test_a_new_worker_at_the_same_address_does_not_pass_for_the_old_one(cluster,
     assert descendants(new.pid) == []
 
 
+@pytest.mark.slow
 def test_a_stop_completes_though_a_host_is_silent(cluster, faults):
     workers = cluster.workers(2)
     hosts = cluster.attach(workers, liveness_s=2)
@@ -139,6 +145,7 @@ def test_a_stop_completes_though_a_host_is_silent(cluster, faults):
     assert workers[0].wait() == 0
 
 
+@pytest.mark.slow
 def test_an_actor_is_told_of_its_lost_host_and_its_meshes_end_with_its_own(
     cluster, faults, wait_until
 ):
@@ -156,6 +163,7 @@ def test_an_actor_is_told_of_its_lost_host_and_its_meshes_end_with_its_own(
     wait_until(lambda: len(descendants(workers[1].pid)) < count, timeout=20)
 
 
+@pytest.mark.slow
 def test_nobody_dies_of_load_or_a_held_gil_and_a_real_kill_is_seen_at_once(cluster, faults):
     workers = cluster.workers(3)
     probes = cluster.probes(workers, liveness_s=2)
@@ -194,6 +202,7 @@ def script(address):
     )
 
 
+@pytest.mark.slow
 def test_a_script_can_be_suspended_for_longer_than_the_timeout(cluster, start_job, wait_until):
     job = start_job(script(cluster.worker().address))
     pid = int(wait_until(lambda: job.stdout))
@@ -207,6 +216,7 @@ def test_a_script_can_be_suspended_for_longer_than_the_timeout(cluster, start_jo
     assert (job.wait(), job.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_a_script_that_is_cut_off_loses_its_procs_and_fails(cluster, start_job, wait_until):
     worker = cluster.worker()
     link = cluster.relay(worker)

@@ -35,6 +35,7 @@ def saver_class():
     return Saver
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_each_rank_saves_and_one_that_overruns_is_killed_and_named(
     cluster, tmp_path, faults, wait_until, capsys, number
@@ -85,6 +86,7 @@ def test_a_host_stays_for_the_controllers_block_and_no_longer(cluster, faults):
         assert faults.get(timeout=PATIENCE_S).crashed_ranks == [index]
 
 
+@pytest.mark.slow
 def test_a_handler_from_the_bootstrap_gets_the_signal(cluster, tmp_path, faults):
     def bootstrap():
         def save(number, frame):
@@ -155,6 +157,7 @@ def test_outside_a_block_the_signal_ends_a_controller_as_ever(run_script):
     assert (result.returncode, result.stdout) == (-signal.SIGTERM, "")
 
 
+@pytest.mark.slow
 def test_training_saves_when_its_controller_is_signalled(start_job, wait_until):
     job = start_job(f"""
         import sys

@@ -56,6 +56,7 @@ def test_one_death_restarts_a_mesh_together_across_hosts(cluster, restarts):
     assert homes(probes, workers) == [0, 0, 1, 1] and restarts.empty()
 
 
+@pytest.mark.slow
 def test_a_lost_hosts_procs_move_to_each_spare_in_turn_and_then_stay_dead(
     cluster, restarts, faults
 ):
@@ -89,6 +90,7 @@ def test_a_lost_hosts_procs_move_to_each_spare_in_turn_and_then_stay_dead(
     assert seen(near) == [[1]]
 
 
+@pytest.mark.slow
 def test_a_cut_off_hosts_mesh_restarts_together_after_its_procs_have_gone(cluster, restarts):
     workers = cluster.workers(3)
     link = cluster.relay(workers[0])
@@ -106,6 +108,7 @@ def test_a_cut_off_hosts_mesh_restarts_together_after_its_procs_have_gone(cluste
     assert not any(map(is_alive, pids))
 
 
+@pytest.mark.slow
 def test_procs_without_a_restart_stay_dead_though_a_spare_is_there(cluster, faults):
     workers = cluster.workers(2)
     hosts = cluster.attach(workers[:1], spares=workers[1:], liveness_s=3)
@@ -119,6 +122,7 @@ def test_procs_without_a_restart_stay_dead_though_a_spare_is_there(cluster, faul
     assert workers[1].wait() == 0
 
 
+@pytest.mark.slow
 def test_a_spare_that_has_died_is_passed_over(cluster, restarts):
     workers = cluster.workers(3)
     restart = Restart(on_restart=restarts.put)
@@ -131,6 +135,7 @@ def test_a_spare_that_has_died_is_passed_over(cluster, restarts):
     assert homes(probe, workers) == [2]
 
 
+@pytest.mark.slow
 def test_a_tunnel_that_is_down_for_a_while_costs_no_host(cluster, restarts):
     workers = cluster.workers(2)
     tunnel = cluster.relay(workers[0])
@@ -161,6 +166,7 @@ def fail_when_it_closes(path):
     raise ConnectionError("the peer has gone")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
 def test_ranks_that_fail_because_a_host_is_lost_restart_with_it(
     cluster, restarts, faults, wait_until, tmp_path, ending
@@ -179,6 +185,7 @@ def test_ranks_that_fail_because_a_host_is_lost_restart_with_it(
     assert seen(probes) == [[], []] and homes(probes, workers) == [2, 1] and faults.empty()
 
 
+@pytest.mark.slow
 def test_replacements_find_a_rank_0_that_has_moved(cluster, restarts):
     workers = cluster.workers(3)
     hosts = cluster.attach(workers[:2], spares=workers[2:], liveness_s=2)

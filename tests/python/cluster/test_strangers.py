@@ -80,8 +80,23 @@ def test_a_local_job_has_no_tcp_socket_and_needs_no_key(
     assert job.wait() == 0 and not (tmp_path / "key").exists()
 
 
-def test_a_worker_listens_on_its_one_address_and_the_controller_on_none(worker, job):
-    assert listeners(os.getpid(), *descendants(os.getpid())) == [("127.0.0.1", worker.port)]
+def test_a_worker_listens_on_its_one_address_and_the_controller_on_none(
+    worker, start_job, wait_until
+):
+    job = start_job(
+        PREAMBLE
+        + f"""
+        hosts = attach_to_workers(workers=["{worker.address}"])
+        print(hosts.spawn_procs().spawn("probe", Probe).run.call_one(int).get())
+        sys.stdin.read()
+        """,
+        stdin=subprocess.PIPE,
+    )
+    with job.process.stdin:
+        wait_until(lambda: job.stdout)
+        assert listeners(*job.pids()) == []
+        assert listeners(worker.pid, *descendants(worker.pid)) == [("127.0.0.1", worker.port)]
+    assert job.wait() == 0
 
 
 def test_garbage_is_never_unpickled_and_is_shown_the_door(worker, job, tmp_path):
@@ -132,6 +147,7 @@ def test_the_key_is_in_no_log_command_line_or_environment(worker, job, key_file)
                 assert key not in Path(f"/proc/{pid}/{name}").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_handshake_that_is_silent_or_trickles_is_closed_after_ten_seconds(worker, job):
     with dial(worker) as silent, dial(worker) as trickling:
         begun = time.monotonic()

@@ -55,6 +55,7 @@ def tree(folder):
     return {os.path.relpath(path, folder): os.lstat(path).st_ino for path in paths}
 
 
+@pytest.mark.slow
 def test_each_edit_reaches_new_procs_even_from_a_warm_template(cluster, start, source):
     hosts = cluster.attach(start("a", "b"))
     early_slice = hosts.slice(hosts=1)

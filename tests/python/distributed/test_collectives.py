@@ -56,12 +56,14 @@ def cases(draw):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.integers(0, HOSTS - 1), min_size=1, max_size=8), st.lists(cases(), max_size=8))
 def test_any_collectives_on_any_layout_equal_a_local_computation(pool, layout, program):
     assert pool.group(layout).run(wrong_results, program) == [[]] * len(layout)
 
 
+@pytest.mark.slow
 def test_a_storage_that_is_freed_during_an_operation_gives_its_data_or_an_error(pool):
     def exchange(size=1 << 24):
         sent, total = torch.full([size], 3.0), torch.ones(size)
@@ -92,6 +94,7 @@ def test_a_gather_into_one_tensor_has_each_ranks_part_in_order(pool, layout):
     assert pool.group(layout).run(gather)[1] == [[rank] * 2 for rank in range(len(layout))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", [1, HOSTS])
 @pytest.mark.parametrize("size", range(1, 9))
 def test_every_collective_is_right_for_empty_and_odd_sizes(pool, size, hosts):
@@ -104,6 +107,7 @@ def test_every_collective_is_right_for_empty_and_odd_sizes(pool, size, hosts):
     assert ranks.run(wrong_results, program) == [[]] * size
 
 
+@pytest.mark.slow
 @layouts
 def test_tensors_of_many_frames_are_right(pool, layout):
     program = [Case(verb, "bfloat16", 600_001, root=1) for verb in REDUCING + MOVING]
@@ -265,6 +269,7 @@ def test_a_call_that_makes_no_sense_is_refused_and_the_group_goes_on(pool, mista
     assert ranks.run(add) == [2, 2]
 
 
+@pytest.mark.slow
 @layouts
 @pytest.mark.parametrize("size", [10, 1 << 20])
 def test_a_rank_that_is_killed_in_mid_collective_is_named_on_all_others(pool, layout, size, faults):
@@ -298,6 +303,7 @@ def test_a_rank_that_has_left_fails_only_what_it_has_not_taken_part_in(pool, lay
     assert all("rank 1 (" in error and "left" in error for error in ranks.errors(add, but=[1]))
 
 
+@pytest.mark.slow
 @layouts
 def test_a_rank_that_never_calls_is_named_at_the_time_out(pool, layout):
     ranks = pool.group(layout)
@@ -317,6 +323,7 @@ def test_the_time_out_of_one_rank_finds_the_frozen_rank_that_it_does_not_wait_fo
         os.kill(frozen, signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_joins_is_named_at_the_time_out(pool):
     def join(path):
         from monarch.distributed import ProcessGroupMonarch
@@ -356,6 +363,7 @@ def test_another_thread_can_abort_a_collective_that_waits(pool):
     assert "aborted" in error
 
 
+@pytest.mark.slow
 def test_groups_leave_no_thread_descriptor_or_memory_behind(pool, wait_until):
     def usage():
         with open("/proc/self/maps") as maps:

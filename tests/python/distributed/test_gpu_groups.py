@@ -11,10 +11,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from hosts import PATIENCE_S
-from monarch._native import Shape, Slice
 from torch._C._distributed_c10d import ErrorType
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from monarch._native import Shape, Slice
 from monarch.distributed import ProcessGroupMonarch, _gpu
 from monarch.tensor_engine._worker import environment
 

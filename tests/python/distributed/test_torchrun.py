@@ -52,6 +52,7 @@ def torchrun(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_nodes_use_tls_and_the_ranks_of_one_share_memory(torchrun):
     first, second = torchrun((2, "key"), (1, "key"))
     assert (first[2], second[2]) == (0, 0), first[1] + second[1]
@@ -59,6 +60,7 @@ def test_nodes_use_tls_and_the_ranks_of_one_share_memory(torchrun):
     assert second[0] == "6 tls tls copy\n"
 
 
+@pytest.mark.slow
 def test_nodes_with_different_keys_both_say_which_file_to_copy(torchrun, tmp_path):
     for output, errors, status in torchrun((1, "one"), (1, "other")):
         assert (output, status) == ("", 1)

@@ -40,6 +40,7 @@ def run(mesh):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "way",
     [
@@ -64,6 +65,7 @@ def test_gradients_match_those_of_one_process(run, way):
     run(way)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_collectives_run_inside_a_compiled_graph(run, compiler):
     run(training.compiled_collectives, compiler)
@@ -78,6 +80,7 @@ def test_training_resumes_from_a_checkpoint_in_another_layout(run, tmp_path, in_
     run(training.reshard_through_a_checkpoint, str(tmp_path), in_background)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", [False, True], ids=["built_in", "python_hook"])
 def test_a_death_in_ddp_s_backward_is_an_error_that_names_the_rank(mesh, spawn_procs, faults, hook):
     ranks = start(spawn_procs({"gpus": training.RANKS}, preload=PRELOAD))
@@ -125,6 +128,7 @@ def test_every_overload_of_the_group_s_methods_does_what_it_does_on_gloo(run):
     assert run(training.call_in_every_form) == run(training.call_in_every_form, backend="gloo")
 
 
+@pytest.mark.slow
 def test_a_call_s_own_timeout_replaces_the_group_s(run):
     for error in run(training.barrier_that_one_rank_misses):
         assert "waited 0.5 s for rank 0" in error

@@ -65,6 +65,7 @@ def start_worker(key_file):
     assert statuses == [None] * len(workers)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_the_model_clearly_beats_character_frequencies():
     output = run_demo("--steps", 150)
@@ -79,6 +80,7 @@ def test_the_model_clearly_beats_character_frequencies():
     assert len(output.partition("The model writes:")[2]) > 400
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_the_time_limit_ends_a_run_on_a_users_file(tmp_path):
     (tmp_path / "fox.txt").write_text(PROSE, encoding="utf-8")
@@ -87,6 +89,7 @@ def test_the_time_limit_ends_a_run_on_a_users_file(tmp_path):
     assert "Held-out loss" in output
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_it_trains_on_workers_and_leaves_them_running(start_worker):
     workers = "--worker", start_worker(), "--worker", start_worker()

@@ -35,6 +35,7 @@ def _assert_imports_exist(source):
             assert all(hasattr(module, name.name) for name in node.names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "kind", "output"), list(examples()))
 def test_an_example_runs_and_prints_what_its_page_shows(run_script, tmp_path, source, kind, output):
     if source.startswith("# On a cluster:"):

@@ -46,6 +46,7 @@ def folder(saved, tmp_path):
     return shutil.copytree(saved, tmp_path / "a folder")
 
 
+@pytest.mark.slow
 def test_the_last_step_is_saved_in_torch_s_format_and_old_ones_go(saved):
     assert steps_in(saved) == [4, 6, 7]
     assert json.loads((saved / "step-00000007/monarch.json").read_text())["samples"] == 7 * BATCH
@@ -55,6 +56,7 @@ def test_the_last_step_is_saved_in_torch_s_format_and_old_ones_go(saved):
     assert_all_equal([state["model"]], alone(7))
 
 
+@pytest.mark.slow
 def test_a_script_resumes_exactly_with_other_replicas_and_layouts(folder):
     for total, count, how, per_host in [
         (9, 1, "fsdp tp", {"data": 2, "tensor": 2}),
@@ -100,6 +102,7 @@ def test_their_loss_before_the_first_checkpoint_is_an_error(tmp_path):
         run(trainer(10, once(tmp_path, "top", None, 3)), 2, checkpoint_dir=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_script_that_was_killed_goes_on_when_it_is_run_again(tmp_path, start_job, wait_until):
     job = start_job(f"""
         import sys
@@ -120,6 +123,7 @@ def test_a_script_that_was_killed_goes_on_when_it_is_run_again(tmp_path, start_j
     assert not list(tmp_path.glob(".partial*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["__0_0.distcp", ".metadata", "objects.pickle", "monarch.json"])
 def test_a_torn_checkpoint_is_passed_over_and_kept(folder, file):
     torn = folder / "step-00000007" / file

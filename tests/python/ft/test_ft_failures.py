@@ -17,6 +17,7 @@ from monarch import ft, testing
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
+@pytest.mark.slow
 def test_without_failures_replicas_equal_one_process():
     result = run(trainer(12), 3)
     assert (result.replicas, result.steps, result.failures) == ([0, 1, 2], 12, [])
@@ -40,6 +41,7 @@ def test_a_replica_heals_to_the_same_weights_moments_and_rate(tmp_path, point):
     assert result.replicas == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "kind", "words"),
     [
@@ -61,6 +63,7 @@ def test_survivors_commit_soon_after_any_fault(tmp_path, fault, kind, words):
     assert len(result.values) == 3
 
 
+@pytest.mark.slow
 def test_a_replica_that_freezes_in_a_commit_is_the_one_evicted_and_never_runs_again(wait_until):
     def at(point, replica, step):
         if point == "before commit" and step.index >= 3 and replica.index != 1:
@@ -88,6 +91,7 @@ class Pause(pdb.Pdb):
         self.set_continue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("excuse", ["all are slow", "busy", "breakpoint", "first step", "parts"])
 def test_slow_is_not_stalled(excuse):
     def at(point, replica, step):
@@ -109,6 +113,7 @@ def test_slow_is_not_stalled(excuse):
     assert run(trainer(5, at), 2, progress_timeout=1).failures == []
 
 
+@pytest.mark.slow
 def test_a_joiner_catches_up_in_the_loop_while_the_others_go_on(tmp_path):
     class Slow:
         def state_dict(self):
@@ -130,6 +135,7 @@ def test_a_joiner_catches_up_in_the_loop_while_the_others_go_on(tmp_path):
     assert_counted_once(result)
 
 
+@pytest.mark.slow
 def test_a_bug_that_kills_every_attempt_ends_the_run_with_its_error(tmp_path):
     def at(point, replica, step):
         if point == "part" and step.index == 6 and step.is_leader:
@@ -190,6 +196,7 @@ def poisoned(sample, times=None):
     return train
 
 
+@pytest.mark.slow
 def test_a_gradient_that_is_not_finite_is_never_committed(tmp_path):
     with pytest.raises(
         ft.TrainingError, match=r"step 3 .* twice:\n  replica 1: samples 85, 86, 87,"
@@ -215,6 +222,7 @@ def test_a_run_can_grow_shrink_and_stop(wait_until):
     assert_counted_once(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("who", [[0, 1, 2], [1]])
 def test_a_break_ends_the_run_at_that_step_for_all(tmp_path, who):
     def at(point, replica, step):
@@ -226,6 +234,7 @@ def test_a_break_ends_the_run_at_that_step_for_all(tmp_path, who):
     assert [path.name for path in tmp_path.glob("step-*")] == ["step-00000005"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["interrupt", "kill", "kill the supervisor"])
 def test_nothing_outlives_a_run(start_job, wait_until, ending):
     job = start_job("""

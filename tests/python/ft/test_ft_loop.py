@@ -9,12 +9,12 @@ import numpy
 import pytest
 import replicas
 import torch
-from monarch._native import shuffled
 from replicas import BATCH, MICRO, X, Y, alone, assert_all_equal, build, loss_of, once, run
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler
 
 from monarch import ft
+from monarch._native import shuffled
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -42,6 +42,7 @@ def weighted(loss):
     return backward
 
 
+@pytest.mark.slow
 def test_replicas_that_start_from_different_weights_take_those_of_one():
     def unseeded(replica):
         torch.seed()
@@ -76,6 +77,7 @@ def by_tokens(model, step):
     return count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "per_host"), [("", None), ("fsdp", {"a": 2}), ("fsdp tp", {"a": 2, "b": 2})]
 )
@@ -109,6 +111,7 @@ class Irregular(nn.Module):
         return (self.wide(hidden) @ self.large).square().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late", ["nothing", "backward", "scaling"])
 def test_irregular_gradients_and_late_changes_equal_one_process(tmp_path, late):
     def step_of(model, pieces, has_parts=True):
@@ -145,6 +148,7 @@ def test_irregular_gradients_and_late_changes_equal_one_process(tmp_path, late):
     assert_all_equal(result.values, model.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["", "fsdp"])
 def test_edits_that_torch_does_not_track_count(how):
     def shard(parameter):
@@ -248,6 +252,7 @@ def test_an_optimizer_keeps_its_wider_state_through_healing(tmp_path):
     assert_all_equal(result.values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, None], ids=["healing", "a checkpoint"])
 def test_what_no_state_dict_holds_comes_back_too(tmp_path, victim):
     table = numpy.ones(100_000)
@@ -293,6 +298,7 @@ def draw():
     return torch.rand(()).item(), numpy.random.rand(), random.random()
 
 
+@pytest.mark.slow
 def test_a_loader_gives_each_epoch_once_and_the_same_noise_with_any_workers(tmp_path):
     def taken(at, count, workers=0, **options):
         def train(replica):
@@ -343,6 +349,7 @@ def weigh_twice(replica, state):
         step.commit(count=sum(part.weight for part in step.parts))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [

@@ -26,6 +26,7 @@ from monarch import ft
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "per_host", "point"),
     [
@@ -55,6 +56,7 @@ def test_a_model_that_is_not_split_over_its_replica_is_refused():
         run(trainer(2), 1, per_host={"gpus": 2})
 
 
+@pytest.mark.slow
 def test_a_lost_host_gives_way_to_a_spare_and_then_the_run_goes_on_short(cluster, wait_until):
     def at(point, replica, step):
         if point == "top":
@@ -104,6 +106,7 @@ def rounds_in_one_process(sync, total, shares):
     return shared.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sync", "how"), [(ft.LocalSGD(3), ""), (ft.DiLoCo(4), "fsdp")], ids=str)
 def test_rounds_equal_their_definition(sync, how):
     result = run(trainer(10, how=how, sync=sync), 2, per_host={"gpus": 2} if how else None)
@@ -148,6 +151,7 @@ def test_rounds_resume_with_their_momentum(tmp_path):
     assert_all_equal(result.values, rounds_in_one_process(sync, 8, [range(BATCH)]))
 
 
+@pytest.mark.slow
 def test_a_replica_returns_when_its_host_is_replaced_and_is_not_waited_for(cluster, wait_until):
     variables = {"PYTHONPATH": TESTS_PATH}
     workers, newcomers = cluster.workers(2, env=variables), queue.Queue()

@@ -10,11 +10,11 @@ import cloudpickle
 import pytest
 import replicas
 import torch
-from monarch._native import shuffled
 from replicas import BATCH, once, run
 from torch.utils.data import DataLoader, Dataset
 
 from monarch import ft
+from monarch._native import shuffled
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -86,6 +86,7 @@ def test_an_unseeded_split_is_the_same_in_all_replicas_and_after_a_checkpoint(tm
     assert values == [values[0]] * 4
 
 
+@pytest.mark.slow
 def test_replicas_ranks_and_replacements_that_seed_themselves_share_one_order(tmp_path):
     def own(replica):
         return 10 * replica.index + replica.rank
@@ -104,6 +105,7 @@ def half_an_epoch(tmp_path_factory):
     return folder, drawn(drawing(3, lambda _: 1, lambda _: 7), checkpoint_dir=folder)
 
 
+@pytest.mark.slow
 def test_a_script_without_a_seed_resumes_with_its_checkpoint_s(half_an_epoch, tmp_path):
     folder = shutil.copytree(half_an_epoch[0], tmp_path / "copy")
     rest = drawn(drawing(9, lambda _: 2), 2, checkpoint_dir=folder)

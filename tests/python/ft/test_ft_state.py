@@ -105,6 +105,7 @@ def particular_alone(total):
     return list(model.parameters())
 
 
+@pytest.mark.slow
 def test_objects_own_state_survives_healing_and_a_checkpoint(tmp_path):
     for total, deaths in (8, 1), (12, 0):
         train = particular(total, once(tmp_path, "bottom", 0, 3))
@@ -241,6 +242,7 @@ def by_rank(total):
     return train
 
 
+@pytest.mark.slow
 def test_state_that_differs_by_rank_comes_back_to_its_rank_or_is_refused(tmp_path):
     stored = Path(__file__).parents[1] / "stored" / "checkpoint-format-2"
     options = {"per_host": {"gpus": 2}, "checkpoint_dir": shutil.copytree(stored, tmp_path / "a")}
@@ -263,6 +265,7 @@ class Factored(torch.optim.Optimizer):
             parameter.sub_(parameter.grad / own["rows"].sqrt(), alpha=0.01)
 
 
+@pytest.mark.slow
 def test_factored_state_of_sharded_parameters_resumes(tmp_path):
     def factored(total, how):
         def train(replica):

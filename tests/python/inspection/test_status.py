@@ -32,6 +32,7 @@ RING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("a, w, g", [("", "", ".get()"), ("async ", "await ", "")])
 def test_a_cycle_of_calls_is_named_as_a_deadlock(start_inspected, a, w, g):
     target = start_inspected(RING.format(a=a, w=w, g=g, kind="endpoint"))
@@ -69,6 +70,7 @@ def test_a_long_wait_and_a_call_that_nobody_waits_for_are_no_deadlock(start_insp
     assert target.status()["problems"] == []
 
 
+@pytest.mark.slow
 def test_a_held_gil_is_named_and_its_stack_is_shown(start_inspected, wait_until):
     target = start_inspected("""
         def hold():
@@ -129,6 +131,7 @@ GROUP = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["monarch", "gloo"])
 def test_a_rank_that_is_missing_from_an_all_reduce_is_named(start_inspected, backend):
     problem = start_inspected(GROUP.format(backend=backend, absent=3, slow=None)).problem(
@@ -139,11 +142,13 @@ def test_a_rank_that_is_missing_from_an_all_reduce_is_named(start_inspected, bac
     assert ("all_reduce (sum) of 8 float32" in problem["text"]) == (backend == "monarch")
 
 
+@pytest.mark.slow
 def test_a_rank_that_keeps_a_group_waiting_is_named_as_slow(start_inspected):
     target = start_inspected(GROUP.format(backend="monarch", absent=None, slow=1))
     assert target.problem("slow")["culprits"] == [["pool", 1]]
 
 
+@pytest.mark.slow
 def test_like_ranks_share_a_line_and_a_slow_endpoint_is_named(start_inspected):
     target = start_inspected("""
         class Loader(Actor):
@@ -212,6 +217,7 @@ def test_a_suspended_proc_and_controller_and_a_restart_are_shown(start_inspected
     assert "pool[0,2]: running" in text
 
 
+@pytest.mark.slow
 def test_a_host_that_does_not_answer_hides_no_other(start_inspected, two_workers):
     target = start_inspected(PRINTERS)
     two_workers[1].freeze()
@@ -255,7 +261,6 @@ def test_another_user_can_read_nothing(start_inspected):
     source = f"""if True:
         import os, re, socket
         from monarch._inspection.client import job_client
-        from monarch._inspection.client.probe import Job
         runtime = job_client.Runtime.start_inspector(os.fsencode(job_client.HOST_PROGRAM))
         folders = [f"/proc/{{pid}}/fd" for pid in {target.job.pids()}]
         links = [os.readlink(each.path) for folder in folders for each in os.scandir(folder)]
@@ -263,7 +268,7 @@ def test_another_user_can_read_nothing(start_inspected):
         [number] = {{int(name) for inode, name in table if f"socket:[{{inode}}]" in links}}
         os.setuid(65534)
         try:
-            Job(runtime, number).identify()
+            job_client.JobClient(runtime, number).identify()
         except job_client.JobEnded:
             with socket.socket(socket.AF_UNIX) as line:
                 line.connect(f"\\0monarch-{{number}}")
@@ -275,6 +280,7 @@ def test_another_user_can_read_nothing(start_inspected):
     assert target.status()["job"]["pid"] == target.pid
 
 
+@pytest.mark.slow
 def test_stacks_do_not_harm_a_proc_whose_threads_are_all_running(start_inspected):
     target = start_inspected(
         """

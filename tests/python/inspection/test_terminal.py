@@ -107,6 +107,7 @@ def test_a_local_job_needs_no_key_and_an_error_is_examined_first(
     assert not os.path.exists(missing) and "--port" not in target.job.stderr
 
 
+@pytest.mark.slow
 def test_the_port_needs_the_key_and_a_pause_outlasts_the_liveness_timeout(
     start_inspected, terminal, wait_until, key_file, tmp_path
 ):
@@ -147,6 +148,7 @@ def test_a_bad_selector_is_explained(text):
         parse(text)
 
 
+@pytest.mark.slow
 def test_top_shows_rates_and_a_new_problem_and_restores_the_terminal(start_inspected, terminal):
     target = start_inspected("""
         class Pinger(Actor):

@@ -5,8 +5,9 @@ import json
 import os
 import stat
 
-from monarch._native import Shape, Slice
+import pytest
 
+from monarch._native import Shape, Slice
 from monarch.actor import ValueMesh, this_host
 
 
@@ -24,6 +25,7 @@ def read(path):
     return trace, slices
 
 
+@pytest.mark.slow
 def test_one_timeline_has_every_kind_of_event_and_links_calls_to_handlers(
     start_inspected, tmp_path
 ):

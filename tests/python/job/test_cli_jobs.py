@@ -168,6 +168,7 @@ def test_a_shell_has_a_real_terminal(running, wait_until):
         os.close(terminal)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

@@ -105,6 +105,7 @@ def test_a_missing_pod_hides_no_other(doctor, cluster, tmp_path, monkeypatch):
     assert "it answers" in about(lines, "ok network pods[1]:")
 
 
+@pytest.mark.slow
 def test_each_workers_fault_is_named_with_its_fix(doctor, cluster, tmp_path):
     def tool(name, text):
         (tmp_path / name).mkdir()

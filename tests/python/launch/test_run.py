@@ -120,6 +120,7 @@ def test_ranks_are_forked_only_if_nothing_comes_before_torch(site, parse, line, 
     assert (preload.modules if preload else []) == modules.split()
 
 
+@pytest.mark.slow
 def test_a_forked_rank_sees_what_a_fresh_one_does(site):
     site.write(PROBE, "folder/script.py")
     site.write("import os\nos.environ['CUSTOMIZED'] = 'yes'", "extra/sitecustomize.py")
@@ -135,6 +136,7 @@ def test_a_forked_rank_sees_what_a_fresh_one_does(site):
     assert forked[1]["environment"]["CUSTOMIZED"] == "yes"
 
 
+@pytest.mark.slow
 def test_forked_ranks_restart_together_and_form_a_new_group(site):
     site.write("""
         import os, sys
@@ -157,6 +159,7 @@ def test_forked_ranks_restart_together_and_form_a_new_group(site):
     assert re.search(r"rank 1 \(.*\) died: SIGKILL\n(.*\n)*.*restart 1 of 1", launch.stderr)
 
 
+@pytest.mark.slow
 def test_a_forked_rank_flushes_its_files_at_exit_and_its_recorded_error_is_shown(site):
     site.write("""
         import torch
@@ -274,6 +277,7 @@ def test_teed_output_is_in_files_and_on_the_console(site):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_every_rank_saves_on_a_signal_and_one_that_overruns_is_named(site, number):
     site.write(SAVER)

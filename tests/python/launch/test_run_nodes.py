@@ -69,6 +69,7 @@ def test_a_node_with_another_key_is_refused_and_both_say_which_file(site, static
     assert (static(1).wait(), first.wait()) == (0, 0)
 
 
+@pytest.mark.slow
 def test_a_node_of_another_run_is_refused_and_the_wait_has_an_end(site, static):
     site.write(PLACES)
     first, other = static(0, "--rdzv-conf join_timeout=2"), static(1, "--rdzv-id other")
@@ -143,12 +144,14 @@ def job(site):
     )
 
 
+@pytest.mark.slow
 def test_one_terminal_runs_on_every_host_of_a_job_with_a_key_of_its_own(site, job, key_file):
     site.write(SUM + f"assert os.environ['MONARCH_KEY_FILE'] != {str(key_file)!r}")
     lines = site.start("--job --nproc-per-node 2 script.py").lines()
     assert [(line[:3], line.count("tls")) for line in lines] == [("4.0", 2)] * 4
 
 
+@pytest.mark.slow
 def test_a_run_on_a_job_passes_signals_on_and_leaves_only_the_job(site, job):
     idle = set(job.pids())
     site.write(SAVER)

@@ -46,6 +46,7 @@ def test_a_strategy_starts_and_trains_as_one_process_does(four_procs, name, stra
         assert_same_weights(trainer, alone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_training_goes_on_unchanged_through_switches_between_mixed_strategies(four_procs, name):
     case = CASES[name]
@@ -63,6 +64,7 @@ def sixteen_procs(spawn_for_module):
     return spawn_for_module({"ranks": 16}, preload=PRELOAD)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_all_dimensions_work_together(sixteen_procs, name):
     case = CASES[name]
@@ -184,6 +186,7 @@ class Customised(nn.Module):
         return self.last(torch.view_as_real(turned).flatten(2)).transpose(0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy",
     [Strategy(data=4, micro_batches=2), Strategy(shard=2, pipeline=2), Strategy(2, tensor=2)],
@@ -210,6 +213,7 @@ def test_hooks_marks_and_counters_act_as_in_one_process(four_procs, strategy):
         torch.testing.assert_close(trainer.forward(x).get(), alone.infer(x))
 
 
+@pytest.mark.slow
 def test_workers_load_the_same_samples_under_any_strategy_and_go_on_after_a_load(
     four_procs, tmp_path
 ):
@@ -228,6 +232,7 @@ def test_workers_load_the_same_samples_under_any_strategy_and_go_on_after_a_load
         assert [*losses, trainer.step().get()] == pytest.approx(expected, rel=2e-5)
 
 
+@pytest.mark.slow
 def test_dropout_is_repeatable_survives_recomputation_and_keeps_tensor_ranks_equal(four_procs):
     case = Case(lambda: GPT(dropout=0.3), gpt_batch, {"optimizer": adamw, "loss": token_loss})
     runs = []
@@ -253,6 +258,7 @@ def test_bfloat16_computes_as_autocast_does_and_keeps_the_weights_wide(four_proc
         assert {each.dtype for each in trainer.state_dict().get().values()} == {torch.float32}
 
 
+@pytest.mark.slow
 def test_batch_statistics_are_the_same_wherever_they_are_used(four_procs):
     def build():
         return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 1))

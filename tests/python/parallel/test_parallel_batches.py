@@ -44,6 +44,7 @@ def by_name(scores, y):
     return F.cross_entropy(scores, torch.tensor([name == "up" for name in y["names"]]).long())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("collate", "loss"),
     [
@@ -159,6 +160,7 @@ def normalised_mask(logits, targets):
     return (logits.square().mean(-1) * ((targets >= 0) / (targets >= 0).sum())).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss", [plain_cross_entropy, weighted_classes, masked_mean, normalised_mask]
 )

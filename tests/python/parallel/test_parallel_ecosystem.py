@@ -24,6 +24,8 @@ from torch.nn import functional as F
 
 from monarch.parallel import Strategy, parallelize
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = torch.tensor([[0, 0, 0, 5, 9], [7, 3, 8, 1, 4], [0, 0, 6, 6, 2], [0, 11, 12, 13, 14]])
 GREEDY = {"attention_mask": (PROMPTS != 0).long(), "max_new_tokens": 12, "do_sample": False}
 

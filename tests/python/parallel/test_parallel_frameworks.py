@@ -38,6 +38,8 @@ from torch.utils.checkpoint import checkpoint
 from monarch.parallel import Strategy, split
 from monarch.parallel.transformers import Trainer
 
+pytestmark = pytest.mark.slow
+
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 procs, on_ranks, our_trainer = frameworks.procs, frameworks.on_ranks, frameworks.our_trainer

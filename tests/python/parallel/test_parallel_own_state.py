@@ -27,6 +27,7 @@ def two_procs(four_procs):
     return four_procs.slice(ranks=slice(2))
 
 
+@pytest.mark.slow
 def test_attributes_and_optimizers_survive_switches_and_failed_steps(four_procs, two_procs):
     case = case_of(Warming)
     alone, batches = case.alone(), case.batches(5)

@@ -101,6 +101,7 @@ def test_a_damaged_plan_says_what_is_wrong(usual, tmp_path, change, message):
         Plan.load(path)
 
 
+@pytest.mark.slow
 def test_an_edited_plan_is_followed_and_another_models_is_refused(four_procs, tmp_path):
     case, strategy = CASES["gpt"], Strategy(shard=2, pipeline=2, micro_batches=2)
     options = {"sample": case.batches(1)[0], "optimizer": adamw, "loss": token_loss}
@@ -117,6 +118,7 @@ def test_an_edited_plan_is_followed_and_another_models_is_refused(four_procs, tm
         Case(lambda: GPT(layers=3), case.batch, case.options).start(four_procs, Plan.load(path))
 
 
+@pytest.mark.slow
 def test_the_command_plans_saves_and_shows(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.path", [*sys.path])
     script, saved = tmp_path / "my job.py", str(tmp_path / "plan.json")
@@ -168,6 +170,7 @@ def set_delay(seconds):
     os.environ["SECONDS_A_ROW"] = str(seconds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replan", [True, False])
 def test_a_proc_that_slows_in_mid_run_is_noticed_and_changes_no_loss(spawn_procs, caplog, replan):
     procs = spawn_procs({"ranks": 2}, preload=["torch", "monarch.parallel"])

@@ -44,6 +44,7 @@ class Clamping(nn.Linear):
         return super().forward(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss",
     [
@@ -209,6 +210,7 @@ def test_a_mistake_is_named(four_procs, changes, message):
         parallelize(procs=four_procs, **given | changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy",
     [Strategy(data=2, tensor=2), Strategy(shard=2, pipeline=2, micro_batches=2)],
@@ -276,6 +278,7 @@ def test_an_update_that_fails_halfway_stops_training_until_a_load(four_procs, tm
         assert_same_steps(trainer, alone, batches)
 
 
+@pytest.mark.slow
 def test_a_dead_proc_makes_every_call_raise(spawn_procs, faults):
     procs = spawn_procs({"ranks": 2}, preload=["torch"])
     case = simple(two_layers)

@@ -9,6 +9,8 @@ from monarch import testing
 from monarch.actor import ActorError, this_host
 from monarch.parallel import Strategy, parallelize
 
+pytestmark = pytest.mark.slow
+
 
 def start(case, strategy, **changes):
     options = {"sample": case.batches(1)[0], "cluster": even(2), "per_host": {"ranks": 2}}

@@ -20,6 +20,7 @@ STORED = Path(__file__).parents[1] / "stored"
 GPT = CASES["gpt"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt", "dlrm"])
 def test_a_checkpoint_loads_under_another_strategy_on_fewer_procs(four_procs, tmp_path, name):
     case, path = CASES[name], tmp_path / "new folder" / "saved"
@@ -95,6 +96,7 @@ def test_a_wrong_checkpoint_or_folder_is_refused_and_nothing_is_lost(four_procs,
         assert_same_weights(trainer, case.alone(), tolerance=0)
 
 
+@pytest.mark.slow
 def test_the_state_moves_to_other_procs_and_other_hosts(four_procs, cluster):
     alone, batches = GPT.alone(), GPT.batches(3)
     remote = cluster.attach(cluster.workers(2)).spawn_procs(preload=["torch"])
@@ -138,6 +140,7 @@ def large():
     return nn.Sequential(*(nn.Sequential(nn.Linear(768, 768), nn.Tanh()) for _ in range(64)))
 
 
+@pytest.mark.slow
 def test_a_model_too_large_for_one_proc_trains_under_auto(spawn_procs):
     """It has 144 MiB of weights, so 576 MiB with its gradients and Adam's state."""
     procs = spawn_procs({"ranks": 4}, preload=PRELOAD)
@@ -155,6 +158,7 @@ def test_a_model_too_large_for_one_proc_trains_under_auto(spawn_procs):
         assert_same_steps(trainer, case.alone(), case.batches(2))
 
 
+@pytest.mark.slow
 def test_no_proc_holds_the_whole_model_or_a_whole_table_while_it_starts(spawn_procs):
     def build():
         return nn.Sequential(nn.Embedding(1 << 19, 128, sparse=True), nn.Linear(128, 768), large())

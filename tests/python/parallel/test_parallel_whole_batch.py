@@ -38,6 +38,7 @@ class Normalised(nn.Module):
         return self.last(F.batch_norm(x, None, None, training=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy",
     ["auto", Strategy(data=4), Strategy(shard=2, tensor=2), Strategy(data=2, pipeline=2)],
@@ -128,6 +129,7 @@ def utterances(rows, length, generator):
     return {"input_values": torch.randn(rows, 400, generator=generator), "labels": labels}, None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_a_model_s_own_loss_need_not_be_a_mean_over_tokens(four_procs, reduction):
     case = Case(
@@ -450,6 +452,7 @@ def over_elements(output, y):
     return (output - y).square().sum(), y.numel()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "loss", "strategy"),
     [
@@ -502,6 +505,7 @@ def test_a_model_s_own_generators_give_each_sample_other_noise(four_procs):
     assert [len(column.unique()) for column in torch.cat(calls).T] == [16, 16, 16, 2]
 
 
+@pytest.mark.slow
 def test_a_loss_is_checked_however_many_signatures_it_has_had(four_procs):
     class Growing(nn.Linear):
         calls = 0

@@ -82,6 +82,7 @@ def value():
     return importlib.import_module("project.settings").VALUE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["edited", "broken", "removed"])
 @pytest.mark.parametrize("preload", [[], ["project.settings"]], ids=["lazy", "preloaded"])
 def test_a_replacement_runs_the_original(spawn_procs, edit, restarts, preload, change):
@@ -168,6 +169,7 @@ def test_a_replacement_is_refused_a_package_that_was_installed_anew(
         assert str(file) in faults.get(timeout=PATIENCE_S).report()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preload", [[], ["project.settings"]], ids=["lazy", "preloaded"])
 def test_a_spare_runs_the_original_although_it_fetches_a_later_workspace(
     cluster, edit, restarts, tmp_path, preload
@@ -184,6 +186,7 @@ def test_a_spare_runs_the_original_although_it_fetches_a_later_workspace(
     assert run_on(hosts.spawn_procs().spawn("new", Probe), value) == [2]
 
 
+@pytest.mark.slow
 def test_a_new_replica_and_the_procs_that_it_starts_run_the_original(edit, wait_until):
     def train(replica):
         import torch

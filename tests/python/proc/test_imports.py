@@ -8,6 +8,8 @@ from hosts import PATIENCE_S, Probe
 
 from monarch.actor import this_proc
 
+pytestmark = pytest.mark.slow
+
 
 def test_actors_that_enter_torch_by_different_modules_all_start(run_script):
     done = run_script("""

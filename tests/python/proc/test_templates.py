@@ -35,6 +35,7 @@ def test_nothing_heavy_is_imported_unless_asked(spawn_procs):
     assert ask(spawn_procs(), lambda: {"torch", "numpy"} & sys.modules.keys()) == [set()]
 
 
+@pytest.mark.slow
 def test_preloading_torch_covers_its_lazy_parts_and_reseeds(spawn_procs):
     def draw():
         assert "torch._dynamo" in sys.modules

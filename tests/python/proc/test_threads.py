@@ -22,6 +22,7 @@ def share(count):
     return max(len(CORES) // count, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preload", [[], ["torch"]])
 def test_torch_uses_the_procs_share(spawn_procs, preload):
     probes = spawn_procs({"gpus": 2}, preload=preload).spawn("probes", Probe)

@@ -46,6 +46,7 @@ def check(vendor, declarations, folder):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vendor", VENDORS)
 def test_every_declaration_matches_the_real_one(vendor, tmp_path):
     result = check(vendor, DECLARATIONS, tmp_path)

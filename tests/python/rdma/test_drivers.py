@@ -30,6 +30,7 @@ def driver(request, tmp_path_factory):
     return request.param, fake_gpu.build(request.param, tmp_path_factory.mktemp("driver"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("promise", PROMISES)
 def test_the_layer_keeps(promise, program, driver, tmp_path):
     (tmp_path / "libcuda.so.1").touch()  # hides the real one, if this host has it

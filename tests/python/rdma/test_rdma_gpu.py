@@ -12,6 +12,8 @@ from transfers import noise, spawn_pair
 
 from monarch.rdma import RDMABuffer, RDMATransferError
 
+pytestmark = pytest.mark.slow
+
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 SIZE = (9 << 20) + 1  # a few pieces of staging

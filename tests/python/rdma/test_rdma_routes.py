@@ -57,6 +57,7 @@ def start_logging(own, level=logging.DEBUG):
     logging.getLogger("monarch.rdma").setLevel(level)
 
 
+@pytest.mark.slow
 @every_route
 def test_reads_and_writes_move_the_right_bytes_by_the_route_that_is_reported(hosts, route):
     owner, user = spawn_pair(hosts, route)
@@ -75,6 +76,7 @@ def test_reads_and_writes_move_the_right_bytes_by_the_route_that_is_reported(hos
         assert listeners(user.pid) == [] and (route == "relay" or listeners(owner.pid) == [])
 
 
+@pytest.mark.slow
 @every_route
 def test_offsets_reach_a_part_and_leave_the_rest(hosts, route):
     owner, user = spawn_pair(hosts, route)
@@ -87,6 +89,7 @@ def test_offsets_reach_a_part_and_leave_the_rest(hosts, route):
     assert owner.data == b"head" + wanted[4:-4] + b"tail"
 
 
+@pytest.mark.slow
 @every_route
 def test_an_action_moves_many_buffers_and_can_be_submitted_again(hosts, route):
     def expose(own):
@@ -111,6 +114,7 @@ def test_an_action_moves_many_buffers_and_can_be_submitted_again(hosts, route):
     assert user(shift, buffers)[0] == bytes([42])
 
 
+@pytest.mark.slow
 @between_procs
 def test_a_transfer_completes_while_the_owner_holds_the_gil(hosts, route, tmp_path):
     def hold_the_gil(_, fifo):
@@ -128,6 +132,7 @@ def test_a_transfer_completes_while_the_owner_holds_the_gil(hosts, route, tmp_pa
     assert owner.data.startswith(b"written")
 
 
+@pytest.mark.slow
 @every_route
 def test_a_dropped_buffer_gives_errors_and_is_never_touched_again(hosts, route):
     owner, user = spawn_pair(hosts, route)
@@ -144,6 +149,7 @@ def test_a_dropped_buffer_gives_errors_and_is_never_touched_again(hosts, route):
     buffer.drop().get(timeout=PATIENCE_S)
 
 
+@pytest.mark.slow
 @between_procs
 def test_nothing_is_written_once_a_drop_is_done(hosts, route):
     def write_until_refused(_, buffer):
@@ -166,6 +172,7 @@ def test_nothing_is_written_once_a_drop_is_done(hosts, route):
     assert owner(lambda own: own.data.count(0)) == 40 * MIB
 
 
+@pytest.mark.slow
 @between_procs
 def test_an_owner_that_dies_in_a_transfer_gives_an_error_at_once(hosts, route, tmp_path, faults):
     def read_until_refused(_, buffer):
@@ -186,6 +193,7 @@ def test_an_owner_that_dies_in_a_transfer_gives_an_error_at_once(hosts, route, t
     faults.get(timeout=PATIENCE_S)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["process_vm", "tls"])
 def test_a_local_tensor_that_moves_while_it_waits_is_an_error(hosts, route, wait_until):
     def move(own, buffer):
@@ -206,6 +214,7 @@ def test_a_local_tensor_that_moves_while_it_waits_is_an_error(hosts, route, wait
         user(lambda own: own.future.get())
 
 
+@pytest.mark.slow
 @between_procs
 def test_after_a_time_out_nothing_more_is_written_at_either_end(hosts, route, wait_until):
     def time_out(own, buffer):
@@ -257,6 +266,7 @@ def test_a_user_that_dies_in_a_transfer_does_not_keep_the_buffer(hosts, faults):
     faults.get(timeout=PATIENCE_S)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["process_vm", "tls"])
 def test_a_buffer_may_be_larger_than_4_gib(hosts, route):
     size, marks = (4 << 30) + 5, [0, (2 << 30) - 1, 2 << 30, 4 << 30]
@@ -281,6 +291,7 @@ def test_a_buffer_may_be_larger_than_4_gib(hosts, route):
     assert user(read_marks, owner(expose)) == [2, 3, 4]
 
 
+@pytest.mark.slow
 def test_bulk_data_takes_the_data_address_and_the_log_says_so(cluster):
     first = cluster.worker("tcp://127.0.0.2:0", "--data-address", "127.0.0.3")
     second = cluster.worker("tcp://127.0.0.4:0", "--data-address", "127.0.0.5")
@@ -314,6 +325,7 @@ def hardware(request, tmp_path):
     return {"SYSFS_PATH": str(tmp_path / "sys"), "UCX_NET_DEVICES": "lo"}
 
 
+@pytest.mark.slow
 def test_without_rdma_every_pair_falls_back_with_one_notice(cluster, hardware):
     def expose_twice(own):
         with warnings.catch_warnings(record=True) as caught:
@@ -348,6 +360,7 @@ def test_a_fallback_that_is_forbidden_is_an_immediate_error(cluster, hardware):
             user(attempt)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("awaited", [True, False])
 def test_publishing_and_dropping_weights_leaks_nothing(hosts, awaited, wait_until):
     def publish(_):

@@ -73,6 +73,7 @@ def test_types_are_cast_and_wrappers_ties_and_strides_do_not_matter(store):
     assert_close(served.state_dict(), trained.bfloat16().state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change, message",
     [
@@ -108,6 +109,7 @@ def test_a_cancelled_pull_changes_nothing_and_a_closed_store_raises():
     assert isinstance(waiting.exception(PATIENCE_S), SupervisionError) and not state["a"].any()
 
 
+@pytest.mark.slow
 def test_readers_get_whole_versions_from_a_publisher_that_runs_flat_out_and_dies(
     store, spawn_procs, faults
 ):
@@ -169,6 +171,7 @@ def ranks(shared_cluster, two_workers):
     return procs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "publisher, reader", [("shard", "tensor"), ("both", "shard"), ("hybrid", "both")]
 )
@@ -298,6 +301,7 @@ def test_two_values_for_tied_weights_are_refused(store):
     assert not tied.any()
 
 
+@pytest.mark.slow
 def test_sharded_replicas_publish_through_a_kill(store):
     def train(replica):
         model = torch.distributed.fsdp.fully_shard(build(1)[:2], mesh=replica.device_mesh)
@@ -329,6 +333,7 @@ def fetched_by_host(reader):
     return sorted(fetched.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dim, share", [(None, 1), (0, 0.5), (1, 0.5)])
 def test_a_host_fetches_once_and_only_what_its_ranks_hold(store, ranks, dim, share):
     def pull(store):
@@ -346,6 +351,7 @@ def test_a_host_fetches_once_and_only_what_its_ranks_hold(store, ranks, dim, sha
     assert fetched_by_host(reader) == [share * MIB] * 2
 
 
+@pytest.mark.slow
 def test_hosts_pass_a_version_on_and_it_outlives_the_publishers_host(store, cluster, faults):
     workers = cluster.workers(4)
     users = cluster.attach(workers).spawn_procs().spawn("users", User, store)

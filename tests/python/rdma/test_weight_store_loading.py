@@ -269,3 +269,18 @@ def test_a_pull_loads_a_torchscript_module(store):
     version = publish(store, trained.state_dict())
     assert store.pull(scripted, version).get(timeout=PATIENCE_S) == version
     assert_close(scripted(INPUT), trained(INPUT))
+
+
+def test_the_search_for_a_state_dicts_module_reads_no_other_modules_weights(store):
+    class Remote(torch.Tensor):
+        """Like a weight of the Hugging Face Trainer's model, which each use fetches."""
+
+        def untyped_storage(self):
+            raise AssertionError("it was fetched")
+
+    other = nn.Module()
+    other.register_buffer("weight", torch.empty(2, device="meta").as_subclass(Remote))
+    trained, served = nn.Linear(2, 2), nn.Linear(2, 2)
+    publish(store, trained.state_dict())
+    store.pull(served.state_dict()).get()
+    assert torch.equal(served.weight, trained.weight)

@@ -192,6 +192,7 @@ def test_a_slice_is_a_world_of_its_own(start):
     assert len(set(read(probes, "MASTER_ADDR", "MASTER_PORT")[1:])) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("torch_first", [False, True])
 def test_a_local_group_listens_only_on_loopback_and_can_be_made_again(start, torch_first):
     pytest.importorskip("torch")
@@ -256,6 +257,7 @@ def test_an_address_must_be_of_the_right_kind_and_not_link_local(monkeypatch):
     assert own_address(AddrType.IPv4) == "127.0.0.1"
 
 
+@pytest.mark.slow
 def test_groups_that_start_at_once_each_form_with_their_own_members(with_torch):
     meshes, groups = ([mesh.slice(pairs=n) for n in range(3)] for mesh in with_torch)
 
@@ -390,6 +392,7 @@ CHILDREN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("child", CHILDREN)
 def test_a_child_of_rank_0_can_host_the_store(new_world, child):
     probes = new_world(1)
@@ -418,6 +421,7 @@ def test_only_the_last_port_is_held_and_never_the_users(start):
     assert can_take(third)
 
 
+@pytest.mark.slow
 def test_the_replacement_of_rank_0_holds_the_port_again(spawn_procs):
     pytest.importorskip("torch")
     restarts = queue.Queue()

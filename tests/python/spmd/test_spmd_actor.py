@@ -117,6 +117,7 @@ def preempt(cluster, script, tmp_path, wait_until):
     return preempt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "seconds"), [(signal.SIGTERM, 2.5), (signal.SIGUSR1, 0)])
 def test_a_scripts_handler_has_the_grace_to_save(preempt, tmp_path, faults, number, seconds):
     setup = f"""
@@ -146,6 +147,7 @@ def test_a_handler_that_overruns_is_killed_and_named(preempt, faults, capsys):
     faults.get(timeout=PATIENCE_S)
 
 
+@pytest.mark.slow
 def test_a_group_forms_and_a_failed_rank_does_not_leave_it_waiting(spawn_procs, script):
     file = script("""
         import torch, torch.distributed as dist
@@ -215,6 +217,7 @@ def test_host_mesh_from_store_checks_its_numbers(options, error, cause):
         host_mesh_from_store(None, **numbers | options)
 
 
+@pytest.mark.slow
 def test_the_nodes_of_a_real_torchrun_become_hosts(script, tmp_path, wait_until):
     file = script("""
         import torch.distributed as dist

@@ -253,6 +253,7 @@ def test_a_replay_follows_the_variables_that_it_names(procs):
     assert_close(stacked(step(x)), 2 * values)
 
 
+@pytest.mark.slow
 def test_what_a_replay_would_get_wrong_is_run_as_it_is_or_refused(procs):
     x, values = ranked(procs, 2, 3)
     history, state = [], {"total": x}

@@ -128,6 +128,7 @@ def two_hosts(shared_cluster):
     return hosts.spawn_procs({"gpus": SIDE}, preload=["monarch.tensor_engine"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_program_gives_what_local_tensors_do(two_hosts, seed):
     program = Program(two_hosts, seed)
@@ -165,6 +166,7 @@ def test_a_transformer_trains_on_two_hosts_to_the_losses_of_one_process(two_host
     assert losses == pytest.approx(expected, rel=1e-4) and replays == 4
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_ten_thousand_steps(spawn_procs):
     procs = spawn_procs({"gpus": 2}, preload=["monarch.tensor_engine"])
     pids = [os.getpid(), *run_on(procs.spawn("probes", Probe), os.getpid)]

@@ -115,7 +115,7 @@ def streams_of(tensors: Iterable[Tensor]) -> list[torch.cuda.Stream]:
 def storage_of(value: Any) -> int | None:
     """Returns a number that is equal for the tensors that share a storage on this rank."""
     local = local_part(value)
-    has_one = isinstance(local, Tensor) and has_storage(local)
+    has_one = isinstance(local, Tensor) and not local.is_meta and has_storage(local)
     return storage_id(local.untyped_storage()) if has_one else None
 
 

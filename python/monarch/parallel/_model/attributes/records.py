@@ -43,7 +43,7 @@ _FOREIGN_HOOKS = "monarch.", "torch.distributed.", "transformers.utils.output_ca
 Path = tuple[Any, ...]
 
 
-class ObjectRecord:
+class ContentsRecord:
     """A record refers to one mutable object, its `subject`, and keeps the contents that it had.
 
     This base class serves lists, deques and bytearrays.
@@ -70,14 +70,14 @@ class ObjectRecord:
         return () if _ATOMS.issuperset(map(type, self.saved)) else enumerate(self.saved)
 
 
-class _TupleRecord(ObjectRecord):
+class _TupleRecord(ContentsRecord):
     """A tuple never changes, but its members may."""
 
     def has_changed(self) -> bool:
         return False
 
 
-class _SetRecord(ObjectRecord):
+class _SetRecord(ContentsRecord):
     """This records a set. Its members are hashable, so the walk does not look into them."""
 
     def put(self, contents: Any) -> None:
@@ -88,7 +88,7 @@ class _SetRecord(ObjectRecord):
         return ()
 
 
-class DictRecord(ObjectRecord):
+class DictRecord(ContentsRecord):
     """This records a dict. In a path, an item whose key is no plain value goes by its position."""
 
     def contents(self) -> Any:
@@ -203,7 +203,7 @@ class _SlotsRecord(ObjectRecord):
             object.__delattr__(self.subject, key)
 
 
-class TensorRecord(ObjectRecord):
+class TensorRecord(ContentsRecord):
     """This records a tensor's values. Its version would not show a change through `.data`."""
 
     def contents(self) -> Any:
@@ -286,7 +286,7 @@ def _slots_of(kind: Any) -> list[str]:
 
 
 @_cached_by_class
-def _kinds_of(kind: Any) -> tuple[type[ObjectRecord], ...]:
+def _kinds_of(kind: Any) -> tuple[type[ContentsRecord], ...]:
     """Returns the kinds of record that an object of this class needs."""
     if issubclass(kind, GENERATOR_TYPES):
         return () if issubclass(kind, random.SystemRandom) else (GeneratorRecord,)
@@ -296,11 +296,11 @@ def _kinds_of(kind: Any) -> tuple[type[ObjectRecord], ...]:
         return ()
     if issubclass(kind, nn.Module):
         return (ModuleRecord,)
-    found: list[type[ObjectRecord]] = []
+    found: list[type[ContentsRecord]] = []
     if issubclass(kind, dict):
         found.append(DictRecord)
     elif issubclass(kind, list | collections.deque | bytearray):
-        found.append(ObjectRecord)
+        found.append(ContentsRecord)
     elif issubclass(kind, tuple):
         found.append(_TupleRecord)
     elif issubclass(kind, set):
@@ -312,7 +312,7 @@ def _kinds_of(kind: Any) -> tuple[type[ObjectRecord], ...]:
     return (*found, _SlotsRecord) if _slots_of(kind) else tuple(found)
 
 
-def walk(roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[Path, Any, list[ObjectRecord]]]:
+def walk(roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[Path, Any, list[ContentsRecord]]]:
     """Yields each object that the roots lead to once, with its shortest path and its records."""
     queue: list[tuple[Path, Any]] = [((name,), each) for name, each in roots]
     seen = {id(each) for _, each in queue}

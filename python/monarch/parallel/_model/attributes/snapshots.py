@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from monarch._torch.modules import child_dict
 from monarch._torch.tensors import is_held_by_torch
 from monarch.parallel._model.attributes.records import (
+    ContentsRecord,
     DictRecord,
     GeneratorRecord,
     ModuleRecord,
-    ObjectRecord,
     Path,
     TensorRecord,
     walk,
@@ -23,7 +23,7 @@ from monarch.parallel._model.attributes.records import (
 class Snapshot:
     """A snapshot holds the records of all mutable objects that a model's attributes lead to."""
 
-    def __init__(self, model: nn.Module, records: list[ObjectRecord]) -> None:
+    def __init__(self, model: nn.Module, records: list[ContentsRecord]) -> None:
         self.model, self.records = model, records
         modules = [each.subject for each in records if type(each) is ModuleRecord]
         self._others = [each for each in records if type(each) is not ModuleRecord]
@@ -85,11 +85,11 @@ def restore(model: nn.Module, earlier: Snapshot) -> None:
             record.put(record.saved)
 
 
-def _replace_in_containers(records: list[ObjectRecord], copies: dict[int, Tensor]) -> set[int]:
+def _replace_in_containers(records: list[ContentsRecord], copies: dict[int, Tensor]) -> set[int]:
     """Puts each copy in the place of the tensor with its id. Returns the ids that it has found."""
     replaced = set()
     for record in records:
-        if not (isinstance(record, DictRecord) or type(record) is ObjectRecord):
+        if not (isinstance(record, DictRecord) or type(record) is ContentsRecord):
             continue
         contents = record.saved.copy()
         keys = contents if isinstance(contents, dict) else range(len(contents))
