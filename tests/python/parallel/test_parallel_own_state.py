@@ -126,7 +126,7 @@ class WithOwnKey(Noting):
 @pytest.mark.parametrize("layer", [WithExtraState, WithOwnKey])
 def test_a_modules_state_comes_back_to_its_own_data_rank(two_procs, tmp_path, layer):
     def noted(trainer):
-        return trainer._apply(lambda e: e.stage.model[0].ranks).get()
+        return trainer._apply(lambda e: e.partition.model[0].ranks).get()
 
     case = case_of(lambda: layer(4, 4), Averaging)
     with case.start(two_procs, Strategy(data=2)) as trainer:
