@@ -9,20 +9,20 @@ using namespace quorum;
 using Pair = std::pair<std::uint64_t, std::uint64_t>;
 
 // Orders cross to other processes as tuples of built-in values, which are the quickest to pickle.
-using PackedOrder =
-    std::tuple<int, ReplicaId, std::uint32_t, std::uint64_t, std::uint64_t, Step, Step,
-               std::uint32_t, std::uint32_t, bool, bool, double, int, nb::bytes>;
+using PackedOrder = std::tuple<int, ReplicaId, std::uint32_t, std::uint64_t, std::uint64_t, Step,
+                               Step, std::uint32_t, std::uint32_t, bool, bool, double,
+                               std::uint64_t, bool, int, nb::bytes>;
 
 PackedOrder pack_order(const Order& order) {
-  return {int(order.act),   order.replica,       order.index,           order.order_id,
-          order.scope,      order.step,          order.until,           order.position,
-          order.members,    order.digest,        order.check_each_part, order.count,
-          int(order.cause), to_bytes(order.text)};
+  return {int(order.act), order.replica, order.index,           order.order_id,
+          order.scope,    order.step,    order.until,           order.position,
+          order.members,  order.digest,  order.check_each_part, order.count,
+          order.task,     order.is_last, int(order.cause),      to_bytes(order.text)};
 }
 
 Order unpack_order(const PackedOrder& packed) {
   const auto& [act, replica, index, id, scope, step, until, position, members, digest,
-               check_each_part, count, cause, text] = packed;
+               check_each_part, count, task, is_last, cause, text] = packed;
   return {Act(act),
           replica,
           index,
@@ -35,6 +35,8 @@ Order unpack_order(const PackedOrder& packed) {
           digest,
           check_each_part,
           count,
+          task,
+          is_last,
           quorum::Cause(cause),
           from_bytes(text)};
 }
@@ -83,6 +85,8 @@ void bind_orders(nb::module_& module) {
       .def_ro("digest", &Order::digest)
       .def_ro("check_each_part", &Order::check_each_part)
       .def_ro("total_count", &Order::count)
+      .def_ro("task", &Order::task)
+      .def_ro("is_last", &Order::is_last)
       .def_ro("cause", &Order::cause)
       .def_prop_ro("text", [](const Order& self) { return to_text(self.text); })
       .def("pack", pack_order)
@@ -125,23 +129,34 @@ void bind_quorum(nb::module_& module) {
           "__init__",
           [](Coordinator* self, std::uint32_t replicas, std::uint32_t ranks,
              double progress_timeout, double startup_timeout, std::uint32_t max_restarts,
-             bool skip_non_finite, bool checkpoints, Step checkpoint_every) {
-            new (self)
-                Coordinator({replicas, ranks, seconds(progress_timeout), seconds(startup_timeout),
-                             max_restarts, skip_non_finite, checkpoints, checkpoint_every});
+             bool skip_non_finite, bool checkpoints, Step checkpoint_every, bool on_demand,
+             bool tasks_restore) {
+            new (self) Coordinator({.replicas = replicas,
+                                    .ranks = ranks,
+                                    .progress_timeout = seconds(progress_timeout),
+                                    .startup_timeout = seconds(startup_timeout),
+                                    .max_restarts = max_restarts,
+                                    .skip_non_finite = skip_non_finite,
+                                    .checkpoints = checkpoints,
+                                    .checkpoint_every = checkpoint_every,
+                                    .on_demand = on_demand,
+                                    .tasks_restore = tasks_restore});
           },
           "replicas"_a, "ranks"_a, "progress_timeout"_a, "startup_timeout"_a, "max_restarts"_a,
-          "skip_non_finite"_a, "checkpoints"_a, "checkpoint_every"_a)
+          "skip_non_finite"_a, "checkpoints"_a, "checkpoint_every"_a, "on_demand"_a,
+          "tasks_restore"_a)
       .def("advance", [](Coordinator& self) { return self.advance(Clock::now()); })
       .def_prop_ro("heartbeat_interval",
                    [](const Coordinator& self) { return in_seconds(self.heartbeat_interval()); })
-      .def_prop_ro("step", &Coordinator::step)
+      .def_prop_ro("trained_steps", &Coordinator::trained_steps)
       .def("finished", &Coordinator::finished)
       .def("resize", &Coordinator::resize)
       .def("stop", &Coordinator::stop)
       .def("save_soon", &Coordinator::save_soon)
       .def("is_saving_soon", &Coordinator::is_saving_soon)
       .def("fail", &Coordinator::fail)
+      .def("submit", [](Coordinator& self, std::uint64_t number, Step trained_steps,
+                        bool needs_audit) { self.submit({number, trained_steps, needs_audit}); })
       .def("died", &Coordinator::died)
       .def("cannot_start", &Coordinator::cannot_start)
       .def("ready",
@@ -152,11 +167,11 @@ void bind_quorum(nb::module_& module) {
       .def("report",
            [](Coordinator& self, ReplicaId id, std::uint32_t rank, std::uint64_t order_id,
               bool failed, bool finite, const std::string& text, double count, Step step,
-              const std::string& digest, double digest_took) {
+              const std::string& digest, double digest_took, bool is_last) {
              const Result unless_failed = finite ? Result::done : Result::non_finite;
              self.report(id, rank,
                          {order_id, failed ? Result::failed : unless_failed, text, count, step,
-                          digest, seconds(digest_took)});
+                          digest, seconds(digest_took), is_last});
            })
       .def("heartbeat",
            [](Coordinator& self, ReplicaId id, std::uint32_t rank, std::uint64_t progress,

@@ -22,14 +22,23 @@ void Coordinator::continue_training() {
     if (joiner->awaited && joiner->source_scope != 0) return;
   }
   awaits_all_replicas_ = false;
+  if (policy_.on_demand) return continue_task();
   begin(next(step_));
+}
+
+void Coordinator::continue_task() {
+  // A replica that joins while there is no task is checked, and announced, by an audit alone.
+  const bool must_audit =
+      is_task_open_ ? task_.needs_audit && audited_ != step_ : audited_ == kAllSteps;
+  if (must_audit) return begin(step_);
+  if (is_task_open_) begin(next(step_));
 }
 
 void Coordinator::begin(Step until) {
   const auto members = in_phase(Phase::member);
   const bool only_audit = until == step_;
   const bool is_due = only_audit || audited_ == kAllSteps || now_ >= audit_due_;
-  attempt_ = {.until = until, .audits = is_due || is_save_due(until)};
+  attempt_ = {.until = until, .audits = is_due || is_save_due(until), .task = task_.number};
   if (member_scope_ == 0) member_scope_ = ++last_number_;
   std::uint32_t position = 0;
   for (Replica* member : members) {
@@ -40,7 +49,8 @@ void Coordinator::begin(Step until) {
                   .position = position++,
                   .members = static_cast<std::uint32_t>(members.size()),
                   .digest = attempt_->audits && members.size() > 1,
-                  .check_each_part = check_each_part_});
+                  .check_each_part = check_each_part_,
+                  .task = task_.number});
   }
 }
 
@@ -63,15 +73,27 @@ void Coordinator::conclude_attempt() {
   const Act decision = decide(attempt);
   const auto members = in_phase(Phase::member);
   double count = 0;
+  bool is_last = decision == Act::skip;
   for (const Replica* member : members) {
-    for (const Rank& rank : member->ranks) count += rank.report->count;
+    for (const Rank& rank : member->ranks) {
+      count += rank.report->count;
+      is_last = is_last || rank.report->is_last;
+    }
   }
   for (Replica* member : members) {
     member->order_id = 0;
     member->has_trained = member->has_trained || !attempt.abandoned;
-    if (trained && !ended_) tell(*member, {.act = decision, .count = count});
+    if (trained && !ended_) tell(*member, {.act = decision, .count = count, .is_last = is_last});
   }
-  if (!trained || decision == Act::retry || ended_) return;
+  if (decision == Act::retry || ended_) return;
+  if (!trained) {
+    if (policy_.on_demand) commit(step_);
+    return;
+  }
+  if (policy_.on_demand && attempt.task == task_.number) {
+    is_task_open_ = !is_last;
+    if (decision == Act::commit) task_.trained_steps = members[0]->ranks[0].report->step;
+  }
   save_wanted_ = attempt.audits && is_save_due(attempt.until);
   if (decision == Act::commit) commit(attempt.until);
   step_ = attempt.until;
@@ -103,7 +125,7 @@ bool Coordinator::passes_audit() {
     if (2 * holders.size() > members.size()) majority = &holders;
   }
   if (majority == nullptr || ++divergences_ > policy_.max_restarts) {
-    end(text("the replicas' states differ at step ", step_,
+    end(text("the replicas' states differ at step ", trained_steps(),
              loop_ended_ ? ", where one left its loop" : "",
              ". All must do the same to them, outside of the parts. Their digests:", listing));
     return false;
@@ -133,7 +155,7 @@ Act Coordinator::decide(const Attempt& attempt) {
     }
   }
   if (is_finite) return Act::commit;
-  std::string finding = text("the gradients of step ", step_, " were not finite");
+  std::string finding = text("the gradients of step ", trained_steps(), " were not finite");
   if (!std::exchange(check_each_part_, true)) {
     note(Cause::non_finite, finding + ", so it is tried again");
     return Act::retry;
@@ -145,13 +167,14 @@ Act Coordinator::decide(const Attempt& attempt) {
     return Act::retry;
   }
   note(Cause::non_finite, finding + "\nIt is skipped");
-  count_setback();
+  if (!policy_.on_demand) count_setback();  // there the task fails, so the user hears of it
   return Act::skip;
 }
 
 void Coordinator::commit(Step until) {
+  const Step shown = policy_.on_demand ? trained_steps() : until;
   for (const Replica* member : in_phase(Phase::member)) {
-    tell(*member, {.act = Act::committed, .step = step_, .until = until});
+    tell(*member, {.act = Act::committed, .step = step_, .until = shown});
     slots_[member->index].failures = 0;
   }
   if (until <= furthest_) return;

@@ -80,6 +80,12 @@ void Coordinator::resize(std::uint32_t replicas) {
 
 void Coordinator::fail(const std::string& reason) { end(reason); }
 
+void Coordinator::submit(const Task& task) {
+  MONARCH_CHECK(policy_.on_demand && task.number > task_.number);
+  task_ = task;
+  is_task_open_ = true;
+}
+
 void Coordinator::died(ReplicaId id) {
   Replica* replica = find(id);
   if (replica != nullptr && !replica->all(&Rank::returned)) remove(*replica, true);
@@ -182,7 +188,7 @@ void Coordinator::ask(Replica& replica, Order order) {
 }
 
 void Coordinator::note(Cause cause, const std::string& text) {
-  orders_.push_back({.act = Act::note, .step = step_, .cause = cause, .text = text});
+  orders_.push_back({.act = Act::note, .step = trained_steps(), .cause = cause, .text = text});
 }
 
 void Coordinator::remove(Replica& replica, bool failed) {
@@ -204,22 +210,25 @@ void Coordinator::remove(Replica& replica, bool failed) {
   const bool total_loss = in_phase(was_finishing ? Phase::finishing : Phase::member).empty();
   if (total_loss) {
     has_state_ = finishing_ = false;
-    if (step_ > 0 && (!policy_.checkpoints || stop_requested_)) {
-      return end(text("every replica was lost at step ", step_,
-                      policy_.checkpoints ? "" : ", and there is no checkpoint_dir"));
+    const bool can_restore = policy_.checkpoints || policy_.tasks_restore;
+    if (step_ > 0 && (!can_restore || stop_requested_)) {
+      return end(text("every replica was lost at step ", trained_steps(),
+                      can_restore ? "" : ", and there is no checkpoint_dir"));
     }
+    is_task_open_ = task_.number > 0;  // its result may have been lost too
   }
   if (failed && (first_loss || (total_loss && !attempt_))) count_setback();
 }
 
 void Coordinator::evict(Replica& replica, Cause cause, const std::string& text) {
-  tell(replica, {.act = Act::evict, .step = step_, .cause = cause, .text = text});
+  tell(replica, {.act = Act::evict, .step = trained_steps(), .cause = cause, .text = text});
   remove(replica, true);
 }
 
 void Coordinator::count_setback() {
-  if (++setbacks_ > policy_.max_restarts)
-    end(text("the run failed ", setbacks_, " times without getting past step ", furthest_));
+  if (++setbacks_ <= policy_.max_restarts) return;
+  const Step reached = policy_.on_demand ? trained_steps() : furthest_;
+  end(text("the run failed ", setbacks_, " times without getting past step ", reached));
 }
 
 void Coordinator::run_clocks(Duration elapsed) {
@@ -275,7 +284,7 @@ void Coordinator::start_and_dismiss() {
     }
   }
   if (stop_requested_ && !has_state_)
-    return end(step_ > 0 ? text("every replica was lost at step ", step_) : "");
+    return end(step_ > 0 ? text("every replica was lost at step ", trained_steps()) : "");
   if (stop_requested_ || finishing_) return;
 
   for (std::uint32_t index = 0; index < policy_.replicas; ++index) {
@@ -306,7 +315,7 @@ bool Coordinator::expects_more() const {
 
 void Coordinator::end(const std::string& error) {
   if (!std::exchange(ended_, true))
-    orders_.push_back({.act = Act::end, .step = step_, .text = error});
+    orders_.push_back({.act = Act::end, .step = trained_steps(), .text = error});
 }
 
 }  // namespace monarch::quorum

@@ -21,6 +21,11 @@ struct Policy {
   bool checkpoints = false;
   Step checkpoint_every = 0;  // if 0, by `checkpoint_interval`
   Duration checkpoint_interval = std::chrono::minutes(5);
+  /// The members work only on tasks that are given to `submit`. A task takes one attempt or more,
+  /// so `step` counts commits of any kind, and the ranks report how many were optimizer steps.
+  bool on_demand = false;
+  /// A run on demand outlives the loss of every replica, since a task can bring its state back.
+  bool tasks_restore = false;
 };
 
 /// The `Coordinator` decides who trains, who heals from whom, and whether a step counts. It has no
@@ -48,6 +53,9 @@ class Coordinator {
     return saved_ < save_by_ && (saver_ != 0 || saving_ < save_by_) && !ended_;
   }
   void fail(const std::string& reason);
+  /// Has the members work on this task, until a report on a committed attempt says `is_last`. The
+  /// task before it must have given its result. After the loss of every replica it is given again.
+  void submit(const Task& task);
 
   // From the program that runs the replicas.
   void died(ReplicaId id);
@@ -68,6 +76,8 @@ class Coordinator {
   void returned(ReplicaId id, std::uint32_t rank);
 
   Step step() const { return step_; }
+  /// Returns the step that messages name.
+  Step trained_steps() const { return policy_.on_demand ? task_.trained_steps : step_; }
   /// Returns the replicas that have left the loop with the final state, and returned.
   std::vector<ReplicaId> finished() const;
 
@@ -121,6 +131,7 @@ class Coordinator {
   struct Attempt {
     Step until = 0;  // `step_`, if it is only an audit
     bool audits = false;
+    std::uint64_t task = 0;
     bool abandoned = false;
     bool lost_a_member = false;
     std::string failure;
@@ -151,6 +162,7 @@ class Coordinator {
 
   // attempts.cc: what the members do.
   void continue_training();
+  void continue_task();
   void begin(Step until);
   void abandon(const std::string& failure);
   void conclude_attempt();
@@ -181,6 +193,9 @@ class Coordinator {
   bool loop_ended_ = false;  // early, by a `break`
   bool finishing_ = false;
   bool ended_ = false;
+
+  Task task_;  // the latest
+  bool is_task_open_ = false;
 
   std::optional<Attempt> attempt_;
   std::uint64_t member_scope_ = 0;  // the scope in which the members meet; 0 if they must meet anew

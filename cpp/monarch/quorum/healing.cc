@@ -22,7 +22,7 @@ void Coordinator::load() {
     const auto able = std::ranges::find_if(ready, [](Replica* r) { return !r->any(&Rank::left); });
     if (able == ready.end() || attempt_) return;
     (*able)->phase = Phase::loading;
-    return ask(**able, {.act = Act::load});
+    return ask(**able, {.act = Act::load, .step = step_});
   }
   Replica& loader = *loaders[0];
   if (!loader.has_answered()) return;
@@ -37,7 +37,7 @@ void Coordinator::load() {
   save_due_ = now_ + policy_.checkpoint_interval;
   check_each_part_ = save_wanted_ = false;
   audited_ = kAllSteps;
-  orders_.push_back({.act = Act::rewound, .step = found});
+  if (!policy_.on_demand) orders_.push_back({.act = Act::rewound, .step = found});
 }
 
 void Coordinator::heal(Replica& joiner) {

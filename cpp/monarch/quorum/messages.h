@@ -59,6 +59,8 @@ struct Order {
   bool digest = false;           // report a digest of the state at `step`
   bool check_each_part = false;  // the last attempt was not finite, so find the samples
   double count = 0;              // with `commit` after `train`: the sum of the reports' counts
+  std::uint64_t task = 0;        // with `train`, in a run on demand
+  bool is_last = false;          // with a decision on a task: it ends here
   Cause cause = Cause::none;
   std::string text;
 };
@@ -71,9 +73,17 @@ struct Report {
   Result result = Result::done;
   std::string text;  // why it failed, or which samples were not finite
   double count = 0;
-  Step step = 0;  // what `load` found
+  Step step = 0;  // what `load` found, or on a task, the optimizer steps once it is committed
   std::string digest;
   Duration digest_took{};
+  bool is_last = false;  // the task is to end with this attempt
+};
+
+/// A `Task` is one piece of work for a run on demand. The ranks know what it is by its number.
+struct Task {
+  std::uint64_t number = 0;  // from 1
+  Step trained_steps = 0;    // the optimizer steps so far
+  bool needs_audit = false;  // the members must be known to agree before it begins
 };
 
 /// `RunParameters` are what the script asks for. All ranks must agree on the `description`, which

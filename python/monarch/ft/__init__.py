@@ -1,6 +1,6 @@
 """This package trains in a way that survives failures, and ends with the same weights.
 
-`Options` and `ShardedModel` are there for `monarch.parallel`, and are not public.
+The names that `__all__` lacks are there for `monarch.parallel`, and are not public.
 """
 
 import importlib
@@ -12,7 +12,8 @@ from monarch.ft._options import Options as Options
 from monarch.ft._results import Failure, Record, Result, TrainingError
 
 if TYPE_CHECKING:
-    from monarch.ft._rank.data_layout import ShardedModel as ShardedModel
+    from monarch.ft._rank.buckets import GradientSum as GradientSum
+    from monarch.ft._rank.buckets import are_finite as are_finite
     from monarch.ft._rank.replica import Replica
     from monarch.ft._rank.step import Part, Step
 
@@ -36,7 +37,8 @@ _LAZY = {
     "Replica": "_rank.replica",
     "Step": "_rank.step",
     "Part": "_rank.step",
-    "ShardedModel": "_rank.data_layout",
+    "GradientSum": "_rank.buckets",
+    "are_finite": "_rank.buckets",
 }
 
 

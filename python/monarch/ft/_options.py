@@ -61,6 +61,9 @@ class Options:
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex, init=False)
     #: Seeds the global generators of every rank, until `train` seeds them.
     seed: int = field(default=0, init=False)
+    #: `monarch.parallel` sets these two. The native `Policy` explains them.
+    on_demand: bool = field(default=False, init=False)
+    tasks_restore: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         check_int("replicas", self.replicas, most=REPLICAS_MAX)

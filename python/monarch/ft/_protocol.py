@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from monarch._groups.store_actor import StoreActor
+from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import Actor, Port, ProcMesh, endpoint
 from monarch.ft._options import Options
 from monarch.ft._results import Kind
@@ -24,8 +25,9 @@ PackedOrder = Any
 class RankPorts:
     """`RankPorts` are the channels on which one rank hears from the supervisor."""
 
-    #: For orders, which the rank carries out one after the other.
-    orders: Port[list[PackedOrder]]
+    #: For orders, which the rank carries out one after the other. A task comes with the first
+    #: order that names it.
+    orders: Port[tuple[list[PackedOrder], PickledValue | None]]
     #: For each scope that is abandoned, which must not wait behind the orders. None ends it.
     abandoned_scopes: Port[int | None]
 
@@ -89,6 +91,13 @@ class SupervisorInterface(StoreActor):
     """
 
     @endpoint
+    async def submit(
+        self, number: int, task: PickledValue, trained_steps: int, needs_audit: bool
+    ) -> None:
+        """Takes a task for a run on demand. Unlike the others, the controller calls it."""
+        raise NotImplementedError
+
+    @endpoint
     async def rank_ready(
         self,
         replica_id: int,
@@ -114,6 +123,7 @@ class SupervisorInterface(StoreActor):
         count: float,
         step: int,
         digest: tuple[str, float],
+        is_last: bool,
         records: Records,
     ) -> None:
         """Takes the answer to an order. `digest` comes with the seconds that it took."""

@@ -1,8 +1,10 @@
 """This package splits an ordinary model over a mesh, by a plan that it makes and explains."""
 
 from monarch.parallel._cluster import Cluster, Device, Link
-from monarch.parallel._controller.trainer import Trainer, parallelize, plan
-from monarch.parallel._controller.trainer_actor import Stats
+from monarch.parallel._controller.driver import Stats
+from monarch.parallel._controller.parallelize import parallelize, plan
+from monarch.parallel._controller.progress import StepRecord
+from monarch.parallel._controller.trainer import Trainer
 from monarch.parallel._in_place.split import split
 from monarch.parallel._plan import Plan
 from monarch.parallel._strategy import Strategy
@@ -13,6 +15,7 @@ __all__ = [
     "Link",
     "Plan",
     "Stats",
+    "StepRecord",
     "Strategy",
     "Trainer",
     "parallelize",

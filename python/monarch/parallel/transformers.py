@@ -24,7 +24,8 @@ from monarch._runtime.serialization import pickling
 from monarch._training.tensor_tree import TensorTree
 from monarch.actor import HostMesh, ProcMesh
 from monarch.parallel._batch.batch import Batch
-from monarch.parallel._controller.trainer import StrategyLike, parallelize
+from monarch.parallel._controller.parallelize import parallelize
+from monarch.parallel._controller.trainer import StrategyLike
 from monarch.parallel._controller.trainer import Trainer as Parallel
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._transformers import remote_optimizer as optimizers
@@ -48,7 +49,7 @@ __all__ = ["Trainer"]
 # These are in a checkpoint's folder, in the place of optimizer.pt and scheduler.pt.
 _STATE = "monarch"
 _SCHEDULE = "monarch_schedule.pt"
-_OWN_OPTIONS = {"optimizer", "scheduler", "loss", "clip", "seed", "data"}
+_OWN_OPTIONS = {"optimizer", "scheduler", "loss", "clip", "seed", "data", "checkpoint_dir"}
 
 
 class Trainer(transformers.Trainer):

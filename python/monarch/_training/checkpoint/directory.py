@@ -6,9 +6,11 @@ a run has written is ever removed, moved or counted.
 
 import contextlib
 import dataclasses
+import fcntl
 import json
 import os
 import re
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,6 +32,9 @@ from monarch._training.checkpoint.manifest import (
 # The suffix is for a step whose usual name the user had taken.
 _CHECKPOINT_NAME = re.compile(r"step-([0-9]+)(-monarch-[0-9a-f]{8})?")
 _MARKER_NAME = re.compile(r"\.run-[0-9a-f]{32}")
+# How long the process of a run that was killed may still hold the lock.
+_LOCK_WAIT_S = 5
+_LOCK_POLL_INTERVAL_S = 0.05
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -44,6 +49,19 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text)))
 
 
+class DirectoryLock:
+    """A `DirectoryLock` is held until `release`, or else until this process ends."""
+
+    descriptor: int | None = None
+
+    def release(self) -> None:
+        descriptor, self.descriptor = self.descriptor, None
+        if descriptor is not None:
+            with contextlib.suppress(OSError):  # or a forked child would go on holding it
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
+
+
 class CheckpointDirectory:
     """A `CheckpointDirectory` is the `Destination` that keeps a run's newest `keep` checkpoints.
 
@@ -55,6 +73,26 @@ class CheckpointDirectory:
         self.path = Path(path)
         self._marker = self.path / f".run-{run_id}"
         self._keep = keep
+
+    def lock(self) -> "DirectoryLock | None":
+        """Keeps other runs of this machine out, or returns None if one is at work here.
+
+        If the directory cannot be reached from here, it is left to the hosts that have it to guard
+        it.
+        """
+        lock = DirectoryLock()
+        with contextlib.suppress(OSError):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.descriptor = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+            deadline = time.monotonic() + _LOCK_WAIT_S
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(lock.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    return lock
+                time.sleep(_LOCK_POLL_INTERVAL_S)
+            lock.release()
+            return None
+        return lock
 
     def claim(self) -> None:
         """Takes the directory over from earlier runs."""
@@ -170,8 +208,10 @@ def _is_written_by_a_run(checkpoint: Path) -> bool:
     if step is None or checkpoint.is_symlink():
         return False
     fields = _readable_fields(checkpoint)
-    if fields.get("writer") == Writer.PARALLEL.value or (checkpoint / TRAINER_MANIFEST).exists():
+    if (checkpoint / TRAINER_MANIFEST).exists():
         return False
+    if fields.get("writer") == Writer.PARALLEL.value:  # one from `save` has no such field
+        return bool(checkpoint.name == fields.get("folder"))
     return bool(checkpoint.name == fields.get("folder", _usual_name(step)))
 
 

@@ -137,9 +137,10 @@ def _require_replaceable(path: Path) -> None:
     if path.is_dir():
         names = {each.name for each in path.iterdir() if not _PARTIAL.fullmatch(each.name)}
         manifest = _manifest_if_any(path)
-        if manifest and manifest.writer is Writer.FT:
+        if manifest and (manifest.writer is Writer.FT or "folder" in manifest.details):
             raise UsageError(
-                f"{path} is a checkpoint that a run of monarch.ft may need, so it is left as it is"
+                f"{path} is a checkpoint that a run of {manifest.writer.value} may need, so it is "
+                "left as it is"
             )
         is_torn = {SKELETON, DCP_METADATA} <= names and {MANIFEST, TRAINER_MANIFEST} & names
         if manifest or is_torn or names <= {"lost+found"}:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from monarch._base.local_value import LocalValue
 from monarch._base.say import say
 from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import MeshFailure, Port, ProcMesh, context, endpoint, this_host
@@ -13,9 +14,6 @@ from monarch.ft._protocol import MonitorInterface, Records
 from monarch.ft._results import Failure, Kind
 from monarch.ft._supervisor.supervisor import Supervisor
 
-#: By the run's id, each state that waits for its monitor. As an argument it would be copied.
-unclaimed_states: dict[str, RunState] = {}
-
 
 class RunMonitor(MonitorInterface):
     """A `RunMonitor` writes what the supervisor reports into the `RunState` that `Run` reads.
@@ -23,8 +21,8 @@ class RunMonitor(MonitorInterface):
     The supervisor has a proc of its own, so that a busy or suspended controller delays no step.
     """
 
-    def __init__(self, run_id: str) -> None:
-        self._run_state = unclaimed_states.pop(run_id)
+    def __init__(self, run_state: LocalValue[RunState]) -> None:
+        self._run_state = run_state.take()
 
     # From `Run`
 
@@ -32,6 +30,7 @@ class RunMonitor(MonitorInterface):
     def begin(self, train: PickledValue, options: Options, own_handle: MonitorInterface) -> None:
         self._procs = this_host().spawn_procs(name="supervisor")
         self._supervisor = self._procs.spawn("supervisor", Supervisor, train, options, own_handle)
+        self._run_state.supervisor = self._supervisor
         self._supervisor.begin.call_one(self._supervisor).get()
 
     @endpoint

@@ -3,25 +3,24 @@
 import contextlib
 import random
 import sys
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from monarch._base.checks import check_int
+from monarch._base.local_value import LocalValue
 from monarch._runtime import preemption, process
 from monarch._runtime.callbacks import is_async, refuse_generator
 from monarch._runtime.serialization.pickling import PickledValue
 from monarch._training.checkpoint.directory import CheckpointDirectory, local_path
+from monarch._training.dashboard import show_on_dashboard
+from monarch._training.preemption import save_on_each_notice
 from monarch.actor import (
-    Channel,
-    Future,
     HostMesh,
     ProcMesh,
     SupervisionError,
-    delay_preemption,
     this_proc,
 )
-from monarch.ft._controller.monitor import RunMonitor, unclaimed_states
+from monarch.ft._controller.monitor import RunMonitor
 from monarch.ft._controller.run_state import RunState
 from monarch.ft._options import REPLICAS_MAX, Options
 from monarch.ft._results import Failure, Record, Result, TrainingError
@@ -44,15 +43,17 @@ class Run:
             stored = CheckpointDirectory(options.checkpoint_dir, options.run_id).start_seed()
             options.seed = options.seed if stored is None else stored
         pickled = PickledValue.of(train)
-        self._run_state = unclaimed_states[options.run_id] = RunState()
-        self._monitor = this_proc().spawn("monarch.ft", RunMonitor, options.run_id)
+        self._run_state = RunState()
+        self._monitor = this_proc().spawn("monarch.ft", RunMonitor, LocalValue(self._run_state))
         self._monitor.begin.broadcast(pickled, options, self._monitor)
         for hosts in options.hosts, options.spares:
             if isinstance(hosts, HostMesh):
                 process.current().runtime.keep_hosts(hosts._members)
         if options.checkpoint_dir:
             preemption.catch_signals()
-            threading.Thread(target=self._save_on_notice, name="monarch-ft", daemon=True).start()
+            save_on_each_notice(self._monitor.save.call_one, self._run_state.changed, self.done)
+        if not options.on_demand:  # a trainer shows itself
+            show_on_dashboard(self._run_state)
 
     @property
     def step(self) -> int:
@@ -119,26 +120,18 @@ class Run:
         with contextlib.suppress(TrainingError):
             self.result()
 
-    def _save_on_notice(self) -> None:
-        """Holds off a preemption of this process until a checkpoint has been made."""
-        while not (self.done() or preemption.notice):
-            with contextlib.suppress(SupervisionError), delay_preemption() as notice:
-                if self._wait_unless_ended(notice):
-                    port, receiver = Channel[None].open()
-                    self._monitor.save.call_one(port)
-                    self._wait_unless_ended(receiver.recv())
+    def _submit(
+        self, number: int, task: PickledValue, trained_steps: int, needs_audit: bool
+    ) -> None:
+        """Gives a task to a run on demand, one of whose replicas has started."""
+        supervisor = self._run_state.supervisor
+        assert supervisor
+        self._send_unless_ended(
+            lambda: supervisor.submit.call_one(number, task, trained_steps, needs_audit)
+        )
 
-    def _wait_unless_ended(self, future: Future[Any]) -> bool:
-        """Waits for the future, or for the end of the run. Returns whether the run goes on."""
-
-        def wake(_: object) -> None:
-            with self._run_state.changed:
-                self._run_state.changed.notify_all()
-
-        future.add_done_callback(wake)
-        with self._run_state.changed:
-            self._run_state.changed.wait_for(lambda: future.done() or self.done())
-        return not self.done()
+    def _describe(self) -> dict[str, Any]:
+        return self._run_state.describe()
 
     def _send_unless_ended(self, send: Callable[[], object]) -> None:
         if not self.done():

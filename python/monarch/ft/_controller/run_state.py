@@ -1,22 +1,15 @@
 """This module has the controller's record of a run, made from what the supervisor reports."""
 
-import itertools
 import math
 import pickle
 import threading
-import weakref
 from typing import Any
 
 from monarch._base.say import say
-from monarch._runtime.telemetry import status
+from monarch._training.dashboard import CURVE_POINTS
 from monarch.actor import ProcMesh
-from monarch.ft._protocol import Records
+from monarch.ft._protocol import Records, SupervisorInterface
 from monarch.ft._results import Failure, Record, Result, TrainingError
-
-_POINTS_MAX = 400  # of the dashboard's curve of losses
-_numbers = itertools.count(1)
-_run_states: weakref.WeakValueDictionary[int, "RunState"] = weakref.WeakValueDictionary()
-status.reporters["training"] = lambda: [each.describe() for each in list(_run_states.values())]
 
 
 class Goodput:
@@ -55,6 +48,7 @@ class RunState:
 
     def __init__(self) -> None:
         self.changed = threading.Condition()
+        self.supervisor: SupervisorInterface | None = None
         self.step = 0
         self.members: list[int] = []
         self.procs: dict[int, list[ProcMesh]] = {}
@@ -70,16 +64,13 @@ class RunState:
         self._absences: list[tuple[Failure, float]] = []
         self._causes_shown: set[str] = set()
         self._goodput = Goodput()
-        self._number = next(_numbers)
-        _run_states[self._number] = self
 
     def describe(self) -> dict[str, Any]:
         """Returns what the dashboard shows."""
         records = self.records
-        sample = [*records[: -1 : len(records) // _POINTS_MAX + 1], *records[-1:]]
+        sample = [*records[: -1 : len(records) // CURVE_POINTS + 1], *records[-1:]]
         losses = {each.step: _loss_in(each.values) for each in sample}
         return {
-            "run": self._number,
             "step": self.step,
             "replicas": len(self.members),
             "failures": [{"step": each.step, "text": str(each)} for each in self.failures[-64:]],

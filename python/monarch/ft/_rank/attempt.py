@@ -1,24 +1,23 @@
 """This module has one rank's work between an order to train and the decision on it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 
 from monarch._native import Act, Batching, Order
 from monarch._training.sampling import MICRO_BATCH, STEP_START, Span, spans_from
-from monarch._training.tensor_tree import PackedTree, new_block
+from monarch._training.tensor_tree import PackedTree
 from monarch.ft._protocol import Records
-from monarch.ft._rank.cross_replica_group import CrossReplicaGroup
+from monarch.ft._rank.buckets import are_finite
 from monarch.ft._rank.data_layout import DataLayout
-from monarch.ft._rank.gradients import ReplicaGradients, are_finite
-from monarch.ft._rank.recovery import RecoveryTransport
+from monarch.ft._rank.gradients import ReplicaGradients
+from monarch.ft._rank.replication import Replication
 from monarch.ft._rank.shared_sampling import SharedSampling
 from monarch.ft._rank.state.buffers import Values
-from monarch.ft._rank.state.replicated import ReplicatedState, Snapshot
+from monarch.ft._rank.state.replicated import ReplicatedState
 from monarch.ft._rank.step import Part, Parts
-from monarch.ft._rank.supervisor_client import NO_DIGEST, SupervisorClient
+from monarch.ft._rank.supervisor_client import SupervisorClient
 
 _SAMPLES_NAMED_MAX = 64
 
@@ -28,8 +27,7 @@ class LoopContext:
     """A `LoopContext` holds what one rank's loop keeps from step to step."""
 
     client: SupervisorClient
-    cross_group: CrossReplicaGroup
-    recovery: RecoveryTransport
+    replication: Replication
     state: ReplicatedState
     gradients: ReplicaGradients
     layout: DataLayout
@@ -38,26 +36,20 @@ class LoopContext:
     device: torch.device
     total: int
     global_batch: int
-    next_decision: Callable[[], Order]
     #: The number of steps that the state has been through.
     step: int = 0
 
     def reseed(self, use: int, number: int) -> None:
         self.sampling.agreed.reseed(use, number, self.device)
 
-    def digest_for(self, order: Order, only_trained: bool) -> tuple[str, float]:
-        """Returns a digest of the state and the seconds that it took, if the order asks for one."""
-        return self.state.digest(only_trained) if order.digest else NO_DIGEST
-
 
 class Attempt:
     """An `Attempt` is one try at the steps of an order, which count only if they are committed."""
 
-    def __init__(self, loop_context: LoopContext, order: Order, only_trained: bool = False) -> None:
+    def __init__(self, loop_context: LoopContext, order: Order) -> None:
         self._loop_context = loop_context
         self._order = order
-        loop_context.cross_group.enter(order)
-        self._digest = loop_context.digest_for(order, only_trained)
+        self._report = loop_context.replication.begin_attempt(order)
         loop_context.state.buffers.mark()
         self.records: Records = []
         #: Names the samples whose gradients were not finite.
@@ -90,44 +82,38 @@ class Attempt:
         replaced ours.
         """
         loop_context = self._loop_context
-        failure = ""
+        replication, gradients = loop_context.replication, loop_context.gradients
+        report = self._report
+        report.records = self.records
+        report.failed = self.is_cut_short
+        report.finite = is_finite
+        report.text = self.non_finite_samples
+        report.count = count or 0.0
         buffers: Values = {}
-        with loop_context.client.waiting():
-            try:
-                changed = loop_context.gradients.all_reduce(loop_context.state.buffers.changes())
-                buffers = self._buffers_of_leader(loop_context.state.buffers.chosen(changed))
-                # A GradScaler skips a step that is not finite by itself.
-                if not loop_context.state.has_loss_scaling:
-                    is_finite = is_finite and loop_context.gradients.is_sum_finite()
-                loop_context.cross_group.group()  # NCCL's results are void if it was aborted
-            except dist.DistBackendError as error:
-                failure = str(error)
-                loop_context.cross_group.abort()
-            loop_context.client.report(
-                self._order,
-                records=self.records,
-                failed=bool(failure) or self.is_cut_short,
-                finite=is_finite,
-                text=failure or self.non_finite_samples,
-                count=count or 0.0,
-                digest=self._digest,
-            )
-            decision = loop_context.next_decision()
-        entry: Snapshot = {}
+
+        def exchange() -> None:
+            changed = gradients.all_reduce(loop_context.state.buffers.changes())
+            if own := loop_context.state.buffers.chosen(changed):
+                # The leader's may have other shapes than ours, as a cache's do.
+                buffers.update(replication.cross_group.broadcast(own, source=0))
+            # A GradScaler skips a step that is not finite by itself.
+            if not loop_context.state.has_loss_scaling:
+                report.finite = is_finite and gradients.is_sum_finite()
+
+        decision = replication.conclude(self._order, report, exchange)
         if decision.act is Act.COMMIT:
-            loop_context.gradients.assign_sums(
-                factor_for(decision.total_count, loop_context.layout)
-            )
+            gradients.assign_sums(factor_for(decision.total_count, loop_context.layout))
             loop_context.state.buffers.set(buffers)
-            if loop_context.recovery.is_open:
-                entry = {"sums": PackedTree.of((loop_context.gradients.sums(), buffers))}
+            replication.publish(
+                self._order, lambda: {"sums": PackedTree.of((gradients.sums(), buffers))}
+            )
         else:
-            loop_context.gradients.clear()
+            gradients.clear()
             loop_context.state.buffers.roll_back()
+        if decision.act is Act.SKIP:
+            replication.publish(self._order)
         if decision.act is not Act.RETRY:
             loop_context.step = self._order.until
-            if loop_context.recovery.is_open:
-                loop_context.recovery.publish(self._order.step, entry)
         return decision.act is Act.COMMIT
 
     def _spans(self, step: int) -> tuple[int, list[Span]]:
@@ -169,24 +155,6 @@ class Attempt:
                 if len(samples) > _SAMPLES_NAMED_MAX:
                     named += ", ..."
                 self.non_finite_samples = f"samples {named}"
-
-    def _buffers_of_leader(self, own: Values) -> Values:
-        """Broadcasts the leader's buffers. Their shapes may differ from ours, as a cache's do."""
-        if not own:
-            return {}
-        group = self._loop_context.cross_group.group()
-        is_leader = self._order.position == 0
-        packed = PackedTree.of(own if is_leader else None)
-        skeleton = torch.frombuffer(bytearray(packed.skeleton), dtype=torch.uint8)
-        block = packed.block
-        sizes = torch.tensor([len(skeleton), len(block)], device="cpu")
-        group.broadcast([sizes]).wait()
-        if not is_leader:
-            skeleton, block = map(new_block, sizes.tolist())
-        for work in [group.broadcast([each]) for each in (skeleton, block)]:
-            work.wait()
-        values: Values = PackedTree(skeleton.numpy().tobytes(), block).open()
-        return values
 
 
 def factor_for(total_count: float, layout: DataLayout) -> float:

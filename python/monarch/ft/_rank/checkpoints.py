@@ -2,17 +2,15 @@
 
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from monarch._base.errors import UsageError
-from monarch._base.say import say
-from monarch._groups.groups import gather
+from monarch._training.checkpoint import resume
 from monarch._training.checkpoint.directory import CheckpointDirectory
-from monarch._training.checkpoint.manifest import DamagedCheckpointError, Manifest, Writer
+from monarch._training.checkpoint.manifest import Manifest, Writer
 from monarch._training.checkpoint.reader import CheckpointReader
 from monarch._training.checkpoint.writer import open_writer
 from monarch.ft._options import Options
@@ -38,11 +36,7 @@ class Checkpoints:
         self._rank = dist.get_rank()
 
     def require_shared(self) -> None:
-        if not self._directory.is_claimed():
-            raise UsageError(
-                f"this host sees another {self._directory.path} than the first replica does, or "
-                "it was removed or taken over. checkpoint_dir must be on a shared file system"
-            )
+        resume.require_shared(self._directory)
 
     def save(self, step: int, on_done: Callable[[str], None]) -> None:
         """Copies the state, and writes that copy in the background.
@@ -64,33 +58,14 @@ class Checkpoints:
 
     def load_newest(self) -> int | None:
         """Loads the newest whole checkpoint and returns its step, or None if there is none."""
-        candidates: list[Path] = []
+        newest = resume.claim_and_find_newest(self._directory, self._group)
+        if newest.reader is None:
+            self._state.require_schedulers()
+            return None
+        self._load(newest.reader)
         if self._rank == 0:
-            self._directory.claim()
-            candidates = self._directory.newest_first()
-        candidates = gather(self._group, candidates)[0]
-        self.require_shared()
-        damaged: dict[Path, str] = {}
-        for path in candidates:
-            try:
-                reader = CheckpointReader.verified(path, self._group)
-            except DamagedCheckpointError as error:
-                damaged[path] = str(error)
-                continue
-            self._load(reader)
-            if self._rank == 0:
-                self._set_aside(damaged)
-            return reader.manifest.step
-        if damaged:
-            listing = "".join(f"\n  {path}: {damage}" for path, damage in damaged.items())
-            raise UsageError(f"every checkpoint is damaged. To start again, remove them:{listing}")
-        self._state.require_schedulers()
-        return None
-
-    def _set_aside(self, damaged: dict[Path, str]) -> None:
-        for path, damage in damaged.items():
-            say(f"{path} is passed over as damaged: {damage}", prefix="monarch.ft")
-            self._directory.set_aside(path)
+            newest.set_aside_damaged(self._directory, "monarch.ft")
+        return newest.reader.manifest.step
 
     def _write(self, step: int, snapshot: Snapshot) -> None:
         trees = {name: packed.open() for name, packed in snapshot.items()}

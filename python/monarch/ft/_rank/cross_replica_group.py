@@ -2,12 +2,14 @@
 
 import threading
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from monarch._groups.store_client import ActorStore
 from monarch._native import Order
+from monarch._training.tensor_tree import PackedTree, new_block
 from monarch.distributed import ProcessGroupMonarch
 from monarch.ft._rank.supervisor_client import SupervisorClient
 
@@ -49,6 +51,23 @@ class CrossReplicaGroup:
     def start_sum(self, tensor: torch.Tensor) -> dist.Work:
         """Starts an all-reduce in place."""
         return self.group().allreduce([tensor], dist.AllreduceOptions())
+
+    def broadcast(self, value: Any, source: int) -> Any:
+        """Returns the value of the member at that position, with its tensors on the CPU."""
+        group = self.group()
+        is_source = group.rank() == source
+        options = dist.BroadcastOptions()
+        options.rootRank = source
+        packed = PackedTree.of(value if is_source else None)
+        skeleton = torch.frombuffer(bytearray(packed.skeleton), dtype=torch.uint8)
+        block = packed.block
+        sizes = torch.tensor([len(skeleton), len(block)], device="cpu")
+        group.broadcast([sizes], options).wait()
+        if not is_source:
+            skeleton, block = map(new_block, sizes.tolist())
+        for work in [group.broadcast([each], options) for each in (skeleton, block)]:
+            work.wait()
+        return PackedTree(skeleton.numpy().tobytes(), block).open()
 
     def group(self) -> ProcessGroupMonarch:
         """Waits until the group has formed. Raises `DistBackendError` if it has failed."""

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch.distributed as dist
-from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
@@ -25,19 +24,10 @@ class DataLayout:
     model_ranks: int = 1
 
 
-class ShardedModel(nn.Module):
-    """A `ShardedModel` holds this rank's shards of a model that `monarch.parallel` has split.
-
-    The whole model has so many `elements`. Each rank is told the samples of its whole replica.
-    """
-
-    elements: int
-
-
 def data_layout_of(state: ReplicatedState) -> DataLayout:
     ranks = dist.get_world_size()
-    if ranks == 1 or isinstance(state.objects["model"], ShardedModel):
-        return DataLayout(model_ranks=ranks)
+    if ranks == 1:
+        return DataLayout()
     parameters = state.parameters.items()
     spanned = max(
         (p.device_mesh.size() for _, p in parameters if isinstance(p, DTensor)), default=1

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,40 +9,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from monarch._torch.tensors import sparse_values
-from monarch._training.tensor_tree import local_shard, shaped_like, strides_like
+from monarch._training.tensor_tree import local_shard, shaped_like
+from monarch.ft._rank.buckets import Bucket, are_finite, buckets_for, sum_sparse
 from monarch.ft._rank.cross_replica_group import CrossReplicaGroup
 from monarch.ft._rank.gradient_copy import GradientCopy, memory_of
 
-_FIRST_BUCKET_BYTES = 1 << 20
-_BUCKET_BYTES = 25 << 20
-_ALIGNMENT = 16  # in elements
 # After gradients had to be summed twice, the sums do not start before `commit` for so many steps.
 _STEPS_WITHOUT_OVERLAP = 100
-
-
-@dataclass
-class _Bucket:
-    """A `_Bucket` is one flat tensor, with a view for each of its parameters' gradients."""
-
-    parameters: dict[str, Tensor] = field(default_factory=dict)
-    size: int = 0
-
-    def allocate(self, dtype: torch.dtype, device: torch.device) -> None:
-        self.flat = torch.zeros(self.size, dtype=dtype, device=device)
-        self.views = []
-        offset = 0
-        for shard in map(local_shard, self.parameters.values()):
-            self.views.append(self.flat.as_strided(shard.shape, strides_like(shard), offset))
-            offset += _aligned_size(shard)
-
-    def fill(self) -> None:
-        """Copies the gradients in. They themselves stay as they are, as they may change again."""
-        for view, parameter in zip(self.views, self.parameters.values(), strict=True):
-            if (gradient := parameter.grad) is None:
-                view.zero_()
-            else:
-                view.copy_(local_shard(gradient).to_dense())
 
 
 class ReplicaGradients:
@@ -59,7 +31,7 @@ class ReplicaGradients:
         self._may_be_sparse = sparse
         self._cross_group = cross_group
         self._trained: dict[str, Tensor] = {}
-        self._buckets: list[_Bucket] = []
+        self._buckets: list[Bucket] = []
         self._sparse: dict[str, Tensor] = {}
         self._hooks: list[Any] = []
         self._steps_without_overlap = 0
@@ -125,7 +97,9 @@ class ReplicaGradients:
             self._wait()
         self._used = {name for name, used in zip(trained, set_by_any, strict=False) if used}
         self._sparse_sums = {
-            n: self._sum_sparse(p) for n, p in self._sparse.items() if n in self._used
+            n: sum_sparse(self._cross_group, p, p.grad)
+            for n, p in self._sparse.items()
+            if n in self._used
         }
         return set_by_any[len(trained) :]
 
@@ -177,20 +151,9 @@ class ReplicaGradients:
         self._works = []
         self._sent = []
         self._sparse = {name: each for name, each in trained.items() if each in self._may_be_sparse}
-        filling: dict[tuple[torch.dtype, torch.device], _Bucket] = {}
-        full: list[tuple[Any, _Bucket]] = []
-        for name, parameter in reversed(trained.items()):  # as the backward pass is likely to go
-            if name not in self._sparse:
-                kind = parameter.dtype, local_shard(parameter).device
-                bucket = filling.setdefault(kind, _Bucket())
-                bucket.parameters[name] = parameter
-                bucket.size += _aligned_size(local_shard(parameter))
-                capacity = _BUCKET_BYTES if full else _FIRST_BUCKET_BYTES
-                if bucket.size * parameter.dtype.itemsize >= capacity:
-                    full.append((kind, filling.pop(kind)))
-        for kind, bucket in [*full, *filling.items()]:
-            bucket.allocate(*kind)
-            self._buckets.append(bucket)
+        dense = {name: each for name, each in trained.items() if name not in self._sparse}
+        self._buckets = buckets_for(dense)
+        for bucket in self._buckets:
             members: Iterable[Any] = bucket.parameters.values()
             self._hooks += (
                 each.register_post_accumulate_grad_hook(self._on_gradient) for each in members
@@ -220,7 +183,7 @@ class ReplicaGradients:
         """Starts those of the first `count` buckets that have not started."""
         with torch.no_grad():
             for bucket in self._buckets[len(self._works) : count]:
-                bucket.fill()
+                bucket.fill(each.grad for each in bucket.parameters.values())
                 self._works.append(self._cross_group.start_sum(bucket.flat))
 
     def _wait(self) -> None:
@@ -228,29 +191,7 @@ class ReplicaGradients:
         for work in works:
             work.wait()
 
-    def _sum_sparse(self, parameter: Tensor) -> Tensor:
-        if parameter.grad is None:
-            total = torch.zeros_like(parameter, device="cpu", layout=torch.sparse_coo)
-            total = total.sparse_resize_and_clear_(parameter.shape, 1, parameter.dim() - 1)
-        else:
-            total = parameter.grad.to_sparse(1).to("cpu", copy=True)
-        self._cross_group.start_sum(total).wait()
-        return total.to(parameter.device)
-
-
-def are_finite(tensors: Iterable[Tensor]) -> bool:
-    shards = [
-        sparse_values(local_shard(each)) if each.is_sparse else local_shard(each)
-        for each in tensors
-    ]
-    # A sum is the cheapest pass, but may overflow.
-    return all(bool(each.sum().isfinite() or each.isfinite().all()) for each in shards)
-
 
 def _is_partial(parameter: Any) -> bool:
     """Returns whether its gradient has other placements, as under sequence parallelism."""
     return isinstance(parameter.grad, DTensor) and parameter.grad.placements != parameter.placements
-
-
-def _aligned_size(shard: Tensor) -> int:
-    return -(-shard.numel() // _ALIGNMENT) * _ALIGNMENT

@@ -16,21 +16,15 @@ from monarch.ft._options import DiLoCo, Options
 from monarch.ft._protocol import RankConfig
 from monarch.ft._rank.attempt import LoopContext
 from monarch.ft._rank.checkpoints import Checkpoints
-from monarch.ft._rank.cross_replica_group import CrossReplicaGroup
-from monarch.ft._rank.data_layout import ShardedModel, data_layout_of
+from monarch.ft._rank.data_layout import data_layout_of
 from monarch.ft._rank.gradients import ReplicaGradients
 from monarch.ft._rank.loop import Loop
-from monarch.ft._rank.recovery import RecoveryTransport
+from monarch.ft._rank.replication import Replication
 from monarch.ft._rank.shared_sampling import SharedSampling
 from monarch.ft._rank.state.replicated import ReplicatedState
 from monarch.ft._rank.step import Step
 from monarch.ft._rank.supervisor_client import SupervisorClient
 from monarch.ft._rank.sync_modes import SyncEveryStep, SyncInRounds
-
-# These bound the committed sums that a member keeps for a replica that heals. Past either bound,
-# the members wait for it.
-_BACKLOG_STEPS_MAX = 64
-_BACKLOG_BYTES_MAX = 4 << 30
 
 
 class Replica:
@@ -48,6 +42,7 @@ class Replica:
         self.device_mesh = _device_mesh(rank_config.options, device)
         self._rank_config = rank_config
         self._client = client
+        self._replication = Replication(client, device)
         self._loop: Loop | None = None
 
     def steps(
@@ -98,11 +93,10 @@ class Replica:
             batching = Batching(global_batch, micro_batch, layout.data_ranks)
         except ValueError as error:
             raise UsageError(error) from None
-        cross_group = CrossReplicaGroup(self._client, self.device)
+        cross_group = self._replication.cross_group
         loop_context = LoopContext(
             self._client,
-            cross_group,
-            RecoveryTransport(self._client),
+            self._replication,
             replicated,
             ReplicaGradients(
                 replicated.parameters, set() if sync else _sparse_weights(replicated), cross_group
@@ -113,7 +107,6 @@ class Replica:
             self.device,
             total,
             global_batch,
-            lambda: loop.next_decision(),
         )
         sync_mode = SyncInRounds(loop_context, sync) if sync else SyncEveryStep(loop_context)
         checkpoints = None
@@ -126,39 +119,23 @@ class Replica:
             for each in replicated.parameters.values()
             if each.requires_grad
         )
-        backlog = max(min(_BACKLOG_BYTES_MAX // max(size, 1), _BACKLOG_STEPS_MAX), 2)
-        if isinstance(model, ShardedModel):
-            elements = model.elements
-        else:
-            elements = sum(each.numel() for each in replicated.parameters.values())
+        elements = sum(each.numel() for each in replicated.parameters.values())
         description = (
             f"total={total}, {sampling}, sync={sync}, {layout.data_ranks} data ranks, "
             f"{elements} parameters and the state {[*replicated.objects]}"
         )
-        stride = sync.every if sync else 1
-        self._client.supervisor.rank_ready.broadcast(
-            self._client.replica_id,
-            self.rank,
-            self._client.ports,
-            total,
-            stride,
-            backlog,
-            description,
-        )
+        self._replication.join(loop, total, sync.every if sync else 1, size, description)
         return loop.begin()
 
     def busy(self, seconds: float = 3600) -> contextlib.AbstractContextManager[None]:
         """In this block, the replica may keep the others waiting for so much longer."""
         return self._client.busy(check_positive("seconds", seconds))
 
-    def _waiting(self) -> contextlib.AbstractContextManager[None]:
-        """In this block, the replica waits for something else, and so does not count as stalled."""
-        return self._client.waiting()
-
     def _finish(self) -> None:
-        if self._loop is None:
+        if not self._replication.has_joined:
             raise UsageError("the function returned without calling replica.steps()")
-        self._loop.finish()
+        if self._loop:
+            self._loop.finish()
 
 
 def _device_mesh(options: Options, device: torch.device) -> DeviceMesh:

@@ -5,9 +5,11 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 from monarch._base.frames import innermost, outwards
 from monarch._native import Order
+from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import Channel, SupervisionError
 from monarch.ft._protocol import PackedOrder, RankConfig, RankPorts, Records
 
@@ -15,6 +17,20 @@ _DEBUGGERS = {"bdb", "pdb", "pydevd", "_pydevd_bundle"}
 
 #: Stands for a digest and its seconds, in the report on an order that asks for none.
 NO_DIGEST = "", 0.0
+
+
+@dataclass
+class Report:
+    """A `Report` is a rank's answer to an order. cpp/monarch/quorum/messages.h explains it."""
+
+    failed: bool = False
+    finite: bool = True
+    text: str = ""
+    count: float = 0.0
+    step: int = 0
+    digest: tuple[str, float] = NO_DIGEST
+    is_last: bool = False
+    records: Records = field(default_factory=list)
 
 
 class SupervisorClient:
@@ -29,11 +45,13 @@ class SupervisorClient:
         self.replica_id = rank_config.replica_id
         self.rank = rank
         self.last_abandoned_scope = 0
+        #: In a run on demand: the latest task that an order has named.
+        self.task: PickledValue | None = None
         #: Is called on the client's thread with each scope that is abandoned.
         self.on_abandon: Callable[[int], None] = lambda scope: None
         self._heartbeat_interval = rank_config.heartbeat_interval
         self._training_thread = threading.get_ident()
-        orders, self._orders = Channel[list[PackedOrder]].open()
+        orders, self._orders = Channel[tuple[list[PackedOrder], PickledValue | None]].open()
         abandoned_scopes, self._abandoned_scopes = Channel[int | None].open()
         self.ports = RankPorts(orders, abandoned_scopes)
         self._queue: collections.deque[Order] = collections.deque()
@@ -50,33 +68,24 @@ class SupervisorClient:
     def next_order(self) -> Order:
         if not self._queue:
             with self.waiting():
-                self._queue.extend(map(Order.unpack, self._orders.recv().get()))
+                orders, task = self._orders.recv().get()
+            self._queue.extend(map(Order.unpack, orders))
+            self.task = task or self.task
         return self._queue.popleft()
 
-    def report(
-        self,
-        order: Order,
-        *,
-        records: Records | None = None,
-        failed: bool = False,
-        finite: bool = True,
-        text: str = "",
-        count: float = 0.0,
-        step: int = 0,
-        digest: tuple[str, float] = NO_DIGEST,
-    ) -> None:
-        """Answers an order."""
+    def report(self, order: Order, report: Report) -> None:
         self.supervisor.rank_report.broadcast(
             self.replica_id,
             self.rank,
             order.id,
-            failed,
-            finite,
-            text,
-            count,
-            step,
-            digest,
-            records or [],
+            report.failed,
+            report.finite,
+            report.text,
+            report.count,
+            report.step,
+            report.digest,
+            report.is_last,
+            report.records,
         )
 
     def progress(self) -> None:

@@ -14,7 +14,6 @@ from monarch._training.tensor_tree import local_shard, shaped_like
 from monarch.ft._options import DiLoCo
 from monarch.ft._protocol import Records
 from monarch.ft._rank.attempt import Attempt, LoopContext, factor_for
-from monarch.ft._rank.data_layout import ShardedModel
 from monarch.ft._rank.state.buffers import Values
 from monarch.ft._rank.step import Parts, Step
 
@@ -38,9 +37,7 @@ class SyncEveryStep:
         def decide(count: float | None) -> bool:
             committed = attempt.conclude(count)
             # If the step is to be tried again, what the rest of the loop's body changes is undone.
-            # `monarch.parallel`, whose model is a `ShardedModel`, changes nothing then.
-            is_retried = loop_context.step == order.step
-            if is_retried and not isinstance(loop_context.state.objects["model"], ShardedModel):
+            if loop_context.step == order.step:
                 rest_of_step.enter_context(loop_context.state.undoing_changes())
             loop_context.reseed(STEP_END, order.step)
             return committed
@@ -100,7 +97,7 @@ class SyncInRounds:
 
     def train(self, order: Order) -> Iterator[Step]:
         loop_context = self._loop_context
-        attempt = Attempt(loop_context, order, only_trained=True)
+        attempt = Attempt(loop_context, order)
         before = loop_context.state.snapshot()
         start = self._copy_parameters()
         is_finite = True

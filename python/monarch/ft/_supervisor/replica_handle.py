@@ -36,6 +36,8 @@ class ReplicaHandle:
         self.ports: dict[int, RankPorts] = {}  # by rank
         #: What each rank has recorded in the attempt that it has last reported on.
         self.records: list[Records] = [[] for _ in range(ranks)]
+        #: The number of the last task that its ranks have been sent.
+        self.task = 0
         #: Gets the cause when one of its procs dies.
         self.death: asyncio.Future[str] = asyncio.Future()
         self._slots: list[Slot] = []

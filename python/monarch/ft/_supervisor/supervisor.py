@@ -1,9 +1,6 @@
 """This module has the actor that runs the replicas of one run, in a proc of its own."""
 
 import asyncio
-import contextlib
-import fcntl
-import os
 import time
 from collections.abc import Coroutine
 from dataclasses import dataclass
@@ -12,6 +9,7 @@ from typing import Any
 from monarch._native import Act, Coordinator, QuorumCause
 from monarch._runtime.errors import describe
 from monarch._runtime.serialization.pickling import PickledValue
+from monarch._training.checkpoint.directory import CheckpointDirectory
 from monarch.actor import MeshFailure, Port, concurrent_endpoint, context, endpoint
 from monarch.ft._options import Options
 from monarch.ft._protocol import (
@@ -29,8 +27,6 @@ from monarch.ft._supervisor.replica_handle import ReplicaHandle
 _TICK_S_MAX = 0.05
 # How much later than the errors that it causes in other ranks a death may be known.
 _DEATH_LAG_S = 0.3
-# How long the supervisor of a controller that was killed may still hold the folder.
-_LOCK_WAIT_S = 5
 
 _FAILURE_KINDS: dict[QuorumCause, Kind] = {
     QuorumCause.STALLED: "stalled",
@@ -74,11 +70,14 @@ class Supervisor(SupervisorInterface):
             skip_non_finite=options.non_finite == "skip",
             checkpoints=options.checkpoint_dir is not None,
             checkpoint_every=options.checkpoint_every or 0,
+            on_demand=options.on_demand,
+            tasks_restore=options.tasks_restore,
         )
         self._allocator = HostAllocator(options)
         self._handles: dict[int, ReplicaHandle] = {}  # by the replica's id
         self._teardowns: dict[int, asyncio.Task[None]] = {}  # the last one of each index
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
+        self._task: PickledValue | None = None  # the latest
 
     # From the controller
 
@@ -86,7 +85,8 @@ class Supervisor(SupervisorInterface):
     async def begin(self, own_handle: SupervisorInterface) -> None:
         self._own_handle = own_handle
         folder = self._options.checkpoint_dir
-        if folder and not await _lock(folder):
+        directory = folder and CheckpointDirectory(folder, self._options.run_id)
+        if directory and not await asyncio.to_thread(directory.lock):
             self._coordinator.fail(f"another run is using the checkpoint_dir {folder}")
         self._in_background(self._tick())
 
@@ -104,6 +104,14 @@ class Supervisor(SupervisorInterface):
     @endpoint
     async def fail(self, reason: str) -> None:
         self._coordinator.fail(reason)
+        self._advance()
+
+    @endpoint
+    async def submit(
+        self, number: int, task: PickledValue, trained_steps: int, needs_audit: bool
+    ) -> None:
+        self._task = task
+        self._coordinator.submit(number, trained_steps, needs_audit)
         self._advance()
 
     @concurrent_endpoint
@@ -147,12 +155,13 @@ class Supervisor(SupervisorInterface):
         count: float,
         step: int,
         digest: tuple[str, float],
+        is_last: bool,
         records: Records,
     ) -> None:
         if handle := self._handles.get(replica_id):
             handle.records[rank] = records
             self._coordinator.report(
-                replica_id, rank, order_id, failed, finite, text, count, step, *digest
+                replica_id, rank, order_id, failed, finite, text, count, step, *digest, is_last
             )
             self._advance()
 
@@ -212,12 +221,12 @@ class Supervisor(SupervisorInterface):
         """Starts a task, whose exception fails this actor."""
 
         def check(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
+            self._background.discard(task)
             if not task.cancelled() and (error := task.exception()):
                 context().actor_instance.abort(describe(error))
 
         task = asyncio.create_task(work)
-        self._tasks.add(task)
+        self._background.add(task)
         task.add_done_callback(check)
         return task
 
@@ -229,6 +238,7 @@ class Supervisor(SupervisorInterface):
     def _advance(self) -> None:
         """Carries out the coordinator's new orders. Each rank gets its own in one message."""
         for_ranks: dict[int, list[PackedOrder]] = {}
+        tasks: dict[int, PickledValue | None] = {}  # for the replicas that lack the latest
         committed: list[ReplicaHandle] = []
         committed_until = 0
         for order in self._coordinator.advance():
@@ -260,10 +270,13 @@ class Supervisor(SupervisorInterface):
                         ports.abandoned_scopes.send(order.scope)
                 case _:
                     for_ranks.setdefault(order.replica, []).append(order.pack())
+                    if handle and order.task > handle.task:
+                        handle.task = order.task
+                        tasks[order.replica] = self._task
         for replica_id, orders in for_ranks.items():
             if handle := self._handles.get(replica_id):
                 for ports in handle.ports.values():
-                    ports.orders.send(orders)
+                    ports.orders.send((orders, tasks.get(replica_id)))
         if committed:
             self._announce_commit(committed_until, committed)
 
@@ -329,7 +342,7 @@ class Supervisor(SupervisorInterface):
         """
         handle = self._handles.pop(replica_id)
         earlier = self._teardowns.get(handle.index)
-        step, when = self._coordinator.step, time.monotonic()
+        step, when = self._coordinator.trained_steps, time.monotonic()
 
         def announce(loss: _Loss) -> None:
             self._monitor.failed.broadcast(loss.kind, handle.index, step, loss.cause, when)
@@ -357,21 +370,3 @@ class Supervisor(SupervisorInterface):
         releases = [handle.release() for handle in self._handles.values()]
         await asyncio.gather(*self._teardowns.values(), *releases)
         self._monitor.ended.broadcast(step, finished, error)
-
-
-async def _lock(folder: str | os.PathLike[str]) -> bool:
-    """Locks the folder until this process ends. Returns False if another run holds it.
-
-    If the folder cannot be reached from here, it is left to the hosts that have it to guard it.
-    """
-    with contextlib.suppress(OSError):
-        os.makedirs(folder, exist_ok=True)
-        descriptor = os.open(os.path.join(folder, ".lock"), os.O_RDWR | os.O_CREAT, 0o666)
-        deadline = time.monotonic() + _LOCK_WAIT_S
-        while time.monotonic() < deadline:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return True
-            await asyncio.sleep(_TICK_S_MAX)
-        return False
-    return True

@@ -11,6 +11,7 @@ import inspect
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any
 
 import torch
@@ -67,6 +68,10 @@ class Loss:
     signature: int = 0
     #: Whether it is made of sums, each divided by something that needs no gradient.
     is_made_of_means: bool = True
+    #: The further values that the user's function has named. Each is a mean over `count` terms.
+    metrics: dict[str, Any] = field(default_factory=dict)
+    #: How many tokens the micro-batch's input has, or 0 if it is no text.
+    tokens: Any = 0
 
     def detach(self) -> None:
         """Reads the divisors and the signature from autograd's graph, and then lets go of that."""
@@ -222,6 +227,7 @@ class LossAdapter:
             return Loss(value, 1, 1, LossKind.MODEL)
         with _Divisions() as divisions:
             value = self._loss(output, y)
+        value, metrics = _without_metrics(value)
         is_pair = isinstance(value, tuple | list) and len(value) == 2
         value, own_count = value if is_pair else (value, 1)
         if not isinstance(value, Tensor) or value.numel() != 1:
@@ -231,7 +237,7 @@ class LossAdapter:
             )
         value = value.reshape(()) if value.dim() else value
         if is_pair:
-            return Loss(value, 1, own_count, LossKind.SUM_AND_COUNT)
+            return Loss(value, 1, own_count, LossKind.SUM_AND_COUNT, metrics=metrics)
         return Loss(
             value,
             1,
@@ -239,6 +245,7 @@ class LossAdapter:
             LossKind.SCALAR,
             divisors=divisions.found,
             is_made_of_means=divisions.are_constant,
+            metrics=metrics,
         )
 
     @contextlib.contextmanager
@@ -263,6 +270,31 @@ class LossAdapter:
         except TypeError:
             return False
         return True
+
+
+def tokens_in(x: Any) -> Any:
+    """Counts the tokens in a model's input, without those that its `attention_mask` hides."""
+    ids, mask = (
+        (x.get("input_ids"), x.get("attention_mask")) if isinstance(x, Mapping) else (x, None)
+    )
+    if not (isinstance(ids, Tensor) and ids.dim() == 2 and ids.dtype in (torch.int64, torch.int32)):
+        return 0
+    has_mask = isinstance(mask, Tensor) and mask.shape == ids.shape
+    return torch.count_nonzero(mask) if mask is not None and has_mask else ids.numel()
+
+
+def _without_metrics(result: Any) -> tuple[Any, dict[str, Any]]:
+    """Splits `(mean, metrics)` or `(sum, count, metrics)`. Any other result has no metrics."""
+    if not (isinstance(result, tuple | list) and result and isinstance(result[-1], Mapping)):
+        return result, {}
+    *rest, named = result
+    metrics = {}
+    for name, value in named.items():
+        is_number = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
+        if not (is_number and isinstance(name, str)):
+            raise UsageError(f"the loss's metric {name!r} must be one number, under a string")
+        metrics[name] = value.detach() if isinstance(value, Tensor) else value
+    return rest[0] if len(rest) == 1 else rest, metrics
 
 
 def _labels(x: Mapping[str, Any]) -> Any:

@@ -3,22 +3,20 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
 from monarch._base.errors import UsageError
 from monarch._groups.store_actor import StoreActor
 from monarch._native import StragglerWatch
-from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import ActorError, MeshFailure, ProcMesh, SupervisionError, this_proc
 from monarch.parallel._cluster import Cluster
-from monarch.parallel._controller.trainer_actor import Driver
+from monarch.parallel._controller.driver import Driver, DriverOptions
 from monarch.parallel._controller.worker_group import WorkerGroup, exclusive_use
 from monarch.parallel._plan import Plan
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank import commands
-from monarch.parallel._rank.checks.split_check import CoupledSamples
+from monarch.parallel._rank.checks.split_check import retry_without_splitting
 from monarch.parallel._rank.commands import Command
 from monarch.parallel._rank.failures import results_or_raise
 from monarch.parallel._rank.worker import Planned, StepReport
@@ -41,20 +39,17 @@ class MeshDriver(Driver):
 
     _workers: WorkerGroup  # from `start` on
 
-    def __init__(self, procs: ProcMesh, config: PickledValue, device: str, replan: bool) -> None:
-        super().__init__()
+    def __init__(self, procs: ProcMesh, options: DriverOptions, replan: bool = False) -> None:
+        super().__init__(options)
         self._first_procs = procs
-        self._config = config
-        self._device = device
         self._replan = replan
         self._store = this_proc().spawn("store", StoreActor, "rank")
         self._scopes = itertools.count()
         self._scope = -1  # of the latest command
         self._needs_recovery = False
         self._cluster: Cluster | None = None
-
-    def start(self, requested: Strategy | Plan, cluster: Cluster | None) -> None:
-        _retry_without_splitting(lambda wanted: self._start(wanted, cluster), requested)
+        #: The factors by which the ranks have slowed down, until `between_steps` has seen to it.
+        self._slowdown: list[float] | None = None
 
     def plan_only(self, requested: Strategy) -> Plan:
         _, layout = self._spawn_and_plan(self._first_procs, requested, None)
@@ -63,19 +58,28 @@ class MeshDriver(Driver):
     def run(self, command: Command[_R]) -> list[_R]:
         return self._run_and_recover((self._workers, command))
 
-    def switch(self, requested: Strategy | Plan | None, procs: ProcMesh | None) -> Plan:
-        present = self.layout.plan.strategy
-        requested = requested or Strategy.auto(precision=present.precision, compile=present.compile)
-        _retry_without_splitting(lambda wanted: self._switch(wanted, procs), requested)
-        return self.layout.plan
-
     def procs(self, replica: int) -> list[ProcMesh]:
-        raise UsageError("only a trainer with replicas has procs of its own")
+        raise UsageError("only a trainer that was given hosts has procs of its own")
 
     def on_failure(self, failure: MeshFailure) -> None:
         self._store.close_scope.broadcast(self._scope)
 
+    def observe(self, report: StepReport) -> bool:
+        super().observe(report)
+        if self._slowdown is None:
+            self._slowdown = self._straggler_watch.observe(report.busy_seconds, report.seconds)
+        return self._slowdown is not None
+
+    def between_steps(self, is_in_fit: bool = False) -> None:
+        factors, self._slowdown = self._slowdown, None
+        if factors is not None:
+            self._report_stragglers(factors)
+        super().between_steps(is_in_fit)
+
     def _start(self, requested: Strategy | Plan, cluster: Cluster | None) -> None:
+        retry_without_splitting(lambda wanted: self._try_to_start(wanted, cluster), requested)
+
+    def _try_to_start(self, requested: Strategy | Plan, cluster: Cluster | None) -> None:
         workers, layout = self._spawn_and_plan(self._first_procs, requested, cluster)
         try:
             self._run_together((workers, commands.Start(layout)))
@@ -88,9 +92,9 @@ class MeshDriver(Driver):
     def _spawn_and_plan(
         self, procs: ProcMesh, requested: Strategy | Plan, cluster: Cluster | None
     ) -> tuple[WorkerGroup, RankLayout]:
-        workers = WorkerGroup(procs, self._config, self._store)
+        workers = WorkerGroup(procs, self._options.config, self._store)
         try:
-            workers.processes = self._run_together((workers, commands.Join(self._device)))
+            workers.processes = self._run_together((workers, commands.Join(self._options.device)))
             planned = self._run_together((workers, commands.MakePlan(requested, cluster)))[0]
         except BaseException:
             workers.stop()
@@ -121,6 +125,8 @@ class MeshDriver(Driver):
     def _move_to(self, procs: ProcMesh, requested: Strategy | Plan) -> RankLayout:
         """Moves the state to other procs. The old ones keep all of it until the new have it."""
         old_workers, old_cluster = self._workers, self._cluster
+        if self.checkpoints:
+            self.checkpoints.finish()
         metadata = self.run(commands.GetCatalog())[0]
         assert metadata is not None
         workers, layout = self._spawn_and_plan(procs, requested, None)
@@ -138,11 +144,8 @@ class MeshDriver(Driver):
         old_workers.stop()
         return layout
 
-    def _after_step(self, reports: list[StepReport], seconds: float) -> None:
+    def _report_stragglers(self, factors: list[float]) -> None:
         """Notes the ranks whose speed has changed, warns of them, and perhaps plans again."""
-        factors = self._straggler_watch.observe([each.busy_seconds for each in reports], seconds)
-        if factors is None:
-            return
         stragglers = {}
         for rank, factor in enumerate(factors):
             total = factor * self._stats.stragglers.get(rank, 1)
@@ -197,24 +200,6 @@ class MeshDriver(Driver):
                 self._store.close_scope.broadcast(scope)
                 raise
         return results_or_raise(answers)
-
-
-def _retry_without_splitting(
-    attempt: Callable[[Strategy | Plan], None], requested: Strategy | Plan
-) -> None:
-    """Calls `attempt`, and again with a strategy that splits no batch if the model needs that.
-
-    There is no second attempt if the user has asked for batches to be split.
-    """
-    try:
-        attempt(requested)
-    except CoupledSamples as refusal:
-        if isinstance(requested, Plan) or requested._splits_batches():
-            raise
-        try:
-            attempt(replace(requested, data=1, shard=1, micro_batches=1))
-        except UsageError:
-            raise refusal from None
 
 
 def _choices(plan: Plan) -> object:

@@ -3,22 +3,25 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from typing import Any, TypeVar
 
 from monarch import ft
 from monarch._base.checks import check_int
 from monarch._base.errors import UsageError
+from monarch._base.say import say
 from monarch._runtime.serialization.pickling import PickledValue
-from monarch.actor import Future, ProcMesh, SupervisionError, this_proc
+from monarch.actor import ProcMesh, SupervisionError, this_proc
 from monarch.parallel._cluster import Cluster
-from monarch.parallel._controller.trainer_actor import Driver, Stats
+from monarch.parallel._controller.driver import Driver, DriverOptions, Stats
+from monarch.parallel._controller.redo_log import RedoLog
 from monarch.parallel._plan import Plan
+from monarch.parallel._rank import commands
 from monarch.parallel._rank.commands import Command
-from monarch.parallel._rank.failures import RankFailure, results_or_raise
-from monarch.parallel._rank.worker import Loaded
-from monarch.parallel._replicas.command_log import CommandLog
-from monarch.parallel._replicas.replica_rank import ReplicaSetup, serve_commands
+from monarch.parallel._rank.failures import StateLost, results_or_raise
+from monarch.parallel._replicas.collector import START, Collector
+from monarch.parallel._replicas.start import ReplicaSetup, serve_commands
 from monarch.parallel._strategy import Strategy
 
 _R = TypeVar("_R")
@@ -28,73 +31,137 @@ _POLL_INTERVAL_S = 0.1
 
 
 class ReplicaDriver(Driver):
-    """A `ReplicaDriver` starts the run, and puts commands into the `CommandLog` that it follows.
+    """A `ReplicaDriver` starts a run on demand, and gives it each command as a task.
 
-    `options` are the keyword arguments for `ft.start`, and include `hosts`.
+    `replicas` is None if the user has asked for none, and the run then has one. After the loss of
+    all, the driver has their replacements load the newest checkpoint and repeat what has followed.
     """
 
-    _run: ft.Run  # from `start` on
-
-    def __init__(
-        self, config: PickledValue, device: str, replicas: int, options: dict[str, Any]
-    ) -> None:
-        super().__init__()
-        self._config = config
-        self._device = device
+    def __init__(self, run_options: ft.Options, replicas: int | None, options: DriverOptions):
+        super().__init__(options)
+        self._run_options = run_options
         self._replicas = replicas
-        self._options = options
-        self._has_run = False
-        self._has_layout = False
-        ranks = ft.Options(replicas, **options).ranks
-        self._command_log = this_proc().spawn("command_log", CommandLog, ranks)
-
-    def start(self, requested: Strategy | Plan, cluster: Cluster | None) -> None:
-        needed_hosts = self._replicas * self._options.get("hosts_per_replica", 1)
-        setup = ReplicaSetup(
-            command_log=self._command_log,
-            config=self._config,
-            device=self._device,
-            requested=requested,
-            cluster=cluster,
-            replicas=self._replicas,
-            replicas_per_host=math.ceil(needed_hosts / len(self._options["hosts"])),
-        )
-        train = functools.partial(serve_commands, setup)
-        self._run = ft.start(train, self._replicas, non_finite="skip", **self._options)
-        self._has_run = True
-        self._wait(self._command_log.wait_for_start.call_one())
-        self.layout = self._command_log.wait_for_layout.call_one().get()
-        self._has_layout = True
-        # The first step of a run waits for all replicas, so after this one they have all joined.
-        self._wait(self._command_log.submit.call_one(None))
+        self._run: ft.Run | None = None
+        self._has_started = False
+        self._cluster: Cluster | None = None
+        self._tasks = itertools.count(START + 1)
+        self._redo_log = RedoLog()
+        self._collector = this_proc().spawn("collector", Collector, run_options.ranks)
 
     def run(self, command: Command[_R]) -> list[_R]:
-        return self._wait(self._command_log.submit.call_one(command))
-
-    def switch(self, requested: Strategy | Plan | None, procs: ProcMesh | None) -> Plan:
-        raise UsageError("replicas keep their plan: save, and load into another trainer")
+        for losses in range(self._run_options.max_restarts + 1):
+            with contextlib.suppress(StateLost):
+                if losses:
+                    self._go_back()
+                return self._submit(command)
+        self.abort()
+        raise ft.TrainingError(
+            f"every replica was lost {losses + 1} times in one call, from step {self.steps} on"
+        )
 
     def stats(self) -> Stats:
-        members = [] if self._run.done() else self._run.members
+        members = self._run.members if self._run and not self._run.done() else []
         return dataclasses.replace(super().stats(), replicas=members)
 
     def procs(self, replica: int) -> list[ProcMesh]:
-        return self._run.procs(check_int("replica", replica, 0, self._replicas - 1))
+        assert self._run
+        return self._run.procs(check_int("replica", replica, 0, self._run_options.replicas - 1))
 
-    def close(self) -> None:
-        if not self._has_run or self._run.done():
+    def describe(self) -> dict[str, Any]:
+        assert self._run
+        of_run = self._run._describe()
+        return super().describe() | {
+            key: of_run[key] for key in ("replicas", "failures", "goodput")
+        }
+
+    def abort(self) -> None:
+        if self._run:
+            self._run.abort()
+
+    def _start(self, requested: Strategy | Plan, cluster: Cluster | None) -> None:
+        options = self._run_options
+        assert options.hosts is not None
+        options.on_demand = True
+        options.tasks_restore = self.checkpoints is not None
+        self._cluster = cluster
+        setup = ReplicaSetup(
+            collector=self._collector,
+            config=self._options.config,
+            device=self._options.device,
+            requested=requested,
+            cluster=cluster,
+            replicas=self._replicas,
+            replicas_per_host=math.ceil(
+                options.replicas * options.hosts_per_replica / len(options.hosts)
+            ),
+        )
+        self._run = ft.Run(functools.partial(serve_commands, setup), options)
+        self._wait_for_answers(START)
+        self._has_started = True
+        # A run's first task waits for all replicas, so after this one they have all joined.
+        layout = self.run(commands.GetLayout())[0]
+        assert layout
+        self.layout = layout
+
+    def _switch(self, requested: Strategy | Plan, procs: ProcMesh | None) -> None:
+        if self._replicas is not None:
+            raise UsageError("replicas keep their plan: save, and load into another trainer")
+        if procs is not None:
+            raise UsageError(
+                "a trainer that was given hosts keeps them: save, and load into another"
+            )
+        planned = self.run(commands.MakePlan(requested, self._cluster))[0]
+        assert planned
+        self.run(commands.Switch(planned.layout))
+        self.layout, self._cluster = planned
+        self._collector.set_layout.call_one(self.layout).get()
+
+    def _note_change(self, steps_before: int, redo: Command[Any] | None) -> None:
+        if self.checkpoints:
+            self._redo_log.forget_before(self.checkpoints.saved)
+            self._redo_log.add(steps_before, redo)
+
+    def _needs_checkpoint(self) -> bool:
+        assert self.checkpoints
+        return self._redo_log.since(self.checkpoints.begun) is None
+
+    def _go_back(self) -> None:
+        """Raises if the state is then not what the calls so far have left."""
+        assert self.checkpoints
+        loaded = self.checkpoints.resume(self._submit)
+        redo = self._redo_log.since(loaded.steps)
+        if redo is None:
+            message = (
+                f"every replica was lost at step {self.steps}, and the trainer has gone back to "
+                f"step {loaded.steps}. It cannot repeat the calls since then by itself, because it "
+                "keeps no batches or weights that it was given"
+            )
+            self._go_to(loaded)
+            self._redo_log.start_at(loaded.steps)
+            say(message, prefix="monarch.parallel")  # the script may never read this call's future
+            raise ft.TrainingError(message)
+        for command in redo:
+            self._submit(command)
+
+    def _close(self) -> None:
+        if self._run is None or self._run.done():
             return
         # Leaving the run's block kills the replicas that have not ended by then.
         with self._run, contextlib.suppress(TimeoutError, ft.TrainingError, SupervisionError):
-            self._run.stop()
-            self._command_log.close.call_one().get()
-            self._run.result(_CLOSE_TIMEOUT_S if self._has_layout else 0)
+            if self._has_started:
+                self._run.stop()
+                self._run.result(_CLOSE_TIMEOUT_S)
 
-    def _after_load(self, loaded: Loaded) -> None:
-        self._command_log.set_seed.call_one(loaded.seed).get()
+    def _submit(self, command: Command[_R]) -> list[_R]:
+        assert self._run
+        task = next(self._tasks)
+        self._run._submit(task, PickledValue.of(command), self.steps, command.needs_audit)
+        return self._wait_for_answers(task)
 
-    def _wait(self, answers: Future[list[_R | RankFailure]]) -> list[_R]:
+    def _wait_for_answers(self, task: int) -> list[Any]:
         """Returns the ranks' results. Raises if they fail, or if the run ends first."""
+        assert self._run
+        answers = self._collector.wait_for_answers.call_one(task)
         while True:
             with contextlib.suppress(TimeoutError):
                 return results_or_raise(answers.get(timeout=_POLL_INTERVAL_S))

@@ -1,46 +1,46 @@
-"""This module has `parallelize` and `plan`, and the handle that `parallelize` returns."""
+"""This module has the handle that `parallelize` returns."""
 
 import atexit
 import contextlib
-import functools
+import importlib.util
 import math
 import numbers
 import os
-import re
+import uuid
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import torch
+from torch.utils.data import DataLoader
 
 from monarch import ft
 from monarch._base.checks import check_int
 from monarch._base.errors import UsageError
+from monarch._base.local_value import LocalValue
 from monarch._native import Ticket
 from monarch._runtime.future import Outcome
 from monarch._runtime.serialization.pickling import PickledValue
+from monarch._torch.dataloader import has_own_iteration
 from monarch._torch.state_dicts import metadata_of
 from monarch._training.checkpoint.directory import local_path
-from monarch.actor import Future, HostMesh, ProcMesh, SupervisionError, this_proc
-from monarch.parallel._analysis.model_analysis import analyze_model
+from monarch.actor import Future, ProcMesh, SupervisionError, this_proc
 from monarch.parallel._batch.batch import Batch, joined
 from monarch.parallel._cluster import Cluster
 from monarch.parallel._config import TrainerConfig, batch_in
-from monarch.parallel._controller.mesh_driver import MeshDriver
-from monarch.parallel._controller.replica_driver import ReplicaDriver
-from monarch.parallel._controller.trainer_actor import Driver, Raised, Stats, TrainerActor
-from monarch.parallel._deferred_init.deferred_model import preserving_rng_state
+from monarch.parallel._controller.driver import Driver, Stats
+from monarch.parallel._controller.fit import Callback, FitOptions
+from monarch.parallel._controller.interrupts import FitControl, FitFuture
+from monarch.parallel._controller.progress import StepRecord
+from monarch.parallel._controller.trainer_actor import Raised, TrainerActor, callback_thread
 from monarch.parallel._plan import Plan
-from monarch.parallel._planning.problem import make_plan, tensor_sizes
 from monarch.parallel._rank import commands
 from monarch.parallel._rank.commands import Command
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.generation import joined_tokens
 from monarch.parallel._rank.state.weights import join_state_dict, with_metadata
 from monarch.parallel._rank.worker import ForwardResult
-from monarch.parallel._replicas.replica_rank import serve_commands
 from monarch.parallel._strategy import Strategy
 
 _R = TypeVar("_R")
@@ -51,17 +51,6 @@ PathLike = str | os.PathLike[str]
 #: Makes one call of an endpoint of the trainer's actor.
 Request = Callable[[TrainerActor], Future[_R | Raised]]
 
-_EXIT_TIMEOUT_S = 10
-_REPLICA_OPTIONS = {
-    "per_host",
-    "hosts_per_replica",
-    "spares",
-    "preload",
-    "progress_timeout",
-    "startup_timeout",
-    "max_restarts",
-}
-
 
 class Trainer:
     """A `Trainer` is the script's handle to a model that `parallelize` has split over procs.
@@ -69,10 +58,16 @@ class Trainer:
     Calls start at once and run in order. After one fails, the weights are as they were.
     """
 
-    def __init__(self, actor: TrainerActor, config: TrainerConfig) -> None:
+    def __init__(self, make_driver: Callable[[], Driver], config: TrainerConfig) -> None:
+        actor = this_proc().spawn("monarch.parallel", TrainerActor, make_driver)
         self._actor: TrainerActor | None = actor
+        with _blocking():
+            self._fits = FitControl(actor, actor.spawn_deputy.call_one().get())
+        self._id = uuid.uuid4().hex
+        #: Whether this handle is in the actor's process.
+        self._is_original = True
         self._has_optimizer = config.optimizer is not None
-        self._data_rows = None if config.data is None else config.data.batch_size
+        self._has_data = config.data is not None
         #: Ends the actor when this handle is dropped. A copy of the handle has none.
         self._finalizer: Any = weakref.finalize(self, _stop_later, actor)
         self._finalizer.atexit = False
@@ -89,11 +84,56 @@ class Trainer:
         """
         if x is not None:
             return self._step([Batch.of(x, y)])
-        rows = self._data_rows
-        if rows is None or y is not None:
+        if not self._has_data or y is not None:
             raise UsageError("step needs a batch, unless parallelize was given data")
         self._require_optimizer()
-        return self._call(lambda actor: actor.step_on_data.call_one(rows))
+        return self._call(lambda actor: actor.step.call_one(None))
+
+    def fit(
+        self,
+        steps: int,
+        *,
+        evaluate: Any = None,
+        evaluate_every: int | None = None,
+        callbacks: Sequence[Callback] = (),
+        callback_every: int = 1,
+        progress: bool = True,
+        tensorboard: PathLike | None = None,
+    ) -> Future[list[StepRecord]]:
+        """Trains on `data` until the trainer has so many steps in all, and gives their records.
+
+        `evaluate` is a `DataLoader` or a batch. The ranks wait while the `callbacks` run, each with
+        the latest record, and those may call this trainer. Ctrl-C in `get` stops the fit and saves.
+        """
+        self._require_optimizer()
+        self._refuse_in_callback("fit")
+        if not self._has_data:
+            raise UsageError("fit needs the data= of parallelize")
+        if evaluate is None and evaluate_every is not None:
+            raise UsageError("evaluate_every needs evaluate=")
+        if not (isinstance(callbacks, Sequence) and all(map(callable, callbacks))):
+            raise UsageError(f"callbacks must be a list of functions, not {callbacks!r}")
+        if tensorboard is not None and not importlib.util.find_spec("tensorboard"):
+            raise UsageError("tensorboard= needs that package: pip install tensorboard")
+        options = FitOptions(
+            id=uuid.uuid4().hex,
+            steps=check_int("steps", steps, 0),
+            evaluate=None if evaluate is None else _evaluation_source(evaluate),
+            evaluate_every=None
+            if evaluate_every is None
+            else check_int("evaluate_every", evaluate_every),
+            callbacks=LocalValue(list(callbacks)) if self._is_original else list(callbacks),
+            callback_every=check_int("callback_every", callback_every),
+            progress=progress,
+            tensorboard=None if tensorboard is None else absolute_path(tensorboard),
+        )
+        future = self._call(lambda actor: actor.fit.call_one(options, self._id))
+        return FitFuture(future, options.id, self._fits)
+
+    def stop(self) -> None:
+        """Ends a `fit` after the step under way. A callback or any other thread may call it."""
+        with _blocking():
+            self._fits.stop()
 
     def step_many(self, batches: Sequence[Any]) -> Future[float]:
         """Makes one update on several batches, each `(x, y)` or `x`, whose lengths may differ."""
@@ -102,8 +142,10 @@ class Trainer:
         return self._step([*map(batch_in, batches)])
 
     def evaluate(self, x: Any, y: Any = None) -> Future[float]:
-        """Gives the mean loss, in evaluation mode."""
-        return self._infer(commands.Evaluate(Batch.of(x, y)), _of_rank_0)
+        """Gives the mean loss of a batch or of a whole `DataLoader`, in evaluation mode."""
+        is_loader = isinstance(x, DataLoader) and y is None
+        source = _evaluation_source(x) if is_loader else Batch.of(x, y)
+        return self._infer(commands.Evaluate(source), lambda results: results[0].loss)
 
     def forward(self, x: Any) -> Future[Any]:
         """Gives the model's result in evaluation mode, on the CPU."""
@@ -138,7 +180,7 @@ class Trainer:
 
     def save(self, path: PathLike) -> Future[None]:
         """Writes the weights, optimizer, scheduler and step to a folder that all hosts see."""
-        folder = _absolute(path)
+        folder = absolute_path(path)
         return self._call(lambda actor: actor.save.call_one(folder), only_reads=True)
 
     def load(self, path: PathLike, *, resume: bool = True) -> Future[int]:
@@ -146,12 +188,12 @@ class Trainer:
 
         Without `resume`, the trainer keeps its own seed, and reads `data` from the start.
         """
-        folder = _absolute(path)
+        folder = absolute_path(path)
         return self._call(lambda actor: actor.load.call_one(folder, resume))
 
     def save_pretrained(self, path: PathLike, **options: Any) -> Future[None]:
         """Calls the Hugging Face model's own method, on rank 0's host."""
-        return self._run(commands.SavePretrained(_absolute(path), options), _of_rank_0)
+        return self._run(commands.SavePretrained(absolute_path(path), options), _of_rank_0)
 
     def switch(
         self, strategy: StrategyLike = "auto", procs: ProcMesh | None = None
@@ -162,23 +204,38 @@ class Trainer:
         requested = None if strategy == "auto" else checked_strategy(strategy)
         return self._call(lambda actor: actor.switch.call_one(requested, procs))
 
-    def procs(self, replica: int) -> list[ProcMesh]:
-        """Returns the present procs of one of the `replicas`, as a mesh for each of its hosts."""
-        return self._call(lambda actor: actor.procs.call_one(replica)).get()
+    def procs(self, replica: int = 0) -> list[ProcMesh]:
+        """Returns the present procs of a trainer that was given hosts, as a mesh for each host.
+
+        It does not wait for earlier calls.
+        """
+        self._open_actor()
+        return _mapped(self._fits.deputy.procs.call_one(replica), lambda value: value).get()
 
     def close(self) -> None:
-        """Waits for the calls so far, and frees the procs' memory. The procs live on."""
+        """Waits for the calls so far, saves if there is a `checkpoint_dir`, and frees the memory.
+
+        Procs that the trainer was given live on.
+        """
+        self._refuse_in_callback("close")
         actor, self._actor = self._actor, None
         if actor is not None and self._finalizer is not None:
             self._finalizer.detach()
             with contextlib.suppress(SupervisionError), _blocking():
-                actor.close.call_one().get()
+                try:
+                    _mapped(actor.close.call_one(), lambda value: value).get()
+                except ft.TrainingError:
+                    actor.stop().get()
+                    raise
                 actor.stop().get()
 
     def __enter__(self) -> "Trainer":
         return self
 
     def __exit__(self, kind: object, *error: object) -> None:
+        if kind is not None:
+            with _blocking():
+                self._fits.stop()
         if kind is KeyboardInterrupt:
             self._actor = None  # so that nothing waits for the calls so far
         self.close()
@@ -187,7 +244,14 @@ class Trainer:
         """A copy works as long as the original's process has not closed the trainer."""
         if self._finalizer is not None:
             self._finalizer.detach()
-        return vars(self) | {"_finalizer": None}
+        return vars(self) | {"_finalizer": None, "_is_original": False}
+
+    def _start(self, requested: Strategy | Plan, cluster: Cluster | None) -> None:
+        with _blocking():
+            self._call(lambda actor: actor.start.call_one(requested, cluster, actor)).get()
+
+    def _close_at_exit(self, has_checkpoints: bool) -> None:
+        atexit.register(self._fits.close_at_exit, has_checkpoints)
 
     def _step(self, batches: list[Batch]) -> Future[float]:
         self._require_optimizer()
@@ -212,9 +276,22 @@ class Trainer:
 
     def _call(self, request: Request[_R], only_reads: bool = False) -> Future[_R]:
         """Every call goes through here. `only_reads` tells a subclass that it runs no model."""
+        return _mapped(request(self._open_actor()), lambda value: value)
+
+    def _open_actor(self) -> TrainerActor:
+        if self._is_in_callback:  # the script may already be waiting in `close`
+            return self._fits.deputy
         if self._actor is None:
             raise RuntimeError("the trainer has been closed")
-        return _mapped(request(self._actor), lambda value: value)
+        return self._actor
+
+    @property
+    def _is_in_callback(self) -> bool:
+        return getattr(callback_thread, "trainer_id", None) == self._id
+
+    def _refuse_in_callback(self, method: str) -> None:
+        if self._is_in_callback:
+            raise UsageError(f"a callback cannot call {method}. To end the fit, call stop")
 
 
 def _mapped(future: Future[_R | Raised], function: Callable[[_R], _T]) -> Future[_T]:
@@ -252,117 +329,20 @@ def _blocking() -> Iterator[None]:
         yield
 
 
-def _close_at_exit(actor: TrainerActor) -> None:
-    with contextlib.suppress(SupervisionError, TimeoutError):
-        actor.close.call_one().get(timeout=_EXIT_TIMEOUT_S)
-
-
 def _stop_later(actor: TrainerActor) -> None:
     actor.close_and_stop.broadcast()
 
 
-def _spawn_actor(make_driver: Callable[[], Driver]) -> TrainerActor:
-    return this_proc().spawn("monarch.parallel", TrainerActor, make_driver)
-
-
-def parallelize(
-    build_model: Callable[[], torch.nn.Module],
-    procs: ProcMesh | HostMesh,
-    *,
-    sample: Any = None,
-    optimizer: Callable[..., Any] | None = None,
-    loss: Callable[..., Any] | None = None,
-    strategy: StrategyLike = "auto",
-    scheduler: Callable[..., Any] | None = None,
-    clip: float | None = None,
-    data: Any = None,
-    seed: int | None = None,
-    memory_per_proc: int | str | None = None,
-    cluster: Cluster | None = None,
-    device: str = "auto",
-    replan: bool = False,
-    replicas: int | None = None,
-    **replica_options: Any,
-) -> Trainer:
-    """Plans, builds and checks the model on `procs`. What cannot work is refused here."""
-    config = TrainerConfig.of(
-        build_model, sample, optimizer, scheduler, loss, clip, seed, memory_per_proc, data
-    )
-    requested = checked_strategy(strategy)
-    if not re.fullmatch(r"auto|cpu|cuda:\d+", str(device)):
-        raise UsageError(f'device must be "auto", "cpu" or a GPU like "cuda:0", not {device!r}')
-    make_driver: Callable[[], Driver]
-    if replicas is None:
-        if replica_options:
-            raise TypeError(f"without replicas, parallelize has no option {min(replica_options)!r}")
-        if not isinstance(procs, ProcMesh):
-            raise UsageError(f"procs must be a ProcMesh, from spawn_procs, not {procs!r}")
-        size = len(procs)
-        make_driver = functools.partial(
-            MeshDriver, procs, PickledValue.of(config), str(device), replan
-        )
-    else:
-        options = _replica_options(procs, replica_options, str(device))
-        if replan or optimizer is None:
-            raise UsageError(
-                "replicas need an optimizer, and keep their plan, so replan is not for them"
-            )
-        size = ft.Options(replicas, **options).ranks
-        make_driver = functools.partial(
-            ReplicaDriver, PickledValue.of(config), str(device), replicas, options
-        )
-    tensor_sizes(requested, size)
-    if not isinstance(cluster, Cluster | None):
-        raise UsageError(f'cluster must be a Cluster, like Cluster.of("8xH100"), not {cluster!r}')
-    if cluster is not None and len(cluster.devices) != size:
+def _evaluation_source(source: Any) -> Any:
+    """Returns a `DataLoader` whose batches can be shared out, or else a `Batch`."""
+    if not isinstance(source, DataLoader):
+        return batch_in(source)
+    if source.batch_sampler is None or has_own_iteration(source):
         raise UsageError(
-            f"the cluster has {len(cluster.devices)} devices, but there are {size} procs"
+            "the samples to evaluate on are shared out before they are collated, so that needs a "
+            "plain DataLoader with a batch_size. Prepare each batch in its collate_fn"
         )
-    actor = _spawn_actor(make_driver)
-    trainer = Trainer(actor, config)
-    with contextlib.ExitStack() as unless_started:
-        unless_started.enter_context(trainer)
-        with _blocking():
-            trainer._call(lambda actor: actor.start.call_one(requested, cluster)).get()
-        unless_started.pop_all()
-    if replicas:
-        # They would not end by themselves when the runtime stops its actors.
-        atexit.register(_close_at_exit, actor)
-    return trainer
-
-
-def plan(
-    build_model: Callable[[], torch.nn.Module],
-    on: Cluster | ProcMesh,
-    *,
-    sample: Any,
-    optimizer: Callable[..., Any] | None = None,
-    loss: Callable[..., Any] | None = None,
-    strategy: Strategy | str = "auto",
-    memory_per_proc: int | str | None = None,
-    device: str = "auto",
-) -> Plan:
-    """Returns what `parallelize` would choose, on procs that it measures or for a `Cluster`."""
-    config = TrainerConfig.of(
-        build_model, sample, optimizer, loss=loss, memory_per_proc=memory_per_proc
-    )
-    requested = checked_strategy(strategy)
-    if not isinstance(requested, Strategy):
-        raise UsageError("strategy is a plan already")
-    if isinstance(on, ProcMesh):
-        actor = _spawn_actor(
-            functools.partial(MeshDriver, on, PickledValue.of(config), device, False)
-        )
-        with Trainer(actor, config) as trainer:
-            return trainer._call(lambda actor: actor.plan_only.call_one(requested)).get()
-    if not isinstance(on, Cluster):
-        raise UsageError(
-            f'a plan is for a ProcMesh, or for one like Cluster.of("8xH100"), not {on!r}'
-        )
-    with preserving_rng_state():
-        sizes = tensor_sizes(requested, len(on.devices))
-        analysis = analyze_model(config, torch.device("cpu"), requested.precision, sizes)
-    return make_plan(analysis, on.capped(config.memory), config.sample.rows, requested)
+    return source
 
 
 def checked_strategy(strategy: StrategyLike) -> Strategy | Plan:
@@ -371,24 +351,7 @@ def checked_strategy(strategy: StrategyLike) -> Strategy | Plan:
     return Strategy.auto() if isinstance(strategy, str) else strategy
 
 
-def _replica_options(hosts: object, given: dict[str, Any], device: str) -> dict[str, Any]:
-    """Returns the keyword arguments for `ft.start`."""
-    if unknown := given.keys() - _REPLICA_OPTIONS:
-        raise TypeError(f"parallelize has no option {min(unknown)!r}")
-    if not isinstance(hosts, HostMesh):
-        raise UsageError(
-            "replicas start their own procs, in order to replace them. Give hosts in the place "
-            'of procs, and the shape of one: this_host(), replicas=2, per_host={"gpus": 4}'
-        )
-    preload = [serve_commands.__module__, *given.get("preload", ())]
-    return given | {
-        "hosts": hosts,
-        "preload": preload,
-        "device": "auto" if device == "auto" else "cpu",
-    }
-
-
-def _absolute(path: PathLike) -> Path:
+def absolute_path(path: PathLike) -> Path:
     if not os.fspath(path):
         raise UsageError("the path is empty")
     return local_path(path).resolve()

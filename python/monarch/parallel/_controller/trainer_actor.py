@@ -1,138 +1,30 @@
-"""This module has the actor that runs a trainer's calls in order, and the base of its drivers."""
+"""This module has the actor that runs a trainer's calls in order."""
 
-import abc
+import contextlib
 import functools
-import time
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from monarch._base.errors import UsageError
+from monarch._base.local_value import LocalValue
 from monarch._runtime.serialization.pickling import PickledValue
-from monarch.actor import (
-    Actor,
-    ActorError,
-    MeshFailure,
-    ProcMesh,
-    SupervisionError,
-    context,
-    endpoint,
-)
-from monarch.ft import TrainingError
+from monarch._training.preemption import save_on_each_notice
+from monarch.actor import Actor, MeshFailure, Port, ProcMesh, context, endpoint, this_proc
 from monarch.parallel._cluster import Cluster
+from monarch.parallel._controller.driver import CALL_ERRORS, Driver, Stats
+from monarch.parallel._controller.fit import Fit, FitOptions
+from monarch.parallel._controller.progress import StepRecord
 from monarch.parallel._plan import Plan
-from monarch.parallel._planning.rank_layout import RankLayout
-from monarch.parallel._rank import commands
 from monarch.parallel._rank.commands import Command
-from monarch.parallel._rank.worker import Loaded, StepReport
 from monarch.parallel._strategy import Strategy
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-
-@dataclass(frozen=True)
-class Stats:
-    """`Stats` describes the last step.
-
-    `stragglers` has, for each rank that has stayed slow, the factor by which it has slowed down.
-    """
-
-    steps: int = 0
-    loss: float | None = None
-    gradient_norm: float | None = None
-    learning_rates: list[float] = field(default_factory=list)
-    seconds: float | None = None
-    stragglers: dict[int, float] = field(default_factory=dict)
-    replicas: list[int] = field(default_factory=lambda: [0])
-
-
-class Driver(abc.ABC):
-    """A `Driver` turns a trainer's calls into commands, and counts steps, samples and inferences.
-
-    Its subclasses bring the commands to the ranks: `MeshDriver` to those of one mesh, and
-    `ReplicaDriver` to those of replicas.
-    """
-
-    #: The plan and each rank's place in it, from `start` on.
-    layout: RankLayout
-
-    def __init__(self) -> None:
-        self._stats = Stats()
-        self._samples = 0  # how many of `data` have been read
-        self._inferences = 0
-
-    @abc.abstractmethod
-    def start(self, requested: Strategy | Plan, cluster: Cluster | None) -> None:
-        """Makes a plan, and builds the model on the ranks."""
-
-    @abc.abstractmethod
-    def run(self, command: Command[_R]) -> list[_R]:
-        """Returns each rank's result, or raises the root cause of their failures."""
-
-    @abc.abstractmethod
-    def switch(self, requested: Strategy | Plan | None, procs: ProcMesh | None) -> Plan:
-        """Moves the state to another plan. None stands for "auto", with the same precision."""
-
-    @abc.abstractmethod
-    def procs(self, replica: int) -> list[ProcMesh]:
-        """Returns the procs of that replica."""
-
-    def plan_only(self, requested: Strategy) -> Plan:
-        """Takes the place of `start`, and builds nothing. Only a `MeshDriver` is asked."""
-        raise NotImplementedError
-
-    def on_failure(self, failure: MeshFailure) -> None:  # noqa: B027
-        """Hears that an actor that the driver has spawned has failed. Any thread."""
-
-    def close(self) -> None:  # noqa: B027
-        """Ends whatever would not end with the `TrainerActor`."""
-
-    def stats(self) -> Stats:
-        return self._stats
-
-    def step(self, batches: PickledValue | int) -> float:
-        began = time.perf_counter()
-        reports = self.run(commands.Step(batches))
-        seconds = time.perf_counter() - began
-        first = reports[0]
-        self._stats = Stats(
-            steps=first.steps,
-            loss=first.loss,
-            gradient_norm=first.gradient_norm,
-            learning_rates=first.learning_rates,
-            seconds=seconds,
-            stragglers=self._stats.stragglers,
-        )
-        self._after_step(reports, seconds)
-        return first.loss
-
-    def step_on_data(self, rows: int) -> float:
-        """Steps on the next batch of `data`. One that fails is not read again."""
-        position = self._samples
-        self._samples += rows
-        return self.step(position)
-
-    def infer(self, command: Command[_R]) -> list[_R]:
-        self._inferences += 1
-        return self.run(commands.Infer(self._inferences, command))
-
-    def save(self, path: Path) -> None:
-        self.run(commands.Save(path, self._samples))
-
-    def load(self, path: Path, resume: bool) -> int:
-        loaded = self.run(commands.Load(path, resume))[0]
-        self._samples = loaded.samples
-        self._after_load(loaded)
-        self._stats = Stats(loaded.steps)
-        return loaded.steps
-
-    def _after_step(self, reports: list[StepReport], seconds: float) -> None:  # noqa: B027
-        pass
-
-    def _after_load(self, loaded: Loaded) -> None:  # noqa: B027
-        pass
+#: While a thread runs the callbacks of a fit, `trainer_id` here is that of their trainer.
+callback_thread = threading.local()
 
 
 @dataclass
@@ -147,25 +39,59 @@ def _returning_errors(method: Callable[_P, _R]) -> Callable[_P, _R | Raised]:
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R | Raised:
         try:
             return method(*args, **kwargs)
-        except (UsageError, ActorError, SupervisionError, TrainingError) as error:
+        except CALL_ERRORS as error:
             return Raised(error)
 
     return call
 
 
+@dataclass
+class _Shared:
+    """This is what a `TrainerActor` shares with its deputy."""
+
+    driver: Driver
+    #: It guards the other fields, and is notified when the driver has been closed.
+    changed: threading.Condition = field(default_factory=threading.Condition)
+    fit: Fit | None = None
+    #: The ids of the fits that were stopped, perhaps before they began.
+    stopped_fits: set[str] = field(default_factory=set)
+
+
 class TrainerActor(Actor):
     """The `TrainerActor` gives a trainer's calls to its `Driver`, one at a time and in order.
 
-    It lives in the controller's process, so that a call returns to the script at once.
+    It lives in the controller's process, so that a call returns to the script at once. A `fit`
+    keeps it busy, so it has a *deputy* of the same class, with the same driver. That takes the
+    calls of the fit's callbacks, and those that any thread may make of a driver.
     """
 
-    def __init__(self, make_driver: Callable[[], Driver]) -> None:
-        self._driver = make_driver()
+    def __init__(self, source: Callable[[], Driver] | LocalValue[_Shared]) -> None:
+        self._shared = source.take() if isinstance(source, LocalValue) else _Shared(source())
+        self._driver = self._shared.driver
+
+    @endpoint
+    def spawn_deputy(self) -> "TrainerActor":
+        self._deputy: TrainerActor = this_proc().spawn(
+            "monarch.parallel.deputy", TrainerActor, LocalValue(self._shared)
+        )
+        return self._deputy
 
     @endpoint
     @_returning_errors
-    def start(self, requested: Strategy | Plan, cluster: Cluster | None) -> None:
+    def start(
+        self, requested: Strategy | Plan, cluster: Cluster | None, own_handle: "TrainerActor"
+    ) -> None:
         self._driver.start(requested, cluster)
+        if checkpoints := self._driver.checkpoints:
+            shared = self._shared
+
+            def begin_save(done: Port[None]) -> None:
+                checkpoints.request(done)
+                if fit := shared.fit:
+                    fit.pause()
+                own_handle.between_steps.call_one()  # in case no step follows
+
+            save_on_each_notice(begin_save, shared.changed, lambda: shared.driver.is_closed)
 
     @endpoint
     @_returning_errors
@@ -189,13 +115,39 @@ class TrainerActor(Actor):
 
     @endpoint
     @_returning_errors
-    def step(self, batches: PickledValue) -> float:
+    def step(self, batches: PickledValue | None) -> float:
         return self._driver.step(batches)
 
     @endpoint
     @_returning_errors
-    def step_on_data(self, rows: int) -> float:
-        return self._driver.step_on_data(rows)
+    def between_steps(self) -> None:
+        self._driver.between_steps()
+
+    @endpoint
+    @_returning_errors
+    def fit(self, options: FitOptions, trainer_id: str) -> list[StepRecord]:
+        shared = self._shared
+        fit = Fit(self._driver, options, functools.partial(self._lending_driver, trainer_id))
+        with shared.changed:
+            shared.fit = fit
+            if options.id in shared.stopped_fits:
+                fit.stop()
+        try:
+            return fit.run()
+        finally:
+            shared.fit = None
+
+    @endpoint
+    def stop_fits(self, ids: list[str]) -> None:
+        """Stops the fit under way, and these too when their turn comes."""
+        with self._shared.changed:
+            self._shared.stopped_fits.update(ids)
+            if fit := self._shared.fit:
+                fit.stop()
+
+    @endpoint
+    def abort(self) -> None:
+        self._driver.abort()
 
     @endpoint
     @_returning_errors
@@ -205,7 +157,7 @@ class TrainerActor(Actor):
     @endpoint
     @_returning_errors
     def run(self, command: Command[Any]) -> list[Any]:
-        return self._driver.run(command)
+        return self._driver.call(command)
 
     @endpoint
     @_returning_errors
@@ -225,14 +177,32 @@ class TrainerActor(Actor):
     @endpoint
     @_returning_errors
     def close(self) -> None:
-        self._driver.close()
+        self._close()
 
     @endpoint
     def close_and_stop(self) -> None:
         """Ends a trainer whose handle was dropped, for which nobody waits."""
-        self._driver.close()
+        with contextlib.suppress(*CALL_ERRORS):  # a checkpoint's failure has been printed
+            self._close()
         context().actor_instance.stop()
 
     def __supervise__(self, failure: MeshFailure) -> bool:
         self._driver.on_failure(failure)
         return True  # the calls that need the failed actor raise
+
+    def _close(self) -> None:
+        try:
+            self._driver.close()
+        finally:
+            with self._shared.changed:
+                self._shared.changed.notify_all()
+
+    @contextlib.contextmanager
+    def _lending_driver(self, trainer_id: str) -> Iterator[None]:
+        """In this block, this thread's calls of the trainer go to the deputy."""
+        callback_thread.trainer_id = trainer_id
+        try:
+            yield
+        finally:
+            callback_thread.trainer_id = None
+            self._deputy.stats.call_one().get()  # which follows the calls that were not awaited

@@ -80,7 +80,7 @@ def registrations_of(model: nn.Module, registry: Registry) -> dict[str, list[Reg
     return registrations
 
 
-def register(registrations: list[Registration], registry: Registry, tensor: Tensor) -> None:
+def register(registrations: list[Registration], registry: Registry, tensor: Tensor | None) -> None:
     """Puts `tensor` at each of these registrations, without calling the modules' own setters."""
     for module, key in registrations:
         getattr(module, registry)[key] = tensor

@@ -126,6 +126,23 @@ class BufferSync:
             buffer_dict(module)[key] = buffer
         restore(self._model, earlier.attributes)
 
+    def changes_since(self, earlier: BufferSnapshot) -> list[bool]:
+        """Tells for each of the partition's `buffer_registrations` whether it has changed."""
+        present = self._present()
+
+        def has_changed(registration: Registration) -> bool:
+            now = present.get(registration)
+            buffer, version, value = earlier.buffers.get(registration, (None, 0, None))
+            if now is None or buffer is None:
+                return now is not buffer
+            if value is None:
+                return now is not buffer or version_of(now) != version
+            return now.dtype != value.dtype or not torch.equal(now, value)
+
+        return [
+            any(map(has_changed, each)) for each in self._partition.buffer_registrations.values()
+        ]
+
     def iterate(self, micro_batches: list[MicroBatch]) -> Iterator[MicroBatch]:
         """Yields each micro-batch once the buffers are ready for it, and merges their changes.
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from monarch._base.errors import UsageError
@@ -206,15 +205,19 @@ class TrainingEngine:
         self.steps += 1
         return norm
 
-    def infer(self, batch: Batch, with_loss: bool) -> Iterator[tuple[MicroBatch, Any, Loss | None]]:
-        """Yields each micro-batch with its result and its loss, which only the last stage has."""
+    def micro_batches_to_infer(self, batch: Batch, with_loss: bool) -> list[MicroBatch]:
         if with_loss or self.layout.split_report.can_join_results:
             spans = spans_of(self.layout, self.rank, batch.rows, EVERYTHING, is_training=False)
         else:
             # Every data rank runs the whole batch, and the first one's result counts.
             is_first = self.layout.index(self.rank, "data", "shard") == 0
             spans = [RowSpan(0, batch.rows, 0, loss_weight=float(is_first))]
-        micro_batches = slice_batch(batch, spans)
+        return slice_batch(batch, spans)
+
+    def infer(
+        self, micro_batches: list[MicroBatch], with_loss: bool
+    ) -> Iterator[tuple[MicroBatch, Any, Loss | None]]:
+        """Yields each micro-batch with its result and its loss, which only the last stage has."""
         with self.evaluating(), self.loss_adapter.without_caches():
             for micro_batch in self.buffers.iterate(micro_batches):
                 forward_pass = self._forward(micro_batch, with_loss)
@@ -240,17 +243,20 @@ class TrainingEngine:
         self._finish()
         return forward_pass.output, forward_pass.loss
 
-    def evaluate(self, batch: Batch) -> float:
-        losses = [loss for _, _, loss in self.infer(batch, True) if loss and self.reports_loss]
+    def evaluate(self, micro_batches: list[MicroBatch]) -> StepTotals:
+        """Returns the totals of the batch of which these are this rank's micro-batches."""
+        results = self.infer(micro_batches, with_loss=True)
+        losses = [loss for _, _, loss in results if loss and self.reports_loss]
         totals = self._all_reduce_totals(losses, [])
         totals.require_even_means()
-        return totals.mean
+        return totals
 
     def forward(self, batch: Batch) -> list[tuple[int, TensorTree, int, float]]:
         """Returns this rank's results, each with its first row, its rows and its weight."""
         results = []
         split_report = self.layout.split_report
-        for micro_batch, output, _ in self.infer(batch, False):
+        micro_batches = self.micro_batches_to_infer(batch, with_loss=False)
+        for micro_batch, output, _ in self.infer(micro_batches, with_loss=False):
             if micro_batch.span.loss_weight and self.reports_loss:
                 tree = TensorTree.of(output).map(Tensor.cpu)
                 joinable = self.loss_adapter.for_joining(
@@ -408,5 +414,5 @@ class TrainingEngine:
         self, losses: list[Loss], used: list[bool], has_new_loss: bool = False
     ) -> StepTotals:
         totals = StepTotals.of(losses, used, has_new_loss=has_new_loss)
-        dist.all_reduce(totals.vector, group=self.world)
+        totals.all_reduce(self.world)
         return totals

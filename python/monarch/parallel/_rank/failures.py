@@ -13,6 +13,10 @@ from monarch.actor import ActorError
 _R = TypeVar("_R")
 
 
+class StateLost(UsageError):
+    """Every replica was lost, and their replacements have not been given a state yet."""
+
+
 @dataclass
 class RankFailure:
     """A rank answers with a `RankFailure` in the place of the result of a command that raised."""

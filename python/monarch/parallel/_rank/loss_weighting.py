@@ -8,7 +8,7 @@ from torch import Tensor
 from monarch._base.errors import UsageError
 from monarch._training.tensor_tree import TensorTree
 from monarch.parallel._analysis.gradient_clipping import NEEDS_WHOLE_BATCH
-from monarch.parallel._batch.loss import NUM_ITEMS_KEY, Loss, LossAdapter
+from monarch.parallel._batch.loss import NUM_ITEMS_KEY, Loss, LossAdapter, tokens_in
 from monarch.parallel._batch.split_report import SplitReport
 from monarch.parallel._rank.micro_batches import MicroBatch, RowSpan
 
@@ -61,6 +61,7 @@ def weighted_loss(
         loss.divisors = [(divisor * weight, True) for divisor, grows in loss.divisors if grows]
     loss.count *= weight
     loss.factor *= weight
+    loss.tokens = tokens_in(x) * weight
     if not loss.count:
         loss.factor = 0
         # The loss may be 0 / 0, and then so may its gradient. The backward pass must still run, so

@@ -133,7 +133,7 @@ class ModelPartition:
             if found.get(name) is not None and self.stage_index in self._layout.stages_of(name)
         }
 
-    def set_buffer(self, name: str, value: Tensor) -> None:
+    def set_buffer(self, name: str, value: Tensor | None) -> None:
         register(self.buffer_registrations[name], BUFFERS, value)
 
     def own_modules(self) -> dict[str, nn.Module]:

@@ -1,9 +1,10 @@
 """This module has what one rank of a trainer does for each command, through all of its plans."""
 
 import contextlib
+import dataclasses
 import gc
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -15,6 +16,8 @@ from torch.distributed.distributed_c10d import Store
 from monarch._base.errors import UsageError
 from monarch._groups.groups import Groups, gather
 from monarch._native import machine_identity, mix_seed
+from monarch._training.checkpoint.directory import CheckpointDirectory
+from monarch._training.checkpoint.resume import claim_and_find_newest
 from monarch._training.resharding import transfer
 from monarch._training.tensor_tree import TensorTree
 from monarch.parallel._analysis.model_analysis import analyze_model
@@ -36,8 +39,10 @@ from monarch.parallel._rank.malloc import release_free_memory, set_low_memory_ma
 from monarch.parallel._rank.micro_batch_loader import MicroBatchLoader
 from monarch.parallel._rank.micro_batches import Share
 from monarch.parallel._rank.state import checkpoints, weights
+from monarch.parallel._rank.state.background_writer import BackgroundWriter, WriteOutcome
 from monarch.parallel._rank.state.position import record_position, resume_position, sampling_of
 from monarch.parallel._rank.state.sharded import (
+    LoadTarget,
     OptimizerLoader,
     RankState,
     StateMetadata,
@@ -71,7 +76,6 @@ class Loaded(NamedTuple):
 
     steps: int
     samples: int  # the position in `data`
-    seed: int
 
 
 class ForwardResult(NamedTuple):
@@ -91,7 +95,13 @@ class StepReport:
     loss: float
     gradient_norm: float | None
     learning_rates: list[float]
-    busy_seconds: float
+    samples: int
+    tokens: int
+    metrics: dict[str, float]
+    #: The time of this rank's own work, or from `Train` on one mesh, that of each rank.
+    busy_seconds: list[float]
+    #: From `Train`: the time since the step before it.
+    seconds: float = 0.0
 
 
 class TrainerWorker:
@@ -114,20 +124,21 @@ class TrainerWorker:
         #: The state, while there is no engine that has it.
         self._detached_state: RankState | None = None
         #: Why the state is not whole, or "" if it is.
-        self._damage = ""
+        self.damage = ""
         self._analyses: dict[str | None, ModelAnalysis] = {}  # by precision
         self._measured: dict[torch.dtype, Cluster] = {}
         self._baseline: attributes.AttributeBaseline | None = None
         #: The buffers and attributes before the last command, to go back to if it has failed.
-        self._snapshot: BufferSnapshot | None = None
+        self.snapshot: BufferSnapshot | None = None
         #: The seed, and what else fixes the order of `data`.
         self._position = StateMetadata(0, seed=config.seed, is_seeded=config.is_seeded)
         self._micro_batch_loader = self._new_micro_batch_loader()
+        self._writer = BackgroundWriter()
 
     def begin_command(self, store: Store, keeps_snapshot: bool) -> None:
         self._store = store
         if not keeps_snapshot:
-            self._snapshot = None
+            self.snapshot = None
 
     def abort_groups(self) -> None:
         for groups in self._groups:
@@ -145,9 +156,9 @@ class TrainerWorker:
     @property
     def engine(self) -> TrainingEngine:
         """Returns the engine, ready for use. Raises if its state is not whole."""
-        if self._damage:
+        if self.damage:
             raise RuntimeError(
-                f"the trainer's state is not whole, since {self._damage}: load a checkpoint"
+                f"the trainer's state is not whole, since {self.damage}: load a checkpoint"
             )
         plan = self.unchecked_engine.layout.plan
         set_low_memory_malloc(self._device.type == "cpu" and 3 * plan.memory > plan.capacity)
@@ -232,38 +243,39 @@ class TrainerWorker:
         engine.make_optimizers()
         check_before_start(engine)
 
-    def step(self, batches: list[Batch] | int) -> StepReport:
-        return self.update(*self.backward(batches))
-
     def backward(self, batches: list[Batch] | int, share: Share = (0, 1, 1)) -> BackwardResult:
         """Computes the gradients of a share of the rows.
 
         A number in the place of batches stands for the one at that position of `data`.
         """
         engine = self._engine_after_snapshot()
-        assert self._snapshot
-        return backward(engine, self._micro_batch_loader, batches, share, self._snapshot)
+        assert self.snapshot
+        return backward(engine, self._micro_batch_loader, batches, share, self.snapshot)
 
     def update(self, totals: StepTotals, sums: dict[str, Tensor], rows: int) -> StepReport:
         engine = self.engine
         assert engine.optimizers
         totals.require_even_means()
         rates = engine.optimizers.learning_rates()
-        self._snapshot = None
+        self.snapshot = None
         with self._damaged_on_error("an update of the weights failed"):
             norm = engine.update(totals, sums, rows)
         engine.optimizers.schedule(has_stepped=bool(totals.count))
+        busy_seconds = [engine.partition.busy_timer.seconds()]
         return StepReport(
-            engine.steps, totals.mean, norm, rates, engine.partition.busy_timer.seconds()
+            engine.steps,
+            totals.mean,
+            norm,
+            rates,
+            rows,
+            totals.tokens,
+            totals.metrics,
+            busy_seconds,
         )
 
     def begin_inference(self, number: int) -> None:
         """Prepares for a call that has its own number, and so its own random draws."""
         self._engine_after_snapshot().inference = number
-
-    def evaluate(self, batch: Batch) -> float:
-        check_before_inferring(self.engine, batch, with_loss=True)
-        return self.engine.evaluate(batch)
 
     def forward(self, batch: Batch) -> ForwardResult:
         check_before_inferring(self.engine, batch, with_loss=False)
@@ -277,6 +289,7 @@ class TrainerWorker:
 
     def apply(self, function: Callable[[TrainingEngine], _R]) -> _R:
         """Calls `function` with this rank's engine, which it may change."""
+        self._writer.wait()
         return function(self._engine_after_snapshot())
 
     def set_lr(self, rates: list[float]) -> None:
@@ -287,33 +300,79 @@ class TrainerWorker:
         return weights.state_dict_shard(self.engine, self.state())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._writer.wait()
         weights.load_state_dict(self.engine, self.state(), state_dict)
 
     def save_pretrained(self, path: Path, options: dict[str, Any]) -> None:
         weights.save_pretrained(self.engine, self.state(), path, options)
 
     def save(self, path: Path, samples: int) -> None:
+        checkpoints.save(self.engine, *self._state_to_save(samples), path)
+
+    def begin_checkpoint(self, directory: CheckpointDirectory, samples: int) -> WriteOutcome | None:
+        """Starts a write in the background, and returns the outcome of the one before it."""
+        earlier = self.finish_checkpoint()
         engine = self.engine
+        captured = checkpoints.capture(engine, *self._state_to_save(samples))
+        weights = {f"model.{name}": each for name, each in engine.layout.analysis.weights.items()}
+        trained = {key for key, weight in weights.items() if weight.is_trained}
+        frozen = weights.keys() - trained
+        self._writer.begin(directory, captured, trained, frozen, self._world, self._store)
+        return earlier
+
+    def finish_checkpoint(self) -> WriteOutcome | None:
+        return self._writer.finish(self._world)
+
+    def find_checkpoint(self, directory: CheckpointDirectory) -> Path | None:
+        """Claims the directory, and returns its newest whole checkpoint."""
+        newest = claim_and_find_newest(directory, self._world)
+        if self._rank == 0:
+            newest.set_aside_damaged(directory, "monarch.parallel")
+        return newest.reader.path if newest.reader else None
+
+    def _state_to_save(self, samples: int) -> tuple[RankState, StateMetadata]:
         state = self.state().with_optimizers(with_attributes=False)
         metadata = state.gather_metadata(self._world)
         record_position(metadata, self._config, samples)
-        checkpoints.save(engine, state, metadata, path)
+        return state, metadata
 
-    def load(self, path: Path, resume: bool) -> Loaded:
-        metadata = checkpoints.read_metadata(self.unchecked_engine, path)
+    def load(self, path: Path, resume: bool, is_verified: bool = False) -> Loaded:
+        self._writer.wait()
+        metadata = checkpoints.read_metadata(self.unchecked_engine, path, is_verified)
         resume_position(metadata, self._config, path, resume)
         with self._damaged_on_error(f"{path} was loaded in part"):
-            is_other_model = metadata.seed != self._config.seed
-            self.take_position(metadata)
-            if is_other_model:
-                # What a model draws when it is built need not be in its state_dict.
-                layout = self._detach(self.state()).layout
-                self._reform_world()
-                self._attach(self._build(layout))
+            self._take_position_and_model(metadata)
             checkpoints.load(self.unchecked_engine, self.baseline, path, metadata)
-        return Loaded(metadata.steps, metadata.samples, self._config.seed)
+        return Loaded(metadata.steps, metadata.samples)
 
-    def take_position(self, metadata: StateMetadata) -> None:
+    def adopt(self, metadata: StateMetadata, tensors: Mapping[str, Tensor]) -> None:
+        """Takes the state that the same rank of another replica has, under the same plan."""
+        self._writer.wait()
+        self._take_position_and_model(metadata)
+        engine = self.unchecked_engine
+
+        def fill(targets: Iterable[LoadTarget]) -> None:
+            for key, _, (_, destination) in targets:
+                assert destination is not None
+                destination.copy_(tensors[key])
+
+        fill(model_destinations(engine, metadata))
+        self.baseline.replace(metadata.attributes[0][0], engine.device)
+        restore_own_modules(engine, self.baseline, dataclasses.replace(metadata, attributes=[]))
+        optimizers = OptimizerLoader(engine, metadata)
+        fill(optimizers.destinations())
+        optimizers.load()
+
+    def _take_position_and_model(self, metadata: StateMetadata) -> None:
+        is_other_model = metadata.seed != self._config.seed
+        self._take_position(metadata)
+        if is_other_model:
+            # What a model draws when it is built need not be in its state_dict.
+            layout = self._detach(self.state()).layout
+            self._reform_world()
+            self._attach(self._build(layout))
+
+    def _take_position(self, metadata: StateMetadata) -> None:
         """Adopts the seed and the order of `data` from a checkpoint or from other ranks."""
         assert metadata.seed is not None
         position = StateMetadata(
@@ -381,7 +440,7 @@ class TrainerWorker:
     ) -> None:
         """Builds the model, and receives its state from a mesh that calls `hand_over`."""
         metadata.require_data_ranks(layout)
-        self.take_position(metadata)
+        self._take_position(metadata)
         self._engine = engine = self._build(layout)
         with self._bridge(senders + self._rank, senders + self._size) as bridge:
             for _, entry, destination in model_destinations(engine, metadata):
@@ -395,7 +454,7 @@ class TrainerWorker:
 
     def recover(self) -> None:
         """Forms new groups, and builds a new engine with the same values and optimizers."""
-        self._restore_snapshot()
+        self.restore_snapshot()
         if self._engine and not self._detached_state:
             self._detach(self.state())
         state = self._detached_state
@@ -416,24 +475,26 @@ class TrainerWorker:
         self._attach(engine)
 
     def close(self) -> None:
+        self._writer.close()
         self._engine = self._detached_state = self._micro_batch_loader = self._baseline = (
-            self._snapshot
+            self.snapshot
         ) = None
         self._close_groups(keep_world=False)
         release_free_memory()
 
     def _engine_after_snapshot(self) -> TrainingEngine:
         """Returns the engine, after a snapshot to which `recover` takes its buffers back."""
-        self._snapshot = self.engine.buffers.snapshot()
+        self.snapshot = self.engine.buffers.snapshot()
         return self.unchecked_engine
 
-    def _restore_snapshot(self) -> None:
-        snapshot, self._snapshot = self._snapshot, None
+    def restore_snapshot(self) -> None:
+        """Undoes what the last command has done to the buffers and the attributes."""
+        snapshot, self.snapshot = self.snapshot, None
         if snapshot and self._engine:
             try:
                 self._engine.buffers.restore(snapshot)
             except UsageError as error:
-                self._damage = f"a failed call could not be undone ({error})"
+                self.damage = f"a failed call could not be undone ({error})"
 
     def _portable_state(self) -> RankState:
         """Returns all of the state. Raises unless it is whole, and can go to other procs."""
@@ -497,6 +558,6 @@ class TrainerWorker:
     @contextlib.contextmanager
     def _damaged_on_error(self, damage: str) -> Iterator[None]:
         """If the block raises, the state counts as not whole, with `damage` as the reason."""
-        self._damage = damage
+        self.damage = damage
         yield
-        self._damage = ""
+        self.damage = ""

@@ -7,7 +7,7 @@ agree.
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from monarch.parallel._batch.batch import Batch
 from monarch.parallel._batch.loader_sample import LoadedBatch
 from monarch.parallel._batch.split_report import SplitReport
 from monarch.parallel._model.attributes import generators_of
+from monarch.parallel._plan import Plan
 from monarch.parallel._rank.buffer_merging import is_close, rule_for
 from monarch.parallel._rank.buffers import BufferSnapshot
 from monarch.parallel._rank.checks.comparison import (
@@ -34,12 +35,31 @@ from monarch.parallel._rank.checks.comparison import (
 from monarch.parallel._rank.checks.perturbation import perturbed
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.micro_batches import MicroBatch, RowSpan
+from monarch.parallel._strategy import Strategy
 
 _SAVED_ELEMENTS_MAX = 1 << 16
 
 
 class CoupledSamples(UsageError):
     """The model or its loss needs all samples at once, but the plan splits them."""
+
+
+def retry_without_splitting(
+    attempt: Callable[[Strategy | Plan], None], requested: Strategy | Plan
+) -> None:
+    """Calls `attempt`, and again with a strategy that splits no batch if the model needs that.
+
+    There is no second attempt if the user has asked for batches to be split.
+    """
+    try:
+        attempt(requested)
+    except CoupledSamples as refusal:
+        if isinstance(requested, Plan) or requested._splits_batches():
+            raise
+        try:
+            attempt(dataclasses.replace(requested, data=1, shard=1, micro_batches=1))
+        except UsageError:
+            raise refusal from None
 
 
 def check_before_start(engine: TrainingEngine) -> None:
@@ -51,7 +71,7 @@ def check_before_start(engine: TrainingEngine) -> None:
     _check_sample(engine)
     with _without_side_effects(engine):
         if engine.loss_adapter.has_loss(*sample.tree.open()):
-            engine.evaluate(sample)
+            engine.evaluate(engine.micro_batches_to_infer(sample, with_loss=True))
 
 
 def check_before_training(engine: TrainingEngine, batch: Batch) -> None:

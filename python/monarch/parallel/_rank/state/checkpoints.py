@@ -41,32 +41,40 @@ _NAMES_SHOWN_MAX = 3
 def save(engine: TrainingEngine, state: RankState, metadata: StateMetadata, path: Path) -> None:
     """Writes a checkpoint at `path`, in the place of any earlier one. It is collective."""
     with open_writer(CheckpointPath(path), engine.world) as writer:
-        saved_names = _saved_names(engine)
-        saved = dataclasses.replace(
-            metadata,
-            state_dicts=_own_state_dicts(engine, state, metadata, writer.partial),
-            tensors={
-                key: each for key, each in metadata.tensors.items() if each.name in saved_names
-            },
-            late_buffers={
-                key: (buffer, is_persistent)
-                for key, (buffer, is_persistent) in metadata.late_buffers.items()
-                if is_persistent
-            },
-        )
-        tensors = {}
-        for key, entry in saved.tensors.items():
-            sharding, shard = state.source_shard(key, entry)
-            if shard is not None and sharding.is_first_holder(engine.rank):
-                tensors[key] = TensorPieces.of_shard(shard, sharding, engine.rank)
-        skeleton = dumps(saved.to_fields()) if engine.rank == 0 else None
-        writer.write(ShardedState(tensors, skeleton), _manifest_of(saved))
+        writer.write(*capture(engine, state, metadata, writer.partial))
 
 
-def read_metadata(engine: TrainingEngine, path: Path) -> StateMetadata:
+def capture(
+    engine: TrainingEngine, state: RankState, metadata: StateMetadata, scratch: Path | None = None
+) -> tuple[ShardedState, Manifest]:
+    """Returns what this rank writes of a checkpoint. It is collective, and copies no weight.
+
+    A model with its own `state_dict` code is made whole in a file in `scratch`.
+    """
+    saved_names = _saved_names(engine)
+    saved = dataclasses.replace(
+        metadata,
+        state_dicts=_own_state_dicts(engine, state, metadata, scratch),
+        tensors={key: each for key, each in metadata.tensors.items() if each.name in saved_names},
+        late_buffers={
+            key: (buffer, is_persistent)
+            for key, (buffer, is_persistent) in metadata.late_buffers.items()
+            if is_persistent
+        },
+    )
+    tensors = {}
+    for key, entry in saved.tensors.items():
+        sharding, shard = state.source_shard(key, entry)
+        if shard is not None and sharding.is_first_holder(engine.rank):
+            tensors[key] = TensorPieces.of_shard(shard, sharding, engine.rank)
+    skeleton = dumps(saved.to_fields()) if engine.rank == 0 else None
+    return ShardedState(tensors, skeleton), _manifest_of(saved)
+
+
+def read_metadata(engine: TrainingEngine, path: Path, is_verified: bool) -> StateMetadata:
     """Reads a checkpoint's metadata. It is collective, and changes nothing.
 
-    A checkpoint that is damaged or does not fit is refused here.
+    A checkpoint that does not fit is refused here, and unless it `is_verified`, a damaged one too.
     """
     if not path.exists():
         raise UsageError(f"{path} does not exist on the host of rank {engine.rank}")
@@ -75,7 +83,9 @@ def read_metadata(engine: TrainingEngine, path: Path) -> StateMetadata:
     except (DamagedCheckpointError, OSError) as error:
         raise UsageError(f"{path} is not a checkpoint from save(): {error}") from None
     try:
-        reader = CheckpointReader.verified(path, engine.world)
+        reader = (CheckpointReader if is_verified else CheckpointReader.verified)(
+            path, engine.world
+        )
     except DamagedCheckpointError as error:
         raise UsageError(f"{path} is damaged: {error}") from None
     if reader.manifest.writer is Writer.FT:
@@ -164,7 +174,7 @@ def _saved_names(engine: TrainingEngine) -> set[str]:
 
 
 def _own_state_dicts(
-    engine: TrainingEngine, state: RankState, metadata: StateMetadata, folder: Path
+    engine: TrainingEngine, state: RankState, metadata: StateMetadata, folder: Path | None
 ) -> list[StoredStateDict]:
     """Returns on rank 0 what the model's own `state_dict` gives for each data rank.
 

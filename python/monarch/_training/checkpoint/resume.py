@@ -1,0 +1,54 @@
+"""This module finds the checkpoint from which a run goes on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from monarch._base.errors import UsageError
+from monarch._base.say import say
+from monarch._groups.groups import gather
+from monarch._training.checkpoint.directory import CheckpointDirectory
+from monarch._training.checkpoint.manifest import DamagedCheckpointError
+from monarch._training.checkpoint.reader import CheckpointReader
+
+
+@dataclass
+class Newest:
+    """`Newest` has a directory's newest whole checkpoint, if any, and the damaged ones after it."""
+
+    reader: CheckpointReader | None
+    damaged: dict[Path, str]
+
+    def set_aside_damaged(self, directory: CheckpointDirectory, prefix: str) -> None:
+        """Only one rank calls it."""
+        for path, damage in self.damaged.items():
+            say(f"{path} is passed over as damaged: {damage}", prefix=prefix)
+            directory.set_aside(path)
+
+
+def claim_and_find_newest(directory: CheckpointDirectory, group: Any) -> Newest:
+    """Takes the directory over, and verifies its checkpoints from the newest. It is collective."""
+    candidates: list[Path] = []
+    if group.rank() == 0:
+        directory.claim()
+        candidates = directory.newest_first()
+    candidates = gather(group, candidates)[0]
+    require_shared(directory)
+    damaged: dict[Path, str] = {}
+    for path in candidates:
+        try:
+            return Newest(CheckpointReader.verified(path, group), damaged)
+        except DamagedCheckpointError as error:
+            damaged[path] = str(error)
+    if damaged:
+        listing = "".join(f"\n  {path}: {damage}" for path, damage in damaged.items())
+        raise UsageError(f"every checkpoint is damaged. To start again, remove them:{listing}")
+    return Newest(None, {})
+
+
+def require_shared(directory: CheckpointDirectory) -> None:
+    if not directory.is_claimed():
+        raise UsageError(
+            f"this host sees another {directory.path} than the first replica does, or "
+            "it was removed or taken over. checkpoint_dir must be on a shared file system"
+        )

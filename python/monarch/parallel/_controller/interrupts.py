@@ -1,0 +1,71 @@
+"""This module stops a trainer's fits: when it is asked to, on Ctrl-C, and when the script ends."""
+
+import contextlib
+
+from monarch._base.say import say
+from monarch._runtime.future import Outcome
+from monarch.actor import Future, SupervisionError
+from monarch.parallel._controller.progress import StepRecord
+from monarch.parallel._controller.trainer_actor import TrainerActor
+
+_EXIT_TIMEOUT_S = 10
+_EXIT_TIMEOUT_WITH_CHECKPOINT_S = 3600
+
+
+class FitControl:
+    """A `FitControl` reaches a trainer through its actor's deputy, also while a fit runs."""
+
+    def __init__(self, actor: TrainerActor, deputy: TrainerActor) -> None:
+        self._actor = actor
+        self.deputy = deputy
+        #: The fits that this handle has asked for.
+        self.fit_ids: list[str] = []
+        self._is_abandoned = False
+
+    def stop(self) -> None:
+        ids, self.fit_ids = self.fit_ids, []
+        with contextlib.suppress(SupervisionError):  # the trainer has been closed
+            self.deputy.stop_fits.call_one(ids).get()
+
+    def abandon(self) -> None:
+        """Lets the script end without waiting for the trainer."""
+        self._is_abandoned = True
+
+    def close_at_exit(self, has_checkpoints: bool) -> None:
+        """Stops a fit that nobody waits for, and lets the trainer save."""
+        with contextlib.suppress(SupervisionError, TimeoutError):
+            if self._is_abandoned:
+                self.deputy.abort.call_one().get(timeout=_EXIT_TIMEOUT_S)
+                return
+            self.stop()
+            timeout = _EXIT_TIMEOUT_WITH_CHECKPOINT_S if has_checkpoints else _EXIT_TIMEOUT_S
+            self._actor.close.call_one().get(timeout=timeout)
+
+
+class FitFuture(Future[list[StepRecord]]):
+    """A `FitFuture` stops its fit and waits for the checkpoint if the wait for it is interrupted.
+
+    The interruption then goes on, so that the script does not take the fit for finished.
+    """
+
+    __slots__ = ("_control",)
+
+    def __init__(self, plain: Future[list[StepRecord]], fit_id: str, control: FitControl) -> None:
+        self._ticket = plain._ticket
+        self._read = plain._read
+        self._what = plain._what
+        self._control = control
+        control.fit_ids.append(fit_id)
+
+    def _block(self, timeout: float | None) -> Outcome:
+        try:
+            return super()._block(timeout)
+        except (KeyboardInterrupt, SystemExit) as interruption:
+            if isinstance(interruption, KeyboardInterrupt):
+                say("stopping after this step. Ctrl-C again leaves at once", "monarch.parallel")
+            try:
+                self._control.stop()
+                super()._block(None)
+            except KeyboardInterrupt:
+                self._control.abandon()
+            raise

@@ -1,0 +1,80 @@
+"""This package has the commands that a trainer sends to its ranks.
+
+Each is a message that calls one method of `TrainerWorker`, which says what it does. Commands are
+objects and not endpoints, because replicas pass them on for a new replica to replay.
+"""
+
+from monarch.parallel._rank.commands.base import Command
+from monarch.parallel._rank.commands.inference import Evaluate, Forward, Generate, Infer
+from monarch.parallel._rank.commands.plans import (
+    GetCatalog,
+    GetLayout,
+    HandOver,
+    Join,
+    MakePlan,
+    Recover,
+    Start,
+    Switch,
+    TakeOver,
+)
+from monarch.parallel._rank.commands.state import (
+    Adopt,
+    Apply,
+    BeginCheckpoint,
+    FindCheckpoint,
+    FinishCheckpoint,
+    Load,
+    LoadStateDict,
+    Resume,
+    Save,
+    SavePretrained,
+    SetLearningRates,
+    StateDict,
+)
+from monarch.parallel._rank.commands.training import (
+    Backward,
+    CountSteps,
+    ProgressLink,
+    ProgressMessage,
+    Step,
+    Stepping,
+    Train,
+    Update,
+)
+
+__all__ = [
+    "Adopt",
+    "Apply",
+    "Backward",
+    "BeginCheckpoint",
+    "Command",
+    "CountSteps",
+    "Evaluate",
+    "FindCheckpoint",
+    "FinishCheckpoint",
+    "Forward",
+    "Generate",
+    "GetCatalog",
+    "GetLayout",
+    "HandOver",
+    "Infer",
+    "Join",
+    "Load",
+    "LoadStateDict",
+    "MakePlan",
+    "ProgressLink",
+    "ProgressMessage",
+    "Recover",
+    "Resume",
+    "Save",
+    "SavePretrained",
+    "SetLearningRates",
+    "Start",
+    "StateDict",
+    "Step",
+    "Stepping",
+    "Switch",
+    "TakeOver",
+    "Train",
+    "Update",
+]

@@ -1,0 +1,137 @@
+"""This module runs commands on one rank of a replica, and gives its state to `monarch.ft`."""
+
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.distributed_c10d import PrefixStore
+
+from monarch._groups.groups import any_rank, gather
+from monarch._torch.modules import buffer_dict
+from monarch._training.tensor_tree import PackedTree, checksum
+from monarch.parallel._config import TrainerConfig
+from monarch.parallel._model.attributes import AttributeChanges
+from monarch.parallel._rank import commands
+from monarch.parallel._rank.commands import Command
+from monarch.parallel._rank.failures import RankFailure, results_or_raise
+from monarch.parallel._rank.worker import TrainerWorker
+
+_R = TypeVar("_R")
+
+
+@dataclass
+class SideEffects:
+    """`SideEffects` are what a command has changed beside the weights and the optimizers."""
+
+    #: The process in which they were made.
+    origin: str
+    buffers: dict[str, Tensor | None]
+    attributes: AttributeChanges | None
+
+
+class ReplicatedWorker:
+    """A `ReplicatedWorker` is a `TrainerWorker` as the state that the replicas keep equal."""
+
+    def __init__(self, config: TrainerConfig) -> None:
+        self._config = config
+        self._world: Any = dist.group.WORLD
+        self._rank = dist.get_rank()
+        self._executions = 0
+        self._id = uuid.uuid4().hex
+        self.worker = self._new_worker()
+        #: Whether it has only the first weights, in the place of a state that was lost.
+        self.is_lost = False
+
+    def start_again(self) -> None:
+        """Drops the worker, after a start that has failed."""
+        self.worker.close()
+        self.worker = self._new_worker()
+
+    def run_or_raise(self, command: Command[_R]) -> _R:
+        """Carries out a command of the start. If it fails, all ranks raise the root cause."""
+        result = self._execute(command)
+        failures = gather(self._world, result if isinstance(result, RankFailure) else None)
+        results_or_raise(failures)
+        assert not isinstance(result, RankFailure)
+        return result
+
+    def run(self, command: Command[_R]) -> _R | RankFailure:
+        """If the command fails on any rank of the replica, all recover and give a `RankFailure`."""
+        result = self._execute(command)
+        if not any_rank(self._world, isinstance(result, RankFailure)):
+            return result
+        self.run_or_raise(commands.Recover())
+        return result if isinstance(result, RankFailure) else RankFailure.elsewhere(self._rank)
+
+    def changes(self) -> list[bool]:
+        """Tells whether the last command has changed the attributes, and then each buffer."""
+        engine, before = self.worker.unchecked_engine, self.worker.snapshot
+        if before is None:
+            return [False] * (1 + len(engine.partition.buffer_registrations))
+        return [before.attributes.has_changed(), *engine.buffers.changes_since(before)]
+
+    def side_effects(self, changes: list[bool]) -> SideEffects:
+        """Returns the present values of what these flags name, in the order of `changes`."""
+        partition = self.worker.unchecked_engine.partition
+        has_attributes, *flags = changes
+        buffers = {}
+        for (name, places), flag in zip(partition.buffer_registrations.items(), flags, strict=True):
+            if flag:
+                module, key = places[0]
+                buffers[name] = buffer_dict(module).get(key)
+        modules = partition.own_modules()
+        attributes = self.worker.baseline.changes(modules) if has_attributes else None
+        return SideEffects(self._id, buffers, attributes)
+
+    def take_side_effects(self, effects: SideEffects) -> None:
+        if effects.origin == self._id:
+            return
+        engine = self.worker.unchecked_engine
+        for name, value in effects.buffers.items():
+            engine.partition.set_buffer(
+                name, None if value is None else value.to(engine.device, copy=True)
+            )
+        if effects.attributes is not None:
+            self.worker.baseline.replace(effects.attributes, engine.device)
+
+    # These make it a `Replicated` of `monarch.ft`.
+
+    def snapshot(self) -> dict[str, PackedTree]:
+        state = self.worker.state().with_optimizers()
+        adopt = commands.Adopt(state.metadata, state.tensors)
+        return {"state": PackedTree.of((adopt, self.worker.damage, self.is_lost))}
+
+    def restore(self, snapshot: dict[str, PackedTree], step: int) -> None:
+        adopt, damage, self.is_lost = snapshot["state"].open()
+        self.run_or_raise(adopt)
+        self.worker.damage = damage
+
+    def digest(self) -> tuple[str, float]:
+        began = time.monotonic()
+        if self.worker.damage:  # the next step finds whether that is so on all replicas
+            return "damaged", 0.0
+        state = self.worker.state().with_optimizers()
+        text = f"steps={state.metadata.steps} tensors={checksum(state.tensors):08x}"
+        return text, time.monotonic() - began
+
+    def originate(self, lost_step: int) -> int:
+        self.is_lost = lost_step > 0
+        return lost_step
+
+    def save(self, step: int, on_done: Callable[[str], None]) -> None:
+        raise NotImplementedError("a trainer's checkpoints are commands")
+
+    def _new_worker(self) -> TrainerWorker:
+        return TrainerWorker(self._config, self._rank, dist.get_world_size())
+
+    def _execute(self, command: Command[_R]) -> _R | RankFailure:
+        self._executions += 1
+        store = PrefixStore(f"trainer/{self._executions}", self._world.get_group_store())
+        try:
+            return command.execute(self.worker, store)
+        except Exception as error:
+            return RankFailure.of(error, self._rank, self.worker.group_failures())
