@@ -19,8 +19,9 @@ from typing import Any
 import torch
 import transformers
 
-from monarch import ft, testing
+from monarch import testing
 from monarch.actor import Actor, Restart, SupervisionError, concurrent_endpoint, endpoint, this_host
+from monarch.parallel import Trainer, parallelize
 from monarch.rdma import WeightStore
 
 WORDS = [
@@ -95,7 +96,7 @@ class Reward(Actor):
 
 
 class ReplayBuffer(Actor):
-    """Keeps each rollout, by its sample number, until its step has been committed."""
+    """Keeps each rollout, by its sample number, until its step has been made."""
 
     def __init__(self) -> None:
         self.rollouts: dict[int, asyncio.Future[Rollout]] = {}
@@ -161,40 +162,50 @@ class Sampler(Actor):
         return tokens, torch.cat(log_probs, 1), self.reward.score.call_one(puzzles, texts).get()
 
 
-def grpo_loss(model: Any, rollouts: list[Rollout]) -> torch.Tensor:
+def batch_of(rollouts: list[Rollout]) -> tuple[dict[str, Any], tuple[torch.Tensor, ...]]:
     rewards = torch.stack([each.rewards for each in rollouts])
     advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
     tokens = torch.cat([each.tokens for each in rollouts])
-    logits = model(tokens[:, :-1], logits_to_keep=NEW_TOKENS, use_cache=False).logits
-    log_probs = torch.distributions.Categorical(logits=logits).log_prob(tokens[:, -NEW_TOKENS:])
-    ratios = (log_probs - torch.cat([each.log_probs for each in rollouts])).exp()
-    gains = [each * advantages.view(-1, 1) for each in (ratios, ratios.clamp(1 - CLIP, 1 + CLIP))]
+    log_probs = torch.cat([each.log_probs for each in rollouts])
+    inputs = {"input_ids": tokens[:, :-1], "logits_to_keep": NEW_TOKENS, "use_cache": False}
+    return inputs, (tokens[:, -NEW_TOKENS:], log_probs, advantages.view(-1, 1))
+
+
+def grpo_loss(output: Any, targets: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    completions, old_log_probs, advantages = targets
+    log_probs = output.logits.log_softmax(-1).gather(-1, completions[..., None])[..., 0]
+    ratios = (log_probs - old_log_probs).exp()
+    gains = [each * advantages for each in (ratios, ratios.clamp(1 - CLIP, 1 + CLIP))]
     return -torch.minimum(*gains).mean()
 
 
-def learner(name: str, steps: int, store: WeightStore, buffer: ReplayBuffer) -> Any:
-    def train(replica: ft.Replica) -> None:
-        model = load(name)[0]
-        optimizer = torch.optim.Adam(
-            model.parameters(), lr=3e-4 if name == "tiny" else 2e-5, fused=True
-        )
-        for step in replica.steps(steps, PROMPTS, model=model, optimizer=optimizer):
-            # At a step's start, so that if the leader dies, the next one does it in the retry.
-            if step.is_leader:
-                store.publish(model.state_dict(), version=version_for(step.index)).get()
-                buffer.forget_before.broadcast(step.index)
-            for part in step.parts:
-                with replica.busy():
-                    rollouts = buffer.get.call_one(part.samples).get()
-                (loss := grpo_loss(model, rollouts) * part.weight).backward()
-                versions = [each.version for each in rollouts]
-                step.record(loss=loss, samples=list(part.samples), versions=versions)
-            if step.commit():
-                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                optimizer.step()
-        store.publish(model.state_dict(), version=version_for(steps)).get()
+def start_learner(name: str) -> Trainer:
+    length = len(load(name)[1](prompt_for(PUZZLES[0])).input_ids) + NEW_TOKENS
+    tokens = torch.zeros(GROUP, length, dtype=torch.int64)
+    blank = Rollout(0, tokens, torch.zeros(GROUP, NEW_TOKENS), torch.rand(GROUP))
+    lr = 3e-4 if name == "tiny" else 2e-5
+    return parallelize(
+        lambda: load(name)[0], this_host(), replicas=2, device="cpu", preload=PRELOAD,
+        sample=batch_of([blank] * PROMPTS), loss=grpo_loss, clip=1.0,
+        optimizer=lambda params: torch.optim.Adam(params, lr=lr, fused=True),
+    )  # fmt: skip
 
-    return train
+
+async def keep_learning(
+    learner: Trainer, store: WeightStore, buffer: ReplayBuffer, steps: int, kills: dict[int, Any]
+) -> list[list[int]]:
+    """Returns for each step the versions that its samples came from."""
+    versions = []
+    for step in range(steps):
+        if step in kills:
+            testing.kill(kills[step])
+        await learner.publish(store, version=version_for(step))
+        rollouts = await buffer.get.call_one(range(step * PROMPTS, (step + 1) * PROMPTS))
+        await learner.step(*batch_of(rollouts))
+        buffer.forget_before.broadcast(step + 1)
+        versions.append([each.version for each in rollouts])
+    await learner.publish(store, version=version_for(steps))
+    return versions
 
 
 async def keep_generating(generator: Sampler, batches: Iterator[range]) -> None:
@@ -217,15 +228,7 @@ async def keep_evaluating(evaluator: Sampler, steps: int) -> dict[int, float]:
     return curve
 
 
-async def kill_some(run: ft.Run, generators: Sampler, steps: int) -> None:
-    await asyncio.to_thread(run.wait, steps // 4)
-    testing.kill(generators.slice(generators=0))
-    await asyncio.to_thread(run.wait, steps // 2)
-    for procs in run.procs(replica=0):
-        testing.kill(procs)
-
-
-async def main(name: str, steps: int, kills: bool) -> tuple[dict[int, float], ft.Result]:
+async def main(name: str, steps: int, kills: bool) -> tuple[dict[int, float], list[list[int]]]:
     host, store = this_host(), WeightStore()
     reward = host.spawn_procs(name="reward", preload=PRELOAD).spawn("reward", Reward)
     buffer = host.spawn_procs(name="buffer", preload=PRELOAD).spawn("buffer", ReplayBuffer)
@@ -236,25 +239,26 @@ async def main(name: str, steps: int, kills: bool) -> tuple[dict[int, float], ft
 
     generators, evaluator = samplers("generators", 2), samplers("evaluator", 1)
     batches = (range(n, n + PROMPTS // 2) for n in range(0, steps * PROMPTS, PROMPTS // 2))
-    with ft.start(
-        learner(name, steps, store, buffer), replicas=2, device="cpu", preload=PRELOAD
-    ) as run:
-        curve, result, *_ = await asyncio.gather(
+    with await asyncio.to_thread(start_learner, name) as learner:
+        [replica] = await asyncio.to_thread(learner.procs, 0)
+        victims = {steps // 4: generators.slice(generators=0), steps // 2: replica}
+        curve, versions, *_ = await asyncio.gather(
             keep_evaluating(evaluator, steps),
-            asyncio.to_thread(run.result),
+            keep_learning(learner, store, buffer, steps, victims if kills else {}),
             *(keep_generating(generators.slice(generators=n), batches) for n in range(2)),
-            *([kill_some(run, generators, steps)] if kills else []),
         )
-    return curve, result
+    return curve, versions
 
 
-def plot(curve: dict[int, float], result: ft.Result, path: str) -> None:
+def plot(curve: dict[int, float], kills: bool, path: str) -> None:
     from matplotlib.figure import Figure
 
     axes = Figure((6, 3.2), layout="constrained").subplots()
     axes.plot(list(curve), list(curve.values()), marker="o")
-    for failure in result.failures:
-        axes.axvline(failure.step, color="tab:red", linestyle=":", label="a learner replica died")
+    if kills:
+        axes.axvline(
+            max(curve) // 2, color="tab:red", linestyle=":", label="a learner replica died"
+        )
         axes.legend(loc="lower right")
     axes.set(xlabel="step", ylabel="held-out reward", ylim=(-0.03, 1.03))
     axes.figure.savefig(path)
@@ -268,4 +272,5 @@ if __name__ == "__main__":
     parser.add_argument("--plot", default="grpo.png", metavar="FILE")
     options = parser.parse_args()
     steps = options.steps or (150 if options.model == "tiny" else 30)
-    plot(*asyncio.run(main(options.model, steps, options.kill)), options.plot)
+    curve, _ = asyncio.run(main(options.model, steps, options.kill))
+    plot(curve, options.kill, options.plot)

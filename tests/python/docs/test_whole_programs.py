@@ -19,20 +19,18 @@ def learn(start_job, model, steps):
     job = start_job(
         functions_of("grpo.py")
         + f"""
-curve, result = asyncio.run(main({model!r}, {steps}, kills=True))
-plot(curve, result, "curve.png")
+curve, versions = asyncio.run(main({model!r}, {steps}, kills=True))
+plot(curve, True, "curve.png")
 import json
-used = [(r.step, n, v) for r in result.records for n, v in zip(r["samples"], r["versions"])]
-print(json.dumps([list(curve.values()), used, [each.replica for each in result.failures]]))
+print(json.dumps([list(curve.values()), versions]))
 """
     )
     assert job.process.wait() == 0, job.stderr
-    rewards, used, failures = json.loads(job.stdout.splitlines()[-1])
-    assert failures == [0] and "A generator has died" in job.stdout
-    assert sorted(sample for _, sample, _ in used) == list(range(8 * steps))
-    assert all(
-        sample // 8 == step and step <= version <= step + 1 for step, sample, version in used
-    )
+    rewards, versions = json.loads(job.stdout.splitlines()[-1])
+    assert re.findall(r"replica (\d) failed at step (\d+)", job.stderr) == [("0", str(steps // 2))]
+    assert "A generator has died" in job.stdout
+    assert [len(each) for each in versions] == [8] * steps
+    assert all(step <= each <= step + 1 for step, used in enumerate(versions) for each in used)
     assert (job.folder / "curve.png").read_bytes().startswith(b"\x89PNG")
     return rewards
 

@@ -42,6 +42,7 @@ from monarch.parallel._rank.generation import joined_tokens
 from monarch.parallel._rank.state.weights import join_state_dict, with_metadata
 from monarch.parallel._rank.worker import ForwardResult
 from monarch.parallel._strategy import Strategy
+from monarch.rdma import WeightStore
 
 _R = TypeVar("_R")
 _T = TypeVar("_T")
@@ -177,6 +178,19 @@ class Trainer:
         """Replaces the weights. The optimizer's state stays as it is."""
         state_dict = with_metadata(weights, metadata_of(weights))
         return self._run(commands.LoadStateDict(state_dict), _of_rank_0)
+
+    def publish(
+        self, store: WeightStore, *, version: int | None = None, merge_lora: bool = False
+    ) -> Future[int]:
+        """Makes the weights a new version in the store, and gives its number.
+
+        With `merge_lora`, the version is one of PEFT's base model, with the adapters added to it.
+        """
+        if not isinstance(store, WeightStore):
+            raise UsageError(f"store must be a WeightStore, not {store!r}")
+        number = None if version is None else check_int("version", version, most=2**63 - 1)
+        command = commands.Publish(store, number, merge_lora)
+        return self._run(command, lambda numbers: numbers[0] or 0, only_reads=True)
 
     def save(self, path: PathLike) -> Future[None]:
         """Writes the weights, optimizer, scheduler and step to a folder that all hosts see."""

@@ -56,10 +56,19 @@ def tensors_to_load(state: Mapping[str, Any]) -> LocalTensors:
 def tensors_to_publish(state: Mapping[str, Any]) -> LocalTensors:
     """Includes, as pickles, the extra state and metadata that `load_state_dict` would be given."""
     require_state(state)
+    return shards_to_publish(state, {})
+
+
+def shards_to_publish(
+    state: Mapping[str, Any], shards: Mapping[str, tuple[Tensor, tuple[int, ...], Sequence[Piece]]]
+) -> LocalTensors:
+    """Takes a state dict, and beside it the fields of some `LocalTensor`s. Both may be empty."""
     tensors = {}
-    for name, plain in plain_names(state).items():
-        value = state[name]
-        if plain.endswith(EXTRA_STATE) and not isinstance(value, Tensor):
+    for name, plain in plain_names([*state, *shards]).items():
+        value: Any = state.get(name)
+        if name in shards:
+            tensors[plain] = LocalTensor(*shards[name])
+        elif plain.endswith(EXTRA_STATE) and not isinstance(value, Tensor):
             tensors[plain] = _pickle_as_tensor(dumps(value))
         elif not is_dtensor(value):
             tensors[plain] = LocalTensor.unsharded(_dense(name, value))
@@ -155,7 +164,7 @@ def plain_names(names: Iterable[str]) -> dict[str, str]:
     parts = {
         name: [part for part in str(name).split(".") if part not in WRAPPER_NAMES] for name in names
     }
-    while all(own[0] == "module" and len(own) > 1 for own in parts.values()):
+    while parts and all(own[0] == "module" and len(own) > 1 for own in parts.values()):
         parts = {name: own[1:] for name, own in parts.items()}
     for unwanted in "module", "":
         plain = {

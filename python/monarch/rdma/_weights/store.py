@@ -5,15 +5,18 @@ import functools
 import operator
 import threading
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from monarch._native import Piece
 from monarch.actor import Future, ProcMesh, this_host
 from monarch.rdma._weights.background import BackgroundCall
+from monarch.rdma._weights.protocol import Participant
 from monarch.rdma._weights.registry import VersionRegistry
 
 if TYPE_CHECKING:
     from monarch.rdma._weights.client import Client
+    from monarch.rdma._weights.state_dicts import LocalTensors
 
 _clients: dict[str, "Client"] = {}
 _lock = threading.Lock()
@@ -36,21 +39,55 @@ class WeightStore:
         """Takes a snapshot before it returns, and gives a future of the new version's number."""
         from monarch.rdma._weights import state_dicts
 
+        def participant_of(client: "Client") -> Participant:
+            return client.next_participant("publish", state_dicts.ranks_of(state_dict, group))
+
+        def describe() -> tuple["LocalTensors", bool]:
+            tensors = state_dicts.tensors_to_publish(state_dict)
+            return tensors, state_dicts.is_first_of_its_mesh(state_dict)
+
+        return self._publish(participant_of, describe, version)
+
+    def _publish_shards(
+        self,
+        whole: Mapping[str, Any],
+        shards: Mapping[str, tuple[Any, tuple[int, ...], Sequence[Piece]]],
+        place: tuple[str, int, int, int],
+        version: int | None,
+    ) -> Future[int]:
+        """Publishes one rank's part of a model that `monarch.parallel` has split.
+
+        `whole` is a state dict. Each of the `shards` has a local tensor, the whole shape and the
+        pieces. `place` has the fields of a `Participant`.
+        """
+        from monarch.rdma._weights import state_dicts
+
+        return self._publish(
+            lambda client: Participant(*place),
+            lambda: (state_dicts.shards_to_publish(whole, shards), False),
+            version,
+        )
+
+    def _publish(
+        self,
+        participant_of: Callable[["Client"], Participant],
+        describe: Callable[[], tuple["LocalTensors", bool]],
+        version: int | None,
+    ) -> Future[int]:
+        """`describe` gives the tensors, and whether other ranks may hold copies to compare with."""
+        from monarch.rdma._weights import state_dicts
+
         client = self._client()
         call = BackgroundCall("publish")
         is_taken = threading.Event()
         with _lock, contextlib.ExitStack() as stack:
-            participant = client.next_participant(
-                "publish", state_dicts.ranks_of(state_dict, group)
-            )
+            participant = participant_of(client)
             stack.enter_context(client.aborting_on_error(participant))
-            tensors = state_dicts.tensors_to_publish(state_dict)
+            tensors, may_have_copies = describe()
             earlier = client.last_publish
             streams = state_dicts.streams_of(tensor.local for tensor in tensors.values())
             number = None if version is None else _positive(version)
-            has_checksums = participant.group_size > 1 and state_dicts.is_first_of_its_mesh(
-                state_dict
-            )
+            has_checksums = participant.group_size > 1 and may_have_copies
 
             def after_snapshot() -> None:
                 call.pass_point_of_no_return()

@@ -11,12 +11,14 @@ from monarch._training.checkpoint.directory import CheckpointDirectory
 from monarch.parallel._rank.commands.base import Command
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.state.background_writer import WriteOutcome
+from monarch.parallel._rank.state.publishing import publish
 from monarch.parallel._rank.state.sharded import StateMetadata
 from monarch.parallel._rank.state.weights import StateDictShard
 from monarch.parallel._rank.worker import (
     Loaded,
     TrainerWorker,
 )
+from monarch.rdma import WeightStore
 
 _R = TypeVar("_R")
 
@@ -73,6 +75,18 @@ class SavePretrained(Command[None]):
 
     def run(self, worker: TrainerWorker) -> None:
         worker.save_pretrained(self.path, self.options)
+
+
+@dataclass
+class Publish(Command[int | None]):
+    """`Publish` makes the weights a new version in a store."""
+
+    store: WeightStore
+    version: int | None
+    merge_lora: bool
+
+    def run(self, worker: TrainerWorker) -> int | None:
+        return publish(worker.engine, worker.state(), self.store, self.version, self.merge_lora)
 
 
 @dataclass

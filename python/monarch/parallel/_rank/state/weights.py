@@ -38,10 +38,16 @@ class StateDictShard:
     whole: dict[str, Any] | None = None
 
 
+def needs_whole_model(engine: TrainingEngine, state: RankState) -> bool:
+    """Tells whether only the whole model can give its `state_dict`. It is collective."""
+    model = engine.partition.model
+    return whole_model.saves_in_its_own_way(model) or _has_late_buffers(engine, state)
+
+
 def state_dict_shard(engine: TrainingEngine, state: RankState) -> StateDictShard:
     """Returns the part of the `state_dict` that no lower rank holds. It is collective."""
     rank, partition = engine.rank, engine.partition
-    if whole_model.saves_in_its_own_way(partition.model) or _has_late_buffers(engine, state):
+    if needs_whole_model(engine, state):
         whole = whole_model.gather_whole(engine, state, state.gather_metadata(engine.world))
         return StateDictShard(whole=None if whole is None else whole.model.state_dict())
     own = StateDictShard()
