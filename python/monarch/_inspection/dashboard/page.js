@@ -85,7 +85,7 @@ function drawRun(run) {
     failures: run.failures.length,
   };
   const drawFigure = ([name, value]) => make("div", "", make("span", "quiet", name), make("b", "", value));
-  const hint = make("p", "quiet", "step.record(loss=...) draws a curve here.");
+  const hint = make("p", "quiet", "A trainer's steps, or step.record(loss=...), draw a curve here.");
   const row = make("div", "figures", ...Object.entries(figures).map(drawFigure));
   return make("div", "", row, run.losses.length ? drawCurve(run) : hint);
 }
