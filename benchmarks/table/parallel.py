@@ -46,15 +46,32 @@ def planner_rows(model: str, title: str, **notes: str) -> list[Work]:
     ]
 
 
-def by_hand_row(dimension: str, pieces: str, note: str = "") -> Work:
+def costs_under(percent_more: int) -> Target:
     def judge(ours: float, theirs: float) -> tuple[str, bool]:
-        return f"{ours / theirs - 1:+.1%} of {seconds(theirs)}", ours < 1.03 * theirs
+        holds = ours < (1 + percent_more / 100) * theirs
+        return f"{ours / theirs - 1:+.1%} of {seconds(theirs)}", holds
 
+    return Target(f"Costs under {percent_more}% more", ("ours", "by-hand"), judge)
+
+
+def fit_row(name: str, title: str, target: Target, *peers: str, **fields: Any) -> Work:
+    return Work(
+        name,
+        title,
+        (target,),
+        environment={"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        scripts=dict.fromkeys(("ours", *peers), "parallel_fit.py"),
+        timeout_s=400,
+        **fields,
+    )
+
+
+def by_hand_row(dimension: str, pieces: str, note: str = "") -> Work:
     return row(
         "activations",
         f"by_hand_{dimension}",
         f"A step of `{dimension}=2`, and of {pieces}",
-        Target("Costs under 3% more", ("ours", "by-hand"), judge),
+        costs_under(3),
         peers=("by-hand",),
         note=note,
     )
@@ -133,6 +150,35 @@ WORKS = (
     by_hand_row("shard", "FSDP2"),
     by_hand_row("tensor", "`parallelize_module`"),
     by_hand_row("pipeline", "`Schedule1F1B`"),
+    fit_row(
+        "fit_step",
+        "A step of `fit`, and of DDP",
+        costs_under(2),
+        "by-hand",
+        note="The model with large activations on 44 rows, under `data=2`. The trainer was given "
+        "hosts, so each step is committed by its supervisor. It also loads each batch and reports "
+        "each loss, which the loop by hand does not.",
+    ),
+    fit_row(
+        "checkpoint_pause",
+        "Training's pause for a checkpoint",
+        time_within("At most 1.5x one memcpy of a rank's state", "floor", 1.5),
+        "floor",
+        "by-hand",
+        floor="memcpy",
+        note="The model with large state under `shard=2`: 115 MB on each rank, and both ranks copy "
+        "at once. By hand is `dcp.async_save` of FSDP2's state. The first checkpoint, which also "
+        "allocates the copy, is left out for all three.",
+    ),
+    fit_row(
+        "first_step",
+        "From `parallelize` until the first step can begin",
+        time_within("At most 1.5x building the model in one process", "floor", 1.5),
+        "floor",
+        floor="one build",
+        note="A Llama of 135M parameters with random weights, on 2 procs that have done their "
+        "imports. It includes measuring the mesh, planning, and checking the split of the batch.",
+    ),
     *llama_rows(
         70,
         1024,

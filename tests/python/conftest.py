@@ -21,6 +21,7 @@ POLL_INTERVAL_S = 0.005
 # A shell's background job ignores Ctrl-C, and what the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # real GPUs are for tests/gpu
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer otherwise
 
 
 @pytest.hookimpl(tryfirst=True)

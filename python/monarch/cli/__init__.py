@@ -13,6 +13,7 @@ _COMMANDS = {
     "demo": "demo",
     "doctor": "doctor",
     "exec": "jobs",
+    "export": "export",
     "kill": "contexts",
     "logs": "inspection",
     "plan": "plan",

@@ -60,7 +60,8 @@ def _arguments_from(script: Path, function: str) -> dict[str, Any]:
     if not isinstance(arguments, Mapping) or not {"build_model", "sample"} <= arguments.keys():
         raise click.ClickException(f"{function} must return a dict with build_model and sample")
     # The same dict may go to `parallelize`, whose other options change no plan.
-    known = "build_model", "sample", "optimizer", "loss", "strategy", "memory_per_proc", "device"
+    known = ["build_model", "sample", "optimizer", "loss", "compute_loss", "strategy", "device"]
+    known.append("memory_per_proc")
     return {name: arguments[name] for name in known if name in arguments}
 
 

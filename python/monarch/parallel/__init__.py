@@ -1,5 +1,6 @@
 """This package splits an ordinary model over a mesh, by a plan that it makes and explains."""
 
+from monarch.parallel._batch.statistics import gather_batch
 from monarch.parallel._cluster import Cluster, Device, Link
 from monarch.parallel._controller.driver import Stats
 from monarch.parallel._controller.parallelize import parallelize, plan
@@ -18,6 +19,7 @@ __all__ = [
     "StepRecord",
     "Strategy",
     "Trainer",
+    "gather_batch",
     "parallelize",
     "plan",
     "split",

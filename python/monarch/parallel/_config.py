@@ -10,9 +10,11 @@ from torch import nn
 from monarch._base.checks import check_int, check_positive
 from monarch._base.errors import UsageError
 from monarch._runtime.serialization import pickling
-from monarch._training.sampling import loader_of
+from monarch._training.data.loaders import loader_of
+from monarch._training.data.sampling import has_plain_order
 from monarch.parallel._batch.batch import Batch, unpacked
 from monarch.parallel._batch.loader_sample import sample_of
+from monarch.parallel._batch.model_loss import ModelLoss
 from monarch.parallel._cluster import bytes_in
 
 
@@ -63,6 +65,7 @@ class TrainerConfig:
         seed: int | None = None,
         memory_per_proc: int | str | None = None,
         data: Any = None,
+        compute_loss: Any = None,
     ) -> "TrainerConfig":
         if isinstance(build_model, nn.Module) or not callable(build_model):
             raise UsageError(
@@ -73,12 +76,17 @@ class TrainerConfig:
             "optimizer": (optimizer, "lambda params: AdamW(params, lr=3e-4)"),
             "scheduler": (scheduler, "lambda optimizer: StepLR(optimizer, 100)"),
             "loss": (loss, "torch.nn.functional.mse_loss"),
+            "compute_loss": (compute_loss, "lambda model, batch: model(**batch).loss"),
         }
         for name, (given, example) in examples.items():
             if given is not None and (
                 not callable(given) or (name == "loss" and isinstance(given, type))
             ):
                 raise UsageError(f"{name} must be a function, such as {example}")
+        if compute_loss is not None:
+            if loss is not None:
+                raise UsageError("give either loss or compute_loss, which calls the model itself")
+            loss = compute_loss if isinstance(compute_loss, ModelLoss) else ModelLoss(compute_loss)
         if optimizer is None and (scheduler or clip):
             raise UsageError("a scheduler, or clip, needs an optimizer")
         first_loaded = None
@@ -88,7 +96,8 @@ class TrainerConfig:
                     "data must be a DataLoader, whose batch_size is that of a whole step"
                 )
             data = loader_of(data)
-            check_int("the length of data", len(data.dataset))
+            if has_plain_order(data):
+                check_int("the length of data", len(data.dataset))
             try:
                 first_loaded = sample_of(data)
             except Exception:
@@ -118,4 +127,4 @@ class TrainerConfig:
 
 def batch_in(item: Any) -> Batch:
     """Makes a batch of `(x, y)`, `(x,)` or `x`."""
-    return Batch.of(*unpacked(item))
+    return item if isinstance(item, Batch) else Batch.cut_or_whole(*unpacked(item))

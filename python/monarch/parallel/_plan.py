@@ -9,7 +9,7 @@ from typing import Any
 
 from monarch._base.checks import check_int, check_positive
 from monarch._base.errors import UsageError
-from monarch._training.checkpoint.directory import local_path
+from monarch._training.checkpoint.paths import local_path
 from monarch.parallel._plan_display import format_plan
 from monarch.parallel._strategy import DIMENSIONS, Strategy
 

@@ -5,9 +5,12 @@ update's batches, and the optimizer's `step` has the procs compute their gradien
 So callbacks come in their stock order, and what they change reaches the procs before it counts.
 """
 
+import dataclasses
 import functools
 import math
 import sys
+import tempfile
+import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,22 +23,30 @@ from transformers.trainer_optimizer import is_optimizer_factory
 from transformers.trainer_utils import number_of_arguments
 
 from monarch._base.errors import UsageError
+from monarch._base.say import say
 from monarch._runtime.serialization import pickling
 from monarch._training.tensor_tree import TensorTree
 from monarch.actor import HostMesh, ProcMesh
 from monarch.parallel._batch.batch import Batch
+from monarch.parallel._batch.loss import labels_in
+from monarch.parallel._batch.model_loss import ModelLoss
 from monarch.parallel._controller.parallelize import parallelize
 from monarch.parallel._controller.trainer import StrategyLike
 from monarch.parallel._controller.trainer import Trainer as Parallel
+from monarch.parallel._rank import commands
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._transformers import remote_optimizer as optimizers
+from monarch.parallel._transformers.batches import batch_for_own_loss, batch_of
 from monarch.parallel._transformers.first_batch import first_batch
+from monarch.parallel._transformers.remote_loss import LossContext, TrainerAttributes
 from monarch.parallel._transformers.remote_model import RETIRED, RemoteModel
 from monarch.parallel._transformers.remote_step import RemoteStep
 from monarch.parallel._transformers.stock_model import (
+    RemoteGenerate,
     RemoteSavePretrained,
     WrappedModel,
     build_without_weights,
+    store_model,
 )
 from monarch.parallel._transformers.synced_trainer import SyncedTrainer
 from monarch.parallel._transformers.training_arguments import (
@@ -43,13 +54,16 @@ from monarch.parallel._transformers.training_arguments import (
     refuse_overrides,
     strategy_for,
 )
+from monarch.parallel._transformers.versions import require_supported
+
+require_supported("transformers")
 
 __all__ = ["Trainer"]
 
 # These are in a checkpoint's folder, in the place of optimizer.pt and scheduler.pt.
 _STATE = "monarch"
 _SCHEDULE = "monarch_schedule.pt"
-_OWN_OPTIONS = {"optimizer", "scheduler", "loss", "clip", "seed", "data", "checkpoint_dir"}
+_OWN_OPTIONS = {"optimizer", "scheduler", "loss", "compute_loss", "clip", "seed", "data"}
 
 
 class Trainer(transformers.Trainer):
@@ -58,6 +72,9 @@ class Trainer(transformers.Trainer):
     It takes the stock arguments by name, but no `model`. `options` are for `parallelize`, such as
     `sample` and `memory_per_proc`. A batch size is that of all procs together.
     """
+
+    #: Whether it takes a `model`. The subclass then calls `_take_over_model` once that is ready.
+    _takes_model = False
 
     def __init__(
         self,
@@ -70,17 +87,17 @@ class Trainer(transformers.Trainer):
         **stock: Any,
     ) -> None:
         args = args or transformers.TrainingArguments("tmp_trainer")
-        if stock.get("model") is not None or model_init is None:
+        if not self._takes_model and (stock.get("model") is not None or model_init is None):
             raise UsageError(
                 "give model_init in the place of model, so that no process holds it all"
             )
         self.args = args
-        self.compute_loss_func = stock.get("compute_loss_func")
+        others = {*vars(self)}
         self._procs = procs
         self._requested = strategy
         self._options = dict(options or {})
         self._refuse_settings()
-        if taken := self._options.keys() & _OWN_OPTIONS:
+        if taken := self._options.keys() & {*_OWN_OPTIONS, "checkpoint_dir"}:
             raise UsageError(f"options cannot have {min(taken)}, which is up to the Trainer")
         self._running: Parallel | None = None
         self._remote: RemoteModel = None  # type: ignore[assignment]
@@ -93,11 +110,19 @@ class Trainer(transformers.Trainer):
         #: The batches of the update that is being collected.
         self._batches: list[Batch] = []
         self._was_interrupted = False
+        #: If the procs run `compute_loss`: what that may use, and how it differs in this update.
+        self._attributes: TrainerAttributes | None = None
+        self._changes = b""
+        self._has_ragged_sample = False
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        #: What the stock constructor has changed in the model, which is not the user's doing.
+        self._own_edits: dict[str, Any] = {}
+        self._own_names = vars(self).keys() - others | {"_own_names"}
         args._n_gpu = min(args.n_gpu, 1)  # or this host's GPUs would multiply the batch
         super().__init__(model_init=model_init, args=args, **stock)  # type: ignore[arg-type]
         self.accelerator.device_placement = False
-        #: What the stock constructor has changed in the model, which is not the user's doing.
-        self._own_edits = self._remote.edits()
+        if self._remote:
+            self._own_edits = self._remote.edits()
 
     @property
     def parallel(self) -> Parallel:
@@ -129,18 +154,41 @@ class Trainer(transformers.Trainer):
         model = build_without_weights(
             build, self._seed, self._remote.model if self._remote else None
         )
-        if self.args.activation_checkpointing:  # the plan does that
-            model.activation_checkpointing_enable = _do_nothing
-        model.save_pretrained = RemoteSavePretrained(model, self._save_pretrained)
-        remote = RemoteModel(model, pickled, self._on_ranks)
+        remote = self._make_remote(model, pickled)
         if self._remote:
             if not self._was_interrupted:
                 self._refuse_lost_edits(remote)
             self._remote.retire()
             self.close()
         self._remote = remote
-        self._running = self._optimizer = None
+        self._running = self._optimizer = self._attributes = None
         return model  # type: ignore[no-any-return]
+
+    def _take_over_model(self) -> None:
+        """Moves the weights of `model` to a file, from which each proc reads its shards."""
+        model: Any = self.model
+        self._seed = self.args.seed
+        pickled = store_model(model, self._new_file())
+        self.close()
+        self._remote = self._make_remote(model, pickled)
+        self._running = None
+
+    def _make_remote(self, model: Any, pickled_build: bytes) -> RemoteModel:
+        if self.args.activation_checkpointing:  # the plan does that
+            model.activation_checkpointing_enable = _do_nothing
+        if getattr(self.args, "predict_with_generate", False):
+            model.generate = RemoteGenerate(model, self._generate)
+        model.save_pretrained = RemoteSavePretrained(model, self._save_pretrained)
+        return RemoteModel(model, pickled_build, self._on_ranks)
+
+    def _new_file(self) -> Path:
+        """Returns a path that all hosts see, whose file lasts as long as this object does."""
+        if self._scratch is None:
+            folder = Path(self.args.output_dir or ".").resolve()
+            folder.mkdir(parents=True, exist_ok=True)
+            # A push to the Hub leaves out what begins with an underscore.
+            self._scratch = tempfile.TemporaryDirectory(prefix="_monarch-", dir=folder)
+        return Path(self._scratch.name, f"{uuid.uuid4().hex}.pt")
 
     def _refuse_lost_edits(self, new: RemoteModel) -> None:
         """Raises if the user has changed the model that `new` replaces, to no effect.
@@ -192,7 +240,16 @@ class Trainer(transformers.Trainer):
     def _start(self, sample: Mapping[str, Any] | None) -> Parallel:
         self._refuse_settings()
         options = {"device": "cpu" if self.args.use_cpu else "auto", **self._options}
-        options["sample"] = dict(options.get("sample") or sample or first_batch(self))
+        inputs = dict(options.get("sample") or sample or first_batch(self))
+        batch = batch_of(inputs, self._config)
+        if self._optimizer and (self._has_own_loss() or labels_in(inputs) is None):
+            self._attributes = TrainerAttributes(self, self._own_names, self._new_file)
+            options["compute_loss"] = ModelLoss(self._attributes.loss, is_additive=True)
+            self._changes = self._attributes.changes()
+            batch = self._for_own_loss(inputs, self._count_items(inputs), 1, "")
+        self._has_ragged_sample = bool(batch.whole)
+        per_update = self.args.gradient_accumulation_steps
+        options["sample"] = dataclasses.replace(batch, whole=per_update if batch.whole else 0)
         options |= {"strategy": strategy_for(self.args, self._requested), "seed": self._seed}
         start = functools.partial(parallelize, self._remote.builder(), self._procs, **options)
         if not (self._optimizer and self._make_optimizer):
@@ -206,6 +263,8 @@ class Trainer(transformers.Trainer):
             try:
                 if self._checkpoint is not None:
                     running.load(Path(self._checkpoint, _STATE), resume=False).get()
+                if batch.whole:
+                    _note_idle_ranks(running.plan.strategy, per_update)
             except BaseException:
                 running.close()
                 raise
@@ -237,6 +296,16 @@ class Trainer(transformers.Trainer):
 
     def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: Any) -> Any:
         create = functools.partial(self._create_optimizers, self.create_optimizer)
+        if self._takes_model and self._optimizer and self._running:
+            create = self.create_optimizer  # the model and its optimizer go on
+            if checkpoint:
+                self.parallel.load(Path(checkpoint, _STATE), resume=False).get()
+        elif self._takes_model and self._running:  # they were started without an optimizer
+            if all(map(_is_mode, self._remote.history)):
+                self.close()
+                self._running = None
+            else:
+                self._take_over_model()
         self._checkpoint = checkpoint
         self._own_edits = {}
         self._was_interrupted = True  # until `_finalize_training`
@@ -273,9 +342,20 @@ class Trainer(transformers.Trainer):
         self._send_edits()
         is_scaled = self.loss_is_scaled_for_ga
         if is_scaled is None:
-            is_scaled = self.model_accepts_loss_kwargs and num_items_in_batch is not None
-        batch = Batch.of(self._with_count(inputs, num_items_in_batch), None)
-        batch.weight = 1 if is_scaled else 1 / self.current_gradient_accumulation_steps
+            takes_count = self.model_accepts_loss_kwargs and num_items_in_batch is not None
+            is_scaled = takes_count or self.compute_loss_func is not None
+        weight = 1 if is_scaled else 1 / self.current_gradient_accumulation_steps
+        if self._attributes:
+            if not self._batches:
+                self._changes = self._attributes.changes()
+            prefix = f"{len(self._batches)}/"
+            batch = self._for_own_loss(inputs, num_items_in_batch, weight, prefix)
+        elif self._has_own_loss():
+            raise UsageError("the loss has been replaced in training. Do that before train()")
+        else:
+            batch = batch_of(self._with_count(inputs, num_items_in_batch), self._config)
+            batch = batch.as_whole() if self._has_ragged_sample else batch
+            batch.weight = weight
         self._batches.append(batch)
         self._remote.tensors.have_gradients = True
         return torch.zeros((), device=self.args.device)
@@ -283,6 +363,13 @@ class Trainer(transformers.Trainer):
     def _with_count(self, inputs: Mapping[str, Any], count: Any) -> dict[str, Any]:
         takes_count = self.model_accepts_loss_kwargs and count is not None
         return {**inputs, "num_items_in_batch": float(count)} if takes_count else {**inputs}
+
+    def _count_items(self, inputs: Mapping[str, Any]) -> Any:
+        return self._get_num_items_in_batch([inputs], self.args.device)
+
+    @property
+    def _config(self) -> Any:
+        return getattr(self.model, "config", None)
 
     def _clip(self) -> float:
         """Returns a limit even if there is to be none, since the norm is logged all the same."""
@@ -315,6 +402,8 @@ class Trainer(transformers.Trainer):
         self._optimizer.adopt(result.groups)
         self._remote.receive(result.changes)
         self._norm.fill_(result.gradient_norm)
+        for number in range(len(step.batches) if self._attributes else 0):
+            self._receive(result.metrics, f"{number}/", "train")
         if math.isfinite(result.loss) or not self.args.logging_nan_inf_filter:
             self._tr_loss += result.loss
             return
@@ -331,21 +420,78 @@ class Trainer(transformers.Trainer):
         self._was_interrupted = False
         return result
 
+    # A loss other than the model's own
+
+    def _has_own_loss(self) -> bool:
+        is_stock = getattr(self.compute_loss, "__func__", None) is transformers.Trainer.compute_loss
+        return bool(self.compute_loss_func or self.label_smoother) or not is_stock
+
+    def _for_own_loss(
+        self, inputs: Mapping[str, Any], count: Any, weight: float, prefix: str
+    ) -> Batch:
+        context = LossContext(
+            self._changes, None if count is None else float(count), weight, prefix
+        )
+        return batch_for_own_loss(inputs, self._rows_of(inputs), context, self._config)
+
+    def _rows_of(self, inputs: Mapping[str, Any]) -> tuple[Mapping[str, Any], Tensor] | None:
+        """Returns the inputs as rows, with each one's share, if the loss is known to split."""
+        return None
+
+    def _loss_on_rank(self, model: nn.Module, inputs: Any, count: Any, share: Tensor) -> Any:
+        """Runs on a rank's copy of this object. Returns these rows' loss, and metrics."""
+        return self.compute_loss(model, inputs, num_items_in_batch=count), {}
+
+    def _receive(self, metrics: Mapping[str, float], prefix: str, mode: str) -> None:
+        """Takes one batch's metrics, among which is what its loss has given to `self.log`."""
+        own = {k.removeprefix(prefix): v for k, v in metrics.items() if k.startswith(prefix)}
+        logged = {k.removeprefix("log/"): own.pop(k) for k in [*own] if k.startswith("log/")}
+        self._take_metrics(own, mode)
+        if logged:
+            self.log(logged)
+
+    def _take_metrics(self, metrics: dict[str, float], mode: str) -> None:
+        """Takes what `_loss_on_rank` has given for one batch."""
+
+    def _evaluate_on_procs(self, inputs: Mapping[str, Any], count: Any) -> Tensor:
+        assert self._attributes
+        self._changes = self._attributes.changes()
+        command = commands.Evaluate(self._for_own_loss(inputs, count, 1, ""))
+        loss, metrics = self.parallel._infer(command, lambda results: results[0]).get()
+        self._receive(metrics, "", "eval")
+        return torch.tensor(loss)
+
     # Evaluation
 
     def prediction_step(
-        self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
+        self,
+        model: Any,
+        inputs: Any,
+        prediction_loss_only: bool,
+        ignore_keys: Any = None,
+        **generation: Any,
     ) -> Any:
         labels = [inputs.get(name) for name in self.label_names]
-        if not (prediction_loss_only and labels and all(each is not None for each in labels)):
-            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        has_labels = labels and all(each is not None for each in labels)
+        procs_have_loss = self._attributes or not self._has_own_loss()
+        if not (prediction_loss_only and has_labels and procs_have_loss):
+            arguments = model, inputs, prediction_loss_only, ignore_keys
+            return super().prediction_step(*arguments, **generation)
         inputs = self._prepare_inputs(inputs)
-        count = self._get_num_items_in_batch([inputs], self.args.device)
-        loss = self._for_inference(inputs).evaluate(self._with_count(inputs, count))
+        count = self._count_items(inputs)
+        parallel = self._for_inference(inputs)
+        if self._attributes:
+            return self._evaluate_on_procs(inputs, count), None, None
+        command = commands.Evaluate(batch_of(self._with_count(inputs, count), self._config))
+        loss = parallel._infer(command, lambda results: results[0].loss)
         return torch.tensor(loss.get()), None, None  # and no logits come here
 
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        return self.parallel.generate(*args, **kwargs).get()
+
     def _forward(self, num_items_in_batch: Any = None, **inputs: Any) -> Any:
-        call = self._for_inference(inputs).forward(self._with_count(inputs, num_items_in_batch))
+        batch = batch_of(self._with_count(inputs, num_items_in_batch), self._config)
+        call = self._for_inference(inputs)._forward(batch)
         result = TensorTree.of(call.get())
         # Its tensors go on to NumPy, which has no bfloat16.
         return result.map(lambda t: t.float() if t.dtype is torch.bfloat16 else t).open()
@@ -385,6 +531,15 @@ class Trainer(transformers.Trainer):
     def _load_best_model(self) -> None:
         assert self.state.best_model_checkpoint
         self.parallel.load(Path(self.state.best_model_checkpoint, _STATE), resume=False).get()
+
+
+def _note_idle_ranks(strategy: Any, per_update: int) -> None:
+    if per_update % (ranks := strategy.data * strategy.shard):
+        say(
+            f"each batch goes whole to one of {ranks} data ranks, so some are idle. Make "
+            f"gradient_accumulation_steps a multiple of {ranks}",
+            prefix="monarch.parallel",
+        )
 
 
 def _is_mode(name: str) -> bool:

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 def save_files(path, step, names):
     destination = CheckpointPath(path)
-    with destination.stage() as partial:
+    with destination.stage(0) as partial:
         for name in names:
             (partial / name).write_text(str(step))
         files = {name: file_checksum(partial / name) for name in names}
@@ -58,7 +58,7 @@ def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint_and_the_users_
         folder.mkdir()
         (folder / "objects.pickle").touch()
     found, inode = set(), path.stat().st_ino
-    with CheckpointPath(path).stage() as live:
+    with CheckpointPath(path).stage(0) as live:
         for moment in itertools.count():
             was_killed = is_killed_while_saving(moment, path, 2, NAMES[:2])
             found.add(step_of_whole(path))

@@ -8,16 +8,16 @@ import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils.data import (
-    BatchSampler,
     DataLoader,
     Dataset,
+    DistributedSampler,
     RandomSampler,
-    SequentialSampler,
     TensorDataset,
     get_worker_info,
 )
 
-from monarch._training.sampling import Prefetcher, Sampling, loader_of
+from monarch._training.data.loaders import loader_of
+from monarch._training.data.sampling import Prefetcher, Sampling
 
 ROWS = TensorDataset(torch.arange(40.0))
 
@@ -135,7 +135,7 @@ def test_a_subclass_that_swaps_its_collate_fn_is_refused():
         batches(Swapping(ROWS), 1)
 
 
-def test_wrappers_and_samplers_are_refused():
+def test_a_loader_that_cannot_be_followed_is_refused():
     from accelerate.data_loader import DataLoaderShard
 
     class Shorter(DataLoader):
@@ -144,8 +144,8 @@ def test_wrappers_and_samplers_are_refused():
 
     for loader, words in [
         (DataLoaderShard(ROWS, batch_size=4), "wraps a DataLoader"),
-        (iter(DataLoader(ROWS)), "needs a length and random access"),
-        (DataLoader(ROWS, batch_sampler=BatchSampler(SequentialSampler(ROWS), 4, True)), "sampler"),
+        (iter(DataLoader(ROWS)), "needs a data set with __len__"),
+        (DataLoader(ROWS, sampler=DistributedSampler(ROWS, 2, 0)), "leaves out most samples"),
         (DataLoader(ROWS, batch_size=None), "Give it a batch_size"),
         (DataLoader(ROWS, 41, drop_last=True), "40 samples give no batch of 41"),
         (Shorter(ROWS, 4), "has 2 batches where its samples make 10"),

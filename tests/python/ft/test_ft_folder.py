@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from monarch import ft
-from monarch._training.checkpoint.directory import CheckpointDirectory, local_path
+from monarch._training.checkpoint.directory import CheckpointDirectory
 from monarch._training.checkpoint.manifest import SKELETON, Manifest, Writer, file_checksum
+from monarch._training.checkpoint.paths import local_path
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def claimed(path, keep=2):
 
 def save(folder, step):
     names = "__0_0.distcp", ".metadata", SKELETON
-    with folder.stage() as partial:
+    with folder.stage(step) as partial:
         for name in names:
             (partial / name).write_text(f"step {step}")
         checksums = {name: file_checksum(partial / name) for name in names}
@@ -112,10 +113,12 @@ def test_links_and_copies_can_be_resumed_from_but_are_left_alone(folder, tmp_pat
     assert len(list(link.iterdir())) == 4
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket"), "simplecache::s3://b"])
-def test_a_url_is_refused(url, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "url", ["nothing://bucket/run", Path("gs://bucket"), "simplecache::s3://b"]
+)
+def test_a_url_that_cannot_be_used_is_refused(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ValueError, match="is a URL"):
+    with pytest.raises(ValueError, match=r"is a URL|cannot be reached"):
         ft.run(print, 1, checkpoint_dir=url)
     assert not list(tmp_path.iterdir())
     assert local_path("12:30/run") == tmp_path / "12:30/run"

@@ -365,8 +365,8 @@ def weigh_twice(replica, state):
         (lambda r, state: r.steps(2, 4, shuffle=True, **state), "needs a dataset_size"),
         (lambda r, state: [*r.steps(r.index, 4, **state)], "the replicas train differently"),
         (
-            lambda r, s: r.steps(2, 4, data=DataLoader(X, sampler=SubsetRandomSampler([1])), **s),
-            "cannot have its own sampler",
+            lambda r, s: r.steps(2, 4, data=DataLoader(X, sampler=SubsetRandomSampler([])), **s),
+            "the sampler of data gives no batch",
         ),
     ],
 )

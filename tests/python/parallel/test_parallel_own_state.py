@@ -298,7 +298,7 @@ def test_a_url_is_no_path_and_a_save_that_was_cut_short_loads(two_procs, tmp_pat
     with case.start(two_procs, Strategy(shard=2)) as trainer:
         for method in trainer.save, trainer.load, trainer.save_pretrained:
             with pytest.raises(ValueError, match="is a URL"):
-                method("s3://bucket/saved")
+                method(Path("s3://bucket/saved"))
         trainer.save(path).get()
         trainer.step(*case.batches(1)[0])
         trainer.save(newer := tmp_path / "newer").get()

@@ -61,11 +61,11 @@ def lora():
     return peft.get_peft_model(llama(), config)
 
 
-def arguments(folder, **changes):
+def arguments(folder, kind=transformers.TrainingArguments, **changes):
     batches = {"per_device_train_batch_size": 5, "per_device_eval_batch_size": 4, "max_steps": 3}
     optimizer = {"learning_rate": 1e-2, "adam_epsilon": 1e-3, "weight_decay": 0.1}
     quiet = {"use_cpu": True, "disable_tqdm": True, "logging_steps": 1, "save_strategy": "no"}
-    return transformers.TrainingArguments(str(folder), **batches | optimizer | quiet | changes)
+    return kind(str(folder), **batches | optimizer | quiet | changes)
 
 
 def stock_trainer(args, kind=transformers.Trainer, **changes):

@@ -1,11 +1,15 @@
 """This module is the one caller of torch's distributed checkpoint (DCP), for tensors' pieces."""
 
 import contextlib
+import io
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+import zlib
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,17 +19,20 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, Def
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
+    Metadata,
     MetadataIndex,
     TensorProperties,
     TensorStorageMetadata,
 )
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
 
+from monarch._training.checkpoint.paths import Location
 from monarch._training.resharding import piece_view
 from monarch._training.sharded_state import TensorPieces
 
 #: It gives the path of a checkpoint's file from its name.
-Locator = Callable[[str], Path]
+Locator = Callable[[str], Location]
 
 
 class StoredTensor(NamedTuple):
@@ -35,27 +42,42 @@ class StoredTensor(NamedTuple):
     dtype: torch.dtype
 
 
-def save(folder: Path, tensors: Mapping[str, TensorPieces], group: Any) -> list[Path]:
-    """Writes each piece once, and returns this rank's data files. It is collective."""
-    writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
+def save(
+    folder: Location,
+    tensors: Mapping[str, TensorPieces],
+    group: Any,
+    shared: tuple[Location, str] | None = None,
+) -> dict[str, int]:
+    """Writes each piece once, and returns the checksums of this rank's files. It is collective.
+
+    `shared` is another checkpoint's folder, and the relative path to it. The index lists its
+    tensors too.
+    """
+    storage = _Storage(folder.__truediv__)
+    writer = _Writer("", sync_files=False, per_thread_copy_ahead=0)
+    writer.fs, writer.shared = storage, shared
     with _raising_first_cause():
         state_dict_saver.save(
             {}, storage_writer=writer, planner=_SavePlanner(tensors), process_group=group
         )
-    return [*folder.glob(f"__{group.rank()}_*")]
+    return storage.checksums
 
 
-def load(folder: Path, locate: Locator, tensors: Mapping[str, TensorPieces], group: Any) -> None:
-    """Fills the pieces, however the saved ones were cut. It is collective."""
-    reader = _reader(folder, locate)
-    with _raising_first_cause():
+def load(locate: Locator, tensors: Mapping[str, TensorPieces], group: Any) -> None:
+    """Fills the pieces, however the saved ones were cut. It is collective, if there is a group."""
+    with _raising_first_cause(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
         state_dict_loader.load(
-            {}, storage_reader=reader, planner=_LoadPlanner(tensors), process_group=group
+            {},
+            storage_reader=_reader(locate),
+            planner=_LoadPlanner(tensors),
+            process_group=group,
+            no_dist=group is None,
         )
 
 
-def stored_tensors(folder: Path, locate: Locator) -> dict[str, StoredTensor]:
-    entries = _reader(folder, locate).read_metadata().state_dict_metadata
+def stored_tensors(locate: Locator) -> dict[str, StoredTensor]:
+    entries = _reader(locate).read_metadata().state_dict_metadata
     return {
         key: StoredTensor(tuple(entry.size), entry.properties.dtype)
         for key, entry in entries.items()
@@ -72,20 +94,84 @@ def _raising_first_cause() -> Iterator[None]:
         raise next(iter(error.failures.values()))[0] from None
 
 
-def _reader(folder: Path, locate: Locator) -> FileSystemReader:
-    reader = FileSystemReader(folder)
-    reader.fs = _LocatingFileSystem(locate)
+def _reader(locate: Locator) -> FileSystemReader:
+    reader = FileSystemReader("")
+    reader.fs = _Storage(locate)
     return reader
 
 
-class _LocatingFileSystem(FileSystem):
-    """This file system finds a checkpoint's files also while some are in its partial folder."""
+class _Storage(FileSystem):
+    """This file system has the files of one checkpoint, by name, in a folder or at a URL."""
 
     def __init__(self, locate: Locator) -> None:
         self._locate = locate
+        #: The CRC-32 of each file that has been written.
+        self.checksums: dict[str, int] = {}
 
-    def concat_path(self, path: str | os.PathLike[str], suffix: str) -> Path:
-        return self._locate(suffix)
+    def concat_path(self, path: str | os.PathLike[str], suffix: str) -> str:
+        # Torch renames its index into place, but the whole checkpoint is committed later.
+        return suffix.removesuffix(".tmp")
+
+    @contextlib.contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[Any, None, None]:
+        file = self._locate(os.fspath(path))
+        with file.open(mode) as stream:
+            if "r" in mode:
+                yield stream
+                return
+            yield (summing := _SummingStream(stream))
+            if isinstance(file, Path):
+                stream.flush()
+                os.fsync(stream.fileno())
+        self.checksums[os.fspath(path)] = summing.crc
+
+    def exists(self, path: str | os.PathLike[str]) -> bool:
+        return False  # a save begins in a new folder
+
+    def mkdir(self, path: str | os.PathLike[str]) -> None:
+        pass
+
+    def rename(self, path: str | os.PathLike[str], new_path: str | os.PathLike[str]) -> None:
+        pass
+
+
+class _SummingStream(io.RawIOBase):
+    """This stream takes the checksum of what it passes on, so that no file is read back."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self.crc = 0
+
+    def write(self, data: Any) -> int:
+        self.crc = zlib.crc32(data, self.crc)
+        return self._stream.write(data)
+
+    def tell(self) -> int:
+        return self._stream.tell()
+
+    def writable(self) -> bool:
+        return True
+
+
+class _Writer(FileSystemWriter):
+    """This writer adds the tensors of the `shared` checkpoint to the index."""
+
+    shared: tuple[Location, str] | None = None
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        if self.shared:
+            folder, path = self.shared
+            other = _reader(folder.__truediv__).read_metadata()
+            metadata.state_dict_metadata |= other.state_dict_metadata
+            metadata.planner_data = {**metadata.planner_data, **other.planner_data}
+            moved = [
+                WriteResult(
+                    index, at.length, replace(at, relative_path=f"{path}/{at.relative_path}")
+                )
+                for index, at in other.storage_data.items()
+            ]
+            results = [*results, moved]
+        super().finish(metadata, results)
 
 
 class _SavePlanner(DefaultSavePlanner):

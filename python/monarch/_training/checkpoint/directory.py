@@ -7,17 +7,15 @@ a run has written is ever removed, moved or counted.
 import contextlib
 import dataclasses
 import fcntl
-import json
 import os
 import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from monarch._base.errors import UsageError
-from monarch._training.checkpoint import staging
+from monarch._training.checkpoint import frozen, staging
 from monarch._training.checkpoint.format1 import TRAINER_MANIFEST
 from monarch._training.checkpoint.manifest import (
     CHECKPOINT_FILE,
@@ -27,26 +25,16 @@ from monarch._training.checkpoint.manifest import (
     Manifest,
     Writer,
     file_checksum,
+    readable_fields,
 )
+from monarch._training.checkpoint.paths import Location
 
 # The suffix is for a step whose usual name the user had taken.
 _CHECKPOINT_NAME = re.compile(r"step-([0-9]+)(-monarch-[0-9a-f]{8})?")
-_MARKER_NAME = re.compile(r"\.run-[0-9a-f]{32}")
+MARKER_NAME = re.compile(r"\.run-[0-9a-f]{32}")
 # How long the process of a run that was killed may still hold the lock.
 _LOCK_WAIT_S = 5
 _LOCK_POLL_INTERVAL_S = 0.05
-
-
-def local_path(path: str | os.PathLike[str]) -> Path:
-    """Returns the absolute form of a path that the user has given. A URL is refused."""
-    text = os.fsdecode(path)
-    # A `Path` has made one slash out of a URL's two.
-    if "://" in text or re.match(r"[A-Za-z][A-Za-z0-9+.:-]*:/", text):
-        raise UsageError(
-            f"{text} is a URL, but checkpoints need a folder of the file system. Mount that "
-            "storage on every host, or use a shared folder and copy from there"
-        )
-    return Path(os.path.abspath(os.path.expanduser(text)))
 
 
 class DirectoryLock:
@@ -102,6 +90,7 @@ class CheckpointDirectory:
                 if marker != self._marker:
                     marker.unlink()
             self._remove_partials()
+            self._remove_unused_frozen()
             self._marker.touch()
         except OSError as error:
             raise UsageError(f"cannot write to the checkpoint_dir: {error}") from None
@@ -111,21 +100,20 @@ class CheckpointDirectory:
 
     def newest_first(self) -> list[Path]:
         """Lists what a run may resume from, which includes the user's links and copies."""
-        steps = {each: _step_of(each) for each in sorted(self.path.iterdir())}
+        steps = {each: step_of(each) for each in sorted(self.path.iterdir())}
         found = {each: step for each, step in steps.items() if step is not None}
         return sorted(found, key=lambda each: -found[each])
 
     def start_seed(self) -> int | None:
         """Returns the seed from which the ranks of the stored run started, if there is one."""
-        with contextlib.suppress(OSError):
-            for checkpoint in self.newest_first():
-                seed = _readable_fields(checkpoint).get("start_seed")
-                if isinstance(seed, int):
-                    return seed
-        return None
+        return start_seed_in(self.newest_first)
+
+    def at(self, name: str) -> staging.CheckpointPath:
+        """Returns the destination for a checkpoint in this directory that is no step's."""
+        return staging.CheckpointPath(self.path / name)
 
     @contextlib.contextmanager
-    def stage(self) -> Iterator[Path]:
+    def stage(self, step: int) -> Iterator[Path]:
         """Also removes what killed saves have left, so no other save may be under way."""
         if self.is_claimed():
             self._remove_partials()
@@ -136,13 +124,14 @@ class CheckpointDirectory:
         finally:
             staging.remove_partial(partial)
 
-    def commit(self, partial: Path, manifest: Manifest) -> None:
+    def commit(self, partial: Location, manifest: Manifest) -> None:
+        assert isinstance(partial, Path)
         if not self.is_claimed() and self._markers():
             raise OSError(f"another run has taken over {self.path}")
         self._marker.touch()  # the directory may have been emptied
         # The step is there already if an earlier writer died before it could report its success.
-        if all(_step_of(each) != manifest.step for each in self._written_by_runs()):
-            name = _usual_name(manifest.step)
+        if all(step_of(each) != manifest.step for each in self._written_by_runs()):
+            name = usual_name(manifest.step)
             if os.path.lexists(self.path / name):
                 name += f"-monarch-{uuid.uuid4().hex[:8]}"
             named = dataclasses.replace(manifest, details=manifest.details | {"folder": name})
@@ -151,9 +140,11 @@ class CheckpointDirectory:
             for old in self._written_by_runs()[self._keep :]:
                 with contextlib.suppress(OSError, DamagedCheckpointError, UsageError):
                     _remove_checkpoint(old)
+        self._remove_unused_frozen()
 
-    def set_aside(self, checkpoint: Path) -> None:
+    def set_aside(self, checkpoint: Location) -> None:
         """Moves a damaged checkpoint's files to where no run looks, if a run has written them."""
+        assert isinstance(checkpoint, Path)
         if _is_written_by_a_run(checkpoint):
             aside = self.path / f"damaged-{checkpoint.name}-{uuid.uuid4().hex[:8]}"
             aside.mkdir()
@@ -168,51 +159,56 @@ class CheckpointDirectory:
                     # Under another name, a writer that is being killed cannot commit it.
                     staging.remove_partial(partial.rename(staging.new_partial(self.path)))
 
+    def _remove_unused_frozen(self) -> None:
+        with contextlib.suppress(OSError, DamagedCheckpointError, UsageError):
+            for folder in frozen.unused_in([*self.path.iterdir()]):
+                _remove_checkpoint(folder)
+
     def _written_by_runs(self) -> list[Path]:
         return list(filter(_is_written_by_a_run, self.newest_first()))
 
     def _markers(self) -> list[Path]:
-        named = (each for each in self.path.glob(".run-*") if _MARKER_NAME.fullmatch(each.name))
+        named = (each for each in self.path.glob(".run-*") if MARKER_NAME.fullmatch(each.name))
         files = (each for each in named if each.is_file() and not each.is_symlink())
         return [each for each in files if not each.stat().st_size]
 
 
-def _usual_name(step: int) -> str:
+def usual_name(step: int) -> str:
     return f"step-{step:08}"
 
 
-def _readable_fields(folder: Path) -> dict[str, Any]:
-    """Returns what can be read of a manifest, even of a damaged one or one of a later format."""
-    with contextlib.suppress(OSError, ValueError):
-        fields = json.loads((folder / MANIFEST).read_bytes())
-        if isinstance(fields, dict) and "format" in fields:
-            return fields
-    return {}
+def start_seed_in(newest_first: Callable[[], Sequence[Location]]) -> int | None:
+    with contextlib.suppress(OSError):
+        for checkpoint in newest_first():
+            seed = readable_fields(checkpoint).get("start_seed")
+            if isinstance(seed, int):
+                return seed
+    return None
 
 
-def _step_of(folder: Path) -> int | None:
+def step_of(folder: Location) -> int | None:
     """Returns the step of a checkpoint, whole or damaged, and None for anything else."""
     name = _CHECKPOINT_NAME.fullmatch(folder.name)
     if not name:
         return None
-    fields = _readable_fields(folder)
+    fields = readable_fields(folder)
     step = fields.get("step")
     if isinstance(step, int):
         return step
-    return int(name[1]) if fields or os.path.exists(folder / SKELETON) else None
+    return int(name[1]) if fields or os.path.exists(str(folder / SKELETON)) else None
 
 
 def _is_written_by_a_run(checkpoint: Path) -> bool:
     """Tells whether it still has the name that a run gave it, and so is no copy and no link."""
-    step = _step_of(checkpoint)
+    step = step_of(checkpoint)
     if step is None or checkpoint.is_symlink():
         return False
-    fields = _readable_fields(checkpoint)
+    fields = readable_fields(checkpoint)
     if (checkpoint / TRAINER_MANIFEST).exists():
         return False
     if fields.get("writer") == Writer.PARALLEL.value:  # one from `save` has no such field
         return bool(checkpoint.name == fields.get("folder"))
-    return bool(checkpoint.name == fields.get("folder", _usual_name(step)))
+    return bool(checkpoint.name == fields.get("folder", usual_name(step)))
 
 
 def _remove_checkpoint(checkpoint: Path) -> None:

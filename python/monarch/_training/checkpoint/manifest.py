@@ -1,15 +1,16 @@
 """The manifest, `monarch.json`, says what a checkpoint is and lists its files' checksums."""
 
+import contextlib
 import enum
 import json
 import re
 import zlib
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from monarch._base.errors import UsageError
 from monarch._training.checkpoint import format1
+from monarch._training.checkpoint.paths import Location, UrlPath
 
 FORMAT = 2
 MANIFEST = "monarch.json"
@@ -51,12 +52,12 @@ class Manifest:
     files: dict[str, int] = field(default_factory=dict)
     format: int = FORMAT
     #: While a save replaces a checkpoint in place: the subfolder in which some of the new files
-    #: may still be, and the old files that are yet to be removed.
+    #: may still be, and the old files that are yet to be removed. At a URL, all stay in it.
     staged_in: str = ""
     obsolete: tuple[str, ...] = ()
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
+    def read(cls, folder: Location) -> "Manifest":
         """Raises `DamagedCheckpointError`, or `UsageError` if its format is a later one."""
         try:
             fields = _read_fields(folder)
@@ -96,13 +97,24 @@ class Manifest:
             fields |= {"staged_in": self.staged_in, "obsolete": self.obsolete}
         return json.dumps(fields, indent=2).encode()
 
-    def locate(self, folder: Path, name: str) -> Path:
+    def locate(self, folder: Location, name: str) -> Location:
         """Finds a file of the checkpoint, also if its save was killed while the files moved."""
         staged = folder / self.staged_in / name
-        return staged if staged.exists() else folder / name
+        return staged if isinstance(staged, UrlPath) or staged.exists() else folder / name
 
 
-def _read_fields(folder: Path) -> dict[str, Any]:
+def readable_fields(folder: Location) -> dict[str, Any]:
+    """Returns what can be read of a manifest, even of a damaged one or one of a later format."""
+    # A server that fails to answer must not make a checkpoint look absent.
+    absent = FileNotFoundError if isinstance(folder, UrlPath) else OSError
+    with contextlib.suppress(absent, ValueError):
+        fields = json.loads((folder / MANIFEST).read_bytes())
+        if isinstance(fields, dict) and "format" in fields:
+            return fields
+    return {}
+
+
+def _read_fields(folder: Location) -> dict[str, Any]:
     trainer_manifest = folder / format1.TRAINER_MANIFEST
     if not (folder / MANIFEST).exists() and trainer_manifest.exists():
         return format1.upgrade_trainer_manifest(json.loads(trainer_manifest.read_bytes()))
@@ -114,7 +126,7 @@ def skeleton_name(rank: int) -> str:
     return f"objects.{rank}.pickle" if rank else SKELETON
 
 
-def file_checksum(file: Path) -> int:
+def file_checksum(file: Location) -> int:
     value = 0
     with file.open("rb") as stream:
         while chunk := stream.read(_CHUNK_BYTES):

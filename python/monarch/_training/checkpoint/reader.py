@@ -1,7 +1,6 @@
 """The checkpoint reader verifies a checkpoint of any format, and gives its tensors and skeleton."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from monarch._groups.groups import gather
@@ -13,19 +12,20 @@ from monarch._training.checkpoint.manifest import (
     file_checksum,
     skeleton_name,
 )
+from monarch._training.checkpoint.paths import Location
 from monarch._training.sharded_state import TensorPieces
 
 
 class CheckpointReader:
-    """A `CheckpointReader` reads one checkpoint. Every rank of the group has one."""
+    """A `CheckpointReader` reads one checkpoint. Every rank of the group, if any, has one."""
 
-    def __init__(self, path: Path, group: Any) -> None:
+    def __init__(self, path: Location, group: Any) -> None:
         self.path = path
         self.manifest = Manifest.read(path)
         self._group = group
 
     @classmethod
-    def verified(cls, path: Path, group: Any) -> "CheckpointReader":
+    def verified(cls, path: Location, group: Any) -> "CheckpointReader":
         """Opens a checkpoint whose files are all as they were written. It is collective.
 
         Each rank checks a share of the files, and all raise `DamagedCheckpointError` if one fails.
@@ -34,11 +34,11 @@ class CheckpointReader:
         try:
             reader = cls(path, group)
             listed = sorted(reader.manifest.files.items())
-            for name, checksum in listed[group.rank() :: group.size()]:
+            for name, checksum in listed[group.rank() :: group.size()] if group else listed:
                 reader._verify_file(name, checksum)
         except DamagedCheckpointError as error:
             damage = str(error)
-        for rank_damage in gather(group, damage):
+        for rank_damage in gather(group, damage) if group else [damage]:
             if rank_damage:
                 raise DamagedCheckpointError(rank_damage)
         return reader
@@ -49,11 +49,11 @@ class CheckpointReader:
         return self._locate(name if name in self.manifest.files else SKELETON).read_bytes()
 
     def stored_tensors(self) -> dict[str, dcp.StoredTensor]:
-        return dcp.stored_tensors(self.path, self._locate)
+        return dcp.stored_tensors(self._locate)
 
     def read_into(self, tensors: Mapping[str, TensorPieces]) -> None:
         """Fills this rank's pieces of the tensors with these keys. It is collective."""
-        dcp.load(self.path, self._locate, tensors, self._group)
+        dcp.load(self._locate, tensors, self._group)
 
     def _verify_file(self, name: str, checksum: int) -> None:
         try:
@@ -63,5 +63,5 @@ class CheckpointReader:
         if not is_unchanged:
             raise DamagedCheckpointError(f"{name} has changed since it was written")
 
-    def _locate(self, name: str) -> Path:
+    def _locate(self, name: str) -> Location:
         return self.manifest.locate(self.path, name)

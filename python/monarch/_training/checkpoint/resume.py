@@ -1,14 +1,14 @@
 """This module finds the checkpoint from which a run goes on."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from monarch._base.errors import UsageError
 from monarch._base.say import say
 from monarch._groups.groups import gather
-from monarch._training.checkpoint.directory import CheckpointDirectory
+from monarch._training.checkpoint.destinations import RunDirectory
 from monarch._training.checkpoint.manifest import DamagedCheckpointError
+from monarch._training.checkpoint.paths import Location
 from monarch._training.checkpoint.reader import CheckpointReader
 
 
@@ -17,24 +17,24 @@ class Newest:
     """`Newest` has a directory's newest whole checkpoint, if any, and the damaged ones after it."""
 
     reader: CheckpointReader | None
-    damaged: dict[Path, str]
+    damaged: dict[Location, str]
 
-    def set_aside_damaged(self, directory: CheckpointDirectory, prefix: str) -> None:
+    def set_aside_damaged(self, directory: RunDirectory, prefix: str) -> None:
         """Only one rank calls it."""
         for path, damage in self.damaged.items():
             say(f"{path} is passed over as damaged: {damage}", prefix=prefix)
             directory.set_aside(path)
 
 
-def claim_and_find_newest(directory: CheckpointDirectory, group: Any) -> Newest:
+def claim_and_find_newest(directory: RunDirectory, group: Any) -> Newest:
     """Takes the directory over, and verifies its checkpoints from the newest. It is collective."""
-    candidates: list[Path] = []
+    candidates: list[Location] = []
     if group.rank() == 0:
         directory.claim()
-        candidates = directory.newest_first()
+        candidates = [*directory.newest_first()]
     candidates = gather(group, candidates)[0]
     require_shared(directory)
-    damaged: dict[Path, str] = {}
+    damaged: dict[Location, str] = {}
     for path in candidates:
         try:
             return Newest(CheckpointReader.verified(path, group), damaged)
@@ -46,7 +46,7 @@ def claim_and_find_newest(directory: CheckpointDirectory, group: Any) -> Newest:
     return Newest(None, {})
 
 
-def require_shared(directory: CheckpointDirectory) -> None:
+def require_shared(directory: RunDirectory) -> None:
     if not directory.is_claimed():
         raise UsageError(
             f"this host sees another {directory.path} than the first replica does, or "

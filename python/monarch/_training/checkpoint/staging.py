@@ -27,6 +27,7 @@ from monarch._training.checkpoint.manifest import (
     Manifest,
     Writer,
 )
+from monarch._training.checkpoint.paths import Location
 
 _PARTIAL = re.compile(r"\.partial-[0-9a-f]{32}")
 #: A live save holds the lock on this file in its partial folder.
@@ -36,10 +37,10 @@ _LOCK = "monarch.lock"
 class Destination(Protocol):
     """A `Destination` decides where a checkpoint goes. Only rank 0 calls it."""
 
-    def stage(self) -> contextlib.AbstractContextManager[Path]:
+    def stage(self, step: int) -> contextlib.AbstractContextManager[Location]:
         """Makes an empty partial folder, and removes it at the end unless it was committed."""
 
-    def commit(self, partial: Path, manifest: Manifest) -> None:
+    def commit(self, partial: Location, manifest: Manifest) -> None:
         """Makes a checkpoint of the files in `partial`, in one atomic step."""
 
 
@@ -54,7 +55,7 @@ class CheckpointPath:
         self._path = path
 
     @contextlib.contextmanager
-    def stage(self) -> Iterator[Path]:
+    def stage(self, step: int) -> Iterator[Path]:
         path = self._path
         if path.exists():
             _require_replaceable(path)
@@ -79,7 +80,8 @@ class CheckpointPath:
                 if manifest is None or manifest.staged_in != partial.name:
                     remove_partial(partial)
 
-    def commit(self, partial: Path, manifest: Manifest) -> None:
+    def commit(self, partial: Location, manifest: Manifest) -> None:
+        assert isinstance(partial, Path)
         path = self._path
         if not path.exists():
             publish(partial, path, manifest)
@@ -128,9 +130,10 @@ def checkpoint_files_in(folder: Path) -> list[Path]:
     return [each for each in folder.iterdir() if CHECKPOINT_FILE.fullmatch(each.name)]
 
 
-def write_durably(file: Path, data: bytes) -> None:
+def write_durably(file: Location, data: bytes) -> None:
     file.write_bytes(data)
-    _sync(file)
+    if isinstance(file, Path):
+        _sync(file)
 
 
 def _require_replaceable(path: Path) -> None:

@@ -2,19 +2,22 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, TypeVar
+import posixpath
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeVar, cast
 
 from monarch._base.errors import UsageError
 from monarch._groups.groups import gather
-from monarch._training.checkpoint import dcp
+from monarch._training.checkpoint import dcp, frozen
+from monarch._training.checkpoint.destinations import RunDirectory
 from monarch._training.checkpoint.manifest import (
-    DCP_METADATA,
+    MANIFEST,
+    DamagedCheckpointError,
     Manifest,
-    file_checksum,
     skeleton_name,
 )
+from monarch._training.checkpoint.paths import Location
 from monarch._training.checkpoint.staging import Destination, write_durably
 from monarch._training.sharded_state import ShardedState
 
@@ -28,41 +31,48 @@ class CheckpointWriter:
     destination: Destination
     group: Any
     #: The partial folder. All ranks see it, and it is on the checkpoint's file system.
-    partial: Path
+    partial: Location
 
-    def write(self, state: ShardedState, manifest: Manifest) -> None:
-        """Writes this rank's files. Once all ranks have, rank 0 commits them with its manifest."""
+    def write(
+        self,
+        state: ShardedState,
+        manifest: Manifest,
+        shared: tuple[Location, Manifest] | None = None,
+    ) -> None:
+        """Writes this rank's files. Once all ranks have, rank 0 commits them with its manifest.
+
+        `shared` is a checkpoint whose tensors count as this one's too.
+        """
         rank = self.group.rank()
-        files = dcp.save(self.partial, state.tensors, self.group)
+        checksums: dict[str, int] = {}
+        link = None
+        if shared:
+            folder = shared[0] / shared[1].staged_in
+            path = posixpath.relpath(str(folder), str(self.partial))
+            link = folder, path
+            checksums = {f"{path}/{name}": crc for name, crc in shared[1].files.items()}
+        own = dcp.save(self.partial, state.tensors, self.group, link)
 
         def finish_files() -> dict[str, int]:
-            if state.skeleton is not None:
-                files.append(self.partial / skeleton_name(rank))
-                write_durably(files[-1], state.skeleton)
-            if rank == 0:
-                files.append(self.partial / DCP_METADATA)
-            return {file.name: file_checksum(file) for file in files}
+            if state.skeleton is None:
+                return own
+            write_durably(self.partial / skeleton_name(rank), state.skeleton)
+            return own | {skeleton_name(rank): zlib.crc32(state.skeleton)}
 
-        checksums: dict[str, int] = {}
         for rank_checksums in _gather_or_raise(self.group, finish_files):
             checksums |= rank_checksums
-        if rank == 0:
-            self.destination.commit(self.partial, dataclasses.replace(manifest, files=checksums))
+        whole = dataclasses.replace(manifest, files=checksums)
+        _on_rank_0(self.group, lambda: self.destination.commit(self.partial, whole))
 
 
 @contextlib.contextmanager
-def open_writer(destination: Destination, group: Any) -> Iterator[CheckpointWriter]:
-    """Begins a checkpoint, and removes its files unless it is committed. It is collective."""
+def open_writer(destination: Destination, step: int, group: Any) -> Iterator[CheckpointWriter]:
+    """Begins a checkpoint, which counts only once it is committed. It is collective."""
     with contextlib.ExitStack() as stack:
-
-        def stage() -> Path | None:
-            return stack.enter_context(destination.stage()) if group.rank() == 0 else None
-
-        partial = _gather_or_raise(group, stage)[0]
-        assert partial
+        partial = _on_rank_0(group, lambda: stack.enter_context(destination.stage(step)))
 
         def require_shared() -> None:
-            if not partial.is_dir():
+            if not partial.exists():
                 raise UsageError(
                     f"the host of rank {group.rank()} does not see rank 0's {partial.parent}: it "
                     "must be shared"
@@ -72,12 +82,40 @@ def open_writer(destination: Destination, group: Any) -> Iterator[CheckpointWrit
         yield CheckpointWriter(destination, group, partial)
 
 
+def write_step(
+    directory: RunDirectory,
+    state: ShardedState,
+    manifest: Manifest,
+    frozen_keys: Collection[str],
+    group: Any,
+) -> None:
+    """Writes a run's next checkpoint, and its frozen weights unless they are there. Collective."""
+    shared = None
+    if name := frozen.folder_name(state.tensors, frozen_keys, group):
+        folder = directory.path / name
+        if not _on_rank_0(group, (folder / MANIFEST).exists):
+            weights = {key: each for key, each in state.tensors.items() if key in frozen_keys}
+            with open_writer(directory.at(name), manifest.step, group) as writer:
+                writer.write(ShardedState(weights, None), Manifest(manifest.writer, 0, 0, {}))
+        stored = _on_rank_0(group, lambda: Manifest.read(folder))
+        shared = folder, stored
+        others = {key: each for key, each in state.tensors.items() if key not in frozen_keys}
+        state = dataclasses.replace(state, tensors=others)
+        manifest = dataclasses.replace(manifest, details=manifest.details | {"frozen": name})
+    with open_writer(directory, manifest.step, group) as writer:
+        writer.write(state, manifest, shared)
+
+
+def _on_rank_0(group: Any, action: Callable[[], _T]) -> _T:
+    return cast("_T", _gather_or_raise(group, lambda: None if group.rank() else action())[0])
+
+
 def _gather_or_raise(group: Any, action: Callable[[], _T]) -> list[_T]:
     """Returns each rank's result. If one fails, all raise, so that none waits for it later."""
     outcome: _T | Exception
     try:
         outcome = action()
-    except (OSError, UsageError) as error:
+    except (OSError, UsageError, DamagedCheckpointError) as error:
         outcome = error
     outcomes = gather(group, outcome)
     for rank_outcome in outcomes:

@@ -11,7 +11,8 @@ from monarch._base.local_value import LocalValue
 from monarch._runtime import preemption, process
 from monarch._runtime.callbacks import is_async, refuse_generator
 from monarch._runtime.serialization.pickling import PickledValue
-from monarch._training.checkpoint.directory import CheckpointDirectory, local_path
+from monarch._training.checkpoint.destinations import run_directory
+from monarch._training.checkpoint.paths import location_of
 from monarch._training.dashboard import show_on_dashboard
 from monarch._training.preemption import save_on_each_notice
 from monarch.actor import (
@@ -38,9 +39,10 @@ class Run:
         refuse_generator(train, "train")
         options.seed = _draw_seed()
         if options.checkpoint_dir:
-            options.checkpoint_dir = local_path(options.checkpoint_dir)
+            location = location_of(options.checkpoint_dir)
+            options.checkpoint_dir = str(location)
             # What `train` draws without a seed, such as a split of its data, stays the same.
-            stored = CheckpointDirectory(options.checkpoint_dir, options.run_id).start_seed()
+            stored = run_directory(location, options.run_id).start_seed()
             options.seed = options.seed if stored is None else stored
         pickled = PickledValue.of(train)
         self._run_state = RunState()

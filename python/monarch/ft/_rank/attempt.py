@@ -1,12 +1,15 @@
 """This module has one rank's work between an order to train and the decision on it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from monarch._base.errors import UsageError
 from monarch._native import Act, Batching, Order
-from monarch._training.sampling import MICRO_BATCH, STEP_START, Span, spans_from
+from monarch._training.data.sampling import MICRO_BATCH, STEP_START, Span, spans_from
 from monarch._training.tensor_tree import PackedTree
 from monarch.ft._protocol import Records
 from monarch.ft._rank.buckets import are_finite
@@ -36,6 +39,7 @@ class LoopContext:
     device: torch.device
     total: int
     global_batch: int
+    micro_batch: int
     #: The number of steps that the state has been through.
     step: int = 0
 
@@ -56,17 +60,28 @@ class Attempt:
         self.non_finite_samples = ""
         self.is_cut_short = False
         #: How many samples of each step this replica takes.
-        self.sample_count = self._spans(order.step)[0]
+        self.sample_count = loop_context.batching.parts(order.step, *self._place)[0]
 
-    def parts(self, step: int, out_of: int, overlap: bool) -> Parts:
-        """Begins that step. The parts' weights are their shares of `out_of` samples.
+    def parts(self, step: int, is_alone: bool) -> Parts:
+        """Begins that step.
 
-        With `overlap`, the sum of the gradients starts during the last part's backward pass.
+        If the replica `is_alone` in it, the parts' weights are their shares of its own samples.
+        Otherwise the sum of the gradients starts during the last part's backward pass.
         """
-        self._loop_context.gradients.clear()
-        self._loop_context.reseed(STEP_START, step)
-        spans = self._spans(step)[1]
-        return Parts(len(spans), self._generate_parts(step, spans, out_of, overlap))
+        loop_context = self._loop_context
+        loop_context.gradients.clear()
+        if sequence := loop_context.sampling.sequence:
+            rows = sequence.rows(step, dist.group.WORLD)
+            own, spans = self._share_of(rows)
+            loaded = sequence.load(lambda n: self._share_of(n)[1], dist.group.WORLD)
+            spans = [(step * loop_context.global_batch + first, count) for first, count in spans]
+        else:
+            rows = loop_context.global_batch
+            own, spans = loop_context.batching.parts(step, *self._place)
+            loaded = self._load(step, spans)
+        loop_context.reseed(STEP_START, step)
+        parts = self._generate_parts(spans, loaded, own if is_alone else rows, not is_alone)
+        return Parts(len(spans), parts)
 
     def is_abandoned(self) -> bool:
         return self._loop_context.client.last_abandoned_scope >= self._order.scope
@@ -116,16 +131,39 @@ class Attempt:
             loop_context.step = self._order.until
         return decision.act is Act.COMMIT
 
-    def _spans(self, step: int) -> tuple[int, list[Span]]:
-        place = self._order.position, self._order.members, self._loop_context.layout.data_rank
-        return self._loop_context.batching.parts(step, *place)
+    @property
+    def _place(self) -> tuple[int, int, int]:
+        return self._order.position, self._order.members, self._loop_context.layout.data_rank
 
-    def _generate_parts(
-        self, step: int, spans: list[Span], out_of: int, overlap: bool
-    ) -> Iterator[Part]:
-        loop_context, order = self._loop_context, self._order
+    def _share_of(self, rows: int) -> tuple[int, list[Span]]:
+        """Returns this replica's number of samples in a batch of `rows`, and this rank's spans."""
+        loop_context = self._loop_context
+        try:
+            batching = Batching(rows, loop_context.micro_batch, loop_context.layout.data_ranks)
+        except ValueError as error:
+            raise UsageError(f"data has given a short batch: {error}. Use drop_last") from None
+        return batching.parts(0, *self._place)
+
+    def _load(self, step: int, spans: list[Span]) -> Iterator[tuple[Sequence[int], Any]]:
+        loop_context = self._loop_context
         if prefetcher := loop_context.sampling.prefetcher:
             prefetcher.follow_dataset(step * loop_context.global_batch)
+        for number, span in enumerate(spans):
+            data = None
+            if prefetcher:
+                steps = range(step, loop_context.total)
+                upcoming = spans_from(loop_context.batching, steps, number, *self._place)
+                data = prefetcher.take(span, upcoming)
+            yield loop_context.sampling.agreed.samples(*span), data
+
+    def _generate_parts(
+        self,
+        spans: list[Span],
+        loaded: Iterator[tuple[Sequence[int], Any]],
+        out_of: int,
+        overlap: bool,
+    ) -> Iterator[Part]:
+        loop_context, order = self._loop_context, self._order
         for number, span in enumerate(spans):
             # Only a replica of one rank may stop early. Several ranks would hear at different times
             # that the attempt is abandoned, and they must run the same parts.
@@ -133,18 +171,11 @@ class Attempt:
                 self.is_cut_short = True
                 return
             loop_context.client.progress()
-            data = None
-            if prefetcher:
-                place = order.position, order.members, loop_context.layout.data_rank
-                upcoming = spans_from(
-                    loop_context.batching, range(step, loop_context.total), number, *place
-                )
-                data = prefetcher.take(span, upcoming)
+            samples, data = next(loaded)
             is_last = number == len(spans) - 1
             if is_last and overlap:
                 loop_context.gradients.expect_last_backward()
             loop_context.reseed(MICRO_BATCH, span[0])
-            samples = loop_context.sampling.agreed.samples(*span)
             yield Part(samples, span[1] * loop_context.layout.data_ranks / out_of, is_last, data)
             if (
                 order.check_each_part

@@ -9,10 +9,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from monarch._base.errors import UsageError
 from monarch._training.checkpoint import resume
-from monarch._training.checkpoint.directory import CheckpointDirectory
+from monarch._training.checkpoint.destinations import run_directory
 from monarch._training.checkpoint.manifest import Manifest, Writer
+from monarch._training.checkpoint.paths import location_of
 from monarch._training.checkpoint.reader import CheckpointReader
-from monarch._training.checkpoint.writer import open_writer
+from monarch._training.checkpoint.writer import write_step
 from monarch.ft._options import Options
 from monarch.ft._rank.attempt import LoopContext
 from monarch.ft._rank.state import format1, sharded, trainer_checkpoint
@@ -26,7 +27,9 @@ class Checkpoints:
 
     def __init__(self, options: Options, loop_context: LoopContext, mesh: DeviceMesh) -> None:
         assert options.checkpoint_dir
-        self._directory = CheckpointDirectory(options.checkpoint_dir, options.run_id, options.keep)
+        self._directory = run_directory(
+            location_of(options.checkpoint_dir), options.run_id, options.keep
+        )
         self._context = loop_context
         self._state = loop_context.state
         self._mesh = mesh
@@ -43,12 +46,18 @@ class Checkpoints:
 
         At the end, rank 0 calls `on_done` with the error, or with "" if there was none.
         """
-        snapshot = self._state.snapshot()
+        snapshot, record = self._state.snapshot(), self._context.sampling.record(step)
+        frozen = {
+            f"{prefix}.{name}"
+            for prefix, module in self._state.modules.items()
+            for name, parameter in module.named_parameters(remove_duplicate=False)
+            if not parameter.requires_grad
+        }
 
         def write() -> None:
             problem = ""
             try:
-                self._write(step, snapshot)
+                self._write(step, snapshot, record, frozen)
             except Exception as error:
                 problem = repr(error)
             if self._rank == 0:
@@ -67,20 +76,22 @@ class Checkpoints:
             newest.set_aside_damaged(self._directory, "monarch.ft")
         return newest.reader.manifest.step
 
-    def _write(self, step: int, snapshot: Snapshot) -> None:
+    def _write(
+        self, step: int, snapshot: Snapshot, record: dict[str, Any], frozen: set[str]
+    ) -> None:
         trees = {name: packed.open() for name, packed in snapshot.items()}
         self._state.drop_unchanged_buffers(trees)
         state, rank_local = sharded.capture(trees, self._group)
-        with open_writer(self._directory, self._group) as writer:
-            writer.write(state, self._manifest(step, rank_local))
+        manifest = self._manifest(step, rank_local, record)
+        write_step(self._directory, state, manifest, frozen, self._group)
 
-    def _manifest(self, step: int, rank_local: set[str]) -> Manifest:
-        record = self._context.sampling.record()
+    def _manifest(self, step: int, rank_local: set[str], record: dict[str, Any]) -> Manifest:
         global_batch = self._context.global_batch
         # Modules note all kinds of things in their attributes, which tie no run to its layout.
         binding = (key for key in rank_local if not key.startswith(f"{UNCHECKED}.attributes."))
         details = {
             "origin": record["origin"],
+            "bookmark": record["bookmark"],
             "start_seed": self._start_seed,
             "layout": self._layout,
             "rank_local": sorted(binding)[:_KEYS_NAMED_MAX],
@@ -94,6 +105,7 @@ class Checkpoints:
             record = trainer_checkpoint.sampling_record(reader, self._context.global_batch)
         else:
             record = {"sampling": manifest.sampling, "origin": manifest.details.get("origin")}
+        record["bookmark"] = manifest.details.get("bookmark")
         self._context.sampling.resume(record, path)
         if manifest.step > self._context.total:
             raise UsageError(f"{path} is past total={self._context.total}")

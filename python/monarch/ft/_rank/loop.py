@@ -3,6 +3,8 @@
 import weakref
 from collections.abc import Callable, Generator, Iterator
 
+import torch.distributed as dist
+
 from monarch._base.errors import UsageError
 from monarch._base.say import say
 from monarch._native import Act, Activity, Order
@@ -53,7 +55,7 @@ class Loop:
             raise
         finally:
             self._loop_context.gradients.close()
-            self._loop_context.sampling.prefetcher = None
+            self._loop_context.sampling.close()
 
     def finish(self) -> None:
         """Follows orders until the run ends, after the user's function has returned."""
@@ -71,7 +73,8 @@ class Loop:
                 pass  # the `break` has overtaken it
 
     def snapshot(self) -> Snapshot:
-        sampling = {_SAMPLING: PackedTree.of(self._loop_context.sampling.record())}
+        record = self._loop_context.sampling.record(self._loop_context.step)
+        sampling = {_SAMPLING: PackedTree.of(record)}
         return self._loop_context.state.snapshot() | sampling
 
     def restore(self, snapshot: Snapshot, step: int) -> None:
@@ -80,6 +83,8 @@ class Loop:
         self._loop_context.sampling.adopt(snapshot.pop(_SAMPLING).open())
         self._loop_context.state.restore(snapshot)
         self._loop_context.step = step
+        if step and (sequence := self._loop_context.sampling.sequence):
+            sequence.catch_up(dist.group.WORLD)
 
     def digest(self) -> tuple[str, float]:
         return self._loop_context.state.digest(self._sync_mode.audits_only_trained)

@@ -74,7 +74,13 @@ class Replica:
         total = check_int("total", total, 0, 2**62 // global_batch)
         micro_batch = check_int("micro_batch", global_batch if micro_batch is None else micro_batch)
         sampling = SharedSampling(
-            self._rank_config, global_batch, data, dataset_size, shuffle, seed
+            self._rank_config,
+            global_batch,
+            data,
+            dataset_size,
+            shuffle,
+            seed,
+            sync.every if sync else 1,
         )
         replicated = ReplicatedState(
             {"model": model} | {k: v for k, v in state.items() if v is not None}, self.device
@@ -107,6 +113,7 @@ class Replica:
             self.device,
             total,
             global_batch,
+            micro_batch,
         )
         sync_mode = SyncInRounds(loop_context, sync) if sync else SyncEveryStep(loop_context)
         checkpoints = None

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from monarch._native import Order
-from monarch._training.sampling import STEP_END, STEP_START
+from monarch._training.data.sampling import STEP_END, STEP_START
 from monarch._training.tensor_tree import local_shard, shaped_like
 from monarch.ft._options import DiLoCo
 from monarch.ft._protocol import Records
@@ -49,7 +49,7 @@ class SyncEveryStep:
             else:
                 attempt.records += records
 
-        parts = attempt.parts(order.step, loop_context.global_batch, overlap=True)
+        parts = attempt.parts(order.step, is_alone=False)
         step = Step(order.step, order.position == 0, parts, decide, keep)
         with contextlib.ExitStack() as rest_of_step:
             yield step
@@ -137,7 +137,7 @@ class SyncInRounds:
         try:
             for index in range(order.step, order.until):
                 stepped.clear()
-                parts = attempt.parts(index, attempt.sample_count, overlap=False)
+                parts = attempt.parts(index, is_alone=True)
                 step = Step(index, order.position == 0, parts, decide, attempt.records.extend)
                 yield step
                 if not step._require_commit():

@@ -9,7 +9,8 @@ from typing import Any
 from monarch._native import Act, Coordinator, QuorumCause
 from monarch._runtime.errors import describe
 from monarch._runtime.serialization.pickling import PickledValue
-from monarch._training.checkpoint.directory import CheckpointDirectory
+from monarch._training.checkpoint.destinations import run_directory
+from monarch._training.checkpoint.paths import location_of
 from monarch.actor import MeshFailure, Port, concurrent_endpoint, context, endpoint
 from monarch.ft._options import Options
 from monarch.ft._protocol import (
@@ -85,7 +86,7 @@ class Supervisor(SupervisorInterface):
     async def begin(self, own_handle: SupervisorInterface) -> None:
         self._own_handle = own_handle
         folder = self._options.checkpoint_dir
-        directory = folder and CheckpointDirectory(folder, self._options.run_id)
+        directory = folder and run_directory(location_of(folder), self._options.run_id)
         if directory and not await asyncio.to_thread(directory.lock):
             self._coordinator.fail(f"another run is using the checkpoint_dir {folder}")
         self._in_background(self._tick())

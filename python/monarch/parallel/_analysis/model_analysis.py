@@ -14,6 +14,7 @@ from monarch._runtime.errors import summarize
 from monarch.parallel._analysis.cut_points import find_cut_points
 from monarch.parallel._analysis.gradient_clipping import find_clipping
 from monarch.parallel._analysis.outline import find_shared_memory, outline_model
+from monarch.parallel._analysis.paths import batches_to_trace
 from monarch.parallel._analysis.profile import profile
 from monarch.parallel._analysis.results import ModelAnalysis
 from monarch.parallel._analysis.timing import OpTimer
@@ -27,8 +28,6 @@ from monarch.parallel._config import TrainerConfig
 from monarch.parallel._deferred_init.deferred_model import DeferredModel
 from monarch.parallel._model.blocks import OpLocation
 from monarch.parallel._tensor_parallel.search import find_roles, search_splits
-
-_TRACED_ROWS = 2
 
 
 def analyze_model(
@@ -111,14 +110,21 @@ def _add_traced(
         for name, buffer in model.named_buffers()
         if not buffer.is_sparse
     }
-    batch = config.sample.take(0, min(_TRACED_ROWS, config.sample.rows))
-    trace = tracer.find_blocks(batch)
+    batch, other_paths = batches_to_trace(config.sample)
+    optional = tracer.optional_modules(batch, other_paths)
+    trace = tracer.find_blocks(batch, optional)
     analysis.blocks = tracer.blocks
+    if trace.repeated_calls:
+        reason = f"compute_loss calls {min(trace.repeated_calls)} more than once"
+        analysis.unsupported_dimensions["pipeline"] = reason
+    if trace.gathers_in_call:
+        analysis.unsupported_dimensions["pipeline"] = "gather_batch is called outside of loss="
     analysis.clipping = find_clipping(trace)
     cut_points = find_cut_points(trace, weights)
     analysis.last_uses = cut_points.last_uses
     analysis.forbidden_cuts = cut_points.forbidden_cuts
     splittable = assign_storage(analysis, tracer, trace, weights | buffers, batch.rows)
+    analysis.has_other_paths |= bool(optional)
     stateful = find_changed_tensors(analysis, tracer, trace, weights | buffers)
     stateful |= trace.stateful_blocks | _add_side_effects(analysis, tracer, trace, batch)
     _add_statistics(analysis, trace)
@@ -155,7 +161,7 @@ def _add_traced(
             break
         analysis.shard_specs[size] = dry_run.shard_specs
         add_costs(size, dry_run.trace, dry_run.shards, dry_run.collectives)
-    _compare_with_other_rows(analysis, tracer, config.sample, trace)
+    _compare_with_other_rows(analysis, tracer, config.sample, trace, batch.rows)
 
 
 def _add_side_effects(
@@ -165,6 +171,7 @@ def _add_side_effects(
     stateful: set[int] = set()
     block_count = len(analysis.blocks)
     side_effects = tracer.side_effects
+    analysis.has_counters = bool(side_effects and side_effects.changes_numbers())
     if side_effects and side_effects.names:
         # The first call has shown what changes. Another shows who uses that.
         tracer.run(batch, backward=False)
@@ -183,20 +190,19 @@ def _add_statistics(analysis: ModelAnalysis, trace: Trace) -> None:
     """Adds those that the model's code takes by functions, and that its layers did not show."""
     for statistic in trace.statistics:
         is_functional_norm = statistic is Statistic.BATCH_NORM and not analysis.has_batch_norm
-        also_in_evaluation = statistic is Statistic.ROUTER_LOSS or is_functional_norm
+        also_in_evaluation = statistic is not Statistic.BATCH_NORM or is_functional_norm
         analysis.statistics.setdefault(statistic, also_in_evaluation)
         analysis.has_batch_norm |= is_functional_norm
         analysis.may_take_statistics = True
 
 
 def _compare_with_other_rows(
-    analysis: ModelAnalysis, tracer: Tracer, sample: Batch, trace: Trace
+    analysis: ModelAnalysis, tracer: Tracer, sample: Batch, trace: Trace, traced: int
 ) -> None:
     """Calls the model with another number of rows, to find what depends on that number.
 
     If one row fails, as it may with `squeeze()` or batch normalisation, the model needs two.
     """
-    traced = min(_TRACED_ROWS, sample.rows)
     analysis.shared_draws = {site for site, shapes in trace.draws.items() if shapes == {()}}
     for rows in sorted({1, min(traced + 1, sample.rows)} - {traced}):
         with contextlib.suppress(Exception):
@@ -206,7 +212,7 @@ def _compare_with_other_rows(
                 for pair in zip(other.output_shapes, trace.output_shapes, strict=True)
             ]
             # With a collator, other sizes than the rows may differ too.
-            if sample.terms is None:
+            if sample.terms is None and not tracer.loss_adapter.calls_model:
                 analysis.row_axes = row_axes
             analysis.shared_draws |= {
                 s for s in trace.draws if trace.draws[s] == other.draws.get(s)

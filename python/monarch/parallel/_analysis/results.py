@@ -91,6 +91,18 @@ class ModelAnalysis:
     shared_generators: set[str] = field(default_factory=set)
     #: How its backward pass clips the gradients of activations, if it does.
     clipping: Clipping | None = None
+    #: Whether its `forward` may count in an attribute, and whether it may call layers that the
+    #: trace has not, or leave out some that it has.
+    has_counters: bool = True
+    has_other_paths: bool = True
+
+    @property
+    def batches_interact(self) -> bool:
+        """Tells whether data ranks must take a step's batches together, and one after another."""
+        has_shared_draws = self.shared_draws or self.shared_generators
+        return bool(
+            self.statistics or self.changing_buffers or self.has_counters or has_shared_draws
+        )
 
     def statistics_in(self, is_training: bool) -> list[Statistic]:
         return [statistic for statistic, always in self.statistics.items() if always or is_training]

@@ -40,6 +40,9 @@ class Trace:
     operations: list[Operation] = field(default_factory=list)
     #: The names of the blocks, in the order of their calls.
     calls: list[str] = field(default_factory=list)
+    #: The blocks that `compute_loss` has called again, and whether it or the model has gathered.
+    repeated_calls: set[str] = field(default_factory=set)
+    gathers_in_call: bool = False
     #: The number of the first operation after the forward pass and the loss.
     backward_start: int = 0
     output_shapes: list[tuple[int, ...]] = field(default_factory=list)
@@ -81,7 +84,7 @@ class Tracer:
         self.device = device
         self._precision = precision
         self._trains = trains
-        self._loss_adapter = LossAdapter(self.model, loss)
+        self.loss_adapter = LossAdapter(self.model, loss)
         self.recorder.remembers = False
         with self.recorder, self._without_cudnn_for_rnns():
             self.model.to(device)
@@ -104,13 +107,28 @@ class Tracer:
         has_rnn = any(isinstance(each, nn.RNNBase) for each in self.model.modules())
         return torch.backends.cudnn.flags(enabled=False) if has_rnn else contextlib.nullcontext()
 
-    def find_blocks(self, batch: Batch) -> Trace:
-        """Sets `blocks` to modules that are called once each, in order. Returns their trace."""
-        unfit: set[nn.Module] = set()
+    def optional_modules(self, batch: Batch, others: list[Batch]) -> set[nn.Module]:
+        """Returns the modules that the model calls for `batch`, and not for one of `others`."""
+        if not others:
+            return set()
+        self.blocks = choose_blocks(self.model, ())
+        called = {*self.run(batch, backward=False).calls}
+        skipped: set[str] = set()
+        for other in others:
+            with contextlib.suppress(Exception):  # then the model has no such path
+                skipped |= called - {*self.run(other, backward=False).calls}
+        return {each for name in skipped for each in self.model.get_submodule(name).modules()}
+
+    def find_blocks(self, batch: Batch, optional: set[nn.Module]) -> Trace:
+        """Sets `blocks` to modules that are called once each, in order. Returns their trace.
+
+        Only a `compute_loss` may call them more often.
+        """
+        unfit = set(optional)
         while True:
             self.blocks = choose_blocks(self.model, unfit)
             trace = self.run(batch)
-            if trace.draws and not unfit and len({*trace.calls}) < len(self.blocks):
+            if trace.draws and unfit == optional and len({*trace.calls}) < len(self.blocks):
                 trace = self._with_most_blocks(batch, trace)
             counts = collections.Counter(trace.calls)
             not_called_once = {
@@ -137,6 +155,7 @@ class Tracer:
         trace = Trace(splitter)
         # Autograd numbers its nodes. The number at each block's start tells whose a node is.
         sequence: list[int] = []
+        indices: list[int] = []
         location = OpLocation(0, False, False)
 
         def in_backward() -> OpLocation:
@@ -144,14 +163,20 @@ class Tracer:
             node = autograd.current_node()
             is_for_weight = node is not None and node.name().endswith("AccumulateGrad")
             if node is not None and not is_for_weight:
-                block = max(bisect.bisect_right(sequence, autograd.sequence_number_of(node)) - 1, 0)
-                location = OpLocation(block, False, True)
+                call = bisect.bisect_right(sequence, autograd.sequence_number_of(node))
+                location = OpLocation(indices[call - 1] if call else 0, False, True)
             return location._replace(is_backward=True, is_for_weight=is_for_weight)
 
         def call_block(name: str, call: Any, *args: Any, **kwargs: Any) -> Any:
             if recorder.locate is in_backward or splitter.is_inside:
                 return call(*args, **kwargs)
-            trace.calls.append(name)
+            if self.loss_adapter.calls_model and name in trace.calls:
+                trace.repeated_calls.add(name)
+                index = trace.calls.index(name)
+            else:
+                index = len(trace.calls)
+                trace.calls.append(name)
+            indices.append(index)
             sequence.append(autograd.next_sequence_number())
             with no_torch_function():
                 for number, tensor in splitter.living.items():
@@ -159,7 +184,6 @@ class Tracer:
                         trace.differentiable.add(number)
                         if not notes_of(tensor)["had_autograd"]:  # inside an autograd.Function
                             trace.made_in_autograd_function.add(number)
-            index = len(trace.calls) - 1
             note = functools.partial(trace.blocks_changing_arguments.add, index)
             with watching_arguments([*args, *kwargs.values()], note):
                 return splitter.call_block(index, call, args, kwargs)
@@ -169,7 +193,7 @@ class Tracer:
                 block = self.model.get_submodule(name)
                 wrapper = functools.partial(call_block, name, default_call_of(block))
                 stack.enter_context(mock.patch.object(block, CALL_OVERRIDE, wrapper))
-            stack.enter_context(self._loss_adapter.without_caches())
+            stack.enter_context(self.loss_adapter.without_caches())
             stack.enter_context(self._without_cudnn_for_rnns())
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.set_grad_enabled(self._trains))
@@ -206,14 +230,15 @@ class Tracer:
         untouched = _next_numbers()
         with autocast(self.device, self._precision), self._statistics.taking():
             with draws, self._watching(trace.splitter):
-                output = trace.splitter.run(self._loss_adapter.call(x, y), is_last=True)
+                output = trace.splitter.run(self.loss_adapter.call(x, y, True), is_last=True)
+            trace.gathers_in_call = Statistic.GATHER in trace.statistics
             trace.draws = draws.shapes
             trace.generators = dict(_next_numbers().items() - untouched.items())
             for tensor in TensorTree.of(output).leaves:
                 trace.output_shapes.append(tuple(tensor.shape))
                 tensor.detach()  # so that it counts as used
-            has_loss = self._loss_adapter.has_loss(x, y)
-            return self._loss_adapter.loss(output, y).value if has_loss else None
+            has_loss = self.loss_adapter.has_loss(x, y)
+            return self.loss_adapter.loss(output, y).value if has_loss else None
 
 
 def _next_numbers() -> dict[str, float]:

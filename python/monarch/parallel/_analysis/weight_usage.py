@@ -49,6 +49,7 @@ def assign_storage(
             elif operation.reads:
                 not_just_looked_up.add(name)
 
+    analysis.has_other_paths = not analysis.weights.keys() <= users.keys()
     model = tracer.model
     everywhere = list(range(len(analysis.blocks)))
     blocks = [model.get_submodule(name) for name in analysis.blocks]

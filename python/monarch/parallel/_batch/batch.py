@@ -1,6 +1,7 @@
 """A `Batch` is the input of a step, which can be cut into rows. `joined` joins their results."""
 
 import collections
+import contextlib
 import dataclasses
 import types
 import zlib
@@ -16,6 +17,14 @@ from monarch._base.errors import UsageError
 from monarch._training.tensor_tree import TensorTree
 
 _ATOMS = type(None), bool, int, float, str, bytes, type, types.ModuleType
+
+
+class RaggedBatchError(UsageError):
+    """A batch's tensors do not agree on its rows, so it cannot be cut."""
+
+
+class Items(tuple[Any, ...]):
+    """`Items` is a batch of more than an `x` and a `y`, which only `compute_loss` can take."""
 
 
 @dataclass
@@ -35,6 +44,9 @@ class Batch:
     lookalikes: frozenset[str] = frozenset()
     #: A checksum of the paths of its tensors.
     form: int = 0
+    #: A whole batch is one micro-batch as it was given, and counts as one row. For a sample, this
+    #: is how many such make a step, or -1 if that is not known. It is 0 for any other batch.
+    whole: int = 0
 
     @classmethod
     def of(cls, x: Any, y: Any) -> "Batch":
@@ -49,10 +61,10 @@ class Batch:
             )
         if len(sizes - {1}) > 1:
             listing = ", ".join(f"{path} has {len(each)}" for path, each in arrays if each.ndim)
-            raise UsageError(
+            raise RaggedBatchError(
                 f"the first dimension of a batch's tensors must count its samples, but {listing}. "
-                "Give one that all samples share a first dimension of 1. Pad ragged ones, or give "
-                "parallelize a DataLoader as data"
+                "Give one that all samples share a first dimension of 1. For ragged ones, give "
+                "parallelize a DataLoader as data, or give step_many a micro-batch for each rank"
             )
         lookalikes = frozenset(
             path for path, each in members if path and rows > 1 and _has_item_for_each(each, rows)
@@ -72,6 +84,32 @@ class Batch:
             if len(sizes) == 1:
                 terms = sizes.pop()
         return cls(TensorTree.of((x, y), _is_array), samples, terms)
+
+    @classmethod
+    def ready_made(cls, x: Any, y: Any, per_step: int = -1) -> "Batch":
+        """Takes a micro-batch that is never cut, whatever its shapes are."""
+        ids = x.get("input_ids") if isinstance(x, Mapping) else None
+        batch = cls.collated(x, y, len(ids) if isinstance(ids, Tensor) else 1)
+        return dataclasses.replace(batch, rows=1, whole=per_step)
+
+    @classmethod
+    def cut_or_whole(cls, x: Any, y: Any) -> "Batch":
+        """Takes a batch as `of` does, unless it is ragged."""
+        with contextlib.suppress(RaggedBatchError):
+            batch = cls.of(x, y)
+            ids = x.get("input_ids") if isinstance(x, Mapping) else None
+            # One row of text may come with many rows of patches, or with its sequences' bounds.
+            if not (isinstance(ids, Tensor) and ids.dim() == 2 and len(ids) != batch.rows):
+                return batch
+        return cls.ready_made(x, y)
+
+    def as_whole(self) -> "Batch":
+        whole = self if self.whole else Batch.ready_made(*self.tree.open())
+        return dataclasses.replace(whole, weight=self.weight)
+
+    def rows_to_plan(self, procs: int) -> int:
+        """Returns how many rows a step has, if this is its sample."""
+        return procs if self.whole < 0 else self.whole or self.rows
 
     def require_clear(self, sample: "Batch") -> None:
         """Refuses a sequence that is as long as the batch, since it may belong to the samples.
@@ -96,6 +134,8 @@ class Batch:
 
     def take(self, first: int, count: int) -> "Batch":
         """Returns `count` rows, as views."""
+        if self.whole:
+            return self
         assert self.terms is None
 
         def cut(leaf: Any) -> Any:
@@ -121,7 +161,7 @@ def unpacked(item: Any) -> tuple[Any, Any]:
     if type(item) not in (tuple, list):
         return item, None
     if len(item) not in (1, 2):
-        raise UsageError(f"a batch is (x, y), or x alone, but this one has {len(item)} items")
+        return Items(item), None
     return item[0], item[1] if len(item) == 2 else None
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from monarch._base.errors import UsageError
-from monarch._training.sampling import Prefetcher, Sampling
+from monarch._training.data.loaders import sequence_of
+from monarch._training.data.sampling import Prefetcher, Sampling
 from monarch.parallel._batch.batch import Batch, unpacked
 from monarch.parallel._deferred_init.deferred_model import preserving_rng_state
 
@@ -22,13 +23,17 @@ class LoadedBatch(Batch):
 
 def sample_of(loader: Any) -> Batch:
     """Returns a `Batch` if the collator gives a row for each sample, or else a `LoadedBatch`."""
+    if sequence := sequence_of(loader):
+        with preserving_rng_state():
+            loader = sequence.first_batch()
     rows = loader.batch_size
     x, y = _load(loader, 0, rows)
     try:
-        sample = Batch.of(x, y)
+        sample = Batch.cut_or_whole(x, y)
         sample.require_clear(sample)
         other = rows - 1 if 1 < rows <= 3 else 3
-        if sample.rows == rows and Batch.of(*_load(loader, 0, other)).rows == other:
+        is_regular = sample.rows == rows and not sample.whole
+        if is_regular and Batch.of(*_load(loader, 0, other)).rows == other:
             return sample
     except UsageError:
         pass

@@ -11,7 +11,6 @@ import inspect
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from numbers import Real
 from typing import Any
 
 import torch
@@ -21,15 +20,16 @@ from torch.overrides import TorchFunctionMode
 from monarch._base.errors import UsageError
 from monarch._torch import autograd
 from monarch._training.tensor_tree import TensorTree
-from monarch.parallel._batch.batch import Batch
+from monarch.parallel._batch.batch import Batch, Items
+from monarch.parallel._batch.model_loss import ModelLoss, without_metrics
 from monarch.parallel._batch.split_report import SplitReport, Weighting
 from monarch.parallel._model.wrapper_tensor import name_of
 
 DIVISORS_MAX = 8
 LOSS_ADVICE = (
     "Return the mean over the samples, or else (sum, count), such as the sum over the tokens that "
-    "are not padding and their number. A loss that needs the whole batch works "
-    "where data, shard and micro_batches are 1"
+    "are not padding and their number. A loss that needs the whole batch works with gather_batch, "
+    "or where data, shard and micro_batches are 1"
 )
 #: The keyword by which Hugging Face's Trainer tells a model what to divide its loss by.
 NUM_ITEMS_KEY = "num_items_in_batch"
@@ -68,10 +68,13 @@ class Loss:
     signature: int = 0
     #: Whether it is made of sums, each divided by something that needs no gradient.
     is_made_of_means: bool = True
-    #: The further values that the user's function has named. Each is a mean over `count` terms.
+    #: The further values that the user's function has named. Each is a mean over `count` terms,
+    #: or a sum with its own count.
     metrics: dict[str, Any] = field(default_factory=dict)
     #: How many tokens the micro-batch's input has, or 0 if it is no text.
     tokens: Any = 0
+    #: Whether it is the loss of the whole batch, by `gather_batch`, and so equal on all data ranks.
+    is_gathered: bool = False
 
     def detach(self) -> None:
         """Reads the divisors and the signature from autograd's graph, and then lets go of that."""
@@ -120,17 +123,26 @@ class LossAdapter:
             id(config): config for config in configs if hasattr(config, "use_cache")
         }
         self._is_hugging_face = loss is None and hasattr(model, "can_generate")
+        #: Whether the loss calls the model itself.
+        self.calls_model = isinstance(loss, ModelLoss)
 
     def has_loss(self, x: Any, y: Any) -> bool:
         if self._is_hugging_face:
-            return y is not None or (isinstance(x, Mapping) and _labels(x) is not None)
+            return y is not None or (isinstance(x, Mapping) and labels_in(x) is not None)
         return self._loss is not None
 
-    def call(self, x: Any, y: Any) -> Callable[[], Any]:
-        """Returns the model with its arguments bound.
+    def call(self, x: Any, y: Any, with_loss: bool) -> Callable[[], Any]:
+        """Returns the model, or the loss that calls it, with its arguments bound.
 
         A dict gives keywords, and a tuple or a list several arguments, if `forward` takes them.
         """
+        if isinstance(x, Items) and not self.calls_model:
+            raise UsageError(
+                f"a batch is (x, y), or x alone, but this one has {len(x)} items. Only "
+                "compute_loss takes those"
+            )
+        if with_loss and self.calls_model:
+            return functools.partial(self._apply_loss, self._model, x if y is None else (x, y))
         args: Any = (x,)
         kwargs = {}
         if isinstance(x, Mapping) and self._takes((), x):
@@ -152,9 +164,9 @@ class LossAdapter:
     def count(self, batch: Batch, weighting: Weighting | None = None) -> float:
         """Returns the number of terms that the batch's loss is a mean of."""
         if weighting in (Weighting.SAMPLES, Weighting.SUM):
-            return batch.rows
+            return (batch.terms or 1) if batch.whole else batch.rows
         x, y = batch.tree.open() if self._is_hugging_face else (None, None)
-        labels = _labels(x) if y is None and isinstance(x, Mapping) else y
+        labels = labels_in(x) if y is None and isinstance(x, Mapping) else y
         if not isinstance(labels, Tensor) or labels.is_floating_point():
             return batch.terms or batch.rows
         if isinstance(x, Mapping) and labels is x.get("start_positions") and "input_ids" in x:
@@ -170,8 +182,14 @@ class LossAdapter:
 
     def weigh(self, loss: Loss, batch: Batch, split_report: SplitReport) -> Loss:
         """Gives a detached loss its batch's count, and the divisors that the ranks must compare."""
+        if loss.is_gathered:
+            return replace(loss, factor=batch.rows / loss.count, count=batch.rows, divisors=[])
         weighting = split_report.weighting or Weighting.TERMS
         count = self.count(batch, weighting)
+        is_one_mean = loss.is_made_of_means and [grows for _, grows in loss.divisors] == [True]
+        if split_report.weighting is None and loss.kind is LossKind.SCALAR and is_one_mean:
+            # No check could split a batch, as with ragged ones, but the loss shows its count.
+            count = float(loss.divisors[0][0])
         index, per_row = split_report.weighing_divisors.get(loss.signature, (DIVISORS_MAX, 1))
         is_divided = weighting is Weighting.DIVISOR and index < len(loss.divisors)
         if is_divided:
@@ -189,7 +207,7 @@ class LossAdapter:
     def with_padding(self, batch: Batch) -> Batch | None:
         """Returns a copy with fewer labels in its last row, or None if it labels no tokens."""
         x, y = batch.tree.open() if self._is_hugging_face else (None, None)
-        labels = _labels(x) if y is None and isinstance(x, Mapping) else y
+        labels = labels_in(x) if y is None and isinstance(x, Mapping) else y
         if not (isinstance(labels, Tensor) and labels.dtype is torch.int64 and labels.dim() == 2):
             return None
         counted = (labels[-1] != _IGNORED).nonzero().flatten()
@@ -225,9 +243,8 @@ class LossAdapter:
         if self._loss is None:
             value = output["loss"] if isinstance(output, Mapping) else output[0]
             return Loss(value, 1, 1, LossKind.MODEL)
-        with _Divisions() as divisions:
-            value = self._loss(output, y)
-        value, metrics = _without_metrics(value)
+        value, divisors, are_constant = output if self.calls_model else self._apply_loss(output, y)
+        value, metrics = without_metrics(value)
         is_pair = isinstance(value, tuple | list) and len(value) == 2
         value, own_count = value if is_pair else (value, 1)
         if not isinstance(value, Tensor) or value.numel() != 1:
@@ -236,6 +253,8 @@ class LossAdapter:
                 f"the loss must be a tensor with one element, not {found}. {LOSS_ADVICE}"
             )
         value = value.reshape(()) if value.dim() else value
+        if isinstance(self._loss, ModelLoss) and self._loss.is_additive:
+            return Loss(value, 1, 1, LossKind.SUM_AND_COUNT, is_summed=True, metrics=metrics)
         if is_pair:
             return Loss(value, 1, own_count, LossKind.SUM_AND_COUNT, metrics=metrics)
         return Loss(
@@ -243,8 +262,8 @@ class LossAdapter:
             1,
             1,
             LossKind.SCALAR,
-            divisors=divisions.found,
-            is_made_of_means=divisions.are_constant,
+            divisors=divisors,
+            is_made_of_means=are_constant,
             metrics=metrics,
         )
 
@@ -259,6 +278,15 @@ class LossAdapter:
         finally:
             for config in configs:
                 config.use_cache = True
+
+    def _apply_loss(self, first: Any, second: Any) -> tuple[Any, list[tuple[Any, bool]], bool]:
+        """Returns the loss's result, what it has divided by, and whether those are constants."""
+        assert self._loss
+        if isinstance(self._loss, ModelLoss) and self._loss.is_additive:
+            return self._loss(first, second), [], True
+        with _Divisions() as divisions:
+            result = self._loss(first, second)
+        return result, divisions.found, divisions.are_constant
 
     def _takes(self, args: Any, kwargs: Mapping[str, Any]) -> bool:
         forward: Any = self._model.forward
@@ -283,21 +311,7 @@ def tokens_in(x: Any) -> Any:
     return torch.count_nonzero(mask) if mask is not None and has_mask else ids.numel()
 
 
-def _without_metrics(result: Any) -> tuple[Any, dict[str, Any]]:
-    """Splits `(mean, metrics)` or `(sum, count, metrics)`. Any other result has no metrics."""
-    if not (isinstance(result, tuple | list) and result and isinstance(result[-1], Mapping)):
-        return result, {}
-    *rest, named = result
-    metrics = {}
-    for name, value in named.items():
-        is_number = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
-        if not (is_number and isinstance(name, str)):
-            raise UsageError(f"the loss's metric {name!r} must be one number, under a string")
-        metrics[name] = value.detach() if isinstance(value, Tensor) else value
-    return rest[0] if len(rest) == 1 else rest, metrics
-
-
-def _labels(x: Mapping[str, Any]) -> Any:
+def labels_in(x: Mapping[str, Any]) -> Any:
     keys = "shift_labels", "labels", "start_positions"
     return next((x[key] for key in keys if x.get(key) is not None), None)
 

@@ -1,4 +1,4 @@
-"""This module takes statistics over a whole batch: batch normalisation, and a router's loss.
+"""This module takes statistics over a whole batch: batch normalisation, a router's loss, a gather.
 
 Each data rank has only some of the batch's rows. While a model runs under `BatchStatistics`, the
 ranks add up their sums, with gradients, so that each computes with the values that one process
@@ -23,7 +23,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from monarch._base.errors import UsageError
-from monarch._groups.groups import is_same_on_all_ranks
+from monarch._groups.groups import gather, is_same_on_all_ranks
 from monarch._torch.modules import BatchNormBase
 from monarch.parallel._activation_checkpoint import is_recomputing
 from monarch.parallel._model.wrapper_tensor import name_of
@@ -35,6 +35,8 @@ _BATCH_NORM_ARGUMENTS = {
     F.batch_norm: "input running_mean running_var weight bias training momentum eps",
     torch.batch_norm: "input weight bias running_mean running_var training momentum eps",
 }
+#: While a thread runs a model and its loss, `statistics` here is their `BatchStatistics`.
+_taking = threading.local()
 
 
 class Statistic(enum.Enum):
@@ -42,6 +44,20 @@ class Statistic(enum.Enum):
 
     BATCH_NORM = "batch normalisation"
     ROUTER_LOSS = "the routers' auxiliary loss"
+    GATHER = "the result of gather_batch"
+
+
+def gather_batch(tensor: Tensor) -> Tensor:
+    """Returns the rows that all data ranks have of a tensor, in order and with gradients.
+
+    It is for a loss that needs the whole batch, as a contrastive one does. Such a loss must gather
+    all that it uses, so that every rank computes the same value. Outside a trainer, the tensor is
+    the whole batch already, and is returned as it is.
+    """
+    if not isinstance(tensor, Tensor) or not tensor.dim():
+        raise UsageError("gather_batch takes a tensor whose first dimension counts the samples")
+    statistics: BatchStatistics | None = getattr(_taking, "statistics", None)
+    return tensor if statistics is None else statistics.gather(tensor)
 
 
 def batch_norms_of(model: nn.Module) -> list[Any]:
@@ -73,6 +89,8 @@ class BatchStatistics(TorchFunctionMode):
         self.on_use: Callable[[Statistic], None] = lambda statistic: None
         #: The sums of a router's loss in the last call. Every rank must run their backward pass.
         self.roots: list[Tensor] = []
+        #: What the last call has given to `gather_batch`.
+        self.gathered: list[Tensor] = []
         if group:
             for module in batch_norms_of(model):
                 module.forward = self._also_when_recomputed(module.forward)
@@ -80,8 +98,10 @@ class BatchStatistics(TorchFunctionMode):
     @contextlib.contextmanager
     def taking(self, must_end_together: bool = False) -> Iterator[None]:
         """Covers one call of the model and its loss."""
-        self.roots = []
+        self.roots, self.gathered = [], []
         with contextlib.ExitStack() as stack:
+            _taking.statistics = self
+            stack.callback(setattr, _taking, "statistics", None)
             for file in self._files:
                 patched = self._across_ranks(getattr(file, _ROUTER_FUNCTION))
                 stack.enter_context(mock.patch.object(file, _ROUTER_FUNCTION, patched))
@@ -100,6 +120,35 @@ class BatchStatistics(TorchFunctionMode):
                 "the model takes statistics of the whole batch, but its data ranks have taken "
                 f"different paths through it: only some came to {point}. Call those layers for "
                 "every batch, or use data=1 and shard=1"
+            )
+
+    def gather(self, own: Tensor) -> Tensor:
+        own = _full(own)
+        self.gathered.append(own.detach())
+        if self.is_suspended:
+            return own
+        self.on_use(Statistic.GATHER)
+        if self._group is None:
+            return own
+        self.require_same_point(f"a gather_batch of rows of {tuple(own.shape[1:])}")
+        own = own[: len(own) * self.has_real_rows]
+        rows, rank = gather(self._group, len(own)), self._group.rank()
+        before, after = (
+            own.new_zeros(sum(n), *own.shape[1:]) for n in (rows[:rank], rows[rank:][1:])
+        )
+        whole: Tensor = _AllReduce.apply(torch.cat([before, own, after]), self._group)  # type: ignore[no-untyped-call]
+        if whole.requires_grad:
+            self.roots.append(whole)
+        return whole
+
+    def require_same_loss(self, loss: Tensor) -> None:
+        """Checks that a loss that has gathered is that of the whole batch."""
+        values = torch.tensor(gather(self._group, float(loss)) if self._group else [0.0])
+        tolerance = max(4 * torch.finfo(loss.dtype).eps, 1e-5)
+        if not torch.allclose(values, values[0], tolerance, 1e-7, equal_nan=True):
+            raise UsageError(
+                f"the loss calls gather_batch, but is {values.min():.6g} on one data rank and "
+                f"{values.max():.6g} on another. Gather all that it uses, the targets too"
             )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -6,12 +6,13 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from monarch._base.errors import UsageError
 from monarch._base.say import say
-from monarch._training.checkpoint.directory import CheckpointDirectory, DirectoryLock
+from monarch._training.checkpoint.destinations import run_directory
+from monarch._training.checkpoint.directory import DirectoryLock
+from monarch._training.checkpoint.paths import Location
 from monarch.actor import ActorError, Port
 from monarch.ft import TrainingError
 from monarch.parallel._rank import commands
@@ -35,7 +36,7 @@ class CheckpointError(TrainingError):
 class CheckpointOptions:
     """`CheckpointOptions` are the arguments of `parallelize` for its automatic checkpoints."""
 
-    path: Path
+    path: Location
     every: int | None
     keep: int
 
@@ -44,7 +45,7 @@ class AutoCheckpoints:
     """`AutoCheckpoints` has the ranks save in the background whenever a checkpoint is due."""
 
     def __init__(self, options: CheckpointOptions, run: RunCommand) -> None:
-        self.directory = CheckpointDirectory(options.path, uuid.uuid4().hex, options.keep)
+        self.directory = run_directory(options.path, uuid.uuid4().hex, options.keep)
         self._every = options.every
         self._run = run
         self._lock: DirectoryLock | None = None

@@ -6,11 +6,11 @@ import dataclasses
 import math
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeVar
 
 from monarch._base.errors import UsageError
 from monarch._runtime.serialization.pickling import PickledValue
+from monarch._training.checkpoint.paths import Location
 from monarch._training.dashboard import CURVE_POINTS, show_on_dashboard
 from monarch.actor import ActorError, MeshFailure, Port, ProcMesh, SupervisionError
 from monarch.ft import TrainingError
@@ -57,7 +57,7 @@ class DriverOptions:
 
     config: PickledValue  # a `TrainerConfig`
     device: str
-    #: The batch size of `data`, if there is any.
+    #: How far a step moves the position in `data`, if there is any.
     data_rows: int | None = None
     checkpoints: CheckpointOptions | None = None
 
@@ -215,10 +215,10 @@ class Driver(abc.ABC):
         self._inferences += 1
         return self.run(commands.Infer(self._inferences, command))
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Location) -> None:
         self.run(commands.Save(path, self._samples))
 
-    def load(self, path: Path, resume: bool) -> int:
+    def load(self, path: Location, resume: bool) -> int:
         if self.checkpoints and self.checkpoints.begun:
             self._refuse_to_undo_run("load")
         self._go_to(self.run(commands.Load(path, resume))[0])

@@ -25,12 +25,13 @@ from monarch.parallel._controller.trainer import (
     PathLike,
     StrategyLike,
     Trainer,
-    absolute_path,
     checked_strategy,
+    checkpoint_location,
 )
 from monarch.parallel._deferred_init.deferred_model import preserving_rng_state
 from monarch.parallel._plan import Plan
 from monarch.parallel._planning.problem import make_plan, tensor_sizes
+from monarch.parallel._rank.micro_batch_loader import stride_of
 from monarch.parallel._replicas.start import serve_commands
 from monarch.parallel._strategy import Strategy
 
@@ -52,6 +53,7 @@ def parallelize(
     sample: Any = None,
     optimizer: Callable[..., Any] | None = None,
     loss: Callable[..., Any] | None = None,
+    compute_loss: Callable[[Any, Any], Any] | None = None,
     strategy: StrategyLike = "auto",
     scheduler: Callable[..., Any] | None = None,
     clip: float | None = None,
@@ -72,7 +74,16 @@ def parallelize(
     Given hosts, the trainer starts its own procs there, and replaces them when they die.
     """
     config = TrainerConfig.of(
-        build_model, sample, optimizer, scheduler, loss, clip, seed, memory_per_proc, data
+        build_model,
+        sample,
+        optimizer,
+        scheduler,
+        loss,
+        clip,
+        seed,
+        memory_per_proc,
+        data,
+        compute_loss,
     )
     requested = checked_strategy(strategy)
     if not re.fullmatch(r"auto|cpu|cuda:\d+", str(device)):
@@ -82,7 +93,7 @@ def parallelize(
     options = DriverOptions(
         PickledValue.of(config),
         str(device),
-        None if config.data is None else config.data.batch_size,
+        None if config.data is None else stride_of(config.data),
         _checkpoint_options(checkpoint_dir, checkpoint_every, keep, optimizer is not None),
     )
     make_driver: Callable[[], Driver]
@@ -131,13 +142,19 @@ def plan(
     sample: Any,
     optimizer: Callable[..., Any] | None = None,
     loss: Callable[..., Any] | None = None,
+    compute_loss: Callable[[Any, Any], Any] | None = None,
     strategy: Strategy | str = "auto",
     memory_per_proc: int | str | None = None,
     device: str = "auto",
 ) -> Plan:
     """Returns what `parallelize` would choose, on procs that it measures or for a `Cluster`."""
     config = TrainerConfig.of(
-        build_model, sample, optimizer, loss=loss, memory_per_proc=memory_per_proc
+        build_model,
+        sample,
+        optimizer,
+        loss=loss,
+        memory_per_proc=memory_per_proc,
+        compute_loss=compute_loss,
     )
     requested = checked_strategy(strategy)
     if not isinstance(requested, Strategy):
@@ -153,7 +170,9 @@ def plan(
     with preserving_rng_state():
         sizes = tensor_sizes(requested, len(on.devices))
         analysis = analyze_model(config, torch.device("cpu"), requested.precision, sizes)
-    return make_plan(analysis, on.capped(config.memory), config.sample.rows, requested)
+    return make_plan(
+        analysis, on.capped(config.memory), config.sample.rows_to_plan(len(on.devices)), requested
+    )
 
 
 def _run_options(
@@ -187,4 +206,4 @@ def _checkpoint_options(
     if not has_optimizer:
         raise UsageError("checkpoint_dir needs an optimizer. To read a checkpoint, call load")
     every = None if every is None else check_int("checkpoint_every", every)
-    return CheckpointOptions(absolute_path(checkpoint_dir), every, check_int("keep", keep))
+    return CheckpointOptions(checkpoint_location(checkpoint_dir), every, check_int("keep", keep))

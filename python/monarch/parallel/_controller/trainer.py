@@ -24,7 +24,7 @@ from monarch._runtime.future import Outcome
 from monarch._runtime.serialization.pickling import PickledValue
 from monarch._torch.dataloader import has_own_iteration
 from monarch._torch.state_dicts import metadata_of
-from monarch._training.checkpoint.directory import local_path
+from monarch._training.checkpoint.paths import Location, local_path, location_of
 from monarch.actor import Future, ProcMesh, SupervisionError, this_proc
 from monarch.parallel._batch.batch import Batch, joined
 from monarch.parallel._cluster import Cluster
@@ -69,6 +69,7 @@ class Trainer:
         self._is_original = True
         self._has_optimizer = config.optimizer is not None
         self._has_data = config.data is not None
+        self._is_ragged = bool(config.sample.whole)
         #: Ends the actor when this handle is dropped. A copy of the handle has none.
         self._finalizer: Any = weakref.finalize(self, _stop_later, actor)
         self._finalizer.atexit = False
@@ -137,20 +138,24 @@ class Trainer:
             self._fits.stop()
 
     def step_many(self, batches: Sequence[Any]) -> Future[float]:
-        """Makes one update on several batches, each `(x, y)` or `x`, whose lengths may differ."""
+        """Makes one update on several batches, each `(x, y)` or `x`, whose lengths may differ.
+
+        If one of them or the sample is ragged, none is cut, and each goes whole to one data rank.
+        """
         if not batches:
             raise UsageError("step_many needs one or more batches")
-        return self._step([*map(batch_in, batches)])
+        given = [*map(batch_in, batches)]
+        return self._step([each.as_whole() for each in given] if self._is_ragged else given)
 
     def evaluate(self, x: Any, y: Any = None) -> Future[float]:
         """Gives the mean loss of a batch or of a whole `DataLoader`, in evaluation mode."""
         is_loader = isinstance(x, DataLoader) and y is None
-        source = _evaluation_source(x) if is_loader else Batch.of(x, y)
+        source = _evaluation_source(x) if is_loader else Batch.cut_or_whole(x, y)
         return self._infer(commands.Evaluate(source), lambda results: results[0].loss)
 
     def forward(self, x: Any) -> Future[Any]:
         """Gives the model's result in evaluation mode, on the CPU."""
-        return self._infer(commands.Forward(Batch.of(x, None)), _join_results)
+        return self._forward(Batch.cut_or_whole(x, None))
 
     def generate(self, *args: Any, seed: int | None = None, **kwargs: Any) -> Future[Any]:
         """Calls the model's own `generate`. Without `seed`, each call samples with another."""
@@ -193,8 +198,8 @@ class Trainer:
         return self._run(command, lambda numbers: numbers[0] or 0, only_reads=True)
 
     def save(self, path: PathLike) -> Future[None]:
-        """Writes the weights, optimizer, scheduler and step to a folder that all hosts see."""
-        folder = absolute_path(path)
+        """Writes the weights, optimizer, scheduler and step to a shared folder or a URL."""
+        folder = checkpoint_location(path)
         return self._call(lambda actor: actor.save.call_one(folder), only_reads=True)
 
     def load(self, path: PathLike, *, resume: bool = True) -> Future[int]:
@@ -202,7 +207,7 @@ class Trainer:
 
         Without `resume`, the trainer keeps its own seed, and reads `data` from the start.
         """
-        folder = absolute_path(path)
+        folder = checkpoint_location(path)
         return self._call(lambda actor: actor.load.call_one(folder, resume))
 
     def save_pretrained(self, path: PathLike, **options: Any) -> Future[None]:
@@ -271,6 +276,9 @@ class Trainer:
         self._require_optimizer()
         # Pickled here, the batches pass through the trainer's actor without being unpickled there.
         return self._call(lambda actor: actor.step.call_one(PickledValue.of(batches)))
+
+    def _forward(self, batch: Batch) -> Future[Any]:
+        return self._infer(commands.Forward(batch), _join_results)
 
     def _apply(self, function: Callable[[TrainingEngine], _R]) -> Future[list[_R]]:
         """Calls a function with each rank's engine, and gives the results."""
@@ -369,3 +377,10 @@ def absolute_path(path: PathLike) -> Path:
     if not os.fspath(path):
         raise UsageError("the path is empty")
     return local_path(path).resolve()
+
+
+def checkpoint_location(path: PathLike) -> Location:
+    if not os.fspath(path):
+        raise UsageError("the path is empty")
+    location = location_of(path)
+    return location.resolve() if isinstance(location, Path) else location

@@ -5,11 +5,11 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from monarch._base.local_value import LocalValue
 from monarch._runtime.serialization.pickling import PickledValue
+from monarch._training.checkpoint.paths import Location
 from monarch._training.preemption import save_on_each_notice
 from monarch.actor import Actor, MeshFailure, Port, ProcMesh, context, endpoint, this_proc
 from monarch.parallel._cluster import Cluster
@@ -161,12 +161,12 @@ class TrainerActor(Actor):
 
     @endpoint
     @_returning_errors
-    def save(self, path: Path) -> None:
+    def save(self, path: Location) -> None:
         self._driver.save(path)
 
     @endpoint
     @_returning_errors
-    def load(self, path: Path, resume: bool) -> int:
+    def load(self, path: Location, resume: bool) -> int:
         return self._driver.load(path, resume)
 
     @endpoint

@@ -95,6 +95,23 @@ class DeferredTensor(Tensor):
         with no_dispatch_modes():
             return self._value().tolist()
 
+    # `torch.tensor([a, b])` converts its elements by these, where no operation is dispatched.
+    def __float__(self) -> float:
+        with no_dispatch_modes():
+            return float(self._value())
+
+    def __int__(self) -> int:
+        with no_dispatch_modes():
+            return int(self._value())
+
+    def __index__(self) -> int:
+        with no_dispatch_modes():
+            return self._value().__index__()
+
+    def __bool__(self) -> bool:
+        with no_dispatch_modes():
+            return bool(self._value())
+
     def numpy(self, *, force: bool = False) -> Any:
         """Returns a read-only array, since a change to it would not be recorded."""
         with no_dispatch_modes():

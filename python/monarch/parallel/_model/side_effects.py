@@ -91,6 +91,14 @@ class SideEffects:
         self.names |= changed
         self.accesses = log
 
+    def changes_numbers(self) -> bool:
+        """Tells whether a variable that changes may be a counter, as an attribute's number is."""
+        attributes = (key for key in self.names if isinstance(key, tuple))
+        return any(
+            not isinstance(owner, nn.Module) or type(vars(owner).get(name)) in (int, float)
+            for owner, name in attributes
+        )
+
     def stateful_blocks(self) -> set[int]:
         """Returns the blocks that read a variable and then write it, and so must not run twice."""
         found = set()

@@ -26,6 +26,7 @@ from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.buffers import BufferSync
 from monarch.parallel._rank.gradients import GradientReducer
 from monarch.parallel._rank.loss_weighting import (
+    graph_without_values,
     scale_of_one_process,
     weighted_loss,
     with_own_num_items,
@@ -93,10 +94,10 @@ class TrainingEngine:
         #: The weights that get no update for now, although the optimizer has them.
         self.frozen: Collection[str] = ()
         analysis = layout.analysis
-        #: The logged tensors that no later stage needs. If a draw may skip blocks, the trace cannot
-        #: tell which those are.
+        #: The logged tensors that no later stage needs. If a call may take another path, the trace
+        #: cannot tell which those are.
         self._unneeded: dict[int, set[TensorKey]] = {}
-        if not (analysis.shared_draws or analysis.shared_generators):
+        if not (analysis.shared_draws or analysis.shared_generators or analysis.has_other_paths):
             end = self.partition.blocks.stop
             self._unneeded[end] = {key for key, last in analysis.last_uses.items() if last < end}
         has_data_ranks = layout.size("data", "shard") > 1
@@ -328,6 +329,9 @@ class TrainingEngine:
             raise UsageError("this needs a loss, or a Hugging Face model and a batch with labels")
         x = with_own_num_items(adapter, report, micro_batch, x)
         modes = self._prepare_forward(micro_batch.span, is_trial)
+        keeps_output = is_trial or not torch.is_grad_enabled()
+        if with_loss and adapter.calls_model and not torch.is_grad_enabled():
+            modes.append(graph_without_values())  # which shows what the loss's means are over
 
         def work() -> list[Tensor]:
             """Returns the roots of the backward pass."""
@@ -336,14 +340,16 @@ class TrainingEngine:
                     stack.enter_context(contextlib.suppress(Exception))
                 for mode in modes:
                     stack.enter_context(mode)
-                output, forward_pass.input_gradients, sent = self.through_stages(adapter.call(x, y))
+                call = adapter.call(x, y, with_loss)
+                output, forward_pass.input_gradients, sent = self.through_stages(call)
                 if sent:
                     return [each for each in sent.tensors.values() if each.requires_grad]
-                if is_trial or not torch.is_grad_enabled():
-                    forward_pass.output = output
+                if keeps_output:
+                    is_loss = with_loss and adapter.calls_model
+                    forward_pass.output = self.statistics.gathered if is_loss else output
                 if with_loss:
                     forward_pass.loss, roots = weighted_loss(
-                        adapter, report, micro_batch, output, (x, y), is_trial
+                        adapter, report, micro_batch, output, (x, y), is_trial, self.statistics
                     )
                     return roots
             return []

@@ -1,5 +1,7 @@
 """This module weighs a micro-batch's loss, so that the gradients add up to those of one process."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +12,10 @@ from monarch._training.tensor_tree import TensorTree
 from monarch.parallel._analysis.gradient_clipping import NEEDS_WHOLE_BATCH
 from monarch.parallel._batch.loss import NUM_ITEMS_KEY, Loss, LossAdapter, tokens_in
 from monarch.parallel._batch.split_report import SplitReport
+from monarch.parallel._batch.statistics import BatchStatistics
 from monarch.parallel._rank.micro_batches import MicroBatch, RowSpan
+
+_SAVED_ELEMENTS_MAX = 1 << 16
 
 
 def with_own_num_items(
@@ -33,6 +38,7 @@ def weighted_loss(
     output: Any,
     inputs: tuple[Any, Any],
     is_trial: bool,
+    statistics: BatchStatistics,
 ) -> tuple[Loss, list[Tensor]]:
     """Returns the detached loss of the model's `output`, and the roots of its backward pass.
 
@@ -50,12 +56,16 @@ def weighted_loss(
     if source and adapter.takes_num_items(x):
         loss.divisors = []  # that divisor is meant to differ from batch to batch
     loss.count = float(loss.count)
+    loss.is_gathered = bool(statistics.gathered)
+    if loss.is_gathered and not is_trial:
+        statistics.require_same_loss(loss.value)
     if not is_trial:
         loss = adapter.weigh(loss, micro_batch.batch, report)
         if source and source.weight is not None:
             portion = 1 if loss.is_summed else _portion(adapter, report, micro_batch)
             loss.factor = source.weight * portion
             loss.is_summed = True
+            loss.divisors = [] if source.whole else loss.divisors
     weight = micro_batch.span.loss_weight
     if 0 < weight < 1:  # this replica has the whole batch
         loss.divisors = [(divisor * weight, True) for divisor, grows in loss.divisors if grows]
@@ -66,7 +76,9 @@ def weighted_loss(
         loss.factor = 0
         # The loss may be 0 / 0, and then so may its gradient. The backward pass must still run, so
         # it starts from the model's results.
-        if not loss.value.isfinite():
+        if not loss.value.isfinite() and adapter.calls_model:
+            _drop_nan_gradients(roots[0])  # since those results are not known
+        elif not loss.value.isfinite():
             roots = [each for each in TensorTree.of(output).leaves if each.dim()] or roots
     return loss, [each for each in roots if each.requires_grad]
 
@@ -83,8 +95,40 @@ def scale_of_one_process(loss: Loss, span: RowSpan, rows: int, is_unsplit: bool)
     return 1 / rows
 
 
+def _drop_nan_gradients(loss: Tensor) -> None:
+    """Has each operation of the loss's backward pass hand on 0 in the place of NaN."""
+
+    def drop(gradients: Any, _: Any) -> Any:
+        return tuple(None if each is None else each.nan_to_num(0, 0, 0) for each in gradients)
+
+    seen, pending = set(), [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and node.next_functions:
+            seen.add(node)
+            node.register_hook(drop)
+            pending += (earlier for earlier, _ in node.next_functions)
+
+
 def _portion(adapter: LossAdapter, report: SplitReport, micro_batch: MicroBatch) -> float:
     """Returns the fraction of its batch's terms that the micro-batch has."""
     assert micro_batch.source
     total = adapter.count(micro_batch.source, report.weighting)
     return adapter.count(micro_batch.batch, report.weighting) / total if total else 0
+
+
+def without_saved_values() -> contextlib.AbstractContextManager[None]:
+    """In this context autograd keeps no large activations, so no backward pass may follow."""
+
+    def pack(saved: Tensor) -> Tensor:
+        if not saved.is_floating_point() or saved.numel() <= _SAVED_ELEMENTS_MAX:
+            return saved.detach()
+        return torch.zeros((), dtype=saved.dtype, device=saved.device).expand(saved.shape)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved)
+
+
+@contextlib.contextmanager
+def graph_without_values() -> Iterator[None]:
+    with torch.enable_grad(), without_saved_values():
+        yield

@@ -88,3 +88,24 @@ def spans_of(
 
 def slice_batch(batch: Batch, spans: list[RowSpan], offset: int = 0) -> list[MicroBatch]:
     return [MicroBatch(batch.take(each.first - offset, each.rows), each, batch) for each in spans]
+
+
+def whole_micro_batches(
+    layout: RankLayout, rank: int, batches: list[Batch], share: Share
+) -> list[MicroBatch]:
+    """Deals out batches that are never cut. A rank that gets fewer runs some that do not count."""
+    first, end = (len(batches) * each // share[2] for each in share[:2])
+    data_ranks, data_rank = layout.size("data", "shard"), layout.index(rank, "data", "shard")
+    turns = []
+    if layout.analysis.batches_interact:
+        # All ranks of all replicas go through every batch, and one of each has the real rows.
+        weight = (share[1] - share[0]) / share[2]
+        turns = [(number, number, weight * (data_rank == 0)) for number in range(len(batches))]
+    else:
+        for start in range(first, end, data_ranks):
+            number = start + data_rank
+            turns.append((number, min(number, end - 1), number < end))
+    return [
+        MicroBatch(batches[index], RowSpan(row, 1, row, float(weight)), batches[index])
+        for row, index, weight in turns
+    ]

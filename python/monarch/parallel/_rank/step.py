@@ -8,7 +8,13 @@ from monarch.parallel._rank.buffers import BufferSnapshot
 from monarch.parallel._rank.checks.split_check import check_before_training, check_new_loss
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.micro_batch_loader import MicroBatchLoader
-from monarch.parallel._rank.micro_batches import MicroBatch, Share, slice_batch, spans_of
+from monarch.parallel._rank.micro_batches import (
+    MicroBatch,
+    Share,
+    slice_batch,
+    spans_of,
+    whole_micro_batches,
+)
 from monarch.parallel._rank.totals import StepTotals
 
 
@@ -27,10 +33,16 @@ def backward(
     micro_batches: list[MicroBatch] = []
     if isinstance(batches, int):
         assert micro_batch_loader
-        rows = micro_batch_loader.rows
         check_before_training(engine, engine.config.first_loaded)
-        spans = spans_of(engine.layout, engine.rank, rows, share, is_training=True)
-        micro_batches = micro_batch_loader.load(batches, spans)
+        micro_batches, rows = micro_batch_loader.load(
+            batches,
+            lambda rows: spans_of(engine.layout, engine.rank, rows, share, is_training=True),
+            engine.world,
+        )
+    elif any(each.whole for each in batches):
+        rows = len(batches)
+        whole = [each.as_whole() for each in batches]
+        micro_batches = whole_micro_batches(engine.layout, engine.rank, whole, share)
     else:
         rows = 0
         for batch in batches:

@@ -63,7 +63,7 @@ class StepTotals:
                     values[index] += moment
         totals = cls(torch.tensor([*values, *used], dtype=torch.float64, device="cpu"))
         totals._metrics = _added(
-            {name: (float(value) * loss.count, loss.count) for name, value in loss.metrics.items()}
+            {name: _with_count(value, loss) for name, value in loss.metrics.items()}
             for loss in losses
             if loss.count
         )
@@ -83,7 +83,7 @@ class StepTotals:
 
     @property
     def metrics(self) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in self._metrics.items()}
+        return {name: total / count for name, (total, count) in self._metrics.items() if count}
 
     @property
     def tokens(self) -> int:
@@ -134,6 +134,11 @@ class StepTotals:
     def require_even_means(self) -> None:
         if not self.has_even_means:
             raise UsageError(self.UNEVEN_MEANS)
+
+
+def _with_count(metric: Any, loss: Loss) -> tuple[float, float]:
+    total, count = metric if isinstance(metric, tuple) else (float(metric) * loss.count, loss.count)
+    return float(total), float(count)
 
 
 def _added(parts: Iterable[dict[str, tuple[float, float]]]) -> dict[str, tuple[float, float]]:

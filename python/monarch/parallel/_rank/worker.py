@@ -16,8 +16,10 @@ from torch.distributed.distributed_c10d import Store
 from monarch._base.errors import UsageError
 from monarch._groups.groups import Groups, gather
 from monarch._native import machine_identity, mix_seed
-from monarch._training.checkpoint.directory import CheckpointDirectory
+from monarch._training.checkpoint.destinations import RunDirectory
+from monarch._training.checkpoint.paths import Location
 from monarch._training.checkpoint.resume import claim_and_find_newest
+from monarch._training.data.batch_sequence import BatchSequence
 from monarch._training.resharding import transfer
 from monarch._training.tensor_tree import TensorTree
 from monarch.parallel._analysis.model_analysis import analyze_model
@@ -132,7 +134,10 @@ class TrainerWorker:
         self.snapshot: BufferSnapshot | None = None
         #: The seed, and what else fixes the order of `data`.
         self._position = StateMetadata(0, seed=config.seed, is_seeded=config.is_seeded)
-        self._micro_batch_loader = self._new_micro_batch_loader()
+        self._micro_batch_loader = None
+        if config.data is not None:
+            sampling = sampling_of(config.data, self._position)
+            self._micro_batch_loader = MicroBatchLoader(config.data, sampling)
         self._writer = BackgroundWriter()
 
     def begin_command(self, store: Store, keeps_snapshot: bool) -> None:
@@ -175,6 +180,8 @@ class TrainerWorker:
         state = RankState.of(self.unchecked_engine, self.baseline)
         state.metadata.has_first_order = self._position.has_first_order
         state.metadata.is_seeded = self._position.is_seeded
+        if self._micro_batch_loader:
+            state.metadata.bookmark = self._micro_batch_loader.bookmark()
         return state
 
     def join(self, device: str) -> ProcessId:
@@ -182,6 +189,8 @@ class TrainerWorker:
         self._reform_world()
         set_low_memory_malloc(self._config.memory is not None)
         self._device = choose_device(self._world, device)
+        if self._sequence:
+            self._sequence.identify(self._world)
         return machine_identity(), os.getpid()
 
     def plan(
@@ -214,7 +223,8 @@ class TrainerWorker:
         # Replicas always split the batch.
         was_left_open = rows is None and not requested._splits_batches()
         capped = cluster.capped(self._config.memory)
-        plan = make_plan(analysis, capped, rows or self._config.sample.rows, requested)
+        rows = rows or self._config.sample.rows_to_plan(self._size)
+        plan = make_plan(analysis, capped, rows, requested)
         return Planned(RankLayout(analysis, plan, was_left_open), cluster)
 
     def _analyze(
@@ -306,10 +316,10 @@ class TrainerWorker:
     def save_pretrained(self, path: Path, options: dict[str, Any]) -> None:
         weights.save_pretrained(self.engine, self.state(), path, options)
 
-    def save(self, path: Path, samples: int) -> None:
+    def save(self, path: Location, samples: int) -> None:
         checkpoints.save(self.engine, *self._state_to_save(samples), path)
 
-    def begin_checkpoint(self, directory: CheckpointDirectory, samples: int) -> WriteOutcome | None:
+    def begin_checkpoint(self, directory: RunDirectory, samples: int) -> WriteOutcome | None:
         """Starts a write in the background, and returns the outcome of the one before it."""
         earlier = self.finish_checkpoint()
         engine = self.engine
@@ -323,7 +333,7 @@ class TrainerWorker:
     def finish_checkpoint(self) -> WriteOutcome | None:
         return self._writer.finish(self._world)
 
-    def find_checkpoint(self, directory: CheckpointDirectory) -> Path | None:
+    def find_checkpoint(self, directory: RunDirectory) -> Location | None:
         """Claims the directory, and returns its newest whole checkpoint."""
         newest = claim_and_find_newest(directory, self._world)
         if self._rank == 0:
@@ -334,12 +344,14 @@ class TrainerWorker:
         state = self.state().with_optimizers(with_attributes=False)
         metadata = state.gather_metadata(self._world)
         record_position(metadata, self._config, samples)
+        if self._micro_batch_loader:
+            metadata.bookmark = self._micro_batch_loader.bookmark(samples)
         return state, metadata
 
-    def load(self, path: Path, resume: bool, is_verified: bool = False) -> Loaded:
+    def load(self, path: Location, resume: bool, is_verified: bool = False) -> Loaded:
         self._writer.wait()
         metadata = checkpoints.read_metadata(self.unchecked_engine, path, is_verified)
-        resume_position(metadata, self._config, path, resume)
+        resume_position(metadata, self._config, self._sequence, path, resume)
         with self._damaged_on_error(f"{path} was loaded in part"):
             self._take_position_and_model(metadata)
             checkpoints.load(self.unchecked_engine, self.baseline, path, metadata)
@@ -362,6 +374,8 @@ class TrainerWorker:
         optimizers = OptimizerLoader(engine, metadata)
         fill(optimizers.destinations())
         optimizers.load()
+        if self._sequence and metadata.steps:
+            self._sequence.catch_up(self._world)
 
     def _take_position_and_model(self, metadata: StateMetadata) -> None:
         is_other_model = metadata.seed != self._config.seed
@@ -381,14 +395,15 @@ class TrainerWorker:
             is_seeded=metadata.is_seeded,
             has_first_order=metadata.has_first_order,
         )
-        if position != self._position:
-            self._config.seed = metadata.seed
-            self._position = position
-            self._micro_batch_loader = self._new_micro_batch_loader()
+        if self._micro_batch_loader and (self._sequence or position != self._position):
+            sampling = sampling_of(self._config.data, position)
+            self._micro_batch_loader.restart(sampling, metadata.bookmark)
+        self._config.seed = metadata.seed
+        self._position = position
 
-    def _new_micro_batch_loader(self) -> MicroBatchLoader | None:
-        data = self._config.data
-        return None if data is None else MicroBatchLoader(data, sampling_of(data, self._position))
+    @property
+    def _sequence(self) -> BatchSequence | None:
+        return self._micro_batch_loader.sequence if self._micro_batch_loader else None
 
     def metadata(self) -> StateMetadata | None:
         """Describes the state that `hand_over` would send. Only rank 0 returns it."""

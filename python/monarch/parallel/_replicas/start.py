@@ -42,7 +42,12 @@ def serve_commands(setup: ReplicaSetup, replica: ft.Replica) -> None:
     state = ReplicatedWorker(config)
     member = Member(replica, state, setup.collector, checks_gradients=setup.replicas is not None)
     try:
-        _build(setup, replica, state, config.sample.rows)
+        _build(
+            setup,
+            replica,
+            state,
+            config.sample.rows_to_plan(dist.get_world_size() * (setup.replicas or 1)),
+        )
     except (UsageError, ActorError) as error:
         if isinstance(error, ActorError):
             failure = RankFailure(error, is_secondary=False)

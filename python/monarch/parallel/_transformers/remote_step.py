@@ -17,6 +17,7 @@ class StepResult:
 
     loss: float
     gradient_norm: float
+    metrics: dict[str, float]
     #: The optimizer's settings afterwards.
     groups: Groups
     #: Each rank's changes to the model's attributes.
@@ -41,7 +42,7 @@ class RemoteStep:
         mean_loss = loss.get()
         gradient_norm = stats.get().gradient_norm or 0.0
         groups, changes = zip(*reports.get(), strict=True)
-        return StepResult(mean_loss, gradient_norm, groups[0], [*changes])
+        return StepResult(mean_loss, gradient_norm, stats.get().metrics, groups[0], [*changes])
 
 
 def _prepare(clip: float, frozen: set[str], group_edits: Groups, engine: TrainingEngine) -> None:

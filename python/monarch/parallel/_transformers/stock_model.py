@@ -2,11 +2,15 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import cloudpickle
+import torch
 from torch import nn
 
 from monarch._base.errors import UsageError
+from monarch._runtime.serialization import pickling
 from monarch._torch.modules import child_dict
 from monarch.parallel._deferred_init.deferred_model import DeferredModel, preserving_rng_state
 from monarch.parallel._transformers.remote_model import RemoteModel
@@ -26,6 +30,23 @@ def build_without_weights(
     shares_modules = {*model.modules()} & {*previous.modules()}
     if shares_modules and {*model.parameters()} & {*previous.parameters()}:
         raise UsageError("model_init must make a new model each time, with its own parameters")
+    require_trainable(model)
+    return model
+
+
+def store_model(model: nn.Module, file: Path) -> bytes:
+    """Writes a model with its weights, and returns a pickled function that maps it into memory."""
+    require_trainable(model)
+    torch.save(model, file, pickle_module=cloudpickle)
+    return pickling.dumps(functools.partial(_load, file, {*map(type, model.modules())}))
+
+
+def _load(file: Path, kinds: set[type]) -> Any:
+    """`kinds` is there so that the classes are imported before the load, which may be recorded."""
+    return torch.load(file, "cpu", mmap=True, weights_only=False)
+
+
+def require_trainable(model: nn.Module) -> None:
     if not hasattr(model, "save_pretrained"):
         raise UsageError(
             f"model_init must give a Hugging Face or PEFT model, not a {type(model).__name__}. "
@@ -33,7 +54,6 @@ def build_without_weights(
         )
     if any(getattr(each, "gradient_checkpointing", False) for each in model.modules()):
         raise UsageError("turn on activation_checkpointing in args, and not in model_init")
-    return model
 
 
 class WrappedModel(nn.Module):
@@ -72,3 +92,17 @@ class RemoteSavePretrained:
 
     def __reduce__(self) -> Any:
         return functools.partial, (type(self._model).save_pretrained, self._model)
+
+
+class RemoteGenerate:
+    """A `RemoteGenerate` replaces a model's `generate`, and has the procs generate."""
+
+    def __init__(self, model: Any, generate: Callable[..., Any]) -> None:
+        self._model = model
+        self._generate = generate
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._generate(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return functools.partial, (type(self._model).generate, self._model)

@@ -8,23 +8,19 @@ from monarch.parallel._controller.trainer import StrategyLike, checked_strategy
 from monarch.parallel._plan import Plan
 from monarch.parallel._strategy import Strategy
 
-OWN_LOSS = "the procs compute the model's own loss"
-
 _OPTIMIZERS = "adamw_torch", "adamw_torch_fused", "adafactor", "adagrad", "rmsprop", "sgd"
 # In these two tables, a key has the names that share a reason, with spaces between them.
 _REFUSED_ARGUMENTS = {
     "deepspeed fsdp parallelism_config": "strategy says how the model is split",
     "fp16 fp16_full_eval bf16_full_eval": "the only mixed precision is bf16",
-    "label_smoothing_factor": OWN_LOSS,
     "auto_find_batch_size": "the plan chooses micro-batches that fit",
-    "predict_with_generate": "call trainer.parallel.generate",
     "debug full_determinism neftune_noise_alpha tf32 torch_compile_mode use_liger_kernel": (
         "it would not reach the procs. Set it up in model_init"
     ),
 }
 _REFUSED_METHODS = {
-    "compute_loss training_step compute_loss_context_manager autocast_smart_context_manager": (
-        OWN_LOSS
+    "training_step compute_loss_context_manager autocast_smart_context_manager": (
+        "the procs run the passes. Override compute_loss"
     ),
     "_clip_grad_norm _get_grad_norm": "the procs have the gradients, and clip to max_grad_norm",
     "_wrap_model call_model_init": "the procs run what model_init gives",
@@ -51,14 +47,17 @@ def strategy_for(args: Any, given: StrategyLike) -> StrategyLike:
 
 def refuse_overrides(trainer: Any, base: type) -> None:
     """Raises if a subclass of `base`, or the object, replaces a method whose work the procs do."""
-    owners = {each.__name__: each for each in type(trainer).__mro__ if each not in base.__mro__}
+    owners = {
+        each.__name__: each
+        for each in type(trainer).__mro__
+        if each not in base.__mro__ and each is not getattr(trainer, "_stock", None)
+    }
     for owner_name, owner in (owners | {"trainer": trainer}).items():
         for names, reason in _REFUSED_METHODS.items():
             for name in vars(owner).keys() & names.split():
                 raise UsageError(f"{owner_name}.{name} would never train the model: {reason}")
-    for name in ("compute_loss_func", "label_smoother", "neftune_noise_alpha"):
-        if getattr(trainer, name, None):
-            raise UsageError(f"{name} cannot be used: {OWN_LOSS}")
+    if getattr(trainer, "neftune_noise_alpha", None):
+        raise UsageError("neftune_noise_alpha cannot be used: it would not reach the procs")
 
 
 def refuse_arguments(args: Any) -> None:

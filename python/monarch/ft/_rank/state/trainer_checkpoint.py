@@ -31,7 +31,8 @@ def sampling_record(reader: CheckpointReader, global_batch: int) -> dict[str, An
         raise _refusal(reader, "it has format 1. A trainer can load it, and save it in format 2")
     sampling = manifest.sampling
     # A trainer without `data` was given its batches, so it has no position in a data set.
-    if sampling["dataset_size"] is not None and manifest.samples != manifest.step * global_batch:
+    has_data = sampling["dataset_size"] is not None or manifest.details.get("bookmark")
+    if has_data and manifest.samples != manifest.step * global_batch:
         raise _refusal(
             reader,
             f"it has read {manifest.samples} samples in {manifest.step} steps, so "

@@ -56,6 +56,8 @@ class Comparison:
         # If two equal calls differ, the model has noise that could not be turned off.
         repeated = map(_difference, together.output.leaves, again.output.leaves)
         self._is_random = max(repeated, default=0) > threshold / 100
+        if together.loss and again.loss and loss_adapter.calls_model:  # no result shows then
+            self._is_random |= _difference(together.loss.value, again.loss.value) > threshold / 100
         columns = zip(*(each.output.leaves for each in (together, *apart)), strict=False)
         differences = [
             _difference(tensor, torch.cat(own))
@@ -81,7 +83,7 @@ class Comparison:
                 "be split. Are they in the first dimension, as with batch_first=True? If it is "
                 "meant to, use a strategy with data, shard and micro_batches of 1"
             )
-        if self._together.loss is None:
+        if self._together.loss is None or self._together.loss.is_gathered:
             return ""
         plain = [self._together, *self._apart]
         if padded and not self._find_weighting(split_report, [plain, padded]):

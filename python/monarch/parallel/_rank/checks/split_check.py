@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from monarch._base.errors import UsageError
 from monarch._groups.groups import gather
@@ -34,10 +33,9 @@ from monarch.parallel._rank.checks.comparison import (
 )
 from monarch.parallel._rank.checks.perturbation import perturbed
 from monarch.parallel._rank.engine import TrainingEngine
+from monarch.parallel._rank.loss_weighting import without_saved_values
 from monarch.parallel._rank.micro_batches import MicroBatch, RowSpan
 from monarch.parallel._strategy import Strategy
-
-_SAVED_ELEMENTS_MAX = 1 << 16
 
 
 class CoupledSamples(UsageError):
@@ -89,7 +87,8 @@ def check_before_training(engine: TrainingEngine, batch: Batch) -> None:
 def check_before_inferring(engine: TrainingEngine, batch: Batch, with_loss: bool) -> None:
     """Checks a batch in evaluation mode, unless one of its structure has been checked so."""
     batch.require_clear(engine.config.sample)
-    is_new = batch.form not in engine.layout.split_report.inferred_signatures
+    form = _inferred_form(engine, batch, with_loss)
+    is_new = form not in engine.layout.split_report.inferred_signatures
     if is_new and _rows_differ(batch, engine):
         _check(engine, batch, rows_differ=True, may_train=False, with_loss=with_loss)
 
@@ -105,6 +104,11 @@ def check_new_loss(engine: TrainingEngine, batch: Batch, before: BufferSnapshot)
             _check(engine, batch, rows_differ=True)
         else:
             _check_sample(engine)
+
+
+def _inferred_form(engine: TrainingEngine, batch: Batch, with_loss: bool) -> int:
+    """A check of a loss that calls the model shows nothing about the model's own results."""
+    return ~batch.form if with_loss and engine.loss_adapter.calls_model else batch.form
 
 
 def _check_sample(engine: TrainingEngine) -> None:
@@ -136,7 +140,7 @@ def _check(
     if rows_differ and trains:
         split_report.trained_signatures.add(batch.form)
     if rows_differ and not isinstance(batch, LoadedBatch):
-        split_report.inferred_signatures.add(batch.form)
+        split_report.inferred_signatures.add(_inferred_form(engine, batch, with_loss))
     engine.layout.split_report = split_report = _merged_report(engine, split_report)
     if split_report.unmerged and engine.layout.was_left_open and not split_report.coupling:
         split_report.coupling = (
@@ -196,7 +200,7 @@ def _compare(engine: TrainingEngine, batch: Batch, with_loss: bool, with_padding
     rows = _rows_to_check(batch, engine)
     least = analysis.rows_min
     spans = [(0, rows), (0, rows), *((first, least) for first in range(0, rows, least))]
-    is_sliceable = not isinstance(batch, LoadedBatch)
+    is_sliceable = not (isinstance(batch, LoadedBatch) or batch.whole)
     if is_sliceable:
         batch = _with_varied_targets(batch.take(0, rows))
     results = _run_trials(engine, batch, spans if rows > least else spans[:1], with_loss)
@@ -220,7 +224,8 @@ def _compare(engine: TrainingEngine, batch: Batch, with_loss: bool, with_padding
     comparison = Comparison(engine.loss_adapter, threshold, *results)
     padded = padded if all(each.loss for each in padded) else []
     split_report.coupling = split_report.coupling or comparison.coupling(split_report, padded)
-    if is_sliceable and not torch.is_grad_enabled():
+    has_results = not (with_loss and engine.loss_adapter.calls_model)
+    if is_sliceable and has_results and not torch.is_grad_enabled():
         split_report.can_join_results &= comparison.can_join(split_report, analysis.row_axes)
 
 
@@ -254,7 +259,7 @@ def _run_trials(
     generators = generators_of(engine.partition.model)
     for number, (first, rows) in enumerate(spans):
         micro_batch = MicroBatch(batch.take(first, rows), RowSpan(number, rows, 0), source)
-        with torch.autograd.graph.saved_tensors_hooks(_without_values, lambda saved: saved):
+        with without_saved_values():
             output, loss = engine.trial_forward(micro_batch, with_loss, may_fail)
         output = TensorTree.of(output).map(lambda each: each.detach().cpu())
         states = {path: each.contents() for path, each in generators.items()}
@@ -268,12 +273,6 @@ def _run_trials(
     for generator in generators.values():
         generator.put(generator.saved)
     return results
-
-
-def _without_values(saved: Tensor) -> Tensor:
-    if not saved.is_floating_point() or saved.numel() <= _SAVED_ELEMENTS_MAX:
-        return saved.detach()
-    return torch.zeros((), dtype=saved.dtype, device=saved.device).expand(saved.shape)
 
 
 def _with_varied_targets(batch: Batch) -> Batch:

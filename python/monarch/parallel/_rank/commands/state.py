@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from monarch._training.checkpoint.directory import CheckpointDirectory
+from monarch._training.checkpoint.destinations import RunDirectory
+from monarch._training.checkpoint.paths import Location
 from monarch.parallel._rank.commands.base import Command
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.state.background_writer import WriteOutcome
@@ -93,7 +94,7 @@ class Publish(Command[int | None]):
 class Save(Command[None]):
     """`Save` writes a checkpoint, after so many `samples` of `data`."""
 
-    path: Path
+    path: Location
     samples: int
 
     def run(self, worker: TrainerWorker) -> None:
@@ -107,7 +108,7 @@ class Load(Command[Loaded]):
     changes_state = True
     is_replayable = False  # a later save may have replaced it
 
-    path: Path
+    path: Location
     resume: bool
 
     def run(self, worker: TrainerWorker) -> Loaded:
@@ -131,7 +132,7 @@ class BeginCheckpoint(Command[WriteOutcome | None]):
 
     needs_audit = True
 
-    directory: CheckpointDirectory
+    directory: RunDirectory
     samples: int
 
     def run(self, worker: TrainerWorker) -> WriteOutcome | None:
@@ -146,14 +147,14 @@ class FinishCheckpoint(Command[WriteOutcome | None]):
 
 
 @dataclass
-class FindCheckpoint(Command[Path | None]):
+class FindCheckpoint(Command[Location | None]):
     """`FindCheckpoint` gives the newest whole checkpoint of a directory."""
 
     needs_state = False
 
-    directory: CheckpointDirectory
+    directory: RunDirectory
 
-    def run(self, worker: TrainerWorker) -> Path | None:
+    def run(self, worker: TrainerWorker) -> Location | None:
         return worker.find_checkpoint(self.directory)
 
 
@@ -165,7 +166,7 @@ class Resume(Command[Loaded]):
     is_replayable = False
     needs_state = False
 
-    path: Path | None
+    path: Location | None
 
     def run(self, worker: TrainerWorker) -> Loaded:
         if self.path is None:

@@ -11,9 +11,9 @@ from torch.distributed.distributed_c10d import Store
 
 from monarch._base.say import say
 from monarch._groups.groups import Groups, any_rank, gather
-from monarch._training.checkpoint.directory import CheckpointDirectory
+from monarch._training.checkpoint.destinations import RunDirectory
 from monarch._training.checkpoint.manifest import Manifest
-from monarch._training.checkpoint.writer import open_writer
+from monarch._training.checkpoint.writer import write_step
 from monarch._training.sharded_state import ShardedState
 
 _GROUP = "checkpoints"
@@ -58,7 +58,7 @@ class BackgroundWriter:
 
     def begin(
         self,
-        directory: CheckpointDirectory,
+        directory: RunDirectory,
         captured: tuple[ShardedState, Manifest],
         trained: Collection[str],
         frozen: Collection[str],
@@ -77,7 +77,7 @@ class BackgroundWriter:
         copy = self._copy(state, frozen)
         self._thread = threading.Thread(
             target=self._write,
-            args=(directory, copy, manifest, trained),
+            args=(directory, copy, manifest, trained, frozen),
             name="monarch-checkpoint",
             daemon=True,
         )
@@ -106,10 +106,11 @@ class BackgroundWriter:
 
     def _write(
         self,
-        directory: CheckpointDirectory,
+        directory: RunDirectory,
         state: ShardedState,
         manifest: Manifest,
         trained: Collection[str],
+        frozen: Collection[str],
     ) -> None:
         assert self._groups
         group = self._groups[_GROUP]
@@ -118,8 +119,7 @@ class BackgroundWriter:
             # It would push a good checkpoint out, and the next run would go on from it.
             if spoilt := next(filter(None, gather(group, _first_with_nan(state, trained))), ""):
                 raise ValueError(f"{spoilt} holds NaN")
-            with open_writer(directory, group) as writer:
-                writer.write(state, manifest)
+            write_step(directory, state, manifest, frozen, group)
         except Exception as cause:
             error = str(cause) or repr(cause)
             self._groups.abort()

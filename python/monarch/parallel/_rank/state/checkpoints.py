@@ -1,9 +1,11 @@
 """This module saves a trainer's state as a checkpoint, and loads one under any plan."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import inspect
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,12 +16,13 @@ from monarch._base.errors import UsageError
 from monarch._base.stored_pickles import load_stored
 from monarch._runtime.serialization.pickling import dumps
 from monarch._torch.modules import is_persistent_buffer
+from monarch._training.checkpoint.destinations import destination_at
 from monarch._training.checkpoint.manifest import DamagedCheckpointError, Manifest, Writer
+from monarch._training.checkpoint.paths import Location
 from monarch._training.checkpoint.reader import CheckpointReader
-from monarch._training.checkpoint.staging import CheckpointPath
 from monarch._training.checkpoint.writer import open_writer
+from monarch._training.data.sampling import Sampling
 from monarch._training.equality import are_equal
-from monarch._training.sampling import Sampling
 from monarch._training.sharded_state import ShardedState, TensorPieces
 from monarch.parallel._model.attributes import AttributeBaseline
 from monarch.parallel._rank.engine import TrainingEngine
@@ -38,10 +41,11 @@ from monarch.parallel._rank.state.sharded import (
 _NAMES_SHOWN_MAX = 3
 
 
-def save(engine: TrainingEngine, state: RankState, metadata: StateMetadata, path: Path) -> None:
+def save(engine: TrainingEngine, state: RankState, metadata: StateMetadata, path: Location) -> None:
     """Writes a checkpoint at `path`, in the place of any earlier one. It is collective."""
-    with open_writer(CheckpointPath(path), engine.world) as writer:
-        writer.write(*capture(engine, state, metadata, writer.partial))
+    with open_writer(destination_at(path), metadata.steps, engine.world) as writer:
+        scratch = writer.partial if isinstance(writer.partial, Path) else None
+        writer.write(*capture(engine, state, metadata, scratch))
 
 
 def capture(
@@ -68,10 +72,10 @@ def capture(
         if shard is not None and sharding.is_first_holder(engine.rank):
             tensors[key] = TensorPieces.of_shard(shard, sharding, engine.rank)
     skeleton = dumps(saved.to_fields()) if engine.rank == 0 else None
-    return ShardedState(tensors, skeleton), _manifest_of(saved)
+    return ShardedState(tensors, skeleton), _manifest_of(saved, engine.partition.model)
 
 
-def read_metadata(engine: TrainingEngine, path: Path, is_verified: bool) -> StateMetadata:
+def read_metadata(engine: TrainingEngine, path: Location, is_verified: bool) -> StateMetadata:
     """Reads a checkpoint's metadata. It is collective, and changes nothing.
 
     A checkpoint that does not fit is refused here, and unless it `is_verified`, a damaged one too.
@@ -94,6 +98,7 @@ def read_metadata(engine: TrainingEngine, path: Path, is_verified: bool) -> Stat
         metadata = StateMetadata.from_fields(format1.upgrade_fields(load_stored(reader.skeleton())))
     else:
         metadata = StateMetadata.from_fields(load_stored(reader.skeleton()))
+    metadata.bookmark = reader.manifest.details.get("bookmark")
     shapes = {entry.name: entry.shape for _, entry in metadata.entries(of_optimizers=False)}
     require_fit(engine, shapes, str(path))
     metadata.require_data_ranks(engine.layout)
@@ -110,7 +115,7 @@ def read_metadata(engine: TrainingEngine, path: Path, is_verified: bool) -> Stat
 
 
 def load(
-    engine: TrainingEngine, baseline: AttributeBaseline, path: Path, metadata: StateMetadata
+    engine: TrainingEngine, baseline: AttributeBaseline, path: Location, metadata: StateMetadata
 ) -> None:
     """Loads the checkpoint whose metadata `read_metadata` gave. It is collective."""
     reader = CheckpointReader(path, engine.world)
@@ -158,10 +163,16 @@ def require_fit(engine: TrainingEngine, shapes: dict[str, tuple[int, ...]], sour
             )
 
 
-def _manifest_of(metadata: StateMetadata) -> Manifest:
+def _manifest_of(metadata: StateMetadata, model: Any) -> Manifest:
     assert metadata.seed is not None
     sampling = metadata.sampling or dataclasses.asdict(Sampling(metadata.seed, None, False))
-    return Manifest(Writer.PARALLEL, metadata.steps, metadata.samples, sampling)
+    details = {"bookmark": metadata.bookmark}
+    config: Any = vars(model).get("config")
+    if hasattr(config, "to_json_string") and not hasattr(model, "peft_config"):
+        with contextlib.suppress(TypeError):  # it is only for `monarch export`
+            own = {"architectures": [type(model).__name__]}
+            details["model_config"] = json.loads(config.to_json_string()) | own
+    return Manifest(Writer.PARALLEL, metadata.steps, metadata.samples, sampling, details)
 
 
 def _saved_names(engine: TrainingEngine) -> set[str]:

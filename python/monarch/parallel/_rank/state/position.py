@@ -1,11 +1,12 @@
 """A run's *position* is its seed and its place in the data. This module saves and resumes it."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 from monarch._base.errors import UsageError
-from monarch._training.sampling import Sampling
+from monarch._training.checkpoint.paths import Location
+from monarch._training.data.batch_sequence import BatchSequence, require_same_data
+from monarch._training.data.sampling import Sampling
 from monarch.parallel._config import TrainerConfig
 from monarch.parallel._rank.state.sharded import StateMetadata
 
@@ -31,7 +32,11 @@ def record_position(metadata: StateMetadata, config: TrainerConfig, samples: int
 
 
 def resume_position(
-    metadata: StateMetadata, config: TrainerConfig, path: Path, resume: bool
+    metadata: StateMetadata,
+    config: TrainerConfig,
+    sequence: BatchSequence | None,
+    path: Location,
+    resume: bool,
 ) -> None:
     """Changes a checkpoint's metadata to the position that this trainer is to have, or refuses."""
     if resume and metadata.resume_obstacle:
@@ -47,8 +52,12 @@ def resume_position(
         )
     if not (resume and metadata.samples and config.data is not None):
         metadata.samples = 0
+        metadata.bookmark = None
         metadata.has_first_order = False
         metadata.is_seeded = config.is_seeded
+        return
+    require_same_data(sequence, metadata.bookmark, _ANOTHER_RUN)
+    if sequence:
         return
     own = sampling_of(config.data, metadata)
     if metadata.sampling:

@@ -55,7 +55,8 @@ def publish(
         if f"{name}.".startswith(prefix)
     }
     whole = weights.with_metadata(extra_states, versions) if engine.rank == 0 else {}
-    place = *found[0][0], engine.rank, engine.world.size()
+    publisher, sequence = found[0][0]
+    place = publisher, sequence, engine.rank, engine.world.size()
     return store._publish_shards(whole, shards, place, version).get()
 
 

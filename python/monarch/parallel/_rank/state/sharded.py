@@ -59,6 +59,8 @@ class StateMetadata:
     samples: int = 0
     dataset_size: int | None = None
     sampling: dict[str, Any] | None = None
+    #: The place in a stream or a sampler, from `BatchSequence.bookmark`.
+    bookmark: str | None = None
     #: Whether `data` keeps the order that it had in format 1.
     has_first_order: bool = False
     #: Whether the run began with a `seed=`, which wins over the generator of its loader.
@@ -95,6 +97,7 @@ class StateMetadata:
         """Returns what a checkpoint holds. It names none of our classes, so those may move."""
         fields = vars(self) | {"tensors": {key: tuple(each) for key, each in self.tensors.items()}}
         del fields["attributes"], fields["format_1_values"], fields["resume_obstacle"]
+        del fields["bookmark"]  # which is in the manifest
         return fields
 
     def entries(self, of_optimizers: bool) -> list[tuple[str, TensorEntry]]:
@@ -179,6 +182,7 @@ class RankState:
         whole = StateMetadata(own.steps, own.seed, optimizers=by_rank[0].optimizers)
         whole.has_first_order = own.has_first_order
         whole.is_seeded = own.is_seeded
+        whole.bookmark = own.bookmark
         whole.attributes = [[] for _ in range(layout.size("data", "shard"))]
         extra_states: list[dict[str, Any]] = [{} for _ in whole.attributes]
         for rank, reported in enumerate(by_rank):

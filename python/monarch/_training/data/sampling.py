@@ -13,18 +13,20 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from monarch._base.checks import check_int
 from monarch._base.errors import UsageError
 from monarch._native import Batching, mix_seed, shuffled
 from monarch._torch.dataloader import has_own_iteration, index_sampler_of
 from monarch._training.change_detection import shallow_signature
-from monarch._training.loader_subclass import LoaderSubclass
+from monarch._training.data.loader_subclass import LoaderSubclass
 from monarch._training.rng import seed_all
 
 #: The first position of a micro-batch, and its number of samples.
 Span = tuple[int, int]
 
-# The uses of a seed: a micro-batch's passes, its loading, and the code before and after those.
-MICRO_BATCH, LOADING, STEP_START, STEP_END = range(4)
+# The uses of a seed: a micro-batch's passes, its loading, the code before and after those, and the
+# order that a stream or a sampler draws.
+MICRO_BATCH, LOADING, STEP_START, STEP_END, ORDER = range(5)
 
 # How many different batches a subclass's `__iter__` is tried on.
 _PROBED_BATCHES = 3
@@ -57,7 +59,13 @@ class Sampling:
 
         With `seed_wins`, as when the user has given the seed, the loader's generators do not count.
         """
-        size = len(loader.dataset)  # type: ignore[arg-type]
+
+        def seed_of(generator: torch.Generator | None) -> int | None:
+            return None if seed_wins or generator is None else generator.initial_seed()
+
+        if not has_plain_order(loader):
+            return cls(seed, None, False, loading_seed=seed_of(loader.generator))
+        size = check_int("the length of data", len(loader.dataset))  # type: ignore[arg-type]
         batch_size = batch_size or loader.batch_size or 1
         dropped = size % batch_size if loader.drop_last else 0
         if dropped == size:
@@ -65,10 +73,6 @@ class Sampling:
                 f"with drop_last=True, {size} samples give no batch of {batch_size}: use a smaller "
                 "batch, or drop_last=False"
             )
-
-        def seed_of(generator: torch.Generator | None) -> int | None:
-            return None if seed_wins or generator is None else generator.initial_seed()
-
         return cls(
             seed,
             size,
@@ -97,7 +101,7 @@ class Sampling:
 
     def seed_for(self, use: int, number: int) -> int:
         seed = mix_seed(self.seed, use)
-        if use == LOADING and self.loading_seed is not None:
+        if use in (LOADING, ORDER) and self.loading_seed is not None:
             seed = mix_seed(seed, self.loading_seed)
         return mix_seed(seed, number)
 
@@ -105,58 +109,33 @@ class Sampling:
         seed_all(self.seed_for(use, number), device)
 
 
-def loader_of(source: Any) -> data.DataLoader[Any]:
-    """Returns a loader for a data set or a `DataLoader`, and refuses one with its own sampler."""
-    # Not `isinstance`, which a wrapper such as Accelerate's answers for what it wraps.
-    is_loader = issubclass(type(source), data.DataLoader)
-    if not is_loader and hasattr(source, "dataset") and not _has_random_access(source):
-        raise UsageError(
-            f"data is a {type(source).__name__}, which wraps a DataLoader in a way that cannot "
-            "be followed. Give the DataLoader itself, and prepare each batch in its collate_fn"
-        )
-    loader: data.DataLoader[Any] = source if is_loader else data.DataLoader(source)
-    if isinstance(loader.dataset, data.IterableDataset) or not _has_random_access(loader.dataset):
-        raise UsageError(
-            "data needs a length and random access, so that any replica can take a sample: give "
-            "a data set with __len__ and __getitem__, or a DataLoader of one"
-        )
+def has_plain_order(loader: data.DataLoader[Any]) -> bool:
+    """Tells whether each epoch has every sample once, in order or shuffled, in equal batches."""
     sampler = loader.sampler
-    batches = index_sampler_of(loader)
     is_shuffle = type(sampler) is data.RandomSampler and not sampler.replacement
-    is_standard = is_shuffle or type(sampler) is data.SequentialSampler
-    if (
-        not is_standard
-        or len(sampler) != len(loader.dataset)  # type: ignore[arg-type]
-        or loader.batch_size is None
-        or getattr(batches, "sampler", None) is not sampler
-    ):
-        raise UsageError(
-            "the samples are picked for each step, so the DataLoader cannot have its own sampler "
-            "or batch_sampler. Give it a batch_size and shuffle, and pick samples with a Subset"
-        )
-    if len(loader) != len(batches):
-        raise UsageError(
-            f"{type(loader).__name__} has {len(loader)} batches where its samples make "
-            f"{len(batches)}, but the samples are picked for each step. Pick them with a Subset"
-        )
-    return loader
-
-
-def _has_random_access(dataset: Any) -> bool:
-    can_index = hasattr(type(dataset), "__getitem__") or hasattr(type(dataset), "__getitems__")
-    return can_index and hasattr(dataset, "__len__")
+    return (
+        (is_shuffle or type(sampler) is data.SequentialSampler)
+        and len(sampler) == len(loader.dataset)  # type: ignore[arg-type]
+        and getattr(index_sampler_of(loader), "sampler", None) is sampler
+    )
 
 
 class Prefetcher:
     """A `Prefetcher` loads ahead the micro-batches that this rank expects to be asked for.
 
     If another is asked for, as after a replica has died, it starts again from that one.
+    `samples` gives a span's indices in the place of `sampling`.
     """
 
-    def __init__(self, loader: data.DataLoader[Any], sampling: Sampling) -> None:
+    def __init__(
+        self,
+        loader: data.DataLoader[Any],
+        sampling: Sampling,
+        samples: Callable[[int, int], Sequence[int]] | None = None,
+    ) -> None:
         self._user_loader = loader
         self._sampling = sampling
-        self._sampler = _SpanSampler()
+        self._sampler = _SpanSampler(samples or sampling.samples)
         self._subclass = None
         if has_own_iteration(loader):
             self._subclass = LoaderSubclass(loader)
@@ -237,12 +216,15 @@ def spans_from(
 
 
 class _SpanSampler:
-    """This batch sampler gives each span in the place of its samples' indices."""
+    """This batch sampler gives each span's first position, and its samples' indices."""
 
     spans: Iterator[Span]
 
+    def __init__(self, samples: Callable[[int, int], Sequence[int]]) -> None:
+        self._samples = samples
+
     def __iter__(self) -> Iterator[list[Any]]:
-        return (list(span) for span in self.spans)
+        return ([span[0], self._samples(*span)] for span in self.spans)
 
 
 class _SpanDataset(data.Dataset[Any]):
@@ -252,9 +234,9 @@ class _SpanDataset(data.Dataset[Any]):
         self.dataset = dataset
         self._sampling = sampling
 
-    def __getitems__(self, span: list[int]) -> Any:
-        samples = self._sampling.samples(*span)
-        self._sampling.reseed(LOADING, span[0])
+    def __getitems__(self, span: list[Any]) -> Any:
+        first, samples = span
+        self._sampling.reseed(LOADING, first)
         if batched := getattr(self.dataset, "__getitems__", None):
             return batched(samples)
         return [self.dataset[sample] for sample in samples]
