@@ -87,6 +87,8 @@ def _run(work: Work, systems: list[System], python: str, directory: Path) -> Any
             **os.environ,
             **work.environment,
             "BENCH_SYSTEM": names,
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_OFFLINE": "1",
             "HOME": scratch,
             "MONARCH_KEY_FILE": f"{scratch}/key",
             "PYTHONDONTWRITEBYTECODE": "",  # or a checkout would be compiled at every start

@@ -5,12 +5,11 @@ import json
 import os
 import re
 import secrets
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+import conda_forge
 from job_demo import namespaces, wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -21,11 +20,7 @@ ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 
 
 def install():
-    if not (PREFIX / "bin" / "kube-apiserver").exists():
-        micromamba = shutil.which("micromamba") or pytest.skip("needs micromamba")
-        options = ["--yes", "--override-channels", "--channel", "conda-forge", "--prefix", PREFIX]
-        environment = os.environ | {"MAMBA_REGISTER_ENVS": "false"}
-        subprocess.run([micromamba, "create", *options, *PACKAGES], env=environment, check=True)
+    conda_forge.install(PREFIX, "kube-apiserver", *PACKAGES)
 
 
 class Cluster:

@@ -22,6 +22,7 @@ POLL_INTERVAL_S = 0.005
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # real GPUs are for tests/gpu
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer otherwise
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # and `datasets` each file that it loads
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -22,6 +22,8 @@ from monarch._training.optimizer_state import (
     TreePath,
     has_only_parameter_state,
     load_without_casts,
+    parameters_of,
+    value_at,
     with_wrapped,
 )
 from monarch._training.tensor_tree import dumps, leaves, loads_stored
@@ -38,6 +40,8 @@ class _KeyKind(enum.IntEnum):
     NAME = 2
     INDEX = 3
     GROUP_AND_INDEX = 4
+    #: Its index in one of the optimizers that a wrapper combines.
+    INDEX_IN_PART = 5
 
 
 # Checkpoints hold the next two, so they are made of built-in types.
@@ -172,6 +176,15 @@ class _ParameterKeys:
             for kind, key in keys.items()
             if kind is not _KeyKind.OBJECT
         }
+        self._optimizer = optimizer
+        self._parts = _combined_parts(optimizer)
+        #: Torch's `state_dict` holds each parameter's very state, which tells whose it is.
+        self._owners_by_state: dict[int, str] = {}
+        for part in self._parts:
+            for index, parameter in enumerate(parameters_of(part)):
+                self._keys[names[parameter]][_KeyKind.INDEX_IN_PART] = index
+                if parameter in part.state:
+                    self._owners_by_state[id(part.state[parameter])] = names[parameter]
         self._is_wrapper = len(with_wrapped(optimizer)) > 1
         #: The paths to its own state in torch's layout. It may also save a helper optimizer's.
         self._own_paths: set[TreePath] = set()
@@ -206,7 +219,9 @@ class _ParameterKeys:
         groups = tree.get("param_groups") if isinstance(tree, dict) else None
         if isinstance(groups, list) and not any("params" in each for each in groups):
             first = 0
-            for group, own_group in zip(groups, self._groups, strict=False):
+            present = value_at(self._optimizer.state_dict(), path) if self._parts else None
+            own_groups = present["param_groups"] if present else self._groups
+            for group, own_group in zip(groups, own_groups, strict=False):
                 end = first + len(own_group["params"])
                 group["params"] = [*range(first, end)]
                 first = end
@@ -220,6 +235,8 @@ class _ParameterKeys:
         groups = tree.get("param_groups")
         if not isinstance(groups, list) or (self._own_paths and not self._is_wrapper):
             return False
+        if self._parts:
+            return isinstance(tree.get("state"), dict)
         sizes = [len(each.get("params", ())) for each in groups if isinstance(each, dict)]
         return sizes == [len(each["params"]) for each in self._groups]
 
@@ -228,6 +245,10 @@ class _ParameterKeys:
         if isinstance(key, Tensor):
             owner = self._owners.get(id(key))
             return (owner[0], _KeyKind.OBJECT) if owner else None
+        if self._parts and isinstance(key, int) and path[-1] == "state":
+            keys = self._keys.get(name := self._owners_by_state.get(id(value), ""), {})
+            kinds = _KeyKind.INDEX_IN_PART, _KeyKind.INDEX
+            return next(((name, kind) for kind in kinds if keys.get(kind) == key), None)
         owner = self._owners.get(key)
         if not owner or path[1:] == ("attributes",):
             return None
@@ -238,6 +259,13 @@ class _ParameterKeys:
         shape = self._parameters[name].shape
         fits = any(isinstance(each, Tensor) and each.shape == shape for _, each in leaves(value))
         return owner if fits else None
+
+
+def _combined_parts(optimizer: Optimizer) -> list[Optimizer]:
+    """Lists the optimizers among which a wrapper shares out its parameters, if it does."""
+    parts = [each for each in with_wrapped(optimizer)[1:] if len(with_wrapped(each)) == 1]
+    held = sorted(id(parameter) for each in parts for parameter in parameters_of(each))
+    return parts if len(parts) > 1 and held == sorted(map(id, parameters_of(optimizer))) else []
 
 
 @functools.cache

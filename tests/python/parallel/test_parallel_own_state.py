@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from models import assert_same_steps, assert_same_weights, even
-from stateful import Averaging, Derived, Warming, case_of, spoilt
+from models import CASES, GPT, Alone, assert_same_steps, assert_same_weights, decay, even
+from stateful import Averaging, Combined, Derived, Warming, case_of, spoilt
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -43,6 +43,24 @@ def test_attributes_and_optimizers_survive_switches_and_failed_steps(four_procs,
                 trainer.step(*spoilt(batch)).get()
             trainer.switch(*move).get()
         assert_same_steps(trainer, alone, batches[3:])
+        assert_same_weights(trainer, alone)
+
+
+@pytest.mark.slow
+def test_combined_optimizers_follow_the_scheduler_through_switches(two_procs):
+    def combined(parameters):
+        parameters = [*parameters]
+        return Combined(
+            torch.optim.SGD([p for p in parameters if p.dim() < 2], lr=0.1, momentum=0.9),
+            torch.optim.AdamW([p for p in parameters if p.dim() == 2], lr=1e-2, eps=1e-3),
+        )
+
+    options = {"optimizer": combined, "loss": CASES["gpt"].options["loss"], "scheduler": decay}
+    batches, alone = CASES["gpt"].batches(2), Alone(GPT, **options)
+    with parallelize(GPT, two_procs, sample=batches[0], cluster=even(2), **options) as trainer:
+        for strategy in Strategy(shard=2), Strategy(pipeline=2), Strategy(tensor=2):
+            trainer.switch(strategy).get()
+            assert_same_steps(trainer, alone, batches)
         assert_same_weights(trainer, alone)
 
 

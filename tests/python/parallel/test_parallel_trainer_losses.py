@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from frameworks import At, arguments, assert_same, assert_same_history, llama, pad, stock_trainer
+from stateful import Combined
 from torch.nn import functional as F
 
 from monarch.parallel import Strategy
@@ -113,24 +114,6 @@ def flattened(items):
 )
 def test_it_gives_the_stock_results(our_trainer, tmp_path, changes):
     assert_as_stock(our_trainer, tmp_path, **changes)
-
-
-class Combined(torch.optim.Optimizer):
-    def __init__(self, *optimizers):
-        self.optimizers = optimizers
-        super().__init__([group for each in optimizers for group in each.param_groups], {})
-
-    def step(self, closure=None):
-        for each in self.optimizers:
-            each.step()
-
-    def state_dict(self):
-        return {"parts": [each.state_dict() for each in self.optimizers]}
-
-    def load_state_dict(self, state):
-        for each, part in zip(self.optimizers, state["parts"], strict=True):
-            each.load_state_dict(part)
-        self.param_groups = [group for each in self.optimizers for group in each.param_groups]
 
 
 class TwoOptimizers:

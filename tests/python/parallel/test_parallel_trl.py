@@ -4,11 +4,17 @@ import datasets
 import models
 import peft
 import pytest
-import tokenizers
 import torch
 import transformers
 import trl
-from frameworks import At, assert_same, assert_same_history, llama, texts
+from frameworks import (
+    WORDS,
+    At,
+    assert_same,
+    assert_same_history,
+    save_with_tokenizer,
+    texts,
+)
 
 import monarch.parallel.trl as ours
 from monarch import testing
@@ -17,7 +23,6 @@ from monarch.parallel import Strategy
 
 pytestmark = pytest.mark.slow
 PRELOAD = [*models.PRELOAD, "monarch.parallel.trl"]
-WORDS = ["<pad>", "<eos>", *(f"w{number}" for number in range(2, models.VOCABULARY))]
 
 
 @pytest.fixture(scope="module")
@@ -28,14 +33,7 @@ def procs(spawn_for_module):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    torch.manual_seed(0)
-    llama(eos_token_id=1).save_pretrained(folder)
-    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(WORDS)}))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, pad_token="<pad>", eos_token="<eos>"
-    )
-    tokenizer.save_pretrained(folder)
+    save_with_tokenizer(folder)
     return str(folder)
 
 
@@ -66,6 +64,8 @@ def make(module, kind, saved, folder, settings=(), lora=False, **others):
 def assert_as_stock(trainer, stock):
     for line in (*trainer.state.log_history, *stock.state.log_history):
         line |= {key: value + 1 for key, value in line.items() if "rewards/" in key}  # near 0
+        if line["step"] == 1:  # the model equals its reference, so rounding picks the winners
+            line.pop("rewards/accuracies", None)
     assert_same_history(trainer, stock, 5e-4)
     assert_same(trainer.parallel.state_dict().get(), stock.model.state_dict())
 

@@ -8,6 +8,7 @@ import lightning
 import models
 import peft
 import pytest
+import tokenizers
 import torch
 import transformers
 from hosts import PATIENCE_S
@@ -39,6 +40,21 @@ def procs():
 
 def assert_same(weights, expected):
     torch.testing.assert_close(dict(weights), dict(expected), rtol=0, atol=2e-5)
+
+
+WORDS = ["<pad>", "<eos>", *(f"w{number}" for number in range(2, models.VOCABULARY))]
+
+
+def save_with_tokenizer(folder):
+    """Saves a small Llama, and a tokenizer for `WORDS` whose chats end each turn with <eos>."""
+    torch.manual_seed(0)
+    llama(eos_token_id=1).save_pretrained(folder)
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(WORDS)}))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "{% for each in messages %}{{ each.content }} <eos> {% endfor %}"
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, pad_token="<pad>", eos_token="<eos>", chat_template=template
+    ).save_pretrained(folder)
 
 
 def texts(count, seed):

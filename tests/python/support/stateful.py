@@ -138,3 +138,21 @@ def spoilt(batch):
     """Only its last row makes the loss fail."""
     x, y = batch
     return x, y.index_fill(0, torch.tensor(len(y) - 1), 1000)
+
+
+class Combined(torch.optim.Optimizer):
+    def __init__(self, *optimizers):
+        self.optimizers = optimizers
+        super().__init__([group for each in optimizers for group in each.param_groups], {})
+
+    def step(self, closure=None):
+        for each in self.optimizers:
+            each.step()
+
+    def state_dict(self):
+        return {"parts": [each.state_dict() for each in self.optimizers]}
+
+    def load_state_dict(self, state):
+        for each, part in zip(self.optimizers, state["parts"], strict=True):
+            each.load_state_dict(part)
+        self.param_groups = [group for each in self.optimizers for group in each.param_groups]

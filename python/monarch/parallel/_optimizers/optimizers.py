@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from monarch._base.errors import UsageError
 from monarch._training.optimizer_shards import OptimizerShards
-from monarch._training.optimizer_state import with_wrapped
+from monarch._training.optimizer_state import parameters_of, with_wrapped
 
 
 class WeightSpec(Protocol):
@@ -51,6 +51,22 @@ def _call_factory(make: Callable[..., Any], named: Mapping[str, nn.Parameter]) -
         if any(p not in given for group in optimizer.param_groups for p in group["params"]):
             raise UsageError("optimizer must use the parameters that it is given, and no others")
     return optimizers
+
+
+def _regroup(optimizer: Optimizer, pattern: Optimizer, own: Mapping[Any, Tensor | None]) -> None:
+    """Gives an optimizer the groups of `pattern`, with this rank's parameters in them.
+
+    Where a wrapper shares a group with an optimizer inside it, it still does afterwards.
+    """
+    made: dict[int, dict[str, Any]] = {}
+    for member, its_pattern in zip(with_wrapped(optimizer), with_wrapped(pattern), strict=False):
+        if not all(each in own for each in parameters_of(its_pattern)):
+            continue  # it has copies of the weights
+        for group in its_pattern.param_groups:
+            settings = {key: value for key, value in group.items() if key != "param_names"}
+            held = [own[each] for each in group["params"] if own[each] is not None]
+            made.setdefault(id(group), settings | {"params": held})
+        member.param_groups[:] = [made[id(group)] for group in its_pattern.param_groups]
 
 
 def _zeros_for(weight: WeightSpec, shape: Sequence[int], device: torch.device) -> nn.Parameter:
@@ -99,11 +115,7 @@ class Optimizers:
         self.groups: list[list[list[str]]] = []
         for optimizer, pattern in zip(self._optimizers, patterns, strict=True):
             self.groups.append([[names[p] for p in g["params"]] for g in pattern.param_groups])
-            optimizer.param_groups[:] = [
-                {key: value for key, value in group.items() if key != "param_names"}
-                | {"params": [own[name] for name in members if name in own]}
-                for group, members in zip(pattern.param_groups, self.groups[-1], strict=True)
-            ]
+            _regroup(optimizer, pattern, {whole: own.get(name) for whole, name in names.items()})
             for member in with_wrapped(optimizer):
                 for parameter in absent.values():
                     getattr(member, "state", {}).pop(parameter, None)
