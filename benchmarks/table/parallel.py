@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from table.model import Target, Work, saving, time_within
+from table.model import Target, Work, growth_within, saving, speed, time_within
 from units import mebibytes, percent, seconds
 
 _ON_GLOO = "ddp", "fsdp-lean", "fsdp-fast"
@@ -54,15 +54,27 @@ def costs_under(percent_more: int) -> Target:
     return Target(f"Costs under {percent_more}% more", ("ours", "by-hand"), judge)
 
 
-def fit_row(name: str, title: str, target: Target, *peers: str, **fields: Any) -> Work:
+def fit_row(name: str, title: str, target: Target, *peers: str, script: str = "parallel_fit.py", **fields: Any) -> Work:
     return Work(
         name,
         title,
         (target,),
         environment={"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
-        scripts=dict.fromkeys(("ours", *peers), "parallel_fit.py"),
+        scripts=dict.fromkeys(("ours", *peers), script),
         timeout_s=400,
         **fields,
+    )
+
+
+def resume_row(steps: int, *targets: Target, note: str = "") -> Work:
+    return Work(
+        f"stream_resume-{steps}",
+        f"Going on with a stream at step {steps:,}",
+        targets,
+        shared_workload="stream_resume",
+        scripts={"ours": "parallel_data.py"},
+        timeout_s=900,
+        note=note,
     )
 
 
@@ -178,6 +190,24 @@ WORKS = (
         floor="one build",
         note="A Llama of 135M parameters with random weights, on 2 procs that have done their "
         "imports. It includes measuring the mesh, planning, and checking the split of the batch.",
+    ),
+    resume_row(100),
+    resume_row(
+        100_000,
+        growth_within("At most 1.5x the time at step 100", "stream_resume-100", 1.5),
+        note="From `parallelize` to the end of the next step, for a model of one weight on one warm "
+        "proc. The stream is a Hugging Face data set of 21 JSONL files, which is not shuffled.",
+    ),
+    fit_row(
+        "trl_sft",
+        "A step of TRL's `SFTTrainer`",
+        speed("2x stock TRL with FSDP2 on Gloo", "fsdp-fast", 2),
+        "fsdp-fast",
+        script="parallel_trl.py",
+        note="A Llama with 6 layers of width 512 (20M parameters), on 4 rows of 16 tokens, in "
+        "float32 and without recomputation. monarch-cpp runs the plan that it chooses. The stock "
+        "trainer runs under `torchrun`. Accelerate offers no FSDP on CPUs, so the workload calls "
+        "`fully_shard` on each block itself. The two take turns of 24 steps.",
     ),
     *llama_rows(
         70,
