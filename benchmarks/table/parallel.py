@@ -54,7 +54,14 @@ def costs_under(percent_more: int) -> Target:
     return Target(f"Costs under {percent_more}% more", ("ours", "by-hand"), judge)
 
 
-def fit_row(name: str, title: str, target: Target, *peers: str, script: str = "parallel_fit.py", **fields: Any) -> Work:
+def fit_row(
+    name: str,
+    title: str,
+    target: Target,
+    *peers: str,
+    script: str = "parallel_fit.py",
+    **fields: Any,
+) -> Work:
     return Work(
         name,
         title,
@@ -195,8 +202,8 @@ WORKS = (
     resume_row(
         100_000,
         growth_within("At most 1.5x the time at step 100", "stream_resume-100", 1.5),
-        note="From `parallelize` to the end of the next step, for a model of one weight on one warm "
-        "proc. The stream is a Hugging Face data set of 21 JSONL files, which is not shuffled.",
+        note="From `parallelize` to the end of the next step, for a model of one weight on one "
+        "warm proc. The stream is a Hugging Face data set of 21 JSONL files, not shuffled.",
     ),
     fit_row(
         "trl_sft",

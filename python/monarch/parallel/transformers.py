@@ -295,7 +295,7 @@ class Trainer(transformers.Trainer):
         self._remote.tensors.have_gradients = False
 
     def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: Any) -> Any:
-        create = functools.partial(self._create_optimizers, self.create_optimizer)
+        create: Any = functools.partial(self._create_optimizers, self.create_optimizer)
         if self._takes_model and self._optimizer and self._running:
             create = self.create_optimizer  # the model and its optimizer go on
             if checkpoint:

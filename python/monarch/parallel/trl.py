@@ -12,8 +12,8 @@ from typing import Any
 from unittest import mock
 
 import torch
-import trl
 from torch import Tensor, nn
+from trl.trainer import dpo_trainer, sft_trainer
 
 from monarch._base.errors import UsageError
 from monarch.actor import HostMesh, ProcMesh
@@ -103,10 +103,10 @@ class _AboveTRL:
         self._metrics[mode]["num_tokens"] = [self._total_train_tokens]
 
 
-class SFTTrainer(_AboveTRL, trl.SFTTrainer, _BelowTRL):  # type: ignore[misc]
+class SFTTrainer(_AboveTRL, sft_trainer.SFTTrainer, _BelowTRL):  # type: ignore[misc]
     """This is TRL's `SFTTrainer`, which also takes `procs`, `strategy` and `options`."""
 
-    _stock = trl.SFTTrainer
+    _stock = sft_trainer.SFTTrainer
 
     def _rows_of(self, inputs: Mapping[str, Any]) -> tuple[Mapping[str, Any], Tensor] | None:
         if not self._has_stock_loss() or "shift_labels" in inputs:
@@ -119,10 +119,10 @@ class SFTTrainer(_AboveTRL, trl.SFTTrainer, _BelowTRL):  # type: ignore[misc]
         return loss * share if count is None else loss, metrics
 
 
-class DPOTrainer(_AboveTRL, trl.DPOTrainer, _BelowTRL):  # type: ignore[misc]
+class DPOTrainer(_AboveTRL, dpo_trainer.DPOTrainer, _BelowTRL):  # type: ignore[misc]
     """This is TRL's `DPOTrainer`, which also takes `procs`, `strategy` and `options`."""
 
-    _stock = trl.DPOTrainer
+    _stock = dpo_trainer.DPOTrainer
 
     def _rows_of(self, inputs: Mapping[str, Any]) -> tuple[Mapping[str, Any], Tensor] | None:
         """TRL's batch has the chosen texts and then the rejected ones. A row here has a pair."""

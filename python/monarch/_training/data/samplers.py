@@ -26,6 +26,8 @@ class SampledBatches(BatchSequence):
     def __init__(self, loader: DataLoader[Any], history: int) -> None:
         super().__init__(loader, history)
         self._signature = self._present_signature()
+        #: The indices of the recent batches and of those that are drawn ahead, by their numbers.
+        self._indices: dict[int, list[Any]] = {}
 
     def rows(self, number: int, group: Any) -> int:
         if self._present_signature() != self._signature:
@@ -79,7 +81,7 @@ class SampledBatches(BatchSequence):
     def _rewind(self) -> None:
         self._batches = enumerate(self._draw(self._sampling))
         self._drawn = 0
-        self._indices: dict[int, list[Any]] = {}
+        self._indices = {}
 
     def _samples(self, first: int, count: int) -> Sequence[int]:
         number, offset = divmod(first, _STRIDE)

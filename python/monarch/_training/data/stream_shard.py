@@ -135,7 +135,8 @@ class _Reader:
             self._loaded_at = self.events
 
     def state(self) -> bytes:
-        holders = self._dataset, None if self._iterator is self._dataset else self._iterator
+        iterator: Any = None if self._iterator is self._dataset else self._iterator
+        holders: list[Any] = [self._dataset, iterator]
         states = [e.state_dict() if hasattr(e, "load_state_dict") else None for e in holders]
         return b"" if all(each is None for each in states) else pickling.dumps(states)
 

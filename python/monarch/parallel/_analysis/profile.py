@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from monarch._torch import pytree
 from monarch._torch.operators import EMBEDDING_BAGS, TO_COPY, schema_of
 from monarch.parallel._analysis.cut_points import CutPoints
 from monarch.parallel._analysis.timing import OpTimer
 from monarch.parallel._analysis.trace import Trace
-from monarch.parallel._deferred_init.replay import Operation, RecordedStorage, View
+from monarch.parallel._deferred_init.replay import Operation, RecordedStorage, View, map_arguments
 from monarch.parallel._model.blocks import OpLocation
 
 aten = torch.ops.aten
@@ -180,7 +179,7 @@ def _flops(operation: Operation) -> float:
     def meta(view: View) -> torch.Tensor:
         return torch.empty(view.shape, dtype=view.dtype, device="meta")
 
-    args, kwargs = pytree.tree_map_only(View, meta, operation.arguments)
+    args, kwargs = map_arguments(View, meta, operation.arguments)
     made = operation.outputs
     count = len(schema_of(operation.function).returns)
     results: Any = [meta(made[index]) if index in made else None for index in range(count)]

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monarch._torch import pytree
-from monarch.parallel._deferred_init.replay import Operation, View
+from monarch.parallel._deferred_init.replay import Operation, View, map_arguments
 
 #: Larger operations are not timed, since they run near the speeds that the mesh has shown.
 _BYTES_MAX, _FLOPS_MAX = 32 << 20, 2e9
@@ -35,7 +34,7 @@ class OpTimer:
             return None
         if any(each.dtype not in (torch.float32, torch.bool) for each in operation.inputs):
             return None
-        layouts = pytree.tree_map_only(View, lambda v: (v.shape, v.strides), operation.arguments)
+        layouts = map_arguments(View, lambda v: (v.shape, v.strides), operation.arguments)
         key = f"{operation.function}{layouts}"
         if key not in self._known:
             self._known[key] = self._time(operation)
@@ -46,7 +45,7 @@ class OpTimer:
             count = view.storage.meta.nbytes() // view.dtype.itemsize
             return view.on(torch.full([count], 0.5, device="cpu").to(view.dtype).untyped_storage())
 
-        args, kwargs = pytree.tree_map_only(View, made_up, operation.arguments)
+        args, kwargs = map_arguments(View, made_up, operation.arguments)
         try:
             return _seconds(lambda: operation.function(*args, **kwargs), 3) * self._flops
         except RuntimeError:  # it does not accept the made-up values

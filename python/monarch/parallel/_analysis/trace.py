@@ -148,7 +148,8 @@ class Tracer:
         self._uniform = HIGH
         return self.run(batch)
 
-    def run(self, batch: Batch, backward: bool = True) -> Trace:
+    def run(self, batch: Batch, backward: bool | Callable[[], bool] = True) -> Trace:
+        """If `backward` is a function, it is asked after the forward pass."""
         recorder = self.recorder
         first = len(recorder.operations)
         splitter = StageSplitter(range(1 << 62), self.device)
@@ -204,6 +205,7 @@ class Tracer:
             trace.backward_start = len(recorder.operations)
             recorder.locate = in_backward
             location = OpLocation(len(trace.calls) - 1, False, True)
+            backward = backward() if callable(backward) else backward
             if backward and loss is not None and loss.requires_grad:
                 refuse_injected_loss(loss)
                 self.model.zero_grad()

@@ -4,6 +4,7 @@ Its tensors claim the device that they would have had, so libraries take their o
 """
 
 import copy
+import functools
 import secrets
 import weakref
 from collections.abc import Callable
@@ -24,10 +25,12 @@ from monarch._torch.dispatch import (
 from monarch._torch.operators import ITEM, schema_of
 from monarch._torch.storage import storage_id, untyped
 from monarch._torch.tensors import set_lazy_flags
+from monarch.parallel._deferred_init.meta_kernels import MetaKernels
 from monarch.parallel._deferred_init.replay import (
     Operation,
     RecordedStorage,
     View,
+    map_arguments,
     state_after,
     value_of,
     with_layout_of,
@@ -163,6 +166,7 @@ class OpRecorder(TorchDispatchMode):
         #: A draw does not advance its generator. It gives that a new seed, which stands for the
         #: state after the draw. This has the draw of each such seed.
         self._draws: dict[int, Operation] = {}
+        self._meta_kernels = MetaKernels()
 
     def __enter__(self) -> "OpRecorder":
         self.is_open = True
@@ -207,35 +211,32 @@ class OpRecorder(TorchDispatchMode):
         return view
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves, structure = pytree.tree_flatten((args, kwargs or {}))
-        tensors = [each for each in leaves if isinstance(each, Tensor)]
+        arguments = args, kwargs or {}
+        tensors: list[Tensor] = []
+        map_arguments(Tensor, tensors.append, arguments)
         if func.namespace != "aten" and not tensors:
             return func(*args, **kwargs or {})
         if func.overloadpacket is aten.set_ and len(args) > 1:
             return self._set(func, *args, **kwargs or {})
         if any(each.layout is not torch.strided or each.is_quantized for each in tensors):
-            return self._run_for_real(func, leaves, structure)
+            return self._run_for_real(func, arguments)
         if any(type(each).__torch_dispatch__ not in _PLAIN_DISPATCH for each in tensors):
             return NotImplemented
-        views = [self.view(each) if isinstance(each, Tensor) else each for each in leaves]
-        inputs = [each for each in views if isinstance(each, View)]
-        operation = self._record(func, pytree.tree_unflatten(views, structure), inputs)
+        inputs = [*map(self.view, tensors)]
+        remaining = iter(inputs)
+        with_views = map_arguments(Tensor, lambda _: next(remaining), arguments)
+        operation = self._record(func, with_views, inputs)
         device = _device_of(func, operation)
-        metas = {view: view.on(view.storage.meta) for view in inputs}
-        on_meta = [metas[each] if isinstance(each, View) else each for each in views]
-        meta_args, meta_kwargs = pytree.tree_unflatten(on_meta, structure)
-        if any(each.name == "device" and each.kwarg_only for each in schema_of(func).arguments):
-            meta_kwargs["device"] = torch.device("meta")
-            meta_kwargs.pop("pin_memory", None)
         if (kwargs or {}).get("layout", torch.strided) not in (None, torch.strided):
-            return self._run_for_real(func, leaves, structure)
+            return self._run_for_real(func, arguments)
         _note_effects(func, operation)
         if torch.Tag.nondeterministic_seeded in func.tags and device.type != "meta":
             self._draw(operation, device)
 
         real = None
+        metas: dict[View, Tensor] = {}
         try:
-            result = func(*meta_args, **meta_kwargs)
+            result = self._meta_kernels.run(operation, metas)
         except Exception as error:
             # Some kernels need values, and a meta kernel may also refuse what the CPU's accepts.
             is_small = sum(view.nbytes for view in inputs) <= _TRIED_BYTES_MAX
@@ -245,13 +246,13 @@ class OpRecorder(TorchDispatchMode):
                 raise
             if operation.changes or device.type == "meta":
                 raise
-            real = self._run_for_real(func, leaves, structure)
+            real = self._run_for_real(func, arguments)
             if not all(map(_is_dense, pytree.tree_leaves(real))):
                 return real
             result = pytree.tree_map(lambda each: torch.empty_like(each, device="meta"), real)
 
-        results, shape = pytree.tree_flatten(result)
-        given = {id(meta): tensor for meta, tensor in zip(metas.values(), tensors, strict=True)}
+        results, shape = ([result], None) if type(result) is Tensor else pytree.tree_flatten(result)
+        given = {id(meta): tensor for meta, tensor in zip(metas.values(), tensors, strict=False)}
         bases = {storage_id(view.storage.meta): t for view, t in zip(inputs, tensors, strict=True)}
         for position, meta in enumerate(results):
             if not isinstance(meta, Tensor):
@@ -275,7 +276,7 @@ class OpRecorder(TorchDispatchMode):
         for view, tensor in zip(inputs, tensors, strict=True):
             if view in operation.changes and not (_handle_of(tensor) or tensor.is_meta):
                 self._changed_real_tensors.append(weakref.ref(tensor))
-        return pytree.tree_unflatten(results, shape)
+        return results[0] if shape is None else pytree.tree_unflatten(results, shape)
 
     def _record(self, func: Any, arguments: Any, inputs: list[View]) -> Operation:
         operation = Operation(len(self.operations), func, arguments, inputs)
@@ -338,10 +339,11 @@ class OpRecorder(TorchDispatchMode):
         self._draws[seed] = operation
         generator.manual_seed(seed)
 
-    def _run_for_real(self, func: Any, leaves: list[Any], structure: Any) -> Any:
+    def _run_for_real(self, func: Any, arguments: Any) -> Any:
         """Runs the operation on real values, which it computes first."""
-        values = [value_of(self.read(each)) if _is_dense(each) else each for each in leaves]
-        args, kwargs = pytree.tree_unflatten(values, structure)
+        args, kwargs = map_arguments(
+            Tensor, lambda each: value_of(self.read(each)) if _is_dense(each) else each, arguments
+        )
         return func(*args, **kwargs)
 
 
@@ -364,16 +366,28 @@ def _device_of(func: Any, operation: Operation) -> torch.device:
     return device
 
 
+@functools.cache
+def _changed_arguments(func: Any) -> list[tuple[int, str, bool]]:
+    """Lists each one's position and name, and whether it changes only in training mode."""
+    changed = []
+    for position, formal in enumerate(schema_of(func).arguments):
+        is_written = bool(formal.alias_info and formal.alias_info.is_write)
+        if is_written or (
+            func.overloadpacket in _BATCH_NORMS and formal.name.startswith("running")
+        ):
+            changed.append((position, formal.name, not is_written))
+    return changed
+
+
 def _note_effects(func: Any, operation: Operation) -> None:
     """Fills in which inputs the operation reads, and which it changes."""
     args, kwargs = operation.arguments
     if torch.Tag.inplace_view in func.tags or func.is_view:
         return
-    for position, formal in enumerate(schema_of(func).arguments):
-        is_statistic = func.overloadpacket in _BATCH_NORMS and formal.name.startswith("running")
-        if (formal.alias_info and formal.alias_info.is_write) or (is_statistic and args[5]):
-            given = args[position] if position < len(args) else kwargs.get(formal.name)
-            operation.changes += [v for v in pytree.tree_leaves(given) if isinstance(v, View)]
+    for position, formal, is_statistic in _changed_arguments(func):
+        if not is_statistic or args[5]:
+            given = args[position] if position < len(args) else kwargs.get(formal)
+            map_arguments(View, operation.changes.append, given)
     name = func.overloadpacket.__name__
     needs_no_values = name.endswith("_like") or name.startswith("new_")
     if needs_no_values or (func.overloadpacket in _OVERWRITERS and args[0].covers_storage()):

@@ -1,6 +1,6 @@
 """This module defines recorded operations, and replays just those that a tensor's values need."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,7 +39,7 @@ class RecordedStorage:
     replaced: str = ""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class View:
     """A view is a tensor as an operation found or left it: a layout, and a version of a storage."""
 
@@ -92,6 +92,17 @@ class Operation:
     generator: torch.Generator | None = None
     state_before: "Tensor | Operation | None" = None
     state_after: Tensor | None = None
+
+
+def map_arguments(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `function` to each `kind` in an operator's arguments, faster than a pytree would."""
+    if isinstance(value, kind):
+        return function(value)
+    if type(value) is tuple or type(value) is list:
+        return type(value)([map_arguments(kind, function, each) for each in value])
+    if type(value) is dict:
+        return {key: map_arguments(kind, function, each) for key, each in value.items()}
+    return value
 
 
 def value_of(view: View) -> Tensor:
@@ -216,7 +227,7 @@ def _run(operation: Operation, values: dict[Version, UntypedStorage]) -> None:
         if view.storage not in storages:
             is_meta = view.storage.device.type == "meta"
             storages[view.storage] = view.storage.meta if is_meta else _blank(view.storage)
-    args, kwargs = pytree.tree_map_only(
+    args, kwargs = map_arguments(
         View, lambda view: view.on(storages[view.storage]), operation.arguments
     )
     if generator := operation.generator:

@@ -122,12 +122,16 @@ class _DryRunGroup(TPGroup):
         #: Those whose results were gathered within the block, and those gathered at its end.
         self.gathered_inside: set[str] = set()
         self.gathered_at_end: set[str] = set()
+        #: Those that were pending in threes, as a query, key and value are that are not fused.
+        self.separate: set[str] = set()
         #: The weights that were gathered themselves.
         self.gathered_weights: set[str] = set()
 
     def on_column_product(self, shard_spec: ShardSpec | None) -> None:
         if shard_spec:
             self._pending.add(shard_spec.name)
+            if len(self._pending) == 3:
+                self.separate |= self._pending
 
     def on_row_product(self, shard_spec: ShardSpec | None) -> None:
         if shard_spec:
@@ -185,15 +189,15 @@ def search_splits(
     model: nn.Module,
     blocks: list[str],
     recorder: OpRecorder,
-    trace: Callable[[], _Trace],
+    trace: Callable[[Callable[[], bool]], _Trace],
     roles: Mapping[str, Role],
     size: int,
 ) -> DryRun[_Trace]:
     """Finds the splits for a group of `size` ranks, and returns the dry run that has used them.
 
-    `trace` calls the model once, under `recorder`. A column-parallel weight whose result had to be
-    gathered is tried as several fused matrices. If that fails too, its product gathers the result
-    at once, which is always right.
+    `trace` calls the model once, under `recorder`, and asks its argument whether a backward pass is
+    worth it. A column-parallel weight whose result had to be gathered is tried as several fused
+    matrices. If that fails too, its product gathers the result at once, which is always right.
     """
     parameters = dict(model.named_parameters())
 
@@ -204,33 +208,39 @@ def search_splits(
         return dataclasses.replace(shard_spec, repeats=1, gathers=True)
 
     def next_attempt(shard_spec: ShardSpec) -> ShardSpec:
-        while shard_spec.repeats in _NEXT_REPEATS:
+        while shard_spec.repeats in _NEXT_REPEATS and shard_spec.name not in group.separate:
             shard_spec = dataclasses.replace(shard_spec, repeats=_NEXT_REPEATS[shard_spec.repeats])
             if fits(shard_spec):
                 return shard_spec
         return gathering(shard_spec)
+
+    def revised() -> dict[str, ShardSpec]:
+        result = {}
+        for name, shard_spec in chosen.items():
+            if name in group.gathered_weights:
+                continue
+            if name in group.gathered_inside:
+                roles[name].leaves_block = False
+                result[name] = next_attempt(shard_spec)
+            elif name in group.gathered_at_end:
+                roles[name].leaves_block = True
+                result[name] = gathering(shard_spec)
+            else:
+                result[name] = shard_spec
+        return result
+
+    def is_stable() -> bool:
+        return revised() == chosen
 
     wanted = (ShardSpec(name, role.axis, gathers=role.leaves_block) for name, role in roles.items())
     chosen = {shard_spec.name: shard_spec for shard_spec in wanted if fits(shard_spec)}
     while True:
         group = _DryRunGroup(size, recorder)
         shard_specs = _with_biases(chosen, roles, parameters)
-        dry_run = _dry_run(model, blocks, recorder, trace, shard_specs, group)
-        revised = {}
-        for name, shard_spec in chosen.items():
-            if name in group.gathered_weights:
-                continue
-            if name in group.gathered_inside:
-                roles[name].leaves_block = False
-                revised[name] = next_attempt(shard_spec)
-            elif name in group.gathered_at_end:
-                roles[name].leaves_block = True
-                revised[name] = gathering(shard_spec)
-            else:
-                revised[name] = shard_spec
-        if revised == chosen:
+        dry_run = _dry_run(model, blocks, recorder, lambda: trace(is_stable), shard_specs, group)
+        if is_stable():
             return dry_run
-        chosen = revised
+        chosen = revised()
 
 
 def _with_biases(

@@ -167,7 +167,7 @@ class RemoteLoss:
             "log": lambda logs, start_time=None: logged.update(logs),
         }
         vars(trainer).update(provided)
-        versions = self._tensors and [*map(version_of, self._tensors)]
+        versions = [*map(version_of, self._tensors or ())]
         num_items = context.num_items
         count = None if num_items is None else torch.tensor(num_items, device=shares.device)
         with model.register_forward_hook(_in_full_precision):

@@ -207,5 +207,9 @@ def _have_same_values(together: TrialResult, apart: Sequence[TrialResult]) -> bo
 def _difference(one: Any, other: Any) -> float:
     if not one.is_floating_point() or one.shape != other.shape:
         return 0
+    if one.dtype is torch.float32:  # for large logits, the copies below take longer than the model
+        scale, distance = float(one.norm()), float(torch.dist(one, other))
+        if scale > 1e-10 and math.isfinite(scale + distance):
+            return distance / scale
     one, other = (each.double().nan_to_num(0, 0, 0) for each in (one, other))
     return float((one - other).norm() / one.norm().clamp(1e-30))
