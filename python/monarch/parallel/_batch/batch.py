@@ -94,7 +94,9 @@ class Batch:
 
     @classmethod
     def cut_or_whole(cls, x: Any, y: Any) -> "Batch":
-        """Takes a batch as `of` does, unless it is ragged."""
+        """Takes a batch as `of` does, unless it is ragged. Two tensors alone must agree."""
+        if _is_array(x) and _is_array(y):
+            return cls.of(x, y)
         with contextlib.suppress(RaggedBatchError):
             batch = cls.of(x, y)
             ids = x.get("input_ids") if isinstance(x, Mapping) else None

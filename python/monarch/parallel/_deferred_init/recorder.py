@@ -8,7 +8,7 @@ import functools
 import secrets
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -21,6 +21,7 @@ from monarch._torch.dispatch import (
     make_wrapper_subclass,
     no_dispatch,
     no_dispatch_modes,
+    no_torch_function,
 )
 from monarch._torch.operators import ITEM, schema_of
 from monarch._torch.storage import storage_id, untyped
@@ -35,6 +36,8 @@ from monarch.parallel._deferred_init.replay import (
     value_of,
     with_layout_of,
 )
+
+_R = TypeVar("_R")
 
 aten = torch.ops.aten
 
@@ -91,34 +94,29 @@ class DeferredTensor(Tensor):
         view.storage.known[view.version] = value.untyped_storage()
         return value
 
-    def _value(self) -> Tensor:
-        return value_of(_handle_of(self).recorder.read(self))
+    def _read(self, convert: Callable[[Tensor], _R]) -> _R:
+        with no_torch_function(), no_dispatch_modes():
+            return convert(value_of(_handle_of(self).recorder.read(self)))
 
     def tolist(self) -> Any:
-        with no_dispatch_modes():
-            return self._value().tolist()
+        return self._read(Tensor.tolist)
 
     # `torch.tensor([a, b])` converts its elements by these, where no operation is dispatched.
     def __float__(self) -> float:
-        with no_dispatch_modes():
-            return float(self._value())
+        return self._read(float)
 
     def __int__(self) -> int:
-        with no_dispatch_modes():
-            return int(self._value())
+        return self._read(int)
 
     def __index__(self) -> int:
-        with no_dispatch_modes():
-            return self._value().__index__()
+        return self._read(Tensor.__index__)
 
     def __bool__(self) -> bool:
-        with no_dispatch_modes():
-            return bool(self._value())
+        return self._read(bool)
 
     def numpy(self, *, force: bool = False) -> Any:
         """Returns a read-only array, since a change to it would not be recorded."""
-        with no_dispatch_modes():
-            array = self._value().numpy(force=force)
+        array = self._read(lambda value: value.numpy(force=force))
         array.flags.writeable = False
         return array
 
@@ -131,8 +129,7 @@ class DeferredTensor(Tensor):
         return copied
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        with no_dispatch_modes():
-            return self._value().clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self._read(lambda value: value.clone().__reduce_ex__(protocol))  # type: ignore[no-untyped-call]
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
