@@ -190,7 +190,7 @@ WORKS = (
         "allocates the copy, is left out for all three.",
     ),
     fit_row(
-        "first_step",
+        "trainer_start",
         "From `parallelize` until the first step can begin",
         time_within("At most 1.5x building the model in one process", "floor", 1.5),
         "floor",

@@ -123,7 +123,7 @@ class Builder(Actor):
         return time.perf_counter() - began
 
 
-def first_step() -> Rows:
+def trainer_start() -> Rows:
     preload = [*PRELOAD, "transformers.models.llama.modeling_llama"]
     procs = this_host().spawn_procs({"procs": PROCS}, preload=preload)
     builder = procs.slice(procs=0).spawn("builder", Builder)
@@ -135,7 +135,7 @@ def first_step() -> Rows:
         with parallelize(build_llama, procs, sample=sample, optimizer=optimizer, device="cpu"):
             times["ours"].append(time.perf_counter() - began)
         times["floor"].append(builder.build.call_one().get())
-    return {system: {"first_step": each} for system, each in times.items()}
+    return {system: {"trainer_start": each} for system, each in times.items()}
 
 
 if __name__ == "__main__":
