@@ -18,22 +18,36 @@ nb::handle pickle_loads;
 nb::handle protocol;
 nb::handle dump_anything;
 
-// Memory that Python sees through the buffer protocol.
+// Memory that Python sees through the buffer protocol. A PickleBuffer must be made of this, and not
+// of a memoryview: before 3.12.7, Python crashes if it collects such a pair in a cycle (gh-77894).
 struct ExportedMemory {
   char* data;
   std::size_t size;
   Buffer body;
-  nb::object owner;
+  nb::object owner;  // the collector does not see it
+  bool is_read_only = false;
 };
 
 int export_memory(PyObject* self, Py_buffer* view, int flags) {
   const ExportedMemory& exported = *nb::inst_ptr<ExportedMemory>(self);
-  return PyBuffer_FillInfo(view, self, exported.data, static_cast<Py_ssize_t>(exported.size), 0,
-                           flags);
+  return PyBuffer_FillInfo(view, self, exported.data, static_cast<Py_ssize_t>(exported.size),
+                           exported.is_read_only ? 1 : 0, flags);
 }
 
 nb::object view_of(ExportedMemory exported) {
   return nb::steal(PyMemoryView_FromObject(nb::cast(std::move(exported)).ptr()));
+}
+
+ExportedMemory memory_of(nb::handle source) {
+  nb::object view = nb::steal(PyMemoryView_FromObject(source.ptr()));
+  if (!view) throw nb::python_error();
+  const Py_buffer* buffer = PyMemoryView_GET_BUFFER(view.ptr());
+  if (PyBuffer_IsContiguous(buffer, 'A') == 0) throw nb::value_error("the buffer has gaps");
+  return {static_cast<char*>(buffer->buf),
+          static_cast<std::size_t>(buffer->len),
+          {},
+          std::move(view),
+          buffer->readonly != 0};
 }
 
 class Bytes {
@@ -195,9 +209,10 @@ void bind_payload(nb::module_& module) {
   module.def(
       "memory_at",
       [](std::uintptr_t address, std::size_t size, nb::object owner) {
-        return view_of({pointer_to<char>(address), size, {}, std::move(owner)});
+        return ExportedMemory{pointer_to<char>(address), size, {}, std::move(owner)};
       },
-      nb::sig("def memory_at(address: int, size: int, owner: object, /) -> memoryview"));
+      nb::sig("def memory_at(address: int, size: int, owner: object, /) -> typing.Any"));
+  module.def("memory_of", memory_of, nb::sig("def memory_of(source: object, /) -> typing.Any"));
   module.def("find_memory_overlaps", overlaps_among);
   module.def(
       "set_pickler", [](nb::object dump) { dump_anything = dump.release(); },

@@ -358,3 +358,24 @@ def test_a_class_from_main_is_sent_again_whenever_it_has_changed(run_script):
         show(Opaque())
     """)
     assert done.stdout.split() == ["1", "2", "12", "112", "-1", "5", "6", "0", "7"], done.stderr
+
+
+def test_a_pickled_tensor_can_be_collected_in_a_cycle(run_script):
+    result = run_script("""
+        import gc, torch
+        from monarch._runtime.serialization.overlaps import OverlapRegion
+        from monarch._runtime.serialization.pickling import PickledValue, dump
+
+        gc.collect()
+        gc.disable()  # so that the collector clears the objects in the order of their making
+        for make in (
+            lambda: dump(torch.ones(3))[1][0],
+            lambda: dump(PickledValue(b"", [memoryview(bytearray(3))]))[1][0],
+            lambda: OverlapRegion(memoryview(bytearray(3)), False).memory,
+        ):
+            cycle = [make()]
+            cycle.append(cycle)
+            del cycle
+            gc.collect()
+    """)
+    assert (result.returncode, result.stderr) == (0, "")

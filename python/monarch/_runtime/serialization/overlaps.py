@@ -63,7 +63,7 @@ class OverlapRegion:
     def __init__(self, memory: Any, is_for_torch_alone: bool) -> None:
         if isinstance(memory, int):  # it is mostly gaps, so each view brings its own elements
             memory = _untouched_memory(memory)
-        self.memory = pickle.PickleBuffer(memory).raw()
+        self.memory = memoryview(_native.memory_of(memory))
         self.may_be_copied = is_for_torch_alone
         self.storage: Any = None  # torch's, once a tensor has needed it
 

@@ -124,7 +124,8 @@ class PickledValue:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # One that is passed on holds memoryviews, which would become read-only bytes.
-        return PickledValue, (self._data, [pickle.PickleBuffer(each) for each in self._buffers])
+        buffers = [pickle.PickleBuffer(_native.memory_of(each)) for each in self._buffers]
+        return PickledValue, (self._data, buffers)
 
 
 _native.set_pickler(dump)
