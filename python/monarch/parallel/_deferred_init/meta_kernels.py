@@ -3,6 +3,7 @@
 Torch's meta kernels are mostly slow Python, and a model's blocks call them with the same layouts.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -64,4 +65,4 @@ def _described(value: Any) -> Any:
         return (*map(_described, value),)
     if kind is dict:
         return _described([*value.items()])
-    return kind, value if kind.__hash__ else object()
+    return kind, value if isinstance(value, Hashable) else object()
