@@ -49,6 +49,7 @@ COMPARED = [
     {"accelerator_config": {"gradient_accumulation_kwargs": {"num_steps": 2}}},
     {"max_grad_norm": 0.1},
     {"max_grad_norm": 0},
+    {"label_smoothing_factor": 0.1},
     {"bf16": True},
     {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": False}},
     {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
@@ -75,13 +76,11 @@ RESUMED = [{}, {"ignore_data_skip": True}, {"restore_callback_states_from_checkp
 REFUSED = {
     **dict.fromkeys(["fp16", "fp16_full_eval", "bf16_full_eval", "tf32", "fsdp"], True),
     **dict.fromkeys(["use_liger_kernel", "auto_find_batch_size", "full_determinism"], True),
-    "label_smoothing_factor": 0.1,
     "neftune_noise_alpha": 5,
     "torch_compile_mode": "max-autotune",
     "deepspeed": "config.json",
     "parallelism_config": "any",
     "debug": ["underflow_overflow"],
-    "predict_with_generate": True,  # of Seq2SeqTrainingArguments
 }
 IRRELEVANT = {
     "only for an argument that is refused": "liger_kernel_config fsdp_config",
@@ -120,6 +119,12 @@ def without_labels(items):
     return batch | {"labels": batch["labels"].fill_(-100)} if len(items) == 3 else batch
 
 
+def summed_loss(outputs, labels, num_items_in_batch):
+    logits = outputs.logits.flatten(0, 1)
+    loss = torch.nn.functional.cross_entropy(logits, labels.flatten(), reduction="sum")
+    return loss / num_items_in_batch
+
+
 #: Functions that give each trainer objects of its own.
 GIVEN = {
     "model_init": lambda: {"model_init": lambda trial: models.llama()},
@@ -127,6 +132,7 @@ GIVEN = {
     "train_dataset": lambda: {"train_dataset": Stream(texts(23, 0))},
     "eval_dataset": lambda: {"eval_dataset": {"one": texts(3, 3), "two": texts(5, 4)}},
     "processing_class": lambda: {"processing_class": tokenizer()},
+    "compute_loss_func": lambda: {"compute_loss_func": summed_loss},
     "compute_metrics": lambda: {"compute_metrics": None},
     "callbacks": lambda: {"callbacks": [At("on_step_end", lambda _, model, __: model.eval())]},
     "optimizer_cls_and_kwargs": lambda: {
@@ -138,7 +144,6 @@ GIVEN = {
 }
 NOT_GIVEN = {
     "model": frameworks.llama,
-    "compute_loss_func": lambda: print,
     "optimizers": lambda: (1, 1),
 }
 

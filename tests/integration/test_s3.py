@@ -61,13 +61,16 @@ class Server:
 @pytest.fixture
 def server(tmp_path):
     weed = conda_forge.install(ROOT / "build/seaweedfs", "weed", "seaweedfs")
-    user = {"credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
+    # For an administrator of all buckets, this server would make a missing one.
+    user = {"credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin:bucket"]}
     (tmp_path / "s3.json").write_text(json.dumps({"identities": [{"name": "test", **user}]}))
     with namespaces.network(hosts=1) as network, (tmp_path / "weed.log").open("w") as log:
         host, server = network.hosts[0], Server(network, tmp_path)
         options = f"-ip={host.address}", "-dir=.", "-volume.max=100", "-master.telemetry=false"
         command = [str(weed), "server", *options, "-s3", "-s3.config=s3.json"]
-        host.start(command, tmp_path, stdout=log, stderr=log, env=server.env)
+        # Keys in its environment would be those of such an administrator.
+        env = {name: value for name, value in server.env.items() if "ACCESS_KEY" not in name}
+        host.start(command, tmp_path, stdout=log, stderr=log, env=env)
         wait_until(lambda: 8333 in host.listening_ports())
         server.run("-c", CLIENT + "s3.mkdir('bucket'); s3.pipe('bucket/run/notes.txt', b'mine')")
         yield server

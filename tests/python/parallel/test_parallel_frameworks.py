@@ -124,7 +124,6 @@ def test_a_trainer_evaluates_untrained_and_trains_in_bf16_by_its_own_plan(our_tr
     "change",
     [
         {"fp16": True},
-        {"label_smoothing_factor": 0.1},
         {"neftune_noise_alpha": 5},
         {"auto_find_batch_size": True},
         {"deepspeed": "config.json"},
@@ -144,11 +143,9 @@ def test_an_argument_that_cannot_work_is_refused_by_name(our_trainer, tmp_path, 
 
 def test_code_that_the_procs_would_not_run_is_refused_by_name(our_trainer, tmp_path):
     args = arguments(tmp_path)
-    for name in ("compute_loss", "training_step"):
+    for name in ("_clip_grad_norm", "training_step"):
         with pytest.raises(ValueError, match=f"Custom.{name} would never"):
             our_trainer(args, kind=type("Custom", (Trainer,), {name: print}))
-    with pytest.raises(ValueError, match="compute_loss_func"):
-        our_trainer(args, compute_loss_func=print)
     with pytest.raises(ValueError, match="model_init in the place of model"):
         our_trainer(args, model=llama(), model_init=None)
     with pytest.raises(ValueError, match="activation_checkpointing in args"):

@@ -113,7 +113,10 @@ def flattened(items):
     ids=["compute_loss_func", "smoothing", "prompt tuning", "no labels", "ragged"],
 )
 def test_it_gives_the_stock_results(our_trainer, tmp_path, changes):
-    assert_as_stock(our_trainer, tmp_path, **changes)
+    ours, stock = assert_as_stock(our_trainer, tmp_path, **changes)
+    if "args" in changes:  # with logits, the loss is computed in this process
+        found, expected = (each.predict(each.eval_dataset) for each in (ours, stock))
+        assert found.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-4)
 
 
 class TwoOptimizers:

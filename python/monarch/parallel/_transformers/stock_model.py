@@ -57,13 +57,24 @@ def require_trainable(model: nn.Module) -> None:
 
 
 class WrappedModel(nn.Module):
-    """A `WrappedModel` is what the stock loops call in the place of the model, as they do DDP."""
+    """A `WrappedModel` is what the stock loops call in the place of the model, as they do DDP.
+
+    Nothing unwraps it, so it shows the model's class and names. A loss may depend on them: label
+    smoothing shifts the labels only for the class of a causal language model.
+    """
 
     def __init__(self, remote: RemoteModel, forward: Callable[..., Any]) -> None:
         super().__init__()
         self.module = remote.model
         self._tensors = remote.tensors
         self.forward = forward
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        return type(child_dict(self)["module"])
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.named_modules(*args, **kwargs)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._tensors.have_gradients = False
