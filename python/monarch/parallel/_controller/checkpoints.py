@@ -17,8 +17,8 @@ from monarch.actor import ActorError, Port
 from monarch.ft import TrainingError
 from monarch.parallel._rank import commands
 from monarch.parallel._rank.commands import Command
+from monarch.parallel._rank.results import Loaded
 from monarch.parallel._rank.state.background_writer import WriteOutcome
-from monarch.parallel._rank.worker import Loaded
 
 #: Carries out a command, and gives each rank's result.
 RunCommand = Callable[[Command[Any]], list[Any]]

@@ -25,7 +25,7 @@ from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank import commands
 from monarch.parallel._rank.checks.split_check import retry_without_splitting
 from monarch.parallel._rank.commands import Command
-from monarch.parallel._rank.worker import Loaded, StepReport
+from monarch.parallel._rank.results import Loaded, StepReport
 from monarch.parallel._strategy import Strategy
 
 _R = TypeVar("_R")

@@ -17,7 +17,7 @@ from monarch.actor import Channel, Port
 from monarch.parallel._controller.driver import CALL_ERRORS, Driver
 from monarch.parallel._controller.progress import Display, ProgressBar, StepRecord, TensorBoardLog
 from monarch.parallel._rank import commands
-from monarch.parallel._rank.worker import StepReport
+from monarch.parallel._rank.results import StepReport
 
 Callback = Callable[[StepRecord], object]
 

@@ -19,7 +19,7 @@ from monarch.parallel._rank import commands
 from monarch.parallel._rank.checks.split_check import retry_without_splitting
 from monarch.parallel._rank.commands import Command
 from monarch.parallel._rank.failures import results_or_raise
-from monarch.parallel._rank.worker import Planned, StepReport
+from monarch.parallel._rank.results import Planned, StepReport
 from monarch.parallel._strategy import Strategy
 
 _R = TypeVar("_R")

@@ -39,8 +39,8 @@ from monarch.parallel._rank import commands
 from monarch.parallel._rank.commands import Command
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.generation import joined_tokens
+from monarch.parallel._rank.results import ForwardResult
 from monarch.parallel._rank.state.weights import join_state_dict, with_metadata
-from monarch.parallel._rank.worker import ForwardResult
 from monarch.parallel._strategy import Strategy
 from monarch.rdma import WeightStore
 

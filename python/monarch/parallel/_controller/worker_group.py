@@ -11,7 +11,7 @@ from monarch.actor import Future, ProcMesh, SupervisionError, ValueMesh
 from monarch.parallel._rank.actor import WorkerActor
 from monarch.parallel._rank.commands import Command
 from monarch.parallel._rank.failures import RankFailure
-from monarch.parallel._rank.worker import ProcessId
+from monarch.parallel._rank.results import ProcessId
 
 _R = TypeVar("_R")
 

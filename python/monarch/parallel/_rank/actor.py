@@ -34,7 +34,7 @@ class WorkerActor(Actor):
             return command.execute(self._worker, ActorStore(self._store, scope))
         except Exception as error:
             self._store.close_scope.broadcast(scope)  # for ranks that are still forming a group
-            group_failures = self._worker.group_failures() if self._worker else []
+            group_failures = self._worker.groups.failures() if self._worker else []
             return RankFailure.of(error, point.rank, group_failures)
 
     def __cleanup__(self, error: Exception | None) -> None:

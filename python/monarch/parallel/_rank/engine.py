@@ -23,7 +23,7 @@ from monarch.parallel._optimizers.optimizers import Optimizers
 from monarch.parallel._pipeline.schedule import StageChannel, one_forward_one_backward
 from monarch.parallel._pipeline.splitter import StageActivations, StageSplitter, TensorKey
 from monarch.parallel._planning.rank_layout import RankLayout
-from monarch.parallel._rank.buffers import BufferSync
+from monarch.parallel._rank.buffers.model_buffers import BufferSync
 from monarch.parallel._rank.gradients import GradientReducer
 from monarch.parallel._rank.loss_weighting import (
     graph_without_values,

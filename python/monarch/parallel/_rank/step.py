@@ -4,7 +4,7 @@ from torch import Tensor
 
 from monarch._base.errors import UsageError
 from monarch.parallel._batch.batch import Batch
-from monarch.parallel._rank.buffers import BufferSnapshot
+from monarch.parallel._rank.buffers.model_buffers import BufferSnapshot
 from monarch.parallel._rank.checks.split_check import check_before_training, check_new_loss
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.micro_batch_loader import MicroBatchLoader

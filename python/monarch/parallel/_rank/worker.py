@@ -2,44 +2,43 @@
 
 import contextlib
 import dataclasses
-import gc
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 from torch.distributed.distributed_c10d import Store
 
 from monarch._base.errors import UsageError
-from monarch._groups.groups import Groups, gather
 from monarch._native import machine_identity, mix_seed
 from monarch._training.checkpoint.destinations import RunDirectory
 from monarch._training.checkpoint.paths import Location
 from monarch._training.checkpoint.resume import claim_and_find_newest
 from monarch._training.data.batch_sequence import BatchSequence
 from monarch._training.resharding import transfer
-from monarch._training.tensor_tree import TensorTree
-from monarch.parallel._analysis.model_analysis import analyze_model
-from monarch.parallel._analysis.results import ModelAnalysis
 from monarch.parallel._batch.batch import Batch
-from monarch.parallel._cluster import Cluster
 from monarch.parallel._config import ModelBuilder, TrainerConfig
 from monarch.parallel._model import attributes
-from monarch.parallel._plan import Plan
-from monarch.parallel._planning.measure import choose_device, measure
-from monarch.parallel._planning.problem import check_plan, make_plan, tensor_sizes
+from monarch.parallel._planning.measure import choose_device
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank import generation
-from monarch.parallel._rank.buffers import BufferSnapshot
+from monarch.parallel._rank.buffers.model_buffers import BufferSnapshot
 from monarch.parallel._rank.checks.initial_weights import require_equal_copies
 from monarch.parallel._rank.checks.split_check import check_before_inferring, check_before_start
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.malloc import release_free_memory, set_low_memory_malloc
 from monarch.parallel._rank.micro_batch_loader import MicroBatchLoader
 from monarch.parallel._rank.micro_batches import Share
+from monarch.parallel._rank.planner import RankPlanner
+from monarch.parallel._rank.rank_groups import RankGroups
+from monarch.parallel._rank.results import (
+    BackwardResult,
+    ForwardResult,
+    Loaded,
+    ProcessId,
+    StepReport,
+)
 from monarch.parallel._rank.state import checkpoints, weights
 from monarch.parallel._rank.state.background_writer import BackgroundWriter, WriteOutcome
 from monarch.parallel._rank.state.position import record_position, resume_position, sampling_of
@@ -55,55 +54,8 @@ from monarch.parallel._rank.state.sharded import (
 )
 from monarch.parallel._rank.step import backward
 from monarch.parallel._rank.totals import StepTotals
-from monarch.parallel._strategy import Strategy
 
 _R = TypeVar("_R")
-_WORLD = "world"
-
-#: The identity of a machine, and the id of a process there.
-ProcessId = tuple[str, int]
-#: The totals and the gradients of one replica's share of a step, and the rows of the whole step.
-BackwardResult = tuple[StepTotals, dict[str, Tensor], int]
-
-
-class Planned(NamedTuple):
-    """`Planned` has a plan's layout, and the cluster that it was made for if one was needed."""
-
-    layout: RankLayout
-    cluster: Cluster | None
-
-
-class Loaded(NamedTuple):
-    """`Loaded` says where training goes on after a checkpoint was read."""
-
-    steps: int
-    samples: int  # the position in `data`
-
-
-class ForwardResult(NamedTuple):
-    """A `ForwardResult` has one rank's share of the model's result."""
-
-    #: Each has the first of its rows, the result for them, their number and their weight.
-    parts: list[tuple[int, TensorTree, int, float]]
-    #: For each tensor of the result, the axes that count the rows.
-    row_axes: list[list[int]]
-
-
-@dataclass
-class StepReport:
-    """A `StepReport` describes one step on one rank."""
-
-    steps: int
-    loss: float
-    gradient_norm: float | None
-    learning_rates: list[float]
-    samples: int
-    tokens: int
-    metrics: dict[str, float]
-    #: The time of this rank's own work, or from `Train` on one mesh, that of each rank.
-    busy_seconds: list[float]
-    #: From `Train`: the time since the step before it.
-    seconds: float = 0.0
 
 
 class TrainerWorker:
@@ -120,15 +72,12 @@ class TrainerWorker:
         self._config = config
         self._rank = rank
         self._size = size
-        #: The first has the group of all ranks and the engine's. Any others are for one command.
-        self._groups: list[Groups] = []
+        self.groups = RankGroups(rank, size)
         self._engine: TrainingEngine | None = None
         #: The state, while there is no engine that has it.
         self._detached_state: RankState | None = None
         #: Why the state is not whole, or "" if it is.
         self.damage = ""
-        self._analyses: dict[str | None, ModelAnalysis] = {}  # by precision
-        self._measured: dict[torch.dtype, Cluster] = {}
         self._baseline: attributes.AttributeBaseline | None = None
         #: The buffers and attributes before the last command, to go back to if it has failed.
         self.snapshot: BufferSnapshot | None = None
@@ -141,16 +90,9 @@ class TrainerWorker:
         self._writer = BackgroundWriter()
 
     def begin_command(self, store: Store, keeps_snapshot: bool) -> None:
-        self._store = store
+        self.groups.store = store
         if not keeps_snapshot:
             self.snapshot = None
-
-    def abort_groups(self) -> None:
-        for groups in self._groups:
-            groups.abort()
-
-    def group_failures(self) -> list[str]:
-        return [failure for groups in self._groups for failure in groups.failures()]
 
     @property
     def unchecked_engine(self) -> TrainingEngine:
@@ -186,65 +128,13 @@ class TrainerWorker:
 
     def join(self, device: str) -> ProcessId:
         """Forms the group of all ranks, and takes a device."""
-        self._reform_world()
+        self.groups.reform_world()
         set_low_memory_malloc(self._config.memory is not None)
-        self._device = choose_device(self._world, device)
+        self._device = choose_device(self.groups.world, device)
+        self.planner = RankPlanner(self._config, self.groups, self._device)
         if self._sequence:
-            self._sequence.identify(self._world)
+            self._sequence.identify(self.groups.world)
         return machine_identity(), os.getpid()
-
-    def plan(
-        self,
-        requested: Strategy | Plan,
-        cluster: Cluster | None,
-        rows: int | None = None,
-        copies: int = 1,
-    ) -> Planned | None:
-        """Makes a plan, or checks the one that is given. Only rank 0 returns it.
-
-        A cluster that is needed and not given is measured. Replicas give the `rows` of their share
-        of a batch, and how many `copies` of the mesh share a host.
-        """
-        precision = (requested.strategy if isinstance(requested, Plan) else requested).precision
-        sizes = tensor_sizes(requested, self._size)
-        must_measure = cluster is None and not isinstance(requested, Plan)
-        analysis = None
-        if self._rank == 0:
-            analysis = self._analyze(precision, sizes, must_measure or bool(self._measured))
-        if must_measure:
-            own_dtype = analysis and (torch.bfloat16 if precision else analysis.dtype)
-            cluster = self._measure(gather(self._world, own_dtype)[0], copies)
-        if analysis is None:
-            return None
-        if isinstance(requested, Plan):
-            check_plan(analysis, requested)
-            return Planned(RankLayout(analysis, requested), cluster)
-        assert cluster
-        # Replicas always split the batch.
-        was_left_open = rows is None and not requested._splits_batches()
-        capped = cluster.capped(self._config.memory)
-        rows = rows or self._config.sample.rows_to_plan(self._size)
-        plan = make_plan(analysis, capped, rows, requested)
-        return Planned(RankLayout(analysis, plan, was_left_open), cluster)
-
-    def _analyze(
-        self, precision: str | None, sizes: Sequence[int], is_measured: bool
-    ) -> ModelAnalysis:
-        """Returns an analysis that covers these sizes of tensor groups, a new one if need be."""
-        known = self._analyses.get(precision)
-        if known and ({*sizes} <= {*known.costs} or "tensor" in known.unsupported_dimensions):
-            return known
-        all_sizes = [*sizes, *known.costs] if known else [*sizes]
-        is_timed = is_measured and self._device.type == "cpu" and precision is None
-        analysis = analyze_model(self._config, self._device, precision, all_sizes, is_timed)
-        self._analyses[precision] = analysis
-        return analysis
-
-    def _measure(self, dtype: torch.dtype, copies: int) -> Cluster:
-        if dtype not in self._measured:
-            with self._temporary_groups(self._rank) as groups:
-                self._measured[dtype] = measure(groups, self._world, self._device, dtype, copies)
-        return self._measured[dtype]
 
     def start(self, layout: RankLayout) -> None:
         self._engine = engine = self._build(layout)
@@ -327,22 +217,24 @@ class TrainerWorker:
         weights = {f"model.{name}": each for name, each in engine.layout.analysis.weights.items()}
         trained = {key for key, weight in weights.items() if weight.is_trained}
         frozen = weights.keys() - trained
-        self._writer.begin(directory, captured, trained, frozen, self._world, self._store)
+        self._writer.begin(
+            directory, captured, trained, frozen, self.groups.world, self.groups.store
+        )
         return earlier
 
     def finish_checkpoint(self) -> WriteOutcome | None:
-        return self._writer.finish(self._world)
+        return self._writer.finish(self.groups.world)
 
     def find_checkpoint(self, directory: RunDirectory) -> Location | None:
         """Claims the directory, and returns its newest whole checkpoint."""
-        newest = claim_and_find_newest(directory, self._world)
+        newest = claim_and_find_newest(directory, self.groups.world)
         if self._rank == 0:
             newest.set_aside_damaged(directory, "monarch.parallel")
         return newest.reader.path if newest.reader else None
 
     def _state_to_save(self, samples: int) -> tuple[RankState, StateMetadata]:
         state = self.state().with_optimizers(with_attributes=False)
-        metadata = state.gather_metadata(self._world)
+        metadata = state.gather_metadata(self.groups.world)
         record_position(metadata, self._config, samples)
         if self._micro_batch_loader:
             metadata.bookmark = self._micro_batch_loader.bookmark(samples)
@@ -375,7 +267,7 @@ class TrainerWorker:
         fill(optimizers.destinations())
         optimizers.load()
         if self._sequence and metadata.steps:
-            self._sequence.catch_up(self._world)
+            self._sequence.catch_up(self.groups.world)
 
     def _take_position_and_model(self, metadata: StateMetadata) -> None:
         is_other_model = metadata.seed != self._config.seed
@@ -383,7 +275,7 @@ class TrainerWorker:
         if is_other_model:
             # What a model draws when it is built need not be in its state_dict.
             layout = self._detach(self.state()).layout
-            self._reform_world()
+            self.groups.reform_world()
             self._attach(self._build(layout))
 
     def _take_position(self, metadata: StateMetadata) -> None:
@@ -407,7 +299,7 @@ class TrainerWorker:
 
     def metadata(self) -> StateMetadata | None:
         """Describes the state that `hand_over` would send. Only rank 0 returns it."""
-        metadata = self._portable_state().gather_metadata(self._world)
+        metadata = self._portable_state().gather_metadata(self.groups.world)
         return metadata if self._rank == 0 else None
 
     def switch(self, layout: RankLayout) -> None:
@@ -417,16 +309,16 @@ class TrainerWorker:
         each old tensor is freed once it has moved.
         """
         state = self._portable_state()
-        metadata = state.gather_metadata(self._world)
+        metadata = state.gather_metadata(self.groups.world)
         metadata.require_data_ranks(layout)
         self._detach(state)
-        self._reform_world()
+        self.groups.reform_world()
         engine = self._build(layout)
         for key, entry, destination in model_destinations(engine, metadata):
-            transfer(self._world, state.source_shard(key, entry), destination)
+            transfer(self.groups.world, state.source_shard(key, entry), destination)
         restore_own_modules(engine, self.baseline, metadata)
         check_before_start(engine)
-        self._world.barrier().wait()
+        self.groups.world.barrier().wait()
         self._attach(engine)
         state.optimizers = None
         with self._damaged_on_error("a switch failed halfway"):
@@ -434,14 +326,14 @@ class TrainerWorker:
                 state.tensors.pop(key, None)
             optimizers = OptimizerLoader(engine, metadata)
             for key, entry, destination in optimizers.destinations():
-                transfer(self._world, state.source_shard(key, entry), destination)
+                transfer(self.groups.world, state.source_shard(key, entry), destination)
                 state.tensors.pop(key, None)
             optimizers.load()
 
     def hand_over(self, metadata: StateMetadata, layout: RankLayout, receivers: int) -> None:
         """Sends the state to another mesh, which calls `take_over`. This one keeps it too."""
         state = self._portable_state()
-        with self._bridge(self._rank, self._size + receivers) as bridge:
+        with self.groups.bridge(self._rank, self._size + receivers) as bridge:
             for key, entry in (*metadata.entries(False), *metadata.entries(True)):
                 transfer(
                     bridge,
@@ -457,7 +349,7 @@ class TrainerWorker:
         metadata.require_data_ranks(layout)
         self._take_position(metadata)
         self._engine = engine = self._build(layout)
-        with self._bridge(senders + self._rank, senders + self._size) as bridge:
+        with self.groups.bridge(senders + self._rank, senders + self._size) as bridge:
             for _, entry, destination in model_destinations(engine, metadata):
                 transfer(bridge, (source_sharding(old, entry), None), destination, senders)
             restore_own_modules(engine, self.baseline, metadata)
@@ -474,7 +366,7 @@ class TrainerWorker:
             self._detach(self.state())
         state = self._detached_state
         self._baseline = None
-        self._reform_world()
+        self.groups.reform_world()
         if not state:
             return
         engine = self._build(state.layout)
@@ -491,10 +383,9 @@ class TrainerWorker:
 
     def close(self) -> None:
         self._writer.close()
-        self._engine = self._detached_state = self._micro_batch_loader = self._baseline = (
-            self.snapshot
-        ) = None
-        self._close_groups(keep_world=False)
+        self._engine = self._detached_state = self._micro_batch_loader = None
+        self._baseline = self.snapshot = None
+        self.groups.close()
         release_free_memory()
 
     def _engine_after_snapshot(self) -> TrainingEngine:
@@ -528,47 +419,13 @@ class TrainerWorker:
         self._engine = engine
         self._detached_state = None
 
-    def _close_groups(self, keep_world: bool) -> None:
-        while len(self._groups) > int(keep_world):
-            self._groups.pop().close()
-        if keep_world:
-            self._groups[0].close_all_but(_WORLD)
-        # Modules and their hooks refer to each other, and one cycle can hide another behind C++.
-        for _ in range(3):
-            if not gc.collect():
-                break
-
-    def _reform_world(self) -> None:
-        """Forms the group of all ranks on this command's store, and closes all other groups."""
-        has_world = bool(self._groups) and _WORLD in self._groups[0]
-        self._close_groups(keep_world=has_world)
-        if has_world:
-            self._groups[0].reform(_WORLD, self._store)
-        else:
-            self._groups.append(Groups(self._store, self._rank))
-            self._world = self._groups[0].form(_WORLD, range(self._size))
-
     def _build(self, layout: RankLayout) -> TrainingEngine:
         set_low_memory_malloc(True)
-        engine = TrainingEngine(self._config, layout, self._groups[0], self._world, self._device)
+        engine = TrainingEngine(
+            self._config, layout, self.groups.lasting, self.groups.world, self._device
+        )
         self._baseline = attributes.AttributeBaseline(engine.partition.model)
         return engine
-
-    @contextlib.contextmanager
-    def _bridge(self, rank: int, size: int) -> Iterator[Any]:
-        """Forms a group of the ranks of two meshes, in which the senders come first."""
-        with self._temporary_groups(rank) as groups:
-            bridge = groups.form("bridge", range(size))
-            yield bridge
-            bridge.barrier().wait()
-
-    @contextlib.contextmanager
-    def _temporary_groups(self, rank: int) -> Iterator[Groups]:
-        """Gives groups that last for the block. After an error they stay, to be aborted."""
-        groups = Groups(self._store, rank)
-        self._groups.append(groups)
-        yield groups
-        self._groups.pop().close()
 
     @contextlib.contextmanager
     def _damaged_on_error(self, damage: str) -> Iterator[None]:

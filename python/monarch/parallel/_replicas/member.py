@@ -24,8 +24,8 @@ from monarch._training.tensor_tree import PackedTree
 from monarch.parallel._rank import commands
 from monarch.parallel._rank.commands import Command
 from monarch.parallel._rank.failures import RankFailure, StateLost
+from monarch.parallel._rank.results import StepReport
 from monarch.parallel._rank.totals import StepTotals
-from monarch.parallel._rank.worker import StepReport
 from monarch.parallel._replicas.collector import Collector
 from monarch.parallel._replicas.replicated_worker import ReplicatedWorker, SideEffects
 

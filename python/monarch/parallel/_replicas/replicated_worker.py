@@ -134,4 +134,4 @@ class ReplicatedWorker:
         try:
             return command.execute(self.worker, store)
         except Exception as error:
-            return RankFailure.of(error, self._rank, self.worker.group_failures())
+            return RankFailure.of(error, self._rank, self.worker.groups.failures())

@@ -22,8 +22,8 @@ from monarch.parallel._batch.loader_sample import LoadedBatch
 from monarch.parallel._batch.split_report import SplitReport
 from monarch.parallel._model.attributes import generators_of
 from monarch.parallel._plan import Plan
-from monarch.parallel._rank.buffer_merging import is_close, rule_for
-from monarch.parallel._rank.buffers import BufferSnapshot
+from monarch.parallel._rank.buffers.merging import is_close, rule_for
+from monarch.parallel._rank.buffers.model_buffers import BufferSnapshot
 from monarch.parallel._rank.checks.comparison import (
     CPU_TOLERANCE,
     GPU_TOLERANCE,

@@ -5,9 +5,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from torch.distributed.distributed_c10d import Store
 
-from monarch.parallel._rank.worker import (
-    TrainerWorker,
-)
+from monarch.parallel._rank.worker import TrainerWorker
 
 _R = TypeVar("_R")
 
@@ -35,7 +33,7 @@ class Command(abc.ABC, Generic[_R]):
         try:
             return self.run(worker)
         except BaseException:
-            worker.abort_groups()
+            worker.groups.abort()
             raise
 
     @abc.abstractmethod

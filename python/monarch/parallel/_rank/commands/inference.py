@@ -6,10 +6,8 @@ from typing import Any, TypeVar
 from monarch.parallel._batch.batch import Batch
 from monarch.parallel._rank.commands.base import Command
 from monarch.parallel._rank.evaluation import Evaluation, evaluate
-from monarch.parallel._rank.worker import (
-    ForwardResult,
-    TrainerWorker,
-)
+from monarch.parallel._rank.results import ForwardResult
+from monarch.parallel._rank.worker import TrainerWorker
 
 _R = TypeVar("_R")
 

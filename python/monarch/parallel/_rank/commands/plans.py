@@ -6,12 +6,9 @@ from monarch.parallel._cluster import Cluster
 from monarch.parallel._plan import Plan
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.commands.base import Command
+from monarch.parallel._rank.results import Planned, ProcessId
 from monarch.parallel._rank.state.sharded import StateMetadata
-from monarch.parallel._rank.worker import (
-    Planned,
-    ProcessId,
-    TrainerWorker,
-)
+from monarch.parallel._rank.worker import TrainerWorker
 from monarch.parallel._strategy import Strategy
 
 
@@ -35,7 +32,7 @@ class MakePlan(Command[Planned | None]):
     copies: int = 1
 
     def run(self, worker: TrainerWorker) -> Planned | None:
-        return worker.plan(self.requested, self.cluster, self.rows, self.copies)
+        return worker.planner.plan(self.requested, self.cluster, self.rows, self.copies)
 
 
 @dataclass

@@ -11,14 +11,12 @@ from monarch._training.checkpoint.destinations import RunDirectory
 from monarch._training.checkpoint.paths import Location
 from monarch.parallel._rank.commands.base import Command
 from monarch.parallel._rank.engine import TrainingEngine
+from monarch.parallel._rank.results import Loaded
 from monarch.parallel._rank.state.background_writer import WriteOutcome
 from monarch.parallel._rank.state.publishing import publish
 from monarch.parallel._rank.state.sharded import StateMetadata
 from monarch.parallel._rank.state.weights import StateDictShard
-from monarch.parallel._rank.worker import (
-    Loaded,
-    TrainerWorker,
-)
+from monarch.parallel._rank.worker import TrainerWorker
 from monarch.rdma import WeightStore
 
 _R = TypeVar("_R")

@@ -16,8 +16,9 @@ from monarch.actor import Channel, Future, Port
 from monarch.parallel._batch.batch import Batch
 from monarch.parallel._rank.commands.base import Command
 from monarch.parallel._rank.micro_batches import Share
+from monarch.parallel._rank.results import BackwardResult, StepReport
 from monarch.parallel._rank.totals import StepTotals
-from monarch.parallel._rank.worker import BackwardResult, StepReport, TrainerWorker
+from monarch.parallel._rank.worker import TrainerWorker
 
 #: What rank 0 sends during `Train`: first a port on which it can be asked to pause, then reports.
 ProgressMessage = Port[None] | StepReport

@@ -23,7 +23,7 @@ from monarch.parallel._model.attributes import Snapshot, restore, snapshot
 from monarch.parallel._model.blocks import Registration
 from monarch.parallel._model.wrapper_tensor import WrapperTensor
 from monarch.parallel._planning.rank_layout import RankLayout
-from monarch.parallel._rank.buffer_merging import BufferMerger
+from monarch.parallel._rank.buffers.merging import BufferMerger
 from monarch.parallel._rank.micro_batches import MicroBatch
 from monarch.parallel._rank.partition import ModelPartition
 

@@ -1,0 +1,1 @@
+"""This package keeps the buffers of a model equal on all data ranks."""
