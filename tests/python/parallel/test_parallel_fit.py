@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import threading
 
 import cloudpickle
 import pytest
@@ -204,6 +205,47 @@ def test_tensorboard_reads_the_records(two_procs, tmp_path):
 def test_a_mistake_is_named(two_procs, cause, start_options, fit_options):
     with pytest.raises(ValueError, match=cause), start(two_procs, 2, **start_options) as trainer:
         trainer.fit(1, **fit_options)
+
+
+def test_a_metric_is_the_mean_over_its_own_terms(two_procs):
+    def loss(logits, y):
+        weights = torch.linspace(0.1, 9, logits.shape[-1])
+        mean = torch.nn.functional.cross_entropy(logits.mT, y, weights)
+        best, is_rare = logits.amax(-1), y < 3
+        return mean, {
+            "own": mean.detach(),
+            "tokens": 100 * best.mean(),
+            "rows": best.amax(1).mean().item(),
+            "rare": best[is_rare].mean(),
+            "divided": (best * is_rare).sum().float() / is_rare.sum(),
+        }
+
+    x, y = next(iter(loader()))
+    expected = {k: float(v) for k, v in loss(alone_after(0)[0].model(x).detach(), y)[1].items()}
+    strategy = Strategy(data=2, micro_batches=BATCH // 2)
+    with start(two_procs, 2, strategy=strategy, loss=loss) as trainer:
+        assert_close(trainer.fit(1).get()[0].metrics, expected, rtol=1e-5, atol=0)
+
+
+def test_one_checkpoint_is_not_taken_for_an_empty_checkpoint_dir(two_procs, tmp_path):
+    with start(two_procs, 2, checkpoint_dir=tmp_path) as trainer:
+        trainer.fit(1).get()
+    with pytest.raises(ValueError, match="step-00000001 is one checkpoint"):
+        start(two_procs, 2, checkpoint_dir=tmp_path / "step-00000001")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_in_fit", [True, False])
+def test_after_ctrl_c_in_a_with_block_another_trainer_goes_on(two_procs, tmp_path, is_in_fit):
+    def interrupt(record):
+        if record.step == 3:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt), start(two_procs, 2, checkpoint_dir=tmp_path) as first:
+        first.fit(10**9 if is_in_fit else 3, callbacks=[interrupt] * is_in_fit).get()
+        raise KeyboardInterrupt
+    with start(two_procs, 2, checkpoint_dir=tmp_path) as second:
+        assert second.stats().get().steps >= 3
 
 
 SCRIPT = """

@@ -21,6 +21,7 @@ from monarch._base.errors import UsageError
 from monarch._torch import autograd
 from monarch._training.tensor_tree import TensorTree
 from monarch.parallel._batch.batch import Batch, Items
+from monarch.parallel._batch.mean_counts import DIVISIONS, MeanCounts
 from monarch.parallel._batch.model_loss import ModelLoss, without_metrics
 from monarch.parallel._batch.split_report import SplitReport, Weighting
 from monarch.parallel._model.wrapper_tensor import name_of
@@ -37,7 +38,7 @@ _IGNORED = -100
 _NODES_MAX = 256
 #: For each function that divides, the position of the divisor among its arguments.
 _DIVISOR_POSITIONS = {"reciprocal": 0, "__rdiv__": 0, "__rtruediv__": 0} | dict.fromkeys(
-    ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"), 1
+    DIVISIONS, 1
 )
 
 
@@ -286,7 +287,7 @@ class LossAdapter:
             return self._loss(first, second), [], True
         with _Divisions() as divisions:
             result = self._loss(first, second)
-        return result, divisions.found, divisions.are_constant
+        return divisions.means.with_counts(result), divisions.found, divisions.are_constant
 
     def _takes(self, args: Any, kwargs: Mapping[str, Any]) -> bool:
         forward: Any = self._model.forward
@@ -326,10 +327,12 @@ class _Divisions(TorchFunctionMode):
         super().__init__()
         self.found: list[tuple[Any, bool]] = []
         self.are_constant = True
+        self.means = MeanCounts()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        index = _DIVISOR_POSITIONS.get(name_of(func))
+        self.means.note(name := name_of(func), args, result)
+        index = _DIVISOR_POSITIONS.get(name)
         if index is not None and index < len(args):
             divisor = args[index]
             is_recorded = result.dim() == 0 and result.requires_grad

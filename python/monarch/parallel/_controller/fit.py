@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from monarch._base.local_value import LocalValue
+from monarch._base.say import say
 from monarch.actor import Channel, Port
 from monarch.parallel._controller.driver import CALL_ERRORS, Driver
 from monarch.parallel._controller.progress import Display, ProgressBar, StepRecord, TensorBoardLog
@@ -72,6 +73,8 @@ class Fit:
         driver, options = self._driver, self._options
         driver.has_just_resumed = False
         if driver.steps >= options.steps:
+            if options.progress:
+                say(f"the trainer has made {driver.steps} steps already", "monarch.parallel")
             return []
         with contextlib.ExitStack() as stack:
             if options.tensorboard:

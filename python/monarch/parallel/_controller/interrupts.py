@@ -20,6 +20,8 @@ class FitControl:
         self.deputy = deputy
         #: The fits that this handle has asked for.
         self.fit_ids: list[str] = []
+        #: Whether the latest fit was interrupted, and has then stopped and saved.
+        self.has_wound_down = False
         self._is_abandoned = False
 
     def stop(self) -> None:
@@ -56,6 +58,7 @@ class FitFuture(Future[list[StepRecord]]):
         self._what = plain._what
         self._control = control
         control.fit_ids.append(fit_id)
+        control.has_wound_down = False
 
     def _block(self, timeout: float | None) -> Outcome:
         try:
@@ -66,6 +69,7 @@ class FitFuture(Future[list[StepRecord]]):
             try:
                 self._control.stop()
                 super()._block(None)
+                self._control.has_wound_down = True
             except KeyboardInterrupt:
                 self._control.abandon()
             raise

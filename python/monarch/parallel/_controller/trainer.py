@@ -255,8 +255,11 @@ class Trainer:
         if kind is not None:
             with _blocking():
                 self._fits.stop()
-        if kind is KeyboardInterrupt:
-            self._actor = None  # so that nothing waits for the calls so far
+        if kind is KeyboardInterrupt and not self._fits.has_wound_down:
+            actor, self._actor = self._actor, None  # so that nothing waits for the calls so far
+            if actor is not None and self._finalizer is not None:
+                self._finalizer.detach()
+                _stop_later(actor)
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:

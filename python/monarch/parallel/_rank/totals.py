@@ -138,7 +138,7 @@ class StepTotals:
 
 def _with_count(metric: Any, loss: Loss) -> tuple[float, float]:
     total, count = metric if isinstance(metric, tuple) else (float(metric) * loss.count, loss.count)
-    return float(total), float(count)
+    return (float(total), float(count)) if count else (0.0, 0.0)  # a mean of nothing is NaN
 
 
 def _added(parts: Iterable[dict[str, tuple[float, float]]]) -> dict[str, tuple[float, float]]:

@@ -85,7 +85,9 @@ def read_metadata(engine: TrainingEngine, path: Location, is_verified: bool) -> 
     try:
         Manifest.read(path)
     except (DamagedCheckpointError, OSError) as error:
-        raise UsageError(f"{path} is not a checkpoint from save(): {error}") from None
+        raise UsageError(
+            f"{path} is not a checkpoint from save(), or a step-N of a checkpoint_dir: {error}"
+        ) from None
     try:
         reader = (CheckpointReader if is_verified else CheckpointReader.verified)(
             path, engine.world

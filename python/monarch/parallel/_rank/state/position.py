@@ -10,7 +10,7 @@ from monarch._training.data.sampling import Sampling
 from monarch.parallel._config import TrainerConfig
 from monarch.parallel._rank.state.sharded import StateMetadata
 
-_ANOTHER_RUN = "To begin another run from the checkpoint's state, give load resume=False"
+_ANOTHER_RUN = "To go on from the checkpoint's state all the same, give load resume=False"
 
 
 def sampling_of(loader: Any, metadata: StateMetadata) -> Sampling:
