@@ -244,3 +244,19 @@ def test_the_end_of_the_script_waits_for_queued_messages_and_cleanup(run_script,
         {ending}
     """)
     assert (result.returncode, log.lines()) == (0, ["saved"]), result.stderr
+
+
+class SlowToFree(Actor):
+    def __init__(self, path):
+        self.path = path
+
+    def __del__(self):
+        time.sleep(0.1)
+        self.path.touch()
+
+
+def test_a_proc_exits_only_when_its_actors_have_been_freed(tmp_path):
+    procs = this_host().spawn_procs()
+    procs.spawn("slow", SlowToFree, tmp_path / "freed").initialized.get()
+    procs.stop().get()
+    assert (tmp_path / "freed").exists()

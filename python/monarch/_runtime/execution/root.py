@@ -1,6 +1,8 @@
 """The root actor of a process starts its other actors, and gets the messages that are for none."""
 
+import contextvars
 import threading
+from typing import Any
 
 from monarch import _native
 from monarch._native import Cause, Failure, Kind, Mail, Point
@@ -72,7 +74,7 @@ class RootRunner(Runner):
         if name == _native.PREPARER:
             self._prepared = constructed
         arguments = mail, prepared, constructed
-        thread = threading.Thread(target=self._run_actor, name=name, args=arguments, daemon=True)
+        thread = threading.Thread(target=self._run_thread, name=name, args=arguments, daemon=True)
         self.actor_threads.add(thread)
         try:
             thread.start()
@@ -83,10 +85,20 @@ class RootRunner(Runner):
             mailbox.fail(Failure(Cause.ERROR, report, "got no thread"))
             mailbox.finish()
 
+    def _run_thread(self, *arguments: Any) -> None:
+        """This is the whole of one actor's thread.
+
+        It counts until the actor has been freed, since torch aborts the process if a daemon thread
+        frees a tensor while the interpreter exits.
+        """
+        try:
+            contextvars.Context().run(self._run_actor, *arguments)
+        finally:
+            self.actor_threads.discard(threading.current_thread())
+
     def _run_actor(
         self, mail: Mail, prepared: threading.Event, constructed: threading.Event
     ) -> None:
-        """This is the whole of one actor's thread."""
         mailbox = mail.new_mailbox()
         spawn = mail.spawn_info()
         try:
@@ -110,7 +122,6 @@ class RootRunner(Runner):
             constructed.set()
             self._process.runtime.name_thread("")
             mailbox.finish()
-            self.actor_threads.discard(threading.current_thread())
 
     def _construct(self, constructor: PickledValue, constructed: threading.Event) -> object:
         if self._process.startup.error:
