@@ -250,7 +250,8 @@ class Trainer(transformers.Trainer):
         self._has_ragged_sample = bool(batch.whole)
         per_update = self.args.gradient_accumulation_steps
         options["sample"] = dataclasses.replace(batch, whole=per_update if batch.whole else 0)
-        options |= {"strategy": strategy_for(self.args, self._requested), "seed": self._seed}
+        strategy = strategy_for(self.args, self._requested, self._config)
+        options |= {"strategy": strategy, "seed": self._seed}
         start = functools.partial(parallelize, self._remote.builder(), self._procs, **options)
         if not (self._optimizer and self._make_optimizer):
             return start()

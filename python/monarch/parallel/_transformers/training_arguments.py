@@ -27,7 +27,7 @@ _REFUSED_METHODS = {
 }
 
 
-def strategy_for(args: Any, given: StrategyLike) -> StrategyLike:
+def strategy_for(args: Any, given: StrategyLike, config: Any = None) -> StrategyLike:
     """Returns the strategy with the precision, recomputation and compiling that `args` ask for."""
     requested = checked_strategy(given)
     wanted: dict[str, tuple[Any, str, Any]] = {
@@ -42,7 +42,18 @@ def strategy_for(args: Any, given: StrategyLike) -> StrategyLike:
             requested = dataclasses.replace(requested, **{field: value})
         elif is_on and isinstance(requested, Plan) and getattr(requested.strategy, field) != value:
             raise UsageError(f"{name} is on, but the plan was not made with {field}={value!r}")
+    if getattr(args, "predict_with_generate", False) and getattr(
+        config, "is_encoder_decoder", False
+    ):
+        return _without_stages(requested)
     return requested
+
+
+def _without_stages(requested: Strategy | Plan) -> Strategy | Plan:
+    strategy = requested.strategy if isinstance(requested, Plan) else requested
+    if strategy.pipeline not in (None, 1):
+        raise UsageError("with predict_with_generate, an encoder-decoder cannot have a pipeline")
+    return requested if isinstance(requested, Plan) else dataclasses.replace(strategy, pipeline=1)
 
 
 def refuse_overrides(trainer: Any, base: type) -> None:
