@@ -157,7 +157,8 @@ def test_predict_with_generate_generates_on_the_procs(our_trainer, tmp_path):
     found, expected = (each.predict(each.eval_dataset, num_beams=2) for each in (ours, stock))
     assert (found.predictions == expected.predictions).all()
     assert not ours._remote.tensors._values  # no weight has come to this process
-    staged = our_trainer(make_args(tmp_path), Strategy(data=2, pipeline=2), type(ours), **changes)
+    stages = Strategy(data=2, pipeline=2)
+    staged = our_trainer(make_args(tmp_path), stages, type(ours), model_init=t5)
     with pytest.raises(ValueError, match="an encoder-decoder cannot have a pipeline"):
         staged.train()
 
