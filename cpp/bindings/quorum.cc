@@ -1,4 +1,5 @@
 #include "monarch/quorum/coordinator.h"
+#include "monarch/sampling/mersenne_twister.h"
 #include "monarch/sampling/samples.h"
 #include "python.h"
 
@@ -109,6 +110,16 @@ void bind_samples(nb::module_& module) {
           "The size of the replica's share, and the first position and size of each of the rank's "
           "parts.");
   module.def("mix_seed", sampling::mix);
+  module.def(
+      "discard_mt19937",
+      [](const std::vector<std::uint32_t>& words, std::size_t drawn, std::uint64_t count) {
+        sampling::MersenneTwister twister{.drawn = drawn};
+        if (words.size() != twister.words.size()) throw nb::value_error("it has 624 words");
+        std::ranges::copy(words, twister.words.begin());
+        twister.discard(count);
+        return std::pair(std::vector(twister.words.begin(), twister.words.end()), twister.drawn);
+      },
+      "The generator's words, and how many of them have been drawn, after `count` more draws.");
   module.def("shuffled",
              [](std::uint64_t first, std::size_t count, std::uint64_t size, std::uint64_t seed) {
                std::vector<std::uint64_t> samples(count);

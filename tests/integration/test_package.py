@@ -187,7 +187,7 @@ def test_the_wheel_runs_without_torch_and_then_with_either_version(
     assert not re.search(r"^(torch|numpy)\b", environment.pip("freeze"), re.MULTILINE)
     assert wheel.name.split("-")[1] in environment.run("monarch", "--version")
     readme = (ROOT / "README.md").read_text()
-    example, output = re.findall(r"```python\n(.*?)```\n```text\n(.*?)```", readme, re.DOTALL)[0]
+    example, output = re.findall(r"```python\n([^`]*)```\n```text\n(.*?)```", readme, re.DOTALL)[0]
     assert environment.run_script(example) == output
 
     torches = {pinned_torch(): "torch_directory", OTHER_TORCH: "other_torch_directory"}

@@ -3,10 +3,13 @@
 It does not import torch, because every proc loads it. Whoever has a tensor has imported torch.
 """
 
+import struct
 import sys
 from collections.abc import Callable
 from operator import attrgetter, methodcaller
 from typing import TYPE_CHECKING, Any, Final
+
+from monarch import _native
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -97,3 +100,18 @@ def reduce_as_subclass(instance: Any, rebuild: Any, arguments: Any) -> tuple[Any
     torch = sys.modules["torch"]
     state = torch._utils._get_obj_state(instance)
     return torch._tensor._rebuild_from_type_v2, (rebuild, type(instance), arguments, state)
+
+
+# A CPU generator's state begins with its seed, one more than the words that are left, whether it
+# was seeded, the index of the next word, and the words.
+_GENERATOR_STATE = struct.Struct("=QiiQ624Q")
+
+
+def discard_random_words(generator: Any, count: int) -> None:
+    """Moves a CPU generator on by at least one draw of 32 bits, without making the numbers."""
+    state = generator.get_state()
+    seed, left, is_seeded, _, *words = _GENERATOR_STATE.unpack_from(state.numpy())
+    words, drawn = _native.discard_mt19937(words, len(words) + 1 - left, count)
+    fields = seed, len(words) + 1 - drawn, is_seeded, drawn, *words
+    _GENERATOR_STATE.pack_into(state.numpy(), 0, *fields)
+    generator.set_state(state)

@@ -1,6 +1,7 @@
 """A model that is built on the meta device gets the very values of one that is built as usual."""
 
 import numpy
+import pytest
 import torch
 from torch import nn
 
@@ -47,3 +48,23 @@ def test_any_tensor_of_a_deferred_model_has_its_bits_in_any_order():
     for name in reversed(found):
         assert torch.equal(deferred.materialize(found[name], CPU), expected[name]), name
     assert max(len(rows) for _, rows in deferred.rows(found["streamed.weight"])) < 150_000
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_only_the_wanted_rows_of_a_random_weight_are_drawn(dtype):
+    def build():
+        sizes = [(3001, 1000), (5003, 999), (4096, 1024)]
+        return nn.Sequential(*(kind(*size, dtype=dtype) for size in sizes for kind in kinds))
+
+    kinds = nn.Embedding, nn.Linear
+    torch.manual_seed(2)
+    expected = build()
+    deferred = DeferredModel(build, 2)
+    for index in 5, 2, 4, 1:
+        weight = expected[index].weight
+        wanted = range(len(weight) // 2, len(weight) // 2 + 5)
+        drawn = set()
+        for first, rows in deferred.rows(deferred.model[index].weight, [wanted]):
+            assert rows.equal(weight[first : first + len(rows)])
+            drawn |= {*range(first, first + len(rows))}
+        assert drawn >= {*wanted} and 0 not in drawn

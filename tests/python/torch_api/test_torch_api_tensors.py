@@ -163,3 +163,11 @@ def test_nested_containers_are_flattened_mapped_and_rebuilt():
     assert pytree.tree_unflatten(leaves, structure) == tree
     assert pytree.tree_map(lambda leaf: leaf * 2, tree) == {"a": [2, "xx"], "b": (4,)}
     assert pytree.tree_map_only(int, lambda leaf: -leaf, tree) == {"a": [-1, "x"], "b": (-2,)}
+
+
+def test_discarding_random_words_leaves_the_state_that_drawing_them_does():
+    drawing, discarding = (torch.Generator().manual_seed(3) for _ in range(2))
+    for count in 1, 622, 1, 624, 625, 100_000:
+        torch.rand(count, generator=drawing)
+        tensors.discard_random_words(discarding, count)
+        assert discarding.get_state().equal(drawing.get_state())

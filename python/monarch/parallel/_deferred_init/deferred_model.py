@@ -5,7 +5,7 @@ import os
 import random
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -90,9 +90,11 @@ class DeferredModel:
             override_call(model, None)
         return model  # type: ignore[no-any-return]
 
-    def rows(self, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
+    def rows(
+        self, tensor: Tensor, wanted: Sequence[range] | None = None
+    ) -> Iterator[tuple[int, Tensor]]:
         """Yields the values in pieces, each with its first row and valid until the next."""
-        return rows_of(self.recorder.view(tensor))
+        return rows_of(self.recorder.view(tensor), wanted)
 
     def materialize(self, tensor: Tensor, device: torch.device) -> Tensor:
         """Returns a real tensor with all of its values."""

@@ -1,6 +1,6 @@
 """This module defines recorded operations, and replays just those that a tensor's values need."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,15 +10,10 @@ from torch import Tensor, UntypedStorage
 from monarch._torch import pytree
 from monarch._torch.dispatch import no_autocast, no_dispatch_modes
 from monarch._torch.tensors import set_lazy_flags
+from monarch.parallel._deferred_init.random_fills import FILLS, fill_in_pieces
 
 aten = torch.ops.aten
 
-# Torch's CPU generator fills a tensor in order, and draws normal values 16 at a time. So these
-# functions give the same values piece by piece, if each piece but the last is a multiple of 16 and
-# none is shorter.
-_STREAMED = {aten.uniform_.default, aten.normal_.default}
-_GROUP = 16
-_PIECE_ELEMENTS = 1 << 20
 _REMEMBERED_BYTES_MAX = 4096
 
 
@@ -111,23 +106,24 @@ def value_of(view: View) -> Tensor:
         return view.on(_replay([(view.storage, view.version)])[view.storage, view.version])
 
 
-def rows_of(view: View) -> Iterator[tuple[int, Tensor]]:
+def rows_of(view: View, wanted: Sequence[range] | None = None) -> Iterator[tuple[int, Tensor]]:
     """Yields the view's values in pieces, each with its first row and valid until the next.
 
-    A tensor that was last filled by `uniform_` or `normal_` is never in memory all at once.
+    A tensor that was last filled by `uniform_` or `normal_` is never in memory all at once, and of
+    such a one it leaves out most rows that are not `wanted`.
     """
     last = view.storage.writes[view.version - 1] if view.version else None
     is_plain = view.shape and view.covers_storage() and view.on(view.storage.meta).is_contiguous()
     if last and is_plain and _can_stream(last) and last.changes[0].dtype == view.dtype:
         width = torch.Size(view.shape[1:]).numel()
-        for first, piece in _stream(last, width):
+        for first, piece in _stream(last, width, wanted):
             yield first // width, piece.view(-1, *view.shape[1:])
     else:
         yield 0, value_of(view)
 
 
 def state_after(operation: Operation) -> Tensor:
-    """Returns its generator's state after a draw. Earlier draws are replayed on scratch memory."""
+    """Returns its generator's state after a draw. Of earlier fills, it makes no values."""
     chain: list[Operation] = []
     link: Any = operation
     while isinstance(link, Operation) and link.state_after is None:
@@ -135,7 +131,7 @@ def state_after(operation: Operation) -> Tensor:
         link = link.state_before
     for draw in reversed(chain):
         if _can_stream(draw):
-            for _ in _stream(draw, 1):
+            for _ in _stream(draw, 1, ()):
                 pass
         else:
             _run(draw, _replay([(view.storage, view.version) for view in draw.reads]))
@@ -149,26 +145,30 @@ def _state_before(operation: Operation) -> Any:
 
 
 def _can_stream(operation: Operation) -> bool:
-    if operation.function not in _STREAMED:
+    if operation.function not in FILLS:
         return False
     view = operation.changes[0]
     is_plain = view.covers_storage() and view.on(view.storage.meta).is_contiguous()
     return is_plain and view.nbytes > 0 and view.storage.device.type == "cpu"
 
 
-def _stream(operation: Operation, width: int) -> Iterator[tuple[int, Tensor]]:
-    """Replays a draw in pieces, each a multiple of `width`, and yields them with their offsets."""
+def _stream(
+    operation: Operation, width: int, wanted: Sequence[range] | None
+) -> Iterator[tuple[int, Tensor]]:
+    """Replays a fill in pieces, at least those that have any of the `wanted` rows of `width`."""
+
+    def is_wanted(first: int, end: int) -> bool:
+        return wanted is None or any(
+            r.start * width < end and first < r.stop * width for r in wanted
+        )
+
     view = operation.changes[0]
     args, kwargs = operation.arguments
     generator = torch.Generator().set_state(_state_before(operation))
     total = torch.Size(view.shape).numel()
-    size = max(_PIECE_ELEMENTS // (width * _GROUP), 1) * width * _GROUP
-    scratch = torch.empty(min(total, size + _GROUP), dtype=view.dtype, device="cpu")
-    first = 0
-    while first < total:
-        piece = scratch[: size if total - first >= size + _GROUP else total - first]
-        yield first, operation.function(piece, *args[1:], **kwargs | {"generator": generator})
-        first += len(piece)
+    yield from fill_in_pieces(
+        operation.function, (args[1:], kwargs), generator, total, view.dtype, width, is_wanted
+    )
     operation.state_after = generator.get_state()
 
 

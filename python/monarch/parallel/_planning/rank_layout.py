@@ -29,6 +29,10 @@ class RankLayout:
 
     def __post_init__(self) -> None:
         self.plan = replace(self.plan, notes=self.analysis.notes(self.plan))
+        self._shardings: dict[str, Sharding] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_shardings": {}}
 
     def size(self, *dimensions: str) -> int:
         return math.prod(getattr(self.plan.strategy, name) for name in dimensions)
@@ -111,6 +115,11 @@ class RankLayout:
 
     def sharding(self, name: str) -> Sharding:
         """Returns which pieces of a weight each rank has."""
+        if name not in self._shardings:
+            self._shardings[name] = self._make_sharding(name)
+        return self._shardings[name]
+
+    def _make_sharding(self, name: str) -> Sharding:
         shape = self.analysis.weights[name].shape
         cuts = []
         if shard_spec := self.shard_specs.get(name):

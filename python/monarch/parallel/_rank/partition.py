@@ -112,7 +112,8 @@ class ModelPartition:
             pieces = self._layout.sharding(name).pieces(self._rank)
             if not pieces:
                 continue
-            for first_row, rows in self._deferred_model.rows(self._originals[name]):
+            wanted = [range(p.offset[0], p.offset[0] + p.size[0]) for p in pieces if p.size]
+            for first_row, rows in self._deferred_model.rows(self._originals[name], wanted):
                 for piece in pieces:
                     _copy_overlap(rows, first_row, piece, self.shards[name])
 
