@@ -73,6 +73,18 @@ def fit_row(
     )
 
 
+def pause_row(width: int, note: str) -> Work:
+    return fit_row(
+        f"checkpoint_pause-{width}",
+        f"Training's pause for a checkpoint, width {width:,}",
+        time_within("At most 1.5x one memcpy of a rank's state", "floor", 1.5),
+        "floor",
+        "by-hand",
+        floor="memcpy",
+        note=note,
+    )
+
+
 def resume_row(steps: int, *targets: Target, note: str = "") -> Work:
     return Work(
         f"stream_resume-{steps}",
@@ -178,17 +190,13 @@ WORKS = (
         "hosts, so each step is committed by its supervisor. It also loads each batch and reports "
         "each loss, which the loop by hand does not.",
     ),
-    fit_row(
-        "checkpoint_pause",
-        "Training's pause for a checkpoint",
-        time_within("At most 1.5x one memcpy of a rank's state", "floor", 1.5),
-        "floor",
-        "by-hand",
-        floor="memcpy",
-        note="The model with large state under `shard=2`: 115 MB on each rank, and both ranks copy "
-        "at once. By hand is `dcp.async_save` of FSDP2's state. The first checkpoint, which also "
-        "allocates the copy, is left out for all three.",
+    pause_row(
+        512,
+        note="The model with large state under `shard=2`: 115 MB in 306 tensors on each rank, and "
+        "both ranks copy at once. By hand is `dcp.async_save` of FSDP2's state. The first "
+        "checkpoint, which also allocates the copy, is left out for all three.",
     ),
+    pause_row(1536, note="The same model, wider: 1 GB in as many tensors on each rank."),
     fit_row(
         "trainer_start",
         "From `parallelize` until the first step can begin",

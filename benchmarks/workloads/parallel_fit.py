@@ -20,7 +20,7 @@ import sampling
 from parallel_models import JOBS, Job, loss, optimizer
 from parallel_plans import ON_GLOO, PRELOAD, PROCS, ByHand, Contender, Rows, race
 
-CHECKPOINTS = 8
+CHECKPOINTS = 5
 STARTS = 3
 LLAMA_135M = {
     "vocab_size": 49152,
@@ -89,8 +89,8 @@ class SavingRank(by_hand.Rank):
         return time.perf_counter() - began
 
 
-def checkpoint_pause() -> Rows:
-    job, folder = JOBS["state"], Path(tempfile.mkdtemp())
+def checkpoint_pause(width: int) -> Rows:
+    job, folder = dataclasses.replace(JOBS["state"], width=width), Path(tempfile.mkdtemp())
     procs = this_host().spawn_procs({"procs": PROCS}, preload=PRELOAD)
     ranks = procs.spawn("rank", SavingRank, job, ON_GLOO["fsdp-lean"], "gloo", f"{folder}/store")
     ranks.run.call(1).get()
@@ -106,7 +106,7 @@ def checkpoint_pause() -> Rows:
             pauses["floor"].append(max(ranks.memcpy.call().get().values()))
             pauses["by-hand"].append(max(ranks.async_save.call(f"{folder}/dcp").get().values()))
     # The first of ours also allocates the memory that the later ones reuse.
-    return {system: {"checkpoint_pause": each[1:]} for system, each in pauses.items()}
+    return {system: {f"checkpoint_pause-{width}": each[1:]} for system, each in pauses.items()}
 
 
 def build_llama() -> torch.nn.Module:
