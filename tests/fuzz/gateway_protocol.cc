@@ -98,7 +98,7 @@ void fuzz(Input& input) {
       default:
         from_peer(invent, environment, neighbours, invent.get<LinkItemHeader>());
     }
-    protocol.settle();
+    protocol.run_pending();
   }
 }
 
