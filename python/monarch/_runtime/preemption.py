@@ -51,7 +51,7 @@ class Preempted(Exception):
         return Preempted, (int(self.signal), self.host, self.seconds_left, self._ends_controller)
 
 
-@dataclass(eq=False)
+@dataclass(repr=False, eq=False)
 class _Delay:
     """A delay is one `with delay_preemption()` block that has been entered and has not ended."""
 

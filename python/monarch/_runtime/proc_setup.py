@@ -8,8 +8,7 @@ from monarch._native import Extent, Members
 from monarch._runtime.serialization.pickling import PickledValue
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(NamedTuple):
     """This handle leads to the record of a mesh's source files, which `code/record.py` keeps."""
 
     key: bytes
@@ -39,14 +38,14 @@ class WorkspaceSync(NamedTuple):
     sender: Members
 
 
-@dataclass
+@dataclass(repr=False, eq=False)  # a repr would show the secret
 class ProcSetup:
     """A proc gets this from its owner as it starts. The controller makes one for itself."""
 
     name: str
     extent: Extent
     #: It is the same in a whole job, and secures the links between the job's procs.
-    secret: bytes = field(repr=False)
+    secret: bytes
     #: The controller's root actor. It is None in the controller itself.
     controller: Members | None = None
     config: dict[str, Any] = field(default_factory=dict)

@@ -51,7 +51,7 @@ class Actor(_Handle):
         return logger
 
 
-@dataclass(eq=False)
+@dataclass(repr=False, eq=False)
 class EndpointProperty(EndpointMethod, Generic[_P, _R]):
     """This is a method that other actors can call. On a mesh of the class, it is an `Endpoint`."""
 
@@ -209,8 +209,7 @@ class EndpointSpec(NamedTuple):
     pickled_propagate: bytes
 
 
-@dataclass(frozen=True)
-class Interface:
+class Interface(NamedTuple):
     """An interface is an actor class as its callers see it.
 
     Handles carry it, so that their holders need not import the class.

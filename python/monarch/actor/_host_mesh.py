@@ -37,7 +37,7 @@ class _End(enum.Enum):
     SHUT_DOWN = "shut down"
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class Attachment:
     """An attachment is the state that all views of one result of `attach_to_workers` share."""
 

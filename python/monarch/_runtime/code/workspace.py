@@ -24,7 +24,7 @@ ROOT_VARIABLE = "WORKSPACE_DIR"
 RECORDS_FOLDER = ".monarch-sync"
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class Synced:
     """This is what has been synced to a host mesh. All its views share one.
 

@@ -21,7 +21,7 @@ _ERROR_OBSERVERS_MAX = 64  # past it, the oldest is dropped
 _FAILURE_POLL_S = 0.005
 
 
-@dataclass(eq=False)
+@dataclass(repr=False, eq=False)
 class EndpointMethod:
     """This is what `@endpoint` leaves in an actor's class, as far as a runner needs to know it."""
 
@@ -30,7 +30,7 @@ class EndpointMethod:
     _concurrent: bool = False
 
 
-@dataclass(slots=True)
+@dataclass(repr=False, eq=False, slots=True)
 class Handler:
     """A handler serves the requests for one method that come through one view of the mesh."""
 
