@@ -74,7 +74,9 @@ class Driver(abc.ABC):
 
     def __init__(self, options: DriverOptions) -> None:
         self._options = options
-        self.checkpoints = options.checkpoints and AutoCheckpoints(options.checkpoints, self.run)
+        self.checkpoints: AutoCheckpoints | None = None
+        if options.checkpoints:
+            self.checkpoints = AutoCheckpoints(options.checkpoints, self.run)
         self._stats = Stats()
         self._samples = 0  # how many of `data` have been read
         self._inferences = 0
