@@ -42,6 +42,9 @@ def test_a_throttled_link_leads_to_stages(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     import namespaces
 
+    # Each host would take all of this machine's cores. Beside any other work, their threads then
+    # wait for each other so long that computing costs more than the throttled link does.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     source = """
     hosts = attach_to_workers(workers=["tcp://host0:26600", "tcp://host1:26600"])
     strategy = Strategy.auto(tensor=1, micro_batches=1)
