@@ -22,7 +22,7 @@ from monarch._runtime.network import links
 from monarch._torchrun import loopback
 from monarch._torchrun.errors import LaunchError
 from monarch._torchrun.loopback import LOOPBACK
-from monarch._torchrun.options import Options
+from monarch._torchrun.options import LaunchOptions
 from monarch.actor import Actor, ActorError, Future, HostMesh, Port, SupervisionError, endpoint
 from monarch.config import configure
 from monarch.job import job_load, meshes_of
@@ -37,7 +37,7 @@ run_node(*pickle.loads(bytes.fromhex(sys.argv[1])))
 """
 
 
-def run_on_job(options: Options, path: str, mesh: str | None) -> NoReturn:
+def run_on_job(options: LaunchOptions, path: str, mesh: str | None) -> NoReturn:
     hosts = _hosts_of(path, mesh)
     configure(prefix_with_rank=False)
     # A lost host fails its call too. It must not end this process before the others' grace.
@@ -142,7 +142,7 @@ class _NodeActor(Actor):
         return host, self._listener.getsockname()[1]
 
     @endpoint(explicit_response_port=True)
-    def run(self, port: Port[int], options: Options, rank: int, folder: str) -> None:
+    def run(self, port: Port[int], options: LaunchOptions, rank: int, folder: str) -> None:
         listener = self._listener.detach() if self._listener else None
         rendezvous = replace(options.rendezvous, node_rank=rank, listener=listener)
         signals = list(dict.fromkeys([*options.signals, *preemption.SIGNALS]))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from monarch._launch.console import say
 from monarch._torchrun.errors import LaunchError
-from monarch._torchrun.options import Options, StreamsByRank
+from monarch._torchrun.options import LaunchOptions, StreamsByRank
 
 _FILE_NAMES = {1: "stdout.log", 2: "stderr.log"}
 _POLL_S = 0.05
@@ -79,7 +79,7 @@ class _Tail:
 class Logs:
     """This class makes the ranks' log files, and tees them to the console."""
 
-    def __init__(self, options: Options, scratch: str) -> None:
+    def __init__(self, options: LaunchOptions, scratch: str) -> None:
         self._role = options.role
         self._options = options.logging
         self._tails: list[_Tail] = []

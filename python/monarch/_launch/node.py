@@ -14,10 +14,10 @@ from monarch._launch.logs import Logs, RankFiles
 from monarch._launch.original_code import OriginalCode
 from monarch._launch.rendezvous import REPORT_TIMEOUT_S
 from monarch._launch.rendezvous_messages import (
-    Command,
     Exit,
     JoinRequest,
     Leaving,
+    NodeCommand,
     RanksEnded,
     RanksFailed,
     StartRanks,
@@ -26,10 +26,10 @@ from monarch._launch.rendezvous_messages import (
 from monarch._launch.starter import Starter
 from monarch._torchrun import devices, env
 from monarch._torchrun.errors import LaunchError
-from monarch._torchrun.options import Options
+from monarch._torchrun.options import LaunchOptions
 
 
-def run_node(options: Options, is_quiet: bool = False) -> NoReturn:
+def run_node(options: LaunchOptions, is_quiet: bool = False) -> NoReturn:
     """Runs the launcher. A quiet one leaves it to node 0 to say what concerns the whole run."""
     rank_count = devices.count_ranks(options.nproc_per_node)
 
@@ -65,7 +65,7 @@ class _NodeLauncher:
     """The launcher starts, watches and stops this node's ranks, all on one event loop."""
 
     def __init__(
-        self, options: Options, rank_count: int, guardian: Guardian, is_quiet: bool
+        self, options: LaunchOptions, rank_count: int, guardian: Guardian, is_quiet: bool
     ) -> None:
         self._options = options
         self._rank_count = rank_count
@@ -110,7 +110,7 @@ class _NodeLauncher:
         if not self._exited.done():
             self._exited.set_exception(context.get("exception") or OSError(context["message"]))
 
-    def _on_command(self, command: Command) -> None:
+    def _on_command(self, command: NodeCommand) -> None:
         if self._exit_status is not None:
             return
         if isinstance(command, StartRanks):

@@ -15,7 +15,7 @@ from monarch._base.source_snapshot import SourceSnapshot
 from monarch._launch.console import say
 from monarch._launch.script import SOURCE_BYTES_MAX, first_folder
 from monarch._torchrun.errors import LaunchError
-from monarch._torchrun.options import Options
+from monarch._torchrun.options import LaunchOptions
 
 _DIGESTS_MAX = 2000  # so that they fit in a message
 
@@ -23,7 +23,7 @@ _DIGESTS_MAX = 2000  # so that they fit in a message
 class OriginalCode:
     """This is a snapshot of the user's source files, taken when the launcher starts."""
 
-    def __init__(self, options: Options, scratch: str) -> None:
+    def __init__(self, options: LaunchOptions, scratch: str) -> None:
         self._file = os.path.join(scratch, "original-code")
         self._can_be_restored = options.is_python and "PYTHON_EXEC" not in os.environ
         self._snapshot = SourceSnapshot()
@@ -31,7 +31,7 @@ class OriginalCode:
         if options.max_restarts or options.rendezvous.nodes_max > 1:  # node 0 counts the restarts
             self._read_files(options)
 
-    def _read_files(self, options: Options) -> None:
+    def _read_files(self, options: LaunchOptions) -> None:
         named = [] if options.is_module else [options.program]
         if self._can_be_restored:
             folder = first_folder(options.is_module, options.program)

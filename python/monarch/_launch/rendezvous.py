@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from monarch._launch.rendezvous_messages import (
-    Command,
     Exit,
     JoinRequest,
     Leaving,
+    NodeCommand,
     Notice,
     RanksEnded,
     RanksFailed,
@@ -23,7 +23,7 @@ from monarch._launch.rendezvous_messages import (
 )
 from monarch._torchrun.env import NodeAssignment
 from monarch._torchrun.errors import LaunchError
-from monarch._torchrun.options import Options
+from monarch._torchrun.options import LaunchOptions
 
 #: The id of the coordinator's own node. Any other node has the id of its connection.
 OWN_NODE = 0
@@ -49,7 +49,7 @@ class Timer(Protocol):
 class Transport(Protocol):
     """A transport gives the coordinator its messages, timers and sockets."""
 
-    def send(self, node: int, command: Command) -> None: ...
+    def send(self, node: int, command: NodeCommand) -> None: ...
 
     def call_later(self, delay_s: float, action: Callable[[], None]) -> Timer: ...
 
@@ -63,7 +63,7 @@ class Transport(Protocol):
 class RendezvousCoordinator:
     """The coordinator gathers nodes, numbers their ranks, and restarts them all after a failure."""
 
-    def __init__(self, options: Options, transport: Transport) -> None:
+    def __init__(self, options: LaunchOptions, transport: Transport) -> None:
         self._options = options
         self._rendezvous = options.rendezvous
         self._transport = transport

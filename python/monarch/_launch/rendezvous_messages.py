@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 
 from monarch._torchrun.env import NodeAssignment
-from monarch._torchrun.options import Options
+from monarch._torchrun.options import LaunchOptions
 
 #: Nodes of different versions refuse each other by name. For that, `JoinRequest` and `Exit` must
 #: keep their form on the wire.
@@ -26,7 +26,7 @@ class JoinRequest:
     code: dict[str, str]
 
     @staticmethod
-    def of(options: Options, name: str, ranks: int, code: dict[str, str]) -> "JoinRequest":
+    def of(options: LaunchOptions, name: str, ranks: int, code: dict[str, str]) -> "JoinRequest":
         rendezvous = options.rendezvous
         terms: dict[str, str | int] = {
             "monarch-cpp's launch protocol": _PROTOCOL_VERSION,
@@ -94,7 +94,7 @@ class Exit:
 #: What a node sends to the coordinator.
 Report = JoinRequest | RanksFailed | RanksEnded | Leaving
 #: What the coordinator sends to a node.
-Command = StartRanks | StopRanks | Notice | Exit
+NodeCommand = StartRanks | StopRanks | Notice | Exit
 
 _REPORTS: dict[str, type[Report]] = {
     "join": JoinRequest,
@@ -102,7 +102,7 @@ _REPORTS: dict[str, type[Report]] = {
     "ended": RanksEnded,
     "leaving": Leaving,
 }
-_COMMANDS: dict[str, type[Command]] = {
+_COMMANDS: dict[str, type[NodeCommand]] = {
     "start": StartRanks,
     "stop": StopRanks,
     "note": Notice,
@@ -111,7 +111,7 @@ _COMMANDS: dict[str, type[Command]] = {
 _TAGS: dict[type, str] = {kind: tag for tag, kind in [*_REPORTS.items(), *_COMMANDS.items()]}
 
 
-def encode(message: Report | Command) -> str:
+def encode(message: Report | NodeCommand) -> str:
     return json.dumps({"kind": _TAGS[type(message)], **asdict(message)})
 
 
@@ -120,7 +120,7 @@ def decode_report(text: str) -> Report:
     return _REPORTS[fields.pop("kind")](**fields)
 
 
-def decode_command(text: str) -> Command:
+def decode_command(text: str) -> NodeCommand:
     fields = json.loads(text)
     kind = _COMMANDS[fields.pop("kind")]
     if kind is StartRanks:

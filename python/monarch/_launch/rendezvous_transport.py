@@ -1,7 +1,7 @@
 """This module connects a node to the rendezvous coordinator.
 
-Node 0 is the `Server`, and runs the coordinator. Every other node is a `Client`, and reaches it
-over TLS with the key of MONARCH_KEY_FILE.
+Node 0 is the `RendezvousServer`, and runs the coordinator. Every other node is a
+`RendezvousClient`, and reaches it over TLS with the key of MONARCH_KEY_FILE.
 """
 
 import asyncio
@@ -16,12 +16,12 @@ from monarch._base import sockets
 from monarch._launch import rendezvous_messages as messages
 from monarch._launch.console import say
 from monarch._launch.rendezvous import OWN_NODE, RendezvousCoordinator, StoreAddress, Timer
-from monarch._launch.rendezvous_messages import Command, Exit, JoinRequest, Leaving, Report
+from monarch._launch.rendezvous_messages import Exit, JoinRequest, Leaving, NodeCommand, Report
 from monarch._native import ControlChannel, ControlEvent
 from monarch._settings import store
 from monarch._torchrun.errors import LaunchError
 from monarch._torchrun.loopback import LOOPBACK
-from monarch._torchrun.options import Options, RendezvousOptions
+from monarch._torchrun.options import LaunchOptions, RendezvousOptions
 
 _DIAL_TIMEOUT_S = 10
 _REDIAL_S_MIN, _REDIAL_S_MAX = 0.02, 1.0
@@ -29,7 +29,7 @@ _QUIET_WAIT_S = 5  # before a node says what it is waiting for
 _CLOSE_TIMEOUT_S = 2  # for the other nodes to read their `Exit` and disconnect
 _KEY_ADVICE = "Copy one key file to every node, or set MONARCH_KEY_FILE"
 
-OnCommand = Callable[[Command], None]
+OnCommand = Callable[[NodeCommand], None]
 
 
 class _PortTaken(LaunchError):
@@ -37,8 +37,8 @@ class _PortTaken(LaunchError):
 
 
 def connect(
-    options: Options, on_command: OnCommand, stop_store: Callable[[], None]
-) -> "Server | Client":
+    options: LaunchOptions, on_command: OnCommand, stop_store: Callable[[], None]
+) -> "RendezvousServer | RendezvousClient":
     """Decides whether this node is node 0. `stop_store` must end the last round's store at once."""
     rendezvous = options.rendezvous
     if rendezvous.node_rank is not None:
@@ -46,12 +46,12 @@ def connect(
     else:
         is_server = rendezvous.nodes_max == 1 or bool(rendezvous.is_host)
     if is_server:
-        return Server(options, on_command, stop_store)
+        return RendezvousServer(options, on_command, stop_store)
     is_open_choice = rendezvous.node_rank is None and rendezvous.is_host is None
     if is_open_choice and _is_this_machine(rendezvous.host):
         with contextlib.suppress(_PortTaken):
-            return Server(options, on_command, stop_store)
-    return Client(rendezvous, on_command)
+            return RendezvousServer(options, on_command, stop_store)
+    return RendezvousClient(rendezvous, on_command)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -100,11 +100,11 @@ def _open_channel(on_event: Callable[[ControlEvent, int, str], None]) -> tuple[C
     return channel, f"{own_key.fingerprint} from {own_key.origin}"
 
 
-class Server:
+class RendezvousServer:
     """The rendezvous server runs the coordinator on node 0, and is its `Transport`."""
 
     def __init__(
-        self, options: Options, on_command: OnCommand, stop_store: Callable[[], None]
+        self, options: LaunchOptions, on_command: OnCommand, stop_store: Callable[[], None]
     ) -> None:
         rendezvous = options.rendezvous
         self._rendezvous = rendezvous
@@ -141,7 +141,7 @@ class Server:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._all_disconnected.wait(), _CLOSE_TIMEOUT_S)
 
-    def send(self, node: int, command: Command) -> None:
+    def send(self, node: int, command: NodeCommand) -> None:
         if node == OWN_NODE:
             self._loop.call_soon(self._on_command, command)
         elif self._channel:
@@ -201,7 +201,7 @@ class Server:
                 self._all_disconnected.set()
 
 
-class Client:
+class RendezvousClient:
     """The rendezvous client connects to node 0. Every other node has one."""
 
     def __init__(self, rendezvous: RendezvousOptions, on_command: OnCommand) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder
 
 from monarch._torch.dynamo import DYNAMO_MODULE
-from monarch._torchrun.options import Options
+from monarch._torchrun.options import LaunchOptions
 
 LOCAL_RANK_MACRO = "${local_rank}"
 SOURCE_BYTES_MAX = 4 << 20  # a larger script starts fresh
@@ -32,7 +32,7 @@ def first_folder(is_module: bool, program: str) -> str:
     return os.getcwd() if is_module else os.path.dirname(os.path.realpath(program))
 
 
-def preload_for(options: Options) -> Preload | None:
+def preload_for(options: LaunchOptions) -> Preload | None:
     """Returns what a template may import for the ranks, or None if they have to start fresh."""
     if not _allows_forking(options):
         return None
@@ -56,7 +56,7 @@ def preload_for(options: Options) -> Preload | None:
     return Preload(folder, ["torch", DYNAMO_MODULE] if with_dynamo else ["torch"])
 
 
-def _allows_forking(options: Options) -> bool:
+def _allows_forking(options: LaunchOptions) -> bool:
     has_macro = any(LOCAL_RANK_MACRO in argument for argument in options.arguments)
     ranks_differ = options.virtual_local_rank or has_macro
     # Kineto's daemon mode starts native threads when torch is loaded.

@@ -13,7 +13,7 @@ from monarch._launch.script import LOCAL_RANK_MACRO, preload_for
 from monarch._launch.template import PROGRAMS, Template
 from monarch._torchrun import env
 from monarch._torchrun.errors import LaunchError
-from monarch._torchrun.options import Options
+from monarch._torchrun.options import LaunchOptions
 
 
 class Starter:
@@ -21,7 +21,7 @@ class Starter:
 
     def __init__(
         self,
-        options: Options,
+        options: LaunchOptions,
         rank_count: int,
         children: Children,
         code: OriginalCode,

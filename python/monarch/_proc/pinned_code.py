@@ -74,7 +74,7 @@ class PinnedCode:
             module = ""
         elif not os.path.exists(self._paths.get(module, path)):  # the file has moved
             path = self._paths.get(module, path)
-        load = record.Load(
+        load = record.SourceLoad(
             host=self._host,
             position=self._position,
             is_replacement=self._is_replacement,

@@ -6,9 +6,11 @@ It does not import `torch.distributed.tensor`, which is slow: no DTensor exists 
 import sys
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from monarch._native import Piece, Selection
+
+Value = TypeVar("Value")
 
 #: Returns a DTensor's local tensor itself. `to_local` is slower, and returns a view for autograd.
 local_tensor_of: Callable[[Any], Any] = attrgetter("_local_tensor")
@@ -20,9 +22,9 @@ def is_dtensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
-def local_part(value: Any) -> Any:
-    """Returns a DTensor's local tensor, and any other value as it is."""
-    return value._local_tensor if is_dtensor(value) else value
+def local_shard(value: Value) -> Value:
+    """Returns this rank's shard of a DTensor, and any other value as it is."""
+    return cast(Value, local_tensor_of(value)) if is_dtensor(value) else value
 
 
 def pieces_of(value: Any, name: str = "the DTensor") -> list[Piece]:

@@ -9,7 +9,7 @@ import signal
 from dataclasses import dataclass
 
 from monarch._torchrun.errors import LaunchError
-from monarch._torchrun.options import Options
+from monarch._torchrun.options import LaunchOptions
 
 _USE_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
@@ -72,7 +72,7 @@ def export_run_without_restarts() -> None:
     os.environ.update(_restart_variables(0, 0), TORCHELASTIC_RUN_ID="none")
 
 
-def for_node(options: Options, local_world_size: int) -> dict[str, str]:
+def for_node(options: LaunchOptions, local_world_size: int) -> dict[str, str]:
     """Returns the whole environment that a node's ranks share. `for_rank` adds to it."""
     if options.virtual_local_rank and len(_visible_gpus(local_world_size)) < local_world_size:
         raise LaunchError(
@@ -93,7 +93,7 @@ def for_node(options: Options, local_world_size: int) -> dict[str, str]:
 
 
 def for_rank(
-    options: Options, assignment: NodeAssignment, local_rank: int, error_file: str
+    options: LaunchOptions, assignment: NodeAssignment, local_rank: int, error_file: str
 ) -> dict[str, str]:
     """Returns the variables that differ between ranks, or between restarts."""
     variables = {

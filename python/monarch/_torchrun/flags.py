@@ -16,7 +16,7 @@ import click
 
 from monarch._settings import store
 from monarch._torchrun.loopback import LOOPBACK
-from monarch._torchrun.options import LogOptions, Options, RendezvousOptions, StreamsByRank
+from monarch._torchrun.options import LaunchOptions, LogOptions, RendezvousOptions, StreamsByRank
 
 #: What click has parsed, by the name of the flag with underscores.
 Flags = Mapping[str, Any]
@@ -175,7 +175,7 @@ def parse_single_node(words: Sequence[str]) -> SingleNodeCommand:
     )
 
 
-def to_options(flags: Flags, given: Collection[str], on_job: bool) -> Options:
+def to_options(flags: Flags, given: Collection[str], on_job: bool) -> LaunchOptions:
     """Checks the flags of `monarch run`, of which those in `given` were on the command line."""
     _refuse_unsupported(flags)
     if on_job:
@@ -187,7 +187,7 @@ def to_options(flags: Flags, given: Collection[str], on_job: bool) -> Options:
     if arguments[:1] == ["--"]:
         del arguments[0]
     grace_s = flags["shutdown_timeout"]
-    return Options(
+    return LaunchOptions(
         program=flags["script"],
         arguments=arguments,
         is_module=flags["module"],

@@ -45,7 +45,7 @@ class LogOptions:
 
 
 @dataclass(frozen=True)
-class Options:
+class LaunchOptions:
     """These options say what a launcher is to run, and how."""
 
     program: str

@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from monarch._native import Piece, Sharding
-from monarch._torch.dtensor import pieces_of
+from monarch._torch.dtensor import local_shard, pieces_of
 from monarch._training.resharding import piece_view
-from monarch._training.tensor_tree import local_shard
 
 
 @dataclass

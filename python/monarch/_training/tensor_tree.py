@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from monarch._base.stored_pickles import StoredUnpickler
-from monarch._torch.dtensor import local_tensor_of, spec_of
+from monarch._torch.dtensor import local_shard, spec_of
 from monarch._training.equality import are_equal
 
 _ALIGNMENT_BYTES = 64
@@ -127,11 +127,6 @@ class PackedTree:
 
 def new_block(size_bytes: int) -> Tensor:
     return torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
-
-
-def local_shard(tensor: Tensor) -> Tensor:
-    """Returns this rank's shard of a DTensor, and any other tensor as it is."""
-    return local_tensor_of(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def shaped_like(example: Tensor, shard: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ def test_a_gloo_group_says_how_far_it_has_come(world):
 def test_a_dtensor_is_its_local_tensor_and_its_spec(mesh):
     tensor = DTensor.from_local(torch.ones(2, 3), mesh, [Shard(0)])
     local = dtensor.local_tensor_of(tensor)
-    assert type(local) is torch.Tensor and dtensor.local_part(tensor) is local
+    assert type(local) is torch.Tensor and dtensor.local_shard(tensor) is local
     assert dtensor.is_dtensor(tensor) and not dtensor.is_dtensor(local)
     assert len(dtensor.pieces_of(tensor)) == 1 and not dtensor.is_replica(tensor)
     other = DTensor(2 * local, dtensor.spec_of(tensor), requires_grad=False)

@@ -10,7 +10,7 @@ from monarch._base.pinned_sources import digest
 from monarch._base.source_snapshot import SourceSnapshot
 from monarch._proc import pinned_code
 from monarch._runtime.code import record
-from monarch._runtime.code.record import Choice, CodeRecord, Load
+from monarch._runtime.code.record import Choice, CodeRecord, SourceLoad
 
 PATH = "/project/model.py"
 OLD, NEW = b"VALUE = 1\n", b"VALUE = 2\n"
@@ -31,7 +31,7 @@ def new_record(monkeypatch):
 
 
 def load_of(on_disk, is_reload=False):
-    return Load("here", ("pool", 0), False, "model", PATH, digest(on_disk), True, is_reload)
+    return SourceLoad("here", ("pool", 0), False, "model", PATH, digest(on_disk), True, is_reload)
 
 
 def test_records_of_the_same_file_share_one_copy_of_it(new_record):

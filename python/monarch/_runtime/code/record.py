@@ -33,7 +33,7 @@ class Registration(NamedTuple):
     paths: dict[str, str]
 
 
-class Load(NamedTuple):
+class SourceLoad(NamedTuple):
     """A load describes a source file that a proc is about to run."""
 
     host: str
@@ -51,7 +51,7 @@ class Load(NamedTuple):
 
 
 class Choice(enum.Enum):
-    """The record answers a `Load` with one of these, unless it has another source to run."""
+    """The record answers a `SourceLoad` with one of these, unless it has another source to run."""
 
     RUN_THE_FILE = enum.auto()
     #: The record has not seen this content yet. The proc is to ask again, and include it.
@@ -81,7 +81,7 @@ class CodeRecord:
             self._snapshot_digests[path] = digest
             self._sources[digest] = _shared_source(digest, source)
         self._positions: set[Position] = set()
-        self._first_loads: dict[_Key, Load] = {}
+        self._first_loads: dict[_Key, SourceLoad] = {}
         self._loaded_paths: dict[str, str] = {}  # by module
 
     def register(self, host: str, position: Position) -> Registration:
@@ -96,7 +96,7 @@ class CodeRecord:
             paths |= self._loaded_paths
         return Registration(time.monotonic() - self._began, is_replacement, paths)
 
-    def choose(self, load: Load, on_disk: bytes | None) -> bytes | Choice:
+    def choose(self, load: SourceLoad, on_disk: bytes | None) -> bytes | Choice:
         """Returns what the proc is to run, and puts that on record."""
         recorded_digest = None if load.is_reload else self._recorded_digest(load)
         digest = recorded_digest or load.digest
@@ -113,7 +113,7 @@ class CodeRecord:
             self._loaded_paths.setdefault(load.module, load.path)
         return Choice.RUN_THE_FILE if digest == load.digest else self._sources[digest]
 
-    def _recorded_digest(self, load: Load) -> str | None:
+    def _recorded_digest(self, load: SourceLoad) -> str | None:
         """Returns that of the earlier load that is most like this one, or else the snapshot's."""
         if earlier := self._first_loads.get(_file_key(load)):
             return earlier.digest
@@ -131,15 +131,15 @@ class CodeRecord:
         return None
 
 
-def _file_key(load: Load) -> _Key:
+def _file_key(load: SourceLoad) -> _Key:
     return "file", load.host, load.path
 
 
-def _path_keys(load: Load) -> list[_Key]:
+def _path_keys(load: SourceLoad) -> list[_Key]:
     return [("path", load.path, load.position), ("path", load.path)]
 
 
-def _module_keys(load: Load) -> list[_Key]:
+def _module_keys(load: SourceLoad) -> list[_Key]:
     if not load.module:
         return []
     return [("module", load.module, load.position), ("module", load.module)]
@@ -180,7 +180,7 @@ def register_proc(key: bytes, host: str, position: Position) -> Registration:
     return _records[key].register(host, position)
 
 
-def choose_source(key: bytes, load: Load, on_disk: bytes | None) -> bytes | Choice:
+def choose_source(key: bytes, load: SourceLoad, on_disk: bytes | None) -> bytes | Choice:
     """A proc calls this on the root actor of the record's keeper, before it runs a file."""
     return _records[key].choose(load, on_disk)
 

@@ -20,7 +20,7 @@ from monarch._training.change_detection import shallow_signature
 from monarch._training.data.batch_sequence import BatchSequence, SpansFor
 from monarch._training.data.digest import digest
 from monarch._training.data.sampling import LOADING, ORDER, Sampling
-from monarch._training.data.stream_shard import Position, Shard
+from monarch._training.data.stream_shard import Position, StreamShard
 
 #: Where an event leads, and a pickle of each of its samples.
 _Event = tuple[Position, list[bytes]]
@@ -187,7 +187,7 @@ class StreamBatches(BatchSequence):
 
     def _open(self, worker: int, position: Position, sampling: Sampling) -> Iterator[_Event]:
         loader = self._loader
-        shard = Shard(
+        shard = StreamShard(
             loader.dataset,
             loader.batch_size or 1,
             loader.drop_last,
@@ -216,7 +216,7 @@ class StreamBatches(BatchSequence):
 class _Events(IterableDataset[_Event]):
     """This data set gives a shard's events, and each state of the user's data set only once."""
 
-    def __init__(self, shard: Shard, position: Position) -> None:
+    def __init__(self, shard: StreamShard, position: Position) -> None:
         self._shard, self._position = shard, position
 
     def __iter__(self) -> Iterator[_Event]:

@@ -45,8 +45,8 @@ class Position(NamedTuple):
 
 
 @dataclass
-class Shard:
-    """A `Shard` describes what the worker with this `index` reads. It never changes `dataset`."""
+class StreamShard:
+    """A stream shard is what the worker with this `index` reads. It never changes `dataset`."""
 
     dataset: Any
     batch_size: int
@@ -111,7 +111,7 @@ class Shard:
 class _Reader:
     """A `_Reader` goes through a copy of the data set, with each event's own random numbers."""
 
-    def __init__(self, shard: Shard, events: int, epoch_start: int) -> None:
+    def __init__(self, shard: StreamShard, events: int, epoch_start: int) -> None:
         self._shard = shard
         self.events, self.epoch_start = events, epoch_start
         self.digests: collections.deque[int] = collections.deque(maxlen=shard.window)

@@ -22,7 +22,7 @@ _LOCK_WAIT_S = 300
 _LOCK_POLL_S = 0.02
 
 
-class Receiver(Actor):
+class FolderReceiver(Actor):
     """This actor receives one folder at a time: `begin`, any number of `write`, and `end`."""
 
     def __init__(self, sync: WorkspaceSync, token: str) -> None:

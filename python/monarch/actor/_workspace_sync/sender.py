@@ -18,7 +18,7 @@ from monarch._runtime.proc_setup import WorkspaceSync
 from monarch._runtime.root_calls import call_root
 from monarch.actor._proc_mesh import ProcMesh, future_of_all
 from monarch.actor._workspace_sync import files
-from monarch.actor._workspace_sync.receiver import Piece, Receiver
+from monarch.actor._workspace_sync.receiver import FolderReceiver, Piece
 from monarch.tools.config import Workspace
 
 _PIECES_MAX = 1024  # in one message
@@ -117,7 +117,7 @@ def _send(spawn: SpawnProcs, sync: WorkspaceSync, signatures: dict[str, str]) ->
     procs = spawn()
     changed: set[str] = set()
     try:
-        receivers = procs.spawn("receivers", Receiver, sync, os.urandom(8).hex())
+        receivers = procs.spawn("receivers", FolderReceiver, sync, os.urandom(8).hex())
         receivers.claim.call().get()
         for local, destination in sync.dirs.items():
             sent = _send_folder(receivers, local, destination, listings[local])
@@ -138,7 +138,7 @@ def _send(spawn: SpawnProcs, sync: WorkspaceSync, signatures: dict[str, str]) ->
 
 
 def _send_folder(
-    receivers: Receiver, local: str, destination: str, listing: dict[str, str]
+    receivers: FolderReceiver, local: str, destination: str, listing: dict[str, str]
 ) -> list[str]:
     """Sends the files of one folder that any host lacks, and returns their paths inside it."""
     lacking = receivers.begin.call(destination, listing).get()

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from monarch._torch.dtensor import local_shard
 from monarch._torch.tensors import sparse_values
-from monarch._training.tensor_tree import local_shard, strides_like
+from monarch._training.tensor_tree import strides_like
 from monarch.ft._rank.cross_replica_group import CrossReplicaGroup
 
 _FIRST_BUCKET_BYTES = 1 << 20

@@ -9,8 +9,9 @@ import contextlib
 import torch
 from torch import Tensor
 
+from monarch._torch.dtensor import local_shard
 from monarch._torch.tensors import lazy_clone, read_only_address
-from monarch._training.tensor_tree import is_plain, local_shard
+from monarch._training.tensor_tree import is_plain
 
 
 class GradientCopy:

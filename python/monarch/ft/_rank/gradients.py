@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from monarch._training.tensor_tree import local_shard, shaped_like
+from monarch._torch.dtensor import local_shard
+from monarch._training.tensor_tree import shaped_like
 from monarch.ft._rank.buckets import Bucket, are_finite, buckets_for, sum_sparse
 from monarch.ft._rank.cross_replica_group import CrossReplicaGroup
 from monarch.ft._rank.gradient_copy import GradientCopy, memory_of

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from monarch._base.checks import check_int, check_positive
 from monarch._base.errors import UsageError
 from monarch._native import Batching
-from monarch._training.tensor_tree import local_shard
+from monarch._torch.dtensor import local_shard
 from monarch.ft._options import DiLoCo, Options
 from monarch.ft._protocol import RankConfig
 from monarch.ft._rank.attempt import LoopContext

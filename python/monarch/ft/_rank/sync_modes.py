@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from monarch._native import Order
+from monarch._torch.dtensor import local_shard
 from monarch._training.data.sampling import STEP_END, STEP_START
-from monarch._training.tensor_tree import local_shard, shaped_like
+from monarch._training.tensor_tree import shaped_like
 from monarch.ft._options import DiLoCo
 from monarch.ft._protocol import Records
 from monarch.ft._rank.attempt import Attempt, LoopContext, factor_for

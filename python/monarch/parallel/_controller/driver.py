@@ -149,7 +149,7 @@ class Driver(abc.ABC):
             self._samples += self._data_rows
         began = time.perf_counter()
         try:
-            reports = self._run_steps(commands.Step(position if batches is None else batches))
+            reports = self._run_steps(commands.TrainStep(position if batches is None else batches))
         finally:
             if self.steps > before:
                 redo = commands.Train(before, position, self._data_rows, self.steps)

@@ -16,7 +16,12 @@ from monarch._base.local_value import LocalValue
 from monarch._base.say import say
 from monarch.actor import Channel, Port
 from monarch.parallel._controller.driver import CALL_ERRORS, Driver
-from monarch.parallel._controller.progress import Display, ProgressBar, StepRecord, TensorBoardLog
+from monarch.parallel._controller.progress import (
+    ProgressBar,
+    ProgressReporter,
+    StepRecord,
+    TensorBoardLog,
+)
 from monarch.parallel._rank import commands
 from monarch.parallel._rank.results import StepReport
 
@@ -60,13 +65,13 @@ class Fit:
         given = options.callbacks
         self._callbacks = given.take() if isinstance(given, LocalValue) else given
         self._port, self._messages = Channel[Any].open()
-        self._displays: list[Display] = []
-        #: It guards all that follows, and the displays.
+        self._reporters: list[ProgressReporter] = []
+        #: It guards all that follows, and the reporters.
         self._changed = threading.Condition()
         self._records: dict[int, StepRecord] = {}
         self._is_stopped = self._must_pause = False
         self._pause_ports: list[Port[None]] = []
-        self._display_error: Exception | None = None
+        self._reporter_error: Exception | None = None
 
     def run(self) -> list[StepRecord]:
         """Trains, and saves the last step even after an error."""
@@ -79,10 +84,10 @@ class Fit:
         with contextlib.ExitStack() as stack:
             if options.tensorboard:
                 log = TensorBoardLog(options.tensorboard, driver.steps)
-                self._displays.append(stack.enter_context(contextlib.closing(log)))
+                self._reporters.append(stack.enter_context(contextlib.closing(log)))
             if options.progress:
                 bar = ProgressBar(driver.steps, options.steps)
-                self._displays.append(stack.enter_context(contextlib.closing(bar)))
+                self._reporters.append(stack.enter_context(contextlib.closing(bar)))
             listener = threading.Thread(target=self._listen, name="monarch-fit", daemon=True)
             listener.start()
             stack.callback(listener.join)
@@ -95,8 +100,8 @@ class Fit:
                     driver.save_now()
                 raise
             driver.save_now()
-        if self._display_error:
-            raise self._display_error
+        if self._reporter_error:
+            raise self._reporter_error
         return [self._records[step] for step in sorted(self._records)]
 
     def stop(self) -> None:
@@ -140,8 +145,8 @@ class Fit:
         with self._changed:
             record = dataclasses.replace(self._records[step], eval_loss=loss, eval_metrics=metrics)
             self._records[step] = record
-            for display in self._displays:
-                display.show_evaluation(record)
+            for reporter in self._reporters:
+                reporter.show_evaluation(record)
 
     def _listen(self) -> None:
         while (message := self._messages.recv().get()) is not None:
@@ -169,8 +174,8 @@ class Fit:
         if self._driver.observe(report):
             self.pause()
         try:
-            for display in self._displays:
-                display.show_step(record)
+            for reporter in self._reporters:
+                reporter.show_step(record)
         except Exception as error:
-            self._display_error = error
+            self._reporter_error = error
             self.stop()

@@ -32,8 +32,8 @@ class StepRecord:
     eval_metrics: dict[str, float] = field(default_factory=dict)
 
 
-class Display(Protocol):
-    """A `Display` is given each record, and again once it has an evaluation."""
+class ProgressReporter(Protocol):
+    """A `ProgressReporter` is given each record, and again once it has an evaluation."""
 
     def show_step(self, record: StepRecord) -> None: ...
 

@@ -11,7 +11,7 @@ from torch import Tensor
 _SIZE_BYTES, _FRAME_BYTES = 8, 4096
 
 
-class Sender:
+class StageSender:
     """A sender posts messages without blocking, and keeps track of those that are under way."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Sender:
             self._sending.pop(0).wait()
 
 
-class Receiver:
+class StageReceiver:
     """A receiver takes one rank's messages. It can fetch the next one during a computation."""
 
     def __init__(self, group: Any, rank: int, device: torch.device) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from monarch._groups.groups import Groups
 from monarch._training.tensor_tree import TensorTree
-from monarch.parallel._pipeline.p2p import Receiver, Sender
+from monarch.parallel._pipeline.p2p import StageReceiver, StageSender
 from monarch.parallel._pipeline.splitter import StageActivations
 
 
@@ -28,12 +28,12 @@ class StageChannel:
 
     def __init__(self, groups: Groups, device: torch.device) -> None:
         self._down, self._up = groups["down"], groups["up"]
-        self._sender = Sender()
+        self._sender = StageSender()
         self._stage = self._down.rank()
         self._last = self._down.size() - 1
-        self._activations = Receiver(self._down, self._stage - 1, device)
-        self._gradients = Receiver(self._up, self._stage + 1, device)
-        self._results = Receiver(self._up, self._last, device)
+        self._activations = StageReceiver(self._down, self._stage - 1, device)
+        self._gradients = StageReceiver(self._up, self._stage + 1, device)
+        self._results = StageReceiver(self._up, self._last, device)
 
     def expect(self, micro_batches: int) -> None:
         self._activations.expected = self._gradients.expected = micro_batches

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from monarch._base.errors import UsageError
 from monarch._groups.groups import Groups, is_same_on_all_ranks
 from monarch._torch.ddp import build_buckets
+from monarch._torch.dtensor import local_shard
 from monarch._torch.tensors import zero_all
-from monarch._training.tensor_tree import local_shard
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.partition import ModelPartition
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from monarch._groups.groups import Groups
 from monarch._native import Piece
+from monarch._torch.dtensor import local_shard
 from monarch._torch.fsdp import set_fsdp_root
 from monarch._torch.modules import (
     BUFFERS,
@@ -20,7 +21,6 @@ from monarch._torch.modules import (
 )
 from monarch._torch.tensors import gradient_hook_dicts
 from monarch._training.resharding import piece_view
-from monarch._training.tensor_tree import local_shard
 from monarch.parallel._activation_checkpoint import apply_recompute
 from monarch.parallel._analysis.results import Storage
 from monarch.parallel._analysis.weight_usage import has_hooks

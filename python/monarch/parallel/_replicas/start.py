@@ -17,7 +17,7 @@ from monarch.parallel._rank import commands
 from monarch.parallel._rank.checks.split_check import retry_without_splitting
 from monarch.parallel._rank.failures import RankFailure
 from monarch.parallel._replicas.collector import START, Collector
-from monarch.parallel._replicas.member import Member
+from monarch.parallel._replicas.member import ReplicaMember
 from monarch.parallel._replicas.replicated_worker import ReplicatedWorker
 from monarch.parallel._strategy import Strategy
 
@@ -40,7 +40,9 @@ def serve_commands(setup: ReplicaSetup, replica: ft.Replica) -> None:
     """Is the training function of the run."""
     config = setup.config.open()
     state = ReplicatedWorker(config)
-    member = Member(replica, state, setup.collector, checks_gradients=setup.replicas is not None)
+    member = ReplicaMember(
+        replica, state, setup.collector, checks_gradients=setup.replicas is not None
+    )
     try:
         _build(
             setup,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from monarch._torch.dtensor import local_part
+from monarch._torch.dtensor import local_shard
 from monarch.rdma._weights.copying import is_expanded
 from monarch.rdma._weights.state_dicts import storage_of
 from monarch.rdma._weights.targets import own_tensors
@@ -57,7 +57,7 @@ def _has_extra_state(module: nn.Module) -> bool:
 def _tensors_of(module: nn.Module) -> Iterator[Tensor]:
     attributes = (each for each in vars(module).values() if isinstance(each, Tensor))
     for tensor in (*own_tensors(module), *attributes):
-        local = local_part(tensor)
+        local = local_shard(tensor)
         is_freed = storage_of(local) is not None and not local.untyped_storage().nbytes()
         if not (local.is_meta or is_freed):
             yield local

@@ -33,7 +33,7 @@ _MAPPINGS_MAX = 256  # that are kept for the next time
 _Grant = TypeVar("_Grant", PublishGrant, PullGrant)
 
 
-class Client:
+class CacheClient:
     """A client publishes and pulls for one process, through its host's cache."""
 
     def __init__(self, registry: VersionRegistry) -> None:

@@ -17,10 +17,10 @@ from monarch.rdma._buffer import RDMAAction, RDMABuffer
 from monarch.rdma._service import RDMATcpFallbackWarning, RDMATransferError
 from monarch.rdma._weights.protocol import (
     Participant,
+    PublishedShard,
     PublishGrant,
     PullGrant,
     RetainedVersions,
-    Shard,
     ShardReport,
 )
 from monarch.rdma._weights.shard_memory import MemoryAddress, ShardMemory
@@ -50,7 +50,7 @@ class _Operation:
 
     pid: int
     version: int = 0  # of a pull
-    shards: list[Shard] = field(default_factory=list)
+    shards: list[PublishedShard] = field(default_factory=list)
     is_pinned: bool = False  # at the registry
     is_busy: bool = False  # an endpoint is using it, so its client's death must not end it yet
     memory: ShardMemory | None = None  # of a publish, until a version owns it
@@ -70,7 +70,7 @@ class HostCache(Actor):
         self._registry = registry
         self._operation_ids = itertools.count(1)
         self._cached: dict[tuple[int, int], _CachedShard] = {}  # by cache id and publish id
-        self._versions: dict[int, set[Shard]] = defaultdict(set)
+        self._versions: dict[int, set[PublishedShard]] = defaultdict(set)
         # The memory of one retired version is kept for the next, since new pages are slow.
         self._spares: list[ShardMemory] = []
         self._operations: dict[int, _Operation] = {}
@@ -111,7 +111,9 @@ class HostCache(Actor):
         """Adds the shard that has been written to a version, and returns that when it is whole."""
         operation = self._operations[operation_id]
         assert operation.memory
-        shard = Shard(report.layout_digest, operation.memory.address.size, self._id, operation_id)
+        shard = PublishedShard(
+            report.layout_digest, operation.memory.address.size, self._id, operation_id
+        )
         self._cached[_key(shard)] = _CachedShard(operation.memory, _ALL_BLOCKS)
         operation.is_busy = True
         try:
@@ -163,7 +165,9 @@ class HostCache(Actor):
             addresses[index] = outcome
         return addresses
 
-    async def _fetch(self, version: int, index: int, shard: Shard, mask: bytes) -> MemoryAddress:
+    async def _fetch(
+        self, version: int, index: int, shard: PublishedShard, mask: bytes
+    ) -> MemoryAddress:
         if _key(shard) not in self._cached:
             self._cached[_key(shard)] = _CachedShard(self._allocate(shard.size), 0)
         cached = self._cached[_key(shard)]
@@ -176,7 +180,7 @@ class HostCache(Actor):
         return cached.memory.address
 
     async def _read(
-        self, version: int, index: int, shard: Shard, memory: ShardMemory, mask: bytes
+        self, version: int, index: int, shard: PublishedShard, memory: ShardMemory, mask: bytes
     ) -> None:
         """Reads the blocks from the hosts that the registry names, until one of them succeeds."""
         part = hashlib.sha1(mask).hexdigest()
@@ -199,7 +203,7 @@ class HostCache(Actor):
         raise RuntimeError(f"no host can give version {version} any more: {cause}")
 
     @concurrent_endpoint
-    async def expose(self, shard: Shard, mask: bytes) -> RDMABuffer:
+    async def expose(self, shard: PublishedShard, mask: bytes) -> RDMABuffer:
         """Gives another host cache a buffer of the shard, once these blocks are here."""
         cached = self._cached[_key(shard)]
         wanted = int.from_bytes(mask, "little")
@@ -278,5 +282,5 @@ class HostCache(Actor):
         return True
 
 
-def _key(shard: Shard) -> tuple[int, int]:
+def _key(shard: PublishedShard) -> tuple[int, int]:
     return shard.cache_id, shard.publish_id

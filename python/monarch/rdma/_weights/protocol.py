@@ -18,7 +18,7 @@ class Participant(NamedTuple):
     group_size: int
 
 
-class Shard(NamedTuple):
+class PublishedShard(NamedTuple):
     """A shard record says where one rank's part of a version was published."""
 
     layout_digest: bytes
@@ -55,5 +55,5 @@ class PullGrant(NamedTuple):
 
     operation_id: int
     version: int
-    shards: list[Shard]
+    shards: list[PublishedShard]
     addresses: list[MemoryAddress | None]  # None for a shard that another host has published

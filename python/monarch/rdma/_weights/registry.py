@@ -10,7 +10,12 @@ from typing import Any
 from monarch._native import ShardLayout, VersionCatalog, VersionLayout
 from monarch.actor import Actor, HostMesh, MeshFailure, SupervisionError, concurrent_endpoint
 from monarch.rdma._weights.host_cache import HostCache
-from monarch.rdma._weights.protocol import Participant, RetainedVersions, Shard, ShardReport
+from monarch.rdma._weights.protocol import (
+    Participant,
+    PublishedShard,
+    RetainedVersions,
+    ShardReport,
+)
 
 #: The ranks of a sharded model wait this long for each other.
 BARRIER_TIMEOUT_S = 300
@@ -21,7 +26,7 @@ _PULL_BARRIERS = 3
 _CAUSES_MAX = 256
 
 #: A version, and its shards.
-_Version = tuple[int, list[Shard]]
+_Version = tuple[int, list[PublishedShard]]
 #: A group's name, and the sequence number of one of its calls.
 _CallKey = tuple[str, int]
 
@@ -33,7 +38,8 @@ class _Barrier:
     outcome: "asyncio.Future[_Version]" = field(default_factory=asyncio.Future)
     arrived: set[int] = field(default_factory=set)
     cache_ids: dict[int, int] = field(default_factory=dict)  # by rank
-    published: dict[int, tuple[Shard, ShardReport]] = field(default_factory=dict)  # by rank
+    #: What each rank has published.
+    published: dict[int, tuple[PublishedShard, ShardReport]] = field(default_factory=dict)
     timer: asyncio.TimerHandle | None = None
     number: int = 1  # among the barriers of one pull
 
@@ -51,7 +57,7 @@ class VersionRegistry(Actor):
         self._cache_ids = itertools.count(1)
         self._caches: dict[int, HostCache] = {}
         self._cache_id_of_host: dict[int, int] = {}
-        self._shards: dict[int, list[Shard]] = {}  # by version
+        self._shards: dict[int, list[PublishedShard]] = {}  # by version
         self._holders: dict[int, set[int]] = {}  # by version, the caches that may have some of it
         self._layouts: dict[bytes, ShardLayout] = {}  # by digest
         self._barriers: dict[_CallKey, _Barrier] = {}
@@ -85,8 +91,8 @@ class VersionRegistry(Actor):
 
     @concurrent_endpoint
     async def commit(
-        self, shard: Shard, report: ShardReport, participant: Participant
-    ) -> tuple[int, list[Shard], RetainedVersions]:
+        self, shard: PublishedShard, report: ShardReport, participant: Participant
+    ) -> tuple[int, list[PublishedShard], RetainedVersions]:
         """Waits until every rank has published its shard, and returns the version."""
         if report.layout is not None:
             self._layouts[shard.layout_digest] = ShardLayout.from_bytes(report.layout)
@@ -102,7 +108,7 @@ class VersionRegistry(Actor):
         version, shards = await asyncio.shield(barrier.outcome)
         return version, shards, self._retained()
 
-    def _add_version(self, published: list[tuple[Shard, ShardReport]]) -> int:
+    def _add_version(self, published: list[tuple[PublishedShard, ShardReport]]) -> int:
         """Raises `ValueError` unless the ranks' shards make one whole version."""
         shards = [shard for shard, _ in published]
         asked_for = {report.version for _, report in published}
@@ -132,7 +138,9 @@ class VersionRegistry(Actor):
         return self._catalog.newest
 
     @concurrent_endpoint
-    async def acquire(self, cache_id: int, participant: Participant) -> tuple[int, list[Shard]]:
+    async def acquire(
+        self, cache_id: int, participant: Participant
+    ) -> tuple[int, list[PublishedShard]]:
         """Pins the version that is the newest when all ranks of the pull have arrived."""
         barrier = self._arrive(participant, "pull")
         barrier.cache_ids[participant.rank] = cache_id

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from monarch._native import Piece
 from monarch._runtime.serialization.pickling import dumps
-from monarch._torch.dtensor import is_dtensor, is_replica, local_part, pieces_of
+from monarch._torch.dtensor import is_dtensor, is_replica, local_shard, pieces_of
 from monarch._torch.state_dicts import EXTRA_STATE, WRAPPER_NAMES, metadata_of
 from monarch._torch.storage import storage_id
 from monarch._torch.tensors import has_storage
@@ -100,7 +100,7 @@ def local_tensor(name: str, value: Any) -> LocalTensor:
         return LocalTensor.unsharded(_dense(name, value))
     if any(placement.is_partial() for placement in value.placements):
         raise ValueError(f"{name} is a partial sum: redistribute it first")
-    return LocalTensor(_dense(name, local_part(value)), tuple(value.shape), pieces_of(value, name))
+    return LocalTensor(_dense(name, local_shard(value)), tuple(value.shape), pieces_of(value, name))
 
 
 def _dense(name: str, value: Any) -> Tensor:
@@ -123,7 +123,7 @@ def streams_of(tensors: Iterable[Tensor]) -> list[torch.cuda.Stream]:
 
 def storage_of(value: Any) -> int | None:
     """Returns a number that is equal for the tensors that share a storage on this rank."""
-    local = local_part(value)
+    local = local_shard(value)
     has_one = isinstance(local, Tensor) and not local.is_meta and has_storage(local)
     return storage_id(local.untyped_storage()) if has_one else None
 

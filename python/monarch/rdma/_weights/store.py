@@ -15,10 +15,10 @@ from monarch.rdma._weights.protocol import Participant
 from monarch.rdma._weights.registry import VersionRegistry
 
 if TYPE_CHECKING:
-    from monarch.rdma._weights.client import Client
+    from monarch.rdma._weights.client import CacheClient
     from monarch.rdma._weights.state_dicts import LocalTensors
 
-_clients: dict[str, "Client"] = {}
+_clients: dict[str, "CacheClient"] = {}
 _lock = threading.Lock()
 
 
@@ -39,7 +39,7 @@ class WeightStore:
         """Takes a snapshot before it returns, and gives a future of the new version's number."""
         from monarch.rdma._weights import state_dicts
 
-        def participant_of(client: "Client") -> Participant:
+        def participant_of(client: "CacheClient") -> Participant:
             return client.next_participant("publish", state_dicts.ranks_of(state_dict, group))
 
         def describe() -> tuple["LocalTensors", bool]:
@@ -70,7 +70,7 @@ class WeightStore:
 
     def _publish(
         self,
-        participant_of: Callable[["Client"], Participant],
+        participant_of: Callable[["CacheClient"], Participant],
         describe: Callable[[], tuple["LocalTensors", bool]],
         version: int | None,
     ) -> Future[int]:
@@ -136,10 +136,10 @@ class WeightStore:
         _clients.pop(self._id, None)
         return self._procs.stop("the weight store was closed")
 
-    def _client(self) -> "Client":
-        from monarch.rdma._weights.client import Client
+    def _client(self) -> "CacheClient":
+        from monarch.rdma._weights.client import CacheClient
 
-        return _clients.get(self._id) or _clients.setdefault(self._id, Client(self._registry))
+        return _clients.get(self._id) or _clients.setdefault(self._id, CacheClient(self._registry))
 
 
 def _positive(number: int) -> int:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from monarch._torch.dtensor import local_part
+from monarch._torch.dtensor import local_shard
 from monarch._torch.fsdp import module_of_record, parameter_record_types
 from monarch._torch.modules import buffer_dict, child_dict, is_constructed, parameter_dict
 from monarch._torch.state_dicts import metadata_of
@@ -74,7 +74,7 @@ def own_tensors(module: nn.Module) -> Iterator[Tensor]:
 
 
 def _address(value: Any) -> int:
-    return 0 if storage_of(value) is None else int(local_part(value).data_ptr())
+    return 0 if storage_of(value) is None else int(local_shard(value).data_ptr())
 
 
 def _may_be_shared(tensor: Tensor) -> bool:
@@ -85,7 +85,7 @@ def _may_be_shared(tensor: Tensor) -> bool:
 
 
 def _first_storage(tensors: list[Any]) -> object:
-    first = local_part(tensors[0])
+    first = local_shard(tensors[0])
     return first if storage_of(first) is None else first.untyped_storage()
 
 

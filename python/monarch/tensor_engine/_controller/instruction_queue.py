@@ -13,7 +13,7 @@ from monarch._native import InstructionStream, TensorRef, Ticket
 from monarch.actor import SupervisionError
 from monarch.tensor_engine import _settings
 from monarch.tensor_engine._worker import commands
-from monarch.tensor_engine._worker.worker import Command, StreamWorker, make_command
+from monarch.tensor_engine._worker.worker import StreamWorker, WorkerCommand, make_command
 
 if TYPE_CHECKING:
     from monarch.tensor_engine._controller.engine import TensorEngine
@@ -92,8 +92,8 @@ class InstructionQueue:
         #: It holds the instructions, and the results of shape inference for the fast path.
         self.native = InstructionStream(stream, issue_state.fast_path_limit())
         #: These commands run before and after the next batch.
-        self.before: deque[Command] = deque()
-        self.after: deque[Command] = deque()
+        self.before: deque[WorkerCommand] = deque()
+        self.after: deque[WorkerCommand] = deque()
         #: How many results of shape inference `native` holds.
         self.inference_count = 0
         #: The operators that the workers know, by a text of their definition.
@@ -181,6 +181,6 @@ class InstructionQueue:
                 self.engine.fail(f"its instructions could not be sent: {error}")
 
 
-def _drain(waiting: deque[Command]) -> list[Command]:
+def _drain(waiting: deque[WorkerCommand]) -> list[WorkerCommand]:
     """Takes what is there now, while other threads may append more."""
     return [waiting.popleft() for _ in range(len(waiting))]

@@ -32,7 +32,7 @@ MAIN_STREAM_ID = 0
 #: A function and its arguments, as `make_task` and `make_command` join them. These are plain tuples
 #: because a batch may have thousands to pickle.
 Task = tuple[Any, ...]
-Command = tuple[Any, ...]
+WorkerCommand = tuple[Any, ...]
 #: A task returns its outputs, or None if it has none here, or a fault that is to taint them.
 TaskResult = list[Any] | WorkerFault | None
 #: A worker's answer to a fetch has the fault that taints the value, or else the value.
@@ -58,7 +58,7 @@ def make_task(
 
 def make_command(
     function: Callable[Concatenate["StreamWorker", _P], None], *args: _P.args, **_: _P.kwargs
-) -> Command:
+) -> WorkerCommand:
     """Describes a call for the workers. The arguments must be positional."""
     return function, *args
 
@@ -111,10 +111,10 @@ class StreamWorker(Actor):
     def run(
         self,
         batch_number: int,
-        before: list[Command],
+        before: list[WorkerCommand],
         instructions: bytes,
         tasks: list[Task],
-        after: list[Command],
+        after: list[WorkerCommand],
     ) -> Answer | None:
         """Runs one batch. `tasks` has an entry for each instruction that is a task."""
         if batch_number != self._batch_count:

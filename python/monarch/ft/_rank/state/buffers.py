@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from monarch._torch.dtensor import local_shard
 from monarch._torch.modules import buffer_dict, is_persistent_buffer
 from monarch._torch.state_dicts import EXTRA_STATE
-from monarch._training.tensor_tree import PackedTree, fingerprint, local_shard, shaped_like
+from monarch._training.tensor_tree import PackedTree, fingerprint, shaped_like
 
 #: Values by their keys. A buffer is a tensor or None, and extra state is a `PackedTree`.
 Values = dict[str, Any]

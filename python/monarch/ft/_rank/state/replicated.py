@@ -11,6 +11,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from monarch._base.errors import UsageError
+from monarch._torch.dtensor import local_shard
 from monarch._torch.dynamo import uncompiled
 from monarch._torch.optimizers import has_scheduler
 from monarch._torch.state_dicts import has_state_dict_hooks
@@ -20,7 +21,7 @@ from monarch._training.optimizer_state import (
     named_state_dict,
     parameters_of,
 )
-from monarch._training.tensor_tree import PackedTree, checksum, fingerprint, local_shard
+from monarch._training.tensor_tree import PackedTree, checksum, fingerprint
 from monarch.ft._rank.state.attributes import AttributeTracker
 from monarch.ft._rank.state.buffers import Buffers
 

@@ -21,17 +21,11 @@ from torch.distributed.tensor import DTensor, Replicate
 from monarch._base.errors import UsageError
 from monarch._base.stored_pickles import load_stored
 from monarch._groups.groups import gather
+from monarch._torch.dtensor import local_shard
 from monarch._training.checkpoint.dcp import StoredTensor
 from monarch._training.checkpoint.reader import CheckpointReader
 from monarch._training.sharded_state import ShardedState, TensorPieces
-from monarch._training.tensor_tree import (
-    dumps,
-    fingerprint,
-    is_plain,
-    leaves,
-    loads_stored,
-    local_shard,
-)
+from monarch._training.tensor_tree import dumps, fingerprint, is_plain, leaves, loads_stored
 from monarch.ft._rank.state.replicated import ReplicatedState
 
 #: The key of a rank-local tensor begins with this, and with its rank.

@@ -37,9 +37,9 @@ from monarch.parallel._rank.commands.training import (
     CountSteps,
     ProgressLink,
     ProgressMessage,
-    Step,
     Stepping,
     Train,
+    TrainStep,
     Update,
 )
 
@@ -73,10 +73,10 @@ __all__ = [
     "SetLearningRates",
     "Start",
     "StateDict",
-    "Step",
     "Stepping",
     "Switch",
     "TakeOver",
     "Train",
+    "TrainStep",
     "Update",
 ]

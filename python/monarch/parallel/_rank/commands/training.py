@@ -40,8 +40,8 @@ class Stepping(Command[StepReport]):
 
 
 @dataclass
-class Step(Stepping):
-    """`Step` is one update of the weights."""
+class TrainStep(Stepping):
+    """`TrainStep` is one update of the weights."""
 
     #: A sealed `list[Batch]`, which only the ranks unpickle, or else a position in `data`.
     batches: PickledValue | list[Batch] | int
