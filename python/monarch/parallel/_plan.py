@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -143,6 +144,23 @@ def _checked(plan: Plan) -> Plan:
         if owner is not None:
             check_int(f"the shard rank of {name}", owner, 0, shard - 1)
     check_positive("capacity", plan.capacity)
-    # Formatting does arithmetic on all figures, and so raises for one that is no number.
-    str(plan)
+    for name, figure in _figures(plan):
+        if not isinstance(figure, int | float):
+            raise ValueError(f"{name} must be a number, not {figure!r}")
+    str(plan)  # raises for any other field that cannot be shown
     return plan
+
+
+def _figures(plan: Plan) -> Iterator[tuple[str, object]]:
+    """Yields the times and sizes that a plan reports, each with its place in the file."""
+    yield "sent_bytes", plan.sent_bytes
+    yield "search_seconds", plan.search_seconds
+    for kind, seconds in plan.breakdown.items():
+        yield f"breakdown.{kind}", seconds
+    for index, stage in enumerate(plan.stages):
+        yield f"stages[{index}].seconds", stage.seconds
+        for kind, size in stage.memory.items():
+            yield f"stages[{index}].memory.{kind}", size
+    for index, other in enumerate(plan.runners_up):
+        yield f"runners_up[{index}].seconds", other.seconds
+        yield f"runners_up[{index}].memory", other.memory

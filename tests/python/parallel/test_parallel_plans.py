@@ -90,7 +90,8 @@ def test_a_saved_plan_is_the_same_however_an_editor_saves_it(usual, tmp_path):
         ({"format": 2}, "has the format 2"),
         ({"rows": [4, 4]}, "rows needs a number for each of 4"),
         ({"stages": []}, "needs so many stages"),
-        ({"sent_bytes": "many"}, "is not a plan"),
+        ({"sent_bytes": "many"}, "is not a plan: sent_bytes must be a number, not 'many'"),
+        ({"breakdown": {"compute": None}}, "breakdown.compute must be a number, not None"),
         ({"strategy": {"data": 0}}, "data must be a whole number"),
     ],
 )
