@@ -30,6 +30,7 @@ from monarch.config import configure
 CONCURRENT_EPISODES = 8
 CONCURRENT_HOST_EPISODES = 3  # those on workers
 FAULTS_PER_HOST_FAULT = 40
+IDLE_MESH_SIZE = 16
 ROUNDS = 10
 WARM_UP_ROUNDS = 6
 REST_S = 20  # longer than an idle segment stays in its pool
@@ -68,6 +69,8 @@ class Soak:
                     for fleet in self.fleets
                 ),
             )
+            if round_ in (WARM_UP_ROUNDS, ROUNDS):
+                await self.replace_records()
             usage = await self.usage()
             amounts = (f"{name} {'/'.join(map(str, u.values()))}" for name, u in usage.items())
             counts = f"{self.tally['faults']:6} + {self.tally['host faults']:3} faults "
@@ -98,18 +101,29 @@ class Soak:
             tally = await self.owner.play(index, self.remote, fleet, self.relays, kind=HostEpisode)
             self.tally += tally
 
+    async def replace_records(self):
+        """Fills the agent's records of ended procs with those of procs that did nothing.
+
+        The episodes' records differ so much in size that their sum swings by more than the slack.
+        """
+        for _ in range(resources.RECORDS_MAX // IDLE_MESH_SIZE):
+            idle = spawn_procs("idle", IDLE_MESH_SIZE)
+            await value(idle.initialized, "the start of idle procs")
+            await value(idle.stop(), "the stop of idle procs")
+            self.tally["ranks"] += IDLE_MESH_SIZE
+
     async def usage(self):
         proc = await value(self.remote.rest.call_one(), "the proc's rest")
         usage = {
             "controller": self.owner.rest(),
-            "agent": resources.usage(self.agent),
+            "agent": resources.agent_usage(self.agent),
             "proc": proc,
         }
         if self.fleets:
             [gateway] = filter(resources.is_gateway, resources.descendants())
-            usage["gateway"] = resources.carrier_usage(gateway)
+            usage["gateway"] = resources.usage(gateway)
             for i, worker in enumerate(self.fleets[0].long_lived):
-                usage[f"worker{i}"] = resources.carrier_usage(worker.pid)
+                usage[f"worker{i}"] = resources.usage(worker.pid)
         return usage
 
 

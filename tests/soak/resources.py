@@ -6,6 +6,10 @@ import gc
 import os
 import sys
 
+from monarch._inspection.client.job_client import JobClient
+from monarch._native import CONTROLLER_MESH, Inspect, Topic
+from monarch._runtime import process
+
 PR_SET_CHILD_SUBREAPER = 36
 M_TRIM_THRESHOLD = -1
 SEGMENT = "memfd:monarch-segment"
@@ -24,6 +28,8 @@ SLACK = {
 #: The runtime remembers why the latest procs and actors ended, in tables of this size.
 TOMBSTONES_MAX = 4096
 TOMBSTONES_KIB_PER_RANK = 1
+#: An agent keeps the last events and output of this many procs that have ended.
+RECORDS_MAX = 256
 
 
 class Mallinfo(ctypes.Structure):
@@ -84,7 +90,7 @@ def usage(pid):
     resident = int(fields["RssAnon"].split()[0])
     return {
         "resident": resident,
-        "heap": resident,  # as much as can be seen from outside
+        "heap": 0,  # it cannot be seen from outside
         "objects": 0,
         "threads": int(fields["Threads"]),
         "descriptors": sum(SEGMENT not in file for file in files),
@@ -93,9 +99,13 @@ def usage(pid):
     }
 
 
-def carrier_usage(pid):
-    """For a process that passes payloads on. Freed ones hide its heap, so `resident` must do."""
-    return usage(pid) | {"heap": 0}
+def agent_usage(pid):
+    """The agent of this controller tells how much of its heap is in use."""
+    job = JobClient.own(process.current().runtime)
+    survey = job.survey(Inspect(Topic.HOST, CONTROLLER_MESH), only_host=0)
+    heap_bytes = survey.hosts[0].agent_answer["heap_bytes"]
+    assert heap_bytes, "the agent was built with a glibc that does not tell"
+    return usage(pid) | {"heap": heap_bytes >> 10}
 
 
 def own_usage():
@@ -113,8 +123,8 @@ def growth(before, after, ranks_before, ranks_after):
     added_kib = tombstones * TOMBSTONES_KIB_PER_RANK
     slack = SLACK | {kind: SLACK[kind] + added_kib for kind in ("resident", "heap")}
     return [
-        f"{process}: {kind} from {before[process][kind]} to {amount}"
-        for process, amounts in after.items()
+        f"{name}: {kind} from {before[name][kind]} to {amount}"
+        for name, amounts in after.items()
         for kind, amount in amounts.items()
-        if amount > before[process][kind] + slack[kind]
+        if amount > before[name][kind] + slack[kind]
     ]

@@ -100,6 +100,7 @@ control::InspectionResult Inspector::describe_host() const {
                         .set("time", Duration(std::chrono::system_clock::now().time_since_epoch()))
                         .set("is_job", controller != nullptr && controller->is_running())
                         .set("has_workers", meshes_.contains(kGatewayMesh))
+                        .set("heap_bytes", io::heap_bytes())
                         .set("meshes", meshes)
                         .set("failures", std::vector(failures_.begin(), failures_.end()));
   return {gateway_of(host_), host.text()};

@@ -1,6 +1,7 @@
 #include "monarch/io/process.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <spawn.h>
 #include <sys/prctl.h>
@@ -183,6 +184,15 @@ std::uint32_t fork_depth() { return forks().depth.load(std::memory_order_relaxed
 std::uint64_t random_number() {
   std::random_device device;
   return std::uniform_int_distribution<std::uint64_t>()(device);
+}
+
+std::size_t heap_bytes() {
+#if __GLIBC_PREREQ(2, 33)
+  const struct mallinfo2 heap = mallinfo2();
+  return heap.uordblks + heap.hblkhd;
+#else
+  return 0;
+#endif
 }
 
 std::string host_name() {

@@ -46,6 +46,9 @@ std::uint32_t fork_count();
 /// Returns a count that changes only in the child of a fork.
 std::uint32_t fork_depth();
 
+/// Returns the bytes that malloc has given out and not got back, or 0 before glibc 2.33.
+std::size_t heap_bytes();
+
 std::uint64_t random_number();
 std::string host_name();
 std::vector<std::string> environment_variables();
