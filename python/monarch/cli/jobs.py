@@ -92,7 +92,7 @@ def execute(
     words: tuple[str, ...],
 ) -> None:
     """Run a command on the job's hosts, and exit with its highest status."""
-    from monarch.job import OutputFiles, ShellCommand, files_in, points_of, start_command
+    from monarch.job import HostCommand, OutputFiles, files_in, points_of, start_command
 
     if [one, everywhere, bool(mesh or point)].count(True) > 1:
         raise click.UsageError("--one and --all go with neither each other, --mesh nor --point")
@@ -100,7 +100,7 @@ def execute(
         raise click.UsageError("give a command, -m MODULE or --script FILE")
     if is_module:
         words = "-m", *words
-    command = ShellCommand([*words], env, workdir, _read(script) if script else None)
+    command = HostCommand([*words], env, workdir, _read(script) if script else None)
     to_files = everywhere or (mesh and not point)
     folder = f".monarch/logs/exec-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     with _meshes(kill) as meshes:

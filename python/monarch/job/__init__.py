@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from monarch.job._commands.exec import files_in as files_in
     from monarch.job._commands.exec import points_of as points_of
     from monarch.job._commands.exec import start_command as start_command
-    from monarch.job._commands.runner import ShellCommand as ShellCommand
+    from monarch.job._commands.runner import HostCommand as HostCommand
     from monarch.job._commands.shell import shell
     from monarch.job._forward import PortForwarder
     from monarch.job._slurm import SlurmJob
@@ -57,7 +57,7 @@ __all__ = [
 
 # These names are imported from their modules at first use, so that a script starts sooner.
 _LAZY = {
-    "ShellCommand": "_commands.runner",
+    "HostCommand": "_commands.runner",
     "KubernetesJob": "kubernetes",
     "OutputFiles": "_commands.exec",
     "PortForwarder": "_forward",

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import BinaryIO
 
 from monarch.actor import Channel, Future, HostMesh, Point, SupervisionError
-from monarch.job._commands.runner import CommandRunner, ShellCommand, Streams
+from monarch.job._commands.runner import CommandRunner, HostCommand, Streams
 
 #: Opens the files for the stdout and stderr of the command at one point.
 OutputFiles = Callable[[Point], contextlib.AbstractContextManager[Sequence[BinaryIO]]]
@@ -37,7 +37,7 @@ def exec_command(
     if not cmd:
         raise ValueError("cmd is empty")
     words = [os.fspath(word) for word in cmd]
-    command = ShellCommand(words, dict(env or {}), None if workdir is None else os.fspath(workdir))
+    command = HostCommand(words, dict(env or {}), None if workdir is None else os.fspath(workdir))
     points = points_of(host_mesh, per_host, rank, point)
     output_files = None
     if output_dir is not None:
@@ -80,7 +80,7 @@ def files_in(folder: str, several: bool) -> OutputFiles:
 
 
 def start_command(
-    hosts: HostMesh, command: ShellCommand, points: list[Point], output_files: OutputFiles | None
+    hosts: HostMesh, command: HostCommand, points: list[Point], output_files: OutputFiles | None
 ) -> Future[int]:
     """Runs `command` at each point. Without `output_files`, its output is shown as any proc's."""
     first, last = points[0], points[-1]

@@ -50,7 +50,7 @@ class Terminal:
 
 
 @dataclass
-class ShellCommand:
+class HostCommand:
     """This is a command to run on a host. Without `words` or a `script`, it is the user's shell."""
 
     words: Sequence[str]
@@ -116,7 +116,7 @@ class CommandRunner(Actor):
         self._input = -1
 
     @endpoint
-    async def start(self, command: ShellCommand, streams: Streams | Terminal) -> None:
+    async def start(self, command: HostCommand, streams: Streams | Terminal) -> None:
         prefix: Sequence[str] = ()
         options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "start_new_session": True}
         if isinstance(streams, Terminal):

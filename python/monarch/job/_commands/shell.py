@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 from monarch.actor import ActorError, HostMesh, SupervisionError
 from monarch.job._commands.exec import write_output
-from monarch.job._commands.runner import CHUNK_BYTES, CommandRunner, ShellCommand, Streams, Terminal
+from monarch.job._commands.runner import CHUNK_BYTES, CommandRunner, HostCommand, Streams, Terminal
 
 # How soon a new size of the window is noticed. Only the main thread could catch SIGWINCH.
 _TICK_S = 0.1
@@ -35,7 +35,7 @@ def shell(
     variables = dict(env or {})
     if terminal:
         variables.setdefault("TERM", os.environ.get("TERM", "dumb"))
-    command = ShellCommand([], variables, None if workdir is None else os.fspath(workdir))
+    command = HostCommand([], variables, None if workdir is None else os.fspath(workdir))
     ended = threading.Event()
     procs = one_host_mesh.spawn_procs(name="shell")
     with contextlib.ExitStack() as afterwards:

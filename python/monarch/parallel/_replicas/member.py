@@ -27,7 +27,7 @@ from monarch.parallel._rank.failures import RankFailure, StateLost
 from monarch.parallel._rank.results import StepReport
 from monarch.parallel._rank.totals import StepTotals
 from monarch.parallel._replicas.collector import Collector
-from monarch.parallel._replicas.replicated_worker import CommandEffects, ReplicatedWorker
+from monarch.parallel._replicas.replicated_worker import CommandSideEffects, ReplicatedWorker
 
 # The run goes on until it is stopped, so it is given more commits than it will ever make.
 _COMMITS = 1 << 60
@@ -41,7 +41,7 @@ class _Commit:
     #: The task that it ends, if it does and the result comes from here.
     ended_task: int | None = None
     command: Command[Any] | None = None
-    side_effects: CommandEffects | None = None
+    side_effects: CommandSideEffects | None = None
 
 
 @dataclass
@@ -208,7 +208,7 @@ class ReplicaMember:
         else:
             self._state.worker.restore_snapshot()
 
-    def _agree_on_side_effects(self, order: Order, has_run: bool) -> CommandEffects | None:
+    def _agree_on_side_effects(self, order: Order, has_run: bool) -> CommandSideEffects | None:
         """Returns what any member has changed, with the values of the first that has run a batch.
 
         A member whose state is not whole raises here, unless that is so for all.
@@ -228,7 +228,7 @@ class ReplicaMember:
             return None
         source = who_has_run.index(True) if any(who_has_run) else 0
         own = self._state.side_effects(changes) if source == order.position else None
-        effects: CommandEffects = cross_group.broadcast(own, source)
+        effects: CommandSideEffects = cross_group.broadcast(own, source)
         return effects
 
     def _publish(self, order: Order, commit: _Commit) -> None:

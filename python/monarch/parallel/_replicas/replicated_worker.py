@@ -24,8 +24,8 @@ _R = TypeVar("_R")
 
 
 @dataclass
-class CommandEffects:
-    """`CommandEffects` are what a command has changed beside the weights and the optimizers."""
+class CommandSideEffects:
+    """These are what a command has changed beside the weights and the optimizers."""
 
     #: The process in which they were made.
     origin: str
@@ -74,7 +74,7 @@ class ReplicatedWorker:
             return [False] * (1 + len(engine.partition.buffer_registrations))
         return [before.attributes.has_changed(), *engine.buffers.changes_since(before)]
 
-    def side_effects(self, changes: list[bool]) -> CommandEffects:
+    def side_effects(self, changes: list[bool]) -> CommandSideEffects:
         """Returns the present values of what these flags name, in the order of `changes`."""
         partition = self.worker.unchecked_engine.partition
         has_attributes, *flags = changes
@@ -85,9 +85,9 @@ class ReplicatedWorker:
                 buffers[name] = buffer_dict(module).get(key)
         modules = partition.own_modules()
         attributes = self.worker.baseline.changes(modules) if has_attributes else None
-        return CommandEffects(self._id, buffers, attributes)
+        return CommandSideEffects(self._id, buffers, attributes)
 
-    def take_side_effects(self, effects: CommandEffects) -> None:
+    def take_side_effects(self, effects: CommandSideEffects) -> None:
         if effects.origin == self._id:
             return
         engine = self.worker.unchecked_engine
