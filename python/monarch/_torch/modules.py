@@ -7,6 +7,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, Final, Literal
 
+import torch
 from torch import nn
 
 #: A registry is the name of the attribute in which a module keeps its parameters or its buffers.
@@ -63,6 +64,24 @@ def is_constructed(module: nn.Module) -> bool:
 def is_persistent_buffer(module: nn.Module, name: str) -> bool:
     """Returns whether `state_dict` includes the module's buffer of this name."""
     return name not in module._non_persistent_buffers_set
+
+
+def script_attributes(module: Any) -> dict[str, Any]:
+    """Returns a TorchScript module's own attributes, apart from its weights, buffers and children.
+
+    Objects of TorchScript's classes are left out too, since they cannot be copied.
+    """
+    listed = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+    return {
+        name: value
+        for name, value in listed
+        if not (name in module._parameters or name in module._buffers or name in module._modules)
+        and not isinstance(value, torch.ScriptObject)
+    }
+
+
+def set_script_attribute(module: Any, name: str, value: Any) -> None:
+    module._c.setattr(name, value)
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -16,6 +16,8 @@ from monarch.parallel._batch.batch import Batch, unpacked
 from monarch.parallel._batch.loader_sample import sample_of
 from monarch.parallel._batch.model_loss import ModelLoss
 from monarch.parallel._cluster import bytes_in
+from monarch.parallel._deferred_init.deferred_model import DeferredModel
+from monarch.parallel._model.attributes import BuildHistory
 
 
 @dataclass
@@ -52,6 +54,19 @@ class TrainerConfig:
     first_loaded: Batch
     #: Whether the user has given the seed. If not, a checkpoint's seed replaces it.
     is_seeded: bool
+    history: BuildHistory = field(default_factory=BuildHistory)
+
+    @property
+    def users_loss(self) -> Any:
+        """Returns `loss` or `compute_loss`, as the user gave it."""
+        return self.loss.function if isinstance(self.loss, ModelLoss) else self.loss
+
+    def build_model(self, deferred: bool = True) -> DeferredModel:
+        """Builds the model as if this process had built and called none before."""
+        with self.history.building():
+            built = DeferredModel(self.build, self.seed, deferred)
+        self.history.note_built(built.model, self.users_loss)
+        return built
 
     @classmethod
     def of(

@@ -25,7 +25,6 @@ from monarch.parallel._batch.statistics import (
     Statistic,
 )
 from monarch.parallel._config import TrainerConfig
-from monarch.parallel._deferred_init.deferred_model import DeferredModel
 from monarch.parallel._model.blocks import OpLocation
 from monarch.parallel._tensor_parallel.search import find_roles, search_splits
 
@@ -43,11 +42,11 @@ def analyze_model(
     measured on this CPU.
     """
     try:
-        deferred_model = DeferredModel(config.build, config.seed)
+        deferred_model = config.build_model()
     except UsageError:
         raise
     except Exception as error:
-        model = DeferredModel(config.build, config.seed, deferred=False).model
+        model = config.build_model(deferred=False).model
         reason = f"build_model does not run on the meta device: {summarize(error)}"
         return _untraceable(outline_model(config, model, device, precision), reason)
     analysis = outline_model(config, deferred_model.model, device, precision)
@@ -66,10 +65,12 @@ def analyze_model(
         except Exception as error:
             failed = _failed_module(error, deferred_model.model)
             reason = f"{failed} fails with the sample, on the meta device: {summarize(error)}"
-            deferred_model = DeferredModel(config.build, config.seed)
+            deferred_model = config.build_model()
             return _untraceable(
                 outline_model(config, deferred_model.model, device, precision), reason
             )
+        finally:
+            config.history.undo_calls()
     return analysis
 
 
@@ -126,6 +127,8 @@ def _add_traced(
     splittable = assign_storage(analysis, tracer, trace, weights | buffers, batch.rows)
     analysis.has_other_paths |= bool(optional)
     stateful = find_changed_tensors(analysis, tracer, trace, weights | buffers)
+    assert tracer.side_effects
+    tracer.side_effects.require_shared_with(config.users_loss)
     stateful |= trace.stateful_blocks | _add_side_effects(analysis, tracer, trace, batch)
     _add_statistics(analysis, trace)
 

@@ -6,48 +6,43 @@ depth, which globals need.
 """
 
 import collections
-import functools
-import inspect
 import itertools
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
+from monarch._torch.modules import FORWARD_HOOK_REGISTRIES
+from monarch.parallel._model.variables import Variable, VariableFinder
+
 ATOM_TYPES = type(None), bool, int, float, str
 CODE_TYPES = type, types.ModuleType, types.FunctionType, types.MethodType, nn.Module
+TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 _LIBRARIES = "logging", "monarch", "torch."
 _DEPTH_MAX = 4
 _PLAIN_VALUES_MAX = 1024
 
 
-def outer_variables(kind: type) -> dict[tuple[int, str], Callable[[], Any]]:
-    """Returns a getter for each global and closure variable that a class's `forward` names.
+def variables_by_module(model: nn.Module) -> dict[nn.Module, list[Variable]]:
+    """Returns the globals, class attributes and closures' variables that each module may use."""
 
-    A key is the id of the variable's scope, and its name.
-    """
-    defining_class = next(base for base in kind.__mro__ if "forward" in vars(base))
-    function = inspect.unwrap(vars(defining_class)["forward"])
-    if not isinstance(function, types.FunctionType):
+    def subjects_of(module: nn.Module) -> list[Any]:
+        own = vars(module)
+        held = [value for key, value in own.items() if key not in TORCH_ATTRIBUTES]
+        held += [own.get(registry) for registry in FORWARD_HOOK_REGISTRIES]
+        return [module, *(each for value in held for each in _walk(value))]
+
+    subjects = {module: subjects_of(module) for module in model.modules()}
+    of_all = VariableFinder()
+    if not _variables(of_all, itertools.chain.from_iterable(subjects.values())):
         return {}
-    scope, code = function.__globals__, function.__code__
-    found: dict[tuple[int, str], Callable[[], Any]] = {
-        (id(scope), name): functools.partial(scope.get, name)
-        for name in code.co_names
-        if name in scope
-    }
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        found[id(cell), name] = functools.partial(_value_in, cell)
-    return found
+    return {each: _variables(VariableFinder(of_all.names), subjects[each]) for each in subjects}
 
 
-def _value_in(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # its variable is not bound yet
-        return None
+def _variables(finder: VariableFinder, subjects: Iterable[Any]) -> list[Variable]:
+    return [variable for each in subjects for variable in finder.add(each)]
 
 
 def plain_values(value: Any) -> list[Any]:

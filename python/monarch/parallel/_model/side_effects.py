@@ -12,16 +12,17 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from monarch._base.errors import UsageError
 from monarch._torch import patches
 from monarch.parallel._model.python_values import (
     ATOM_TYPES,
     CODE_TYPES,
+    TORCH_ATTRIBUTES,
     differ,
-    outer_variables,
     reachable_values,
+    variables_by_module,
 )
-
-_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
+from monarch.parallel._model.variables import VariableFinder
 
 
 class Access(NamedTuple):
@@ -38,7 +39,7 @@ class SideEffects:
 
     model: nn.Module
     #: The name of each variable that changes. A key is a module with an attribute's name, the id of
-    #: a mutable object, or a key of `outer_variables`.
+    #: a mutable object, or the key of a `Variable`.
     names: dict[Any, str] = field(default_factory=dict)
     accesses: dict[Any, list[Access]] = field(default_factory=dict)
 
@@ -50,10 +51,11 @@ class SideEffects:
             id(value): (f"{prefix}.{key}".lstrip("."), value)
             for module, prefix in modules.items()
             for key, value in vars(module).items()
-            if key not in _TORCH_ATTRIBUTES and not isinstance(value, ATOM_TYPES + CODE_TYPES)
+            if key not in TORCH_ATTRIBUTES and not isinstance(value, ATOM_TYPES + CODE_TYPES)
         }
-        outer = {kind: outer_variables(kind) for kind in {*map(type, modules)}}
-        getters = {name: get for each in outer.values() for name, get in each.items()}
+        used = variables_by_module(self.model)
+        outer = {module: [each.key for each in own] for module, own in used.items()}
+        getters = {each.key: each.get for own in used.values() for each in own}
         before = {key: reachable_values(value) for key, (_, value) in attributes.items()}
         before_outer = {name: reachable_values(get()) for name, get in getters.items()}
         log: dict[Any, list[Access]] = collections.defaultdict(list)
@@ -61,15 +63,13 @@ class SideEffects:
 
         def write(module: nn.Module, key: str, value: Any) -> None:
             set_attribute(module, key, value)
-            if key in vars(module) and key not in _TORCH_ATTRIBUTES and module in modules:
+            if key in vars(module) and key not in TORCH_ATTRIBUTES and module in modules:
                 self.names[module, key] = f"{modules[module]}.{key}".lstrip(".")
                 log[module, key].append(Access(*locate(), True))
 
         def read(module: nn.Module, key: str) -> Any:
             value = object.__getattribute__(module, key)
-            variables = (
-                outer.get(type(module), ()) if key == "forward" else (id(value), (module, key))
-            )
+            variables = outer.get(module, ()) if key == "forward" else (id(value), (module, key))
             for variable in known.intersection(variables):
                 log[variable].append(Access(*locate(), False))
             return value
@@ -90,6 +90,21 @@ class SideEffects:
             log[key] += [each._replace(is_write=True) for each in log[key]]
         self.names |= changed
         self.accesses = log
+
+    def require_shared_with(self, loss: Any) -> None:
+        """Raises if the loss uses its own copy of a variable that the model changes.
+
+        The script's functions reach a proc by value, each pickle with its own globals and closures.
+        """
+        changed = {key[1]: key for key in self.names if type(key) is tuple and type(key[0]) is int}
+        for variable in VariableFinder().add(loss):
+            is_copy = variable.name in changed and variable.key not in self.names
+            if is_copy and not isinstance(variable.holder, type):
+                raise UsageError(
+                    f"the model changes the variable {variable.name}, but on the procs the loss "
+                    "has its own copy of that. Return the value from forward, or keep it in an "
+                    "attribute of the model and read it in compute_loss"
+                )
 
     def changes_numbers(self) -> bool:
         """Tells whether a variable that changes may be a counter, as an attribute's number is."""

@@ -63,9 +63,10 @@ class ModelPartition:
         self.stage_index = layout.index(self._rank, "pipeline")
         self.blocks = layout.blocks_of(self.stage_index)
         is_split = layout.size("pipeline", "shard", "tensor") > 1
-        deferred_model = DeferredModel(config.build, config.seed, deferred=is_split)
+        deferred_model = config.build_model(deferred=is_split)
         self._deferred_model: DeferredModel | None = deferred_model
         self.model = deferred_model.model
+        self.users_loss = config.users_loss
         self.root = FSDPRoot(self.model)
         self.busy_timer = BusyTimer(device)
         #: This is set during each call of the model in a pipeline.

@@ -18,8 +18,10 @@ from monarch._training.checkpoint.resume import claim_and_find_newest
 from monarch._training.data.batch_sequence import BatchSequence
 from monarch._training.resharding import transfer
 from monarch.parallel._batch.batch import Batch
+from monarch.parallel._cluster import Cluster
 from monarch.parallel._config import ModelBuilder, TrainerConfig
 from monarch.parallel._model import attributes
+from monarch.parallel._plan import Plan
 from monarch.parallel._planning.measure import choose_device
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank import generation
@@ -36,6 +38,7 @@ from monarch.parallel._rank.results import (
     BackwardResult,
     ForwardResult,
     Loaded,
+    Planned,
     ProcessId,
     StepReport,
 )
@@ -54,6 +57,7 @@ from monarch.parallel._rank.state.sharded import (
 )
 from monarch.parallel._rank.step import backward
 from monarch.parallel._rank.totals import StepTotals
+from monarch.parallel._strategy import Strategy
 
 _R = TypeVar("_R")
 
@@ -131,10 +135,17 @@ class TrainerWorker:
         self.groups.reform_world()
         set_low_memory_malloc(self._config.memory is not None)
         self._device = choose_device(self.groups.world, device)
-        self.planner = RankPlanner(self._config, self.groups, self._device)
+        self._planner = RankPlanner(self._config, self.groups, self._device)
         if self._sequence:
             self._sequence.identify(self.groups.world)
         return machine_identity(), os.getpid()
+
+    def plan(
+        self, requested: Strategy | Plan, cluster: Cluster | None, rows: int | None, copies: int
+    ) -> Planned | None:
+        """Makes or checks a plan, for which it may build and call another model."""
+        with self._engine.buffers.preserved() if self._engine else contextlib.nullcontext():
+            return self._planner.plan(requested, cluster, rows, copies)
 
     def start(self, layout: RankLayout) -> None:
         self._engine = engine = self._build(layout)
@@ -424,7 +435,9 @@ class TrainerWorker:
         engine = TrainingEngine(
             self._config, layout, self.groups.lasting, self.groups.world, self._device
         )
-        self._baseline = attributes.AttributeBaseline(engine.partition.model)
+        self._baseline = attributes.AttributeBaseline(
+            engine.partition.model, self._config.users_loss
+        )
         return engine
 
     @contextlib.contextmanager

@@ -17,7 +17,7 @@ from torch import nn
 from monarch._base.errors import UsageError
 from monarch._torch.dynamo import compiled_module_type
 from monarch.parallel._model.attributes import AttributeBaseline, AttributeChanges
-from monarch.parallel._model.python_values import outer_variables, plain_values
+from monarch.parallel._model.python_values import plain_values, variables_by_module
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._transformers.remote_tensors import OnRanks, RemoteTensors
 
@@ -152,9 +152,9 @@ def _structure(model: nn.Module) -> dict[tuple[str, int], Any]:
         for key, value in vars(kind).items():
             if type(value) in (bool, int, float, str) and not key.startswith("_"):
                 found[f"{kind.__name__}.{key}", hash(repr(value))] = None
-    for kind in kinds:
-        for (_, name), get in outer_variables(kind).items():
-            found[f"the variable {name}", hash(repr(plain_values(get())))] = None
+    variables = {each.key: each for own in variables_by_module(model).values() for each in own}
+    for each in variables.values():
+        found[f"the variable {each.name}", hash(repr(plain_values(each.get())))] = None
     return found
 
 

@@ -17,7 +17,15 @@ from torch.distributed.tensor import DTensor
 from monarch._base.errors import UsageError
 from monarch._training.equality import are_equal
 from monarch._training.tensor_tree import dumps, loads
-from monarch.parallel._model.attributes.records import ObjectRecord, Path, walk
+from monarch.parallel._model.attributes.records import (
+    LOSS_PATH,
+    VARIABLES,
+    ObjectRecord,
+    Path,
+    walk,
+    walk_model,
+)
+from monarch.parallel._model.variables import FUNCTION_TYPES, Variable
 from monarch.parallel._model.wrapper_tensor import WrapperTensor
 
 
@@ -66,14 +74,22 @@ class _Edit(NamedTuple):
     value: tuple[Any, ...]
 
 
+def _name_of(path: Path, key: Any) -> str:
+    parts = (*path, key)
+    if path[0] == VARIABLES:
+        parts = parts[1:] if path[:2] == LOSS_PATH else parts[2:]
+    return ".".join(str(each) for each in parts if each not in ("", None))
+
+
 class AttributeBaseline:
     """A baseline records a model's attributes as they were built, to tell what has changed."""
 
-    def __init__(self, model: nn.Module) -> None:
-        walked = list(walk(model.named_modules()))
+    def __init__(self, model: nn.Module, loss: Any = None) -> None:
+        walked = list(walk_model(model, loss))
         self._subjects = {path: subject for path, subject, _ in walked}
         self._paths = {id(subject): path for path, subject, _ in walked}
         self._records = {path: records for path, _, records in walked if records}
+        self._variables_by_modules: dict[frozenset[str], set[tuple[int, str]]] = {}
 
     def reaches(self, subject: object) -> bool:
         """Returns whether an attribute led to this object when the baseline was made."""
@@ -89,8 +105,8 @@ class AttributeBaseline:
             record = self._records[path][record_index]
             if key and value and key in record.saved and are_equal(value[0], record.saved[key]):
                 continue
-            name = ".".join(str(each) for each in ("model", *path, key) if each not in ("", None))
-            found[name] = record.subject
+            name = _name_of(path, key)
+            found[name if path[0] == VARIABLES else f"model.{name}"] = record.subject
         return found
 
     def changes(self, modules: Collection[str] | None = None) -> AttributeChanges:
@@ -107,7 +123,7 @@ class AttributeBaseline:
                 pass
             except Exception:
                 local.append(edit)
-                unportable.append(".".join(map(str, (*edit.path, edit.key or ""))).strip("."))
+                unportable.append(_name_of(edit.path, edit.key))
         changes = self._pickled(portable)
         changes.unportable = unportable
         changes.local = local
@@ -138,10 +154,11 @@ class AttributeBaseline:
 
     def _edits(self, modules: Collection[str] | None) -> Iterator[_Edit]:
         for path, records in self._records.items():
-            if modules is not None and path[0] not in modules:
+            is_variable = path[0] == VARIABLES
+            if not (is_variable or modules is None or path[0] in modules):
                 continue
             for index, record in enumerate(records):
-                if not record.has_changed():
+                if not record.has_changed() or (is_variable and not self._is_own(path, modules)):
                     continue
                 now, before = record.contents(), record.saved
                 if not isinstance(record, ObjectRecord):
@@ -152,10 +169,27 @@ class AttributeBaseline:
                     if key not in before or value is not before[key]:
                         yield _Edit(path, index, key, (value,))
 
+    def _is_own(self, path: Path, modules: Collection[str] | None) -> bool:
+        """Tells whether the path is under a variable that holds state, which these modules use."""
+        if path[:2] == LOSS_PATH:
+            return True
+        variable = self._subjects[path[:2]]
+        if isinstance(variable.holder, type) and isinstance(variable.get(), FUNCTION_TYPES):
+            return False  # each pickle of a class replaces its methods with equal ones
+        if modules is None:
+            return True
+        names = frozenset(modules)
+        if names not in self._variables_by_modules:
+            roots = [(name,) for name in names] + [LOSS_PATH]
+            walked = walk((root, self._subjects[root]) for root in roots if root in self._subjects)
+            used = {each.key for _, each, _ in walked if type(each) is Variable}
+            self._variables_by_modules[names] = used
+        return variable.key in self._variables_by_modules[names]
+
     def _apply(self, edits: list[_Edit]) -> None:
         for path, record_index, key, value in edits:
             if path not in self._records and isinstance(path[1], tuple):
-                continue  # a stage has no hooks on another stage's blocks
+                continue  # a stage has no hooks on another stage's blocks, nor their variables
             record = self._records[path][record_index]
             if key is None:
                 record.put(*value)

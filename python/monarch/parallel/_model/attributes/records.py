@@ -7,6 +7,7 @@ that several modules share, such as a config, stays shared.
 import ast
 import collections
 import contextlib
+import copy
 import functools
 import itertools
 import operator
@@ -21,10 +22,17 @@ from torch import Tensor, nn
 
 from monarch._base.errors import UsageError
 from monarch._native import mix_seed
-from monarch._torch.modules import CALL_OVERRIDE, FORWARD_HOOK_REGISTRIES
+from monarch._torch.modules import (
+    CALL_OVERRIDE,
+    FORWARD_HOOK_REGISTRIES,
+    buffer_dict,
+    script_attributes,
+    set_script_attribute,
+)
 from monarch._training.equality import CODE_TYPES, GENERATOR_TYPES, HANDLE_PACKAGES, are_equal
 from monarch._training.tensor_tree import fingerprint
 from monarch.parallel._deferred_init.recorder import DeferredTensor
+from monarch.parallel._model.variables import UNSET, Variable, VariableFinder
 
 _T = TypeVar("_T")
 
@@ -41,6 +49,10 @@ _FOREIGN_HOOKS = "monarch.", "torch.distributed.", "transformers.utils.output_ca
 
 #: A path is a module's name, followed by the keys that lead from that module to an object.
 Path = tuple[Any, ...]
+#: This begins the path of a variable outside the modules, and that of the loss. No module's name
+#: can begin with a dot.
+VARIABLES = ".variables"
+LOSS_PATH = VARIABLES, "loss"
 
 
 class ContentsRecord:
@@ -189,6 +201,20 @@ class ModuleRecord(ObjectRecord):
             holder.pop(key, None)
 
 
+class VariableRecord(ObjectRecord):
+    """This records a global, a class's attribute or a closure's variable."""
+
+    def contents(self) -> Any:
+        value = self.subject.get()
+        if type(value) is itertools.count:
+            value = _count_of(repr(value))
+        return {} if value is UNSET else {self.subject.name: value}
+
+    def edit(self, values: dict[str, Any], deleted: Iterable[str]) -> None:
+        value = values.get(self.subject.name, UNSET)
+        self.subject.set(value.rebuild() if isinstance(value, _Count) else value)
+
+
 class _SlotsRecord(ObjectRecord):
     """This records the attributes that an object keeps in `__slots__`."""
 
@@ -231,6 +257,20 @@ class _ArrayRecord(TensorRecord):
 
     def put(self, contents: Any) -> None:
         self.subject[...] = contents
+
+
+class _ScriptRecord(TensorRecord):
+    """This records a TorchScript module's attributes by value, since each read copies them."""
+
+    def contents(self) -> Any:
+        return copy.deepcopy(script_attributes(self.subject))
+
+    def put(self, contents: Any) -> None:
+        for name, value in contents.items():
+            set_script_attribute(self.subject, name, copy.deepcopy(value))
+
+    def has_changed(self) -> bool:
+        return not are_equal(script_attributes(self.subject), self.saved)
 
 
 class GeneratorRecord(TensorRecord):
@@ -290,12 +330,15 @@ def _kinds_of(kind: Any) -> tuple[type[ContentsRecord], ...]:
     """Returns the kinds of record that an object of this class needs."""
     if issubclass(kind, GENERATOR_TYPES):
         return () if issubclass(kind, random.SystemRandom) else (GeneratorRecord,)
+    if kind is Variable:
+        return (VariableRecord,)
+    if issubclass(kind, nn.Module):
+        is_script = issubclass(kind, torch.jit.ScriptModule)
+        return (ModuleRecord, _ScriptRecord) if is_script else (ModuleRecord,)
     if issubclass(kind, Tensor):
         return (TensorRecord,) if kind is Tensor else ()
     if issubclass(kind, CODE_TYPES) or f"{kind.__module__}.".startswith(HANDLE_PACKAGES):
         return ()
-    if issubclass(kind, nn.Module):
-        return (ModuleRecord,)
     found: list[type[ContentsRecord]] = []
     if issubclass(kind, dict):
         found.append(DictRecord)
@@ -312,21 +355,52 @@ def _kinds_of(kind: Any) -> tuple[type[ContentsRecord], ...]:
     return (*found, _SlotsRecord) if _slots_of(kind) else tuple(found)
 
 
-def walk(roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[Path, Any, list[ContentsRecord]]]:
-    """Yields each object that the roots lead to once, with its shortest path and its records."""
-    queue: list[tuple[Path, Any]] = [((name,), each) for name, each in roots]
+def container_records(value: Any) -> list[ContentsRecord]:
+    """Returns a record of a dict, a list or a set, and none of anything else."""
+    is_container = issubclass(type(value), dict | list | set)
+    return [kind(value) for kind in _kinds_of(type(value))] if is_container else []
+
+
+Walked = Iterator[tuple[Path, Any, list[ContentsRecord]]]
+
+
+def walk_model(model: nn.Module, loss: Any = None, only_variables: bool = False) -> Walked:
+    """Walks from each module of the model, and from the loss, whose buffers count as attributes."""
+    roots: list[tuple[Path, Any]] = [((name,), each) for name, each in model.named_modules()]
+    if isinstance(loss, nn.Module):
+        loss = tuple((each, buffer_dict(each)) for each in loss.modules())
+    return walk(roots if loss is None else [*roots, (LOSS_PATH, loss)], only_variables)
+
+
+def walk(roots: Iterable[tuple[Path, Any]], only_variables: bool = False) -> Walked:
+    """Yields each object that the roots lead to once, with its first path and its records.
+
+    It goes on through the variables that the code of those objects uses. With `only_variables` it
+    yields only what is under those, and computes no deferred tensor.
+    """
+    queue = [*roots]
     seen = {id(each) for _, each in queue}
+    finder = VariableFinder()
+    scopes: collections.Counter[Any] = collections.Counter()
     for path, subject in queue:
-        own = subject
+        own, is_wanted = subject, path[0] == VARIABLES or not only_variables
+        if not is_wanted and issubclass(type(subject), Tensor | numpy.ndarray):
+            continue
         # A partition replaces deferred tensors that are attributes, but not those in containers.
-        if type(subject) is DeferredTensor:
+        if type(subject) is DeferredTensor and not only_variables:
             with contextlib.suppress(UsageError):
                 own = subject.materialized()
-        kinds = (ModuleRecord,) if isinstance(own, nn.Module) else _kinds_of(type(own))
+        kinds = _kinds_of(type(own))
         if type(own) is Tensor and (own.grad_fn or own.is_meta or own.layout != torch.strided):
             kinds = ()
         records = [kind(own) for kind in kinds]
-        yield path, subject, records
+        if is_wanted:
+            yield path, subject, records
+        for variable in finder.add(subject, path):
+            # Functions that came by value in two pickles have two dicts of globals with one name.
+            label = variable.scope, variable.name
+            scopes[label] += 1
+            queue.append(((VARIABLES, (*label, scopes[label])), variable))
         for record in records:
             for key, member in record.members():
                 if type(member) not in _ATOMS and id(member) not in seen:

@@ -16,7 +16,7 @@ from monarch.parallel._model.attributes.records import (
     ModuleRecord,
     Path,
     TensorRecord,
-    walk,
+    walk_model,
 )
 
 
@@ -50,14 +50,14 @@ class Snapshot:
         return itertools.chain.from_iterable(map(dict.values, self._dicts))
 
 
-def snapshot(model: nn.Module) -> Snapshot:
+def snapshot(model: nn.Module, loss: Any = None) -> Snapshot:
     """Takes a snapshot. It copies plain tensors and arrays, and nothing else that is large."""
-    return Snapshot(model, [each for *_, own in walk(model.named_modules()) for each in own])
+    return Snapshot(model, [each for *_, own in walk_model(model, loss) for each in own])
 
 
 def generators_of(model: nn.Module) -> dict[Path, GeneratorRecord]:
     """Returns the random generators that the attributes lead to, each with its present state."""
-    walked = walk(model.named_modules())
+    walked = walk_model(model)
     return {
         path: each for path, _, own in walked for each in own if isinstance(each, GeneratorRecord)
     }

@@ -5,6 +5,7 @@ is the mean, the sum, the largest or the smallest of its micro-batches' changes,
 that way. Any other buffer gets, on every data rank, what the batch's first micro-batch left.
 """
 
+import contextlib
 import itertools
 import zlib
 from collections.abc import Iterator
@@ -102,7 +103,7 @@ class BufferSync:
             for registration, each in self._present().items()
         }
         if not (self._snapshot and self._snapshot.is_current()):
-            self._snapshot = snapshot(self._model)
+            self._snapshot = snapshot(self._model, self._partition.users_loss)
         return BufferSnapshot(buffers, self._snapshot)
 
     def restore(self, earlier: BufferSnapshot) -> None:
@@ -125,6 +126,15 @@ class BufferSync:
                 buffer = copies.setdefault(id(buffer), value.clone())
             buffer_dict(module)[key] = buffer
         restore(self._model, earlier.attributes)
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Undoes what the block does to the attributes, as a build of another model may."""
+        before = self.snapshot().attributes
+        try:
+            yield
+        finally:
+            restore(self._model, before)
 
     def changes_since(self, earlier: BufferSnapshot) -> list[bool]:
         """Tells for each of the partition's `buffer_registrations` whether it has changed."""

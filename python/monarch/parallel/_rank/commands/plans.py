@@ -32,7 +32,7 @@ class MakePlan(Command[Planned | None]):
     copies: int = 1
 
     def run(self, worker: TrainerWorker) -> Planned | None:
-        return worker.planner.plan(self.requested, self.cluster, self.rows, self.copies)
+        return worker.plan(self.requested, self.cluster, self.rows, self.copies)
 
 
 @dataclass

@@ -21,7 +21,6 @@ from monarch._native import Sharding
 from monarch._torch.modules import BUFFERS, PARAMETERS, buffer_dict, parameter_dict
 from monarch._torch.state_dicts import LOAD_HOOKS, LOAD_METHODS, SAVE_HOOKS, SAVE_METHODS
 from monarch._training.resharding import transfer
-from monarch.parallel._deferred_init.deferred_model import DeferredModel
 from monarch.parallel._model.attributes import AttributeBaseline, AttributeChanges
 from monarch.parallel._model.blocks import registrations_of
 from monarch.parallel._rank.engine import TrainingEngine
@@ -71,10 +70,10 @@ class WholeModel:
     It begins with the attributes and the extra state of the first one.
     """
 
-    def __init__(self, model: nn.Module, metadata: StateMetadata) -> None:
+    def __init__(self, model: nn.Module, loss: Any, metadata: StateMetadata) -> None:
         self.model = model
         self._metadata = metadata
-        self._baseline = AttributeBaseline(model)
+        self._baseline = AttributeBaseline(model, loss)
         self.switch_to_data_rank(0)
 
     def switch_to_data_rank(self, data_rank: int) -> None:
@@ -86,6 +85,7 @@ class WholeModel:
         for data_rank in range(len(self._metadata.attributes)):
             self.switch_to_data_rank(data_rank)
             yield self.model
+        self.switch_to_data_rank(0)  # the model in use shares its globals and class attributes
 
 
 def gather_whole(
@@ -116,7 +116,8 @@ def gather_whole(
     analysis = engine.layout.analysis
     is_split = engine.layout.size("pipeline", "shard", "tensor") > 1
     may_defer = is_split or "pipeline" not in analysis.unsupported_dimensions
-    model = DeferredModel(engine.config.build, engine.config.seed, may_defer).model
+    with engine.buffers.preserved():
+        model = engine.config.build_model(may_defer).model
     for name, places in registrations_of(model, PARAMETERS).items():
         if name in tensors:
             parameter = nn.Parameter(tensors[name], analysis.weights[name].requires_grad)
@@ -127,7 +128,7 @@ def gather_whole(
         if name in tensors:
             for module, key in places:
                 buffer_dict(module)[key] = tensors[name]
-    return WholeModel(model, metadata)
+    return WholeModel(model, engine.config.users_loss, metadata)
 
 
 def load_whole(
