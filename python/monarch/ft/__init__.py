@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from monarch.ft._controller.run import Run, run, start
 from monarch.ft._options import DiLoCo, LocalSGD
 from monarch.ft._options import Options as Options
-from monarch.ft._results import Failure, Record, Result, TrainingError
+from monarch.ft._results import Failure, LostValue, Record, Result, TrainingError
 
 if TYPE_CHECKING:
     from monarch.ft._rank.buckets import GradientSum as GradientSum
@@ -21,6 +21,7 @@ __all__ = [
     "DiLoCo",
     "Failure",
     "LocalSGD",
+    "LostValue",
     "Part",
     "Record",
     "Replica",

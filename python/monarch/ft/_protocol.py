@@ -2,7 +2,7 @@
 
 Ranks call the endpoints of `SupervisorInterface`, and the supervisor answers with the `Order`s of
 the native coordinator (cpp/monarch/quorum/messages.h). It tells the controller what has happened
-through the endpoints of `MonitorInterface`. What is sent in each step has only built-in types,
+through the methods of `MonitorInterface`. What is sent in each step has only built-in types,
 which are the quickest to pickle.
 """
 
@@ -33,20 +33,23 @@ class RankPorts:
 
 
 class MonitorInterface(Actor):
-    """A `MonitorInterface` has the endpoints by which the controller follows a run.
+    """A `MonitorInterface` has the methods by which the controller follows a run.
 
-    `RunMonitor` implements them. Times are those of `time.monotonic` in the supervisor.
+    `RunMonitor` implements them, and the supervisor calls them through a `MonitorFeed`. Times are
+    those of `time.monotonic` in the supervisor.
     """
 
     @endpoint
+    def receive(self, chunk: bytes) -> None:
+        """Takes the next bytes from the `MonitorFeed`."""
+        raise NotImplementedError
+
     def replica_started(self, index: int, procs: list[ProcMesh]) -> None:
         raise NotImplementedError
 
-    @endpoint
     def replica_removed(self, index: int) -> None:
         raise NotImplementedError
 
-    @endpoint
     def replica_unschedulable(self, index: int, may_get_a_host: bool) -> None:
         raise NotImplementedError
 
@@ -55,29 +58,24 @@ class MonitorInterface(Actor):
         """Takes what the user's function has returned. Unlike the others, a rank calls it."""
         raise NotImplementedError
 
-    @endpoint
     def recorded(self, index: int, rank: int, records: Records) -> None:
         """Takes what a rank has recorded after the commit of its step."""
         raise NotImplementedError
 
-    @endpoint
     def committed(
         self, until: int, members: list[int], records: list[tuple[int, int, Records]], when: float
     ) -> None:
         """Hears that the steps before `until` count. `records` are by replica index and rank."""
         raise NotImplementedError
 
-    @endpoint
     def failed(self, kind: Kind, index: int | None, step: int, cause: str, when: float) -> None:
         """Hears of a failure. If it has cost no replica, it has no `index`."""
         raise NotImplementedError
 
-    @endpoint
     def rewound(self, step: int) -> None:
         """Hears that the run goes on from the checkpoint of that step, or from 0."""
         raise NotImplementedError
 
-    @endpoint
     def ended(self, step: int, finished: list[tuple[int, int]], error: str) -> None:
         """Hears the last message. `finished` has the index and id of each replica that returned."""
         raise NotImplementedError

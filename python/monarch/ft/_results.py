@@ -1,11 +1,19 @@
 """This module has the types in which a run reports to the user."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from monarch._base.errors import JobError
 
 Kind = Literal["died", "raised", "stalled", "diverged", "link", "non_finite", "checkpoint"]
+
+
+@dataclass(frozen=True)
+class LostValue:
+    """A `LostValue` stands in a `Record` for a value that could not reach the controller."""
+
+    cause: str
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ class Result:
     replicas: list[int]
     steps: int
     failures: list[Failure]
-    records: list[Record]
+    records: Sequence[Record]
 
     def __repr__(self) -> str:
         return (

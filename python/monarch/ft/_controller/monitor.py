@@ -9,6 +9,7 @@ from monarch._base.say import say
 from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import MeshFailure, Port, ProcMesh, context, endpoint, this_host
 from monarch.ft._controller.run_state import RunState
+from monarch.ft._monitor_feed import FeedReader
 from monarch.ft._options import Options
 from monarch.ft._protocol import MonitorInterface, Records
 from monarch.ft._results import Failure, Kind
@@ -23,6 +24,7 @@ class RunMonitor(MonitorInterface):
 
     def __init__(self, run_state: LocalValue[RunState]) -> None:
         self._run_state = run_state.take()
+        self._feed = FeedReader()
 
     # From `Run`
 
@@ -52,16 +54,18 @@ class RunMonitor(MonitorInterface):
     # From the run
 
     @endpoint
+    def receive(self, chunk: bytes) -> None:
+        for method, args, kwargs in self._feed.reports(chunk):
+            getattr(self, method)(*args, **kwargs)
+
     def replica_started(self, index: int, procs: list[ProcMesh]) -> None:
         with self._updating() as state:
             state.procs[index] = procs
 
-    @endpoint
     def replica_removed(self, index: int) -> None:
         with self._updating() as state:
             state.procs.pop(index, None)
 
-    @endpoint
     def replica_unschedulable(self, index: int, may_get_a_host: bool) -> None:
         lack = "waits for a host" if may_get_a_host else "has no host left"
         say(f"replica {index} {lack}, so the others take its samples", prefix="monarch.ft")
@@ -71,12 +75,10 @@ class RunMonitor(MonitorInterface):
         with self._updating() as state:
             state.values[replica_id] = value
 
-    @endpoint
     def recorded(self, index: int, rank: int, records: Records) -> None:
         with self._updating() as state:
             state.add_records(index, rank, records)
 
-    @endpoint
     def committed(
         self, until: int, members: list[int], records: list[tuple[int, int, Records]], when: float
     ) -> None:
@@ -85,17 +87,14 @@ class RunMonitor(MonitorInterface):
                 state.add_records(index, rank, own)
             state.commit(until, members, when)
 
-    @endpoint
     def failed(self, kind: Kind, index: int | None, step: int, cause: str, when: float) -> None:
         with self._updating() as state:
             state.add_failure(Failure(kind, index, step, cause), when)
 
-    @endpoint
     def rewound(self, step: int) -> None:
         with self._updating() as state:
             state.rewind(step)
 
-    @endpoint
     def ended(self, step: int, finished: list[tuple[int, int]], error: str) -> None:
         self._procs.stop().get()
         context().actor_instance.stop()

@@ -3,7 +3,7 @@
 import contextlib
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from monarch._base.checks import check_int
@@ -68,9 +68,10 @@ class Run:
         return list(self._run_state.members)
 
     @property
-    def records(self) -> list[Record]:
+    def records(self) -> Sequence[Record]:
+        """Gives the records so far. Those that memory does not hold are read from a file."""
         with self._run_state.changed:
-            return list(self._run_state.records)
+            return self._run_state.records.view()
 
     @property
     def failures(self) -> list[Failure]:

@@ -1,15 +1,15 @@
 """This module has the controller's record of a run, made from what the supervisor reports."""
 
 import math
-import pickle
 import threading
 from typing import Any
 
 from monarch._base.say import say
 from monarch._training.dashboard import CURVE_POINTS
 from monarch.actor import ProcMesh
+from monarch.ft._controller.record_log import RecordLog
 from monarch.ft._protocol import Records, SupervisorInterface
-from monarch.ft._results import Failure, Record, Result, TrainingError
+from monarch.ft._results import Failure, Result, TrainingError
 
 
 class Goodput:
@@ -36,13 +36,6 @@ class Goodput:
         return max(1 - self._lost_s / self._elapsed_s, 0) if self._elapsed_s else 1.0
 
 
-def _loss_in(values: dict[str, Any]) -> float:
-    try:
-        return float(values["loss"])
-    except (KeyError, TypeError, ValueError, RuntimeError):
-        return math.nan
-
-
 class RunState:
     """A `RunState` has a run's progress, failures and outcome. `changed` is its lock."""
 
@@ -52,7 +45,7 @@ class RunState:
         self.step = 0
         self.members: list[int] = []
         self.procs: dict[int, list[ProcMesh]] = {}
-        self.records: list[Record] = []
+        self.records = RecordLog()
         self.failures: list[Failure] = []
         self.values: dict[int, Any] = {}  # by the replica's id
         self.outcome: Result | TrainingError | None = None
@@ -67,9 +60,7 @@ class RunState:
 
     def describe(self) -> dict[str, Any]:
         """Returns what the dashboard shows."""
-        records = self.records
-        sample = [*records[: -1 : len(records) // CURVE_POINTS + 1], *records[-1:]]
-        losses = {each.step: _loss_in(each.values) for each in sample}
+        losses = self.records.losses(CURVE_POINTS)
         return {
             "step": self.step,
             "replicas": len(self.members),
@@ -80,7 +71,7 @@ class RunState:
         }
 
     def add_records(self, index: int, rank: int, records: Records) -> None:
-        self.records += (Record(step, index, rank, pickle.loads(data)) for step, data in records)
+        self.records.add(index, rank, records)
 
     def commit(self, until: int, members: list[int], now: float) -> None:
         steps = until - self.step
@@ -122,7 +113,7 @@ class RunState:
             self.failures[-1].lost_steps += max(self.step - step, 0)
         if step:
             say(f"going on from the checkpoint of step {step}", prefix="monarch.ft")
-        self.records = [record for record in self.records if record.step < step]
+        self.records.drop_from(step)
         self.step = step
 
     def end(self, step: int, finished: list[tuple[int, int]], error: str) -> None:
@@ -132,8 +123,8 @@ class RunState:
         finished = sorted(finished)
         values = [self.values[replica_id] for _, replica_id in finished]
         indices = [index for index, _ in finished]
-        self.records.sort(key=lambda record: (record.step, record.replica, record.rank))
-        result = Result(values, indices, step, self.failures, self.records)
+        self.records.sort()
+        result = Result(values, indices, step, self.failures, self.records.view())
         self.values = {}
         self.procs = {}
         if error and self._last_loss:

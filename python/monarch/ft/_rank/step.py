@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from monarch._base.errors import UsageError
-from monarch._runtime.serialization import pickling
+from monarch.ft import _record_values
 from monarch.ft._protocol import Records
 
 
@@ -71,6 +71,7 @@ class Step:
         self._decide = decide
         self._keep = keep
         self._decision: bool | None = None
+        self._recorded_bytes = 0
 
     def commit(self, count: float | Tensor | None = None) -> bool:
         """Sums the gradients over the replicas. All get the same answer: whether the step counts.
@@ -93,11 +94,13 @@ class Step:
         self._decision = self._decide(count)
         return self._decision
 
-    def record(self, **values: Any) -> None:
+    def record(self, /, **values: Any) -> None:
         """Reports to the controller, if this replica's work in this step is committed."""
         if self._decision is not False:
             plain = {name: _plain(value) for name, value in values.items()}
-            self._keep([(self.index, pickling.dumps(plain))])
+            data = _record_values.encode(plain, self._recorded_bytes)
+            self._recorded_bytes += len(data)
+            self._keep([(self.index, data)])
 
     def _require_commit(self) -> bool:
         if self._decision is None:

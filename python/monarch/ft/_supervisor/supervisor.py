@@ -12,6 +12,7 @@ from monarch._runtime.serialization.pickling import PickledValue
 from monarch._training.checkpoint.destinations import run_directory
 from monarch._training.checkpoint.paths import location_of
 from monarch.actor import MeshFailure, Port, concurrent_endpoint, context, endpoint
+from monarch.ft._monitor_feed import MonitorFeed
 from monarch.ft._options import Options
 from monarch.ft._protocol import (
     MonitorInterface,
@@ -62,6 +63,7 @@ class Supervisor(SupervisorInterface):
         self._function = function
         self._options = options
         self._monitor = monitor
+        self._feed = MonitorFeed(monitor)
         self._coordinator = Coordinator(
             replicas=options.replicas,
             ranks=options.ranks,
@@ -176,7 +178,7 @@ class Supervisor(SupervisorInterface):
     @endpoint
     async def rank_recorded(self, replica_id: int, rank: int, records: Records) -> None:
         if handle := self._handles.get(replica_id):
-            self._monitor.recorded.broadcast(handle.index, rank, records)
+            self._feed.send(MonitorInterface.recorded, handle.index, rank, records)
 
     @endpoint
     async def rank_saved(self, replica_id: int, error: str) -> None:
@@ -260,10 +262,10 @@ class Supervisor(SupervisorInterface):
                 case Act.CLOSE:
                     self._close_scope(order.scope)
                 case Act.REWOUND:
-                    self._monitor.rewound.broadcast(order.step)
+                    self._feed.send(MonitorInterface.rewound, order.step)
                 case Act.NOTE:
                     kind = _FAILURE_KINDS[order.cause]
-                    self._monitor.failed.broadcast(kind, None, order.step, order.text, 0)
+                    self._feed.send(MonitorInterface.failed, kind, None, order.step, order.text, 0)
                 case Act.END:
                     self._in_background(self._end(order.step, order.text))
                 case Act.ABANDON if handle:
@@ -289,7 +291,7 @@ class Supervisor(SupervisorInterface):
             if own
         ]
         indices = [member.index for member in members]
-        self._monitor.committed.broadcast(until, indices, records, time.monotonic())
+        self._feed.send(MonitorInterface.committed, until, indices, records, time.monotonic())
 
     async def _run_replica(self, replica_id: int, handle: ReplicaHandle) -> None:
         """Starts the replica as soon as there are slots for it, and then waits for its death."""
@@ -309,7 +311,7 @@ class Supervisor(SupervisorInterface):
             first_gpu=0,
         )
         handle.start(slots, self._function, rank_config)
-        self._monitor.replica_started.broadcast(handle.index, handle.procs)
+        self._feed.send(MonitorInterface.replica_started, handle.index, handle.procs)
         cause = await handle.death
         if replica_id in self._handles and replica_id not in self._coordinator.finished():
             self._coordinator.died(replica_id)
@@ -330,7 +332,7 @@ class Supervisor(SupervisorInterface):
                 continue
             self._coordinator.cannot_start(replica_id)
             self._tear_down(replica_id)
-            self._monitor.replica_unschedulable.broadcast(handle.index, bool(probes))
+            self._feed.send(MonitorInterface.replica_unschedulable, handle.index, bool(probes))
             if probes:
                 await asyncio.wait(probes, return_when=asyncio.FIRST_COMPLETED)
                 self._coordinator.resize(self._allocator.replicas)  # which makes it try again
@@ -346,7 +348,9 @@ class Supervisor(SupervisorInterface):
         step, when = self._coordinator.trained_steps, time.monotonic()
 
         def announce(loss: _Loss) -> None:
-            self._monitor.failed.broadcast(loss.kind, handle.index, step, loss.cause, when)
+            self._feed.send(
+                MonitorInterface.failed, loss.kind, handle.index, step, loss.cause, when
+            )
 
         async def kill_and_release() -> None:
             if loss and loss.may_be_secondary:
@@ -358,7 +362,7 @@ class Supervisor(SupervisorInterface):
             if earlier:
                 await earlier
 
-        self._monitor.replica_removed.broadcast(handle.index)
+        self._feed.send(MonitorInterface.replica_removed, handle.index)
         if loss and not loss.may_be_secondary:
             announce(loss)
         self._teardowns[handle.index] = self._in_background(kill_and_release())
@@ -370,4 +374,4 @@ class Supervisor(SupervisorInterface):
             self._tear_down(replica_id)
         releases = [handle.release() for handle in self._handles.values()]
         await asyncio.gather(*self._teardowns.values(), *releases)
-        self._monitor.ended.broadcast(step, finished, error)
+        self._feed.send(MonitorInterface.ended, step, finished, error)
