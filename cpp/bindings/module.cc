@@ -72,6 +72,7 @@ NB_MODULE(_native, module) {
   bind_planner(module);
   bind_sharding(module);
   bind_weights(module);
+  bind_tensor_tree(module);
   monarch::python_dispatch::bind_issuing(module);
   monarch::python_dispatch::bind_running(module);
   bind_launch(module);

@@ -56,6 +56,7 @@ void bind_quorum(nb::module_& module);
 void bind_planner(nb::module_& module);
 void bind_sharding(nb::module_& module);
 void bind_weights(nb::module_& module);
+void bind_tensor_tree(nb::module_& module);
 void bind_launch(nb::module_& module);
 
 /// Owns something that has threads, which a forked child must therefore never destroy.

@@ -32,6 +32,25 @@ def has_state_dict_hooks(module: nn.Module) -> bool:
     return any(vars(module).get(name) for name in (*SAVE_HOOKS, *LOAD_HOOKS))
 
 
+def loads_by_copying(model: nn.Module) -> bool:
+    """Returns whether only torch's own code runs when the model is loaded.
+
+    That only copies each value into its tensor, so the two may be the same memory.
+    """
+    modules = [*model.modules()]
+    kinds = {*map(type, modules)}
+    functions = [getattr(kind, name) for kind in kinds for name in LOAD_METHODS]
+    for module in modules:
+        if not vars(module).keys().isdisjoint(LOAD_METHODS):
+            return False
+        for hooks in load_hook_dicts(module):
+            functions += map(unwrap_hook, hooks.values())
+    origins = {str(getattr(each, "__module__", "")) for each in functions}
+    return all(
+        each.startswith("torch.nn.modules.") or each in WRAPPER_HOOK_MODULES for each in origins
+    )
+
+
 def unwrap_hook(hook: Any) -> Any:
     """Returns the function that was registered, for a value in one of those dicts."""
     return hook.hook if isinstance(hook, nn.modules.module._WrappedHook) else hook

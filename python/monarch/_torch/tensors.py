@@ -5,7 +5,7 @@ It does not import torch, because every proc loads it. Whoever has a tensor has 
 
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter, methodcaller
 from typing import TYPE_CHECKING, Any, Final
 
@@ -66,6 +66,11 @@ def read_only_address(tensor: "Tensor") -> int:
 def zero_all(tensors: list[Any]) -> None:
     """Fills the tensors with zeros, in as few kernels as possible."""
     sys.modules["torch"]._foreach_zero_(tensors)
+
+
+def copy_all(targets: Sequence[Any], sources: Sequence[Any]) -> None:
+    """Copies each of the sources into its target, in one call."""
+    sys.modules["torch"]._foreach_copy_(targets, sources)
 
 
 def without_dispatch() -> Any:

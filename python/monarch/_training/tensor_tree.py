@@ -4,10 +4,12 @@ That lets a caller move, cut or replace the tensors without knowing the objects 
 """
 
 import io
+import math
 import pickle
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -17,7 +19,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from monarch._base.stored_pickles import StoredUnpickler
+from monarch._native import TensorFinder, digest_tree
 from monarch._torch.dtensor import local_shard, spec_of
+from monarch._torch.tensors import copy_all
 from monarch._training.equality import are_equal
 
 _ALIGNMENT_BYTES = 64
@@ -63,66 +67,127 @@ class TensorTree:
         # Equal values may have different pickles.
         return are_equal(TensorTree(other.skeleton, self.leaves).open(), self.open())
 
-    def pack(self) -> "PackedTree":
-        """Copies the leaves, which must all be plain tensors, into one block of CPU memory."""
-        shards = [local_shard(leaf).detach() for leaf in self.leaves]
-        locations = []
-        size_bytes = 0
-        for leaf, shard in zip(self.leaves, shards, strict=True):
-            spec = spec_of(leaf) if isinstance(leaf, DTensor) else None
-            shape, strides = tuple(shard.shape), strides_like(shard)
-            locations.append(_Location(size_bytes, shard.dtype, shape, strides, shard.is_cpu, spec))
-            size_bytes += -(-shard.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
-        block = new_block(max(size_bytes, _ALIGNMENT_BYTES))
-        for location, shard in zip(locations, shards, strict=True):
-            location.view(block).copy_(shard)
-        return PackedTree(cloudpickle.dumps((self.skeleton, locations)), block)
 
+class TensorGroup(NamedTuple):
+    """A `TensorGroup` stands for those of a tree's tensors that have one layout."""
 
-class _Location(NamedTuple):
-    """A `_Location` says where a tensor lies in a packed tree's block, and where it came from."""
-
-    offset_bytes: int
     dtype: torch.dtype
     shape: tuple[int, ...]
+    #: They leave no gaps, even if the tensors' own do.
     strides: tuple[int, ...]
-    was_on_cpu: bool
-    #: The `DTensorSpec`, if the tensor is the local shard of a DTensor.
-    spec: Any
+    is_on_cpu: bool
+    indices: list[int]
 
-    def view(self, block: Tensor) -> Tensor:
-        # The block may itself be a view of another packed tree's block.
-        start = (block.storage_offset() + self.offset_bytes) // self.dtype.itemsize
-        return block.view(self.dtype).as_strided(self.shape, self.strides, int(start))
+    @property
+    def pitch_bytes(self) -> int:
+        """The distance from one of its tensors to the next, in a block."""
+        size_bytes = math.prod(self.shape) * self.dtype.itemsize
+        return -(-size_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+
+    @property
+    def size_bytes(self) -> int:
+        return self.pitch_bytes * len(self.indices)
+
+    def is_layout_of(self, tensor: Tensor) -> bool:
+        """Tells whether the tensor's memory is laid out as that of a `new_tensor`."""
+        layout = tensor.dtype, tensor.shape, tensor.stride()
+        return layout == self[:3] and not (tensor.is_conj() or tensor.is_neg())
+
+    def new_tensor(self, device: torch.device | str) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+class GroupedTree(NamedTuple):
+    """A `GroupedTree` describes a value, and its plain tensors in groups.
+
+    Native code finds and groups the tensors, and torch copies a whole group in one call. So the
+    work in Python grows with the number of layouts and of DTensors, not with that of tensors.
+    """
+
+    #: A pickle of the value, in which each plain tensor is replaced by its index.
+    skeleton: bytes
+    groups: list[TensorGroup]
+    #: The `DTensorSpec` of each DTensor, by its index.
+    specs: dict[int, Any]
+
+    @classmethod
+    def of(cls, value: Any) -> tuple["GroupedTree", list[Tensor]]:
+        """Also returns the tensors themselves by index, or for a DTensor its local shard."""
+        finder = TensorFinder(lambda tensor: local_shard(tensor) if is_plain(tensor) else None)
+        skeleton = dumps(value, finder.index_of)
+        shards = finder.shards
+        groups = [
+            TensorGroup(dtype, tuple(shape), strides_like(shards[indices[0]]), is_on_cpu, indices)
+            for (dtype, shape, _, is_on_cpu), indices in finder.groups.items()
+        ]
+        specs = {index: spec_of(each) for index, each in finder.wrappers.items()}
+        return cls(skeleton, groups, specs), shards
+
+    def open(self, shards: dict[int, Tensor]) -> Any:
+        """Builds a new copy of the value around these tensors."""
+        wrapped = {
+            index: DTensor(shards[index], spec, requires_grad=False)
+            for index, spec in self.specs.items()
+        }
+        return loads(self.skeleton, (shards | wrapped).__getitem__)
+
+
+def pack(groups: list[TensorGroup], shards: list[Tensor]) -> Tensor:
+    """Copies the tensors of these groups into one block of CPU memory."""
+    block = new_block(max(sum(group.size_bytes for group in groups), _ALIGNMENT_BYTES))
+    with torch.no_grad():
+        for group, stack in _stacks(groups, block):
+            copy_all(stack.unbind(), [*map(shards.__getitem__, group.indices)])
+    return block
+
+
+def unpack(
+    groups: list[TensorGroup], block: Tensor, device: torch.device | None
+) -> dict[int, Tensor]:
+    """Returns the tensors that `pack` has copied, by index, as views of the block.
+
+    With a `device` they are copies instead, and those that came from a GPU go to that device.
+    """
+    shards: dict[int, Tensor] = {}
+    for group, stack in _stacks(groups, block):
+        tensors: Iterable[Tensor] = stack.unbind()
+        if device is not None:
+            tensors = map(
+                methodcaller("to", "cpu" if group.is_on_cpu else device, copy=True), tensors
+            )
+        shards.update(zip(group.indices, tensors, strict=True))
+    return shards
+
+
+def _stacks(groups: list[TensorGroup], block: Tensor) -> Iterator[tuple[TensorGroup, Tensor]]:
+    """Yields for each group a view of the block, whose first dimension runs over its tensors."""
+    offset_bytes = int(block.storage_offset())  # it may be a view of another packed tree's block
+    for group in groups:
+        itemsize = group.dtype.itemsize
+        shape = len(group.indices), *group.shape
+        strides = group.pitch_bytes // itemsize, *group.strides
+        yield group, block.view(group.dtype).as_strided(shape, strides, offset_bytes // itemsize)
+        offset_bytes += group.size_bytes
 
 
 @dataclass
 class PackedTree:
-    """A `PackedTree` is a copy of a `TensorTree` in two buffers, which can be kept or sent."""
+    """A `PackedTree` is a copy of a value in two buffers, which can be kept or sent."""
 
-    #: A pickle of the tree's skeleton, and of each leaf's location in the block.
+    #: A pickle of the value's `GroupedTree`.
     skeleton: bytes
     block: Tensor
 
     @classmethod
     def of(cls, value: Any) -> "PackedTree":
         """Packs the plain tensors of `value`. Other kinds are pickled with the skeleton."""
-        return TensorTree.of(value, is_plain).pack()
+        tree, shards = GroupedTree.of(value)
+        return cls(cloudpickle.dumps(tree), pack(tree.groups, shards))
 
     def open(self, device: torch.device | None = None) -> Any:
-        """Builds the value, whose tensors are views of the block.
-
-        With a `device` they are copies instead, and those that came from a GPU go to that device.
-        """
-        skeleton, locations = pickle.loads(self.skeleton)
-
-        def tensor_at(location: _Location) -> Tensor:
-            shard = location.view(self.block)
-            if device is not None:
-                shard = shard.to("cpu" if location.was_on_cpu else device, copy=True)
-            return DTensor(shard, location.spec, requires_grad=False) if location.spec else shard
-
-        return TensorTree(skeleton, locations).map(tensor_at).open()
+        """Builds the value, with the tensors that `unpack` gives."""
+        tree: GroupedTree = pickle.loads(self.skeleton)
+        return tree.open(unpack(tree.groups, self.block, device))
 
 
 def new_block(size_bytes: int) -> Tensor:
@@ -138,6 +203,8 @@ def shaped_like(example: Tensor, shard: Tensor) -> Tensor:
 
 def strides_like(tensor: Tensor) -> tuple[int, ...]:
     """Returns strides without gaps but in the tensor's order, which fused optimizers count on."""
+    if tensor.is_contiguous():  # the other way is far slower
+        return tensor.stride()
     return torch.empty_like(tensor, device="meta").stride()
 
 
@@ -160,49 +227,48 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, tree
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """This pickler writes a reference in the place of each object for which it is given one."""
-
-    def __init__(self, file: io.BytesIO, reference_to: Callable[[Any], Any]) -> None:
-        self._reference_to = reference_to
-        super().__init__(file)
-
-    def persistent_id(self, value: Any) -> Any:
-        return self._reference_to(value)
-
-
-class _Unpickler(pickle.Unpickler):
-    """This unpickler looks up the references that `_Pickler` has written."""
-
-    look_up: Callable[[Any], Any]
-
-    def persistent_load(self, reference: Any) -> Any:
-        return self.look_up(reference)
-
-
-class _StoredUnpickler(_Unpickler, StoredUnpickler):
-    """This unpickler also finds the classes that have moved since a checkpoint was written."""
-
-
 def dumps(tree: Any, reference_to: Callable[[Any], Any]) -> bytes:
     """Pickles `tree`, with `reference_to(value)` in the place of each value unless that is None."""
     file = io.BytesIO()
-    _Pickler(file, reference_to).dump(tree)
+    pickler = cloudpickle.Pickler(file)
+    pickler.persistent_id = reference_to
+    pickler.dump(tree)
     return file.getvalue()
+
+
+class _Unpickler(pickle.Unpickler):
+    """This subclass has a `__dict__`, in which newer Pythons keep its `persistent_load`."""
 
 
 def loads(data: bytes, look_up: Callable[[Any], Any]) -> Any:
     """Opens a pickle from `dumps`, with `look_up(reference)` in the place of each reference."""
-    unpickler = _Unpickler(io.BytesIO(data))
-    unpickler.look_up = look_up
-    return unpickler.load()
+    return _load(_Unpickler(io.BytesIO(data)), look_up)
 
 
 def loads_stored(data: bytes, look_up: Callable[[Any], Any]) -> Any:
     """Does what `loads` does, for a pickle that an earlier release may have written."""
-    unpickler = _StoredUnpickler(io.BytesIO(data))
-    unpickler.look_up = look_up
+    return _load(StoredUnpickler(io.BytesIO(data)), look_up)
+
+
+def _load(unpickler: Any, look_up: Callable[[Any], Any]) -> Any:
+    unpickler.persistent_load = look_up
     return unpickler.load()
+
+
+def digest(tree: Any) -> int:
+    """Covers what `checksum` does, in native code. Unlike that, it must never be stored."""
+    return digest_tree(tree, _simplify)
+
+
+def _simplify(leaf: Any) -> Tensor | bytes | dict[Any, Any] | None:
+    if is_plain(leaf):
+        shard = local_shard(leaf).detach()
+        return shard.cpu().resolve_conj().resolve_neg().contiguous() if shard.numel() else b""
+    if isinstance(leaf, numpy.ndarray | numpy.generic) and not leaf.dtype.hasobject:
+        return leaf.tobytes()
+    if isinstance(leaf, float | complex | str):
+        return ascii(leaf).encode()
+    return dict(leaf) if isinstance(leaf, Mapping) else None
 
 
 def checksum(tree: Any) -> int:

@@ -14,6 +14,7 @@ from monarch.ft._results import Failure, LostValue, Record, Result, TrainingErro
 if TYPE_CHECKING:
     from monarch.ft._rank.buckets import GradientSum as GradientSum
     from monarch.ft._rank.buckets import are_finite as are_finite
+    from monarch.ft._rank.offer import Places as Places
     from monarch.ft._rank.replica import Replica
     from monarch.ft._rank.step import Part, Step
 
@@ -39,6 +40,7 @@ _LAZY = {
     "Step": "_rank.step",
     "Part": "_rank.step",
     "GradientSum": "_rank.buckets",
+    "Places": "_rank.offer",
     "are_finite": "_rank.buckets",
 }
 

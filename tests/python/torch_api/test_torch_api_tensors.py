@@ -93,6 +93,13 @@ def test_many_tensors_are_zeroed_at_once():
     assert not torch.cat(some).any()
 
 
+def test_many_tensors_are_copied_at_once():
+    targets = torch.zeros(2, 2, 3)
+    sources = [torch.arange(6.0).view(3, 2).t(), torch.ones(()).expand(2, 3)]
+    tensors.copy_all(targets.unbind(), sources)
+    assert torch.equal(targets, torch.stack(sources))
+
+
 def test_a_subclass_is_rebuilt_from_its_plain_tensor_and_its_attributes():
     instance = torch.ones(2).as_subclass(Marked).requires_grad_()
     instance.note = "kept"

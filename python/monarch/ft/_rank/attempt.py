@@ -10,7 +10,6 @@ import torch.distributed as dist
 from monarch._base.errors import UsageError
 from monarch._native import Act, Batching, Order
 from monarch._training.data.sampling import MICRO_BATCH, STEP_START, Span, spans_from
-from monarch._training.tensor_tree import PackedTree
 from monarch.ft._protocol import Records
 from monarch.ft._rank.buckets import are_finite
 from monarch.ft._rank.data_layout import DataLayout
@@ -120,7 +119,8 @@ class Attempt:
             gradients.assign_sums(factor_for(decision.total_count, loop_context.layout))
             loop_context.state.buffers.set(buffers)
             replication.publish(
-                self._order, lambda: {"sums": PackedTree.of((gradients.sums(), buffers))}
+                self._order,
+                lambda: ({"sums": (gradients.flat_sums(), buffers)}, gradients.places()),
             )
         else:
             gradients.clear()

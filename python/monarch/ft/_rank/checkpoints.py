@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from monarch._base.errors import UsageError
+from monarch._groups.groups import any_rank, gather
 from monarch._training.checkpoint import resume
 from monarch._training.checkpoint.destinations import run_directory
 from monarch._training.checkpoint.manifest import Manifest, Writer
@@ -17,9 +18,11 @@ from monarch._training.checkpoint.writer import write_step
 from monarch.ft._options import Options
 from monarch.ft._rank.attempt import LoopContext
 from monarch.ft._rank.state import format1, sharded, trainer_checkpoint
-from monarch.ft._rank.state.replicated import EXTRAS, UNCHECKED, Snapshot
+from monarch.ft._rank.state.replicated import EXTRAS, UNCHECKED
 
 _KEYS_NAMED_MAX = 5
+# The others wait for a write that has no copy. After so long, its replica counts as stalled.
+_WRITE_WITHOUT_COPY_S_MAX = 3600
 
 
 class Checkpoints:
@@ -44,9 +47,10 @@ class Checkpoints:
     def save(self, step: int, on_done: Callable[[str], None]) -> None:
         """Copies the state, and writes that copy in the background.
 
-        At the end, rank 0 calls `on_done` with the error, or with "" if there was none.
+        Without the memory for a copy, it writes the state itself, and returns after that. At the
+        end, rank 0 calls `on_done` with the error, or with "" if there was none.
         """
-        snapshot, record = self._state.snapshot(), self._context.sampling.record(step)
+        record = self._context.sampling.record(step)
         frozen = {
             f"{prefix}.{name}"
             for prefix, module in self._state.modules.items()
@@ -54,16 +58,22 @@ class Checkpoints:
             if not parameter.requires_grad
         }
 
-        def write() -> None:
+        def write(trees_of: Callable[[], dict[str, Any]]) -> None:
             problem = ""
             try:
-                self._write(step, snapshot, record, frozen)
+                self._write(step, trees_of, record, frozen)
             except Exception as error:
                 problem = repr(error)
             if self._rank == 0:
                 on_done(problem)
 
-        threading.Thread(target=write, name="monarch-ft-checkpoint", daemon=True).start()
+        trees_of = self._copy_state()
+        if any_rank(dist.group.WORLD, trees_of is None):
+            with self._context.client.busy(_WRITE_WITHOUT_COPY_S_MAX):
+                write(self._state.trees)
+        else:
+            name = "monarch-ft-checkpoint"
+            threading.Thread(target=write, args=[trees_of], name=name, daemon=True).start()
 
     def load_newest(self) -> int | None:
         """Loads the newest whole checkpoint and returns its step, or None if there is none."""
@@ -76,10 +86,30 @@ class Checkpoints:
             newest.set_aside_damaged(self._directory, "monarch.ft")
         return newest.reader.manifest.step
 
+    def _copy_state(self) -> Callable[[], dict[str, Any]] | None:
+        """Returns a function that gives the trees of a copy, or None if none can be made."""
+        try:
+            snapshot = self._state.snapshot()
+        except UsageError:
+            raise
+        except Exception:  # if memory was not the cause, the write meets it again and reports it
+            return None
+        return lambda: {name: packed.open() for name, packed in snapshot.items()}
+
     def _write(
-        self, step: int, snapshot: Snapshot, record: dict[str, Any], frozen: set[str]
+        self,
+        step: int,
+        trees_of: Callable[[], dict[str, Any]],
+        record: dict[str, Any],
+        frozen: set[str],
     ) -> None:
-        trees = {name: packed.open() for name, packed in snapshot.items()}
+        problem = ""
+        try:
+            trees = trees_of()
+        except Exception as error:
+            problem = repr(error)
+        if problem := next(filter(None, gather(self._group, problem)), ""):
+            raise RuntimeError(f"the state could not be read: {problem}")
         self._state.drop_unchanged_buffers(trees)
         state, rank_local = sharded.capture(trees, self._group)
         manifest = self._manifest(step, rank_local, record)

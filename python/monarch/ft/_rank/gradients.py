@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,9 +14,19 @@ from monarch._training.tensor_tree import shaped_like
 from monarch.ft._rank.buckets import Bucket, are_finite, buckets_for, sum_sparse
 from monarch.ft._rank.cross_replica_group import CrossReplicaGroup
 from monarch.ft._rank.gradient_copy import GradientCopy, memory_of
+from monarch.ft._rank.offer import Places
 
 # After gradients had to be summed twice, the sums do not start before `commit` for so many steps.
 _STEPS_WITHOUT_OVERLAP = 100
+
+
+class FlatSums(NamedTuple):
+    """`FlatSums` are one rank's summed gradients, as they lie in its buckets."""
+
+    flats: list[Tensor]
+    sparse: dict[str, Tensor]
+    #: The trained parameters that have no gradient.
+    unused: set[str]
 
 
 class ReplicaGradients:
@@ -129,15 +139,22 @@ class ReplicaGradients:
             name: local_shard(p.grad) for name, p in self._trained.items() if p.grad is not None
         }
 
-    def adopt(self, sums: Mapping[str, Tensor]) -> None:
-        """Assigns another replica's `sums`, from memory that is laid out as theirs was."""
+    def flat_sums(self) -> FlatSums:
+        """Returns the same sums, for `adopt`."""
+        flats = [bucket.flat for bucket in self._buckets]
+        return FlatSums(flats, self._sparse_sums, self._trained.keys() - self._used)
+
+    def places(self) -> Places:
+        """Returns the buckets, whose order is the same in all replicas."""
         self.trained()
-        self._used = set(sums)
-        self._sparse_sums = {n: sums[n].to(p.device) for n, p in self._sparse.items() if n in sums}
-        for bucket in self._buckets:
-            for name, view in zip(bucket.parameters, bucket.views, strict=True):
-                if name in sums:
-                    view.copy_(sums[name])
+        return Places({str(index): bucket.flat for index, bucket in enumerate(self._buckets)})
+
+    def adopt(self, sums: FlatSums) -> None:
+        """Assigns another replica's sums."""
+        self._used = self.trained().keys() - sums.unused
+        self._sparse_sums = {n: s.to(self._sparse[n].device) for n, s in sums.sparse.items()}
+        for bucket, flat in zip(self._buckets, sums.flats, strict=True):
+            bucket.flat.copy_(flat)
         self.assign_sums(1)
 
     def close(self) -> None:

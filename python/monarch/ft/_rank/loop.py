@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
 import torch.distributed as dist
 
@@ -9,15 +10,11 @@ from monarch._base.errors import UsageError
 from monarch._base.say import say
 from monarch._native import Act, Activity, Order
 from monarch._runtime.telemetry.spans import recorded
-from monarch._training.tensor_tree import PackedTree
 from monarch.ft._rank.attempt import LoopContext
 from monarch.ft._rank.checkpoints import Checkpoints
-from monarch.ft._rank.state.replicated import Snapshot
+from monarch.ft._rank.offer import Places
 from monarch.ft._rank.step import Step
 from monarch.ft._rank.sync_modes import SyncMode
-
-# The key of the sampling beside the user's objects, in the snapshot that a replica heals from.
-_SAMPLING = "monarch_sampling"
 
 
 class Loop:
@@ -72,16 +69,20 @@ class Loop:
             while self._replication.next_work():
                 pass  # the `break` has overtaken it
 
-    def snapshot(self) -> Snapshot:
+    def capture(self) -> tuple[Any, Places]:
+        state = self._loop_context.state
         record = self._loop_context.sampling.record(self._loop_context.step)
-        sampling = {_SAMPLING: PackedTree.of(record)}
-        return self._loop_context.state.snapshot() | sampling
+        return (state.trees(), record), state.weights()
 
-    def restore(self, snapshot: Snapshot, step: int) -> None:
+    def places(self) -> Places:
+        return self._loop_context.state.weights(to_write=True)
+
+    def restore(self, captured: Any, step: int) -> None:
         if self._checkpoints:
             self._checkpoints.require_shared()
-        self._loop_context.sampling.adopt(snapshot.pop(_SAMPLING).open())
-        self._loop_context.state.restore(snapshot)
+        trees, record = captured
+        self._loop_context.sampling.adopt(record)
+        self._loop_context.state.load(trees)
         self._loop_context.step = step
         if step and (sequence := self._loop_context.sampling.sequence):
             sequence.catch_up(dist.group.WORLD)
@@ -119,8 +120,8 @@ class Loop:
 
     def _replay(self, order: Order) -> Iterator[Step]:
         """Yields the steps that a replica that heals has missed, with a member's sums."""
-        entry = self._replication.fetch_missed(order)
+        entry = self._replication.fetch_missed(order, self._loop_context.gradients.places())
         if entry:
-            yield from self._sync_mode.replay(order, entry["sums"].open())
+            yield from self._sync_mode.replay(order, entry["sums"])
         elif entry is not None:  # the members have skipped it
             self._loop_context.step = order.until

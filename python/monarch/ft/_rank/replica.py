@@ -11,7 +11,6 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from monarch._base.checks import check_int, check_positive
 from monarch._base.errors import UsageError
 from monarch._native import Batching
-from monarch._torch.dtensor import local_shard
 from monarch.ft._options import DiLoCo, Options
 from monarch.ft._protocol import RankConfig
 from monarch.ft._rank.attempt import LoopContext
@@ -121,17 +120,12 @@ class Replica:
             checkpoints = Checkpoints(self._rank_config.options, loop_context, self.device_mesh)
         self._loop = loop = Loop(loop_context, sync_mode, checkpoints)
 
-        size = sum(
-            local_shard(each).nbytes
-            for each in replicated.parameters.values()
-            if each.requires_grad
-        )
         elements = sum(each.numel() for each in replicated.parameters.values())
         description = (
             f"total={total}, {sampling}, sync={sync}, {layout.data_ranks} data ranks, "
             f"{elements} parameters and the state {[*replicated.objects]}"
         )
-        self._replication.join(loop, total, sync.every if sync else 1, size, description)
+        self._replication.join(loop, total, sync.every if sync else 1, description)
         return loop.begin()
 
     def busy(self, seconds: float = 3600) -> contextlib.AbstractContextManager[None]:

@@ -15,11 +15,12 @@ from monarch._training.tensor_tree import shaped_like
 from monarch.ft._options import DiLoCo
 from monarch.ft._protocol import Records
 from monarch.ft._rank.attempt import Attempt, LoopContext, factor_for
+from monarch.ft._rank.gradients import FlatSums
 from monarch.ft._rank.state.buffers import Values
 from monarch.ft._rank.step import Parts, Step
 
-#: A commit's sums of gradients by parameter, and the leader's buffers.
-Sums = tuple[dict[str, Tensor], Values]
+#: A commit's sums of gradients, and the leader's buffers.
+Sums = tuple[FlatSums, Values]
 
 
 class SyncEveryStep:

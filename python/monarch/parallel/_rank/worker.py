@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -46,7 +46,6 @@ from monarch.parallel._rank.state import checkpoints, weights
 from monarch.parallel._rank.state.background_writer import BackgroundWriter, WriteOutcome
 from monarch.parallel._rank.state.position import record_position, resume_position, sampling_of
 from monarch.parallel._rank.state.sharded import (
-    LoadTarget,
     OptimizerLoader,
     RankState,
     StateMetadata,
@@ -260,22 +259,30 @@ class TrainerWorker:
             checkpoints.load(self.unchecked_engine, self.baseline, path, metadata)
         return Loaded(metadata.steps, metadata.samples)
 
-    def adopt(self, metadata: StateMetadata, tensors: Mapping[str, Tensor]) -> None:
-        """Takes the state that the same rank of another replica has, under the same plan."""
+    def adopt(
+        self, metadata: StateMetadata, tensors: Mapping[str, Tensor], may_keep: bool = False
+    ) -> None:
+        """Takes the state that the same rank of another replica has, under the same plan.
+
+        If the optimizers `may_keep` their `tensors` and change them, that spares a copy.
+        """
         self._writer.wait()
         self._take_position_and_model(metadata)
         engine = self.unchecked_engine
-
-        def fill(targets: Iterable[LoadTarget]) -> None:
-            for key, _, (_, destination) in targets:
-                assert destination is not None
-                destination.copy_(tensors[key])
-
-        fill(model_destinations(engine, metadata))
+        for key, _, (_, destination) in model_destinations(engine, metadata):
+            assert destination is not None
+            destination.copy_(tensors[key])
         self.baseline.replace(metadata.attributes[0][0], engine.device)
         restore_own_modules(engine, self.baseline, dataclasses.replace(metadata, attributes=[]))
         optimizers = OptimizerLoader(engine, metadata)
-        fill(optimizers.destinations())
+        for key, _, (_, destination) in optimizers.destinations():
+            assert destination is not None
+            given = tensors[key]
+            is_alike = (given.device, given.stride()) == (destination.device, destination.stride())
+            if may_keep and is_alike:
+                destination.data = given
+            else:
+                destination.copy_(given)
         optimizers.load()
         if self._sequence and metadata.steps:
             self._sequence.catch_up(self.groups.world)

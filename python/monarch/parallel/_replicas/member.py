@@ -20,7 +20,6 @@ from monarch import ft
 from monarch._base.errors import UsageError
 from monarch._native import Act, Activity, Order
 from monarch._runtime.telemetry.spans import recorded
-from monarch._training.tensor_tree import PackedTree
 from monarch.parallel._rank import commands
 from monarch.parallel._rank.commands import Command
 from monarch.parallel._rank.failures import RankFailure, StateLost
@@ -75,17 +74,16 @@ class ReplicaMember:
 
     def serve(self) -> None:
         """Works on tasks until the run is stopped."""
-        device = self._state.worker.unchecked_engine.device
-        gradient_bytes = sum(each.nbytes for each in self._trained().values())
-        self._replication.join(self._state, _COMMITS, 1, gradient_bytes, "a trainer's tasks")
+        self._replication.join(self._state, _COMMITS, 1, "a trainer's tasks")
         while order := self._replication.next_work():
             if order.act is Act.TRAIN:
                 self._attempt(order)
-            elif entry := self._replication.fetch_missed(order):
+            elif entry := self._replication.fetch_missed(order, ft.Places(are_writable=False)):
                 if "commit" in entry:
-                    self._apply(entry["commit"].open(device))
+                    self._apply(entry["commit"])
                 else:
                     self._state.restore(entry, order.step)
+                del entry  # or it would hold the sums until the next healing
         self._state.worker.close()
 
     def answer(self, task: int, value: object) -> bool:
@@ -185,7 +183,7 @@ class ReplicaMember:
             self._publish(order, commit)
         self._apply(commit)
         if not command.is_replayable:
-            self._replication.publish(order, self._state.snapshot)
+            self._replication.publish(order, self._state.capture)
 
     def _attempt_read(self, order: Order, command: Command[Any] | RankFailure) -> None:
         """The leader answers before the commit, since no other member has the result."""
@@ -232,7 +230,7 @@ class ReplicaMember:
         return effects
 
     def _publish(self, order: Order, commit: _Commit) -> None:
-        self._replication.publish(order, lambda: {"commit": PackedTree.of(commit)})
+        self._replication.publish(order, lambda: ({"commit": commit}, ft.Places()))
 
     def _apply(self, commit: _Commit, link: commands.ProgressLink | None = None) -> Any:
         """Returns the result of the commit's command, which it also sends to whoever waits."""

@@ -10,9 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import PrefixStore
 
+from monarch import ft
 from monarch._groups.groups import any_rank, gather
 from monarch._torch.modules import buffer_dict
-from monarch._training.tensor_tree import PackedTree, checksum
+from monarch._training.tensor_tree import digest, is_plain
 from monarch.parallel._config import TrainerConfig
 from monarch.parallel._model.attributes import AttributeChanges
 from monarch.parallel._rank import commands
@@ -100,13 +101,19 @@ class ReplicatedWorker:
 
     # These make it a `Replicated` of `monarch.ft`.
 
-    def snapshot(self) -> dict[str, PackedTree]:
+    def capture(self) -> tuple[dict[str, Any], ft.Places]:
         state = self.worker.state().with_optimizers()
         adopt = commands.Adopt(state.metadata, state.tensors)
-        return {"state": PackedTree.of((adopt, self.worker.damage, self.is_lost))}
+        return {"state": (adopt, self.worker.damage, self.is_lost)}, self.places()
 
-    def restore(self, snapshot: dict[str, PackedTree], step: int) -> None:
-        adopt, damage, self.is_lost = snapshot["state"].open()
+    def places(self) -> ft.Places:
+        engine = self.worker.unchecked_engine
+        shards = {name: each for name, each in engine.partition.shards.items() if is_plain(each)}
+        weights = engine.layout.analysis.weights
+        return ft.Places(shards, {name for name in shards if not weights[name].is_trained})
+
+    def restore(self, captured: dict[str, Any], step: int) -> None:
+        adopt, damage, self.is_lost = captured["state"]
         self.run_or_raise(adopt)
         self.worker.damage = damage
 
@@ -115,7 +122,7 @@ class ReplicatedWorker:
         if self.worker.damage:  # the next step finds whether that is so on all replicas
             return "damaged", 0.0
         state = self.worker.state().with_optimizers()
-        text = f"steps={state.metadata.steps} tensors={checksum(state.tensors):08x}"
+        text = f"steps={state.metadata.steps} tensors={digest(state.tensors):016x}"
         return text, time.monotonic() - began
 
     def originate(self, lost_step: int) -> int:

@@ -14,14 +14,15 @@ from monarch._base.errors import UsageError
 from monarch._torch.dtensor import local_shard
 from monarch._torch.dynamo import uncompiled
 from monarch._torch.optimizers import has_scheduler
-from monarch._torch.state_dicts import has_state_dict_hooks
+from monarch._torch.state_dicts import has_state_dict_hooks, loads_by_copying
 from monarch._training.optimizer_state import (
     is_named,
     load_named_state_dict,
     named_state_dict,
     parameters_of,
 )
-from monarch._training.tensor_tree import PackedTree, checksum, fingerprint
+from monarch._training.tensor_tree import PackedTree, digest, fingerprint, is_plain
+from monarch.ft._rank.offer import Places
 from monarch.ft._rank.state.attributes import AttributeTracker
 from monarch.ft._rank.state.buffers import Buffers
 
@@ -88,7 +89,7 @@ class ReplicatedState:
         for scaler in scalers:  # it starts in its first `scale`, which a step without parts lacks
             scaler.scale(torch.ones((), device=device))
         self._initial_buffer_checksums = {
-            key: checksum(value) for key, value in self.buffers.non_persistent().items()
+            key: digest(value) for key, value in self.buffers.non_persistent().items()
         }
         self._initial_group_counts = {
             name: len(optimizer.param_groups) for name, optimizer in self._optimizers().items()
@@ -148,8 +149,15 @@ class ReplicatedState:
         """Leaves constants such as a mask out of a checkpoint, as the next run may build others."""
         buffers = trees[UNCHECKED]["buffers"]
         for key, initial_checksum in self._initial_buffer_checksums.items():
-            if checksum(buffers[key]) == initial_checksum:
+            if digest(buffers[key]) == initial_checksum:
                 del buffers[key]
+
+    def weights(self, to_write: bool = False) -> Places:
+        """Returns this rank's shards of the parameters."""
+        shards = {n: local_shard(each) for n, each in self.parameters.items() if is_plain(each)}
+        frozen = {name for name, each in self.parameters.items() if not each.requires_grad}
+        loaders = (self.modules | self._hooked_wrappers).values()
+        return Places(shards, frozen, to_write and all(map(loads_by_copying, loaders)))
 
     def snapshot(self) -> Snapshot:
         return self._frozen or {name: PackedTree.of(tree) for name, tree in self.trees().items()}
@@ -221,7 +229,7 @@ class ReplicatedState:
         del trees[UNCHECKED]
         if only_trained:
             trees = {name: trees[name] for name in trees if name in ("model", _OUTER, EXTRAS)}
-        text = " ".join(f"{name}={checksum(tree):08x}" for name, tree in trees.items())
+        text = " ".join(f"{name}={digest(tree):016x}" for name, tree in trees.items())
         return text, time.monotonic() - began
 
     def _optimizers(self) -> dict[str, Optimizer]:

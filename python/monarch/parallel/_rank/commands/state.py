@@ -121,7 +121,7 @@ class Adopt(Command[None]):
     tensors: dict[str, Tensor]
 
     def run(self, worker: TrainerWorker) -> None:
-        worker.adopt(self.metadata, self.tensors)
+        worker.adopt(self.metadata, self.tensors, may_keep=True)
 
 
 @dataclass
