@@ -170,6 +170,7 @@ void bind_collective(nb::module_& module) {
       .def("set_timeout",
            [](const Group& self, double timeout) { self->set_timeout(seconds(timeout)); })
       .def("failure", [](const Group& self) { return to_text(self->failure()); })
+      .def("lost_peer", [](const Group& self) { return self->lost_peer(); })
       .def("fail_if_any_died", [](const Group& self) { return self->fail_if_any_died(); })
       .def("abort", [](const Group& self,
                        const std::string& reason) { without_gil([&] { self->abort(reason); }); })

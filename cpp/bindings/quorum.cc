@@ -90,6 +90,7 @@ void bind_orders(nb::module_& module) {
       .def_ro("is_last", &Order::is_last)
       .def_ro("cause", &Order::cause)
       .def_prop_ro("text", [](const Order& self) { return to_text(self.text); })
+      .def_prop_ro("hold_out", [](const Order& self) { return in_seconds(self.hold_out); })
       .def("pack", pack_order)
       .def_static("unpack", unpack_order);
 }
@@ -175,15 +176,19 @@ void bind_quorum(nb::module_& module) {
               std::uint64_t backlog_max, const std::string& description) {
              self.ready(id, rank, {total, stride, backlog_max, description});
            })
-      .def("report",
-           [](Coordinator& self, ReplicaId id, std::uint32_t rank, std::uint64_t order_id,
-              bool failed, bool finite, const std::string& text, double count, Step step,
-              const std::string& digest, double digest_took, bool is_last) {
-             const Result unless_failed = finite ? Result::done : Result::non_finite;
-             self.report(id, rank,
-                         {order_id, failed ? Result::failed : unless_failed, text, count, step,
-                          digest, seconds(digest_took), is_last});
-           })
+      .def(
+          "report",
+          [](Coordinator& self, ReplicaId id, std::uint32_t rank, std::uint64_t order_id,
+             bool failed, bool finite, const std::string& text, double count, Step step,
+             const std::string& digest, double digest_took, bool is_last,
+             std::optional<std::uint32_t> lost_peer) {
+            const Result unless_failed = finite ? Result::done : Result::non_finite;
+            self.report(id, rank,
+                        {order_id, failed ? Result::failed : unless_failed, text, count, step,
+                         digest, seconds(digest_took), is_last, lost_peer});
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("heartbeat",
            [](Coordinator& self, ReplicaId id, std::uint32_t rank, std::uint64_t progress,
               bool waiting, bool paused, double grace) {

@@ -42,6 +42,8 @@ class Group {
   void set_timeout(Duration timeout) { timeout_ = timeout; }
   /// Returns the group's failure, which is empty if there has been none.
   std::string failure() const { return peers_.failure(); }
+  /// If the failure is that this rank lost a peer, or its link to one: that peer.
+  std::optional<int> lost_peer() const { return peers_.lost_peer(); }
   /// Fails the group if a peer has died. It is for traffic that goes around this group, and so
   /// shows it no death. Returns whether it has failed.
   bool fail_if_any_died();

@@ -156,6 +156,14 @@ std::string Peers::failure() const {
   return failure_;
 }
 
+std::optional<int> Peers::lost_peer() const {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [peer, end] : ends_) {
+    if (!end.collectives && end.how == failure_) return peer;
+  }
+  return {};
+}
+
 void Peers::wake() const {
   for (const bulk::Waiter& waiter : waiters_) waiter.wake();
 }

@@ -74,6 +74,8 @@ class Peers {
   bool failed() const { return failed_; }
   /// Empty if there is none.
   std::string failure() const;
+  /// Returns the peer whose end, as this rank saw it, is the failure. One that left is none.
+  std::optional<int> lost_peer() const;
 
  private:
   struct Peer {

@@ -22,6 +22,10 @@ void Coordinator::continue_training() {
     if (joiner->awaited && joiner->source_scope != 0) return;
   }
   awaits_all_replicas_ = false;
+  if (now_ < retry_at_) {
+    due_ = std::min(due_, retry_at_);
+    return;
+  }
   if (policy_.on_demand) return continue_task();
   begin(next(step_));
 }
@@ -75,10 +79,12 @@ void Coordinator::conclude_attempt() {
   double count = 0;
   bool is_last = decision == Act::skip;
   for (const Replica* member : members) {
-    for (const Rank& rank : member->ranks) {
-      count += rank.report->count;
-      is_last = is_last || rank.report->is_last;
+    double own = 0;  // as a relay sums it, so that the total does not depend on the route
+    for (const Report& report : member->reports) {
+      own += report.count;
+      is_last = is_last || report.is_last;
     }
+    count += own;
   }
   for (Replica* member : members) {
     member->order_id = 0;
@@ -92,7 +98,7 @@ void Coordinator::conclude_attempt() {
   }
   if (policy_.on_demand && attempt.task == task_.number) {
     is_task_open_ = !is_last;
-    if (decision == Act::commit) task_.trained_steps = members[0]->ranks[0].report->step;
+    if (decision == Act::commit) task_.trained_steps = members[0]->reports[0].step;
   }
   save_wanted_ = attempt.audits && is_save_due(attempt.until);
   if (decision == Act::commit) commit(attempt.until);
@@ -107,9 +113,9 @@ bool Coordinator::passes_audit() {
   Duration longest{};
   for (Replica* member : members) {
     std::string digests;
-    for (const Rank& rank : member->ranks) {
-      digests += (digests.empty() ? "" : " | ") + rank.report->digest;
-      longest = std::max(longest, rank.report->digest_took);
+    for (const Report& report : member->reports) {
+      digests += (digests.empty() ? "" : " | ") + report.digest;
+      longest = std::max(longest, report.digest_took);
     }
     members_by_digest[digests].push_back(member);
   }
@@ -130,28 +136,27 @@ bool Coordinator::passes_audit() {
              ". All must do the same to them, outside of the parts. Their digests:", listing));
     return false;
   }
-  for (Replica* member : members) {
-    if (std::ranges::find(*majority, member) != majority->end()) continue;
-    evict(*member, Cause::diverged, "had another state than most. The digests:" + listing);
+  for (const auto& [digests, holders] : members_by_digest) {
+    if (&holders == majority) continue;
+    for (Replica* member : holders)
+      evict(*member, Cause::diverged, "had another state than most. The digests:" + listing);
   }
   return false;
 }
 
 Act Coordinator::decide(const Attempt& attempt) {
   if (attempt.abandoned) {
-    if (!attempt.lost_a_member && !attempt.failure.empty()) {
-      note(Cause::link, attempt.failure);
-      count_setback();
-    }
+    if (!attempt.lost_a_member && !attempt.failure.empty()) link_failed(attempt.failure);
     return Act::retry;
   }
+  if (attempt.until > step_) outage_.reset();
   bool is_finite = true;
   std::string non_finite_samples;
   for (const Replica* member : in_phase(Phase::member)) {
     is_finite = is_finite && member->find(Result::non_finite) == nullptr;
-    for (const Rank& rank : member->ranks) {
-      if (!rank.report->text.empty())
-        non_finite_samples += text("\n  replica ", member->index, ": ", rank.report->text);
+    for (const Report& report : member->reports) {
+      if (!report.text.empty())
+        non_finite_samples += text("\n  replica ", member->index, ": ", report.text);
     }
   }
   if (is_finite) return Act::commit;
@@ -173,39 +178,16 @@ Act Coordinator::decide(const Attempt& attempt) {
 
 void Coordinator::commit(Step until) {
   const Step shown = policy_.on_demand ? trained_steps() : until;
-  for (const Replica* member : in_phase(Phase::member)) {
-    tell(*member, {.act = Act::committed, .step = step_, .until = shown});
+  for (Replica* member : in_phase(Phase::member)) {
+    std::string records = std::move(member->reports[0].records);
+    for (std::size_t n = 1; n < member->reports.size(); ++n) records += member->reports[n].records;
+    tell(*member,
+         {.act = Act::committed, .step = step_, .until = shown, .text = std::move(records)});
     slots_[member->index].failures = 0;
   }
   if (until <= furthest_) return;
   furthest_ = until;
   setbacks_ = 0;
-}
-
-bool Coordinator::is_save_due(Step step) const {
-  if (!policy_.checkpoints || saver_ != 0) return false;
-  if (saving_ < save_by_) return true;
-  const Step every = policy_.checkpoint_every;
-  return every > 0 ? step / every > saving_ / every : now_ >= save_due_;
-}
-
-void Coordinator::save() {
-  const Replica& saver = *in_phase(Phase::member).back();
-  save_wanted_ = false;
-  saver_ = saver.id;
-  saving_ = step_;
-  save_due_ = now_ + policy_.checkpoint_interval;
-  tell(saver, {.act = Act::save, .step = step_});
-}
-
-void Coordinator::saved(ReplicaId id, const std::string& error) {
-  if (id != saver_) return;
-  saver_ = 0;
-  if (error.empty()) {
-    saved_ = saving_;
-  } else {
-    note(Cause::checkpoint, text("the checkpoint of step ", saving_, " was not saved: ", error));
-  }
 }
 
 void Coordinator::finish() {
@@ -216,12 +198,11 @@ void Coordinator::finish() {
   }
   // The last step is saved before any wait for replacements, which may take long.
   if (audited_ != step_) return begin(step_);
-  if (saver_ != 0) return;
-  if (policy_.checkpoints && saving_ != step_) return save();
-  if (expects_more()) return;
+  if (!settle_last_save() || expects_more()) return;
   finishing_ = true;
   for (Replica* member : in_phase(Phase::member)) {
-    member->phase = Phase::finishing;
+    enter(*member, Phase::finishing);
+    member->clock.reset();
     tell(*member, {.act = Act::finish, .step = step_});
   }
 }

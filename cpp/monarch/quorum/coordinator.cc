@@ -9,6 +9,8 @@ namespace monarch::quorum {
 namespace {
 
 constexpr Duration kHeartbeatIntervalMax = std::chrono::milliseconds(500);
+// The clocks run this often in each `progress_timeout`, but at least once for each heartbeat.
+constexpr int kTicksPerTimeout = 32;
 constexpr Duration kBackoffLeast = std::chrono::milliseconds(100);
 constexpr Duration kBackoffMax = std::chrono::minutes(1);
 // A replacement may take this many times as long to start as any replica before it.
@@ -21,22 +23,25 @@ Duration backoff(std::uint32_t failures) {
 
 }  // namespace
 
+Duration Policy::heartbeat_interval() const {
+  return std::min(progress_timeout / 8, kHeartbeatIntervalMax);
+}
+
 bool Coordinator::Replica::any(bool Rank::* flag) const { return std::ranges::any_of(ranks, flag); }
 bool Coordinator::Replica::all(bool Rank::* flag) const { return std::ranges::all_of(ranks, flag); }
 
 bool Coordinator::Replica::has_answered() const {
-  return order_id != 0 && std::ranges::all_of(ranks, [](const Rank& r) { return bool(r.report); });
+  return order_id != 0 && ranks_reported == ranks.size();
 }
 
 const Report* Coordinator::Replica::find(Result result) const {
-  for (const Rank& rank : ranks) {
-    if (rank.report && rank.report->result == result) return &*rank.report;
-  }
-  return nullptr;
+  const auto found = std::ranges::find(reports, result, &Report::result);
+  return found == reports.end() ? nullptr : &*found;
 }
 
 bool Coordinator::Replica::is_unwinding() const {
-  return std::ranges::any_of(ranks, [](const Rank& rank) { return rank.left && !rank.broke; });
+  return has_left &&
+         std::ranges::any_of(ranks, [](const Rank& rank) { return rank.left && !rank.broke; });
 }
 
 Coordinator::Coordinator(const Policy& policy) : policy_(policy) {
@@ -44,13 +49,13 @@ Coordinator::Coordinator(const Policy& policy) : policy_(policy) {
   resize(policy.replicas);
 }
 
-Duration Coordinator::heartbeat_interval() const {
-  return std::min(policy_.progress_timeout / 8, kHeartbeatIntervalMax);
-}
-
 std::vector<Order> Coordinator::advance(Instant now) {
+  now_ = now;
+  if (!std::exchange(has_news_, false) && orders_.empty() && now < due_) return {};
+  due_ = now + std::min(policy_.progress_timeout / kTicksPerTimeout, heartbeat_interval());
   // Cap the elapsed time, so that our own pause is not counted as the replicas' silence.
-  const Duration elapsed = std::min(now - std::exchange(now_, now), 2 * heartbeat_interval());
+  const Duration elapsed =
+      std::min(now - std::exchange(clocks_ran_, now), 2 * heartbeat_interval());
   if (!ended_) run_clocks(elapsed);
   for (std::size_t given = ~std::size_t{}; !ended_ && given != orders_.size();) {
     given = orders_.size();
@@ -73,6 +78,7 @@ std::vector<Order> Coordinator::advance(Instant now) {
 
 void Coordinator::resize(std::uint32_t replicas) {
   MONARCH_CHECK(replicas > 0);
+  has_news_ = true;
   policy_.replicas = replicas;
   slots_.resize(std::max<std::size_t>(slots_.size(), replicas));
   for (Slot& slot : slots_) slot.vacant = false;
@@ -83,7 +89,7 @@ void Coordinator::fail(const std::string& reason) { end(reason); }
 void Coordinator::submit(const Task& task) {
   MONARCH_CHECK(policy_.on_demand && task.number > task_.number);
   task_ = task;
-  is_task_open_ = true;
+  is_task_open_ = has_news_ = true;
 }
 
 void Coordinator::died(ReplicaId id) {
@@ -109,30 +115,48 @@ void Coordinator::ready(ReplicaId id, std::uint32_t rank, const RunParameters& p
   }
   replica->ranks.at(rank).ready = true;
   if (!replica->all(&Rank::ready)) return;
-  replica->phase = Phase::ready;
+  has_news_ = true;
+  enter(*replica, Phase::ready);
   replica->clock.reset();
   longest_start_ = std::max(longest_start_, now_ - replica->started);
 }
 
-void Coordinator::report(ReplicaId id, std::uint32_t rank, const Report& report) {
+void Coordinator::report(ReplicaId id, std::uint32_t rank, Report report) {
+  MONARCH_CHECK(rank < policy_.ranks || rank == kAllRanks);
   Replica* replica = find(id);
   if (replica == nullptr || replica->order_id == 0 || report.order_id != replica->order_id) return;
-  replica->ranks.at(rank).report = report;
-  replica->clock.reset();
   if (replica->phase == Phase::member && report.result == Result::failed) abandon(report.text);
+  if (replica->has_answered()) return;
+  report.rank = rank;
+  std::vector<Report>& reports = replica->reports;
+  if (rank == kAllRanks) reports.clear();
+  const auto place = std::ranges::lower_bound(reports, rank, {}, &Report::rank);
+  if (place != reports.end() && place->rank == rank) return;
+  reports.insert(place, std::move(report));
+  replica->ranks_reported = rank == kAllRanks ? policy_.ranks : replica->ranks_reported + 1;
+  replica->clock.reset();
+  if (!replica->has_answered()) return;
+  if (replica->phase != Phase::member || !attempt_ ||
+      ++attempt_->answers >= by_phase_[std::size_t(Phase::member)].size()) {
+    has_news_ = true;
+  }
 }
 
 void Coordinator::heartbeat(ReplicaId id, std::uint32_t rank, const Heartbeat& heartbeat,
                             Instant now) {
-  MONARCH_CHECK(rank < policy_.ranks);
-  if (Replica* replica = find(id))
-    replica->clock.hear(rank, heartbeat, now + 5 * heartbeat_interval() / 2);
+  Replica* replica = find(id);
+  if (replica == nullptr) return;
+  if (rank == kAllRanks)
+    return replica->clock.hear(heartbeat, believed_until(now, policy_.relay_interval()));
+  replica->heartbeats.hear(rank, heartbeat, believed_until(now, heartbeat_interval()));
+  const HeartbeatMerger::Merged all = replica->heartbeats.merged();
+  replica->clock.hear(all.heartbeat, all.valid_until);
 }
 
 void Coordinator::left(ReplicaId id, std::uint32_t rank, Step step) {
   Replica* replica = find(id);
   if (replica == nullptr || replica->phase == Phase::finishing) return;
-  replica->ranks.at(rank).left = true;
+  replica->ranks.at(rank).left = replica->has_left = has_news_ = true;
   replica->step = step;
   if (replica->phase != Phase::member) {
     replica->order_id = 0;
@@ -145,11 +169,14 @@ void Coordinator::left(ReplicaId id, std::uint32_t rank, Step step) {
 }
 
 void Coordinator::broke(ReplicaId id, std::uint32_t rank) {
-  if (Replica* replica = find(id)) replica->ranks.at(rank).broke = loop_ended_ = true;
+  if (Replica* replica = find(id)) replica->ranks.at(rank).broke = loop_ended_ = has_news_ = true;
 }
 
 void Coordinator::returned(ReplicaId id, std::uint32_t rank) {
-  if (Replica* replica = find(id)) replica->ranks.at(rank).returned = true;
+  if (Replica* replica = find(id)) {
+    replica->ranks.at(rank).returned = true;
+    has_news_ = has_news_ || replica->all(&Rank::returned);
+  }
 }
 
 std::vector<ReplicaId> Coordinator::finished() const {
@@ -165,14 +192,11 @@ Coordinator::Replica* Coordinator::find(ReplicaId id) {
   return found == replicas_.end() ? nullptr : &found->second;
 }
 
-std::vector<Coordinator::Replica*> Coordinator::in_phase(Phase phase) {
-  std::vector<Replica*> found;
-  for (auto& [id, replica] : replicas_) {
-    if (replica.phase == phase) found.push_back(&replica);
-  }
-  std::ranges::sort(found, {},
-                    [](const Replica* each) { return std::pair(each->index, each->id); });
-  return found;
+void Coordinator::enter(Replica& replica, Phase phase) {
+  std::erase(by_phase_[std::size_t(replica.phase)], &replica);
+  replica.phase = phase;
+  std::vector<Replica*>& others = by_phase_[std::size_t(phase)];
+  others.insert(std::ranges::upper_bound(others, replica.index, {}, &Replica::index), &replica);
 }
 
 void Coordinator::tell(const Replica& replica, Order order) {
@@ -183,7 +207,8 @@ void Coordinator::tell(const Replica& replica, Order order) {
 
 void Coordinator::ask(Replica& replica, Order order) {
   order.order_id = replica.order_id = ++last_number_;
-  for (Rank& rank : replica.ranks) rank.report.reset();
+  replica.reports.clear();
+  replica.ranks_reported = 0;
   tell(replica, std::move(order));
 }
 
@@ -197,12 +222,10 @@ void Coordinator::remove(Replica& replica, bool failed) {
   const bool first_loss = held_state && attempt_ && !std::exchange(attempt_->lost_a_member, true);
   Slot& slot = slots_[replica.index];
   if (failed) slot.not_before = now_ + backoff(++slot.failures);
-  if (saver_ == replica.id) {
-    saver_ = 0;
-    saving_ = saved_;
-    save_due_ = now_;
-  }
+  if (saver_ == replica.id) save_again();
   stop_serving(replica);
+  has_news_ = true;
+  std::erase(by_phase_[std::size_t(replica.phase)], &replica);
   replicas_.erase(ReplicaId{replica.id});
   if (!held_state) return;
 
@@ -235,25 +258,33 @@ void Coordinator::run_clocks(Duration elapsed) {
   const bool has_members = !in_phase(Phase::member).empty();
   const bool any_waits = std::ranges::any_of(replicas_, [&](const auto& entry) {
     const Replica& replica = entry.second;
-    return replica.phase == (has_members ? Phase::member : Phase::ready) &&
-           !replica.any(&Rank::left) && replica.clock.is_waiting(now_);
+    return replica.phase == (has_members ? Phase::member : Phase::ready) && !replica.has_left &&
+           replica.clock.is_waiting(now_);
   });
+  // One that is through with its function waits only for those that have left their loops too.
+  const bool any_is_through =
+      (finishing_ || loop_ended_) && std::ranges::any_of(replicas_, [&](const auto& entry) {
+        const Replica& replica = entry.second;
+        return replica.all(&Rank::returned) ||
+               (replica.all(&Rank::broke) && replica.clock.is_waiting(now_));
+      });
   std::vector<Replica*> stalled;
   for (auto& [id, replica] : replicas_) {
-    const bool has_left = replica.any(&Rank::left);
-    const bool is_missed = has_members && replica.phase < Phase::member && !has_left;
+    if (replica.save) time_save(replica, *replica.save, elapsed);
+    const bool has_left = replica.has_left || replica.phase == Phase::finishing;
+    const bool is_missed = has_left ? any_is_through : has_members && replica.phase < Phase::member;
     Duration allowance = policy_.progress_timeout;
     if (!replica.has_trained || has_left) allowance = std::max(allowance, policy_.startup_timeout);
     if (replica.phase == Phase::starting)
       allowance = std::max(allowance, kStartupMargin * longest_start_);
     // Ranks that have left wait for the rest, who may be stuck in a collective with them.
-    const bool has_partly_left = replica.any(&Rank::broke) && !replica.all(&Rank::left);
+    const bool has_partly_left = has_left && replica.any(&Rank::broke) && !replica.all(&Rank::left);
     if (has_partly_left && replica.phase == Phase::member && !replica.has_answered() && attempt_) {
       if (!replica.clock.run(elapsed, policy_.progress_timeout)) continue;
       return end(text("only some ranks of replica ", replica.index, " left the loop at step ",
                       step_, ": a break must happen on all of them"));
     }
-    if (replica.phase == Phase::finishing || replica.clock.is_waiting(now_)) {
+    if (replica.clock.is_waiting(now_) || (has_left && replica.all(&Rank::returned))) {
       replica.clock.reset();
     } else if ((any_waits || is_missed) && replica.clock.run(elapsed, allowance)) {
       stalled.push_back(&replica);
@@ -261,7 +292,11 @@ void Coordinator::run_clocks(Duration elapsed) {
   }
   for (Replica* replica : stalled) {
     const double seconds = std::floor(10 * in_seconds(replica->clock.stalled())) / 10;
-    evict(*replica, Cause::stalled, text("made no progress for ", seconds, " s"));
+    const bool has_left = replica->has_left || replica->phase == Phase::finishing;
+    evict(
+        *replica, Cause::stalled,
+        text("made no progress for ", seconds, " s",
+             has_left ? " after its loop. Long work there belongs in `with replica.busy():`" : ""));
   }
 }
 
@@ -272,7 +307,8 @@ void Coordinator::start_and_dismiss() {
   for (auto entry = replicas_.begin(); entry != replicas_.end();) {
     Replica& replica = (entry++)->second;
     const bool is_extra = replica.index >= policy_.replicas;
-    const bool is_stranded = replica.any(&Rank::broke) && !has_caught_up(replica);
+    const bool is_stranded =
+        replica.has_left && replica.any(&Rank::broke) && !has_caught_up(replica);
     const bool is_needless = replica.phase < Phase::member
                                  ? is_extra || is_stranded || stop_requested_ || finishing_
                                  : is_extra && can_shrink;
@@ -292,11 +328,16 @@ void Coordinator::start_and_dismiss() {
     if (awaits_all_replicas_ && slot.failures > policy_.max_restarts)
       return end(
           text("replica ", index, " failed ", slot.failures, " times before the first step"));
-    if (taken[index] || slot.vacant || now_ < slot.not_before) continue;
+    if (taken[index] || slot.vacant) continue;
+    if (now_ < slot.not_before) {
+      due_ = std::min(due_, slot.not_before);
+      continue;
+    }
     const ReplicaId id = ++last_number_;
-    const Replica made{id, index, now_, std::vector<Rank>(policy_.ranks),
-                       ProgressClock(policy_.ranks)};
-    tell(replicas_.emplace(id, made).first->second, {.act = Act::start});
+    Replica made{id, index, now_, std::vector<Rank>(policy_.ranks), HeartbeatMerger(policy_.ranks)};
+    Replica& replica = replicas_.emplace(id, std::move(made)).first->second;
+    enter(replica, Phase::starting);
+    tell(replica, {.act = Act::start});
   }
   if (!has_state_ && !expects_more()) end("no replica can be started");
 }

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "monarch/quorum/heartbeat_merger.h"
 #include "monarch/quorum/messages.h"
 #include "monarch/quorum/progress_clock.h"
 
@@ -15,7 +17,7 @@ struct Policy {
   std::uint32_t replicas = 1;
   std::uint32_t ranks = 1;  // of each replica
   Duration progress_timeout = std::chrono::seconds(60);
-  Duration startup_timeout = std::chrono::minutes(10);  // also for healing and the first step
+  Duration startup_timeout = std::chrono::minutes(10);  // also for healing and for a save
   std::uint32_t max_restarts = 5;                       // setbacks with no new step between them
   bool skip_non_finite = false;
   bool checkpoints = false;
@@ -26,6 +28,11 @@ struct Policy {
   bool on_demand = false;
   /// A run on demand outlives the loss of every replica, since a task can bring its state back.
   bool tasks_restore = false;
+
+  /// Returns how often a rank sends a heartbeat.
+  Duration heartbeat_interval() const;
+  /// Returns how often, at the least, a relay passes heartbeats on.
+  Duration relay_interval() const { return std::max(heartbeat_interval(), progress_timeout / 16); }
 };
 
 /// The `Coordinator` decides who trains, who heals from whom, and whether a step counts. It has no
@@ -35,17 +42,21 @@ struct Policy {
 /// The *members* are the replicas that hold the current state. They make one *attempt* at a time,
 /// which commits only if every rank of every one of them reports success while all are still
 /// members. Whatever a replica says after it has been removed is ignored.
+///
+/// A step costs time in proportion to the reports. Only news that can change a decision, such as
+/// an attempt's last report, makes `advance` look at every replica.
 class Coordinator {
  public:
   explicit Coordinator(const Policy& policy);
 
-  /// Call it after any of the others, and at least once in each `heartbeat_interval`.
+  /// Call it after any of the others, and when it is `due`.
   std::vector<Order> advance(Instant now);
-  Duration heartbeat_interval() const;
+  Instant due() const { return due_; }
+  Duration heartbeat_interval() const { return policy_.heartbeat_interval(); }
 
   // From the user.
   void resize(std::uint32_t replicas);
-  void stop() { stop_requested_ = true; }
+  void stop() { stop_requested_ = has_news_ = true; }
   /// Wants a checkpoint of the present step or a later one, as soon as the members can make it.
   void save_soon() { save_by_ = policy_.checkpoints ? step_ : 0; }
   /// Is true until that checkpoint is whole, or has failed.
@@ -64,7 +75,9 @@ class Coordinator {
 
   // From ranks.
   void ready(ReplicaId id, std::uint32_t rank, const RunParameters& parameters);
-  void report(ReplicaId id, std::uint32_t rank, const Report& report);
+  /// A report that comes twice counts once.
+  void report(ReplicaId id, std::uint32_t rank, Report report);
+  /// `rank` may be `kAllRanks`, as that of a report may.
   void heartbeat(ReplicaId id, std::uint32_t rank, const Heartbeat& heartbeat, Instant now);
   /// `error` is empty if the checkpoint is whole.
   void saved(ReplicaId id, const std::string& error);
@@ -89,7 +102,12 @@ class Coordinator {
     bool left = false;
     bool broke = false;
     bool returned = false;
-    std::optional<Report> report;
+  };
+
+  /// A `Save` is a checkpoint that a replica is writing.
+  struct Save {
+    Step step = 0;
+    Duration took{};
   };
 
   struct Replica {
@@ -97,8 +115,14 @@ class Coordinator {
     std::uint32_t index;
     Instant started;
     std::vector<Rank> ranks;
+    HeartbeatMerger heartbeats;
     ProgressClock clock;
-    Phase phase = Phase::starting;
+    Phase phase = Phase::starting;  // only `enter` changes it
+    std::vector<Report> reports;    // on its last order, by rank
+    std::uint32_t ranks_reported = 0;
+    bool has_left = false;  // any of its ranks has
+    std::optional<Save> save;
+    std::uint32_t failed_saves = 0;  // in a row
     Step step = 0;                   // of its state, until it is a member
     std::uint64_t order_id = 0;      // of the one that awaits its answer, or a decision
     bool has_trained = false;        // it has been through an attempt
@@ -126,6 +150,7 @@ class Coordinator {
     std::uint32_t failures = 0;  // since it last took part in a commit
     Instant not_before;
     bool vacant = false;
+    std::uint32_t left_out = 0;  // how often, for a bad link
   };
 
   struct Attempt {
@@ -135,11 +160,22 @@ class Coordinator {
     bool abandoned = false;
     bool lost_a_member = false;
     std::string failure;
+    std::size_t answers = 0;
+  };
+
+  /// An `Outage` is a row of attempts that have failed though every member lived.
+  struct Outage {
+    Instant since;
+    std::uint32_t failures = 0;
+    /// How often a rank of one of two replicas has said that it lost the other.
+    std::map<std::pair<ReplicaId, ReplicaId>, std::uint64_t> complaints;
   };
 
   // coordinator.cc: the replicas' lives.
   Replica* find(ReplicaId id);
-  std::vector<Replica*> in_phase(Phase phase);
+  /// Returns them in the order of their indices.
+  std::vector<Replica*> in_phase(Phase phase) const { return by_phase_[std::size_t(phase)]; }
+  void enter(Replica& replica, Phase phase);
   void tell(const Replica& replica, Order order);
   void ask(Replica& replica, Order order);
   void note(Cause cause, const std::string& text);
@@ -169,18 +205,35 @@ class Coordinator {
   bool passes_audit();
   Act decide(const Attempt& attempt);
   void commit(Step until);
-  bool is_save_due(Step step) const;
-  void save();
   void finish();
   Step next(Step step) const { return std::min(step + parameters_->stride, parameters_->total); }
+
+  // saving.cc: who writes checkpoints.
+  bool is_save_due(Step step) const;
+  Replica* next_saver() const;
+  void save();
+  Duration save_allowance() const;
+  void time_save(Replica& writer, Save& save, Duration elapsed);
+  void give_up_save(Replica& writer, const std::string& why);
+  void save_again();
+  /// Has the last step saved. Returns whether that is done, or cannot be.
+  bool settle_last_save();
+
+  // links.cc: what follows when members cannot reach each other.
+  void link_failed(const std::string& failure);
+  bool leave_one_end_out(Outage& outage, const std::string& failure);
 
   Policy policy_;
   std::optional<RunParameters> parameters_;
   std::map<ReplicaId, Replica> replicas_;
+  std::array<std::vector<Replica*>, std::size_t(Phase::finishing) + 1> by_phase_;
   std::vector<Slot> slots_;
   std::vector<Order> orders_;
   std::uint64_t last_number_ = 0;  // of replicas, orders and scopes alike
   Instant now_;
+  Instant clocks_ran_;
+  Instant due_;
+  bool has_news_ = true;  // something has happened that can change a decision
   Duration longest_start_{};
 
   Step step_ = 0;
@@ -202,13 +255,18 @@ class Coordinator {
   bool check_each_part_ = false;
   Step audited_ = kAllSteps;  // the step at which the present members last agreed
   Instant audit_due_;
+  std::optional<Outage> outage_;
+  Instant retry_at_;
 
-  ReplicaId saver_ = 0;
-  Step saving_ = 0;  // the last step that was tried
+  ReplicaId saver_ = 0;  // the writer that is not overdue
+  Step saving_ = 0;      // the last step that was tried
   Step saved_ = 0;
   Step save_by_ = 0;
   Instant save_due_;
   bool save_wanted_ = false;
+  std::uint32_t save_retries_ = 0;
+  std::uint32_t save_timeouts_ = 0;  // since the last success
+  Duration longest_save_{};
 };
 
 }  // namespace monarch::quorum

@@ -21,15 +21,15 @@ void Coordinator::load() {
     const auto ready = in_phase(Phase::ready);
     const auto able = std::ranges::find_if(ready, [](Replica* r) { return !r->any(&Rank::left); });
     if (able == ready.end() || attempt_) return;
-    (*able)->phase = Phase::loading;
+    enter(**able, Phase::loading);
     return ask(**able, {.act = Act::load, .step = step_});
   }
   Replica& loader = *loaders[0];
   if (!loader.has_answered()) return;
-  const Step found = loader.ranks[0].report->step;
+  const Step found = loader.reports[0].step;
   if (found == 0 && step_ > 0)
     return end(text("every replica was lost at step ", step_, ", before the first checkpoint"));
-  loader.phase = Phase::member;
+  enter(loader, Phase::member);
   loader.order_id = 0;
   has_state_ = true;
   step_ = saved_ = saving_ = found;
@@ -55,7 +55,7 @@ void Coordinator::heal(Replica& joiner) {
   }
   if (joiner.order_id != 0) return;
   if (joiner.source_scope == 0) {
-    joiner.phase = Phase::ready;
+    enter(joiner, Phase::ready);
   } else if (joiner.step < step_ && !joiner.any(&Rank::left)) {
     ask(joiner, {.act = Act::replay,
                  .scope = joiner.source_scope,
@@ -72,7 +72,7 @@ bool Coordinator::has_caught_up(const Replica& joiner) const {
 void Coordinator::admit() {
   for (Replica* joiner : in_phase(Phase::healing)) {
     if (!has_caught_up(*joiner)) continue;
-    joiner->phase = Phase::member;
+    enter(*joiner, Phase::member);
     joiner->source_scope = 0;
     audited_ = kAllSteps;
     abandon("");
@@ -91,7 +91,7 @@ void Coordinator::admit() {
       source.released = kAllSteps;
       tell(source, {.act = Act::serve, .scope = source.served_scope, .step = step_});
     }
-    joiner->phase = Phase::healing;
+    enter(*joiner, Phase::healing);
     joiner->source_scope = source.served_scope;
     joiner->step = step_;
     joiner->has_state = joiner->awaited = false;
@@ -105,20 +105,22 @@ void Coordinator::stop_serving(Replica& source) {
   const std::uint64_t scope = std::exchange(source.served_scope, 0);
   if (scope == 0) return;
   orders_.push_back({.act = Act::close, .scope = scope});
-  for (auto& [id, joiner] : replicas_) {
-    if (joiner.source_scope == scope) joiner.source_scope = 0;
+  for (Replica* joiner : in_phase(Phase::healing)) {
+    if (joiner->source_scope == scope) joiner->source_scope = 0;
   }
 }
 
 void Coordinator::release_sums() {
+  std::multimap<std::uint64_t, const Replica*> joiners;  // by the scope that they fetch from
+  for (const Replica* joiner : in_phase(Phase::healing))
+    joiners.emplace(joiner->source_scope, joiner);
   for (auto& [id, source] : replicas_) {
     if (source.served_scope == 0) continue;
     Step needed = kAllSteps;
     bool needs_state = false;
-    for (const auto& [other, joiner] : replicas_) {
-      if (joiner.source_scope != source.served_scope) continue;
-      needed = std::min(needed, joiner.step);
-      needs_state = needs_state || !joiner.has_state;
+    for (auto [each, last] = joiners.equal_range(source.served_scope); each != last; ++each) {
+      needed = std::min(needed, each->second->step);
+      needs_state = needs_state || !each->second->has_state;
     }
     if (needs_state || (needed == source.released && needed != kAllSteps)) continue;
     source.released = needed;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <string>
 
 #include "monarch/base/time.h"
@@ -13,6 +14,7 @@ namespace monarch::quorum {
 using ReplicaId = std::uint64_t;
 using Step = std::uint64_t;
 inline constexpr Step kAllSteps = std::numeric_limits<Step>::max();
+inline constexpr std::uint32_t kAllRanks = std::numeric_limits<std::uint32_t>::max();
 
 /// An `Act` says what an `Order` asks for. The comments name the fields that it uses. A *scope* is
 /// a part of the store in which ranks meet.
@@ -22,7 +24,7 @@ enum class Act : std::uint8_t {
   evict,      // kill `replica`, which has failed as `cause` and `text` say
   dismiss,    // kill `replica`, which is not needed
   close,      // fail whoever waits for others in `scope`
-  committed,  // `replica` took part in the steps up to `until`
+  committed,  // `replica` took part in the steps up to `until`. `text` has its records
   rewound,    // the run goes on from `step`
   note,       // report a failure that costs no replica, with `cause` and `text`
   end,        // the last order. If it has a `text`, the run has failed
@@ -63,6 +65,7 @@ struct Order {
   bool is_last = false;          // with a decision on a task: it ends here
   Cause cause = Cause::none;
   std::string text;
+  Duration hold_out{};  // with `evict`: no replica is to start on its hosts for so long
 };
 
 enum class Result : std::uint8_t { done, failed, non_finite };
@@ -77,6 +80,13 @@ struct Report {
   std::string digest;
   Duration digest_took{};
   bool is_last = false;  // the task is to end with this attempt
+  /// If its group failed because this rank lost its link to another member: that one's position.
+  std::optional<std::uint32_t> lost_peer;
+  /// What the user has recorded. Those of several ranks are joined end to end, and never read.
+  std::string records;
+  /// Who it is from. A relay merges reports that differ only in `count` and `records`, and the
+  /// result is from `kAllRanks`.
+  std::uint32_t rank = 0;
 };
 
 /// A `Task` is one piece of work for a run on demand. The ranks know what it is by its number.
@@ -101,6 +111,7 @@ struct Heartbeat {
   bool waiting = false;        // for other replicas, or for the coordinator
   bool paused = false;         // at a breakpoint
   Duration grace{};            // how much longer than the time-out it may take
+  std::uint64_t parcels = 0;   // how many parcels of orders it has taken
 };
 
 }  // namespace monarch::quorum

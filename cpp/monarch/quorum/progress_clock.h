@@ -1,7 +1,6 @@
 #pragma once
 
-#include <algorithm>
-#include <vector>
+#include <utility>
 
 #include "monarch/quorum/messages.h"
 
@@ -11,42 +10,36 @@ namespace monarch::quorum {
 /// waits shows that by its heartbeats, unlike one that froze in the middle of a collective.
 class ProgressClock {
  public:
-  explicit ProgressClock(std::uint32_t ranks) : ranks_(ranks) {}
-
-  void hear(std::uint32_t rank, const Heartbeat& heartbeat, Instant valid_until) {
-    if (heartbeat.progress < ranks_[rank].heartbeat.progress) return;  // it was overtaken
-    if (heartbeat.progress > ranks_[rank].heartbeat.progress) reset();
-    ranks_[rank] = {heartbeat, valid_until};
+  /// Takes a heartbeat that stands for all of the replica's ranks.
+  void hear(const Heartbeat& heartbeat, Instant valid_until) {
+    if (heartbeat.progress < heartbeat_.progress) return;  // it was overtaken
+    if (heartbeat.progress > heartbeat_.progress) reset();
+    heartbeat_ = heartbeat;
+    valid_until_ = valid_until;
   }
 
-  void reset() { stalled_ = {}; }
-
-  bool is_waiting(Instant now) const {
-    return std::ranges::all_of(
-        ranks_, [&](const Rank& rank) { return rank.heartbeat.waiting && now < rank.valid_until; });
+  void reset() {
+    stalled_ = {};
+    is_running_ = false;
   }
 
-  /// Adds `elapsed`, unless a rank is paused. Returns whether `allowance` is used up.
+  bool is_waiting(Instant now) const { return heartbeat_.waiting && now < valid_until_; }
+
+  /// Adds `elapsed`, unless a rank is paused or the last reset fell within it. Returns whether
+  /// `allowance` is used up.
   bool run(Duration elapsed, Duration allowance) {
-    Duration grace{};
-    for (const Rank& rank : ranks_) {
-      if (rank.heartbeat.paused) return false;
-      grace = std::max(grace, rank.heartbeat.grace);
-    }
-    stalled_ += elapsed;
-    return stalled_ - grace > allowance;
+    if (heartbeat_.paused) return false;
+    if (std::exchange(is_running_, true)) stalled_ += elapsed;
+    return stalled_ - heartbeat_.grace > allowance;
   }
 
   Duration stalled() const { return stalled_; }
 
  private:
-  struct Rank {
-    Heartbeat heartbeat;
-    Instant valid_until;
-  };
-
-  std::vector<Rank> ranks_;
+  Heartbeat heartbeat_;
+  Instant valid_until_;
   Duration stalled_{};
+  bool is_running_ = false;
 };
 
 }  // namespace monarch::quorum

@@ -43,6 +43,9 @@ void Training::carry_out(const Order& order) {
     case Act::start:
       return start(order);
     case Act::evict:
+      failures.push_back(order);
+      held_out_until_[order.index] = timeline.now() + order.hold_out;
+      [[fallthrough]];
     case Act::dismiss:
       return kill_ranks(order.replica, 200ms);  // until then it goes on, with stale work
     case Act::close:
@@ -54,8 +57,9 @@ void Training::carry_out(const Order& order) {
       return void(committed_.erase(committed_.lower_bound({order.step, 0}), committed_.end()));
     case Act::end:
       return void(end = order);
-    case Act::committed:
     case Act::note:
+      return failures.push_back(order);
+    case Act::committed:
     case Act::abandon:  // ranks look at `closed_`
       return;
     default:
@@ -72,6 +76,10 @@ void Training::carry_out(const Order& order) {
 }
 
 void Training::start(const Order& order) {
+  if (const Instant until = held_out_until_[order.index]; timeline.now() < until) {
+    coordinator.cannot_start(order.replica);
+    return timeline.at(until, [this] { coordinator.resize(policy_.replicas); });
+  }
   for (std::uint32_t number = 0; number < policy_.ranks; ++number) {
     const auto rank = std::make_shared<Rank>(Rank{order.replica, order.index, number});
     replicas_[order.replica].push_back(rank);
@@ -119,6 +127,10 @@ void Training::corrupt(std::uint32_t index) {
 
 void Training::break_links() {
   if (!collectives_.empty()) collectives_.rbegin()->second.broken = true;
+}
+
+void Training::cut_link(std::uint32_t one, std::uint32_t other, Duration notice_time) {
+  bad_links_[{one, other}] = bad_links_[{other, one}] = notice_time;
 }
 
 void Training::check_the_end() {

@@ -28,6 +28,9 @@ class Training {
   void corrupt(std::uint32_t index);
   /// The members' collectives fail, though none has died.
   void break_links();
+  /// From now on, a collective of the replicas at these two indices fails after `notice_time`.
+  void cut_link(std::uint32_t one, std::uint32_t other, Duration notice_time);
+  void mend_links() { bad_links_.clear(); }
 
   quorum::Coordinator coordinator;
   Timeline timeline;
@@ -37,7 +40,15 @@ class Training {
   /// A sample that makes a gradient not finite.
   std::uint64_t non_finite_sample = quorum::kAllSteps;
 
+  /// By index: how long a replica's checkpoints take, and whose fail.
+  std::map<std::uint32_t, Duration> save_times;
+  std::set<std::uint32_t> failing_savers;
+  /// By index: how long a replica's function goes on after its loop.
+  std::map<std::uint32_t, Duration> times_after_loop;
+
   std::optional<quorum::Order> end;
+  /// The evictions and the notes.
+  std::vector<quorum::Order> failures;
   std::vector<std::string> violations;
   std::map<quorum::Act, std::uint64_t> orders_given;
   std::uint64_t events = 0;
@@ -76,6 +87,7 @@ class Training {
     Samples samples;
     std::uint32_t arrived = 0;
     bool broken = false;
+    std::map<std::uint32_t, std::uint32_t> positions;  // by index
   };
 
   void advance();
@@ -94,6 +106,10 @@ class Training {
   void obey_next(const Ref& rank);
   void obey(const Ref& rank, const quorum::Order& order);
   void fetch(const Ref& rank, const quorum::Order& order);
+  void save(const Ref& rank);
+  void leave_loop(const Ref& rank, Duration longest, std::function<void()> then);
+  std::optional<quorum::Report> link_failure(const Ref& rank, const Collective& collective,
+                                             Instant began);
   void train(const Ref& rank, const quorum::Order& order);
   void apply(const Ref& rank, quorum::Act decision);
 
@@ -102,6 +118,8 @@ class Training {
   sampling::Batching batching_;
   std::map<quorum::ReplicaId, std::vector<Ref>> replicas_;
   std::set<std::uint64_t> closed_;
+  std::map<std::pair<std::uint32_t, std::uint32_t>, Duration> bad_links_;
+  std::map<std::uint32_t, Instant> held_out_until_;  // by index, each of which has its own host
   using Key = std::tuple<std::uint64_t, std::uint32_t, std::uint64_t>;  // scope, rank, and a number
   std::map<Key, Collective> collectives_;
   std::map<Key, State> snapshots_;

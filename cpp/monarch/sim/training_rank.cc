@@ -93,22 +93,36 @@ void Training::obey(const Ref& rank, const Order& order) {
     case Act::audit:
       return report(rank, order, {});
     case Act::save:
-      return later(rank, timeline.jitter(80ms),
-                   [this, rank, state = rank->state, loads = rank->loads_seen] {
-                     auto& shards = partial_[{rank->replica, state.step}];
-                     shards[rank->rank] = state;
-                     // A replica that loads first clears away what others have left half done.
-                     if (shards.size() < policy_.ranks || loads != orders_given[Act::load]) return;
-                     // One that was removed may finish late, and the folder keeps the newest.
-                     if (state.step >= checkpointed_) checkpoint_ = shards;
-                     checkpointed_ = std::max(checkpointed_, state.step);
-                     send(rank, [this, rank] { coordinator.saved(rank->replica, ""); });
-                   });
+      return save(rank);
     case Act::finish:
-      return send(rank, [this, rank] { coordinator.returned(rank->replica, rank->rank); });
+      return leave_loop(rank, {}, [this, rank] {
+        send(rank, [this, rank] { coordinator.returned(rank->replica, rank->rank); });
+      });
     default:
       return apply(rank, order.act);
   }
+}
+
+void Training::save(const Ref& rank) {
+  const Duration takes = save_times[rank->index] + timeline.jitter(80ms);
+  later(rank, takes, [this, rank, state = rank->state, loads = rank->loads_seen] {
+    auto& shards = partial_[{rank->replica, state.step}];
+    shards[rank->rank] = state;
+    // A replica that loads first clears away what others have left half done.
+    if (shards.size() < policy_.ranks || loads != orders_given[Act::load]) return;
+    if (failing_savers.contains(rank->index))
+      return send(rank, [this, rank] { coordinator.saved(rank->replica, "its group was lost"); });
+    // One that was removed may finish late, and the folder keeps the newest.
+    if (state.step >= checkpointed_) checkpoint_ = shards;
+    checkpointed_ = std::max(checkpointed_, state.step);
+    send(rank, [this, rank] { coordinator.saved(rank->replica, ""); });
+  });
+}
+
+void Training::leave_loop(const Ref& rank, Duration longest, std::function<void()> then) {
+  rank->working = rank->obeying = true;
+  later(rank, times_after_loop[rank->index],
+        [this, rank, longest, then = std::move(then)] { work(rank, longest, then); });
 }
 
 void Training::fetch(const Ref& rank, const Order& order) {
@@ -133,6 +147,25 @@ void Training::fetch(const Ref& rank, const Order& order) {
   });
 }
 
+// Returns the report of a rank that has noticed a bad link, and an empty one if it has yet to.
+std::optional<Report> Training::link_failure(const Ref& rank, const Collective& collective,
+                                             Instant began) {
+  for (const auto& [ends, notice_time] : bad_links_) {
+    if (!collective.positions.contains(ends.first) || !collective.positions.contains(ends.second))
+      continue;
+    if (timeline.now() < began + notice_time) return Report{};
+    Report failure{.result = Result::failed, .text = "a link is bad"};
+    const bool is_an_end = rank->index == ends.first || rank->index == ends.second;
+    // The others may take an end that gives up for one that they have lost.
+    if (is_an_end || timeline.random(4) == 0) {
+      const bool names_second = is_an_end ? rank->index == ends.first : timeline.random(2) == 0;
+      failure.lost_peer = collective.positions.at(names_second ? ends.second : ends.first);
+    }
+    return failure;
+  }
+  return {};
+}
+
 void Training::train(const Ref& rank, const Order& order) {
   rank->open = order;
   rank->sum.reset();
@@ -141,13 +174,18 @@ void Training::train(const Ref& rank, const Order& order) {
   work(rank, 20ms, [=, this] {
     Collective& collective = collectives_[key];
     ++collective.arrived;
+    collective.positions[rank->index] = order.position;
     for (Step step = order.step; step < order.until; ++step) {
       const sampling::Span share = batching_.share(step, order.position, order.members);
       for (const sampling::Span part : batching_.parts(share, rank->rank)) {
         for (std::uint64_t n = 0; n < part.count; ++n) collective.samples.push_back(part.first + n);
       }
     }
-    wait(rank, [=, this, &collective] {
+    wait(rank, [=, this, &collective, began = timeline.now()] {
+      if (const std::optional<Report> failure = link_failure(rank, collective, began)) {
+        if (failure->result == Result::failed) report(rank, order, *failure);
+        return failure->result == Result::failed;
+      }
       const bool is_whole = collective.arrived == order.members;
       const bool is_troubled = collective.broken || closed_.contains(order.scope);
       // A failure may reach some of the ranks only after they have the sum.
@@ -188,7 +226,7 @@ void Training::apply(const Ref& rank, Act decision) {
     if (rank->state.step < break_at) return;
     rank->left = true;
     send(rank, [this, rank] { coordinator.left(rank->replica, rank->rank, rank->state.step); });
-    work(rank, 30ms, [this, rank] {
+    leave_loop(rank, 30ms, [this, rank] {
       send(rank, [this, rank] { coordinator.broke(rank->replica, rank->rank); });
     });
   });

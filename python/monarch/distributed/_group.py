@@ -73,6 +73,10 @@ class ProcessGroupMonarch(Collectives):
         failure = self._cpu.native.failure()
         return dist.DistBackendError(failure) if failure else None
 
+    def _lost_peer(self) -> int | None:
+        """Returns the rank whose death or broken link this rank has seen as the group's failure."""
+        return self._cpu.native.lost_peer()
+
     def routes(self) -> list[str]:
         """Returns the route to each rank: "copy", "shared_memory" or "tls"."""
         return list(self._cpu.routes)

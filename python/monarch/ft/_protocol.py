@@ -122,6 +122,7 @@ class SupervisorInterface(StoreActor):
         step: int,
         digest: tuple[str, float],
         is_last: bool,
+        lost_peer: int | None,
         records: Records,
     ) -> None:
         """Takes the answer to an order. `digest` comes with the seconds that it took."""

@@ -50,6 +50,8 @@ class Checkpoints:
         Without the memory for a copy, it writes the state itself, and returns after that. At the
         end, rank 0 calls `on_done` with the error, or with "" if there was none.
         """
+        if any_rank(dist.group.WORLD, self._group.errored() is not None):  # an earlier save lost it
+            self._group = dist.new_group()
         record = self._context.sampling.record(step)
         frozen = {
             f"{prefix}.{name}"

@@ -77,6 +77,10 @@ class CrossReplicaGroup:
             raise dist.DistBackendError(str(error))
         return self._group
 
+    def lost_peer(self) -> int | None:
+        """If the group has failed because this rank lost another member, returns its position."""
+        return self._group._lost_peer()
+
     def abort(self) -> None:
         """Ends the group's operations, so that none touches its tensors afterwards."""
         self._group.abort()

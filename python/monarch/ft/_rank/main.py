@@ -35,7 +35,8 @@ def main(rank_config: RankConfig, function: PickledValue) -> None:
         replica._finish()
         value = _gather_dtensors(value, client.rank)
         if client.rank == 0:
-            _deliver(rank_config, value)
+            with client.waiting():  # a suspended controller is no stall of the replica
+                _deliver(rank_config, value)
         supervisor.rank_returned.broadcast(client.replica_id, client.rank)
     except UsageError as error:
         reason = f"{error}\n{_users_frames(error)}".rstrip()

@@ -112,6 +112,7 @@ class Replication:
             except dist.DistBackendError as error:
                 report.failed = True
                 report.text = str(error)
+                report.lost_peer = self.cross_group.lost_peer()
                 self.cross_group.abort()
             self.client.report(order, report)
             return self._next_decision()

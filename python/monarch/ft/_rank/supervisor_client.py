@@ -30,6 +30,7 @@ class Report:
     step: int = 0
     digest: tuple[str, float] = NO_DIGEST
     is_last: bool = False
+    lost_peer: int | None = None
     records: Records = field(default_factory=list)
 
 
@@ -85,6 +86,7 @@ class SupervisorClient:
             report.step,
             report.digest,
             report.is_last,
+            report.lost_peer,
             report.records,
         )
 

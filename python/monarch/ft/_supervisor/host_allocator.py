@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import itertools
 import math
+import time
 from dataclasses import dataclass, field
 
 from monarch.actor import HostMesh, Point, SupervisionError, this_host
 from monarch.ft._options import Options
 
 _PROBE_ATTEMPTS_MAX = 8
+_HOLD_OUT_POLL_S = 1
 
 
 @dataclass(eq=False)
@@ -22,6 +24,8 @@ class HostState:
     #: Runs after a replica has ended here, until the host is known to be well, replaced or lost.
     probe: "asyncio.Task[None] | None" = None
     taken_slots: set[int] = field(default_factory=set)
+    #: Until this time of `time.monotonic`, its probe does not end, so nothing starts here.
+    held_out_until: float = 0.0
 
     async def run_probe(self) -> None:
         """Tries several times, because a call also fails with a host that is then replaced."""
@@ -31,6 +35,8 @@ class HostState:
                 break
         else:
             self.is_lost = True
+        while not self.is_lost and (left_s := self.held_out_until - time.monotonic()) > 0:
+            await asyncio.sleep(min(left_s, _HOLD_OUT_POLL_S))
         self.probe = None
 
 
@@ -73,6 +79,10 @@ class HostAllocator:
 
     def probes(self) -> "list[asyncio.Task[None]]":
         return [host.probe for host in self._hosts if host.probe]
+
+    def end_hold_outs(self) -> None:
+        for host in self._hosts:
+            host.held_out_until = 0.0
 
     def allocate(self) -> list[Slot]:
         """Returns the slots for one replica, or none if there are too few."""

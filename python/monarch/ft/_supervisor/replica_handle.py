@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import signal
+import time
 from typing import Any
 
 from monarch._runtime import process
@@ -67,6 +68,11 @@ class ReplicaHandle:
         error = call.exception()
         if error and not self.death.done():
             self.death.set_result(str(error))
+
+    def hold_out_hosts(self, seconds: float) -> None:
+        """Keeps replicas from starting on its hosts for so long, once it has been released."""
+        for slot in self._slots:
+            slot.host.held_out_until = max(slot.host.held_out_until, time.monotonic() + seconds)
 
     def kill(self) -> None:
         for procs in self.procs:

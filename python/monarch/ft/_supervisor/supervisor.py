@@ -159,12 +159,23 @@ class Supervisor(SupervisorInterface):
         step: int,
         digest: tuple[str, float],
         is_last: bool,
+        lost_peer: int | None,
         records: Records,
     ) -> None:
         if handle := self._handles.get(replica_id):
             handle.records[rank] = records
             self._coordinator.report(
-                replica_id, rank, order_id, failed, finite, text, count, step, *digest, is_last
+                replica_id,
+                rank,
+                order_id,
+                failed,
+                finite,
+                text,
+                count,
+                step,
+                *digest,
+                is_last,
+                lost_peer,
             )
             self._advance()
 
@@ -255,7 +266,8 @@ class Supervisor(SupervisorInterface):
                     handle = ReplicaHandle(order.replica_index, self._options.ranks)
                     self._handles[order.replica] = handle
                     self._in_background(self._run_replica(order.replica, handle))
-                case Act.EVICT:
+                case Act.EVICT if handle:
+                    handle.hold_out_hosts(order.hold_out)
                     self._tear_down(order.replica, _Loss(_FAILURE_KINDS[order.cause], order.text))
                 case Act.DISMISS:
                     self._tear_down(order.replica)
@@ -327,6 +339,8 @@ class Supervisor(SupervisorInterface):
             probes = self._allocator.probes()
             # While others train, the run must be able to end without this one.
             must_await_probes = probes and not any(other.procs for other in self._handles.values())
+            if must_await_probes:
+                self._allocator.end_hold_outs()
             if teardowns or must_await_probes:
                 await asyncio.wait(teardowns + probes, return_when=asyncio.FIRST_COMPLETED)
                 continue

@@ -1,0 +1,51 @@
+"""A checkpoint's writer that hangs or loses its group, and a hang after the loop, end no run."""
+
+import gc
+import os
+import time
+
+import pytest
+import torch.distributed as dist
+from replicas import alone, assert_all_equal, once, run, trainer
+
+pytestmark = pytest.mark.slow
+
+
+def saved_steps(folder):
+    return sorted(int(each.name.removeprefix("step-")) for each in folder.glob("step-*"))
+
+
+def run_past_start_ups(train, replicas, **options):
+    """Has time-outs that end a hang soon, and allows for start-ups that they cut short."""
+    return run(train, replicas, progress_timeout=2, startup_timeout=4, max_restarts=50, **options)
+
+
+def test_another_replica_saves_when_a_writer_hangs(tmp_path):
+    def hang_in_storage(point, replica, step):
+        if point == "start" and replica.index == 1:
+            os.fsync = lambda descriptor: time.sleep(1000)
+
+    train = trainer(12, hang_in_storage)
+    result = run_past_start_ups(train, 2, checkpoint_dir=tmp_path, checkpoint_every=2)
+    (failure,) = [each for each in result.failures if each.kind == "checkpoint"]
+    assert "step 2 was not saved: replica 1 was still writing it" in failure.cause
+    assert result.replicas == [0, 1] and saved_steps(tmp_path)[-1] == 12
+    assert_all_equal(result.values, alone(12))
+
+
+def test_a_writer_that_has_lost_its_group_saves_the_next_checkpoint(tmp_path):
+    def lose_group(point, replica, step):
+        if point == "bottom" and step.index == 1 and replica.rank == 1:
+            groups = (each for each in gc.get_objects() if type(each) is type(dist.group.WORLD))
+            (own,) = (each for each in groups if each.size() == 2 and each is not dist.group.WORLD)
+            own.abort()
+
+    result = run(trainer(6, lose_group, "fsdp"), 1, per_host={"gpus": 2}, checkpoint_dir=tmp_path)
+    assert saved_steps(tmp_path) == [6] and not result.failures
+
+
+def test_a_replica_that_hangs_after_its_loop_is_left_behind(tmp_path):
+    result = run_past_start_ups(trainer(4, once(tmp_path, "end", 1, fault="hang")), 2)
+    failure = result.failures[-1]
+    assert (failure.kind, failure.replica) == ("stalled", 1) and "after its loop" in failure.cause
+    assert_all_equal(result.values, alone(4))
