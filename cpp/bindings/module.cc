@@ -69,6 +69,7 @@ NB_MODULE(_native, module) {
   bind_rdma(module);
   bind_collective(module);
   bind_quorum(module);
+  bind_elastic(module);
   bind_planner(module);
   bind_sharding(module);
   bind_weights(module);

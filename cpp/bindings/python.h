@@ -53,6 +53,7 @@ void bind_process(nb::module_& module);
 void bind_rdma(nb::module_& module);
 void bind_collective(nb::module_& module);
 void bind_quorum(nb::module_& module);
+void bind_elastic(nb::module_& module);
 void bind_planner(nb::module_& module);
 void bind_sharding(nb::module_& module);
 void bind_weights(nb::module_& module);

@@ -9,7 +9,7 @@ from typing import Literal
 
 from monarch._base.checks import check_int, check_positive
 from monarch._base.errors import UsageError
-from monarch.actor import HostMesh
+from monarch.actor import HostMesh, Point, this_host
 
 REPLICAS_MAX = 4096
 
@@ -105,6 +105,15 @@ class Options:
                 f"hosts_per_replica is {self.hosts_per_replica}, of {count} that are not spares"
             )
 
+    def single_hosts(self) -> tuple[list[HostMesh], list[HostMesh]]:
+        """Returns a mesh for each host that is no spare, and one for each spare."""
+        meshes = _single_hosts(this_host() if self.hosts is None else self.hosts)
+        if isinstance(self.spares, HostMesh):
+            spares = _single_hosts(self.spares)
+        else:
+            spares = meshes[len(meshes) - self.spares :]
+        return [mesh for mesh in meshes if mesh not in spares], spares
+
     @property
     def procs_per_host(self) -> int:
         return math.prod((self.per_host or {}).values())
@@ -112,3 +121,8 @@ class Options:
     @property
     def ranks(self) -> int:
         return self.hosts_per_replica * self.procs_per_host
+
+
+def _single_hosts(hosts: HostMesh) -> list[HostMesh]:
+    points = (Point(rank, hosts.extent) for rank in range(len(hosts)))
+    return [hosts.slice(**point) if point else hosts for point in points]

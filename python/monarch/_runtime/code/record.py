@@ -170,6 +170,10 @@ def begin_record(preload: Sequence[str], is_for_replicas: bool = False) -> Code:
     return Code(key, keeper.context._mailbox.address, is_for_replicas, variables)
 
 
+def drop(code: Code) -> None:
+    _records.pop(code.key, None)
+
+
 def drop_after_mesh(code: Code, mesh: int) -> None:
     """Lets the record go once this mesh has ended."""
     _records[code.key].mesh = mesh

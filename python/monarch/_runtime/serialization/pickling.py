@@ -116,6 +116,10 @@ class PickledValue:
         chunks, buffers = dump(value, _Pickler)
         return cls(b"".join(chunks), buffers)
 
+    @property
+    def size(self) -> int:
+        return sum(memoryview(each).nbytes for each in (self._data, *self._buffers))
+
     def open(self) -> Any:
         """Unpickles the value. It works once, so that this object does not keep the memory."""
         data, self._data = self._data, None

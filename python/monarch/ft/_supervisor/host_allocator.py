@@ -7,7 +7,7 @@ import math
 import time
 from dataclasses import dataclass, field
 
-from monarch.actor import HostMesh, Point, SupervisionError, this_host
+from monarch.actor import HostMesh, SupervisionError
 from monarch.ft._options import Options
 
 _PROBE_ATTEMPTS_MAX = 8
@@ -58,13 +58,8 @@ class HostAllocator:
     """The `HostAllocator` hands out slots, on the emptiest hosts first and on spares last."""
 
     def __init__(self, options: Options) -> None:
-        meshes = _single_hosts(this_host() if options.hosts is None else options.hosts)
-        if isinstance(options.spares, HostMesh):
-            spares = _single_hosts(options.spares)
-        else:
-            spares = meshes[len(meshes) - options.spares :]
-        regulars = [HostState(mesh, is_spare=False) for mesh in meshes if mesh not in spares]
-        self._hosts = regulars + [HostState(mesh, is_spare=True) for mesh in spares]
+        regulars, spares = options.single_hosts()
+        self._hosts = [HostState(mesh, is_spare=mesh in spares) for mesh in (*regulars, *spares)]
         self._regular_count = len(regulars)
         self._hosts_per_replica = options.hosts_per_replica
         self._slots_per_host = 0
@@ -97,8 +92,3 @@ class HostAllocator:
             host.taken_slots.add(number)
             slots.append(Slot(host, number))
         return slots
-
-
-def _single_hosts(hosts: HostMesh) -> list[HostMesh]:
-    points = (Point(rank, hosts.extent) for rank in range(len(hosts)))
-    return [hosts.slice(**point) if point else hosts for point in points]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from monarch._base.errors import UsageError
+from monarch._base.say import say
 from monarch._runtime.serialization.pickling import PickledValue
 from monarch._training.checkpoint.paths import Location
 from monarch._training.dashboard import CURVE_POINTS, show_on_dashboard
@@ -19,7 +20,9 @@ from monarch.parallel._controller.checkpoints import (
     AutoCheckpoints,
     CheckpointError,
     CheckpointOptions,
+    RunCommand,
 )
+from monarch.parallel._controller.redo_log import RedoLog
 from monarch.parallel._plan import Plan
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank import commands
@@ -65,8 +68,8 @@ class DriverOptions:
 class Driver(abc.ABC):
     """A `Driver` counts a trainer's steps, samples and inferences, and has it save by itself.
 
-    Its subclasses bring the commands to the ranks: `MeshDriver` to those of the user's mesh, and
-    `ReplicaDriver` to those of the replicas that it starts.
+    Its subclasses bring the commands to the ranks: `MeshDriver` to those of the user's mesh,
+    `ElasticDriver` to its own, and `ReplicaDriver` to those of the replicas that it starts.
     """
 
     #: The plan and each rank's place in it, from `start` on.
@@ -77,6 +80,8 @@ class Driver(abc.ABC):
         self.checkpoints: AutoCheckpoints | None = None
         if options.checkpoints:
             self.checkpoints = AutoCheckpoints(options.checkpoints, self.run)
+        #: A driver that can replace its procs has one, if there are checkpoints.
+        self._redo_log: RedoLog | None = None
         self._stats = Stats()
         self._samples = 0  # how many of `data` have been read
         self._inferences = 0
@@ -144,13 +149,16 @@ class Driver(abc.ABC):
 
     def step(self, batches: PickledValue | None) -> float:
         """Without `batches`, it takes the next of `data`. One that fails is not read again."""
-        before, position = self.steps, self._samples
-        if batches is None:
-            self._samples += self._data_rows
+        before, position, reads_data = self.steps, self._samples, batches is None
         began = time.perf_counter()
         try:
             reports = self._run_steps(commands.TrainStep(position if batches is None else batches))
+        except TrainingError:
+            reads_data = False  # the trainer may have gone back to its checkpoint's position
+            raise
         finally:
+            if reads_data:
+                self._samples += self._data_rows
             if self.steps > before:
                 redo = commands.Train(before, position, self._data_rows, self.steps)
                 self._note_change(before, redo if batches is None else None)
@@ -282,12 +290,37 @@ class Driver(abc.ABC):
             "trainer.stats().get().steps == 0. For another run, use another checkpoint_dir"
         )
 
-    def _note_change(self, steps_before: int, redo: Command[Any] | None) -> None:  # noqa: B027
+    def _note_change(self, steps_before: int, redo: Command[Any] | None) -> None:
         """Hears that the state has changed, with the command that would do the same, if any."""
+        if self.checkpoints and self._redo_log:
+            self._redo_log.forget_before(self.checkpoints.saved)
+            self._redo_log.add(steps_before, redo)
 
     def _needs_checkpoint(self) -> bool:
         """Returns whether a loss of all procs could not be made good without a new checkpoint."""
-        return False
+        assert self.checkpoints
+        return self._redo_log is not None and self._redo_log.since(self.checkpoints.begun) is None
+
+    def _go_back(self, run: RunCommand, lost: str) -> None:
+        """Has new ranks load the newest checkpoint, and repeat what has followed it.
+
+        It raises if the state is then not what the calls so far have left.
+        """
+        assert self.checkpoints and self._redo_log
+        loaded = self.checkpoints.resume(run)
+        redo = self._redo_log.since(loaded.steps)
+        if redo is None:
+            message = (
+                f"{lost} was lost at step {self.steps}, and the trainer has gone back to step "
+                f"{loaded.steps}. It cannot repeat the calls since then by itself, because it has "
+                "not kept the batches or weights that it was given"
+            )
+            self._go_to(loaded)
+            self._redo_log.start_at(loaded.steps)
+            say(message, prefix="monarch.parallel")  # the script may never read this call's future
+            raise TrainingError(message)
+        for command in redo:
+            run(command)
 
     def _close(self) -> None:  # noqa: B027
         """Ends whatever would not end with the `TrainerActor`."""

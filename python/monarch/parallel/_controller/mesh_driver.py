@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from monarch._base.errors import UsageError
 from monarch._groups.store_actor import StoreActor
 from monarch._native import StragglerWatch
-from monarch.actor import ActorError, MeshFailure, ProcMesh, SupervisionError, this_proc
+from monarch.actor import ActorError, Future, MeshFailure, ProcMesh, SupervisionError, this_proc
 from monarch.parallel._cluster import Cluster
 from monarch.parallel._controller.driver import Driver, DriverOptions
 from monarch.parallel._controller.worker_group import WorkerGroup, exclusive_use
@@ -34,12 +35,15 @@ class MeshDriver(Driver):
     """A `MeshDriver` sends commands to one `WorkerGroup`, and has it recover after each failure.
 
     The ranks form their groups through a store in the controller, with a new scope for each
-    command. With `replan`, the driver makes a new plan when some ranks have become slow.
+    command. With `replan`, the driver makes a new plan when some ranks have become slow. A subclass
+    that starts its own procs gives none.
     """
 
     _workers: WorkerGroup  # from `start` on
 
-    def __init__(self, procs: ProcMesh, options: DriverOptions, replan: bool = False) -> None:
+    def __init__(
+        self, procs: ProcMesh | None, options: DriverOptions, replan: bool = False
+    ) -> None:
         super().__init__(options)
         self._first_procs = procs
         self._replan = replan
@@ -52,6 +56,7 @@ class MeshDriver(Driver):
         self._slowdown: list[float] | None = None
 
     def plan_only(self, requested: Strategy) -> Plan:
+        assert self._first_procs is not None
         _, layout = self._spawn_and_plan(self._first_procs, requested, None)
         return layout.plan
 
@@ -80,11 +85,12 @@ class MeshDriver(Driver):
         retry_without_splitting(lambda wanted: self._try_to_start(wanted, cluster), requested)
 
     def _try_to_start(self, requested: Strategy | Plan, cluster: Cluster | None) -> None:
+        assert self._first_procs is not None
         workers, layout = self._spawn_and_plan(self._first_procs, requested, cluster)
         try:
             self._run_together((workers, commands.Start(layout)))
         except UsageError:
-            workers.stop()
+            self._stop(workers)
             raise
         self._workers = workers
         self._adopt(layout, requested)
@@ -92,16 +98,29 @@ class MeshDriver(Driver):
     def _spawn_and_plan(
         self, procs: ProcMesh, requested: Strategy | Plan, cluster: Cluster | None
     ) -> tuple[WorkerGroup, RankLayout]:
-        workers = WorkerGroup(procs, self._options.config, self._store)
+        workers = self._spawn([procs])
         try:
-            workers.processes = self._run_together((workers, commands.Join(self._options.device)))
             planned = self._run_together((workers, commands.MakePlan(requested, cluster)))[0]
         except BaseException:
-            workers.stop()
+            self._stop(workers)
             raise
         assert planned
         self._cluster = planned.cluster
         return workers, planned.layout
+
+    def _spawn(self, meshes: Sequence[ProcMesh]) -> WorkerGroup:
+        workers = WorkerGroup(meshes, self._options.config, self._store)
+        try:
+            workers.processes = self._run_together((workers, commands.Join(self._options.device)))
+        except BaseException:
+            self._stop(workers)
+            raise
+        return workers
+
+    def _stop(self, workers: WorkerGroup) -> None:
+        with contextlib.suppress(SupervisionError):
+            for stopping in workers.begin_stop():
+                stopping.get()
 
     def _plan_again(self, requested: Strategy | Plan) -> Planned:
         planned = self.run(commands.MakePlan(requested, self._cluster))[0]
@@ -137,11 +156,11 @@ class MeshDriver(Driver):
             )
         except BaseException:
             self._cluster = old_cluster
-            workers.stop()
+            self._stop(workers)
             raise
         self._workers = workers
         self._stats = replace(self._stats, stragglers={})
-        old_workers.stop()
+        self._stop(old_workers)
         return layout
 
     def _report_stragglers(self, factors: list[float]) -> None:
@@ -159,7 +178,9 @@ class MeshDriver(Driver):
             for rank, factor in enumerate(factors)
             if factor != 1
         )
-        outcome = self._replan_for_stragglers() if self._replan else "replan=True would plan again"
+        outcome = self._replan_for_stragglers() if self._replan else ""
+        if not self._replan and self._first_procs is not None:
+            outcome = "replan=True would plan again"
         _log.warning("monarch.parallel: %s as it did. %s", changes, outcome)
 
     def _replan_for_stragglers(self) -> str:
@@ -193,13 +214,16 @@ class MeshDriver(Driver):
         """Runs the commands at the same time and in one scope, so that their ranks can meet."""
         self._scope = scope = next(self._scopes)
         with exclusive_use({process for workers, _ in calls for process in workers.processes}):
-            futures = [workers.send(command, scope) for workers, command in calls]
+            futures = [each for workers, command in calls for each in workers.send(command, scope)]
             try:
-                answers = [answer for future in futures for answer in future.get().values()]
+                answers = self._answers_of(futures)
             except SupervisionError:
                 self._store.close_scope.broadcast(scope)
                 raise
         return results_or_raise(answers)
+
+    def _answers_of(self, futures: Sequence[Future[Any]]) -> list[Any]:
+        return [answer for future in futures for answer in future.get().values()]
 
 
 def _choices(plan: Plan) -> object:

@@ -19,6 +19,7 @@ from monarch.parallel._cluster import Cluster
 from monarch.parallel._config import TrainerConfig
 from monarch.parallel._controller.checkpoints import CheckpointOptions
 from monarch.parallel._controller.driver import Driver, DriverOptions
+from monarch.parallel._controller.elastic_driver import ElasticDriver
 from monarch.parallel._controller.mesh_driver import MeshDriver
 from monarch.parallel._controller.replica_driver import ReplicaDriver
 from monarch.parallel._controller.trainer import (
@@ -102,7 +103,10 @@ def parallelize(
             raise UsageError("replan needs procs, from spawn_procs, in the place of hosts")
         run_options = _run_options(procs, replicas, replica_options, str(device))
         size = run_options.ranks
-        make_driver = functools.partial(ReplicaDriver, run_options, replicas, options)
+        make_driver = functools.partial(ElasticDriver, run_options, options)
+        if replicas is not None:
+            run_options.preload = [serve_commands.__module__, *run_options.preload]
+            make_driver = functools.partial(ReplicaDriver, run_options, replicas, options)
     elif replicas is not None:
         raise UsageError(
             "replicas start their own procs, in order to replace them. Give hosts in the place "
@@ -185,15 +189,13 @@ def _run_options(
             0 if isinstance(spares, HostMesh) else check_int("spares", spares, 0, len(hosts) - 1)
         )
         given = {"hosts_per_replica": len(hosts) - count} | given
-    options = ft.Options(
+    return ft.Options(
         1 if replicas is None else replicas,
         hosts=hosts,
         device="auto" if device == "auto" else "cpu",
         non_finite="skip",
         **given,
     )
-    options.preload = [serve_commands.__module__, *options.preload]
-    return options
 
 
 def _checkpoint_options(

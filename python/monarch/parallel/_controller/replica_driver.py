@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 from monarch import ft
 from monarch._base.checks import check_int
 from monarch._base.errors import UsageError
-from monarch._base.say import say
 from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import ProcMesh, SupervisionError, this_proc
 from monarch.parallel._cluster import Cluster
@@ -45,14 +44,14 @@ class ReplicaDriver(Driver):
         self._has_started = False
         self._cluster: Cluster | None = None
         self._tasks = itertools.count(START + 1)
-        self._redo_log = RedoLog()
+        self._redo_log = RedoLog() if self.checkpoints else None
         self._collector = this_proc().spawn("collector", Collector, run_options.ranks)
 
     def run(self, command: Command[_R]) -> list[_R]:
         for losses in range(self._run_options.max_restarts + 1):
             with contextlib.suppress(StateLost):
                 if losses:
-                    self._go_back()
+                    self._go_back(self._submit, "every replica")
                 return self._submit(command)
         self.abort()
         raise ft.TrainingError(
@@ -115,33 +114,6 @@ class ReplicaDriver(Driver):
         self.run(commands.Switch(planned.layout))
         self.layout, self._cluster = planned
         self._collector.set_layout.call_one(self.layout).get()
-
-    def _note_change(self, steps_before: int, redo: Command[Any] | None) -> None:
-        if self.checkpoints:
-            self._redo_log.forget_before(self.checkpoints.saved)
-            self._redo_log.add(steps_before, redo)
-
-    def _needs_checkpoint(self) -> bool:
-        assert self.checkpoints
-        return self._redo_log.since(self.checkpoints.begun) is None
-
-    def _go_back(self) -> None:
-        """Raises if the state is then not what the calls so far have left."""
-        assert self.checkpoints
-        loaded = self.checkpoints.resume(self._submit)
-        redo = self._redo_log.since(loaded.steps)
-        if redo is None:
-            message = (
-                f"every replica was lost at step {self.steps}, and the trainer has gone back to "
-                f"step {loaded.steps}. It cannot repeat the calls since then by itself, because it "
-                "keeps no batches or weights that it was given"
-            )
-            self._go_to(loaded)
-            self._redo_log.start_at(loaded.steps)
-            say(message, prefix="monarch.parallel")  # the script may never read this call's future
-            raise ft.TrainingError(message)
-        for command in redo:
-            self._submit(command)
 
     def _close(self) -> None:
         if self._run is None or self._run.done():

@@ -1,13 +1,14 @@
-"""This module has the controller's handle to the ranks of a trainer on one mesh."""
+"""This module has the controller's handle to the ranks of a trainer on one set of procs."""
 
 import contextlib
+import itertools
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import TypeVar
 
 from monarch._groups.store_actor import StoreActor
 from monarch._runtime.serialization.pickling import PickledValue
-from monarch.actor import Future, ProcMesh, SupervisionError, ValueMesh
+from monarch.actor import Future, ProcMesh, ValueMesh
 from monarch.parallel._rank.actor import WorkerActor
 from monarch.parallel._rank.commands import Command
 from monarch.parallel._rank.failures import RankFailure
@@ -20,20 +21,25 @@ _busy_processes_changed = threading.Condition()
 
 
 class WorkerGroup:
-    """A `WorkerGroup` spawns a `WorkerActor` on each proc of a mesh, and sends them commands."""
+    """A `WorkerGroup` spawns a `WorkerActor` on each proc of some meshes, and sends them commands.
 
-    def __init__(self, procs: ProcMesh, config: PickledValue, store: StoreActor) -> None:
-        self.size = len(procs)
+    The ranks are numbered through the meshes, in their order.
+    """
+
+    def __init__(self, meshes: Sequence[ProcMesh], config: PickledValue, store: StoreActor) -> None:
+        *first_ranks, self.size = itertools.accumulate(map(len, meshes), initial=0)
         #: The processes of the ranks, which are known once they have joined.
         self.processes: Collection[ProcessId] = ()
-        self._actors = procs.spawn("trainer", WorkerActor, config, store)
+        self._actors = [
+            procs.spawn("trainer", WorkerActor, config, store, first_rank, self.size)
+            for procs, first_rank in zip(meshes, first_ranks, strict=True)
+        ]
 
-    def send(self, command: Command[_R], scope: int) -> Future[ValueMesh[_R | RankFailure]]:
-        return self._actors.execute.call(command, scope)
+    def send(self, command: Command[_R], scope: int) -> list[Future[ValueMesh[_R | RankFailure]]]:
+        return [each.execute.call(command, scope) for each in self._actors]
 
-    def stop(self) -> None:
-        with contextlib.suppress(SupervisionError):
-            self._actors.stop().get()
+    def begin_stop(self) -> list[Future[None]]:
+        return [each.stop() for each in self._actors]
 
 
 @contextlib.contextmanager

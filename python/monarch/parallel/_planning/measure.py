@@ -1,19 +1,18 @@
 """This module chooses each rank's device, and measures the devices and the links between them."""
 
-import contextlib
 import dataclasses
 import itertools
 import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from monarch._base.errors import UsageError
+from monarch._base.memory import free_memory
 from monarch._groups.groups import Groups, gather
 from monarch._native import machine_identity
 from monarch.parallel._cluster import USABLE_MEMORY, Cluster, Device, Link
@@ -86,7 +85,7 @@ def measure(
         memory = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     else:
         name = "CPU"
-        memory = _free_memory() // (machines.count(machine_identity()) * copies)
+        memory = free_memory() // (machines.count(machine_identity()) * copies)
 
     for seconds in (_SHORT_TIMING_S, _LONG_TIMING_S):
         flops, bandwidth, overhead = _speeds(world, device, dtype, seconds)
@@ -125,19 +124,6 @@ def measure(
         if each.bandwidth * _EQUAL_WITHIN < (inner if one == other else outer).bandwidth
     }
     return Cluster(devices, inner, outer, slow, _jitter(world, device, dtype))
-
-
-def _free_memory() -> int:
-    """Returns the bytes that are available on this machine, within the limits of the cgroups."""
-    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    free = int(fields["MemAvailable"].split()[0]) * 1024
-    own = Path("/proc/self/cgroup").read_text().splitlines()[-1].split(":", 2)[2]
-    group = Path("/sys/fs/cgroup" + own)
-    for folder in (group, *group.parents):
-        with contextlib.suppress(OSError, ValueError):  # no such file, or no limit
-            used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            free = min(free, int((folder / "memory.max").read_text()) - int(used["anon"]))
-    return max(free, 1)
 
 
 def _seconds_each(work: Callable[[], object], device: torch.device, seconds: float) -> float:

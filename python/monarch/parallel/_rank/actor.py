@@ -18,24 +18,26 @@ class WorkerActor(Actor):
     command's answer and does not fail the actor.
     """
 
-    def __init__(self, config: PickledValue, store: StoreActor) -> None:
+    def __init__(self, config: PickledValue, store: StoreActor, first_rank: int, size: int) -> None:
         self._config = config
         self._store = store
+        self._first_rank = first_rank
+        self._size = size
         self._worker: TrainerWorker | None = None
 
     @endpoint
     def execute(self, command: Command[Any], scope: int) -> Any:
         """Returns its result or a `RankFailure`. Its groups meet in that scope of the store."""
-        point = current_rank()
+        rank = self._first_rank + current_rank().rank
         try:
             if self._worker is None:
                 config = self._config.open()
-                self._worker = TrainerWorker(config, point.rank, point.extent.nelements)
+                self._worker = TrainerWorker(config, rank, self._size)
             return command.execute(self._worker, ActorStore(self._store, scope))
         except Exception as error:
             self._store.close_scope.broadcast(scope)  # for ranks that are still forming a group
             group_failures = self._worker.groups.failures() if self._worker else []
-            return RankFailure.of(error, point.rank, group_failures)
+            return RankFailure.of(error, rank, group_failures)
 
     def __cleanup__(self, error: Exception | None) -> None:
         if self._worker:

@@ -18,6 +18,7 @@ from monarch.parallel._batch.batch import Batch
 from monarch.parallel._batch.loss import Loss, LossAdapter
 from monarch.parallel._batch.statistics import BatchStatistics, Statistic
 from monarch.parallel._config import TrainerConfig
+from monarch.parallel._model.attributes import AttributeBaseline
 from monarch.parallel._model.random_draws import NoNoise, SharedDraws
 from monarch.parallel._optimizers.optimizers import Optimizers
 from monarch.parallel._pipeline.schedule import StageChannel, one_forward_one_backward
@@ -93,6 +94,8 @@ class TrainingEngine:
         self.optimizers: Optimizers | None = None
         #: The weights that get no update for now, although the optimizer has them.
         self.frozen: Collection[str] = ()
+        #: The attributes as they were at the last `watch`, until their changes are fetched.
+        self.watched: AttributeBaseline | None = None
         analysis = layout.analysis
         #: The logged tensors that no later stage needs. If a call may take another path, the trace
         #: cannot tell which those are.
@@ -120,6 +123,11 @@ class TrainingEngine:
         if make := self.config.optimizer:
             weights, shards = self.layout.analysis.weights, self.partition.shards
             self.optimizers = Optimizers(make, self.config.scheduler, weights, shards, self.device)
+
+    def watch(self, baseline: AttributeBaseline | None = None) -> None:
+        """Has the first rank of each stage note its attributes, unless it is given them."""
+        if self.rank % self.layout.stride("pipeline") == 0:
+            self.watched = baseline or AttributeBaseline(self.partition.model)
 
     @functools.cached_property
     def gradients(self) -> GradientReducer:

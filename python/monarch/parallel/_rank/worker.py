@@ -54,6 +54,7 @@ from monarch.parallel._rank.state.sharded import (
     source_sharding,
     target_sharding,
 )
+from monarch.parallel._rank.state.snapshots import ShardWriter
 from monarch.parallel._rank.step import backward
 from monarch.parallel._rank.totals import StepTotals
 from monarch.parallel._strategy import Strategy
@@ -91,6 +92,7 @@ class TrainerWorker:
             sampling = sampling_of(config.data, self._position)
             self._micro_batch_loader = MicroBatchLoader(config.data, sampling)
         self._writer = BackgroundWriter()
+        self.shard_writer = ShardWriter()
 
     def begin_command(self, store: Store, keeps_snapshot: bool) -> None:
         self.groups.store = store
@@ -317,7 +319,7 @@ class TrainerWorker:
 
     def metadata(self) -> StateMetadata | None:
         """Describes the state that `hand_over` would send. Only rank 0 returns it."""
-        metadata = self._portable_state().gather_metadata(self.groups.world)
+        metadata = self.portable_state().gather_metadata(self.groups.world)
         return metadata if self._rank == 0 else None
 
     def switch(self, layout: RankLayout) -> None:
@@ -326,7 +328,7 @@ class TrainerWorker:
         The old weights stay until the new plan has run, so a refusal loses nothing. After that,
         each old tensor is freed once it has moved.
         """
-        state = self._portable_state()
+        state = self.portable_state()
         metadata = state.gather_metadata(self.groups.world)
         metadata.require_data_ranks(layout)
         self._detach(state)
@@ -350,7 +352,7 @@ class TrainerWorker:
 
     def hand_over(self, metadata: StateMetadata, layout: RankLayout, receivers: int) -> None:
         """Sends the state to another mesh, which calls `take_over`. This one keeps it too."""
-        state = self._portable_state()
+        state = self.portable_state()
         with self.groups.bridge(self._rank, self._size + receivers) as bridge:
             for key, entry in (*metadata.entries(False), *metadata.entries(True)):
                 transfer(
@@ -364,18 +366,31 @@ class TrainerWorker:
         self, metadata: StateMetadata, old: RankLayout, layout: RankLayout, senders: int
     ) -> None:
         """Builds the model, and receives its state from a mesh that calls `hand_over`."""
+        engine = self.build_for(metadata, layout)
+        with self.groups.bridge(senders + self._rank, senders + self._size) as bridge:
+
+            def receive(targets: Iterable[LoadTarget]) -> None:
+                for _, entry, destination in targets:
+                    transfer(bridge, (source_sharding(old, entry), None), destination, senders)
+
+            self.fill(metadata, receive)
+        check_before_start(engine)
+
+    def build_for(self, metadata: StateMetadata, layout: RankLayout) -> TrainingEngine:
+        """Builds the model of a run that goes on, and leaves its values to `fill`."""
         metadata.require_data_ranks(layout)
         self._take_position(metadata)
-        self._engine = engine = self._build(layout)
-        with self.groups.bridge(senders + self._rank, senders + self._size) as bridge:
-            for _, entry, destination in model_destinations(engine, metadata):
-                transfer(bridge, (source_sharding(old, entry), None), destination, senders)
-            restore_own_modules(engine, self.baseline, metadata)
-            optimizers = OptimizerLoader(engine, metadata)
-            for _, entry, destination in optimizers.destinations():
-                transfer(bridge, (source_sharding(old, entry), None), destination, senders)
+        self._engine = self._build(layout)
+        return self._engine
+
+    def fill(self, metadata: StateMetadata, read: Callable[[Iterable[LoadTarget]], None]) -> None:
+        """Gives a new model this state. `read` fills the weights, and then the optimizers."""
+        engine = self.unchecked_engine
+        read(model_destinations(engine, metadata))
+        restore_own_modules(engine, self.baseline, metadata)
+        optimizers = OptimizerLoader(engine, metadata)
+        read(optimizers.destinations())
         optimizers.load()
-        check_before_start(engine)
 
     def recover(self) -> None:
         """Forms new groups, and builds a new engine with the same values and optimizers."""
@@ -420,7 +435,7 @@ class TrainerWorker:
             except UsageError as error:
                 self.damage = f"a failed call could not be undone ({error})"
 
-    def _portable_state(self) -> RankState:
+    def portable_state(self) -> RankState:
         """Returns all of the state. Raises unless it is whole, and can go to other procs."""
         assert self.engine
         state = self.state().with_optimizers()

@@ -176,12 +176,7 @@ def _adopt(changes: AttributeChanges, engine: TrainingEngine) -> None:
     AttributeBaseline(engine.partition.model).adopt(changes, engine.device)
 
 
-def watch_on(engine: TrainingEngine) -> None:
-    """Has the first rank of each stage note its attributes, for `changes_on`."""
-    if engine.rank % engine.layout.stride("pipeline") == 0:
-        vars(engine)["watched"] = AttributeBaseline(engine.partition.model)
-
-
 def changes_on(engine: TrainingEngine) -> AttributeChanges | None:
-    baseline: AttributeBaseline | None = vars(engine).pop("watched", None)
+    """Returns what has changed since the engine's `watch`."""
+    baseline, engine.watched = engine.watched, None
     return None if baseline is None else baseline.changes(engine.partition.own_modules())

@@ -7,7 +7,7 @@ from monarch.parallel._batch.batch import Batch
 from monarch.parallel._controller.trainer import Trainer
 from monarch.parallel._model.attributes import AttributeChanges
 from monarch.parallel._rank.engine import TrainingEngine
-from monarch.parallel._transformers.remote_model import changes_on, watch_on
+from monarch.parallel._transformers.remote_model import changes_on
 from monarch.parallel._transformers.remote_optimizer import Groups, edit_on, settings_on
 
 
@@ -49,7 +49,7 @@ def _prepare(clip: float, frozen: set[str], group_edits: Groups, engine: Trainin
     engine.config.clip = clip
     engine.frozen = frozen
     edit_on(engine, group_edits)
-    watch_on(engine)
+    engine.watch()
 
 
 def _report(engine: TrainingEngine) -> tuple[Groups, AttributeChanges | None]:

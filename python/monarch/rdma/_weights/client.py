@@ -15,6 +15,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from monarch._base.memory import MemoryAddress
 from monarch._native import ReadPlan, ShardLayout, VersionLayout
 from monarch._torch.c10d import default_store
 from monarch.actor import ActorError, Future, SupervisionError, context, this_host
@@ -24,7 +25,6 @@ from monarch.rdma._weights.loaders import Loader
 from monarch.rdma._weights.protocol import Participant, PublishGrant, PullGrant, ShardReport
 from monarch.rdma._weights.pull_guard import PullGuard
 from monarch.rdma._weights.registry import VersionRegistry
-from monarch.rdma._weights.shard_memory import MemoryAddress
 from monarch.rdma._weights.state_dicts import LocalTensors
 
 _CANCEL_POLL_S = 0.1

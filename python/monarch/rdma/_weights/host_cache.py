@@ -11,6 +11,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from monarch._base.memory import MemoryAddress
 from monarch._native import shard_block_bytes
 from monarch.actor import Actor, ActorError, SupervisionError, concurrent_endpoint
 from monarch.rdma._buffer import RDMAAction, RDMABuffer
@@ -23,7 +24,7 @@ from monarch.rdma._weights.protocol import (
     RetainedVersions,
     ShardReport,
 )
-from monarch.rdma._weights.shard_memory import MemoryAddress, ShardMemory
+from monarch.rdma.shard_memory import ShardMemory
 
 if TYPE_CHECKING:
     from monarch.rdma._weights.registry import VersionRegistry

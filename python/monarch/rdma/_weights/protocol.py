@@ -6,7 +6,7 @@ tensors. The module needs no torch, so that the store's own procs start quickly.
 
 from typing import NamedTuple
 
-from monarch.rdma._weights.shard_memory import MemoryAddress
+from monarch._base.memory import MemoryAddress
 
 
 class Participant(NamedTuple):

@@ -17,6 +17,7 @@ from monarch.parallel._rank.commands.plans import (
     Switch,
     TakeOver,
 )
+from monarch.parallel._rank.commands.snapshots import Capture, Restore, Watch
 from monarch.parallel._rank.commands.state import (
     Adopt,
     Apply,
@@ -48,6 +49,7 @@ __all__ = [
     "Apply",
     "Backward",
     "BeginCheckpoint",
+    "Capture",
     "Command",
     "CountSteps",
     "Evaluate",
@@ -67,6 +69,7 @@ __all__ = [
     "ProgressMessage",
     "Publish",
     "Recover",
+    "Restore",
     "Resume",
     "Save",
     "SavePretrained",
@@ -79,4 +82,5 @@ __all__ = [
     "Train",
     "TrainStep",
     "Update",
+    "Watch",
 ]
