@@ -187,7 +187,7 @@ WORKS = (
         costs_under(2),
         "by-hand",
         note="The model with large activations on 44 rows, under `data=2`. The trainer was given "
-        "hosts, so each step is committed by its supervisor. It also loads each batch and reports "
+        "hosts, so it takes snapshots, whose pauses a median leaves out. It also loads each batch and reports "
         "each loss, which the loop by hand does not.",
     ),
     pause_row(

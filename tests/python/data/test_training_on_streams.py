@@ -87,7 +87,8 @@ class ByRank(IterableDataset):
 
 def test_a_stream_that_splits_itself_by_rank_is_refused():
     with pytest.raises(ValueError, match="Do not split it by rank"):
-        start(this_host(), 2, DataLoader(ByRank(), 4, collate_fn=regression), per_host={"n": 2})
+        data = DataLoader(ByRank(), 4, collate_fn=regression)
+        start(this_host(), 2, data, per_host={"n": 2}, replicas=1)
 
 
 def loop(make, total, at):

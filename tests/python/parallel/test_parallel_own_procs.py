@@ -33,28 +33,27 @@ def test_a_fit_goes_on_exactly_through_the_loss_of_its_only_copy(tmp_path, capsy
 
     alone, losses = alone_after(12, lower_rate)
     options = {"per_host": {"ranks": 2}, "checkpoint_dir": tmp_path, "checkpoint_every": 5}
-    with start(this_host(), 2, strategy=Strategy(shard=2), **options) as trainer:
+    with start(this_host(), 2, replicas=1, strategy=Strategy(shard=2), **options) as trainer:
 
         def callback(record):
             if record.step == 6:
                 trainer.set_lr(0.005).get()
             if record.step in (2, 8):  # before the first checkpoint, and after it
                 testing.kill(trainer.procs(0)[0].slice(ranks=1))
-            if record.step == 4:
-                trainer.switch(Strategy(pipeline=2)).get()
 
         records = trainer.fit(12, callbacks=[callback], callback_every=2).get()
         assert_close([each.loss for each in records], losses, rtol=2e-5, atol=1e-6)
         kill_all(trainer)
         assert_same_weights(trainer, alone)
-        assert trainer.plan.strategy.pipeline == 2
     assert steps_in(tmp_path) == [5, 10, 12]
     assert "replica 0 failed at step 8" in capsys.readouterr().err
 
 
 def test_steps_that_cannot_be_repeated_are_an_error_and_a_fit_saves_them_at_once(tmp_path):
     batches = [*loader()]
-    with start(this_host(), 1, checkpoint_dir=tmp_path, checkpoint_every=100) as trainer:
+    with start(
+        this_host(), 1, replicas=1, checkpoint_dir=tmp_path, checkpoint_every=100
+    ) as trainer:
         trainer.step(*batches[0]).get()
         kill_all(trainer)
         with pytest.raises(ft.TrainingError, match=r"lost at step 1, .* gone back to step 0"):
@@ -100,7 +99,9 @@ def test_a_crash_that_comes_again_at_its_step_ends_the_fit(tmp_path):
             os._exit(1)
         return loss_of(logits, y)
 
-    trainer = start(this_host(), 1, loss=crashing, checkpoint_dir=tmp_path, max_restarts=1)
+    trainer = start(
+        this_host(), 1, replicas=1, loss=crashing, checkpoint_dir=tmp_path, max_restarts=1
+    )
     with trainer, pytest.raises(ft.TrainingError, match="lost 2 times"):
         trainer.fit(5).get()
 

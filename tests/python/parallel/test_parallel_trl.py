@@ -116,11 +116,11 @@ def test_it_evaluates_first_resumes_and_trains_again(procs, saved, tmp_path):
     trainer.close()
 
 
-@pytest.mark.parametrize("kind", ["SFT", "DPO"])
-def test_it_gives_them_through_a_kill(saved, tmp_path, kind):
+@pytest.mark.parametrize(("kind", "replicas"), [("SFT", 2), ("SFT", None), ("DPO", None)])
+def test_it_gives_them_through_a_kill(saved, tmp_path, kind, replicas):
     stock = make(trl, kind, saved, tmp_path / "stock")
     stock.train()
-    options = {"replicas": 2, "per_host": {"procs": 2}, "cluster": models.even(2)}
+    options = {"replicas": replicas, "per_host": {"procs": 2}, "cluster": models.even(2)}
     mesh = {"procs": this_host(), "strategy": Strategy(shard=2)}
     trainer = make(ours, kind, saved, tmp_path, options=options | {"preload": PRELOAD}, **mesh)
 

@@ -1,0 +1,73 @@
+"""These workloads time a trainer with one sharded copy, with and without failures."""
+
+import time
+from typing import Any
+
+import torch
+from monarch.actor import this_host
+from monarch.parallel import Strategy, Trainer, parallelize
+from torch.utils.data import DataLoader, TensorDataset
+
+import sampling
+from one_copy_kills import JOB, STEPS_MAX, log_step, share_lost
+from parallel_models import loss, optimizer
+from sampling import Samples
+
+TURNS, TURN_STEPS = 5, 16
+STRATEGY = Strategy(shard=2, micro_batches=1, recompute=False, reshard=False)
+
+
+def logging_optimizer(parameters: Any) -> torch.optim.Optimizer:
+    def log(made: torch.optim.Optimizer, *_: object) -> None:
+        first = made.param_groups[0]["params"][0]
+        if (
+            first.numel() and hasattr(first, "grad") and len(made.state) > 4
+        ):  # not the planner's probe
+            log_step(int(made.state[first]["step"]))
+
+    made = optimizer(parameters)
+    made.register_step_post_hook(log)
+    return made
+
+
+def start(on: Any, **options: Any) -> Trainer:
+    x, y = JOB.batch()
+    options = {"optimizer": optimizer, "loss": loss, "strategy": STRATEGY} | options
+    data = DataLoader(TensorDataset(x, y), len(x))
+    return parallelize(JOB.build, on, data=data, device="cpu", **options)
+
+
+def protected_step() -> dict[str, dict[str, Samples]]:
+    shape = {"procs": 2}
+    trainers = {
+        "ours": start(this_host(), per_host=shape),
+        "floor": start(this_host().spawn_procs(shape, preload=["monarch.parallel"])),
+    }
+    times: dict[str, Samples] = {name: [] for name in trainers}
+    for _ in range(1 + TURNS):
+        for name, trainer in trainers.items():
+            trainer.step().get()  # with the snapshot that has fallen due in the other's turn
+            until = trainer.stats().get().steps + TURN_STEPS
+            began = time.perf_counter()
+            trainer.fit(until, progress=False).get()
+            times[name].append((time.perf_counter() - began) / TURN_STEPS)
+    for trainer in trainers.values():
+        trainer.close()
+    return {name: {"protected_step": each[1:]} for name, each in times.items()}
+
+
+def lost_to_kills(hosts: Any, **options: Any) -> Samples:
+    with start(hosts, optimizer=logging_optimizer, **options) as trainer:
+        fit = trainer.fit(STEPS_MAX, progress=False)
+        lost = share_lost()
+        trainer.stop()
+        fit.get()
+    return lost
+
+
+def kills() -> dict[str, dict[str, Samples]]:
+    return {"ours": {"kills": lost_to_kills(this_host(), per_host={"procs": 2})}}
+
+
+if __name__ == "__main__":
+    sampling.main(globals())
