@@ -7,7 +7,18 @@ A row with `scripts` names its own files, which in place of samples may return
 `{"samples": ..., "remark": ...}`, and the remark follows the figures.
 """
 
-from table import actors, data_plane, hosts, insight, jobs, parallel, tensors, training, weights
+from table import (
+    actors,
+    data_plane,
+    hosts,
+    insight,
+    jobs,
+    one_copy,
+    parallel,
+    tensors,
+    training,
+    weights,
+)
 from table.model import System, Target, Work
 
 __all__ = ["SECTIONS", "SYSTEMS", "WORKS", "System", "Target", "Work"]
@@ -41,6 +52,7 @@ SECTIONS = {
     "data-plane": data_plane.WORKS,
     "training": training.WORKS,
     "parallel": parallel.WORKS,
+    "one-copy": one_copy.WORKS,
     "jobs": jobs.WORKS,
     "tensors": tensors.WORKS,
     "insight": insight.WORKS,

@@ -46,12 +46,12 @@ def planner_rows(model: str, title: str, **notes: str) -> list[Work]:
     ]
 
 
-def costs_under(percent_more: int) -> Target:
+def costs_under(percent_more: int, system: str = "by-hand") -> Target:
     def judge(ours: float, theirs: float) -> tuple[str, bool]:
         holds = ours < (1 + percent_more / 100) * theirs
         return f"{ours / theirs - 1:+.1%} of {seconds(theirs)}", holds
 
-    return Target(f"Costs under {percent_more}% more", ("ours", "by-hand"), judge)
+    return Target(f"Costs under {percent_more}% more", ("ours", system), judge)
 
 
 def fit_row(

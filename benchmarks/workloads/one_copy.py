@@ -9,7 +9,7 @@ from monarch.parallel import Strategy, Trainer, parallelize
 from torch.utils.data import DataLoader, TensorDataset
 
 import sampling
-from one_copy_kills import JOB, STEPS_MAX, log_step, share_lost
+from one_copy_kills import JOB, STEPS_MAX, log_step, open_log, share_lost
 from parallel_models import loss, optimizer
 from sampling import Samples
 
@@ -19,11 +19,7 @@ STRATEGY = Strategy(shard=2, micro_batches=1, recompute=False, reshard=False)
 
 def logging_optimizer(parameters: Any) -> torch.optim.Optimizer:
     def log(made: torch.optim.Optimizer, *_: object) -> None:
-        first = made.param_groups[0]["params"][0]
-        if (
-            first.numel() and hasattr(first, "grad") and len(made.state) > 4
-        ):  # not the planner's probe
-            log_step(int(made.state[first]["step"]))
+        log_step(int(next(iter(made.state.values()))["step"]))
 
     made = optimizer(parameters)
     made.register_step_post_hook(log)
@@ -58,6 +54,7 @@ def protected_step() -> dict[str, dict[str, Samples]]:
 
 def lost_to_kills(hosts: Any, **options: Any) -> Samples:
     with start(hosts, optimizer=logging_optimizer, **options) as trainer:
+        open_log()  # only now, since the planner has stepped optimizers too
         fit = trainer.fit(STEPS_MAX, progress=False)
         lost = share_lost()
         trainer.stop()

@@ -18,10 +18,15 @@ STEPS_MAX = 10**6  # never reached
 DISTURBED_FACTOR = 1.25
 
 
+def open_log() -> None:
+    _log().touch()
+
+
 def log_step(step: int) -> None:
-    """Every rank calls it after the optimizer's step."""
-    with _log().open("a") as file:
-        file.write(f"{step} {os.getpid()} {time.monotonic()}\n")
+    """Every rank calls it after the optimizer's step. It does nothing before `open_log`."""
+    if _log().exists():
+        with _log().open("a") as file:
+            file.write(f"{step} {os.getpid()} {time.monotonic()}\n")
 
 
 def _log() -> Path:
@@ -29,7 +34,7 @@ def _log() -> Path:
 
 
 def _entries() -> list[tuple[int, int, float]]:
-    lines = _log().read_text().split("\n")[:-1] if _log().exists() else []
+    lines = _log().read_text().split("\n")[:-1]
     return [(int(step), int(pid), float(at)) for step, pid, at in map(str.split, lines)]
 
 

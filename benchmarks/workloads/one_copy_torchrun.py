@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import sampling
-from one_copy_kills import JOB, KILL_GAP_S, STEPS_MAX, log_step, share_lost
+from one_copy_kills import JOB, KILL_GAP_S, STEPS_MAX, log_step, open_log, share_lost
 from parallel_models import loss, optimizer
 from sampling import Samples
 
@@ -60,6 +60,7 @@ def train() -> None:
 
 
 def kills() -> dict[str, dict[str, Samples]]:
+    open_log()
     options = [
         *("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"),
         *("--max-restarts=100", "--monitor-interval=0.01"),
