@@ -42,7 +42,7 @@ WORKS = (
         note="The same model, for four minutes with four kills, against the mean of the same run's "
         "undisturbed steps. `torchrun` restarts FSDP2 on the `monarch` backend, and looks at its "
         "ranks every 10 ms. Each rank writes its own shards with `torch.save` to a local disk, "
-        "without `fsync`, at the interval that Young's formula gives for the time of the last write.",
+        "without `fsync`, at the interval that Young's formula gives for the last write's time.",
     ),
     row(
         "kills_on_hosts-2",

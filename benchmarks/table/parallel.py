@@ -187,8 +187,8 @@ WORKS = (
         costs_under(2),
         "by-hand",
         note="The model with large activations on 44 rows, under `data=2`. The trainer was given "
-        "hosts, so it takes snapshots, whose pauses a median leaves out. It also loads each batch and reports "
-        "each loss, which the loop by hand does not.",
+        "hosts, so it takes snapshots, whose pauses a median leaves out. It also loads each batch "
+        "and reports each loss, which the loop by hand does not.",
     ),
     pause_row(
         512,

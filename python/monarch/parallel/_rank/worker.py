@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -46,6 +46,7 @@ from monarch.parallel._rank.state import checkpoints, weights
 from monarch.parallel._rank.state.background_writer import BackgroundWriter, WriteOutcome
 from monarch.parallel._rank.state.position import record_position, resume_position, sampling_of
 from monarch.parallel._rank.state.sharded import (
+    LoadTarget,
     OptimizerLoader,
     RankState,
     StateMetadata,
