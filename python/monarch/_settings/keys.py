@@ -27,6 +27,7 @@ EFFECTIVE: dict[str, Setting] = {
     "liveness_timeout": (liveness, "10s", "MONARCH_LIVENESS_TIMEOUT"),
     "host_replacement_timeout": (duration, "10m", "MONARCH_HOST_REPLACEMENT_TIMEOUT"),
     "preemption_grace": (duration, "25s", "MONARCH_PREEMPTION_GRACE"),
+    "checkpoint_stall_timeout": (duration, "5m", "MONARCH_CHECKPOINT_STALL_TIMEOUT"),
     "host_spawn_ready_timeout": (duration, "30s", "HYPERACTOR_HOST_SPAWN_READY_TIMEOUT"),
     "mesh_proc_spawn_max_idle": (duration, "30s", "HYPERACTOR_MESH_PROC_SPAWN_MAX_IDLE"),
     "actor_spawn_max_idle": (duration, "30s", "HYPERACTOR_MESH_ACTOR_SPAWN_MAX_IDLE"),

@@ -62,7 +62,11 @@ class ProcessGroupMonarch(Collectives):
 
     def abort(self) -> None:
         """Ends every operation of the group, on every rank, with an error. Any thread."""
-        self._cpu.native.abort("aborted the group")
+        self._abort("aborted the group")
+
+    def _abort(self, reason: str) -> None:
+        """The ranks' errors give `reason` after the name of this rank."""
+        self._cpu.native.abort(reason)
         self._close()
 
     def shutdown(self) -> None:

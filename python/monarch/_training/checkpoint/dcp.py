@@ -27,12 +27,17 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
 
-from monarch._training.checkpoint.paths import Location
+from monarch._training.checkpoint.paths import Location, naming_file
+from monarch._training.checkpoint.watch import WriteWatch
 from monarch._training.resharding import piece_view
 from monarch._training.sharded_state import TensorPieces
 
 #: It gives the path of a checkpoint's file from its name.
 Locator = Callable[[str], Location]
+
+# A file is written and synced in parts, so that a slow disk shows progress.
+_WRITE_BYTES_MAX = 16 << 20
+_UNSYNCED_BYTES_MAX = 256 << 20
 
 
 class StoredTensor(NamedTuple):
@@ -46,6 +51,7 @@ def save(
     folder: Location,
     tensors: Mapping[str, TensorPieces],
     group: Any,
+    watch: WriteWatch,
     shared: tuple[Location, str] | None = None,
 ) -> dict[str, int]:
     """Writes each piece once, and returns the checksums of this rank's files. It is collective.
@@ -53,9 +59,9 @@ def save(
     `shared` is another checkpoint's folder, and the relative path to it. The index lists its
     tensors too.
     """
-    storage = _Storage(folder.__truediv__)
+    storage = _Storage(folder.__truediv__, watch)
     writer = _Writer("", sync_files=False, per_thread_copy_ahead=0)
-    writer.fs, writer.shared = storage, shared
+    writer.fs, writer.shared, writer.watch = storage, shared, watch
     with _raising_first_cause():
         state_dict_saver.save(
             {}, storage_writer=writer, planner=_SavePlanner(tensors), process_group=group
@@ -96,15 +102,16 @@ def _raising_first_cause() -> Iterator[None]:
 
 def _reader(locate: Locator) -> FileSystemReader:
     reader = FileSystemReader("")
-    reader.fs = _Storage(locate)
+    reader.fs = _Storage(locate, WriteWatch())
     return reader
 
 
 class _Storage(FileSystem):
     """This file system has the files of one checkpoint, by name, in a folder or at a URL."""
 
-    def __init__(self, locate: Locator) -> None:
+    def __init__(self, locate: Locator, watch: WriteWatch) -> None:
         self._locate = locate
+        self._watch = watch
         #: The CRC-32 of each file that has been written.
         self.checksums: dict[str, int] = {}
 
@@ -115,14 +122,18 @@ class _Storage(FileSystem):
     @contextlib.contextmanager
     def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[Any, None, None]:
         file = self._locate(os.fspath(path))
-        with file.open(mode) as stream:
-            if "r" in mode:
+        if "r" in mode:
+            with file.open(mode) as stream:
                 yield stream
-                return
-            yield (summing := _SummingStream(stream))
-            if isinstance(file, Path):
-                stream.flush()
-                os.fsync(stream.fileno())
+            return
+        with self._watch.in_storage(), naming_file(file), file.open(mode) as stream:
+            summing = _SummingStream(stream, self._watch, is_local=isinstance(file, Path))
+            try:
+                yield summing
+            finally:
+                if summing.error:  # which `torch.save` hides behind one of its own
+                    raise summing.error from None
+            summing.sync()
         self.checksums[os.fspath(path)] = summing.crc
 
     def exists(self, path: str | os.PathLike[str]) -> bool:
@@ -138,13 +149,35 @@ class _Storage(FileSystem):
 class _SummingStream(io.RawIOBase):
     """This stream takes the checksum of what it passes on, so that no file is read back."""
 
-    def __init__(self, stream: IO[bytes]) -> None:
+    def __init__(self, stream: IO[bytes], watch: WriteWatch, is_local: bool) -> None:
         self._stream = stream
+        self._watch = watch
+        self._is_local = is_local
+        self._unsynced_bytes = 0
         self.crc = 0
+        #: The first error of a write.
+        self.error: Exception | None = None
 
     def write(self, data: Any) -> int:
-        self.crc = zlib.crc32(data, self.crc)
-        return self._stream.write(data)
+        view = memoryview(data).cast("B")
+        try:
+            for start in range(0, len(view), _WRITE_BYTES_MAX):
+                part = view[start : start + _WRITE_BYTES_MAX]
+                self.crc = zlib.crc32(part, self.crc)
+                self._unsynced_bytes += self._stream.write(part)
+                if self._unsynced_bytes >= _UNSYNCED_BYTES_MAX:
+                    self.sync()
+                self._watch.advance()
+        except Exception as error:
+            self.error = self.error or error
+            raise
+        return len(view)
+
+    def sync(self) -> None:
+        self._unsynced_bytes = 0
+        if self._is_local:
+            self._stream.flush()
+            os.fsync(self._stream.fileno())
 
     def tell(self) -> int:
         return self._stream.tell()
@@ -157,11 +190,13 @@ class _Writer(FileSystemWriter):
     """This writer adds the tensors of the `shared` checkpoint to the index."""
 
     shared: tuple[Location, str] | None = None
+    watch: WriteWatch
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         if self.shared:
             folder, path = self.shared
-            other = _reader(folder.__truediv__).read_metadata()
+            with self.watch.in_storage():
+                other = _reader(folder.__truediv__).read_metadata()
             metadata.state_dict_metadata |= other.state_dict_metadata
             metadata.planner_data = {**metadata.planner_data, **other.planner_data}
             moved = [

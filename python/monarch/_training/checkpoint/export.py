@@ -27,6 +27,7 @@ def export(source: Location, output: Path) -> CheckpointReader:
 
     `output` is a `.safetensors` file, or else a folder in the layout of Hugging Face's models.
     """
+    from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     if os.path.lexists(output) and not (output.is_dir() and not any(output.iterdir())):
@@ -45,7 +46,10 @@ def export(source: Location, output: Path) -> CheckpointReader:
             tensors = {k: torch.empty(stored[k].shape, dtype=stored[k].dtype) for k in keys}
             reader.read_into({key: TensorPieces.of(each) for key, each in tensors.items()})
             named = {key.removeprefix(_PREFIX): each for key, each in tensors.items()}
-            save_file(named, draft / name, {"format": "pt"})
+            try:
+                save_file(named, draft / name, {"format": "pt"})
+            except SafetensorError as error:  # as which it raises a full disk too
+                raise OSError(f"cannot write {output}: {error}") from None
             del tensors, named
         if len(files) > 1:
             names = {k.removeprefix(_PREFIX): name for name, keys in files.items() for k in keys}

@@ -89,6 +89,17 @@ class UrlPath:
 Location = Path | UrlPath
 
 
+@contextlib.contextmanager
+def naming_file(file: Location) -> Iterator[None]:
+    """Adds the file to an error that has none, such as that of a write to a full disk."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename is None:
+            error.filename = str(file)
+        raise
+
+
 def location_of(given: "str | os.PathLike[str] | UrlPath") -> Location:
     """Returns the absolute form of a folder or a URL that the user has given for checkpoints."""
     if isinstance(given, UrlPath):

@@ -27,7 +27,7 @@ from monarch._training.checkpoint.manifest import (
     Manifest,
     Writer,
 )
-from monarch._training.checkpoint.paths import Location
+from monarch._training.checkpoint.paths import Location, naming_file
 
 _PARTIAL = re.compile(r"\.partial-[0-9a-f]{32}")
 #: A live save holds the lock on this file in its partial folder.
@@ -131,9 +131,10 @@ def checkpoint_files_in(folder: Path) -> list[Path]:
 
 
 def write_durably(file: Location, data: bytes) -> None:
-    file.write_bytes(data)
-    if isinstance(file, Path):
-        _sync(file)
+    with naming_file(file):
+        file.write_bytes(data)
+        if isinstance(file, Path):
+            _sync(file)
 
 
 def _require_replaceable(path: Path) -> None:

@@ -224,6 +224,8 @@ class TrainerWorker:
 
     def begin_checkpoint(self, directory: RunDirectory, samples: int) -> WriteOutcome | None:
         """Starts a write in the background, and returns the outcome of the one before it."""
+        if self._writer.may_hang_again(self.groups.world):
+            return None
         earlier = self.finish_checkpoint()
         engine = self.engine
         captured = checkpoints.capture(engine, *self._state_to_save(samples))
