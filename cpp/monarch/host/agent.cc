@@ -154,9 +154,14 @@ void Agent::spawn(const ProcId& from, control::SpawnProcs& spec) {
 void Agent::signal(const ProcId& from, const control::SignalProcs& request) {
   if (const Mesh* mesh = find(meshes_, request.procs.mesh)) {
     for (const auto& [rank, target] : mesh->procs) {
-      if (target.pid == 0 || !request.procs.view.slice().position(rank)) continue;
-      if (::kill(target.pid, request.signal) == 0 && request.signal == SIGSTOP) {
-        io::await_stopped(target.pid);
+      if (!request.procs.view.slice().position(rank)) continue;
+      if (target.pid != 0) {
+        if (::kill(target.pid, request.signal) == 0 && request.signal == SIGSTOP) {
+          io::await_stopped(target.pid);
+        }
+      } else if (request.signal == SIGKILL && !target.is_backing_off(Clock::now())) {
+        kill({host_, request.procs.mesh, rank},
+             cause_of_death(Cause::died, "was killed by SIGKILL while starting"));
       }
     }
   }
@@ -303,8 +308,7 @@ void Agent::announce(Mesh& mesh, std::vector<control::ProcLoss> losses, Duration
 void Agent::end_procs(Mesh& mesh, bool by_force, const std::string& reason) {
   mesh.restarts.forbid();
   for (const auto& [rank, proc] : mesh.procs) {
-    const bool backing_off = proc.launch_at != kNever && proc.launch_at > Clock::now();
-    if (!by_force && !backing_off) continue;
+    if (!by_force && !proc.is_backing_off(Clock::now())) continue;
     kill({host_, mesh.spec.procs.mesh, rank},
          cause_of_death(Cause::stopped, "was stopped: " + reason));
   }

@@ -39,6 +39,8 @@ class Agent final : private Launcher::Listener, private LinkBroker::Listener {
     bool reported_in = false;
     PreemptionState preemption_state = PreemptionState::unconcerned;
     std::optional<Failure> cause_of_death;  // known before it has ended
+
+    bool is_backing_off(Instant now) const { return launch_at != kNever && launch_at > now; }
   };
   struct Mesh {
     control::SpawnProcs spec;

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from monarch._base.say import count_write
 from monarch._native import Runtime, note_output
 from monarch._runtime import hooks
 
@@ -39,6 +40,7 @@ class Printer:
         decoders = [codecs.getincrementaldecoder("utf-8")("backslashreplace") for _ in range(2)]
         while output := self._runtime.next_output():
             is_error, data = output
+            count_write()
             stream = sys.stderr if is_error else sys.stdout
             # A closed stream loses the output, but must not hold up the procs.
             with contextlib.suppress(Exception):

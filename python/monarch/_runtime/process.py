@@ -60,6 +60,9 @@ class Process:
         self.startup = Startup()
         #: These are called, the last first, just before the runtime closes.
         self.before_closing: list[Callable[[], None]] = []
+        #: Work that would not end by itself, such as a run, each with the call that ends it. The
+        #: controller makes those calls at its exit.
+        self.background_work: dict[object, Callable[[], None]] = {}
         #: By its inbox, who hears in place of the fault hook that an actor of the root has failed.
         self.failure_handlers: dict[int, Callable[[Failure], None]] = {}
         #: The host that dials workers for this process, if it does not dial them itself.

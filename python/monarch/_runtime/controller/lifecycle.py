@@ -6,8 +6,10 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from types import TracebackType
 
+from monarch._base import say
 from monarch._base.errors import JobError
 from monarch._native import Cause, Extent, Limits, Runtime, Ticket
 from monarch._runtime import command, hooks, output, preemption, process
@@ -31,6 +33,8 @@ class Controller(process.Process):
         runtime = Runtime.start(os.fsencode(command.HOST_PROGRAM), Limits(store.effective()))
         super().__init__(runtime, ProcSetup("controller", Extent([], []), os.urandom(32)))
         self._has_saved_history = False
+        #: Shows the error that has ended the script, and `say.writes` when it was last shown.
+        self._last_error: tuple[Callable[[], None], int] | None = None
         self._printer = output.Printer(runtime)
         self.faults = FaultDispatcher(self.flush_output, self._stop_quickly, self.save_history)
         self.startup.finish(None)
@@ -59,6 +63,11 @@ class Controller(process.Process):
             self._has_saved_history = True
             hooks.save_history.get()(self.runtime, settings["log_dir"])
 
+    def keep_last(self, show_error: Callable[[], None]) -> None:
+        """Has `exit` show an error again, if background work has written anything below it."""
+        if self.background_work:
+            self._last_error = show_error, say.writes
+
     def close(self, reason: str) -> None:
         process.set_current(None)
         self.faults.close()
@@ -77,18 +86,24 @@ class Controller(process.Process):
     def exit(self) -> None:
         """Stops the job and waits for that, as the interpreter exits."""
         was_interrupted = getattr(sys, "last_type", None) is KeyboardInterrupt
-        if self.has_failed or (was_interrupted and not is_interactive()):
-            self._stop_quickly()
-        else:
-            preemption.wait_for_procs()
-        self.runtime.stop("the controller is exiting")
+        is_in_a_hurry = self.has_failed or (was_interrupted and not is_interactive())
         try:
+            if not is_in_a_hurry:
+                preemption.wait_for_procs()
+            for end in [*self.background_work.values()]:
+                end()
+            if is_in_a_hurry:
+                self._stop_quickly()
+            self.runtime.stop("the controller is exiting")
             self.runtime.closed().wait(None)
             self._printer.join()
             self.faults.join()
         except KeyboardInterrupt:  # the agent ends what is left
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             signal.raise_signal(signal.SIGINT)
+        if self._last_error and self._last_error[1] != say.writes:
+            say.say("the script has ended with this error, which is also shown above")
+            self._last_error[0]()
 
     def _stop_quickly(self) -> None:
         self.runtime.stop("the controller is exiting", _QUICK_STOP_S)
@@ -130,6 +145,11 @@ def _needs_history(error: BaseException) -> bool:
     return any(isinstance(error, module.TimeoutError) for module in modules)
 
 
+def _has_ended_script(frames: TracebackType | None) -> bool:
+    """Some frameworks call `sys.excepthook` for an error that they have caught, and go on."""
+    return bool(frames and frames.tb_frame.f_back is None and not sys.flags.inspect)
+
+
 @functools.cache
 def _install_interpreter_hooks() -> None:
     previous_excepthook = sys.excepthook
@@ -140,6 +160,8 @@ def _install_interpreter_hooks() -> None:
         controller = _own_controller()
         if not (controller and controller.faults.explains(error, frames)):
             previous_excepthook(kind, error, frames)
+            if controller and not is_interactive() and _has_ended_script(frames):
+                controller.keep_last(functools.partial(sys.__excepthook__, kind, error, frames))
         if controller and _needs_history(error) and not is_interactive():
             controller.save_history()
 

@@ -77,6 +77,9 @@ class AsyncRunner(Runner):
         if self._serial_call is not None:
             task, _ = self._serial_call
             await self._cancel([task])
+        # With this, one of our own actors ends the calls for which its meshes' stop would wait.
+        if before_stopping := getattr(type(self.actor), "_monarch_before_stopping", None):
+            before_stopping(self.actor)
         await future_of(self.mailbox.stop_owned(), reads_as(None), "Stopping")
         self.handle_last_system_messages()
         await _wait_despite_cancellation(list(self._hook_tasks))

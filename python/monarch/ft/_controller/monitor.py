@@ -6,6 +6,7 @@ from typing import Any
 
 from monarch._base.local_value import LocalValue
 from monarch._base.say import say
+from monarch._runtime import process
 from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import MeshFailure, Port, ProcMesh, context, endpoint, this_host
 from monarch.ft._controller.run_state import RunState
@@ -118,4 +119,6 @@ class RunMonitor(MonitorInterface):
     def _updating(self) -> Iterator[RunState]:
         with self._run_state.changed:
             yield self._run_state
+            if self._run_state.outcome is not None and (own_process := process.started()):
+                own_process.background_work.pop(self._run_state, None)
             self._run_state.changed.notify_all()

@@ -29,6 +29,9 @@ from monarch.ft._results import Failure, Record, Result, TrainingError
 if TYPE_CHECKING:
     from monarch.ft._rank.replica import Replica
 
+# A run that has not ended so long after the script is stopped with all other actors.
+_EXIT_TIMEOUT_S = 2
+
 
 class Run:
     """A `Run` is the handle to training that goes on in the background. Any thread may use it."""
@@ -47,15 +50,24 @@ class Run:
         pickled = PickledValue.of(train)
         self._run_state = RunState()
         self._monitor = this_proc().spawn("monarch.ft", RunMonitor, LocalValue(self._run_state))
-        self._monitor.begin.broadcast(pickled, options, self._monitor)
+        try:
+            self._begin(pickled, options)
+        except BaseException:  # as by Ctrl-C. The caller gets no handle with which to end the run.
+            self._monitor.stop().exception()
+            raise
+
+    def _begin(self, train: PickledValue, options: Options) -> None:
+        own_process = process.current()
+        own_process.background_work[self._run_state] = self._end_at_exit  # until the monitor ends
         for hosts in options.hosts, options.spares:
             if isinstance(hosts, HostMesh):
-                process.current().runtime.keep_hosts(hosts._members)
+                own_process.runtime.keep_hosts(hosts._members)
+        if not options.on_demand:  # a trainer shows itself
+            show_on_dashboard(self._run_state)
+        self._monitor.begin.broadcast(train, options, self._monitor)
         if options.checkpoint_dir:
             preemption.catch_signals()
             save_on_each_notice(self._monitor.save.call_one, self._run_state.changed, self.done)
-        if not options.on_demand:  # a trainer shows itself
-            show_on_dashboard(self._run_state)
 
     @property
     def step(self) -> int:
@@ -106,9 +118,8 @@ class Run:
 
     def result(self, timeout: float | None = None) -> Result:
         """Waits until the run is over and its procs are gone."""
-        with self._run_state.changed:
-            if not self._run_state.changed.wait_for(self.done, timeout):
-                raise TimeoutError(f"after {timeout} s the run is at step {self.step}, and goes on")
+        if not self._wait_until_done(timeout):
+            raise TimeoutError(f"after {timeout} s the run is at step {self.step}, and goes on")
         outcome = self._run_state.outcome
         if isinstance(outcome, TrainingError):
             raise outcome
@@ -120,8 +131,11 @@ class Run:
 
     def __exit__(self, *error: object) -> None:
         self.abort()
-        with contextlib.suppress(TrainingError):
-            self.result()
+        self._wait_until_done(None)
+
+    def _wait_until_done(self, timeout: float | None) -> bool:
+        with self._run_state.changed:
+            return self._run_state.changed.wait_for(self.done, timeout)
 
     def _submit(
         self, number: int, task: PickledValue, trained_steps: int, needs_audit: bool
@@ -132,6 +146,11 @@ class Run:
         self._send_unless_ended(
             lambda: supervisor.submit.call_one(number, task, trained_steps, needs_audit)
         )
+
+    def _end_at_exit(self) -> None:
+        """Kills the replicas while their supervisor still hears them, so that none complains."""
+        self.abort()
+        self._wait_until_done(_EXIT_TIMEOUT_S)
 
     def _describe(self) -> dict[str, Any]:
         return self._run_state.describe()

@@ -231,6 +231,11 @@ class Supervisor(SupervisorInterface):
     def __supervise__(self, failure: MeshFailure) -> bool:
         return True  # the call that runs the replica fails too, which `_run_replica` notices
 
+    def _monarch_before_stopping(self) -> None:
+        """Kills the replicas, whose one call would otherwise outlast `stop_actor_timeout`."""
+        self._coordinator.fail("the run was cut short, since its owner has ended")
+        self._advance()
+
     def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Starts a task, whose exception fails this actor."""
 

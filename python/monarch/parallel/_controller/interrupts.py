@@ -1,15 +1,20 @@
 """This module stops a trainer's fits: when it is asked to, on Ctrl-C, and when the script ends."""
 
 import contextlib
+from typing import Any, TypeVar
 
 from monarch._base.say import say
+from monarch._native import Ticket
 from monarch._runtime.future import Outcome
 from monarch.actor import Future, SupervisionError
 from monarch.parallel._controller.progress import StepRecord
 from monarch.parallel._controller.trainer_actor import TrainerActor
 
-_EXIT_TIMEOUT_S = 10
-_EXIT_TIMEOUT_WITH_CHECKPOINT_S = 3600
+_F = TypeVar("_F", bound=Future[Any])
+
+#: The exit waits this long for a trainer that has nothing to write, and then kills its procs.
+_EXIT_TIMEOUT_S = 1
+_EXIT_TIMEOUT_WHILE_WRITING_S = 3600
 
 
 class FitControl:
@@ -23,11 +28,21 @@ class FitControl:
         #: Whether the latest fit was interrupted, and has then stopped and saved.
         self.has_wound_down = False
         self._is_abandoned = False
+        self.latest_fit: Ticket | None = None
+        self._latest_write: Ticket | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"latest_fit": None, "_latest_write": None}
 
     def stop(self) -> None:
         ids, self.fit_ids = self.fit_ids, []
         with contextlib.suppress(SupervisionError):  # the trainer has been closed
             self.deputy.stop_fits.call_one(ids).get()
+
+    def awaited_at_exit(self, write: _F) -> _F:
+        """Returns the future of a call that writes the weights, which the exit then lets finish."""
+        self._latest_write = write._ticket
+        return write
 
     def abandon(self) -> None:
         """Lets the script end without waiting for the trainer."""
@@ -39,9 +54,16 @@ class FitControl:
             if self._is_abandoned:
                 self.deputy.abort.call_one().get(timeout=_EXIT_TIMEOUT_S)
                 return
+            if _is_pending(self.latest_fit):
+                say("the script has ended, so its fit is stopped", "monarch.parallel")
             self.stop()
-            timeout = _EXIT_TIMEOUT_WITH_CHECKPOINT_S if has_checkpoints else _EXIT_TIMEOUT_S
+            is_writing = has_checkpoints or _is_pending(self._latest_write)
+            timeout = _EXIT_TIMEOUT_WHILE_WRITING_S if is_writing else _EXIT_TIMEOUT_S
             self._actor.close.call_one().get(timeout=timeout)
+
+
+def _is_pending(call: Ticket | None) -> bool:
+    return call is not None and not call.ready()
 
 
 class FitFuture(Future[list[StepRecord]]):
@@ -58,6 +80,7 @@ class FitFuture(Future[list[StepRecord]]):
         self._what = plain._what
         self._control = control
         control.fit_ids.append(fit_id)
+        control.latest_fit = plain._ticket
         control.has_wound_down = False
 
     def _block(self, timeout: float | None) -> Outcome:

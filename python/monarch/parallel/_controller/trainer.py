@@ -195,12 +195,14 @@ class Trainer:
             raise UsageError(f"store must be a WeightStore, not {store!r}")
         number = None if version is None else check_int("version", version, most=2**63 - 1)
         command = commands.Publish(store, number, merge_lora)
-        return self._run(command, lambda numbers: numbers[0] or 0, only_reads=True)
+        published = self._run(command, lambda numbers: numbers[0] or 0, only_reads=True)
+        return self._fits.awaited_at_exit(published)
 
     def save(self, path: PathLike) -> Future[None]:
         """Writes the weights, optimizer, scheduler and step to a shared folder or a URL."""
         folder = checkpoint_location(path)
-        return self._call(lambda actor: actor.save.call_one(folder), only_reads=True)
+        saved = self._call(lambda actor: actor.save.call_one(folder), only_reads=True)
+        return self._fits.awaited_at_exit(saved)
 
     def load(self, path: PathLike, *, resume: bool = True) -> Future[int]:
         """Reads what `save` wrote under any strategy, and gives the number of steps so far.
@@ -212,7 +214,8 @@ class Trainer:
 
     def save_pretrained(self, path: PathLike, **options: Any) -> Future[None]:
         """Calls the Hugging Face model's own method, on rank 0's host."""
-        return self._run(commands.SavePretrained(absolute_path(path), options), _of_rank_0)
+        saved = self._run(commands.SavePretrained(absolute_path(path), options), _of_rank_0)
+        return self._fits.awaited_at_exit(saved)
 
     def switch(
         self, strategy: StrategyLike = "auto", procs: ProcMesh | None = None
