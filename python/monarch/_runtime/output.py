@@ -5,6 +5,7 @@ import contextlib
 import functools
 import io
 import logging
+import select
 import sys
 import threading
 from collections.abc import Callable
@@ -48,6 +49,14 @@ class Printer:
                 encoding = getattr(stream, "encoding", None) or "utf-8"
                 stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
                 stream.flush()
+
+
+def is_held_up() -> bool:
+    """Tells whether this proc's next print would wait, as it does for a suspended controller."""
+    poller = select.poll()
+    for descriptor in 1, 2:
+        poller.register(descriptor, select.POLLOUT)
+    return len(poller.poll(0)) < 2
 
 
 def prepare_proc_streams() -> None:

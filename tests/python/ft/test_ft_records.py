@@ -1,5 +1,6 @@
 """Records reach the controller whatever they hold, however many there are, and however late."""
 
+import io
 import pickle
 import random
 import sys
@@ -140,3 +141,26 @@ def test_training_goes_on_while_the_controller_is_suspended(run_script):
         assert result.failures == []
     """)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_a_replica_whose_output_waits_for_the_controller_has_not_stalled(monkeypatch):
+    class Terminal(io.StringIO):
+        def write(self, text):
+            is_reading.wait()
+            return len(text)
+
+    def at(point, replica, step):
+        if point == "top" and replica.index == 0 and step.index == 2:
+            print(("x" * 999 + "\n") * 20_000)
+
+    is_reading = threading.Event()
+    monkeypatch.setattr(sys, "stdout", Terminal())
+    options = replicas.OPTIONS | {"progress_timeout": 1, "startup_timeout": 100}
+    with ft.start(replicas.trainer(4, at), 2, **options) as run:
+        try:
+            run.wait(2)
+            has_gone_on = run.wait(3, timeout=3)
+        finally:
+            is_reading.set()
+        assert not has_gone_on and run.result(100).failures == []

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from monarch._base.frames import innermost, outwards
 from monarch._native import Order
+from monarch._runtime import output
 from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import Channel, SupervisionError
 from monarch.ft._protocol import PackedOrder, RankConfig, RankPorts, Records
@@ -122,7 +123,7 @@ class SupervisorClient:
         progress = self._progress
         stack = outwards(innermost().get(self._training_thread))
         packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in stack}
-        is_paused = bool(packages & _DEBUGGERS)
+        is_paused = bool(packages & _DEBUGGERS) or output.is_held_up()
         self.supervisor.rank_heartbeat.broadcast(
             self.replica_id, self.rank, progress, self._is_waiting, is_paused, self._grace_s
         )
