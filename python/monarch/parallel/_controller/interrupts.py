@@ -1,10 +1,12 @@
 """This module stops a trainer's fits: when it is asked to, on Ctrl-C, and when the script ends."""
 
+import atexit
 import contextlib
 from typing import Any, TypeVar
 
 from monarch._base.say import say
 from monarch._native import Ticket
+from monarch._runtime import process
 from monarch._runtime.future import Outcome
 from monarch.actor import Future, SupervisionError
 from monarch.parallel._controller.progress import StepRecord
@@ -48,12 +50,20 @@ class FitControl:
         """Lets the script end without waiting for the trainer."""
         self._is_abandoned = True
 
-    def close_at_exit(self, has_checkpoints: bool) -> None:
-        """Stops a fit that nobody waits for, and lets the trainer save."""
+    def end_with_script(self, has_checkpoints: bool) -> None:
+        """Has the exit close the trainer, and then kill those of its own procs that are left."""
+        atexit.register(self._close_at_exit, has_checkpoints)
+        process.current().background_work[self] = self._abort_at_exit
+
+    def _abort_at_exit(self) -> None:
         with contextlib.suppress(SupervisionError, TimeoutError):
-            if self._is_abandoned:
-                self.deputy.abort.call_one().get(timeout=_EXIT_TIMEOUT_S)
-                return
+            self.deputy.abort.call_one().get(timeout=_EXIT_TIMEOUT_S)
+
+    def _close_at_exit(self, has_checkpoints: bool) -> None:
+        """Stops a fit that nobody waits for, and lets the trainer save."""
+        if self._is_abandoned:
+            return
+        with contextlib.suppress(SupervisionError, TimeoutError):
             if _is_pending(self.latest_fit):
                 say("the script has ended, so its fit is stopped", "monarch.parallel")
             self.stop()

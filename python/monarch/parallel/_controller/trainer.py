@@ -1,6 +1,5 @@
 """This module has the handle that `parallelize` returns."""
 
-import atexit
 import contextlib
 import importlib.util
 import math
@@ -276,7 +275,7 @@ class Trainer:
             self._call(lambda actor: actor.start.call_one(requested, cluster, actor)).get()
 
     def _close_at_exit(self, has_checkpoints: bool) -> None:
-        atexit.register(self._fits.close_at_exit, has_checkpoints)
+        self._fits.end_with_script(has_checkpoints)
 
     def _step(self, batches: list[Batch]) -> Future[float]:
         self._require_optimizer()
