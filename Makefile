@@ -26,7 +26,7 @@ build: venv ## Build the runtime and the Python extension
 	@cmake --build build/dev
 	@cmake --install build/dev --component python --prefix python >/dev/null
 
-demo: build ## Train a small GPT on a mesh of actors (DEMO_ARGS)
+demo: build ## Split a small GPT, and train it through a kill (DEMO_ARGS)
 	monarch demo $(DEMO_ARGS)
 
 PYTEST = python scripts/without_root_exemptions.py pytest -n 2 --dist loadfile

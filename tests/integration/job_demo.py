@@ -50,6 +50,7 @@ def train_through_a_loss(namespace, folder, job_source, lose_a_host, env=None):
         demo.kill()
     text = log.read_text()
     assert status == 0 and "Traceback" not in text, text
-    assert "healed from a peer" in text.partition("takes the place of host")[2], text
+    assert "takes the place of host" in text, text
+    assert text.count("going on from the snapshot") >= 2, text  # the host's loss, and the kill
     assert "weights are identical" in text, text
     return text

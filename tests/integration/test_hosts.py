@@ -165,9 +165,10 @@ def test_the_demo_trains_across_two_hosts(cluster):
     losses = [float(loss) for loss in re.findall(r"held-out loss (\S+)", output)]
     frequencies = float(re.search(r"against (\S+)", output)[1])
     assert losses[-1] < 0.85 * min(losses[0], frequencies)
-    gradient_bytes = 4 * 200_000  # the model has a few more parameters than that
+    # A pipeline's cut is the least that any plan sends: one activation of the whole batch.
+    activation_bytes = 4 * 32 * 64 * 96
     for host, sent in zip(hosts, before, strict=True):
-        assert host.bytes_sent() - sent > steps * gradient_bytes
+        assert host.bytes_sent() - sent > steps * activation_bytes
     assert len(cluster.living_workers()) == HOSTS
 
 

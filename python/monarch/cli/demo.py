@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     help="Train on the `monarch worker` at this address. Repeat it for more hosts.",
 )
 @click.option("--job", metavar="MODULE.NAME", help="Train on the first mesh of this job.")
+@click.option("--cpu", is_flag=True, help="Leave the GPUs alone.")
 def demo(
     text_file: Path | None,
     steps: int | None,
@@ -45,8 +46,9 @@ def demo(
     trainers: int | None,
     workers: tuple[str, ...],
     job: str | None,
+    cpu: bool,
 ) -> None:
-    """Train a small GPT on several trainers, and kill one to see it heal.
+    """Split a small GPT over several trainers, train it, and kill one to see it recover.
 
     It learns from TEXT_FILE (UTF-8), or else from Python's own documentation.
     """
@@ -69,7 +71,7 @@ def demo(
     from monarch.demo.controller import run
 
     time_limit = seconds or (math.inf if steps else 60)
-    run(corpus, hosts, trainers or max(2, len(hosts)), steps, time_limit)
+    run(corpus, hosts, trainers or max(2, len(hosts)), steps, time_limit, may_use_gpus=not cpu)
 
 
 def _hosts_of(spec: str) -> "HostMesh":

@@ -1,24 +1,29 @@
-"""The demo trains a small GPT on replicas, and kills one, while an actor evaluates the model."""
+"""The demo splits a small GPT over its procs, trains it with `fit`, and kills a proc on the way.
 
-import functools
+There is no second copy of the model and no checkpoint. The trainer recovers from memory by itself.
+"""
+
 import math
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
 
-from monarch import ft, testing
-from monarch.actor import Actor, Channel, HostMesh, Port, endpoint, this_host
+from monarch import testing
+from monarch.actor import HostMesh
 from monarch.demo.display import Display
 from monarch.demo.model import BATCH, CONTEXT, GPT, learning_rate
+from monarch.demo.placement import fewest_gpus, placement
 from monarch.demo.text import Corpus
+from monarch.parallel import StepRecord, Strategy, Trainer, parallelize
 
 EVALUATIONS = 10
 PASSES_MAX = 20  # over the text; with more, the model only learns it by heart
 KILL_AT = 0.42  # of the run
-
-#: The evaluator sends each step and its held-out loss here.
-Scores = Port[tuple[int, float]]
 
 
 @dataclass
@@ -29,118 +34,94 @@ class Limits:
     seconds: float
 
 
-class Evaluator(Actor):
-    """This actor scores the trainers' weights on the held-out text, and writes samples."""
-
-    def __init__(self, corpus: Corpus, scores: Scores) -> None:
-        torch.set_num_threads(1)
-        torch.manual_seed(0)
-        self.corpus = corpus
-        self.scores = scores
-        self.windows = torch.tensor(corpus.encode(corpus.held_out)).unfold(0, CONTEXT + 1, CONTEXT)
-        self.model = GPT(len(corpus.alphabet)).requires_grad_(False)
-
-    @endpoint
-    def evaluate(self, step: int, weights: dict[str, torch.Tensor]) -> None:
-        self.model.load_state_dict(weights)
-        self.scores.send((step, self.model(self.windows).item()))
-
-    @endpoint
-    def write(self, length: int) -> str:
-        prompt = self.corpus.encode(self.corpus.held_out[:CONTEXT])
-        return self.corpus.decode(self.model.generate(prompt, length))
-
-
-def train(
-    corpus: Corpus, batch: int, limits: Limits, evaluator: Evaluator, replica: ft.Replica
-) -> dict[str, torch.Tensor]:
-    """Runs on each replica, and returns its final weights."""
-    torch.manual_seed(0)
-    windows = torch.tensor(corpus.encode(corpus.training)).unfold(0, CONTEXT + 1, 1)
-    model = GPT(len(corpus.alphabet))
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1, fused=True)
-    # The learning rate follows the clock. It is a buffer, so all replicas get the leader's reading.
-    seconds = torch.zeros(())
-    clock = torch.nn.Module()
-    clock.register_buffer("seconds", seconds)
-    last_tick = time.monotonic()
-
-    def progress_at(step: int) -> float:
-        return max(step / limits.steps, seconds.item() / limits.seconds)
-
-    for step in replica.steps(
-        limits.steps,
-        global_batch=batch,
-        micro_batch=BATCH,
-        dataset_size=len(windows),
-        shuffle=True,
-        model=model,
-        optimizer=optimizer,
-        clock=clock,
-    ):
-        before = progress_at(step.index)
-        for part in step.parts:
-            loss = model(windows[list(part.samples)]) * part.weight
-            loss.backward()
-            step.record(loss=loss, progress=before)
-        if step.is_leader and step.index:  # the trainers' start-up does not count
-            seconds += time.monotonic() - last_tick
-        last_tick = time.monotonic()
-        if step.commit():
-            optimizer.param_groups[0]["lr"] = learning_rate(before)
-            optimizer.step()
-            after = progress_at(step.index + 1)
-            if step.is_leader and int(after * EVALUATIONS) > int(before * EVALUATIONS):
-                # The weights go straight from actor to actor, and training goes on.
-                evaluation = evaluator.evaluate.call_one(step.index + 1, model.state_dict())
-                if after >= 1:
-                    evaluation.get()
-            if after >= 1:
-                break
-    return model.state_dict()
-
-
-def run(corpus: Corpus, hosts: HostMesh, trainers: int, steps: int | None, seconds: float) -> None:
+def run(
+    corpus: Corpus,
+    hosts: HostMesh,
+    trainers: int,
+    steps: int | None,
+    seconds: float,
+    may_use_gpus: bool,
+) -> None:
     """Trains until `steps` are done or `seconds` have passed, whichever comes first.
 
-    `hosts` is this machine or a mesh of workers. The evaluator runs on this machine.
+    `hosts` is this machine or a mesh of workers.
     """
     batch = BATCH * trainers
-    limits = Limits(
-        steps or math.ceil(PASSES_MAX * len(corpus.training) / batch / CONTEXT), seconds
-    )
-    port, scores = Channel[tuple[int, float]].open()
-    evaluator_procs = this_host().spawn_procs(name="evaluator", preload=["torch"])
-    evaluator = evaluator_procs.spawn("evaluator", Evaluator, corpus, port)
-    function = functools.partial(train, corpus, batch, limits, evaluator)
+    steps = steps or math.ceil(PASSES_MAX * len(corpus.training) / batch / CONTEXT)
+    alphabet_size = len(corpus.alphabet)
+    gpus = fewest_gpus(hosts) if may_use_gpus else 0
+    training = TensorDataset(*windows_of(corpus.encode(corpus.training), stride=1))
+    held_out = TensorDataset(*windows_of(corpus.encode(corpus.held_out), stride=CONTEXT))
 
     with (
-        Display(corpus, trainers) as display,
-        ft.start(function, trainers, hosts=hosts, device="cpu") as training,
+        Display(corpus, trainers, "GPU" if gpus else "CPU") as display,
+        parallelize(
+            lambda: GPT(alphabet_size).layers,
+            hosts,
+            # The planner chooses among the ways in which no proc has the whole model.
+            strategy=Strategy.auto(data=1),
+            data=DataLoader(training, batch, shuffle=True),
+            loss=lambda logits, y: functional.cross_entropy(logits.flatten(0, 1), y.flatten()),
+            optimizer=lambda weights: torch.optim.AdamW(
+                weights, learning_rate(0), weight_decay=0.1, fused=True
+            ),
+            **placement(len(hosts), trainers, gpus),
+        ) as trainer,
     ):
-        score = scores.recv()
-        records_shown = 0
-        victim = trainers - 1
-        while not training.done():
-            training.wait(limits.steps + 1, timeout=0.1)
-            records = training.records
-            display.add_records(records[records_shown:])
-            records_shown = len(records)
-            if trainers > 1 and display.progress >= KILL_AT and display.killed_at is None:
-                for procs in training.procs(victim):
-                    display.show_kill(victim, training.step)
-                    testing.kill(procs)
-            display.show_recoveries(training.failures)
-            while score.done():
-                display.show_evaluation(*score.get())
-                score = scores.recv()
-        result = training.result()
-        display.add_records(result.records[records_shown:])
-        while display.evaluated_step < result.steps:
-            display.show_evaluation(*score.get())
-            score = scores.recv()
+        display.show_plan(trainer.plan)
+        script = Script(trainer, display, Limits(steps, seconds), DataLoader(held_out, batch))
+        trainer.fit(steps, callbacks=[script.after_step], progress=False).get()
+        weights = trainer.state_dict().get()
+    display.show_summary(write(corpus, weights, 400))
 
-    first, *others = result.values
-    are_equal = all(torch.equal(first[name], other[name]) for other in others for name in first)
-    display.show_summary(evaluator.write.call_one(400).get(), are_equal)
-    evaluator_procs.stop().get()
+
+class Script:
+    """A script does what the demo does between steps. The run's length may be one in seconds."""
+
+    def __init__(
+        self, trainer: Trainer, display: Display, limits: Limits, held_out: DataLoader[Any]
+    ) -> None:
+        self._trainer = trainer
+        self._display = display
+        self._limits = limits
+        self._held_out = held_out
+        self._began = time.monotonic()
+        self._progress = 0.0
+
+    def after_step(self, record: StepRecord) -> None:
+        seconds = time.monotonic() - self._began
+        before = self._progress
+        self._progress = now = max(record.step / self._limits.steps, seconds / self._limits.seconds)
+        self._display.show_step(record.loss, now)
+        if before < KILL_AT <= now:
+            self._kill_a_proc(record.step)
+        if int(now * EVALUATIONS) > int(before * EVALUATIONS):
+            self._display.show_evaluation(record.step, self._trainer.evaluate(self._held_out).get())
+        if now >= 1:
+            self._trainer.stop()
+        else:
+            self._trainer.set_lr(learning_rate(now)).get()
+
+    def _kill_a_proc(self, step: int) -> None:
+        """Also compares the weights from before with those that the trainer has recovered."""
+        before = self._trainer.state_dict().get()
+        self._display.show_kill(step)
+        killed_at = time.monotonic()
+        testing.kill(self._trainer.procs()[-1].slice(trainers=0))
+        after = self._trainer.state_dict().get()
+        are_equal = all(torch.equal(before[name], after[name]) for name in before)
+        self._display.show_recovery(time.monotonic() - killed_at, are_equal)
+
+
+def windows_of(tokens: list[int], stride: int) -> tuple[Tensor, Tensor]:
+    """Returns rows of characters, and for each character the one that follows it."""
+    windows = torch.tensor(tokens).unfold(0, CONTEXT + 1, stride)
+    return windows[:, :-1], windows[:, 1:]
+
+
+def write(corpus: Corpus, weights: dict[str, Tensor], length: int) -> str:
+    """Has an ordinary model in this process go on with the held-out text."""
+    torch.manual_seed(0)
+    model = GPT(len(corpus.alphabet))
+    model.layers.load_state_dict(weights)
+    return corpus.decode(model.generate(corpus.encode(corpus.held_out[:CONTEXT]), length))

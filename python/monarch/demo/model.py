@@ -45,7 +45,7 @@ class TransformerBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         heads = self.project_in(x).unflatten(2, (3, len(_SLOPES), -1))
         query, key, value = heads.permute(2, 0, 3, 1, 4)
-        bias = self.bias[..., : x.shape[1], : x.shape[1]]
+        bias = self.bias[..., : x.shape[1], : x.shape[1]].to(x.device)
         attended = functional.scaled_dot_product_attention(query, key, value, attn_mask=bias)
         x = x + self.project_out(attended.transpose(1, 2).flatten(2))
         output: Tensor = x + self.feed_forward(x)

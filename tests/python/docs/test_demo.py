@@ -1,7 +1,8 @@
-"""`monarch demo` learns, heals, and refuses bad input with its cause."""
+"""`monarch demo` plans, learns, recovers, and refuses bad input with its cause."""
 
 import io
 import math
+import os
 import random
 import re
 import socket
@@ -11,9 +12,11 @@ import sys
 import pytest
 from click.testing import CliRunner
 
+from monarch.actor import Actor, endpoint
 from monarch.cli import main
 from monarch.demo import text
 from monarch.demo.display import Display
+from monarch.demo.placement import placement
 from monarch.demo.text import Corpus, python_documentation, read_text
 
 PROSE = "Déjà vu: the quick brown fox\njumps over the lazy dog.\n" * 120
@@ -68,14 +71,14 @@ def start_worker(key_file):
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_the_model_clearly_beats_character_frequencies():
-    output = run_demo("--steps", 150)
+    output = run_demo("--steps", 150, "--cpu")
     held_out, frequencies = re.search(r"Held-out loss (\S+), against (\S+)", output).groups()
     assert float(held_out) < 0.7 * float(frequencies)
     steps = [int(step) for step in re.findall(r"step +(\d+) +training loss .* held-out", output)]
     assert len(steps) == 10 and steps[-1] == 150
-    assert steps[0] < 150, "no weights crossed while training went on"
+    assert re.search(r"The plan:\s+Strategy\((shard|tensor|pipeline)=2", output)
     assert "100%" in output
-    assert re.search(r"(?s)killing trainer 1.*trainer 1 healed.*\*.*\^ killed at step", output)
+    assert re.search(r"(?s)killing a trainer.*recovered from memory.*\*.*\^ killed at step", output)
     assert "weights are identical" in output
     assert len(output.partition("The model writes:")[2]) > 400
 
@@ -93,8 +96,36 @@ def test_the_time_limit_ends_a_run_on_a_users_file(tmp_path):
 @pytest.mark.timeout(600)
 def test_it_trains_on_workers_and_leaves_them_running(start_worker):
     workers = "--worker", start_worker(), "--worker", start_worker()
-    output = run_demo(*workers, "--trainers", 4, "--steps", 5)
-    assert "Trainers: 4." in output and "Held-out loss" in output
+    output = run_demo(*workers, "--trainers", 4, "--steps", 5, "--cpu")
+    assert "Trainers: 4." in output and "weights are identical" in output
+
+
+@pytest.mark.parametrize(
+    ("hosts", "trainers", "gpus", "per_host", "spares", "device"),
+    [
+        (1, 2, 0, 2, 0, "cpu"),
+        (1, 2, 1, 2, 0, "cuda:0"),
+        (2, 4, 8, 2, 0, "auto"),
+        (3, 2, 1, 1, 1, "auto"),
+    ],
+)
+def test_trainers_get_equal_shares_of_hosts_and_any_gpu(
+    hosts, trainers, gpus, per_host, spares, device
+):
+    options = placement(hosts, trainers, gpus)
+    assert options["per_host"] == {"trainers": per_host}
+    assert (options["spares"], options["device"]) == (spares, device)
+
+
+@pytest.mark.slow
+def test_procs_that_share_a_gpu_are_different_hosts_to_nccl(spawn_procs):
+    class Probe(Actor):
+        @endpoint
+        def host_id(self):
+            return os.environ["NCCL_HOSTID"]
+
+    procs = spawn_procs({"trainers": 2}, preload=placement(1, 2, 1)["preload"])
+    assert len(set(procs.spawn("probe", Probe).host_id.call().get().values())) == 2
 
 
 @pytest.mark.parametrize("trainers", [1, 3])
@@ -205,7 +236,7 @@ def test_the_frequency_loss_of_four_equally_common_characters_is_log_four():
 def test_generated_text_is_printed_as_text(monkeypatch, encoding, accent):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding=encoding))
     monkeypatch.setenv("TERM", "dumb")
-    Display(Corpus(PROSE), 1).show_summary("[/bold] :smile: é \x1b[2J\x9b\x07", True)
+    Display(Corpus(PROSE), 1, "CPU").show_summary("[/bold] :smile: é \x1b[2J\x9b\x07")
     sys.stdout.seek(0)
     output = sys.stdout.read()
     assert f"[/bold] :smile: {accent} " in output
