@@ -10,6 +10,7 @@ import itertools
 import os
 import pickle
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -30,7 +31,7 @@ from monarch.parallel import Strategy, parallelize
 
 BATCH, TALLIES, PORT, PATIENCE_S = 12, 1 << 16, 26600, 180
 POINTS = "step", "update", "snapshot", "recovery", "save"
-#: These add up to a number that has no factor in common with that of the points.
+#: Their number has no factor in common with that of the points.
 FAULTS = [
     *("kill", "kill store", "lose host", "kill", "freeze", "kill"),
     *("kill", "partition", "kill store", "kill", "freeze store", "kill", "kill"),
@@ -151,7 +152,9 @@ class Storm:
             host = min(self.hosts.values(), key=lambda each: (self.losses[each], each != host))
             self.losses[host] += 1  # since a host that is lost too often is given up
         number = signal.SIGSTOP if "freeze" in fault else signal.SIGKILL
-        print(f"--- {fault} on {host.name}, in a {point}, at step {self.step}", flush=True)
+        print(
+            f"--- {fault} on {host.name}, at the point {point!r}, at step {self.step}", flush=True
+        )
         if fault == "lose host":
             host.kill()
         elif fault == "partition":
@@ -169,13 +172,13 @@ class Storm:
 
 
 def store_on(host):
-    """Finds the Python process that has shared memory and no torch, and starts no other."""
+    """Finds the Python process that has threads, unlike a template, and no torch."""
 
     def is_store(pid):
         with contextlib.suppress(OSError):
             maps = Path(f"/proc/{pid}/maps").read_text()
-            is_proc = b"monarch._bootstrap" in Path(f"/proc/{pid}/cmdline").read_bytes()
-            return is_proc and "memfd:" in maps and "_native" in maps and "libtorch" not in maps
+            is_proc = len(os.listdir(f"/proc/{pid}/task")) > 1
+            return is_proc and "_native" in maps and "libtorch" not in maps
 
     return max(filter(is_store, host.pids()))
 
@@ -206,10 +209,12 @@ def main(network, faults, seed):
         fit = trainer.fit(TALLIES // BATCH, callbacks=[storm.note], progress=False)
         fit.add_done_callback(lambda done: print("the fit has ended:", done.exception()))
         storm.await_steps(len(hosts))
-        for point, fault in itertools.islice(
-            zip(itertools.cycle(POINTS), itertools.cycle(FAULTS)), faults
-        ):
-            storm.strike(point, fault)
+        try:
+            for number in range(faults):
+                storm.strike(POINTS[number % len(POINTS)], FAULTS[number % len(FAULTS)])
+        finally:
+            shutil.rmtree(ORDERS)  # which frees a rank that waits
+            storm.may_return.set()
         trainer.stop()
         steps = len(fit.get())
         weights = trainer.state_dict().get()
