@@ -1,6 +1,5 @@
 """This module sums gradients over the replicas, in buckets that start in the backward pass."""
 
-import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -52,7 +51,8 @@ class ReplicaGradients:
         """Drops the gradients before a step, so that its backward pass never adds to a bucket."""
         for parameter in self._parameters.values():
             parameter.grad = None
-        #: For each bucket, groups of the parameters whose gradients are still to come.
+        #: For each bucket, groups of the parameters whose gradients are still to come. The
+        #: group that is likely to come first is the last.
         self._awaited: list[list[set[int]]] = []
         self._group_of: dict[int, set[int]] = {}
         self._sent: list[tuple[Tensor, GradientCopy]] = []
@@ -79,7 +79,7 @@ class ReplicaGradients:
             group.add(id(parameter))
             self._group_of[id(parameter)] = group
         self._awaited = [
-            [self._group_of[id(each)] for each in bucket.parameters.values()]
+            [self._group_of[id(each)] for each in reversed(bucket.parameters.values())]
             for bucket in self._buckets
         ]
 
@@ -186,14 +186,16 @@ class ReplicaGradients:
         if parameter.is_cuda:
             self._streams.add(torch.cuda.current_stream())
         complete = len(self._works)
-        while complete < len(self._awaited) and not any(self._awaited[complete]):
+        while complete < len(self._awaited) and _have_all_come(self._awaited[complete]):
             complete += 1
         if complete > len(self._works) and self._cross_group.is_ready():
             for stream in self._streams:
                 torch.cuda.current_stream().wait_stream(stream)
             begun = len(self._works)
-            with contextlib.suppress(dist.DistBackendError):  # `all_reduce` will meet it again
+            try:
                 self._start(complete)
+            except dist.DistBackendError:  # `all_reduce` will meet it again
+                self._awaited = []  # or each later gradient would fill the bucket anew
             for bucket in self._buckets[begun : len(self._works)]:
                 self._sent += ((p, GradientCopy(p.grad)) for p in bucket.parameters.values())
 
@@ -208,6 +210,13 @@ class ReplicaGradients:
         works, self._works = self._works, []
         for work in works:
             work.wait()
+
+
+def _have_all_come(groups: list[set[int]]) -> bool:
+    """Drops the last groups that are empty, so that no later call looks at them again."""
+    while groups and not groups[-1]:
+        groups.pop()
+    return not groups
 
 
 def _is_partial(parameter: Any) -> bool:

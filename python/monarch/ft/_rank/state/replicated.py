@@ -126,6 +126,15 @@ class ReplicatedState:
         """Returns each object's `state_dict`, with `EXTRAS` and `UNCHECKED`. It copies nothing."""
         if self._frozen is not None:
             return {name: packed.open() for name, packed in self._frozen.items()}
+        trees = self._compared_trees()
+        trees[UNCHECKED] = {
+            "buffers": self.buffers.non_persistent() | self.buffers.reshaped(),
+            "attributes": self._attributes.changed_values(),
+            "tensors": self._attributes.changed_tensors(),
+        }
+        return trees
+
+    def _compared_trees(self) -> dict[str, Any]:
         trees = {name: self._tree(name) for name in self.objects}
         changed_requires_grad = {
             name: parameter.requires_grad
@@ -137,11 +146,6 @@ class ReplicatedState:
             "requires_grad": changed_requires_grad,
             "kinds": self.kinds(),
             "groups_at_first": self._initial_group_counts,
-        }
-        trees[UNCHECKED] = {
-            "buffers": self.buffers.non_persistent() | self.buffers.reshaped(),
-            "attributes": self._attributes.changed_values(),
-            "tensors": self._attributes.changed_tensors(),
         }
         return trees
 
@@ -225,8 +229,8 @@ class ReplicatedState:
     def digest(self, only_trained: bool) -> tuple[str, float]:
         """Returns a checksum of each object, and the seconds that it took to compute them."""
         began = time.monotonic()
-        trees = self.trees()
-        del trees[UNCHECKED]
+        trees = self._compared_trees() if self._frozen is None else self.trees()
+        trees.pop(UNCHECKED, None)
         if only_trained:
             trees = {name: trees[name] for name in trees if name in ("model", _OUTER, EXTRAS)}
         text = " ".join(f"{name}={digest(tree):016x}" for name, tree in trees.items())
