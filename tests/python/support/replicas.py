@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 from monarch import ft
+from monarch.ft._rank import offer, replication
 
 BATCH, MICRO = 23, 4  # which nothing divides
 X, Y = torch.randn(2, 1000, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
@@ -150,3 +151,9 @@ def assert_all_equal(values, expected=None):
 def assert_counted_once(result, times=1):
     taken = [n for record in result.records for n in record.values.get("samples", ())]
     assert sorted(taken) == sorted([*range(result.steps * BATCH)] * times)
+
+
+def lend_everything():
+    """Has this proc treat every tensor as one that is too large to copy for a replacement."""
+    replication._COPIES_BYTES_MAX = replication._COPIES_BYTES_MAX_IN_ROUNDS = 0
+    offer._SMALL_BYTES = 0
