@@ -71,8 +71,7 @@ def test_a_bad_batch_costs_no_replica_and_a_checkpoint_reaches_all(tmp_path):
             trainer.step(x | {"signal": x["signal"][:, :2]}, y).get()
         with pytest.raises(ValueError, match="not finite"):
             trainer.step(x, y.index_fill(0, torch.tensor(0), torch.nan)).get()
-        with pytest.raises(ValueError, match="replicas keep their plan"):
-            trainer.switch(Strategy(shard=2)).get()
+        assert trainer.switch(Strategy(shard=2)).get().strategy.shard == 2
         assert_same_steps(trainer, alone, batches[1:])
         assert_same_weights(trainer, alone)
         assert trainer.stats().get().replicas == [0, 1]

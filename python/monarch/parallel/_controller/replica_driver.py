@@ -51,6 +51,7 @@ class ReplicaDriver(Driver):
         for losses in range(self._run_options.max_restarts + 1):
             with contextlib.suppress(StateLost):
                 if losses:
+                    self._restore_plan()
                     self._go_back(self._submit, "every replica")
                 return self._submit(command)
         self.abort()
@@ -79,7 +80,6 @@ class ReplicaDriver(Driver):
 
     def _start(self, requested: Strategy | Plan, cluster: Cluster | None) -> None:
         options = self._run_options
-        assert options.hosts is not None
         options.on_demand = True
         options.tasks_restore = self.checkpoints is not None
         self._cluster = cluster
@@ -90,9 +90,7 @@ class ReplicaDriver(Driver):
             requested=requested,
             cluster=cluster,
             replicas=self._replicas,
-            replicas_per_host=math.ceil(
-                options.replicas * options.hosts_per_replica / len(options.hosts)
-            ),
+            replicas_per_host=self._replicas_per_host,
         )
         self._run = ft.Run(functools.partial(serve_commands, setup), options)
         self._wait_for_answers(START)
@@ -103,17 +101,30 @@ class ReplicaDriver(Driver):
         self.layout = layout
 
     def _switch(self, requested: Strategy | Plan, procs: ProcMesh | None) -> None:
-        if self._replicas is not None:
-            raise UsageError("replicas keep their plan: save, and load into another trainer")
         if procs is not None:
             raise UsageError(
                 "a trainer that was given hosts keeps them: save, and load into another"
             )
-        planned = self.run(commands.MakePlan(requested, self._cluster))[0]
+        share = sum(self.layout.plan.rows) if self._replicas else None
+        make_plan = commands.MakePlan(requested, self._cluster, share, self._replicas_per_host)
+        planned = self.run(make_plan)[0]
         assert planned
         self.run(commands.Switch(planned.layout))
         self.layout, self._cluster = planned
         self._collector.set_layout.call_one(self.layout).get()
+
+    def _restore_plan(self) -> None:
+        """Replacements that were started before a switch have the plan of that time."""
+        built = self._submit(commands.GetLayout())[0]
+        assert built
+        if built.plan != self.layout.plan:
+            self._submit(commands.Switch(self.layout))
+
+    @property
+    def _replicas_per_host(self) -> int:
+        options = self._run_options
+        assert options.hosts is not None
+        return math.ceil(options.replicas * options.hosts_per_replica / len(options.hosts))
 
     def _close(self) -> None:
         if self._run is None or self._run.done():

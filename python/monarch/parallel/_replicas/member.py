@@ -1,16 +1,16 @@
 """This module has one rank's work on a trainer's commands, as a member among the replicas.
 
-Each command is a task of the run, which is tried again if a member is lost. There are three kinds:
+Each command is a task of the run, which is tried again if a member is lost. There are four kinds:
 
 | Kind | Before the commit | After it |
 |---|---|---|
 | Steps | Each member computes its share, and they sum the gradients | Each updates |
+| A switch | Each carries it out, and they vote | Unless it has worked on all, each goes back |
 | Other changes of the state | Nothing | Each carries it out |
 | All else | The leader carries it out | The others take its side effects |
 """
 
 import contextlib
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from monarch import ft
 from monarch._base.errors import UsageError
 from monarch._native import Act, Activity, Order
 from monarch._runtime.telemetry.spans import recorded
+from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank import commands
 from monarch.parallel._rank.commands import Command
 from monarch.parallel._rank.failures import RankFailure, StateLost
@@ -71,6 +72,8 @@ class ReplicaMember:
         self._collector = collector
         self._checks_gradients = checks_gradients
         self._task: _Task | None = None
+        #: The buckets for the gradients, with the layout for which they were made.
+        self._sum: tuple[RankLayout, ft.GradientSum] | None = None
 
     def serve(self) -> None:
         """Works on tasks until the run is stopped."""
@@ -79,7 +82,9 @@ class ReplicaMember:
             if order.act is Act.TRAIN:
                 self._attempt(order)
             elif entry := self._replication.fetch_missed(order, ft.Places(are_writable=False)):
-                if "commit" in entry:
+                if "layout" in entry:
+                    self._state.switch_or_raise(entry["layout"])
+                elif "commit" in entry:
                     self._apply(entry["commit"])
                 else:
                     self._state.restore(entry, order.step)
@@ -103,6 +108,8 @@ class ReplicaMember:
         if isinstance(command, commands.Stepping):
             with recorded(Activity.STEP, "step", self._steps):
                 self._attempt_step(order, task, command)
+        elif isinstance(command, commands.Switch):
+            self._attempt_switch(order, command)
         elif isinstance(command, Command) and command.changes_state:
             self._attempt_change(order, command)
         else:
@@ -129,7 +136,7 @@ class ReplicaMember:
             if order.members > 1:
                 update.totals.all_reduce(self._replication.cross_group.group())
                 if not update.totals.has_failed:
-                    update.gradients = self._gradient_sum.all_reduce(update.gradients)
+                    update.gradients = self._gradient_sum().all_reduce(update.gradients)
             commit.side_effects = self._agree_on_side_effects(order, has_rows)
             report.step = self._steps
             report.is_last = True
@@ -171,6 +178,36 @@ class ReplicaMember:
         totals, gradients, rows = result
         update = commands.Update(totals, gradients, rows, command.needs_finite_loss)
         return update, totals.has_micro_batches
+
+    def _attempt_switch(self, order: Order, command: commands.Switch) -> None:
+        """Whatever fails, all members have one plan when the next attempt begins."""
+        report = self._replication.begin_attempt(order)
+        report.step = self._steps
+        report.is_last = True
+        old_layout, self._sum = self._state.layout, None
+        with self._replica.busy():
+            failure = self._state.run(command)
+        if failure:
+            self._collector.note_cause.call_one(order.task, failure).get()
+        damage = self._state.worker.damage
+        votes = torch.tensor([bool(failure), not damage], device="cpu")
+
+        def exchange() -> None:
+            self._replication.cross_group.start_sum(votes).wait()
+            if damage and votes[1]:
+                raise RuntimeError(f"its state is not whole, since {damage}")
+
+        is_committed = self._replication.conclude(order, report, exchange).act is Act.COMMIT
+        if is_committed and not votes[0]:
+            self._replication.publish(order, lambda: ({"layout": command.layout}, ft.Places()))
+            self.answer(order.task, None)
+            return
+        if not failure:
+            with self._replica.busy():
+                self._state.switch_or_raise(old_layout)
+        if is_committed:
+            self._replication.publish(order)
+            self.answer(order.task, RankFailure.elsewhere(self._replica.rank))
 
     def _attempt_change(self, order: Order, command: Command[Any]) -> None:
         report = self._replication.begin_attempt(order)
@@ -260,9 +297,11 @@ class ReplicaMember:
         weights = engine.layout.analysis.weights
         return {n: shard for n, shard in engine.partition.shards.items() if weights[n].is_trained}
 
-    @functools.cached_property
     def _gradient_sum(self) -> ft.GradientSum:
-        """A single replica needs none, and several keep their plan."""
-        weights = self._state.worker.unchecked_engine.layout.analysis.weights
-        tables = {name for name, weight in weights.items() if weight.is_table}
-        return ft.GradientSum(self._trained(), tables, self._replication.cross_group)
+        """Makes the buckets at their first use under a plan. A single replica needs none."""
+        layout = self._state.layout
+        if self._sum is None or self._sum[0] is not layout:
+            tables = {name for name, weight in layout.analysis.weights.items() if weight.is_table}
+            cross_group = self._replication.cross_group
+            self._sum = layout, ft.GradientSum(self._trained(), tables, cross_group)
+        return self._sum[1]

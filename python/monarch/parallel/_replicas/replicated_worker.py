@@ -16,6 +16,7 @@ from monarch._torch.modules import buffer_dict
 from monarch._training.tensor_tree import digest, is_plain
 from monarch.parallel._config import TrainerConfig
 from monarch.parallel._model.attributes import AttributeChanges
+from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank import commands
 from monarch.parallel._rank.commands import Command
 from monarch.parallel._rank.failures import RankFailure, results_or_raise
@@ -53,7 +54,10 @@ class ReplicatedWorker:
         self.worker = self._new_worker()
 
     def run_or_raise(self, command: Command[_R]) -> _R:
-        """Carries out a command of the start. If it fails, all ranks raise the root cause."""
+        """Carries out a command without which the replica is of no use.
+
+        If it fails, all ranks raise the root cause.
+        """
         result = self._execute(command)
         failures = gather(self._world, result if isinstance(result, RankFailure) else None)
         results_or_raise(failures)
@@ -67,6 +71,15 @@ class ReplicatedWorker:
             return result
         self.run_or_raise(commands.Recover())
         return result if isinstance(result, RankFailure) else RankFailure.elsewhere(self._rank)
+
+    @property
+    def layout(self) -> RankLayout:
+        return self.worker.unchecked_engine.layout
+
+    def switch_or_raise(self, layout: RankLayout) -> None:
+        """Takes the plan that the other replicas have. One that cannot must be replaced."""
+        if layout.plan != self.layout.plan:
+            self.run_or_raise(commands.Switch(layout))
 
     def changes(self) -> list[bool]:
         """Tells whether the last command has changed the attributes, and then each buffer."""
@@ -104,7 +117,7 @@ class ReplicatedWorker:
     def capture(self) -> tuple[dict[str, Any], ft.Places]:
         state = self.worker.state().with_optimizers()
         adopt = commands.Adopt(state.metadata, state.tensors)
-        return {"state": (adopt, self.worker.damage, self.is_lost)}, self.places()
+        return {"state": (self.layout, adopt, self.worker.damage, self.is_lost)}, self.places()
 
     def places(self) -> ft.Places:
         engine = self.worker.unchecked_engine
@@ -113,7 +126,9 @@ class ReplicatedWorker:
         return ft.Places(shards, {name for name in shards if not weights[name].is_trained})
 
     def restore(self, captured: dict[str, Any], step: int) -> None:
-        adopt, damage, self.is_lost = captured["state"]
+        layout, adopt, damage, self.is_lost = captured["state"]
+        self.worker.damage = ""
+        self.switch_or_raise(layout)  # it may have been built before a switch
         self.run_or_raise(adopt)
         self.worker.damage = damage
 

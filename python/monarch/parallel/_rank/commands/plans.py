@@ -57,6 +57,8 @@ class Recover(Command[None]):
 class GetLayout(Command[RankLayout | None]):
     """`GetLayout` has rank 0 give the layout in use."""
 
+    needs_state = False
+
     def run(self, worker: TrainerWorker) -> RankLayout | None:
         engine = worker.unchecked_engine
         return engine.layout if engine.rank == 0 else None
@@ -67,6 +69,7 @@ class Switch(Command[None]):
     """`Switch` moves the state to another plan on the same procs."""
 
     changes_state = True
+    needs_state = False
 
     layout: RankLayout
 
