@@ -50,6 +50,7 @@ def test_the_runtime_gets_bytes_and_seconds():
         "liveness_timeout": 10,
         "host_replacement_timeout": 600,
         "preemption_grace": 25,
+        "checkpoint_stall_timeout": 300,
         "host_spawn_ready_timeout": 30,
         "mesh_proc_spawn_max_idle": 30,
         "actor_spawn_max_idle": 30,
