@@ -60,7 +60,10 @@ void bind_elastic(nb::module_& module) {
            [](Self& self, const Instruction& copy, bool succeeded, double cost) {
              self.copied(copy.snapshot, copy.part, copy.to, succeeded, seconds(cost), Clock::now());
            })
-      .def("ranks_lost", [](Self& self) { self.ranks_lost(Clock::now()); })
+      .def("ranks_lost",
+           [](Self& self, const std::vector<elastic::Link>& bad_links) {
+             self.ranks_lost(Clock::now(), bad_links);
+           })
       .def("completed", &Self::completed, "has_changed"_a, "is_repeatable"_a)
       .def("forget_plans", &Self::forget_plans)
       .def("started", &Self::started)

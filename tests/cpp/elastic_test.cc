@@ -127,14 +127,30 @@ TEST(OneShardedCopy, WaitsForAHostIfNothingFitsAndFailsIfNoneWillCome) {
   }
 }
 
-TEST(OneShardedCopy, CopiesGoAroundABadLinkAndTrainingGoesOnIfThereIsNoWay) {
-  for (const std::uint32_t hosts : {3, 2}) {
+TEST(OneShardedCopy, OneEndOfABadLinkIsLeftOutUntilThatHasHealed) {
+  for (const std::uint32_t hosts : {2, 3, 4}) {
     ShardedTraining run(1, on_hosts(hosts));
-    run.bad_links = {{0, 1}};
-    run.run(kCommands);
+    std::set<std::size_t> sizes;
+    run.run(4000, [&](std::uint64_t point) {
+      if (point == 20) run.bad_links = {{0, 1}};
+      if (run.timeline.now() > Instant(5min)) run.bad_links = {};
+      sizes.insert(run.rank_hosts.size());
+    });
     ASSERT_TRUE(has_ended_well(run));
-    EXPECT_EQ(run.notes.empty(), hosts == 3);
+    EXPECT_EQ(sizes, (std::set<std::size_t>{hosts - 1, hosts}));
+    EXPECT_EQ(run.rank_hosts.size(), hosts);
+    // Copies go around the link, unless there is no other way.
+    EXPECT_EQ(run.notes.size() == 1, hosts > 2);
   }
+}
+
+TEST(OneShardedCopy, ABadLinkThatNoPlanCanAvoidEndsTheRun) {
+  ShardedTraining run(1, on_hosts(3));
+  run.hosts_min = 3;
+  run.run(kCommands, [&](std::uint64_t point) {
+    if (point == 20) run.bad_links = {{0, 1}};
+  });
+  EXPECT_EQ(run.failure, "its procs were lost 9 times in a row");
 }
 
 TEST(OneShardedCopy, SnapshotsTakeTwoPercentOfTheTime) {

@@ -170,6 +170,13 @@ class Storm:
             wait_until(lambda: not Path(f"/proc/{pid}").exists(), "the victim's end")
         self.await_steps(len(self.hosts))
 
+    def break_link(self):
+        one, other = self.network.hosts[:2]
+        rule = f"ip saddr {other.address} meta l4proto tcp reject with tcp reset"
+        chain = f"chain input {{ type filter hook input priority 0; {rule}; }}"
+        one.run("nft", "-f", "-", input=f"table ip link {{\n{chain}\n}}\n")
+        self.await_steps(len(self.hosts) - 1)
+
 
 def store_on(host):
     """Finds the Python process that has threads, unlike a template, and no torch."""
@@ -212,6 +219,7 @@ def main(network, faults, seed):
         try:
             for number in range(faults):
                 storm.strike(POINTS[number % len(POINTS)], FAULTS[number % len(FAULTS)])
+            storm.break_link()
         finally:
             shutil.rmtree(ORDERS)  # which frees a rank that waits
             storm.may_return.set()

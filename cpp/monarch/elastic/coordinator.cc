@@ -14,6 +14,8 @@ using namespace std::chrono_literals;
 constexpr Duration kHostGrace = 1s;
 constexpr Duration kFailedCaptureDelay = 60s;
 constexpr Duration kBackoffMax = 30s;
+constexpr std::uint32_t kLinkFailuresMax = 3;
+constexpr Duration kHoldOut = 10min;
 
 Duration divided(Duration duration, double share) {
   return std::chrono::duration_cast<Duration>(duration / share);
@@ -105,6 +107,9 @@ Instruction ElasticCoordinator::start(std::vector<HostIndex> hosts, Source sourc
   if (source == Source::snapshot) {
     order.snapshot = restoring_ = ledger_.newest();
     order.holders = ledger_.holders(restoring_);
+    for (std::vector<HostIndex>& holders : order.holders)
+      std::ranges::stable_sort(holders, {},
+                               [&](HostIndex host) { return hosts_[host].is_left_out; });
   }
   return order;
 }
@@ -122,6 +127,7 @@ std::vector<Instruction> ElasticCoordinator::take_background(Instant now) {
 }
 
 void ElasticCoordinator::review(Instant now) {
+  for (Host& host : hosts_) host.is_left_out &= now < host.may_return_at;
   // While a store is starting, a part with one copy must not pass for one that can have no more.
   if (awaits_host(now) && hosts_up().size() < 2) return;
   ledger_.review(hosts_up(), restoring_, now);
@@ -133,7 +139,8 @@ bool ElasticCoordinator::wants_pause() const {
 }
 
 void ElasticCoordinator::set_health(HostIndex host, Health health, Instant now) {
-  hosts_.at(host) = {health, now};
+  hosts_.at(host).health = health;
+  hosts_[host].since = now;
   has_lost_store_ |= std::ranges::binary_search(rank_hosts_, host);
   ledger_.lose(host);
 }
@@ -144,10 +151,16 @@ void ElasticCoordinator::copied(SnapshotId id, std::uint32_t part, HostIndex to,
   if (!cannot_capture_) snapshot_due_ += divided(cost, settings_.snapshot_share);
 }
 
-void ElasticCoordinator::ranks_lost(Instant now) {
+void ElasticCoordinator::ranks_lost(Instant now, const std::vector<Link>& bad_links) {
   phase_ = Phase::down;
   restoring_ = capturing_ = 0;
   ledger_.abandon();
+  for (const auto& [one, other] : bad_links) {
+    if (one != other) ++complaints_[std::minmax(one, other)];
+  }
+  link_failures_ += bad_links.empty() ? 0 : 1;
+  const bool has_lasted = link_failures_ >= kLinkFailuresMax || setbacks_ >= settings_.max_restarts;
+  if (has_lasted && !complaints_.empty()) leave_one_end_out(now);
   if (++setbacks_ > settings_.max_restarts && failure_.empty())
     failure_ = "its procs were lost " + std::to_string(setbacks_) + " times in a row";
   // A fault that comes again at once may be one that passes, such as a link that is down.
@@ -155,8 +168,34 @@ void ElasticCoordinator::ranks_lost(Instant now) {
   restart_at_ = now + std::min(backoff, kBackoffMax);
 }
 
-void ElasticCoordinator::completed(bool has_changed, bool is_repeatable) {
+// A rank that gives up closes its pipes, so some complaints name links that are well. The bad one
+// is named every time, and so most often.
+void ElasticCoordinator::leave_one_end_out(Instant now) {
+  const auto count_of = [](const auto& entry) { return entry.second; };
+  const auto [one, other] = std::ranges::max_element(complaints_, {}, count_of)->first;
+  const auto blame = [&](HostIndex end) {
+    std::uint32_t total = 0;
+    for (const auto& [ends, count] : complaints_)
+      total += ends.first == end || ends.second == end ? count : 0;
+    return total;
+  };
+  const HostIndex index = blame(one) > blame(other) ? one : other;
+  complaints_.clear();
+  link_failures_ = 0;
+  Host& host = hosts_[index];
+  if (host.is_left_out) return;  // no plan fits without it
+  host.is_left_out = true;
+  host.may_return_at = now + kHoldOut * (1 << std::min(host.times_left_out++, 4U));
   setbacks_ = 0;
+  notes_.push_back({.action = Action::note,
+                    .text = "the link between hosts " + std::to_string(one) + " and " +
+                            std::to_string(other) + " keeps failing, so host " +
+                            std::to_string(index) + " is left out for now"});
+}
+
+void ElasticCoordinator::completed(bool has_changed, bool is_repeatable) {
+  setbacks_ = link_failures_ = 0;
+  complaints_.clear();
   if (!has_changed) return;
   of_present_state_ = 0;
   is_saved_ = false;
@@ -212,9 +251,15 @@ std::vector<HostIndex> ElasticCoordinator::hosts_up() const {
 }
 
 std::vector<HostIndex> ElasticCoordinator::best_hosts() const {
-  std::vector<HostIndex> hosts = hosts_up();
-  while (hosts.size() > settings_.hosts_wanted || unfit_.contains(hosts.size())) hosts.pop_back();
-  return hosts;
+  const auto trimmed = [&](std::vector<HostIndex> hosts) {
+    while (hosts.size() > settings_.hosts_wanted || unfit_.contains(hosts.size())) hosts.pop_back();
+    return hosts;
+  };
+  std::vector<HostIndex> well = hosts_up();
+  std::erase_if(well, [&](HostIndex host) { return hosts_[host].is_left_out; });
+  well = trimmed(std::move(well));
+  const bool is_enough = has_started_ ? !well.empty() : well.size() == settings_.hosts_wanted;
+  return is_enough ? well : trimmed(hosts_up());
 }
 
 bool ElasticCoordinator::awaits_host(Instant now) const {

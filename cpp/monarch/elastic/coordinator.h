@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 
 #include "monarch/elastic/ledger.h"
@@ -37,8 +38,9 @@ class ElasticCoordinator {
   /// `cost` is how much the copy has delayed the training.
   void copied(SnapshotId id, std::uint32_t part, HostIndex to, bool succeeded, Duration cost,
               Instant now);
-  /// A rank has failed, and all the others have been ended.
-  void ranks_lost(Instant now);
+  /// A rank has failed, and all the others have been ended. If none has died, `bad_links` has the
+  /// host of each rank that could not reach another, with the host of that one.
+  void ranks_lost(Instant now, const std::vector<Link>& bad_links = {});
   /// The user's command has ended. A change that can be repeated only for now, or not at all, is
   /// not `is_repeatable`. Then `next` does not `proceed` while an older snapshot could be used.
   void completed(bool has_changed, bool is_repeatable);
@@ -60,12 +62,17 @@ class ElasticCoordinator {
   struct Host {
     Health health = Health::unknown;
     Instant since;
+    /// Its bad links keep ranks off it for a time, which doubles. It still holds copies.
+    bool is_left_out = false;
+    std::uint32_t times_left_out = 0;
+    Instant may_return_at;
   };
 
   void review(Instant now);
   std::vector<HostIndex> hosts_up() const;
   /// Returns the hosts for the largest plan that may fit, or none.
   std::vector<HostIndex> best_hosts() const;
+  void leave_one_end_out(Instant now);
   bool awaits_host(Instant now) const;
   bool has_stores() const;
   bool may_grow() const;
@@ -89,6 +96,8 @@ class ElasticCoordinator {
   bool has_said_it_waits_ = false;
   std::uint32_t setbacks_ = 0;
   Instant restart_at_;
+  std::uint32_t link_failures_ = 0;           // among those setbacks
+  std::map<Link, std::uint32_t> complaints_;  // in those failures
 
   SnapshotId capturing_ = 0;
   bool has_lost_store_ = false;      // since that capture began

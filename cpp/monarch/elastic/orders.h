@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "monarch/base/time.h"
@@ -14,6 +15,7 @@ namespace monarch::elastic {
 
 /// A host's position among all hosts of the trainer, of which the spares come last.
 using HostIndex = std::uint32_t;
+using Link = std::pair<HostIndex, HostIndex>;
 /// Numbers the snapshots from 1.
 using SnapshotId = std::uint64_t;
 

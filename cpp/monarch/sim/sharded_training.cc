@@ -142,14 +142,22 @@ void ShardedTraining::copy(const Instruction& order) {
 
 bool ShardedTraining::work(Duration duration) {
   pass(duration);
-  if (are_ranks_alive_) return true;
+  const auto has_ranks = [&](HostIndex host) {
+    return std::ranges::binary_search(rank_hosts, host);
+  };
+  std::vector<elastic::Link> complaints;
+  for (const auto& [one, other] : bad_links) {
+    if (has_ranks(one) && has_ranks(other)) complaints.emplace_back(one, other);
+  }
+  if (are_ranks_alive_ && complaints.empty()) return true;
+  are_ranks_alive_ = false;
   // Ending the ranks takes until their hosts have answered, or have been reported.
   const auto is_in_doubt = [&](HostIndex host) {
     return !hosts_[host].is_alive && hosts_[host].reported != Health::unknown &&
            hosts_[host].reported != Health::gone;
   };
   while (std::ranges::any_of(rank_hosts, is_in_doubt)) pass(kCommandTime);
-  coordinator_.ranks_lost(timeline.now());
+  coordinator_.ranks_lost(timeline.now(), complaints);
   return false;
 }
 

@@ -28,7 +28,7 @@ class ShardedTraining {
   Timeline timeline;
   std::uint32_t hosts_min = 1;  // that a plan needs
   bool has_room = true;         // for snapshots
-  std::set<std::pair<elastic::HostIndex, elastic::HostIndex>> bad_links;
+  std::set<elastic::Link> bad_links;
 
   std::string failure;
   std::vector<std::string> violations;

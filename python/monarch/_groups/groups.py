@@ -58,6 +58,7 @@ class Groups:
         self._store = store
         self.rank = rank
         self._formed: dict[str, _Formed] = {}
+        self._lost_while_forming: set[int] = set()
         self._needs_default = needs_default
         self._open()
 
@@ -72,7 +73,12 @@ class Groups:
     def form(self, name: str, members: Sequence[int]) -> Any:
         """Forms a group, and makes it known to torch. Members must form theirs in one order."""
         store = PrefixStore(f"{name}/{members[0]}", self._store)
-        group = ProcessGroupMonarch(store, members.index(self.rank), len(members))
+        try:
+            group = ProcessGroupMonarch(store, members.index(self.rank), len(members))
+        except dist.DistBackendError as error:
+            if (peer := getattr(error, "lost_peer", None)) is not None:
+                self._lost_while_forming.add(members[peer])
+            raise
         self._formed[name] = _Formed(group, members, self._store)
         self._register(group, members)
         return group
@@ -137,6 +143,11 @@ class Groups:
         """Returns the cause that each group that has ended gives in the errors that it raises."""
         errors = (formed.group.errored() for formed in self._formed.values())
         return [str(error) for error in errors if error]
+
+    def lost_members(self) -> set[int]:
+        """Returns the members whose death or broken link this rank has seen end a group."""
+        peers = ((formed.members, formed.group._lost_peer()) for formed in self._formed.values())
+        return self._lost_while_forming | {ranks[peer] for ranks, peer in peers if peer is not None}
 
     def close_all_but(self, kept: str | None) -> None:
         """Leaves the other groups, the newest first, and makes torch forget them."""

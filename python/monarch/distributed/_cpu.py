@@ -105,7 +105,8 @@ class CpuGroup:
             # first operation raises.
             with suppress(DistBackendError):
                 self.run(Verb.BARRIER, (), ())
-        except BaseException:
+        except BaseException as error:
+            vars(error)["lost_peer"] = self.native.lost_peer()  # the caller gets no group to ask
             self.native.abort("failed while the group formed")
             raise
 

@@ -15,6 +15,7 @@ from monarch._base.say import say
 from monarch._native import Action, ElasticCoordinator, Instruction, StateSource
 from monarch._runtime import process
 from monarch._settings import store
+from monarch._training.snapshot_store import SnapshotStore
 from monarch.actor import ActorError, Future, HostMesh, MeshFailure, ProcMesh, SupervisionError
 from monarch.parallel._cluster import Cluster
 from monarch.parallel._controller.checkpoints import CheckpointError
@@ -40,6 +41,7 @@ from monarch.parallel._snapshots.planning import (
 from monarch.parallel._snapshots.rank_procs import RankProcs, RanksLost
 from monarch.parallel._snapshots.stores import Stores
 from monarch.parallel._strategy import DIMENSIONS, Strategy
+from monarch.rdma import RDMATransferError
 
 _R = TypeVar("_R")
 
@@ -154,6 +156,7 @@ class ElasticDriver(MeshDriver):
 
     def abort(self) -> None:
         self._is_aborted = True
+        self._ranks.abort()
 
     def _start(self, requested: Strategy | Plan, cluster: Cluster | None) -> None:
         self._wanted, self._declared_cluster = requested, cluster
@@ -236,7 +239,10 @@ class ElasticDriver(MeshDriver):
             if order.source is StateSource.FIRST_WEIGHTS:
                 raise
             if isinstance(error, ActorError) or len(order.hosts) in self._plans:
-                raise RanksLost(f"new ranks could not take the state: {error}") from None
+                cause = getattr(error, "exception", error)
+                is_ours = isinstance(cause, RDMATransferError | SupervisionError)
+                shown = cause if is_ours else error  # which has the user's frames
+                raise RanksLost(f"new ranks could not take the state: {shown}") from None
             self._end_ranks()
             _say(f"no plan works on {_count_of(order.hosts)}: {error}")
             self._coordinator.does_not_fit()
@@ -328,7 +334,7 @@ class ElasticDriver(MeshDriver):
             shards = [] if obstacle else super().run(commands.Capture(snapshot, stores))
         except (UsageError, ActorError) as error:
             obstacle = str(getattr(error, "exception", error))
-            if not self._do_stores_answer():
+            if not self._do_stores_answer(stores):
                 return self._coordinator.capture_failed()
         if obstacle and obstacle != self._snapshot_obstacle:
             way_back = "go back to its checkpoint" if self.checkpoints else "end"
@@ -340,16 +346,13 @@ class ElasticDriver(MeshDriver):
         setup_seconds = max(each.setup_seconds for each in shards)
         return self._coordinator.captured(time.perf_counter() - began - setup_seconds)
 
-    def _do_stores_answer(self) -> bool:
+    def _do_stores_answer(self, stores: list[SnapshotStore]) -> bool:
         """Waits until each of the ranks' stores has answered a new ping, or one has failed."""
         hosts = [self._stores.hosts[each] for each in self._hosts]
-        before = [host.procs for host in hosts]
         with contextlib.suppress(SupervisionError):
             for host in hosts:
                 host.liveness.ping_now()
-        while all(
-            host.procs is procs is not None for host, procs in zip(hosts, before, strict=True)
-        ):
+        while all(host.has(store) for host, store in zip(hosts, stores, strict=True)):
             if not any(host.liveness.is_waiting for host in hosts):
                 return True
             time.sleep(_SHORTEST_WAIT_S)
@@ -376,9 +379,11 @@ class ElasticDriver(MeshDriver):
     def _answers_of(self, futures: Sequence[Future[Any]]) -> list[Any]:
         self._wait_for(futures)
         answers = super()._answers_of(futures)
-        failures = [each for each in answers if isinstance(each, RankFailure)]
-        if failures and all(each.is_secondary for each in failures):
-            raise RanksLost(f"the ranks cannot reach each other: {failures[0].error.exception}")
+        failures = {n: each for n, each in enumerate(answers) if isinstance(each, RankFailure)}
+        if failures and all(each.is_secondary for each in failures.values()):
+            links = [(rank, peer) for rank, each in failures.items() for peer in each.lost_ranks]
+            cause = failures[links[0][0] if links else min(failures)].error.exception
+            raise RanksLost(f"the ranks cannot reach each other: {cause}", links)
         return answers
 
     def _stop(self, workers: WorkerGroup) -> None:
@@ -422,12 +427,15 @@ class ElasticDriver(MeshDriver):
                 self._poll_stores()
 
     def _note_loss(self, loss: RanksLost) -> None:
+        self._poll_stores()  # which raises if the trainer has been aborted
         step = max(self.steps, self._losses[-1][0] if self._losses else 0)
         text = f"the trainer lost a rank at step {step}: {loss}"
         self._failures = [*self._failures[1 - _FAILURES_SHOWN_MAX :], {"step": step, "text": text}]
         _say(text)
         self._end_ranks()
-        self._coordinator.ranks_lost()
+        count = self._run_options.procs_per_host
+        links = [(self._hosts[a // count], self._hosts[b // count]) for a, b in loss.bad_links]
+        self._coordinator.ranks_lost(links)
 
     def _explain(self, reason: str) -> str:
         text = f"the trainer cannot go on from step {self.steps}: {reason}"

@@ -37,7 +37,9 @@ class WorkerActor(Actor):
         except Exception as error:
             self._store.close_scope.broadcast(scope)  # for ranks that are still forming a group
             group_failures = self._worker.groups.failures() if self._worker else []
-            return RankFailure.of(error, rank, group_failures)
+            failure = RankFailure.of(error, rank, group_failures)
+            failure.lost_ranks = self._worker.groups.lost_ranks() if self._worker else ()
+            return failure
 
     def __cleanup__(self, error: Exception | None) -> None:
         if self._worker:

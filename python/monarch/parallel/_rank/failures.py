@@ -1,6 +1,6 @@
 """This module describes a command's failure on a rank, and finds the root cause among several."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -24,6 +24,8 @@ class RankFailure:
     error: ActorError
     #: Whether the rank only met the end of a group or a store, which another rank has caused.
     is_secondary: bool
+    #: The ranks that it could not reach.
+    lost_ranks: Collection[int] = ()
 
     @classmethod
     def of(cls, error: Exception, rank: int, group_failures: Iterable[str] = ()) -> "RankFailure":

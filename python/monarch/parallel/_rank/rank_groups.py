@@ -35,6 +35,9 @@ class RankGroups:
     def failures(self) -> list[str]:
         return [failure for groups in self._groups for failure in groups.failures()]
 
+    def lost_ranks(self) -> set[int]:
+        return self.lasting.lost_members() if self._groups else set()
+
     def close(self, keep_world: bool = False) -> None:
         while len(self._groups) > int(keep_world):
             self._groups.pop().close()

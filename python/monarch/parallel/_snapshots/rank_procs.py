@@ -15,6 +15,11 @@ _PRELOAD = ["torch", "monarch.parallel"]
 class RanksLost(Exception):
     """A rank has died, has frozen or cannot reach the others, so all must be replaced."""
 
+    def __init__(self, cause: object, bad_links: Sequence[tuple[int, int]] = ()) -> None:
+        super().__init__(cause)
+        #: Each is a rank, and another that it could not reach although that one lives.
+        self.bad_links = bad_links
+
 
 class Pulse(Actor):
     """A `Pulse` answers as long as its proc runs Python, however busy the rank there is."""
@@ -26,8 +31,12 @@ class Pulse(Actor):
 
 def kill(procs: ProcMesh) -> Future[None]:
     """Kills the procs. The future ends once they are gone, or their host has been reported lost."""
-    process.current().runtime.signal_procs(procs._members.procs(), signal.SIGKILL)
+    _send_sigkill(procs)
     return procs.stop()
+
+
+def _send_sigkill(procs: ProcMesh) -> None:
+    process.current().runtime.signal_procs(procs._members.procs(), signal.SIGKILL)
 
 
 class RankProcs:
@@ -56,6 +65,11 @@ class RankProcs:
         for number, pulse in enumerate(self._pulses):
             if limit and pulse.poll() > limit:
                 raise RanksLost(f"a proc of its mesh {number} did not answer for {limit:g} s")
+
+    def abort(self) -> None:
+        """Kills the procs, and leaves the rest to `end`. Any thread."""
+        for procs in self.meshes:
+            _send_sigkill(procs)
 
     def end(self) -> list[Future[None]]:
         meshes, self.meshes, self._pulses = self.meshes, [], []

@@ -33,6 +33,9 @@ class Host:
     def memory(self) -> StoreMemory:
         return self.liveness.answer or StoreMemory()
 
+    def has(self, store: SnapshotStore) -> bool:
+        return self.health is Health.UP and self.store is store
+
     def poll(self) -> None:
         try:
             if self.health is Health.UNKNOWN:
