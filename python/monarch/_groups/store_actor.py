@@ -7,12 +7,17 @@ that serves it may do without. `ActorStore` is its client.
 import asyncio
 from typing import Any, TypeVar
 
-from monarch.actor import Actor, Future, SupervisionError, concurrent_endpoint, endpoint
+from monarch.actor import Actor, Future, Port, SupervisionError, concurrent_endpoint, endpoint
 
 _T = TypeVar("_T")
 
 #: Ends the message of every `ScopeClosed`, and so identifies one whose type torch's C++ has erased.
 SCOPE_CLOSED_MARKER = "that was needed has gone"
+# If a value's waiting readers would together take more than this, they pass it on among themselves.
+_SHARED_BYTES_MIN = 256 << 10
+
+#: A value, and the readers to whom its receiver must pass it on.
+SharedValue = tuple[bytes, list[Port[Any]]]
 
 
 class ScopeClosed(RuntimeError):
@@ -33,6 +38,7 @@ class StoreActor(Actor):
         self._closed_message = f"a {member} {SCOPE_CLOSED_MARKER}"
         self._scopes: dict[int, dict[str, Any]] = {}
         self._key_waiters: dict[int, dict[str, asyncio.Event]] = {}
+        self._readers: dict[tuple[int, str], list[Port[SharedValue]]] = {}
         self._closed_scopes: set[int] = set()
 
     @endpoint
@@ -45,6 +51,28 @@ class StoreActor(Actor):
     @concurrent_endpoint
     async def get_keys(self, scope: int, keys: list[str]) -> list[Any] | ScopeClosed:
         """Waits until all of the keys are set, and returns their values."""
+        return await self._wait_for_values(scope, keys)
+
+    @concurrent_endpoint
+    async def get_shared(
+        self, scope: int, key: str, port: Port[SharedValue]
+    ) -> SharedValue | ScopeClosed | None:
+        """Waits for bytes that many may read. With None, another reader sends them to `port`.
+
+        So a value that grows with the number of its readers leaves this actor only once.
+        """
+        readers = self._readers.setdefault((scope, key), [])
+        readers.append(port)
+        values = await self._wait_for_values(scope, [key])
+        if self._readers.get((scope, key)) is readers:
+            del self._readers[scope, key]
+        if isinstance(values, ScopeClosed):
+            return values
+        if len(values[0]) * len(readers) < _SHARED_BYTES_MIN:
+            return values[0], []
+        return (values[0], readers[1:]) if port is readers[0] else None
+
+    async def _wait_for_values(self, scope: int, keys: list[str]) -> list[Any] | ScopeClosed:
         values = []
         for key in keys:
             while key not in self._scopes.get(scope, ()):

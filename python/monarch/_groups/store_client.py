@@ -2,7 +2,13 @@
 
 from torch.distributed.distributed_c10d import Store
 
-from monarch._groups.store_actor import StoreActor, store_answer
+from monarch._groups.store_actor import SharedValue, StoreActor, store_answer
+from monarch.actor import Channel
+
+# A reader passes a shared value on to at most so many others.
+_FAN_OUT = 8
+# If a shared value takes longer, a reader before this one may have died, and the store is asked.
+_SHARING_TIMEOUT_S = 1
 
 
 class ActorStore(Store):
@@ -14,6 +20,8 @@ class ActorStore(Store):
 
     #: Groups choose their network by the address of their store, and this one favours none.
     host = "127.0.0.1"
+    #: Tells groups that a `wait` before a `get` would only move the value twice.
+    has_timeouts = False
 
     def __init__(self, actor: StoreActor, scope: int, prefix: str = "") -> None:
         super().__init__()
@@ -25,7 +33,19 @@ class ActorStore(Store):
         store_answer(self._actor.set_key.call_one(self._scope, self._prefix + key, _encoded(value)))
 
     def get(self, key: str) -> bytes:
-        return self.multi_get([key])[0]
+        port, receiver = Channel[SharedValue].open(once=True)
+        port.return_undeliverable = False
+        shared = store_answer(
+            self._actor.get_shared.call_one(self._scope, self._prefix + key, port)
+        )
+        try:
+            value, readers = shared or receiver.recv().get(timeout=_SHARING_TIMEOUT_S)
+        except TimeoutError:
+            return self.multi_get([key])[0]
+        for branch in range(min(_FAN_OUT, len(readers))):
+            first, *rest = readers[branch::_FAN_OUT]
+            first.send((value, rest))
+        return value
 
     def multi_get(self, keys: list[str]) -> list[bytes]:
         return store_answer(self._actor.get_keys.call_one(self._scope, self._prefixed(keys)))

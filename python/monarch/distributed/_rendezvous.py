@@ -29,7 +29,8 @@ class Rendezvous:
     """A `Rendezvous` connects one rank of a native group to the others.
 
     In a first round, each rank says where it runs. If some are on other hosts, all then listen for
-    TLS, and publish their listeners' addresses in a second round.
+    TLS, and publish their listeners' addresses in a second round. Rank 0 gathers each round's
+    values into one, so that the store's keys are read twice as often as there are ranks.
     """
 
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
@@ -126,8 +127,7 @@ class Rendezvous:
             own = make()
         except (OSError, ValueError, RuntimeError) as error:
             own = {"error": f"rank {self._rank} ({socket.gethostname()}) cannot join: {error}"}
-        keys = self._publish_and_wait(topic, json.dumps(own))
-        infos: list[RankInfo] = [json.loads(text) for text in self._store.multi_get(keys)]
+        infos: list[RankInfo] = json.loads(self._gather(topic, json.dumps(own)))
         for info in infos:
             if "error" in info:
                 self._wait_for_readers()
@@ -138,21 +138,39 @@ class Rendezvous:
         """Lets the others read this rank's keys, before it erases them or ends the store."""
         self._timeout = min(self._timeout, timedelta(seconds=5))
         with suppress(RuntimeError):
-            self._publish_and_wait("leaving", "")  # getting a key that is erased by now would block
+            keys = self._publish("leaving", "")
+            self._wait(keys, keys)  # getting a key that is erased by now would block
 
-    def _publish_and_wait(self, topic: str, text: str) -> list[str]:
-        """Returns every rank's key, once all are set."""
+    def _gather(self, topic: str, text: str) -> bytes:
+        """Returns a JSON array of every rank's JSON `text`."""
+        keys = self._publish(topic, text)
+        gathered = f"monarch/{topic}/all"
+        needed = keys if self._rank == 0 else [gathered]
+        if getattr(_innermost(self._store), "has_timeouts", True):
+            self._wait(needed, keys)  # `get` would have the store's time-out, and not the group's
+        if self._rank != 0:
+            return self._store.get(gathered)
+        array = b"[%s]" % b",".join(self._store.multi_get(keys))
+        self._written.append(gathered)
+        self._store.set(gathered, array.decode())
+        return array
+
+    def _publish(self, topic: str, text: str) -> list[str]:
+        """Sets this rank's key, and returns every rank's."""
         keys = [f"monarch/{topic}/{rank}" for rank in range(self._size)]
         self._written.append(keys[self._rank])
         self._store.set(keys[self._rank], text)
-        try:
-            self._store.wait(keys, self._timeout)
-        except RuntimeError:  # the only type that a FileStore has for it
-            absent = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
-            raise DistStoreError(
-                f"ranks {absent} did not join the group within {self._timeout.total_seconds()} s"
-            ) from None
         return keys
+
+    def _wait(self, needed: list[str], keys_of_ranks: list[str]) -> None:
+        try:
+            self._store.wait(needed, self._timeout)
+        except RuntimeError:  # the only type that a FileStore has for it
+            absent = [n for n, key in enumerate(keys_of_ranks) if not self._store.check([key])]
+            seconds = self._timeout.total_seconds()
+            raise DistStoreError(
+                f"ranks {absent or [0]} did not join the group within {seconds} s"
+            ) from None
 
 
 def _node(own: process.Process | None) -> str:
@@ -163,11 +181,16 @@ def _node(own: process.Process | None) -> str:
     return "" if host == own.controller.host else str(host)
 
 
-def _store_address(store: Any) -> str:
-    """Returns an address that every rank can reach, which shows the network they share."""
+def _innermost(store: Any) -> Any:
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    name = getattr(store, "host", None) or os.environ.get("MASTER_ADDR") or socket.gethostname()
+    return store
+
+
+def _store_address(store: Store) -> str:
+    """Returns an address that every rank can reach, which shows the network they share."""
+    host = getattr(_innermost(store), "host", None)
+    name = host or os.environ.get("MASTER_ADDR") or socket.gethostname()
     try:
         return str(min(socket.getaddrinfo(name, None))[-1][0])  # IPv4 first
     except OSError:
