@@ -56,9 +56,9 @@ target_link_libraries(host PRIVATE agent)
 
 file(GLOB sim_sources CONFIGURE_DEPENDS cpp/monarch/sim/*.cc)
 add_library(sim STATIC EXCLUDE_FROM_ALL ${sim_sources})
-# These two use all of the namespace `quorum`, some of whose names are taken in the others.
+# These use all of the namespace `quorum`, some of whose names are taken in the others.
 set_source_files_properties(cpp/monarch/sim/training.cc cpp/monarch/sim/training_rank.cc
-                            PROPERTIES UNITY_GROUP sim_training)
+                            cpp/monarch/sim/training_routes.cc PROPERTIES UNITY_GROUP sim_training)
 monarch_unity_build(sim)
 target_link_libraries(sim PUBLIC gateway)
 add_executable(monarch-scale EXCLUDE_FROM_ALL benchmarks/scale.cc)

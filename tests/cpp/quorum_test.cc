@@ -108,6 +108,7 @@ TEST(Quorum, AgreesThroughStormsOfFaults) {
     const RunParameters parameters{30, 1 + seed % 5 / 3 * (seed % 7), 2 + seed % 4};
     Training run(seed, policy_of(2 + seed % 4, 1 + seed % 3, seed % 11 != 0), parameters);
     if (seed % 13 == 0) run.break_at = 20;
+    run.replicas_per_relay = seed / 4 % 3;
     int faults = 0;
     run.run([&](std::uint64_t) {
       if (run.timeline.random(150) != 0 || ++faults > 20) return;
@@ -118,6 +119,7 @@ TEST(Quorum, AgreesThroughStormsOfFaults) {
       if (fault == 6) run.freeze(index, run.timeline.jitter(20s));
       if (fault == 7) run.break_links();
       if (fault == 8) run.coordinator.resize(1 + index);
+      if (fault > 6 && run.replicas_per_relay > 0) run.freeze_relay(index, run.timeline.jitter(2s));
       if (fault == 9 && seed % 17 == 0) run.coordinator.stop();
     });
     ASSERT_TRUE(run.violations.empty()) << run.violations.front() << " with seed " << seed;
@@ -127,6 +129,7 @@ TEST(Quorum, AgreesThroughStormsOfFaults) {
     ASSERT_LE(run.backlog_most, parameters.backlog_max) << seed;
     seen["finished"] += is_lost ? 0 : 1;
     seen["total losses"] += run.total_losses;
+    seen["lost relays"] += run.relays_lost;
     seen["evictions"] += run.orders_given[Act::evict];
     seen["dismissals"] += run.orders_given[Act::dismiss];
     seen["broken links"] += run.orders_given[Act::note];

@@ -142,15 +142,17 @@ void Coordinator::report(ReplicaId id, std::uint32_t rank, Report report) {
   }
 }
 
-void Coordinator::heartbeat(ReplicaId id, std::uint32_t rank, const Heartbeat& heartbeat,
-                            Instant now) {
+std::uint64_t Coordinator::heartbeat(ReplicaId id, std::uint32_t rank, const Heartbeat& heartbeat,
+                                     Instant now) {
   Replica* replica = find(id);
-  if (replica == nullptr) return;
-  if (rank == kAllRanks)
-    return replica->clock.hear(heartbeat, believed_until(now, policy_.relay_interval()));
-  replica->heartbeats.hear(rank, heartbeat, believed_until(now, heartbeat_interval()));
-  const HeartbeatMerger::Merged all = replica->heartbeats.merged();
+  if (replica == nullptr) return 0;
+  HeartbeatMerger::Merged all{heartbeat, believed_until(now, policy_.relay_interval())};
+  if (rank != kAllRanks) {
+    replica->heartbeats.hear(rank, heartbeat, believed_until(now, heartbeat_interval()));
+    all = replica->heartbeats.merged();
+  }
   replica->clock.hear(all.heartbeat, all.valid_until);
+  return all.heartbeat.parcels;
 }
 
 void Coordinator::left(ReplicaId id, std::uint32_t rank, Step step) {

@@ -51,6 +51,7 @@ class Coordinator {
 
   /// Call it after any of the others, and when it is `due`.
   std::vector<Order> advance(Instant now);
+  const Policy& policy() const { return policy_; }
   Instant due() const { return due_; }
   Duration heartbeat_interval() const { return policy_.heartbeat_interval(); }
 
@@ -77,8 +78,10 @@ class Coordinator {
   void ready(ReplicaId id, std::uint32_t rank, const RunParameters& parameters);
   /// A report that comes twice counts once.
   void report(ReplicaId id, std::uint32_t rank, Report report);
-  /// `rank` may be `kAllRanks`, as that of a report may.
-  void heartbeat(ReplicaId id, std::uint32_t rank, const Heartbeat& heartbeat, Instant now);
+  /// `rank` may be `kAllRanks`, as that of a report may. Returns how many parcels all of the
+  /// replica's ranks are known to have taken.
+  std::uint64_t heartbeat(ReplicaId id, std::uint32_t rank, const Heartbeat& heartbeat,
+                          Instant now);
   /// `error` is empty if the checkpoint is whole.
   void saved(ReplicaId id, const std::string& error);
   /// The rank has left its loop early, with the state at `step`. It did so by a `break` if `broke`

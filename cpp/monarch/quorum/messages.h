@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "monarch/base/fields.h"
 #include "monarch/base/time.h"
 
 // This file has the messages between the coordinator and the ranks of its replicas.
@@ -44,6 +45,8 @@ enum class Act : std::uint8_t {
   finish,  // leave the loop
 };
 
+inline bool is_for_ranks(Act act) { return act > Act::end; }
+
 /// A `Cause` is a kind of failure that the coordinator itself finds.
 enum class Cause : std::uint8_t { none, stalled, diverged, link, non_finite, checkpoint };
 
@@ -66,6 +69,10 @@ struct Order {
   Cause cause = Cause::none;
   std::string text;
   Duration hold_out{};  // with `evict`: no replica is to start on its hosts for so long
+
+  // These are all that a rank needs.
+  MONARCH_FIELDS(act, order_id, scope, step, until, position, members, digest, check_each_part,
+                 count, task, is_last)
 };
 
 enum class Result : std::uint8_t { done, failed, non_finite };
@@ -87,6 +94,9 @@ struct Report {
   /// Who it is from. A relay merges reports that differ only in `count` and `records`, and the
   /// result is from `kAllRanks`.
   std::uint32_t rank = 0;
+
+  MONARCH_FIELDS(order_id, result, text, count, step, digest, digest_took, is_last, lost_peer,
+                 records, rank)
 };
 
 /// A `Task` is one piece of work for a run on demand. The ranks know what it is by its number.
@@ -112,6 +122,8 @@ struct Heartbeat {
   bool paused = false;         // at a breakpoint
   Duration grace{};            // how much longer than the time-out it may take
   std::uint64_t parcels = 0;   // how many parcels of orders it has taken
+
+  MONARCH_FIELDS(progress, waiting, paused, grace, parcels)
 };
 
 }  // namespace monarch::quorum

@@ -31,11 +31,18 @@ void Training::run(const std::function<void(std::uint64_t)>& inject_faults) {
 }
 
 void Training::advance() {
-  for (const Order& order : coordinator.advance(timeline.now())) {
+  std::vector<Order> orders = coordinator.advance(timeline.now());
+  for (const Order& order : orders) {
     ++orders_given[order.act];
     last_order_id_ = std::max(last_order_id_, order.order_id);
     carry_out(order);
   }
+  const Dispatcher::Output output = dispatcher_.dispatch(std::move(orders), timeline.now());
+  for (const auto& [route, parcels] : output.parcels) send_parcels(route, parcels);
+  for (const Order& order : output.orders) {
+    if (order.act == Act::evict || order.act == Act::dismiss) forget(order.replica);
+  }
+  for (const RelayId relay : output.silent_relays) replace_relay(relay);
 }
 
 void Training::carry_out(const Order& order) {
@@ -63,15 +70,8 @@ void Training::carry_out(const Order& order) {
     case Act::abandon:  // ranks look at `closed_`
       return;
     default:
-      for (const Ref& rank : replicas_.at(order.replica)) {
+      for (const Ref& rank : replicas_.at(order.replica))
         rank->loads_seen = orders_given[Act::load];
-        rank->last_delivered =
-            std::max(rank->last_delivered, timeline.now() + timeline.jitter(3ms));
-        timeline.at(rank->last_delivered, [this, rank, order] {
-          rank->inbox.push_back(order);
-          later(rank, {}, [this, rank] { obey_next(rank); });
-        });
-      }
   }
 }
 
@@ -85,7 +85,10 @@ void Training::start(const Order& order) {
     replicas_[order.replica].push_back(rank);
     heartbeat(rank);
     work(rank, 100ms, [this, rank] {
-      send(rank, [this, rank] { coordinator.ready(rank->replica, rank->rank, parameters_); });
+      send(rank, [this, rank] {
+        coordinator.ready(rank->replica, rank->rank, parameters_);
+        if (++ranks_ready_[rank->replica] == policy_.ranks) attach(rank->replica, rank->index);
+      });
     });
   }
 }
@@ -110,6 +113,7 @@ void Training::kill(std::uint32_t index) {
   if (!std::exchange(victim->alive, false)) return;
   timeline.after(timeline.jitter(50ms), [this, replica = victim->replica] {
     coordinator.died(replica);
+    forget(replica);
     kill_ranks(replica, 50ms);
     advance();
   });

@@ -4,14 +4,16 @@
 #include <memory>
 #include <set>
 
-#include "monarch/quorum/coordinator.h"
+#include "monarch/quorum/dispatcher.h"
+#include "monarch/quorum/relay.h"
 #include "monarch/sampling/samples.h"
 #include "monarch/sim/timeline.h"
 
 namespace monarch::sim {
 
-/// A `Training` runs the real coordinator, with ranks that follow its orders in simulated time. A
-/// "gradient" is the list of its samples, and a "state" is the list of the sums that were applied.
+/// A `Training` runs the real coordinator, dispatcher and relays, with ranks that follow its orders
+/// in simulated time. A "gradient" is the list of its samples, and a "state" is the list of the
+/// sums that were applied.
 class Training {
  public:
   static constexpr std::uint64_t kGlobalBatch = 23;
@@ -31,9 +33,13 @@ class Training {
   /// From now on, a collective of the replicas at these two indices fails after `notice_time`.
   void cut_link(std::uint32_t one, std::uint32_t other, Duration notice_time);
   void mend_links() { bad_links_.clear(); }
+  /// Freezes the relay of the replica at that index.
+  void freeze_relay(std::uint32_t index, Duration how_long);
 
   quorum::Coordinator coordinator;
   Timeline timeline;
+  /// If 0, there are no relays.
+  std::uint32_t replicas_per_relay = 0;
   Duration fetch_time = std::chrono::milliseconds(10);
   /// All replicas leave their loops by a `break` when they have got so far.
   quorum::Step break_at = quorum::kAllSteps;
@@ -53,6 +59,8 @@ class Training {
   std::map<quorum::Act, std::uint64_t> orders_given;
   std::uint64_t events = 0;
   std::uint64_t total_losses = 0;
+  std::uint64_t relays_lost = 0;
+  std::uint64_t messages_received = 0;  // with reports or heartbeats, by the dispatcher
   std::uint64_t backlog_most = 0;
 
  private:
@@ -61,6 +69,16 @@ class Training {
     quorum::Step step = 0;
     std::uint64_t digest = 0;
   };
+  struct RelayProc {
+    quorum::RelayId id;
+    quorum::Relay relay;
+    std::set<quorum::ReplicaId> replicas;
+    Instant frozen_until;
+    Instant due;
+    Instant last_sent;
+    Instant last_received;
+  };
+  using RelayRef = std::shared_ptr<RelayProc>;
   struct Rank {
     quorum::ReplicaId replica = 0;
     std::uint32_t index = 0;
@@ -71,7 +89,11 @@ class Training {
     bool left = false;
     Instant frozen_until;
     Instant last_sent;
-    Instant last_delivered;
+    std::map<quorum::RelayId, Instant> last_delivered;
+    std::uint64_t parcels = 0;
+    std::uint64_t route = 0;
+    RelayRef relay;
+    std::optional<quorum::Feedback> last_report;
     std::uint64_t progress = 0;
     std::deque<quorum::Order> inbox;
     State state;
@@ -97,6 +119,17 @@ class Training {
   std::vector<Ref> ranks_at(std::uint32_t index);
   void check_the_end();
 
+  void in_order(Instant& last, std::function<void()> arrival);
+  void at_relay(const RelayRef& relay, std::function<void()> action);
+  void receive(const std::string& feedback);
+  void feed_back(const Ref& rank, const quorum::Feedback& feedback);
+  void send_parcels(quorum::RelayId route, const std::vector<quorum::Parcel>& parcels);
+  void deliver(const quorum::Parcel& parcel, quorum::RelayId route);
+  void announce_route(quorum::ReplicaId replica, std::uint64_t number, const RelayRef& relay);
+  void attach(quorum::ReplicaId replica, std::uint32_t index);
+  void forget(quorum::ReplicaId replica);
+  void replace_relay(quorum::RelayId id);
+
   void later(const Ref& rank, Duration delay, std::function<void()> action);
   void work(const Ref& rank, Duration longest, std::function<void()> then);
   void wait(const Ref& rank, std::function<bool()> has_ended);
@@ -114,6 +147,11 @@ class Training {
   void apply(const Ref& rank, quorum::Act decision);
 
   quorum::Policy policy_;
+  quorum::Dispatcher dispatcher_{coordinator};
+  std::map<quorum::RelayId, RelayRef> relays_;
+  std::map<std::uint32_t, RelayRef> sections_;
+  std::uint64_t last_route_ = 0;
+  std::map<quorum::ReplicaId, std::uint32_t> ranks_ready_;
   quorum::RunParameters parameters_;
   sampling::Batching batching_;
   std::map<quorum::ReplicaId, std::vector<Ref>> replicas_;

@@ -34,8 +34,7 @@ void Training::wait(const Ref& rank, std::function<bool()> has_ended) {
 }
 
 void Training::send(const Ref& rank, std::function<void()> delivery) {
-  rank->last_sent = std::max(rank->last_sent, timeline.now() + timeline.jitter(3ms));
-  timeline.at(rank->last_sent, [this, delivery = std::move(delivery)] {
+  in_order(rank->last_sent, [this, delivery = std::move(delivery)] {
     delivery();
     advance();
   });
@@ -45,13 +44,15 @@ void Training::report(const Ref& rank, const Order& order, Report report) {
   report.order_id = order.order_id;
   if (order.digest) report.digest = text(rank->state.digest);
   report.digest_took = 1ms;
-  send(rank, [this, rank, report] { coordinator.report(rank->replica, rank->rank, report); });
+  report.rank = rank->rank;
+  rank->last_report = {.reports = {{rank->replica, report}}};
+  feed_back(rank, *rank->last_report);
 }
 
 void Training::heartbeat(const Ref& rank) {
-  send(rank, [this, rank, sent = Heartbeat{rank->progress, !rank->working}] {
-    coordinator.heartbeat(rank->replica, rank->rank, sent, timeline.now());
-  });
+  const Heartbeat sent{
+      .progress = rank->progress, .waiting = !rank->working, .parcels = rank->parcels};
+  feed_back(rank, {.beats = {{rank->replica, rank->rank, sent}}});
   later(rank, coordinator.heartbeat_interval(), [this, rank] { heartbeat(rank); });
 }
 

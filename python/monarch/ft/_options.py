@@ -64,6 +64,9 @@ class Options:
     #: `monarch.parallel` sets these two. The native `Policy` explains them.
     on_demand: bool = field(default=False, init=False)
     tasks_restore: bool = field(default=False, init=False)
+    #: A run with more ranks than the first has a relay for as many as the second.
+    direct_ranks_max: int = field(default=64, init=False)
+    ranks_per_relay: int = field(default=512, init=False)
 
     def __post_init__(self) -> None:
         check_int("replicas", self.replicas, most=REPLICAS_MAX)

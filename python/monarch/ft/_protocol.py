@@ -1,11 +1,14 @@
 """This module declares the messages between the processes of a run.
 
 Ranks call the endpoints of `SupervisorInterface`, and the supervisor answers with the `Order`s of
-the native coordinator (cpp/monarch/quorum/messages.h). It tells the controller what has happened
-through the methods of `MonitorInterface`. What is sent in each step has only built-in types,
-which are the quickest to pickle.
+the native coordinator (cpp/monarch/quorum/messages.h). What is sent in each step is encoded
+natively, and in a large run passes a relay. The supervisor tells the controller what has happened
+through the methods of `MonitorInterface`.
 """
 
+import io
+import pickle
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,19 +20,54 @@ from monarch.ft._results import Kind
 
 #: The step of each call of `step.record`, and its pickled values.
 Records = list[tuple[int, bytes]]
-#: What `Order.pack` gives and `Order.unpack` takes.
-PackedOrder = Any
+#: The fields of a native `Parcel`: the replica's id, its number, its encoded orders, the scope that
+#: is abandoned, and whether it brings the task.
+Parcel = tuple[int, int, bytes, int, bool]
+
+
+def join_records(index: int, rank: int, records: Records) -> bytes:
+    """Returns what a report carries. The supervisor joins those of all ranks end to end."""
+    return pickle.dumps((index, rank, records)) if records else b""
+
+
+def split_records(joined: bytes) -> Iterator[tuple[int, int, Records]]:
+    """Yields the replica's index, the rank and the records of each rank that has any."""
+    stream = io.BytesIO(joined)
+    while stream.tell() < len(joined):
+        yield pickle.load(stream)
+
+
+@dataclass
+class Route:
+    """A `Route` says where a rank is to send its reports and heartbeats."""
+
+    #: Routes may arrive out of order, and the one with the highest number holds.
+    number: int
+    #: Without one, they go to the supervisor.
+    relay: Port[Any] | None
 
 
 @dataclass
 class RankPorts:
-    """`RankPorts` are the channels on which one rank hears from the supervisor."""
+    """`RankPorts` are the channels on which one rank hears from the supervisor or from a relay."""
 
-    #: For orders, which the rank carries out one after the other. A task comes with the first
-    #: order that names it.
-    orders: Port[tuple[list[PackedOrder], PickledValue | None]]
-    #: For each scope that is abandoned, which must not wait behind the orders. None ends it.
-    abandoned_scopes: Port[int | None]
+    #: For each parcel's number and orders, which the rank carries out one after the other. A task
+    #: comes with the first order that names it.
+    orders: Port[tuple[int, bytes, PickledValue | None]]
+    #: For what must not wait behind the orders: an abandoned scope, or a route. None ends it.
+    notices: Port[int | Route | None]
+
+
+def deliver(
+    parcels: list[Parcel], task: PickledValue | None, ports: Mapping[int, list[RankPorts]]
+) -> None:
+    """Sends each parcel to the ranks of its replica, if `ports` has that replica's id."""
+    for replica_id, number, orders, abandoned_scope, brings_task in parcels:
+        for each in ports.get(replica_id, ()):
+            if abandoned_scope:
+                each.notices.send(abandoned_scope)
+            else:
+                each.orders.send((number, orders, task if brings_task else None))
 
 
 class MonitorInterface(Actor):
@@ -62,10 +100,8 @@ class MonitorInterface(Actor):
         """Takes what a rank has recorded after the commit of its step."""
         raise NotImplementedError
 
-    def committed(
-        self, until: int, members: list[int], records: list[tuple[int, int, Records]], when: float
-    ) -> None:
-        """Hears that the steps before `until` count. `records` are by replica index and rank."""
+    def committed(self, until: int, members: list[int], records: bytes, when: float) -> None:
+        """Hears that the steps before `until` count. `records` are for `split_records`."""
         raise NotImplementedError
 
     def failed(self, kind: Kind, index: int | None, step: int, cause: str, when: float) -> None:
@@ -110,28 +146,8 @@ class SupervisorInterface(StoreActor):
         raise NotImplementedError
 
     @endpoint
-    async def rank_report(
-        self,
-        replica_id: int,
-        rank: int,
-        order_id: int,
-        failed: bool,
-        finite: bool,
-        text: str,
-        count: float,
-        step: int,
-        digest: tuple[str, float],
-        is_last: bool,
-        lost_peer: int | None,
-        records: Records,
-    ) -> None:
-        """Takes the answer to an order. `digest` comes with the seconds that it took."""
-        raise NotImplementedError
-
-    @endpoint
-    async def rank_heartbeat(
-        self, replica_id: int, rank: int, progress: int, waiting: bool, paused: bool, grace: float
-    ) -> None:
+    async def feed_back(self, feedback: bytes) -> None:
+        """Takes reports and heartbeats, from a rank or from a relay, as a native `Feedback`."""
         raise NotImplementedError
 
     @endpoint

@@ -12,7 +12,7 @@ from monarch.actor import MeshFailure, Port, ProcMesh, context, endpoint, this_h
 from monarch.ft._controller.run_state import RunState
 from monarch.ft._monitor_feed import FeedReader
 from monarch.ft._options import Options
-from monarch.ft._protocol import MonitorInterface, Records
+from monarch.ft._protocol import MonitorInterface, Records, split_records
 from monarch.ft._results import Failure, Kind
 from monarch.ft._supervisor.supervisor import Supervisor
 
@@ -80,11 +80,9 @@ class RunMonitor(MonitorInterface):
         with self._updating() as state:
             state.add_records(index, rank, records)
 
-    def committed(
-        self, until: int, members: list[int], records: list[tuple[int, int, Records]], when: float
-    ) -> None:
+    def committed(self, until: int, members: list[int], records: bytes, when: float) -> None:
         with self._updating() as state:
-            for index, rank, own in records:
+            for index, rank, own in split_records(records):
                 state.add_records(index, rank, own)
             state.commit(until, members, when)
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from monarch._base.frames import innermost, outwards
-from monarch._native import Order
+from monarch._native import Order, encode_heartbeat, encode_report
 from monarch._runtime import output
 from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import Channel, SupervisionError
-from monarch.ft._protocol import PackedOrder, RankConfig, RankPorts, Records
+from monarch.ft._protocol import RankConfig, RankPorts, Records, Route, join_records
 
 _DEBUGGERS = {"bdb", "pdb", "pydevd", "_pydevd_bundle"}
 
@@ -39,7 +39,7 @@ class SupervisorClient:
     """A `SupervisorClient` receives one rank's orders, and sends its reports and heartbeats.
 
     It must be made on the thread that trains, whose stack the heartbeats look at. A thread of its
-    own sends them, and hears of abandoned scopes.
+    own sends them, and hears of abandoned scopes and of new routes.
     """
 
     def __init__(self, rank_config: RankConfig, rank: int) -> None:
@@ -53,9 +53,16 @@ class SupervisorClient:
         self.on_abandon: Callable[[int], None] = lambda scope: None
         self._heartbeat_interval = rank_config.heartbeat_interval
         self._training_thread = threading.get_ident()
-        orders, self._orders = Channel[tuple[list[PackedOrder], PickledValue | None]].open()
-        abandoned_scopes, self._abandoned_scopes = Channel[int | None].open()
-        self.ports = RankPorts(orders, abandoned_scopes)
+        self._index = rank_config.index
+        orders, self._orders = Channel[tuple[int, bytes, PickledValue | None]].open()
+        notices, self._notices = Channel[int | Route | None].open()
+        # Their senders do not fail when this rank has gone.
+        orders.return_undeliverable = notices.return_undeliverable = False
+        self.ports = RankPorts(orders, notices)
+        self._parcels = 0
+        self._route = Route(0, None)
+        self._last_report = b""
+        self._route_lock = threading.Lock()
         self._queue: collections.deque[Order] = collections.deque()
         self._progress = 0
         self._is_waiting = False
@@ -64,19 +71,21 @@ class SupervisorClient:
         self._listener.start()
 
     def close(self) -> None:
-        self.ports.abandoned_scopes.send(None)
+        self.ports.notices.send(None)
         self._listener.join()
 
     def next_order(self) -> Order:
-        if not self._queue:
+        while not self._queue:
             with self.waiting():
-                orders, task = self._orders.recv().get()
-            self._queue.extend(map(Order.unpack, orders))
-            self.task = task or self.task
+                number, orders, task = self._orders.recv().get()
+            if number > self._parcels:  # else it has come on an earlier route too
+                self._parcels = number
+                self._queue.extend(Order.decode(orders))
+                self.task = task or self.task
         return self._queue.popleft()
 
     def report(self, order: Order, report: Report) -> None:
-        self.supervisor.rank_report.broadcast(
+        feedback = encode_report(
             self.replica_id,
             self.rank,
             order.id,
@@ -85,11 +94,14 @@ class SupervisorClient:
             report.text,
             report.count,
             report.step,
-            report.digest,
+            *report.digest,
             report.is_last,
             report.lost_peer,
-            report.records,
+            join_records(self._index, self.rank, report.records),
         )
+        with self._route_lock:
+            self._last_report = feedback
+            self._feed_back(feedback)
 
     def progress(self) -> None:
         """Has the next heartbeat show that the rank has not stalled."""
@@ -124,24 +136,41 @@ class SupervisorClient:
         stack = outwards(innermost().get(self._training_thread))
         packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in stack}
         is_paused = bool(packages & _DEBUGGERS) or output.is_held_up()
-        self.supervisor.rank_heartbeat.broadcast(
-            self.replica_id, self.rank, progress, self._is_waiting, is_paused, self._grace_s
-        )
+        state = self._is_waiting, is_paused, self._grace_s, self._parcels
+        self._feed_back(encode_heartbeat(self.replica_id, self.rank, progress, *state))
+
+    def _feed_back(self, feedback: bytes) -> None:
+        if relay := self._route.relay:
+            relay.send(feedback)
+        else:
+            self.supervisor.feed_back.broadcast(feedback)
+
+    def _take_route(self, route: Route) -> None:
+        """Sends the last report again, since the old route may have lost it."""
+        with self._route_lock:
+            if route.number > self._route.number:
+                self._route = route
+                if self._last_report:
+                    self._feed_back(self._last_report)
+        self._send_heartbeat()
 
     def _listen(self) -> None:
-        next_scope = self._abandoned_scopes.recv()
+        next_notice = self._notices.recv()
         heartbeat_due = 0.0
         while True:
             try:
-                scope = next_scope.get(timeout=max(heartbeat_due - time.monotonic(), 0))
+                notice = next_notice.get(timeout=max(heartbeat_due - time.monotonic(), 0))
             except TimeoutError:
                 self._send_heartbeat()
                 heartbeat_due = time.monotonic() + self._heartbeat_interval
                 continue
             except SupervisionError:  # the proc is being stopped
                 return
-            if scope is None:
+            if notice is None:
                 return
-            self.last_abandoned_scope = scope
-            self.on_abandon(scope)
-            next_scope = self._abandoned_scopes.recv()
+            if isinstance(notice, Route):
+                self._take_route(notice)
+            elif notice > self.last_abandoned_scope:
+                self.last_abandoned_scope = notice
+                self.on_abandon(notice)
+            next_notice = self._notices.recv()

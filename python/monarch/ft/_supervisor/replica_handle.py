@@ -11,8 +11,8 @@ from typing import Any
 from monarch._runtime import process
 from monarch._runtime.code import record
 from monarch._runtime.serialization.pickling import PickledValue
-from monarch.actor import ActorError, ProcMesh, SupervisionError
-from monarch.ft._protocol import RankConfig, RankPorts, Records
+from monarch.actor import ActorError, HostMesh, ProcMesh, SupervisionError
+from monarch.ft._protocol import RankConfig, RankPorts
 from monarch.ft._rank.actor import RankActor
 from monarch.ft._supervisor.host_allocator import Slot
 
@@ -31,14 +31,10 @@ def _code_of_the_run(preload: tuple[str, ...]) -> record.Code:
 class ReplicaHandle:
     """A `ReplicaHandle` holds the procs of one replica, from their start until they are gone."""
 
-    def __init__(self, index: int, ranks: int) -> None:
+    def __init__(self, index: int) -> None:
         self.index = index
         self.procs: list[ProcMesh] = []
         self.ports: dict[int, RankPorts] = {}  # by rank
-        #: What each rank has recorded in the attempt that it has last reported on.
-        self.records: list[Records] = [[] for _ in range(ranks)]
-        #: The number of the last task that its ranks have been sent.
-        self.task = 0
         #: Gets the cause when one of its procs dies.
         self.death: asyncio.Future[str] = asyncio.Future()
         self._slots: list[Slot] = []
@@ -68,6 +64,10 @@ class ReplicaHandle:
         error = call.exception()
         if error and not self.death.done():
             self.death.set_result(str(error))
+
+    @property
+    def first_host(self) -> HostMesh:
+        return self._slots[0].host.mesh
 
     def hold_out_hosts(self, seconds: float) -> None:
         """Keeps replicas from starting on its hosts for so long, once it has been released."""

@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from monarch._native import Act, Coordinator, QuorumCause
+from monarch._native import Act, Coordinator, Dispatcher, Order, QuorumCause
 from monarch._runtime.errors import describe
 from monarch._runtime.serialization.pickling import PickledValue
 from monarch._training.checkpoint.destinations import run_directory
@@ -16,7 +16,6 @@ from monarch.ft._monitor_feed import MonitorFeed
 from monarch.ft._options import Options
 from monarch.ft._protocol import (
     MonitorInterface,
-    PackedOrder,
     RankConfig,
     RankPorts,
     Records,
@@ -25,8 +24,11 @@ from monarch.ft._protocol import (
 from monarch.ft._results import Kind
 from monarch.ft._supervisor.host_allocator import HostAllocator, Slot
 from monarch.ft._supervisor.replica_handle import ReplicaHandle
+from monarch.ft._supervisor.routes import Routes
 
-_TICK_S_MAX = 0.05
+_SAVE_POLL_S = 0.05
+# A timer is not set again to gain less than this.
+_TIMER_SLACK_S = 0.01
 # How much later than the errors that it causes in other ranks a death may be known.
 _DEATH_LAG_S = 0.3
 
@@ -52,9 +54,9 @@ class _Loss:
 class Supervisor(SupervisorInterface):
     """The `Supervisor` tells the native `Coordinator` what happens, and carries out its orders.
 
-    The coordinator makes all decisions. This actor starts and kills replicas, passes orders on to
-    their ranks, serves their store and keeps the monitor in the controller informed. Messages from
-    a replica that has been torn down are ignored.
+    The coordinator makes all decisions. This actor starts and kills replicas, has `Routes` take
+    orders to their ranks, serves their store and keeps the monitor in the controller informed.
+    Messages from a replica that has been torn down are ignored.
     """
 
     def __init__(self, function: PickledValue, options: Options, monitor: MonitorInterface) -> None:
@@ -76,17 +78,21 @@ class Supervisor(SupervisorInterface):
             on_demand=options.on_demand,
             tasks_restore=options.tasks_restore,
         )
+        self._dispatcher = Dispatcher(self._coordinator)
         self._allocator = HostAllocator(options)
         self._handles: dict[int, ReplicaHandle] = {}  # by the replica's id
         self._teardowns: dict[int, asyncio.Task[None]] = {}  # the last one of each index
         self._background: set[asyncio.Task[None]] = set()
         self._task: PickledValue | None = None  # the latest
+        self._is_due = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
 
     # From the controller
 
     @endpoint
     async def begin(self, own_handle: SupervisorInterface) -> None:
         self._own_handle = own_handle
+        self._routes = Routes(self._dispatcher, self._options, own_handle, self._in_background)
         folder = self._options.checkpoint_dir
         directory = folder and run_directory(location_of(folder), self._options.run_id)
         if directory and not await asyncio.to_thread(directory.lock):
@@ -96,6 +102,7 @@ class Supervisor(SupervisorInterface):
     @endpoint
     async def resize(self, replicas: int) -> None:
         self._allocator.resize(replicas)
+        self._routes.resize(replicas)
         self._coordinator.resize(replicas)
         self._advance()
 
@@ -122,7 +129,7 @@ class Supervisor(SupervisorInterface):
         """Has a checkpoint made soon, and sends to `done` when that is whole or has failed."""
         self._coordinator.save_soon()
         while self._coordinator.is_saving_soon():
-            await asyncio.sleep(_TICK_S_MAX)
+            await asyncio.sleep(_SAVE_POLL_S)
         done.return_undeliverable = False
         done.send(None)
 
@@ -140,51 +147,18 @@ class Supervisor(SupervisorInterface):
         description: str,
     ) -> None:
         if handle := self._handles.get(replica_id):
-            ports.orders.return_undeliverable = False
-            ports.abandoned_scopes.return_undeliverable = False
             handle.ports[rank] = ports
+            if len(handle.ports) == self._options.ranks:
+                self._routes.add(
+                    replica_id, handle.index, [*handle.ports.values()], handle.first_host
+                )
             self._coordinator.ready(replica_id, rank, total, stride, backlog_max, description)
             self._advance()
 
     @endpoint
-    async def rank_report(
-        self,
-        replica_id: int,
-        rank: int,
-        order_id: int,
-        failed: bool,
-        finite: bool,
-        text: str,
-        count: float,
-        step: int,
-        digest: tuple[str, float],
-        is_last: bool,
-        lost_peer: int | None,
-        records: Records,
-    ) -> None:
-        if handle := self._handles.get(replica_id):
-            handle.records[rank] = records
-            self._coordinator.report(
-                replica_id,
-                rank,
-                order_id,
-                failed,
-                finite,
-                text,
-                count,
-                step,
-                *digest,
-                is_last,
-                lost_peer,
-            )
-            self._advance()
-
-    @endpoint
-    async def rank_heartbeat(
-        self, replica_id: int, rank: int, progress: int, waiting: bool, paused: bool, grace: float
-    ) -> None:
-        if replica_id in self._handles:
-            self._coordinator.heartbeat(replica_id, rank, progress, waiting, paused, grace)
+    async def feed_back(self, feedback: bytes) -> None:
+        self._dispatcher.receive(feedback)
+        self._advance()
 
     @endpoint
     async def rank_recorded(self, replica_id: int, rank: int, records: Records) -> None:
@@ -251,64 +225,44 @@ class Supervisor(SupervisorInterface):
 
     async def _tick(self) -> None:
         while True:
+            self._timer = None
             self._advance()
-            await asyncio.sleep(min(self._coordinator.heartbeat_interval, _TICK_S_MAX))
+            await self._is_due.wait()
+            self._is_due.clear()
 
     def _advance(self) -> None:
-        """Carries out the coordinator's new orders. Each rank gets its own in one message."""
-        for_ranks: dict[int, list[PackedOrder]] = {}
-        tasks: dict[int, PickledValue | None] = {}  # for the replicas that lack the latest
-        committed: list[ReplicaHandle] = []
-        committed_until = 0
-        for order in self._coordinator.advance():
-            handle = self._handles.get(order.replica)
-            match order.act:
-                case Act.COMMITTED:
-                    if handle:
-                        committed.append(handle)
-                        committed_until = order.until
-                case Act.START:
-                    handle = ReplicaHandle(order.replica_index, self._options.ranks)
-                    self._handles[order.replica] = handle
-                    self._in_background(self._run_replica(order.replica, handle))
-                case Act.EVICT if handle:
-                    handle.hold_out_hosts(order.hold_out)
-                    self._tear_down(order.replica, _Loss(_FAILURE_KINDS[order.cause], order.text))
-                case Act.DISMISS:
-                    self._tear_down(order.replica)
-                case Act.CLOSE:
-                    self._close_scope(order.scope)
-                case Act.REWOUND:
-                    self._feed.send(MonitorInterface.rewound, order.step)
-                case Act.NOTE:
-                    kind = _FAILURE_KINDS[order.cause]
-                    self._feed.send(MonitorInterface.failed, kind, None, order.step, order.text, 0)
-                case Act.END:
-                    self._in_background(self._end(order.step, order.text))
-                case Act.ABANDON if handle:
-                    for ports in handle.ports.values():
-                        ports.abandoned_scopes.send(order.scope)
-                case _:
-                    for_ranks.setdefault(order.replica, []).append(order.pack())
-                    if handle and order.task > handle.task:
-                        handle.task = order.task
-                        tasks[order.replica] = self._task
-        for replica_id, orders in for_ranks.items():
-            if handle := self._handles.get(replica_id):
-                for ports in handle.ports.values():
-                    ports.orders.send((orders, tasks.get(replica_id)))
-        if committed:
-            self._announce_commit(committed_until, committed)
+        """Carries out the coordinator's new orders, and has this called again when it is due."""
+        if dispatch := self._dispatcher.advance():
+            for order in dispatch.orders:
+                self._carry_out(order)
+            self._routes.send(dispatch, self._task)
+            if commit := dispatch.commit():
+                self._feed.send(MonitorInterface.committed, *commit, time.monotonic())
+        due = time.monotonic() + self._coordinator.seconds_until_due()
+        if self._timer is None or due < self._timer.when() - _TIMER_SLACK_S:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_at(due, self._is_due.set)
 
-    def _announce_commit(self, until: int, members: list[ReplicaHandle]) -> None:
-        records = [
-            (member.index, rank, own)
-            for member in members
-            for rank, own in enumerate(member.records)
-            if own
-        ]
-        indices = [member.index for member in members]
-        self._feed.send(MonitorInterface.committed, until, indices, records, time.monotonic())
+    def _carry_out(self, order: Order) -> None:
+        match order.act:
+            case Act.START:
+                handle = self._handles[order.replica] = ReplicaHandle(order.replica_index)
+                self._in_background(self._run_replica(order.replica, handle))
+            case Act.EVICT:
+                self._handles[order.replica].hold_out_hosts(order.hold_out)
+                self._tear_down(order.replica, _Loss(_FAILURE_KINDS[order.cause], order.text))
+            case Act.DISMISS:
+                self._tear_down(order.replica)
+            case Act.CLOSE:
+                self._close_scope(order.scope)
+            case Act.REWOUND:
+                self._feed.send(MonitorInterface.rewound, order.step)
+            case Act.NOTE:
+                kind = _FAILURE_KINDS[order.cause]
+                self._feed.send(MonitorInterface.failed, kind, None, order.step, order.text, 0)
+            case Act.END:
+                self._in_background(self._end(order.step, order.text))
 
     async def _run_replica(self, replica_id: int, handle: ReplicaHandle) -> None:
         """Starts the replica as soon as there are slots for it, and then waits for its death."""
@@ -323,7 +277,7 @@ class Supervisor(SupervisorInterface):
             monitor=self._monitor,
             replica_id=replica_id,
             index=handle.index,
-            heartbeat_interval=self._coordinator.heartbeat_interval,
+            heartbeat_interval=self._dispatcher.heartbeat_interval,
             first_rank=0,
             first_gpu=0,
         )
@@ -352,9 +306,11 @@ class Supervisor(SupervisorInterface):
             self._coordinator.cannot_start(replica_id)
             self._tear_down(replica_id)
             self._feed.send(MonitorInterface.replica_unschedulable, handle.index, bool(probes))
+            self._advance()
             if probes:
                 await asyncio.wait(probes, return_when=asyncio.FIRST_COMPLETED)
                 self._coordinator.resize(self._allocator.replicas)  # which makes it try again
+                self._advance()
         return []
 
     def _tear_down(self, replica_id: int, loss: _Loss | None = None) -> None:
@@ -363,6 +319,7 @@ class Supervisor(SupervisorInterface):
         If the loss may be secondary, the kill waits a moment for the death that is the real cause.
         """
         handle = self._handles.pop(replica_id)
+        self._routes.remove(replica_id)
         earlier = self._teardowns.get(handle.index)
         step, when = self._coordinator.trained_steps, time.monotonic()
 
@@ -392,5 +349,5 @@ class Supervisor(SupervisorInterface):
         for replica_id in self._handles.keys() - finished_ids:
             self._tear_down(replica_id)
         releases = [handle.release() for handle in self._handles.values()]
-        await asyncio.gather(*self._teardowns.values(), *releases)
+        await asyncio.gather(*self._teardowns.values(), *releases, self._routes.close())
         self._feed.send(MonitorInterface.ended, step, finished, error)

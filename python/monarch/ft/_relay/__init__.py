@@ -1,0 +1,1 @@
+"""This package runs in the procs that pass messages between the supervisor and many ranks."""
