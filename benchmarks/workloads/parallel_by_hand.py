@@ -10,9 +10,9 @@ from typing import Any
 import monarch.distributed  # noqa: F401
 import torch
 import torch.distributed as dist
+from monarch._base.malloc import set_low_memory_malloc
 from monarch.actor import Actor, current_rank, endpoint
 from monarch.parallel import Plan
-from monarch.parallel._rank.malloc import set_low_memory_malloc
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard

@@ -13,9 +13,7 @@ void Coordinator::continue_training() {
   if (finishing_) return finish();
   admit();
   if (save_wanted_) save();
-  for (const auto& [id, replica] : replicas_) {
-    if (replica.phase == Phase::member && replica.is_unwinding()) return;
-  }
+  if (std::ranges::any_of(in_phase(Phase::member), &Replica::is_unwinding)) return;
   if (stop_requested_ || loop_ended_ || step_ >= parameters_->total) return finish();
   if (awaits_all_replicas_ && expects_more()) return;
   for (const Replica* joiner : in_phase(Phase::healing)) {
@@ -76,6 +74,7 @@ void Coordinator::conclude_attempt() {
   const bool trained = attempt.until > step_;
   const Act decision = decide(attempt);
   const auto members = in_phase(Phase::member);
+  orders_.reserve(orders_.size() + 3 * members.size());  // the decision, the commit, the next step
   double count = 0;
   bool is_last = decision == Act::skip;
   for (const Replica* member : members) {

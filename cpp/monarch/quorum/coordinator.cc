@@ -194,6 +194,12 @@ Coordinator::Replica* Coordinator::find(ReplicaId id) {
   return found == replicas_.end() ? nullptr : &found->second;
 }
 
+std::vector<Coordinator::Replica*> Coordinator::everyone() const {
+  std::vector<Replica*> all;
+  for (const auto& replicas : by_phase_) all.insert(all.end(), replicas.begin(), replicas.end());
+  return all;
+}
+
 void Coordinator::enter(Replica& replica, Phase phase) {
   std::erase(by_phase_[std::size_t(replica.phase)], &replica);
   replica.phase = phase;
@@ -258,11 +264,9 @@ void Coordinator::count_setback() {
 
 void Coordinator::run_clocks(Duration elapsed) {
   const bool has_members = !in_phase(Phase::member).empty();
-  const bool any_waits = std::ranges::any_of(replicas_, [&](const auto& entry) {
-    const Replica& replica = entry.second;
-    return replica.phase == (has_members ? Phase::member : Phase::ready) && !replica.has_left &&
-           replica.clock.is_waiting(now_);
-  });
+  const bool any_waits = std::ranges::any_of(
+      in_phase(has_members ? Phase::member : Phase::ready),
+      [&](Replica* each) { return !each->has_left && each->clock.is_waiting(now_); });
   // One that is through with its function waits only for those that have left their loops too.
   const bool any_is_through =
       (finishing_ || loop_ended_) && std::ranges::any_of(replicas_, [&](const auto& entry) {
@@ -271,7 +275,8 @@ void Coordinator::run_clocks(Duration elapsed) {
                (replica.all(&Rank::broke) && replica.clock.is_waiting(now_));
       });
   std::vector<Replica*> stalled;
-  for (auto& [id, replica] : replicas_) {
+  for (Replica* each : everyone()) {
+    Replica& replica = *each;
     if (replica.save) time_save(replica, *replica.save, elapsed);
     const bool has_left = replica.has_left || replica.phase == Phase::finishing;
     const bool is_missed = has_left ? any_is_through : has_members && replica.phase < Phase::member;
@@ -304,6 +309,8 @@ void Coordinator::run_clocks(Duration elapsed) {
 
 void Coordinator::start_and_dismiss() {
   const auto members = in_phase(Phase::member);
+  const bool is_whole = replicas_.size() == policy_.replicas && members.size() == replicas_.size();
+  if (is_whole && members.back()->index < policy_.replicas) return;
   const bool can_shrink = !attempt_ && !members.empty() && members[0]->index < policy_.replicas;
   std::vector<bool> taken(slots_.size());
   for (auto entry = replicas_.begin(); entry != replicas_.end();) {

@@ -178,6 +178,7 @@ class Coordinator {
   Replica* find(ReplicaId id);
   /// Returns them in the order of their indices.
   std::vector<Replica*> in_phase(Phase phase) const { return by_phase_[std::size_t(phase)]; }
+  std::vector<Replica*> everyone() const;
   void enter(Replica& replica, Phase phase);
   void tell(const Replica& replica, Order order);
   void ask(Replica& replica, Order order);
@@ -243,6 +244,7 @@ class Coordinator {
   Step furthest_ = 0;
   std::uint32_t setbacks_ = 0;
   std::uint32_t divergences_ = 0;
+  std::uint32_t sources_ = 0;        // the replicas that have a `served_scope`
   bool has_state_ = false;           // some replica holds the state at `step_`
   bool awaits_all_replicas_ = true;  // as only the first attempt does
   bool stop_requested_ = false;

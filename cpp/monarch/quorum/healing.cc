@@ -79,6 +79,7 @@ void Coordinator::admit() {
   }
   release_sums();
 
+  if (in_phase(Phase::ready).empty()) return;
   auto sources = in_phase(Phase::member);
   std::erase_if(sources, [](const Replica* source) { return source->served_scope != 0; });
   std::size_t turn = 0;
@@ -88,6 +89,7 @@ void Coordinator::admit() {
     Replica& source = *sources[sources.size() - 1 - turn++ % sources.size()];
     if (source.served_scope == 0) {
       source.served_scope = ++last_number_;
+      ++sources_;
       source.released = kAllSteps;
       tell(source, {.act = Act::serve, .scope = source.served_scope, .step = step_});
     }
@@ -104,6 +106,7 @@ void Coordinator::admit() {
 void Coordinator::stop_serving(Replica& source) {
   const std::uint64_t scope = std::exchange(source.served_scope, 0);
   if (scope == 0) return;
+  --sources_;
   orders_.push_back({.act = Act::close, .scope = scope});
   for (Replica* joiner : in_phase(Phase::healing)) {
     if (joiner->source_scope == scope) joiner->source_scope = 0;
@@ -111,6 +114,7 @@ void Coordinator::stop_serving(Replica& source) {
 }
 
 void Coordinator::release_sums() {
+  if (sources_ == 0) return;
   std::multimap<std::uint64_t, const Replica*> joiners;  // by the scope that they fetch from
   for (const Replica* joiner : in_phase(Phase::healing))
     joiners.emplace(joiner->source_scope, joiner);

@@ -6,6 +6,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any
 
+from monarch._base.malloc import keep_some_free_memory
 from monarch._native import Act, Coordinator, Dispatcher, Order, QuorumCause
 from monarch._runtime.errors import describe
 from monarch._runtime.serialization.pickling import PickledValue
@@ -62,6 +63,7 @@ class Supervisor(SupervisorInterface):
     def __init__(self, function: PickledValue, options: Options, monitor: MonitorInterface) -> None:
         super().__init__("replica")
         assert options.startup_timeout is not None
+        keep_some_free_memory()
         self._function = function
         self._options = options
         self._monitor = monitor

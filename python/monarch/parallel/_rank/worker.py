@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import Store
 
 from monarch._base.errors import UsageError
+from monarch._base.malloc import release_free_memory, set_low_memory_malloc
 from monarch._native import machine_identity, mix_seed
 from monarch._training.checkpoint.destinations import RunDirectory
 from monarch._training.checkpoint.paths import Location
@@ -29,7 +30,6 @@ from monarch.parallel._rank.buffers.model_buffers import BufferSnapshot
 from monarch.parallel._rank.checks.initial_weights import require_equal_copies
 from monarch.parallel._rank.checks.split_check import check_before_inferring, check_before_start
 from monarch.parallel._rank.engine import TrainingEngine
-from monarch.parallel._rank.malloc import release_free_memory, set_low_memory_malloc
 from monarch.parallel._rank.micro_batch_loader import MicroBatchLoader
 from monarch.parallel._rank.micro_batches import Share
 from monarch.parallel._rank.planner import RankPlanner

@@ -1,4 +1,4 @@
-"""This module tunes glibc's allocator for a proc's tensors.
+"""This module tunes glibc's allocator for a proc's tensors and messages.
 
 By default it gives a step's freed memory back, and the next step faults that in again. But if it
 keeps the memory, torch's aligned blocks fragment that, to as much as three times the tensors'
@@ -18,6 +18,11 @@ _libc = ctypes.CDLL(None)
 def set_low_memory_malloc(is_wanted: bool) -> None:
     """If wanted, each large tensor gets its own pages. Otherwise the heap keeps all it has had."""
     _set(_LOW_MEMORY if is_wanted else _FAST)
+
+
+def keep_some_free_memory() -> None:
+    """Has blocks of a few megabytes reused, and not faulted in again each time."""
+    _set(_USUAL)
 
 
 def release_free_memory() -> None:
