@@ -141,6 +141,11 @@ class Network:
             replace=False,
         )
 
+    def cut_link(self, one: Namespace, other: Namespace) -> None:
+        """Silently drops all between these two alone, until `heal`."""
+        pair = f"{{ {one.address}, {other.address} }}"
+        self._filter("partitions", f"ip saddr {pair} ip daddr {pair} drop", replace=False)
+
     def heal(self) -> None:
         """Ends every partition. Packet loss stays."""
         self._filter("partitions", replace=True)
