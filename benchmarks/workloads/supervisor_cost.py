@@ -73,7 +73,7 @@ class ModelReplica:
 
     def beat(self, relay):
         for rank in range(RANKS):
-            fields = self.parcels, self.training is None, False, 0.0, self.parcels
+            fields = self.parcels, self.training is None, False, 0.0, self.parcels, 0
             relay.receive(_native.encode_heartbeat(self.id, rank, *fields))
 
 

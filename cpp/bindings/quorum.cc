@@ -102,11 +102,12 @@ void bind_feedback(nb::module_& module) {
   module.def(
       "encode_heartbeat",
       [](ReplicaId id, std::uint32_t rank, std::uint64_t progress, bool waiting, bool paused,
-         double grace, std::uint64_t parcels) {
-        const Heartbeat heartbeat{progress, waiting, paused, seconds(grace), parcels};
+         double grace, std::uint64_t parcels, std::uint64_t written) {
+        const Heartbeat heartbeat{progress, waiting, paused, seconds(grace), parcels, written};
         return to_bytes(encode(Feedback{.beats = {{id, rank, heartbeat}}}));
       },
-      "replica_id"_a, "rank"_a, "progress"_a, "waiting"_a, "paused"_a, "grace"_a, "parcels"_a);
+      "replica_id"_a, "rank"_a, "progress"_a, "waiting"_a, "paused"_a, "grace"_a, "parcels"_a,
+      "written"_a);
 }
 
 double seconds_until(Instant due) { return std::max(in_seconds(due - Clock::now()), 0.0); }

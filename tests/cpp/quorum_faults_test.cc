@@ -49,7 +49,7 @@ TEST(Saving, AWriterThatHangsIsReportedAndStaysAMemberWhileAnotherSaves) {
     ASSERT_TRUE(succeeded(run)) << total;
     ASSERT_EQ(run.failures.size(), 1U);
     EXPECT_TRUE(run.failures[0].text.starts_with(
-        "the checkpoint of step 10 was not saved: replica 2 was still writing it after 20"));
+        "the checkpoint of step 10 was not saved: replica 2 made no progress with it for 20"));
     EXPECT_EQ(run.coordinator.finished().size(), 3U);
     EXPECT_EQ(run.orders_given[Act::save] > 10, total == 2000);
   }
@@ -89,6 +89,18 @@ TEST(Saving, AWriteThatIsOnlySlowCountsAndThoseAfterItGetMoreTime) {
   EXPECT_TRUE(succeeded(run));
   EXPECT_EQ(run.failures.size(), 1U);
   EXPECT_GT(run.orders_given[Act::save], 3U);
+}
+
+TEST(Saving, AWriteThatMakesProgressMayTakeAnyTime) {
+  for (const std::uint32_t replicas_per_relay : {0, 2}) {
+    Training run(0, faults_policy(2, 2, true), {10, 1, 4});
+    run.replicas_per_relay = replicas_per_relay;
+    run.save_times[1] = 10min;
+    run.saves_show_progress = true;
+    run.run();
+    EXPECT_TRUE(succeeded(run));
+    EXPECT_TRUE(run.failures.empty());
+  }
 }
 
 TEST(AfterTheLoop, AReplicaThatHangsIsEvictedOnceAnotherIsThrough) {
@@ -154,6 +166,15 @@ TEST(Links, AnEndIsTriedAgainEverMoreRarelyAndStaysOnceItsLinkIsWell) {
   }
   EXPECT_EQ(hold_outs, (std::vector<Duration>{20s, 40s}));
   EXPECT_EQ(run.coordinator.finished().size(), 2U);
+}
+
+TEST(Links, AReplicaThatCannotReachItsSourceIsLeftOut) {
+  Training run(0, faults_policy(2, 2, false), {40, 1, 4});
+  run.cut_link(0, 1, {});
+  run.run();
+  ASSERT_TRUE(succeeded(run));
+  EXPECT_EQ(evicted(run), std::vector<std::uint32_t>{1});
+  EXPECT_EQ(run.orders_given[Act::fetch], 2U);
 }
 
 TEST(Links, SeveralBadOnesAreLeftOutOneAfterTheOther) {

@@ -152,6 +152,8 @@ std::uint64_t Coordinator::heartbeat(ReplicaId id, std::uint32_t rank, const Hea
     all = replica->heartbeats.merged();
   }
   replica->clock.hear(all.heartbeat, all.valid_until);
+  if (std::optional<Save>& save = replica->save; save && all.heartbeat.written > save->written)
+    save = {save->step, all.heartbeat.written};
   return all.heartbeat.parcels;
 }
 

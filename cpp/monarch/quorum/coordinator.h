@@ -110,7 +110,8 @@ class Coordinator {
   /// A `Save` is a checkpoint that a replica is writing.
   struct Save {
     Step step = 0;
-    Duration took{};
+    std::uint64_t written = 0;  // the most that a heartbeat has shown
+    Duration idle{};            // since then
   };
 
   struct Replica {
@@ -138,6 +139,8 @@ class Coordinator {
     Step gap_least = kAllSteps;
     std::uint32_t commits_without_gain = 0;
     std::uint32_t failed_fetches = 0;
+    ReplicaId source = 0;
+    ReplicaId unreachable_source = 0;  // the last from which a transfer has failed
 
     bool any(bool Rank::* flag) const;
     bool all(bool Rank::* flag) const;
@@ -226,6 +229,7 @@ class Coordinator {
   // links.cc: what follows when members cannot reach each other.
   void link_failed(const std::string& failure);
   bool leave_one_end_out(Outage& outage, const std::string& failure);
+  void leave_out(Replica& replica, const Replica& other_end, const std::string& failure);
 
   Policy policy_;
   std::optional<RunParameters> parameters_;
@@ -271,7 +275,7 @@ class Coordinator {
   bool save_wanted_ = false;
   std::uint32_t save_retries_ = 0;
   std::uint32_t save_timeouts_ = 0;  // since the last success
-  Duration longest_save_{};
+  Duration longest_save_idle_{};     // at the end of a write that has succeeded
 };
 
 }  // namespace monarch::quorum

@@ -47,6 +47,9 @@ void Coordinator::heal(Replica& joiner) {
     if (joiner.has_state) tell(joiner, {.act = failure != nullptr ? Act::retry : Act::commit});
     if (failure == nullptr) {
       if (std::exchange(joiner.has_state, true)) joiner.step = next(joiner.step);
+    } else if (failure->lost_peer && joiner.source_scope != 0 &&
+               std::exchange(joiner.unreachable_source, joiner.source) == joiner.source) {
+      return leave_out(joiner, replicas_.at(joiner.source), failure->text);
     } else if (++joiner.failed_fetches > policy_.max_restarts) {
       return evict(joiner, Cause::link, "could not fetch its state: " + failure->text);
     } else {
@@ -95,6 +98,7 @@ void Coordinator::admit() {
     }
     enter(*joiner, Phase::healing);
     joiner->source_scope = source.served_scope;
+    joiner->source = source.id;
     joiner->step = step_;
     joiner->has_state = joiner->awaited = false;
     joiner->gap_least = kAllSteps;

@@ -30,6 +30,7 @@ class HeartbeatMerger {
     Merged all{{.waiting = true, .parcels = ranks_[0].heartbeat.parcels}, kNever};
     for (const auto& [heartbeat, valid_until] : ranks_) {
       all.heartbeat.progress += heartbeat.progress;
+      all.heartbeat.written += heartbeat.written;
       all.heartbeat.waiting = all.heartbeat.waiting && heartbeat.waiting;
       all.heartbeat.paused = all.heartbeat.paused || heartbeat.paused;
       all.heartbeat.grace = std::max(all.heartbeat.grace, heartbeat.grace);

@@ -60,15 +60,20 @@ bool Coordinator::leave_one_end_out(Outage& outage, const std::string& failure) 
   Replica* kept = &replicas_.at(worst->first.first);
   Replica* dropped = &replicas_.at(worst->first.second);
   if (blame(kept) > blame(dropped)) std::swap(kept, dropped);
-  const std::uint32_t doublings = std::min(slots_[dropped->index].left_out++, kHoldOutDoublingsMax);
-  tell(*dropped, {.act = Act::evict,
-                  .step = trained_steps(),
-                  .cause = Cause::link,
-                  .text = text("its link to replica ", kept->index,
-                               " kept failing, so it is left out: ", failure),
-                  .hold_out = policy_.startup_timeout * (1 << doublings)});
-  remove(*dropped, false);
+  leave_out(*dropped, *kept, failure);
   return true;
+}
+
+void Coordinator::leave_out(Replica& replica, const Replica& other_end,
+                            const std::string& failure) {
+  const std::uint32_t doublings = std::min(slots_[replica.index].left_out++, kHoldOutDoublingsMax);
+  tell(replica, {.act = Act::evict,
+                 .step = trained_steps(),
+                 .cause = Cause::link,
+                 .text = text("its link to replica ", other_end.index,
+                              " kept failing, so it is left out: ", failure),
+                 .hold_out = policy_.startup_timeout * (1 << doublings)});
+  remove(replica, false);
 }
 
 }  // namespace monarch::quorum

@@ -88,6 +88,7 @@ struct Report {
   Duration digest_took{};
   bool is_last = false;  // the task is to end with this attempt
   /// If its group failed because this rank lost its link to another member: that one's position.
+  /// If a fetch failed in its transfer: 0, for the source.
   std::optional<std::uint32_t> lost_peer;
   /// What the user has recorded. Those of several ranks are joined end to end, and never read.
   std::string records;
@@ -122,8 +123,9 @@ struct Heartbeat {
   bool paused = false;         // at a breakpoint
   Duration grace{};            // how much longer than the time-out it may take
   std::uint64_t parcels = 0;   // how many parcels of orders it has taken
+  std::uint64_t written = 0;   // changes while it gets on with writing a checkpoint
 
-  MONARCH_FIELDS(progress, waiting, paused, grace, parcels)
+  MONARCH_FIELDS(progress, waiting, paused, grace, parcels, written)
 };
 
 }  // namespace monarch::quorum

@@ -9,9 +9,9 @@ namespace {
 
 // A checkpoint that has failed is given to so many other members before it is given up.
 constexpr std::uint32_t kSaveRetriesMax = 2;
-// A write may take this many times as long as any before it.
+// A write may be idle for this many times as long as any before it that has succeeded.
 constexpr int kSaveMargin = 3;
-// Each time-out in a row doubles the time for a write, since storage may be only slow.
+// Each time-out in a row doubles that time, since storage may be only slow.
 constexpr std::uint32_t kSaveDoublingsMax = 2;
 
 }  // namespace
@@ -57,23 +57,23 @@ void Coordinator::saved(ReplicaId id, const std::string& error) {
   if (id == saver_) saver_ = 0;
   saved_ = std::max(saved_, save.step);
   saving_ = std::max(saving_, saved_);
-  longest_save_ = std::max(longest_save_, std::min(save.took, save_allowance()));
+  longest_save_idle_ = std::max(longest_save_idle_, std::min(save.idle, save_allowance()));
   writer->failed_saves = save_retries_ = save_timeouts_ = 0;
 }
 
 Duration Coordinator::save_allowance() const {
-  return std::max(policy_.startup_timeout, kSaveMargin * longest_save_) *
+  return std::max(policy_.startup_timeout, kSaveMargin * longest_save_idle_) *
          (1 << std::min(save_timeouts_, kSaveDoublingsMax));
 }
 
 // A writer that is overdue stays a member, since it trains as well as any. It gets no other
 // checkpoint until it has ended, and if it succeeds after all, that counts.
 void Coordinator::time_save(Replica& writer, Save& save, Duration elapsed) {
-  save.took += elapsed;
-  if (writer.id != saver_ || save.took <= save_allowance()) return;
+  save.idle += elapsed;
+  if (writer.id != saver_ || save.idle <= save_allowance()) return;
   ++save_timeouts_;
-  give_up_save(writer, text("replica ", writer.index, " was still writing it after ",
-                            std::floor(10 * in_seconds(save.took)) / 10,
+  give_up_save(writer, text("replica ", writer.index, " made no progress with it for ",
+                            std::floor(10 * in_seconds(save.idle)) / 10,
                             " s. If the storage is only slow, raise startup_timeout"));
 }
 
@@ -100,7 +100,7 @@ bool Coordinator::settle_last_save() {
   if (!policy_.checkpoints || saved_ == step_) return true;
   if (saving_ != step_) save();
   return std::ranges::none_of(in_phase(Phase::member), [&](const Replica* member) {
-    return member->save && member->save->took <= save_allowance();
+    return member->save && member->save->idle <= save_allowance();
   });
 }
 

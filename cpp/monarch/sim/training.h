@@ -30,7 +30,8 @@ class Training {
   void corrupt(std::uint32_t index);
   /// The members' collectives fail, though none has died.
   void break_links();
-  /// From now on, a collective of the replicas at these two indices fails after `notice_time`.
+  /// From now on, a collective of the replicas at these two indices fails after `notice_time`,
+  /// and so does a transfer between them.
   void cut_link(std::uint32_t one, std::uint32_t other, Duration notice_time);
   void mend_links() { bad_links_.clear(); }
   /// Freezes the relay of the replica at that index.
@@ -49,6 +50,8 @@ class Training {
   /// By index: how long a replica's checkpoints take, and whose fail.
   std::map<std::uint32_t, Duration> save_times;
   std::set<std::uint32_t> failing_savers;
+  /// Whether heartbeats show progress throughout a checkpoint's write.
+  bool saves_show_progress = false;
   /// By index: how long a replica's function goes on after its loop.
   std::map<std::uint32_t, Duration> times_after_loop;
 
@@ -91,6 +94,7 @@ class Training {
     Instant last_sent;
     std::map<quorum::RelayId, Instant> last_delivered;
     std::uint64_t parcels = 0;
+    std::uint64_t written = 0;
     std::uint64_t route = 0;
     RelayRef relay;
     std::optional<quorum::Feedback> last_report;
@@ -120,7 +124,7 @@ class Training {
   void check_the_end();
 
   void in_order(Instant& last, std::function<void()> arrival);
-  void at_relay(const RelayRef& relay, std::function<void()> action);
+  void at_relay(const RelayRef& relay, const std::function<void()>& action);
   void receive(const std::string& feedback);
   void feed_back(const Ref& rank, const quorum::Feedback& feedback);
   void send_parcels(quorum::RelayId route, const std::vector<quorum::Parcel>& parcels);
@@ -156,6 +160,7 @@ class Training {
   sampling::Batching batching_;
   std::map<quorum::ReplicaId, std::vector<Ref>> replicas_;
   std::set<std::uint64_t> closed_;
+  std::map<std::uint64_t, std::uint32_t> sources_;  // the index that serves each scope
   std::map<std::pair<std::uint32_t, std::uint32_t>, Duration> bad_links_;
   std::map<std::uint32_t, Instant> held_out_until_;  // by index, each of which has its own host
   using Key = std::tuple<std::uint64_t, std::uint32_t, std::uint64_t>;  // scope, rank, and a number

@@ -50,8 +50,10 @@ void Training::report(const Ref& rank, const Order& order, Report report) {
 }
 
 void Training::heartbeat(const Ref& rank) {
-  const Heartbeat sent{
-      .progress = rank->progress, .waiting = !rank->working, .parcels = rank->parcels};
+  const Heartbeat sent{.progress = rank->progress,
+                       .waiting = !rank->working,
+                       .parcels = rank->parcels,
+                       .written = saves_show_progress ? ++rank->written : 0};
   feed_back(rank, {.beats = {{rank->replica, rank->rank, sent}}});
   later(rank, coordinator.heartbeat_interval(), [this, rank] { heartbeat(rank); });
 }
@@ -80,6 +82,7 @@ void Training::obey(const Ref& rank, const Order& order) {
       });
     case Act::serve:
       rank->source_scope = order.scope;
+      sources_[order.scope] = rank->index;
       return void(snapshots_[{order.scope, rank->rank, 0}] = rank->state);
     case Act::release:
       snapshots_.erase({order.scope, rank->rank, 0});
@@ -141,6 +144,8 @@ void Training::fetch(const Ref& rank, const Order& order) {
         if (!closed_.contains(order.scope)) violations.emplace_back("it was released too early");
         return report(rank, order, {.result = Result::failed, .text = "gone"});
       }
+      if (bad_links_.contains({rank->index, sources_.at(order.scope)}))
+        return report(rank, order, {.result = Result::failed, .text = "cut", .lost_peer = 0});
       is_replay ? void(rank->sum = sums_.at(key)) : void(rank->state = snapshots_.at(key));
       report(rank, order, {});
     });

@@ -13,7 +13,7 @@ void Training::in_order(Instant& last, std::function<void()> arrival) {
   timeline.at(last, std::move(arrival));
 }
 
-void Training::at_relay(const RelayRef& relay, std::function<void()> action) {
+void Training::at_relay(const RelayRef& relay, const std::function<void()>& action) {
   if (timeline.now() < relay->frozen_until) {
     return timeline.at(relay->frozen_until, [=, this] { at_relay(relay, action); });
   }

@@ -1,12 +1,12 @@
 """A checkpoint's writer that hangs or loses its group, and a hang after the loop, end no run."""
 
-import gc
 import os
 import time
 
 import pytest
-import torch.distributed as dist
 from replicas import alone, assert_all_equal, once, run, trainer
+
+from monarch.ft._rank import checkpoints
 
 pytestmark = pytest.mark.slow
 
@@ -28,20 +28,25 @@ def test_another_replica_saves_when_a_writer_hangs(tmp_path):
     train = trainer(12, hang_in_storage)
     result = run_past_start_ups(train, 2, checkpoint_dir=tmp_path, checkpoint_every=2)
     (failure,) = [each for each in result.failures if each.kind == "checkpoint"]
-    assert "step 2 was not saved: replica 1 was still writing it" in failure.cause
+    assert "step 2 was not saved: replica 1 made no progress" in failure.cause
     assert result.replicas == [0, 1] and saved_steps(tmp_path)[-1] == 12
     assert_all_equal(result.values, alone(12))
 
 
-def test_a_writer_that_has_lost_its_group_saves_the_next_checkpoint(tmp_path):
-    def lose_group(point, replica, step):
-        if point == "bottom" and step.index == 1 and replica.rank == 1:
-            groups = (each for each in gc.get_objects() if type(each) is type(dist.group.WORLD))
-            (own,) = (each for each in groups if each.size() == 2 and each is not dist.group.WORLD)
-            own.abort()
+def test_a_writer_that_fails_on_one_rank_alone_is_reported_and_saves_the_next(tmp_path):
+    def fail_first_write(point, replica, step):
+        def write_step(*arguments):
+            checkpoints.write_step = whole
+            raise MemoryError("on one rank")
 
-    result = run(trainer(6, lose_group, "fsdp"), 1, per_host={"gpus": 2}, checkpoint_dir=tmp_path)
-    assert saved_steps(tmp_path) == [6] and not result.failures
+        if point == "start" and replica.rank == 1:
+            whole, checkpoints.write_step = checkpoints.write_step, write_step
+
+    train = trainer(6, fail_first_write, "fsdp")
+    result = run(train, 1, per_host={"gpus": 2}, checkpoint_dir=tmp_path, checkpoint_every=4)
+    (failure,) = result.failures
+    assert "step 4 was not saved" in failure.cause and "on one rank" in failure.cause
+    assert saved_steps(tmp_path) == [6]
 
 
 def test_a_replica_that_hangs_after_its_loop_is_left_behind(tmp_path):

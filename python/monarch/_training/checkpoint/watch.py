@@ -20,6 +20,11 @@ class WriteWatch:
         self._is_in_storage = False
         self._is_abandoned = False
 
+    @property
+    def progress(self) -> int:
+        """Gives a number that grows as the write goes on."""
+        return self._progress
+
     def advance(self) -> None:
         """Notes that the storage has taken more. Raises if the write has been abandoned."""
         self._progress += 1

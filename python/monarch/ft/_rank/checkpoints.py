@@ -51,7 +51,9 @@ class Checkpoints:
         end, rank 0 calls `on_done` with the error, or with "" if there was none.
         """
         if any_rank(dist.group.WORLD, self._group.errored() is not None):  # an earlier save lost it
+            dist.destroy_process_group(self._group)
             self._group = dist.new_group()
+        group = self._group
         record = self._context.sampling.record(step)
         frozen = {
             f"{prefix}.{name}"
@@ -66,6 +68,7 @@ class Checkpoints:
                 self._write(step, trees_of, record, frozen)
             except Exception as error:
                 problem = repr(error)
+                group._abort(f"gave it up, because of {problem}")  # or other ranks would wait
             if self._rank == 0:
                 on_done(problem)
 
@@ -115,7 +118,8 @@ class Checkpoints:
         self._state.drop_unchanged_buffers(trees)
         state, rank_local = sharded.capture(trees, self._group)
         manifest = self._manifest(step, rank_local, record)
-        write_step(self._directory, state, manifest, frozen, self._group)
+        watch = self._context.client.write_watch
+        write_step(self._directory, state, manifest, frozen, self._group, watch)
 
     def _manifest(self, step: int, rank_local: set[str], record: dict[str, Any]) -> Manifest:
         global_batch = self._context.global_batch

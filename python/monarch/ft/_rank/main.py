@@ -22,6 +22,8 @@ from monarch.ft._protocol import RankConfig
 from monarch.ft._rank.replica import Replica
 from monarch.ft._rank.supervisor_client import SupervisorClient
 
+# A controller that is suspended takes no value, which is no stall of the replica.
+_DELIVERY_S_MAX = 365 * 24 * 3600
 # Torch does not keep the store of the default group alive.
 _stores: list[ActorStore] = []
 
@@ -35,7 +37,7 @@ def main(rank_config: RankConfig, function: PickledValue) -> None:
         replica._finish()
         value = _gather_dtensors(value, client.rank)
         if client.rank == 0:
-            with client.waiting():  # a suspended controller is no stall of the replica
+            with client.busy(_DELIVERY_S_MAX):
                 _deliver(rank_config, value)
         supervisor.rank_returned.broadcast(client.replica_id, client.rank)
     except UsageError as error:

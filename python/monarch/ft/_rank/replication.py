@@ -17,6 +17,7 @@ from monarch.ft._rank.cross_replica_group import CrossReplicaGroup
 from monarch.ft._rank.offer import Places
 from monarch.ft._rank.recovery import STATE, Capture, FetchFailed, RecoveryTransport
 from monarch.ft._rank.supervisor_client import NO_DIGEST, Report, SupervisorClient
+from monarch.rdma import RDMATransferError
 
 _DECISIONS = Act.COMMIT, Act.RETRY, Act.SKIP
 # The members wait for a replica that heals if it is so many commits behind.
@@ -204,4 +205,5 @@ class Replication:
         try:
             return self._recovery.fetch(order.scope, step, places), Report()
         except FetchFailed as error:
-            return None, Report(failed=True, text=str(error))
+            lost_peer = 0 if isinstance(error.args[0], RDMATransferError) else None
+            return None, Report(failed=True, text=str(error), lost_peer=lost_peer)

@@ -11,6 +11,7 @@ from monarch._base.frames import innermost, outwards
 from monarch._native import Order, encode_heartbeat, encode_report
 from monarch._runtime import output
 from monarch._runtime.serialization.pickling import PickledValue
+from monarch._training.checkpoint.watch import WriteWatch
 from monarch.actor import Channel, SupervisionError
 from monarch.ft._protocol import RankConfig, RankPorts, Records, Route, join_records
 
@@ -49,6 +50,8 @@ class SupervisorClient:
         self.last_abandoned_scope = 0
         #: In a run on demand: the latest task that an order has named.
         self.task: PickledValue | None = None
+        #: Follows this rank's checkpoints, so that heartbeats show when one hangs.
+        self.write_watch = WriteWatch()
         #: Is called on the client's thread with each scope that is abandoned.
         self.on_abandon: Callable[[int], None] = lambda scope: None
         self._heartbeat_interval = rank_config.heartbeat_interval
@@ -136,7 +139,7 @@ class SupervisorClient:
         stack = outwards(innermost().get(self._training_thread))
         packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in stack}
         is_paused = bool(packages & _DEBUGGERS) or output.is_held_up()
-        state = self._is_waiting, is_paused, self._grace_s, self._parcels
+        state = self._is_waiting, is_paused, self._grace_s, self._parcels, self.write_watch.progress
         self._feed_back(encode_heartbeat(self.replica_id, self.rank, progress, *state))
 
     def _feed_back(self, feedback: bytes) -> None:
