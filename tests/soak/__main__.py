@@ -10,6 +10,7 @@ import itertools
 import os
 import random
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -30,6 +31,7 @@ from monarch.config import configure
 CONCURRENT_EPISODES = 8
 CONCURRENT_HOST_EPISODES = 3  # those on workers
 FAULTS_PER_HOST_FAULT = 40
+FAULTS_PER_TRAINING_FAULT = 160
 IDLE_MESH_SIZE = 16
 ROUNDS = 10
 WARM_UP_ROUNDS = 6
@@ -170,6 +172,11 @@ def main():
         print(f"FAILED with seed {options.seed}: {problem}")
         return 1
     print("passed:", ", ".join(f"{count} {name}" for name, count in tally.most_common()))
+    if training_faults := options.faults // FAULTS_PER_TRAINING_FAULT:
+        script = Path(__file__).with_name("training.py")
+        if subprocess.call([sys.executable, script, str(options.seed), str(training_faults)]):
+            print(f"FAILED with seed {options.seed}, in training: see the log")
+            return 1
     shutil.rmtree(folder)
     return 0
 

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import cloudpickle
@@ -76,6 +77,21 @@ def test_a_fit_through_kills_ends_bit_for_bit_as_one_without(strategy, tmp_path,
 
     assert_close(fit(strike), fit(lambda trainer, step: None), rtol=0, atol=0)
     assert capsys.readouterr().err.count("going on from the snapshot") == 2
+
+
+def test_a_fit_that_is_stopped_in_a_recovery_ends_at_its_last_record(tmp_path, wait_until):
+    def dying(logits, y):
+        if torch.equal(y, [*loader()][6][1]) and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            time.sleep(60)
+        return loss_of(logits, y)
+
+    with start(this_host(), 1, loss=dying) as trainer:
+        fit = trainer.fit(100)
+        wait_until((tmp_path / "died").exists)
+        trainer.stop()
+        testing.kill(trainer.procs()[0])
+        assert len(fit.get()) == trainer.stats().get().steps >= 6
 
 
 def test_the_scripts_own_batches_and_edits_are_repeated_with_all_kinds_of_state():

@@ -87,6 +87,8 @@ class ElasticDriver(MeshDriver):
         #: What new ranks must repeat, or None if they are to go back to the checkpoint.
         self._to_repeat: list[Command[Any]] | None = None
         self._is_settling = self._is_starting = self._is_aborted = self._must_pause = False
+        #: The last step of the present call that the script has been told about.
+        self._reported = 0
         self._snapshot_obstacle = ""
         self._failures: list[dict[str, Any]] = []
         self._began = time.monotonic()
@@ -97,6 +99,7 @@ class ElasticDriver(MeshDriver):
     def run(self, command: Command[_R]) -> list[_R]:
         if self._is_settling:  # for a checkpoint that the coordinator has ordered
             return super().run(command)
+        self._reported = self.steps
         while True:
             seconds = self._settle()
             try:
@@ -108,7 +111,9 @@ class ElasticDriver(MeshDriver):
         """Steps on `data` come back after `seconds`, for the next snapshot."""
         sent = command
         if isinstance(command, commands.Train):
-            sent = dataclasses.replace(command, seconds=min(command.seconds, seconds))
+            sent = dataclasses.replace(
+                command, seconds=min(command.seconds, seconds), reported=self._reported
+            )
         elif isinstance(command, commands.Infer):
             sent = commands.Watch(command)
         if isinstance(command, commands.Switch) and not self._is_for_ranks(command.layout):
@@ -141,6 +146,7 @@ class ElasticDriver(MeshDriver):
             self._settle()
 
     def observe(self, report: StepReport) -> bool:
+        self._reported = max(self._reported, report.steps)
         return super().observe(report) or self._must_pause
 
     def procs(self, replica: int) -> list[ProcMesh]:
@@ -428,7 +434,7 @@ class ElasticDriver(MeshDriver):
 
     def _note_loss(self, loss: RanksLost) -> None:
         self._poll_stores()  # which raises if the trainer has been aborted
-        step = max(self.steps, self._losses[-1][0] if self._losses else 0)
+        step = max(self.steps, self._reported)
         text = f"the trainer lost a rank at step {step}: {loss}"
         self._failures = [*self._failures[1 - _FAILURES_SHOWN_MAX :], {"step": step, "text": text}]
         _say(text)

@@ -106,7 +106,7 @@ def parallelize(
         make_driver = functools.partial(ElasticDriver, run_options, options)
         if replicas is not None:
             run_options.preload = [serve_commands.__module__, *run_options.preload]
-            make_driver = functools.partial(ReplicaDriver, run_options, replicas, options)
+            make_driver = functools.partial(ReplicaDriver, run_options, options)
     elif replicas is not None:
         raise UsageError(
             "replicas start their own procs, in order to replace them. Give hosts in the place "

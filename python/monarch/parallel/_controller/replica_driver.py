@@ -32,14 +32,13 @@ _POLL_INTERVAL_S = 0.1
 class ReplicaDriver(Driver):
     """A `ReplicaDriver` starts a run on demand, and gives it each command as a task.
 
-    `replicas` is None if the user has asked for none, and the run then has one. After the loss of
-    all, the driver has their replacements load the newest checkpoint and repeat what has followed.
+    After the loss of every replica, it has their replacements load the newest checkpoint and repeat
+    what has followed.
     """
 
-    def __init__(self, run_options: ft.Options, replicas: int | None, options: DriverOptions):
+    def __init__(self, run_options: ft.Options, options: DriverOptions) -> None:
         super().__init__(options)
         self._run_options = run_options
-        self._replicas = replicas
         self._run: ft.Run | None = None
         self._has_started = False
         self._cluster: Cluster | None = None
@@ -89,7 +88,7 @@ class ReplicaDriver(Driver):
             device=self._options.device,
             requested=requested,
             cluster=cluster,
-            replicas=self._replicas,
+            replicas=options.replicas,
             replicas_per_host=self._replicas_per_host,
         )
         self._run = ft.Run(functools.partial(serve_commands, setup), options)
@@ -105,7 +104,7 @@ class ReplicaDriver(Driver):
             raise UsageError(
                 "a trainer that was given hosts keeps them: save, and load into another"
             )
-        share = sum(self.layout.plan.rows) if self._replicas else None
+        share = sum(self.layout.plan.rows)
         make_plan = commands.MakePlan(requested, self._cluster, share, self._replicas_per_host)
         planned = self.run(make_plan)[0]
         assert planned

@@ -59,18 +59,11 @@ class _Task:
 class ReplicaMember:
     """A replica member makes one rank's attempts at tasks, and replays those that it has missed."""
 
-    def __init__(
-        self,
-        replica: ft.Replica,
-        state: ReplicatedWorker,
-        collector: Collector,
-        checks_gradients: bool,
-    ) -> None:
+    def __init__(self, replica: ft.Replica, state: ReplicatedWorker, collector: Collector) -> None:
         self._replica = replica
         self._replication = replica._replication
         self._state = state
         self._collector = collector
-        self._checks_gradients = checks_gradients
         self._task: _Task | None = None
         #: The buckets for the gradients, with the layout for which they were made.
         self._sum: tuple[RankLayout, ft.GradientSum] | None = None
@@ -143,7 +136,7 @@ class ReplicaMember:
             if update.totals.has_failed:
                 return
             commit.command = update
-            report.finite = not self._checks_gradients or ft.are_finite(update.gradients.values())
+            report.finite = ft.are_finite(update.gradients.values())
             report.step += 1
             if isinstance(command, commands.Train) and report.step < command.until:
                 report.is_last = bool(task.link and task.link.must_pause())

@@ -39,19 +39,13 @@ class ReplicatedWorker:
     """A `ReplicatedWorker` is a `TrainerWorker` as the state that the replicas keep equal."""
 
     def __init__(self, config: TrainerConfig) -> None:
-        self._config = config
         self._world: Any = dist.group.WORLD
         self._rank = dist.get_rank()
         self._executions = 0
         self._id = uuid.uuid4().hex
-        self.worker = self._new_worker()
+        self.worker = TrainerWorker(config, self._rank, dist.get_world_size())
         #: Whether it has only the first weights, in the place of a state that was lost.
         self.is_lost = False
-
-    def start_again(self) -> None:
-        """Drops the worker, after a start that has failed."""
-        self.worker.close()
-        self.worker = self._new_worker()
 
     def run_or_raise(self, command: Command[_R]) -> _R:
         """Carries out a command without which the replica is of no use.
@@ -146,9 +140,6 @@ class ReplicatedWorker:
 
     def save(self, step: int, on_done: Callable[[str], None]) -> None:
         raise NotImplementedError("a trainer's checkpoints are commands")
-
-    def _new_worker(self) -> TrainerWorker:
-        return TrainerWorker(self._config, self._rank, dist.get_world_size())
 
     def _execute(self, command: Command[_R]) -> _R | RankFailure:
         self._executions += 1

@@ -14,7 +14,6 @@ from monarch.actor import ActorError
 from monarch.parallel._cluster import Cluster
 from monarch.parallel._plan import Plan
 from monarch.parallel._rank import commands
-from monarch.parallel._rank.checks.split_check import retry_without_splitting
 from monarch.parallel._rank.failures import RankFailure
 from monarch.parallel._replicas.collector import START, Collector
 from monarch.parallel._replicas.member import ReplicaMember
@@ -31,8 +30,7 @@ class ReplicaSetup:
     device: str
     requested: Strategy | Plan
     cluster: Cluster | None
-    #: None if the user has asked for no replicas. The only one is then planned as a mesh is.
-    replicas: int | None
+    replicas: int
     replicas_per_host: int
 
 
@@ -40,16 +38,10 @@ def serve_commands(setup: ReplicaSetup, replica: ft.Replica) -> None:
     """Is the training function of the run."""
     config = setup.config.open()
     state = ReplicatedWorker(config)
-    member = ReplicaMember(
-        replica, state, setup.collector, checks_gradients=setup.replicas is not None
-    )
+    member = ReplicaMember(replica, state, setup.collector)
     try:
-        _build(
-            setup,
-            replica,
-            state,
-            config.sample.rows_to_plan(dist.get_world_size() * (setup.replicas or 1)),
-        )
+        rows = config.sample.rows_to_plan(dist.get_world_size() * setup.replicas)
+        _build(setup, replica, state, rows)
     except (UsageError, ActorError) as error:
         if isinstance(error, ActorError):
             failure = RankFailure(error, is_secondary=False)
@@ -67,23 +59,14 @@ def _build(setup: ReplicaSetup, replica: ft.Replica, state: ReplicatedWorker, ro
     collector, is_first_rank = setup.collector, replica.rank == 0
     join = commands.Join(str(replica.device) if setup.device == "auto" else setup.device)
     known = collector.layout.call_one(replica.index > 0).get() if is_first_rank else None
-    if layout := gather(dist.group.WORLD, known)[0]:
-        state.run_or_raise(join)
-        state.run_or_raise(commands.Start(layout))
-        return
-
-    def plan_and_build(requested: Strategy | Plan) -> None:
-        state.start_again()
-        state.run_or_raise(join)
-        share = math.ceil(rows / setup.replicas) if setup.replicas else None
+    layout = gather(dist.group.WORLD, known)[0]
+    state.run_or_raise(join)
+    if layout is None:
+        share = math.ceil(rows / setup.replicas)
         planned = state.run_or_raise(
-            commands.MakePlan(requested, setup.cluster, share, setup.replicas_per_host)
+            commands.MakePlan(setup.requested, setup.cluster, share, setup.replicas_per_host)
         )
         if planned:
             collector.set_layout.call_one(planned.layout).get()
-        state.run_or_raise(commands.Start(gather(dist.group.WORLD, planned)[0].layout))
-
-    if setup.replicas:  # the others are building by the first plan already
-        plan_and_build(setup.requested)
-    else:
-        retry_without_splitting(plan_and_build, setup.requested)
+        layout = gather(dist.group.WORLD, planned)[0].layout
+    state.run_or_raise(commands.Start(layout))

@@ -69,6 +69,8 @@ class Train(Stepping):
     #: It pauses after the first step that ends later than this.
     seconds: float = math.inf
     progress: Port[ProgressMessage] | None = None
+    #: It does not pause before this step, which ranks that have been lost had reported.
+    reported: int = 0
 
     def batches_after(self, steps: int) -> int:
         return self.samples + (steps - self.steps) * self.rows
@@ -86,7 +88,7 @@ class Train(Stepping):
             must_pause, *busy_seconds = votes.tolist()
             if link:
                 link.send(dataclasses.replace(report, busy_seconds=busy_seconds))
-            if must_pause or report.steps >= self.until:
+            if (must_pause and report.steps >= self.reported) or report.steps >= self.until:
                 return report
 
 
