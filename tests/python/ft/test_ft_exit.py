@@ -103,6 +103,7 @@ def test_ctrl_c_at_any_line_of_start_leaves_no_run(tmp_path):
 
         return trace
 
+    earlier_work = {*process.current().background_work}
     for count in itertools.count():
         outer = sys.gettrace()
         sys.settrace(interrupt_at(count))
@@ -110,7 +111,7 @@ def test_ctrl_c_at_any_line_of_start_leaves_no_run(tmp_path):
             run = ft.start(replicas.trainer(2), 1, checkpoint_dir=tmp_path, **replicas.OPTIONS)
             break
         except KeyboardInterrupt:
-            assert not process.current().background_work
+            assert {*process.current().background_work} <= earlier_work
         finally:
             sys.settrace(outer)
     with run:  # an earlier one would hold the folder's lock, or have made these steps

@@ -11,6 +11,7 @@ from fitting import alone_after, start, steps_in
 from models import PRELOAD, assert_same_weights
 
 from monarch import ft
+from monarch._groups import groups
 from monarch._training.checkpoint import dcp
 from monarch._training.checkpoint.export import export
 from monarch.actor import Actor, ActorError, context, endpoint
@@ -38,6 +39,11 @@ class Storage(Actor):
             return save(folder, *arguments)
 
         dcp.save = save_through_link
+
+    @endpoint
+    def end_writers_group(self):
+        [writers] = [each for each in groups._open_groups if "checkpoints" in each]
+        writers.abort()
 
     @endpoint
     def set_stall_timeout(self, duration):
@@ -115,6 +121,14 @@ def test_training_waits_only_once_for_storage_that_keeps_hanging(
             os.read(reader, 2**20)
         os.close(reader)
     assert steps_in(tmp_path / "run") == [6]
+
+
+def test_writers_that_have_lost_their_group_form_another(procs, storage, tmp_path):
+    with start(procs, 2, strategy=Strategy(shard=2), checkpoint_dir=tmp_path) as trainer:
+        trainer.fit(1, progress=False).get()
+        storage.slice(ranks=1).end_writers_group.call_one().get()
+        trainer.fit(2, progress=False).get()
+        assert steps_in(tmp_path) == [1, 2]
 
 
 def test_an_export_names_a_file_that_cannot_grow_and_leaves_nothing(procs, tmp_path):

@@ -55,6 +55,11 @@ class FitControl:
         atexit.register(self._close_at_exit, has_checkpoints)
         process.current().background_work[self] = self._abort_at_exit
 
+    def note_closed(self) -> None:
+        """Leaves the exit nothing to kill."""
+        if own_process := process.own():
+            own_process.background_work.pop(self, None)
+
     def _abort_at_exit(self) -> None:
         with contextlib.suppress(SupervisionError, TimeoutError):
             self.deputy.abort.call_one().get(timeout=_EXIT_TIMEOUT_S)

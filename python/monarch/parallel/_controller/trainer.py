@@ -249,6 +249,7 @@ class Trainer:
                     actor.stop().get()
                     raise
                 actor.stop().get()
+            self._fits.note_closed()
 
     def __enter__(self) -> "Trainer":
         return self
