@@ -7,6 +7,13 @@ from units import digits, percent
 
 _WITHOUT_TORCHFT = {"ours": "monarch_training.py", "torchrun": "torchrun_training.py"}
 _ALL = _WITHOUT_TORCHFT | dict.fromkeys(("torchft", "torchft-tuned"), "torchft_training.py")
+_OURS = {"ours": _ALL["ours"]}
+_SCRIPTS_BY_JOB = {
+    "sleep": _ALL,
+    "gpt": _WITHOUT_TORCHFT,
+    "large": _OURS | {name: _ALL[name] for name in ("torchft", "torchft-tuned")},
+    "many": _OURS,
+}
 
 
 def row(name: str, title: str, *targets: Target, **fields: Any) -> Work:
@@ -17,15 +24,22 @@ def row(name: str, title: str, *targets: Target, **fields: Any) -> Work:
         targets,
         environment={"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
         shared_workload=f"training_{job}",
-        scripts=_ALL if job == "sleep" else _WITHOUT_TORCHFT,
+        scripts=_SCRIPTS_BY_JOB[job],
         takes_turns=False,
         timeout_s=300,
         **fields,
     )
 
 
-def _within_three_steps(pause: float, step: float) -> tuple[str, bool]:
-    return f"{digits(pause / step)} steps", pause <= 3 * step
+def _within_steps(count: int, baseline: str) -> Target:
+    def judge(time_s: float, step_s: float) -> tuple[str, bool]:
+        return f"{digits(time_s / step_s)} steps", time_s <= count * step_s
+
+    return Target(f"At most {count} steps' time", ("ours",), judge, baseline)
+
+
+def _twice_the_best(ours: float, *theirs: float) -> tuple[str, bool]:
+    return f"{digits(min(theirs) / ours)}x", min(theirs) >= 2 * ours
 
 
 WORKS = (
@@ -41,7 +55,7 @@ WORKS = (
     row(
         "sleep_pause",
         "Kill to the survivors' next committed step",
-        Target("At most 3 steps' time", ("ours",), _within_three_steps, "sleep_step"),
+        _within_steps(3, "sleep_step"),
         speed("10x TorchFT's defaults", "torchft", 10),
         speed("Ahead of TorchFT's best settings", "torchft-tuned"),
         note="Until the last survivor commits a step that has no samples of the victim. "
@@ -80,4 +94,35 @@ WORKS = (
         note="With monarch-cpp the survivor computes both shares, while the replacement starts.",
     ),
     row("gpt_return", "A small GPT: kill to the replica contributing again"),
+    row(
+        "large_step",
+        "1 GiB of state: a step when nothing fails",
+        note="22 layers of 2,048 by 2,048 with Adam, on 2 replicas of 4 samples each. Tuned, "
+        "TorchFT sends the state over its process group and not by HTTP, and has a heartbeat "
+        "every 10 ms that expires after 300 ms.",
+    ),
+    row(
+        "large_longest",
+        "1 GiB of state: the survivor's longest pause",
+        _within_steps(3, "large_step"),
+        note="The longest time from one of its commits to the next, between a kill and the "
+        "replacement's first step with samples. It includes the step itself.",
+    ),
+    row(
+        "large_return",
+        "1 GiB of state: kill to the replica contributing again",
+        _within_steps(10, "large_step"),
+        Target("2x TorchFT's best settings", ("ours", "torchft", "torchft-tuned"), _twice_the_best),
+        note="That includes building the model. The target is against the faster of TorchFT's two.",
+    ),
+    row(
+        "many_step",
+        "3,000 tensors: a step when nothing fails",
+        note="1,500 layers of 32 by 32 with Adam, on 2 replicas of 4 samples each.",
+    ),
+    row(
+        "many_longest",
+        "3,000 tensors: the survivor's longest pause",
+        _within_steps(3, "many_step"),
+    ),
 )

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 import torchft
+from torchft.checkpointing.pg_transport import PGTransport
 from torchft.coordination import LighthouseServer
 
 import training_kills
@@ -33,6 +34,17 @@ SETTINGS = {
         {"timeout": timedelta(milliseconds=100)},
     ),
 }
+# A sum of large gradients outlasts 100 ms, and busy cores delay heartbeats. With two replicas the
+# survivor needs no time-out, as it is next to the victim.
+LARGE_SETTINGS = Settings(
+    {"heartbeat_timeout_ms": 300, "join_timeout_ms": 10_000, "quorum_tick_ms": 5},
+    {"heartbeat_interval": timedelta(milliseconds=10)},
+    {},
+)
+
+
+def settings_of(job: str, system: str) -> Settings:
+    return LARGE_SETTINGS if (job, system) == ("large", "torchft-tuned") else SETTINGS[system]
 
 
 def train(job: str, system: str, lighthouse: str, index: str) -> None:
@@ -44,8 +56,13 @@ def train(job: str, system: str, lighthouse: str, index: str) -> None:
             each.load_state_dict(saved[name])
 
     store = dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
+    settings = settings_of(job, system)
+    group = torchft.ProcessGroupGloo(**settings.group)
+    transport = None  # which is HTTP
+    if settings is LARGE_SETTINGS:
+        transport = PGTransport(group, timedelta(seconds=60), torch.device("cpu"))
     manager = torchft.Manager(
-        torchft.ProcessGroupGloo(**SETTINGS[system].group),
+        group,
         load_state_dict=load,
         state_dict=lambda: {name: each.state_dict() for name, each in state.items()},
         min_replica_size=JOBS[job].replicas - 1,
@@ -56,7 +73,8 @@ def train(job: str, system: str, lighthouse: str, index: str) -> None:
         lighthouse_addr=lighthouse,
         replica_id=index,
         init_sync=False,
-        **SETTINGS[system].manager,
+        checkpoint_transport=transport,
+        **settings.manager,
     )
     # TorchFT's DDP wrapper raises when Gloo loses a peer, which would end the survivors too.
     parameters = list(learner.model.parameters())
@@ -79,7 +97,9 @@ def train(job: str, system: str, lighthouse: str, index: str) -> None:
 @contextmanager
 def training(job: str, system: str) -> Iterator[None]:
     count = JOBS[job].replicas
-    lighthouse = LighthouseServer("[::]:0", min_replicas=count - 1, **SETTINGS[system].lighthouse)
+    lighthouse = LighthouseServer(
+        "[::]:0", min_replicas=count - 1, **settings_of(job, system).lighthouse
+    )
     command = [sys.executable, __file__, job, system, lighthouse.address()]
     replicas: dict[int, subprocess.Popen[bytes]] = {}
     over, starting = threading.Event(), threading.Lock()

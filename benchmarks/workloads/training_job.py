@@ -17,7 +17,12 @@ class Job(NamedTuple):
     kill_gap_s: float
 
 
-JOBS = {"sleep": Job(4, 12, 60, 15.0), "gpt": Job(2, 16, 150, 2.0)}
+JOBS = {
+    "sleep": Job(4, 12, 60, 15.0),
+    "gpt": Job(2, 16, 150, 2.0),
+    "large": Job(2, 4, 8, 2.0),
+    "many": Job(2, 4, 30, 2.0),
+}
 SLEEP_STEP_S = 0.1
 STEPS_MAX = 10**6  # never reached: the replicas are killed
 
@@ -44,6 +49,21 @@ class Sleeper(nn.Linear):
         return super().forward(windows / 64).square().mean()
 
 
+class Residuals(nn.Module):
+    """A stack of square layers. With Adam, its state is three times its weights."""
+
+    def __init__(self, layers: int, width: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
+
+    def forward(self, windows: Tensor) -> Tensor:
+        width = self.layers[0].in_features
+        rows = nn.functional.pad(windows / 64, (0, width - windows.shape[1]))
+        for layer in self.layers:
+            rows = torch.add(rows, layer(rows), alpha=1 / len(self.layers))
+        return rows.square().mean()
+
+
 class Learner:
     def __init__(self, job: str, replica: int) -> None:
         torch.manual_seed(0)
@@ -52,6 +72,10 @@ class Learner:
             from monarch.demo.model import GPT  # which the peers' interpreters lack
 
             self.model: nn.Module = GPT(64)
+        elif job == "large":
+            self.model = Residuals(22, 2048)  # 1.03 GiB of state
+        elif job == "many":
+            self.model = Residuals(1500, 32)  # 3,000 parameters
         else:
             self.model = Sleeper(65, 256)
         self.optimizer = torch.optim.Adam(self.model.parameters())

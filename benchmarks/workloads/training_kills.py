@@ -114,6 +114,16 @@ def pause(kill: Kill, steps: list[Step]) -> float:
     raise AssertionError("no step was committed without the victim")
 
 
+def longest_pause(kill: Kill, commits: list[Commit]) -> float:
+    """The longest time between two commits of a survivor, until the victim's heir has returned."""
+    back = next(each for each in commits if is_return(each, kill))
+    instants: dict[int, list[float]] = {}
+    for each in commits:
+        if each.replica != kill.victim.replica and kill.victim.step <= each.step <= back.step:
+            instants.setdefault(each.replica, []).append(each.instant)
+    return max(b - a for own in instants.values() for a, b in itertools.pairwise(own))
+
+
 def measure(name: str, training: AbstractContextManager[object]) -> dict[str, Samples]:
     log = Log()
     with training:
@@ -123,6 +133,7 @@ def measure(name: str, training: AbstractContextManager[object]) -> dict[str, Sa
     return {
         f"{name}_step": step_times(calm),
         f"{name}_pause": [pause(kill, steps) for kill in kills],
+        f"{name}_longest": [longest_pause(kill, log.commits) for kill in kills],
         f"{name}_return": [
             next(each.instant for each in log.commits if is_return(each, kill)) - kill.instant
             for kill in kills
