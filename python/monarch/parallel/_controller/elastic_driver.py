@@ -89,6 +89,7 @@ class ElasticDriver(MeshDriver):
         self._is_settling = self._is_starting = self._is_aborted = self._must_pause = False
         #: The last step of the present call that the script has been told about.
         self._reported = 0
+        self._snapshot_due_at = math.inf
         self._snapshot_obstacle = ""
         self._failures: list[dict[str, Any]] = []
         self._began = time.monotonic()
@@ -101,19 +102,16 @@ class ElasticDriver(MeshDriver):
             return super().run(command)
         self._reported = self.steps
         while True:
-            seconds = self._settle()
+            self._settle()
             try:
-                return self._run_and_log(command, seconds)
+                return self._run_and_log(command)
             except RanksLost as loss:
                 self._note_loss(loss)
 
-    def _run_and_log(self, command: Command[Any], seconds: float) -> list[Any]:
-        """Steps on `data` come back after `seconds`, for the next snapshot."""
+    def _run_and_log(self, command: Command[Any]) -> list[Any]:
         sent = command
         if isinstance(command, commands.Train):
-            sent = dataclasses.replace(
-                command, seconds=min(command.seconds, seconds), reported=self._reported
-            )
+            sent = dataclasses.replace(command, reported=self._reported)
         elif isinstance(command, commands.Infer):
             sent = commands.Watch(command)
         if isinstance(command, commands.Switch) and not self._is_for_ranks(command.layout):
@@ -146,8 +144,10 @@ class ElasticDriver(MeshDriver):
             self._settle()
 
     def observe(self, report: StepReport) -> bool:
+        """The ranks pause only when asked, so they go on while the script is suspended."""
         self._reported = max(self._reported, report.steps)
-        return super().observe(report) or self._must_pause
+        is_due_after_next = time.monotonic() + report.seconds >= self._snapshot_due_at
+        return super().observe(report) or self._must_pause or is_due_after_next
 
     def procs(self, replica: int) -> list[ProcMesh]:
         check_int("replica", replica, 0, 0)
@@ -194,8 +194,8 @@ class ElasticDriver(MeshDriver):
 
     # The coordinator's orders
 
-    def _settle(self) -> float:
-        """Returns once a command may run, with the seconds until the next snapshot is due."""
+    def _settle(self) -> None:
+        """Returns once a command may run."""
         self._is_settling = True
         wait_s = _SHORTEST_WAIT_S
         try:
@@ -204,7 +204,8 @@ class ElasticDriver(MeshDriver):
                 order = self._coordinator.next()
                 if order.action is Action.PROCEED:
                     self._must_pause = False
-                    return order.snapshot_due
+                    self._snapshot_due_at = time.monotonic() + order.snapshot_due
+                    return
                 if order.action is Action.WAIT:
                     time.sleep(wait_s)
                     wait_s = min(1.2 * wait_s, _POLL_INTERVAL_S)
