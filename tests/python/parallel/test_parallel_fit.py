@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 
 import cloudpickle
 import pytest
@@ -278,10 +279,18 @@ def test_the_ranks_need_no_controller_and_a_signal_saves(
     support = os.path.dirname(sys.modules["fitting"].__file__)
     job = start_job(SCRIPT.format(support=support, folder=str(tmp_path), on_hosts=on_hosts))
     wait_until(lambda: "step 1/" in job.stderr)
-    job.process.send_signal(signal.SIGSTOP)
-    passes = (tmp_path / "passes").stat().st_size
-    wait_until(lambda: (tmp_path / "passes").stat().st_size > passes + 10)
-    job.process.send_signal(signal.SIGCONT)
+
+    def go_on_while_suspended():
+        """Ranks that were just pausing for a snapshot do wait, so it may take another try."""
+        job.process.send_signal(signal.SIGSTOP)
+        passes = (tmp_path / "passes").stat().st_size
+        time.sleep(2)
+        has_gone_on = (tmp_path / "passes").stat().st_size > passes + 10
+        job.process.send_signal(signal.SIGCONT)
+        time.sleep(0.1)
+        return has_gone_on
+
+    wait_until(go_on_while_suspended)
     job.process.send_signal(number)
     assert job.wait() in statuses and "finished" not in job.stdout, job.stderr
     with start(two_procs, 2, checkpoint_dir=tmp_path) as trainer:
