@@ -24,6 +24,7 @@ WORKS = (
         growth_within("At most 20x that for 128 replicas", "supervisor_cpu-128", 20),
         note="Production code with model ranks: all threads of the supervisor's process, in steps "
         "of a second, with heartbeats and a record from each rank. Its relays, one for 512 ranks, "
-        "run in other processes and are not counted.",
+        "run in other processes and are not counted. Nor are the rare steps that compare "
+        "checksums, whose reports are not merged.",
     ),
 )
