@@ -1,6 +1,7 @@
-"""`seed_all` seeds the global random generators of torch, NumPy and Python."""
+"""This module seeds the random generators of torch, NumPy and Python, global or not."""
 
 import random
+from typing import Any
 
 import numpy
 import torch
@@ -12,3 +13,22 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type == "cuda":
         torch.cuda.manual_seed(seed)
+
+
+def is_seedable(generator: Any) -> bool:
+    return not isinstance(generator, random.SystemRandom)
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, numpy.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def seed_generator(generator: Any, seed: int) -> None:
+    if isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed % 2**32)

@@ -13,7 +13,7 @@ from monarch._runtime.serialization import pickling
 from monarch._training.data.loaders import loader_of
 from monarch._training.data.sampling import has_plain_order
 from monarch.parallel._batch.batch import Batch, unpacked
-from monarch.parallel._batch.loader_sample import sample_of
+from monarch.parallel._batch.loader_sample import CountingLoader, sample_of
 from monarch.parallel._batch.model_loss import ModelLoss
 from monarch.parallel._cluster import bytes_in
 from monarch.parallel._deferred_init.deferred_model import DeferredModel
@@ -115,9 +115,9 @@ class TrainerConfig:
                 check_int("the length of data", len(data.dataset))
             try:
                 first_loaded = sample_of(data)
-            except Exception:
+            except Exception as error:
                 # With a sample, an error of the data set is left to the step that meets it.
-                if sample is None:
+                if sample is None or isinstance(error, CountingLoader):
                     raise
         if sample is None and data is None:
             raise UsageError(

@@ -2,6 +2,7 @@
 
 import outer_state
 import pytest
+import torch
 from models import PRELOAD, assert_same_steps, assert_same_weights
 from stateful import Averaging, case_of, picky_loss, spoilt
 from torch import nn
@@ -75,6 +76,49 @@ def test_a_variable_of_one_stage_moves_to_other_procs(procs, four_procs):
         assert_same_steps(trainer, alone, batches[1:2])
         trainer.switch(Strategy(data=4)).get()
         assert_same_steps(trainer, alone, batches[2:])
+
+
+def test_the_counts_of_a_schedule_and_a_step_hook_survive_a_switch(procs):
+    def counting(parameters):
+        optimizer, steps = torch.optim.SGD(parameters, lr=0.1), [0]
+
+        def decay(*_):
+            steps[0] += 1
+            optimizer.param_groups[0]["weight_decay"] = steps[0] / 10
+
+        optimizer.register_step_pre_hook(decay)
+        return optimizer
+
+    def scheduler(optimizer):
+        calls = 0
+
+        def factor(_):
+            nonlocal calls
+            calls += 1
+            return 1 / calls
+
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+
+    case = case_of(lambda: nn.Linear(4, 4), counting)
+    case.options["scheduler"] = scheduler
+    assert_same_through_failures_and_switches(case, procs)
+
+
+def test_a_forward_that_freezes_a_weight_is_refused_at_that_step(procs):
+    class Freezing(nn.Linear):
+        def forward(self, x):
+            if len(x) == 7:
+                self.requires_grad_(False)
+            return super().forward(x)
+
+    case = case_of(lambda: nn.Linear(4, 4), Averaging)
+    case.build = lambda: nn.Sequential(Freezing(4, 4), nn.Linear(4, 4))
+    alone, batches = case.alone(), case.batches(2)
+    with case.start(procs.slice(ranks=0), Strategy(micro_batches=1)) as trainer:
+        assert_same_steps(trainer, alone, batches[:1])
+        with pytest.raises(ValueError, match=r"has changed requires_grad of 0\.weight"):
+            trainer.step(*batches[1]).get()
+        assert_same_weights(trainer, alone)
 
 
 def test_no_stage_begins_between_blocks_that_share_a_variable(procs):

@@ -19,6 +19,7 @@ from monarch._native import Batching, mix_seed, shuffled
 from monarch._torch.dataloader import has_own_iteration, index_sampler_of
 from monarch._training.change_detection import shallow_signature
 from monarch._training.data.loader_subclass import LoaderSubclass
+from monarch._training.data.own_generators import OwnGenerators
 from monarch._training.rng import seed_all
 
 #: The first position of a micro-batch, and its number of samples.
@@ -162,9 +163,9 @@ class Prefetcher:
         loader = self._user_loader
         self._generator = torch.Generator()  # for the workers' own seeds
         self._loader = data.DataLoader(
-            _SpanDataset(loader.dataset, self._sampling),
+            _SpanDataset(loader, self._sampling),
             batch_sampler=self._sampler,
-            collate_fn=loader.collate_fn,
+            collate_fn=_unchanged,
             num_workers=loader.num_workers,
             persistent_workers=loader.num_workers > 0,
             pin_memory=loader.pin_memory,
@@ -228,18 +229,29 @@ class _SpanSampler:
 
 
 class _SpanDataset(data.Dataset[Any]):
-    """This data set loads a span's samples from the user's, with that span's random numbers."""
+    """This data set loads and collates a span's samples, with that span's random numbers."""
 
-    def __init__(self, dataset: Any, sampling: Sampling) -> None:
-        self.dataset = dataset
+    def __init__(self, loader: data.DataLoader[Any], sampling: Sampling) -> None:
+        self.dataset = loader.dataset
+        self._collate = loader.collate_fn
+        self._generators = OwnGenerators(loader, loader.dataset, loader.collate_fn)
         self._sampling = sampling
 
     def __getitems__(self, span: list[Any]) -> Any:
         first, samples = span
-        self._sampling.reseed(LOADING, first)
-        if batched := getattr(self.dataset, "__getitems__", None):
-            return batched(samples)
-        return [self.dataset[sample] for sample in samples]
+
+        def load() -> Any:
+            self._sampling.reseed(LOADING, first)
+            batched = getattr(self.dataset, "__getitems__", None)
+            return self._collate(
+                batched(samples) if batched else [self.dataset[n] for n in samples]
+            )
+
+        return self._generators.call_seeded(self._sampling.seed_for(LOADING, first), load)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
 
 
 def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:

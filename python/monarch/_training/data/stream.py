@@ -5,6 +5,7 @@ rank whose worker has read a batch sends each other rank its samples.
 """
 
 import collections
+import functools
 import itertools
 import pickle
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ from monarch._runtime.serialization import pickling
 from monarch._training.change_detection import shallow_signature
 from monarch._training.data.batch_sequence import BatchSequence, SpansFor
 from monarch._training.data.digest import digest
+from monarch._training.data.own_generators import OwnGenerators
 from monarch._training.data.sampling import LOADING, ORDER, Sampling
 from monarch._training.data.stream_shard import Position, StreamShard
 
@@ -77,11 +79,20 @@ class StreamBatches(BatchSequence):
         start = (self._cursors[-1].number - 1) * (self._loader.batch_size or 1)
 
         def collate(first: int, count: int) -> tuple[Sequence[int], Any]:
-            samples = [*map(pickle.loads, pickles[first - begin :][:count])]
-            self._sampling.reseed(LOADING, start + first)
-            return range(start + first, start + first + count), self._loader.collate_fn(samples)
+            def load() -> Any:
+                samples = [*map(pickle.loads, pickles[first - begin :][:count])]
+                self._sampling.reseed(LOADING, start + first)
+                return self._loader.collate_fn(samples)
+
+            seed = self._sampling.seed_for(LOADING, start + first)
+            batch = self._collators_generators.call_seeded(seed, load)
+            return range(start + first, start + first + count), batch
 
         return itertools.starmap(collate, spans)
+
+    @functools.cached_property
+    def _collators_generators(self) -> OwnGenerators:
+        return OwnGenerators(self._loader, self._loader.collate_fn)
 
     def first_batch(self) -> DataLoader[Any]:
         samples: Any = self._first_samples()

@@ -29,7 +29,7 @@ class FitControl:
         self.fit_ids: list[str] = []
         #: Whether the latest fit was interrupted, and has then stopped and saved.
         self.has_wound_down = False
-        self._is_abandoned = False
+        self._is_abandoned = self._has_nothing_to_save = False
         self.latest_fit: Ticket | None = None
         self._latest_write: Ticket | None = None
 
@@ -52,8 +52,18 @@ class FitControl:
 
     def end_with_script(self, has_checkpoints: bool) -> None:
         """Has the exit close the trainer, and then kill those of its own procs that are left."""
+        self._has_nothing_to_save = not has_checkpoints
         atexit.register(self._close_at_exit, has_checkpoints)
         process.current().background_work[self] = self._abort_at_exit
+
+    def hurry(self) -> None:
+        """Kills the trainer's own procs if they stay busy and have nothing to save."""
+        if self._has_nothing_to_save and not _is_pending(self._latest_write):
+            with contextlib.suppress(SupervisionError):
+                try:
+                    self._actor.stats.call_one().get(timeout=_EXIT_TIMEOUT_S)
+                except TimeoutError:
+                    self._abort_at_exit()
 
     def note_closed(self) -> None:
         """Leaves the exit nothing to kill."""

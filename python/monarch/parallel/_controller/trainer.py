@@ -258,6 +258,7 @@ class Trainer:
         if kind is not None:
             with _blocking():
                 self._fits.stop()
+                self._fits.hurry()
         if kind is KeyboardInterrupt and not self._fits.has_wound_down:
             actor, self._actor = self._actor, None  # so that nothing waits for the calls so far
             if actor is not None and self._finalizer is not None:

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from monarch._torch.modules import FORWARD_HOOK_REGISTRIES
-from monarch.parallel._model.variables import Variable, VariableFinder
+from monarch._training.variables import Variable, VariableFinder
 
 ATOM_TYPES = type(None), bool, int, float, str
 CODE_TYPES = type, types.ModuleType, types.FunctionType, types.MethodType, nn.Module

@@ -14,6 +14,7 @@ from torch import nn
 
 from monarch._base.errors import UsageError
 from monarch._torch import patches
+from monarch._training.variables import VariableFinder
 from monarch.parallel._model.python_values import (
     ATOM_TYPES,
     CODE_TYPES,
@@ -22,7 +23,6 @@ from monarch.parallel._model.python_values import (
     reachable_values,
     variables_by_module,
 )
-from monarch.parallel._model.variables import VariableFinder
 
 
 class Access(NamedTuple):

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from monarch._base.errors import UsageError
 from monarch._training.optimizer_shards import OptimizerShards
 from monarch._training.optimizer_state import parameters_of, with_wrapped
+from monarch.parallel._optimizers.closures import variables_of
 
 
 class WeightSpec(Protocol):
@@ -135,6 +136,7 @@ class Optimizers:
             raise UsageError(
                 "a scheduler is stepped with no metric: for a plateau, call set_lr instead"
             )
+        self.variables = variables_of(self._optimizers, self._schedulers)
 
     @property
     def trained(self) -> set[str]:

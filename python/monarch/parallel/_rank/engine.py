@@ -180,6 +180,7 @@ class TrainingEngine:
             next(upcoming, None)  # its end merges the last batch's buffers
         self._finish()
         sums = gradients.take()
+        self._require_same_weights_trained()
         signatures = {each.signature for each in losses if each.count}
         checked = layout.split_report.loss_signatures
         totals = self._all_reduce_totals(losses, gradients.used(), not signatures <= checked)
@@ -189,6 +190,20 @@ class TrainingEngine:
             for gradient in sums.values():
                 gradient.mul_(totals.count / rows if is_unsplit else data_ranks)
         return totals, sums
+
+    def _require_same_weights_trained(self) -> None:
+        """FSDP would not follow such a change, and no other rank's model would get it."""
+        assert self.optimizers
+        weights = self.layout.analysis.weights
+        for name, parameter in self.partition.parameters.items():
+            if parameter.requires_grad != weights[name].is_trained:
+                is_thawed = not weights[name].requires_grad and name in self.optimizers.trained
+                if is_thawed or not parameter.requires_grad:
+                    raise UsageError(
+                        f"the model has changed requires_grad of {name}, but the plan fixes which "
+                        "weights are trained. To pause a part, run it under torch.no_grad(), or "
+                        "detach its weights"
+                    )
 
     def update(self, totals: StepTotals, sums: dict[str, Tensor], rows: int) -> float | None:
         """Steps the optimizers, unless the batch has no terms. Returns the norm if it clips."""

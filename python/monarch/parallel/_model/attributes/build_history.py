@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import nn
 
+from monarch._training.variables import variables_of_users_modules
 from monarch.parallel._model.attributes.records import (
     ContentsRecord,
     VariableRecord,
     container_records,
     walk_model,
 )
-from monarch.parallel._model.variables import variables_of_users_modules
 
 
 class BuildHistory:

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from monarch._base.errors import UsageError
 from monarch._training.equality import are_equal
 from monarch._training.tensor_tree import dumps, loads
+from monarch._training.variables import FUNCTION_TYPES, Variable
 from monarch.parallel._model.attributes.records import (
     LOSS_PATH,
     VARIABLES,
@@ -25,7 +26,6 @@ from monarch.parallel._model.attributes.records import (
     walk,
     walk_model,
 )
-from monarch.parallel._model.variables import FUNCTION_TYPES, Variable
 from monarch.parallel._model.wrapper_tensor import WrapperTensor
 
 

@@ -30,9 +30,10 @@ from monarch._torch.modules import (
     set_script_attribute,
 )
 from monarch._training.equality import CODE_TYPES, GENERATOR_TYPES, HANDLE_PACKAGES, are_equal
+from monarch._training.rng import seed_generator, state_of
 from monarch._training.tensor_tree import fingerprint
+from monarch._training.variables import UNSET, Variable, VariableFinder
 from monarch.parallel._deferred_init.recorder import DeferredTensor
-from monarch.parallel._model.variables import UNSET, Variable, VariableFinder
 
 _T = TypeVar("_T")
 
@@ -280,10 +281,7 @@ class GeneratorRecord(TensorRecord):
     """
 
     def contents(self) -> Any:
-        if isinstance(self.subject, numpy.random.Generator):
-            return self.subject.bit_generator.state
-        is_python = isinstance(self.subject, random.Random)
-        return self.subject.getstate() if is_python else self.subject.get_state()
+        return state_of(self.subject)
 
     def put(self, contents: Any) -> None:
         if isinstance(self.subject, numpy.random.Generator):
@@ -295,13 +293,7 @@ class GeneratorRecord(TensorRecord):
 
     def branch(self, number: int) -> None:
         """Switches to another stream, which depends on the present state and on `number`."""
-        seed = mix_seed(fingerprint(self.contents()), number)
-        if isinstance(self.subject, numpy.random.Generator):
-            self.put(type(self.subject.bit_generator)(seed).state)
-        elif isinstance(self.subject, torch.Generator):
-            self.subject.manual_seed(seed)
-        else:
-            self.subject.seed(seed % 2**32)
+        seed_generator(self.subject, mix_seed(fingerprint(self.contents()), number))
 
     def has_changed(self) -> bool:
         return not are_equal(self.contents(), self.saved)

@@ -23,6 +23,7 @@ from monarch._training.optimizer_shards import OptimizerShards, PickledState
 from monarch._training.resharding import LocalShard
 from monarch.parallel._model.attributes import AttributeBaseline, AttributeChanges
 from monarch.parallel._model.blocks import Registration
+from monarch.parallel._optimizers import closures
 from monarch.parallel._optimizers.optimizers import Optimizers
 from monarch.parallel._planning.rank_layout import RankLayout
 from monarch.parallel._rank.engine import TrainingEngine
@@ -80,6 +81,8 @@ class StateMetadata:
     other_extra_states: list[dict[str, Any]] = field(default_factory=list)
     #: The changes of plain attributes, by data rank and by stage. Checkpoints have none.
     attributes: list[list[AttributeChanges]] = field(default_factory=list)
+    #: What the optimizers' hooks and schedules keep in variables. Checkpoints have none either.
+    optimizer_variables: dict[int, Any] = field(default_factory=dict)
     #: The buffers that were registered after the build, each with whether it is persistent.
     late_buffers: dict[tuple[str, str], tuple[Tensor, bool]] = field(default_factory=dict)
     #: In a checkpoint of a model that saves and loads in its own way: its `state_dict`, once or
@@ -97,6 +100,7 @@ class StateMetadata:
         """Returns what a checkpoint holds. It names none of our classes, so those may move."""
         fields = vars(self) | {"tensors": {key: tuple(each) for key, each in self.tensors.items()}}
         del fields["attributes"], fields["format_1_values"], fields["resume_obstacle"]
+        del fields["optimizer_variables"]
         del fields["bookmark"]  # which is in the manifest
         return fields
 
@@ -164,6 +168,8 @@ class RankState:
             shards = self.optimizers.state(with_attributes)
             weights = self.layout.analysis.weights
             self.metadata.optimizers = self.optimizers.settings()
+            if with_attributes:
+                self.metadata.optimizer_variables = closures.values_of(self.optimizers.variables)
             self.metadata.parameter_states = shards.entries
             self.metadata.common_states = [shards.common]
             for name, tensors in shards.tensors.items():
@@ -183,6 +189,7 @@ class RankState:
         whole.has_first_order = own.has_first_order
         whole.is_seeded = own.is_seeded
         whole.bookmark = own.bookmark
+        whole.optimizer_variables = by_rank[0].optimizer_variables
         whole.attributes = [[] for _ in range(layout.size("data", "shard"))]
         extra_states: list[dict[str, Any]] = [{} for _ in whole.attributes]
         for rank, reported in enumerate(by_rank):
@@ -355,3 +362,4 @@ class OptimizerLoader:
                 optimizers, metadata.format_1_values, self._tensors, engine.device
             )
         optimizers.load_settings(copy.deepcopy(metadata.optimizers))
+        closures.put_values(optimizers.variables, metadata.optimizer_variables)

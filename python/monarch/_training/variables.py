@@ -1,7 +1,7 @@
-"""This module finds the variables outside a model's modules that its code can reach.
+"""This module finds the variables that the code of an object, such as a model, can reach.
 
 Those are globals, class attributes, the variables of closures and default arguments. They belong to
-the process, so all models that it builds share them.
+the process, so all objects that it builds share them.
 """
 
 import dis
