@@ -25,7 +25,8 @@ class Ledger {
   void drop_all();
 
   void lose(HostIndex host);
-  void copied(SnapshotId id, std::uint32_t part, HostIndex to, bool succeeded, Instant now);
+  /// `index` is that of the part.
+  void copied(SnapshotId id, std::uint32_t index, HostIndex to, bool succeeded, Instant now);
   /// Drops what is of no use any more, apart from `in_use`, and orders the copies that are missing.
   /// `up` has the hosts whose stores work.
   void review(const std::vector<HostIndex>& up, SnapshotId in_use, Instant now);
