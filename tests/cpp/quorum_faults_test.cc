@@ -125,7 +125,7 @@ TEST(AfterTheLoop, WorkThatAllDoMayTakeLong) {
   EXPECT_TRUE(run.failures.empty());
 }
 
-TEST(Links, OneEndOfABadLinkIsLeftOut) {
+TEST(BadLinks, OneEndOfABadLinkIsLeftOut) {
   for (std::uint64_t seed = 0; seed < 60; ++seed) {
     const auto replicas = static_cast<std::uint32_t>(2 + seed % 4);
     Policy policy = faults_policy(replicas, 1 + seed % 3, false);
@@ -142,7 +142,7 @@ TEST(Links, OneEndOfABadLinkIsLeftOut) {
   }
 }
 
-TEST(Links, AShortOutageCostsNoReplica) {
+TEST(BadLinks, AShortOutageCostsNoReplica) {
   Training run(0, faults_policy(3, 1, false), {40, 1, 4});
   run_with_fault(run, [&] {
     run.cut_link(0, 1, {});
@@ -153,7 +153,7 @@ TEST(Links, AShortOutageCostsNoReplica) {
   EXPECT_TRUE(evicted(run).empty());
 }
 
-TEST(Links, AnEndIsTriedAgainEverMoreRarelyAndStaysOnceItsLinkIsWell) {
+TEST(BadLinks, AnEndIsTriedAgainEverMoreRarelyAndStaysOnceItsLinkIsWell) {
   Training run(0, faults_policy(2, 1, false), {5000, 1, 4});
   run_with_fault(run, [&] {
     run.cut_link(0, 1, {});
@@ -168,7 +168,7 @@ TEST(Links, AnEndIsTriedAgainEverMoreRarelyAndStaysOnceItsLinkIsWell) {
   EXPECT_EQ(run.coordinator.finished().size(), 2U);
 }
 
-TEST(Links, AReplicaThatCannotReachItsSourceIsLeftOut) {
+TEST(BadLinks, AReplicaThatCannotReachItsSourceIsLeftOut) {
   Training run(0, faults_policy(2, 2, false), {40, 1, 4});
   run.cut_link(0, 1, {});
   run.run();
@@ -177,7 +177,7 @@ TEST(Links, AReplicaThatCannotReachItsSourceIsLeftOut) {
   EXPECT_EQ(run.orders_given[Act::fetch], 2U);
 }
 
-TEST(Links, SeveralBadOnesAreLeftOutOneAfterTheOther) {
+TEST(BadLinks, SeveralBadOnesAreLeftOutOneAfterTheOther) {
   Policy policy = faults_policy(5, 1, false);
   policy.startup_timeout = 10min;
   Training run(0, policy, {40, 1, 4});
@@ -189,7 +189,7 @@ TEST(Links, SeveralBadOnesAreLeftOutOneAfterTheOther) {
   EXPECT_EQ(evicted(run).size(), 2U);
 }
 
-TEST(Links, FailuresThatNameNoLinkEndTheRun) {
+TEST(BadLinks, FailuresThatNameNoLinkEndTheRun) {
   Training run(0, faults_policy(3, 1, false), {40, 1, 4});
   run.run([&](std::uint64_t) {
     if (run.coordinator.step() >= 5) run.break_links();
