@@ -1,6 +1,7 @@
 """This module has the handle to a mesh of processes."""
 
 import logging
+import signal
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
@@ -100,6 +101,10 @@ class ProcMesh(MeshView):
         this_process.flush_output()
         ticket = call_root(context()._mailbox, self._members, output.set_log_level, level)
         await future_of_all(ticket)
+
+    def _kill(self) -> None:
+        """Sends SIGKILL to every proc, and does not wait. Any thread."""
+        process.current().runtime.signal_procs(self._members.procs(), signal.SIGKILL)
 
     def stop(self, reason: str = "stopped by client") -> Future[None]:
         """Stops the actors, and completes when the processes and their descendants have ended."""

@@ -4,11 +4,9 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-import signal
 import time
 from typing import Any
 
-from monarch._runtime import process
 from monarch._runtime.code import record
 from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import ActorError, HostMesh, ProcMesh, SupervisionError
@@ -76,7 +74,7 @@ class ReplicaHandle:
 
     def kill(self) -> None:
         for procs in self.procs:
-            process.current().runtime.signal_procs(procs._members.procs(), signal.SIGKILL)
+            procs._kill()
 
     async def release(self) -> None:
         """Stops the procs, and frees their slots once their GPUs are free."""

@@ -7,13 +7,11 @@ starts, and after it has died or fallen silent, the section's messages take the 
 import asyncio
 import contextlib
 import itertools
-import signal
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
 from monarch._native import DIRECT, Dispatch, Dispatcher
-from monarch._runtime import process
 from monarch._runtime.serialization.pickling import PickledValue
 from monarch.actor import ActorError, HostMesh, Port, ProcMesh, SupervisionError
 from monarch.ft._options import Options
@@ -163,7 +161,7 @@ class Routes:
         self.send(self._dispatcher.route(replica_id, relay_id), self._task)
 
     async def _stop(self, procs: ProcMesh) -> None:
-        process.current().runtime.signal_procs(procs._members.procs(), signal.SIGKILL)
+        procs._kill()
         with contextlib.suppress(ActorError, SupervisionError):
             await procs.stop()
 

@@ -1,10 +1,8 @@
 """This module starts, watches and ends the procs of a trainer's ranks, on hosts of its choice."""
 
-import signal
 from collections.abc import Sequence
 
 from monarch import ft
-from monarch._runtime import process
 from monarch._runtime.code import record
 from monarch.actor import Actor, Future, HostMesh, ProcMesh, endpoint
 from monarch.parallel._snapshots.liveness import Liveness
@@ -31,12 +29,8 @@ class Pulse(Actor):
 
 def kill(procs: ProcMesh) -> Future[None]:
     """Kills the procs. The future ends once they are gone, or their host has been reported lost."""
-    _send_sigkill(procs)
+    procs._kill()
     return procs.stop()
-
-
-def _send_sigkill(procs: ProcMesh) -> None:
-    process.current().runtime.signal_procs(procs._members.procs(), signal.SIGKILL)
 
 
 class RankProcs:
@@ -69,7 +63,7 @@ class RankProcs:
     def abort(self) -> None:
         """Kills the procs, and leaves the rest to `end`. Any thread."""
         for procs in self.meshes:
-            _send_sigkill(procs)
+            procs._kill()
 
     def end(self) -> list[Future[None]]:
         meshes, self.meshes, self._pulses = self.meshes, [], []
