@@ -9,7 +9,7 @@ from monarch.parallel import Strategy, Trainer, parallelize
 from torch.utils.data import DataLoader, TensorDataset
 
 import sampling
-from one_copy_kills import JOB, STEPS_MAX, log_step, open_log, share_lost
+from one_copy_kills import JOB, STEPS_MAX, log_save, log_step, open_log, share_lost
 from parallel_models import loss, optimizer
 from sampling import Samples
 
@@ -18,11 +18,12 @@ STRATEGY = Strategy(shard=2, micro_batches=1, recompute=False, reshard=False)
 
 
 def logging_optimizer(parameters: Any) -> torch.optim.Optimizer:
-    def log(made: torch.optim.Optimizer, *_: object) -> None:
-        log_step(int(next(iter(made.state.values()))["step"]))
+    def step_of(made: torch.optim.Optimizer) -> int:
+        return int(next(iter(made.state.values()), {"step": 0})["step"])
 
     made = optimizer(parameters)
-    made.register_step_post_hook(log)
+    made.register_step_post_hook(lambda made, *_: log_step(step_of(made)))
+    made.register_state_dict_pre_hook(lambda made: log_save(step_of(made)))
     return made
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import sampling
-from one_copy_kills import JOB, KILL_GAP_S, STEPS_MAX, log_step, open_log, share_lost
+from one_copy_kills import JOB, KILL_GAP_S, STEPS_MAX, log_save, log_step, open_log, share_lost
 from parallel_models import loss, optimizer
 from sampling import Samples
 
@@ -45,6 +45,7 @@ def train() -> None:
         is_due = torch.tensor(time.monotonic() - saved_at >= interval_s)
         dist.broadcast(is_due, 0)
         if is_due:
+            log_save(step)
             began = time.monotonic()
             saved = step, interval_s, model.state_dict(), adamw.state_dict()
             torch.save(saved, folder / f"{step}.{rank}")

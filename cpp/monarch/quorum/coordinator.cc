@@ -286,6 +286,10 @@ void Coordinator::run_clocks(Duration elapsed) {
     if (!replica.has_trained || has_left) allowance = std::max(allowance, policy_.startup_timeout);
     if (replica.phase == Phase::starting)
       allowance = std::max(allowance, kStartupMargin * longest_start_);
+    // Healing may take long, but a member that has lent its memory must not wait for a frozen
+    // reader.
+    const bool is_frozen = replica.clock.count_silence(now_, elapsed) > policy_.progress_timeout;
+    if (is_frozen && replica.phase == Phase::healing) allowance = policy_.progress_timeout;
     // Ranks that have left wait for the rest, who may be stuck in a collective with them.
     const bool has_partly_left = has_left && replica.any(&Rank::broke) && !replica.all(&Rank::left);
     if (has_partly_left && replica.phase == Phase::member && !replica.has_answered() && attempt_) {

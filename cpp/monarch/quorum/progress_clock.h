@@ -35,10 +35,16 @@ class ProgressClock {
 
   Duration stalled() const { return stalled_; }
 
+  /// Adds `elapsed` to the time for which no heartbeat has been believed, and returns that time.
+  Duration count_silence(Instant now, Duration elapsed) {
+    return silent_ = now < valid_until_ ? Duration{} : silent_ + elapsed;
+  }
+
  private:
   Heartbeat heartbeat_;
   Instant valid_until_;
   Duration stalled_{};
+  Duration silent_{};
   bool is_running_ = false;
 };
 

@@ -6,6 +6,7 @@ import time
 import pytest
 from replicas import alone, assert_all_equal, once, run, trainer
 
+from monarch._training.checkpoint import dcp
 from monarch.ft._rank import checkpoints
 
 pytestmark = pytest.mark.slow
@@ -30,6 +31,35 @@ def test_another_replica_saves_when_a_writer_hangs(tmp_path):
     (failure,) = [each for each in result.failures if each.kind == "checkpoint"]
     assert "step 2 was not saved: replica 1 made no progress" in failure.cause
     assert result.replicas == [0, 1] and saved_steps(tmp_path)[-1] == 12
+    assert_all_equal(result.values, alone(12))
+
+
+@pytest.mark.parametrize("hung_rank", [0, 1])
+def test_a_write_without_a_copy_that_hangs_costs_no_member_and_never_counts(tmp_path, hung_rank):
+    folder, resumed = tmp_path / "run", tmp_path / "resumed"
+
+    def hang_until_the_state_has_changed(point, replica, step):
+        def save(*arguments):
+            dcp.save = whole
+            own = whole(*arguments)
+            with arguments[3].in_storage():
+                while not resumed.exists():
+                    time.sleep(0.01)
+            return own
+
+        if point == "start":
+            checkpoints.Checkpoints._copy_state = lambda self: None
+            if (replica.index, replica.rank) == (1, hung_rank):
+                whole, dcp.save = dcp.save, save
+        if point == "top" and step.index == 6:
+            resumed.touch()
+
+    train = trainer(12, hang_until_the_state_has_changed, "fsdp")
+    options = {"checkpoint_dir": folder, "checkpoint_every": 4, "keep": 10}
+    result = run(train, 2, per_host={"gpus": 2}, progress_timeout=10, startup_timeout=15, **options)
+    (failure,) = result.failures
+    assert failure.kind == "checkpoint" and "step 4 was not saved" in failure.cause
+    assert 4 not in saved_steps(folder) and saved_steps(folder)[-1] == 12
     assert_all_equal(result.values, alone(12))
 
 

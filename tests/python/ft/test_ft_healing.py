@@ -81,6 +81,26 @@ def test_sharded_replicas_outlast_an_offer_that_fails_and_a_reader_that_dies(tmp
     assert_all_equal(result.values, alone(40))
 
 
+def test_a_member_does_not_wait_long_for_a_reader_that_has_frozen(tmp_path):
+    class Freezing:
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            if (tmp_path / "top 1 3").exists() and first_time(tmp_path / "reader"):
+                FAULTS["freeze"]()
+
+    def at(point, replica, step):
+        if point == "start":
+            replicas.lend_everything()
+        once(tmp_path, "top", 1, 3)(point, replica, step)
+
+    train = trainer(40, at, pause_s=0.01, freezing=Freezing())
+    result = run(train, 2, progress_timeout=5, startup_timeout=1000)
+    assert kinds_of(result) == [("died", 1), ("stalled", 1)]
+    assert_all_equal(result.values, alone(40))
+
+
 @pytest.mark.parametrize("sync", [None, ft.LocalSGD(every=2)], ids=["every step", "rounds"])
 def test_a_transformer_with_tied_weights_heals_by_loans(tmp_path, sync):
     from models import llama

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 #: A stall is so many looks in a row without progress. A pause of the process costs only one.
 _LOOKS = 10
@@ -15,8 +15,8 @@ class WriteWatch:
     thread ever goes on, it raises, and commits nothing that it has read since.
     """
 
-    def __init__(self) -> None:
-        self._progress = 0
+    def __init__(self, progress: int = 0) -> None:
+        self._progress = progress
         self._is_in_storage = False
         self._is_abandoned = False
 
@@ -42,7 +42,9 @@ class WriteWatch:
     def abandon(self) -> None:
         self._is_abandoned = True
 
-    def wait_unless_stalled(self, writer: threading.Thread, timeout_s: float) -> bool:
+    def wait_unless_stalled(
+        self, writer: threading.Thread, timeout_s: float, on_look: Callable[[], None] = lambda: None
+    ) -> bool:
         """Returns True once `writer` has ended, or False after `timeout_s` without progress."""
         idle_looks = 0
         while idle_looks < _LOOKS:
@@ -50,6 +52,7 @@ class WriteWatch:
             writer.join(timeout_s / _LOOKS)
             if not writer.is_alive():
                 return True
+            on_look()
             is_idle = self._is_in_storage and progress == self._progress
             idle_looks = idle_looks + 1 if is_idle else 0
         return False

@@ -1,5 +1,6 @@
 """A replica saves its state to the run's `checkpoint_dir`, and resumes from the newest one."""
 
+import concurrent.futures
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from monarch._training.checkpoint.destinations import run_directory
 from monarch._training.checkpoint.manifest import Manifest, Writer
 from monarch._training.checkpoint.paths import location_of
 from monarch._training.checkpoint.reader import CheckpointReader
+from monarch._training.checkpoint.watch import WriteWatch
 from monarch._training.checkpoint.writer import write_step
 from monarch.ft._options import Options
 from monarch.ft._rank.attempt import LoopContext
@@ -21,8 +23,6 @@ from monarch.ft._rank.state import format1, sharded, trainer_checkpoint
 from monarch.ft._rank.state.replicated import EXTRAS, UNCHECKED
 
 _KEYS_NAMED_MAX = 5
-# The others wait for a write that has no copy. After so long, its replica counts as stalled.
-_WRITE_WITHOUT_COPY_S_MAX = 3600
 
 
 class Checkpoints:
@@ -37,6 +37,8 @@ class Checkpoints:
         self._state = loop_context.state
         self._mesh = mesh
         self._start_seed = options.seed
+        assert options.startup_timeout
+        self._stall_timeout_s = options.startup_timeout
         self._layout = sharded.replica_layout(self._state, mesh)
         self._group: Any = dist.new_group()  # training goes on in the default one
         self._rank = dist.get_rank()
@@ -47,13 +49,13 @@ class Checkpoints:
     def save(self, step: int, on_done: Callable[[str], None]) -> None:
         """Copies the state, and writes that copy in the background.
 
-        Without the memory for a copy, it writes the state itself, and returns after that. At the
+        Without the memory for a copy, it writes the state itself, and waits for that. At the
         end, rank 0 calls `on_done` with the error, or with "" if there was none.
         """
         if any_rank(dist.group.WORLD, self._group.errored() is not None):  # an earlier save lost it
             dist.destroy_process_group(self._group)
             self._group = dist.new_group()
-        group = self._group
+        group, watch = self._group, self._context.client.write_watch
         record = self._context.sampling.record(step)
         frozen = {
             f"{prefix}.{name}"
@@ -65,7 +67,7 @@ class Checkpoints:
         def write(trees_of: Callable[[], dict[str, Any]]) -> None:
             problem = ""
             try:
-                self._write(step, trees_of, record, frozen)
+                self._write(step, trees_of, record, frozen, watch)
             except Exception as error:
                 problem = repr(error)
                 group._abort(f"gave it up, because of {problem}")  # or other ranks would wait
@@ -73,12 +75,14 @@ class Checkpoints:
                 on_done(problem)
 
         trees_of = self._copy_state()
-        if any_rank(dist.group.WORLD, trees_of is None):
-            with self._context.client.busy(_WRITE_WITHOUT_COPY_S_MAX):
-                write(self._state.trees)
-        else:
-            name = "monarch-ft-checkpoint"
-            threading.Thread(target=write, args=[trees_of], name=name, daemon=True).start()
+        is_copied = not any_rank(dist.group.WORLD, trees_of is None)
+        if not is_copied:
+            trees_of = self._read_state()
+        name = "monarch-ft-checkpoint"
+        writer = threading.Thread(target=write, args=[trees_of], name=name, daemon=True)
+        writer.start()
+        if not is_copied:
+            self._wait_or_abandon(writer)
 
     def load_newest(self) -> int | None:
         """Loads the newest whole checkpoint and returns its step, or None if there is none."""
@@ -101,12 +105,36 @@ class Checkpoints:
             return None
         return lambda: {name: packed.open() for name, packed in snapshot.items()}
 
+    def _read_state(self) -> Callable[[], dict[str, Any]]:
+        """Returns a function that gives the trees themselves, or raises what making them did."""
+        outcome = concurrent.futures.Future[dict[str, Any]]()
+        try:
+            outcome.set_result(self._state.trees())
+        except Exception as error:
+            outcome.set_exception(error)
+        return outcome.result
+
+    def _wait_or_abandon(self, writer: threading.Thread) -> None:
+        """Returns once no write that can still be committed reads the state, on any rank."""
+        client = self._context.client
+        watch = client.write_watch
+        with client.busy(self._stall_timeout_s):
+            if not watch.wait_unless_stalled(writer, self._stall_timeout_s, client.progress):
+                watch.abandon()
+                client.write_watch = WriteWatch(watch.progress)
+                self._group._abort(
+                    f"had no answer from its storage for {self._stall_timeout_s:g} s"
+                )
+        with client.waiting():
+            dist.barrier()
+
     def _write(
         self,
         step: int,
         trees_of: Callable[[], dict[str, Any]],
         record: dict[str, Any],
         frozen: set[str],
+        watch: WriteWatch,
     ) -> None:
         problem = ""
         try:
@@ -118,7 +146,6 @@ class Checkpoints:
         self._state.drop_unchanged_buffers(trees)
         state, rank_local = sharded.capture(trees, self._group)
         manifest = self._manifest(step, rank_local, record)
-        watch = self._context.client.write_watch
         write_step(self._directory, state, manifest, frozen, self._group, watch)
 
     def _manifest(self, step: int, rank_local: set[str], record: dict[str, Any]) -> Manifest:
