@@ -41,8 +41,8 @@ WORKS = (
         unit=percent,
         note="The same model, for four minutes with four kills, against the mean of the same run's "
         "undisturbed steps. They fall at 1/8, 7/8, 3/8 and 5/8 of the time from one snapshot or "
-        "checkpoint to the next. `torchrun` restarts FSDP2 on the `monarch` backend, and looks at its "
-        "ranks every 10 ms. Each rank writes its own shards with `torch.save` to a local disk, "
+        "checkpoint to the next. `torchrun` restarts FSDP2 on the `monarch` backend, and looks at "
+        "its ranks every 10 ms. Each rank writes its own shards with `torch.save` to a local disk, "
         "without `fsync`, at the interval that Young's formula gives for the last write's time.",
     ),
     row(
