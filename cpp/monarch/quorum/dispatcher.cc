@@ -16,7 +16,7 @@ Dispatcher::Output Dispatcher::dispatch(std::vector<Order> orders, Instant now) 
   std::vector<std::pair<ReplicaId, Recipient*>> with_orders;
   for (Order& order : orders) {
     if (order.act == Act::committed) {
-      Commit& commit = output.commit ? *output.commit : output.commit.emplace();
+      Commit& commit = output.commit ? *output.commit : output.commit.emplace(Commit{});
       commit.until = order.until;
       commit.members.push_back(order.index);
       commit.records += order.text;

@@ -1,5 +1,4 @@
 #include <cmath>
-#include <ranges>
 
 #include "monarch/base/error.h"
 #include "monarch/quorum/coordinator.h"
@@ -26,7 +25,10 @@ bool Coordinator::is_save_due(Step step) const {
 Coordinator::Replica* Coordinator::next_saver() const {
   Replica* best = nullptr;
   // The last ones first, since the leader may have other duties.
-  for (Replica* member : std::views::reverse(by_phase_[std::size_t(Phase::member)])) {
+  const auto& members = by_phase_[std::size_t(Phase::member)];
+  // NOLINTNEXTLINE(modernize-loop-convert): clang 14 cannot compile views::reverse
+  for (auto each = members.rbegin(); each != members.rend(); ++each) {
+    Replica* member = *each;
     if (member->save) continue;
     if (member->failed_saves == 0) return member;
     if (best == nullptr || member->failed_saves < best->failed_saves) best = member;
