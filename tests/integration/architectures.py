@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from dataclasses import dataclass, field
 
 import torch
@@ -38,6 +39,11 @@ SMALL = {
     "initializer_range": 0.1,
 }
 _NOISE = "dropout", "pdrop", "layerdrop", "drop_path", "jitter", "mask_time_prob", "drop_rate"
+#: These settings stay at real widths: the depth, and what must suit the batch.
+_NO_WIDTH = re.compile(
+    "layers?$|layer_|first_k|image_size|window_size|mel_bins|source_positions|token_id|kernels|dtype|"
+    "per_tok|mask_time"
+)
 
 
 def _padded(rows, length, generator):
@@ -83,7 +89,7 @@ class Architecture:
     batch: object
     settings: dict = field(default_factory=dict)
 
-    def build(self):
+    def build(self, real_widths=False):
         """In training mode, but with no dropout, so that two runs can be compared."""
         kind = transformers.CONFIG_MAPPING[self.name]
         defaults = {
@@ -99,7 +105,12 @@ class Architecture:
             for name, value in SMALL.items()
             if name in defaults and not isinstance(defaults[name], list | tuple)
         }
-        config = kind(**small | still | self.settings)
+        settings = small | still | self.settings
+        if real_widths:
+            kept = {"swin": {"depths", "num_heads"}}.get(self.name, set())
+            kept |= {"vocab_size"} if self.task == "CTC" else set()
+            settings = {k: v for k, v in settings.items() if k in kept or _NO_WIDTH.search(k)}
+        config = kind(**settings)
         return getattr(transformers, f"AutoModelFor{self.task}").from_config(config).train()
 
 

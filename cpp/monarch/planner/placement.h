@@ -3,19 +3,10 @@
 #include <cstdint>
 #include <vector>
 
+#include "monarch/planner/collectives.h"
 #include "monarch/planner/problem.h"
 
 namespace monarch::planner {
-
-/// This is a group of ranks that communicate, with the worst link that any such group has.
-struct CommGroup {
-  std::uint32_t size = 1;
-  Interconnect link;
-
-  /// What each member sends in an all-gather or a reduce-scatter of `bytes` in all.
-  double share(double bytes) const { return bytes * (size - 1) / size; }
-  double seconds(double collectives, double sent_bytes) const;
-};
 
 /// This is a device, and the rows that it takes of a batch.
 struct DeviceLoad {
@@ -27,8 +18,11 @@ struct DeviceLoad {
 /// This gives one pipeline stage's devices and communication groups.
 struct StagePlacement {
   std::vector<DeviceLoad> loads;  // without repeats
-  CommGroup tensor, shard, data, data_and_shard;
-  CommGroup previous;  // this stage and the one before it
+  CommGroup tensor, expert, context, data;
+  CommGroup shard;         // over which a weight is sharded
+  CommGroup expert_shard;  // the same for an expert's
+  CommGroup replicated;    // all that have a weight which is not sharded
+  CommGroup previous;      // this stage and the one before it, or for the first the last
 };
 
 /// A placement maps a grid to a cluster's devices.
@@ -38,7 +32,6 @@ struct Placement {
   Grid grid;
   std::vector<std::uint32_t> rows;  // of each data rank, by the speed of its slowest device
   std::vector<StagePlacement> stages;
-  CommGroup ends;  // the first stage and the last, between which tied weights usually are
 };
 
 }  // namespace monarch::planner

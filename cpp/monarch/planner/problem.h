@@ -47,7 +47,13 @@ struct Pass {
   double weight_bytes = 0;  // touched however many rows there are
   double collectives = 0;   // among the tensor ranks
   double sent_bytes_per_row = 0;
+  double context_collectives = 0;
+  double context_bytes_per_row = 0;
 };
+
+/// This says what a block computes again in its backward pass. `selective` keeps the results of
+/// matrix products and of attention.
+enum class Recompute : std::uint8_t { none, selective, all };
 
 /// A block is a module of the model, and the code from its end to the next one. Bytes are for one
 /// row.
@@ -61,6 +67,12 @@ struct Block {
   double returning_bytes = 0;     // their gradients
   double cast_bytes = 0;          // copies of weights, kept for each micro-batch of any size
   bool can_begin_stage = true;
+  /// The work that selective recomputation repeats, and what it frees, which is 0 if it cannot.
+  Pass selective;
+  double selective_bytes = 0;
+  /// The tokens that go to experts, and to how many each does.
+  double routed_bytes = 0;
+  double experts_per_token = 1;
 };
 
 /// This says how a weight is sharded, and when it is gathered.
@@ -79,40 +91,61 @@ struct Weight {
   bool is_trained = true;
   double state_ratio = 0;  // the optimizer's bytes for each of its own
   double lookup_bytes_per_row = 0;
+  double gathered_share = 1;      // of its bytes, which is less if it is gathered in a narrow type
+  bool is_expert = false;         // then the expert ranks divide it
+  bool is_updated_whole = false;  // by one rank, since its optimizer cannot work on shards
 };
 
-/// A profile describes the model as one rank has it, at one degree of tensor parallelism.
+/// A profile describes the model as one rank has it, for some numbers of tensor and context ranks.
 struct Profile {
   std::vector<Block> blocks;
   std::vector<Weight> weights;
 };
 
-/// A grid gives the degree of each kind of parallelism. Rank `((stage * data + d) * shard + s) *
-/// tensor + t` has those coordinates.
+/// A grid gives the degree of each kind of parallelism. The ranks are numbered as a mesh of
+/// pipeline, data, shard, context, expert and tensor, of which the last varies fastest.
 struct Grid {
   std::uint32_t data = 1;
   std::uint32_t shard = 1;
   std::uint32_t tensor = 1;
   std::uint32_t pipeline = 1;
+  std::uint32_t expert = 1;
+  std::uint32_t context = 1;
 
-  std::uint32_t data_ranks() const { return data * shard; }
-  std::uint32_t stage_ranks() const { return data * shard * tensor; }
+  /// Those that take different samples.
+  std::uint32_t data_ranks() const { return data * shard * expert; }
+  /// Into how many parts a weight is sharded, unless it is an expert's.
+  std::uint32_t shards() const { return shard * context * expert; }
+  std::uint32_t stage_ranks() const { return data * shards() * tensor; }
+  /// `rank` counts within its stage.
+  std::uint32_t data_rank_of(std::uint32_t rank) const {
+    return rank / (tensor * expert * context) * expert + rank / tensor % expert;
+  }
   friend auto operator<=>(const Grid&, const Grid&) = default;
 };
 
 /// The constraints are the parts of the strategy that the user has fixed.
 struct Constraints {
-  std::optional<std::uint32_t> data, shard, tensor, pipeline, micro_batches;
-  std::optional<bool> recompute, reshard;
+  std::optional<std::uint32_t> data, shard, tensor, pipeline, expert, context;
+  std::optional<std::uint32_t> micro_batches, interleave;
+  std::optional<Recompute> recompute;
+  std::optional<bool> reshard;
+
+  friend bool operator==(const Constraints&, const Constraints&) = default;
 };
 
 /// A problem is everything that the search needs.
 struct Problem {
   Cluster cluster;
-  std::map<std::uint32_t, Profile> profiles;  // by the number of tensor ranks
+  /// By the numbers of tensor and context ranks.
+  std::map<std::pair<std::uint32_t, std::uint32_t>, Profile> profiles;
   std::uint32_t rows = 1;
   std::uint32_t micro_rows_min = 1;
   Constraints constraints;
+  /// The number of expert ranks must divide it.
+  std::uint32_t experts = 1;
+
+  const Profile& profile_for(Grid grid) const { return profiles.at({grid.tensor, grid.context}); }
 };
 
 }  // namespace monarch::planner

@@ -26,6 +26,8 @@ std::string why_not(const Candidate& loser, const Candidate& winner) {
       Cause{&Seconds::compute, "work that is repeated, uneven or in smaller pieces"},
       Cause{&Seconds::recompute, "recomputing activations to fit"},
       Cause{&Seconds::tensor, "exchanging activations between tensor ranks"},
+      Cause{&Seconds::expert, "sending tokens to their experts"},
+      Cause{&Seconds::context, "exchanging parts of sequences for attention"},
       Cause{&Seconds::shard, "gathering and scattering shards"},
       Cause{&Seconds::data, "summing gradients between copies"},
       Cause{&Seconds::pipeline, "stages waiting for each other"},
@@ -42,10 +44,14 @@ std::string what_is_missing(const Problem& problem, const Candidate& nearest) {
   const StageCost& stage = nearest.fullest();
   const Memory& memory = stage.memory;
   const Grid grid = nearest.grid;
+  const auto unless_1 = [](const char* name, std::uint32_t size) {
+    return size == 1 ? std::string() : text(", ", name, "=", size);
+  };
   std::string words =
       text("no plan fits: each proc lacks up to ", in_units(stage.excess_bytes()),
            ". The nearest (data=", grid.data, ", shard=", grid.shard, ", tensor=", grid.tensor,
-           ", pipeline=", grid.pipeline, ", micro_batches=", nearest.micro_batches, ") ",
+           ", pipeline=", grid.pipeline, unless_1("expert", grid.expert),
+           unless_1("context", grid.context), ", micro_batches=", nearest.micro_batches, ") ",
            why_not(nearest, nearest), ": ", in_units(memory.weights), " of weights, ",
            in_units(memory.optimizer), " of optimizer state, ", in_units(memory.gradients),
            " of gradients and ", in_units(memory.activations), " of activations. ");
@@ -55,13 +61,15 @@ std::string what_is_missing(const Problem& problem, const Candidate& nearest) {
     state_bytes += weight.bytes * (1 + (weight.is_trained ? gradient + weight.state_ratio : 0));
   }
   const double procs =
-      std::ceil(state_bytes * problem.profiles.begin()->first / stage.capacity_bytes);
+      std::ceil(state_bytes * problem.profiles.begin()->first.first / stage.capacity_bytes);
   if (procs > double(problem.cluster.devices.size()))
     return text(words, "The model's state alone takes ", std::fixed, std::setprecision(0), procs,
                 " such procs");
-  const Constraints& constraints = problem.constraints;
-  if (constraints.data || constraints.shard || constraints.tensor || constraints.pipeline ||
-      constraints.micro_batches || constraints.recompute || constraints.reshard)
+  Constraints constraints = problem.constraints;
+  for (auto* size : {&constraints.expert, &constraints.context, &constraints.interleave}) {
+    if (*size == 1U) size->reset();  // most models allow no other
+  }
+  if (constraints != Constraints())
     return words + "Leave more of the strategy open, or give it more memory";
   return words + (2 * memory.activations > memory.total()
                       ? "Use shorter samples, bfloat16, or more memory"

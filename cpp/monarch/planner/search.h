@@ -14,6 +14,7 @@ namespace monarch::planner {
 struct Candidate {
   Grid grid;
   std::uint32_t micro_batches = 1;
+  std::uint32_t interleave = 1;     // the chunks of each stage
   std::vector<std::uint32_t> rows;  // of each data rank
   std::vector<StageCost> stages;
   Seconds seconds;  // of a step

@@ -24,6 +24,14 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_custom_function() -> bool:
+    """Returns whether the caller runs in the `forward` of an `autograd.Function`.
+
+    Unlike `no_grad`, that turns forward-mode gradients off too.
+    """
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def is_reduction(node: Any) -> bool:
     """Returns whether the node is of a loss function, or of a sum or mean over some dimensions."""
     if node.name().startswith(("Mean", "Sum")) and getattr(node, "_saved_self_sym_sizes", ()):

@@ -15,12 +15,31 @@ def set_fsdp_root(root: Any) -> None:
     root._get_fsdp_state()._lazy_init()
 
 
+def is_fsdp_hook(hook: Any) -> bool:
+    """Returns whether this is a hook by which FSDP gathers or frees a module's weights."""
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
+
+
 def clear_post_forward_order(module: Any) -> None:
     """Clears FSDP's log of forward passes, which it does itself only in a backward pass."""
     state = module._get_fsdp_state()
     state._comm_ctx.post_forward_order.clear()
     for group in _groups_in(state):
         group._post_forward_indices.clear()
+
+
+def widen_missing_gradients(module: Any) -> None:
+    """Gives zeros to the weights that have not yet got a gradient in the type of the reduction.
+
+    FSDP refuses to reduce gradients that it has accumulated in that type together with others.
+    """
+    for group in parameter_groups_of(module):
+        records = [each for each in group.fsdp_params if each.sharded_param.requires_grad]
+        sums = [each.unsharded_accumulated_grad for each in records]
+        if (example := next((each for each in sums if each is not None), None)) is not None:
+            for record in records:
+                if record.unsharded_accumulated_grad is None:
+                    record.unsharded_accumulated_grad = example.new_zeros(record._orig_size)
 
 
 def parameter_groups_of(module: Any) -> list[Any]:

@@ -40,6 +40,8 @@ buffer_dict: Callable[[nn.Module], dict[str, Any]] = attrgetter(BUFFERS)
 child_dict: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 #: Returns the hooks that run after the module's `forward`, by the ids of their handles.
 forward_hook_dict: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
+#: Returns the hooks that run before it, likewise.
+forward_pre_hook_dict: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
 #: Returns all the module's dicts on which a call of it, and its backward pass, depend.
 dicts_used_by_call: Callable[[nn.Module], tuple[dict[Any, Any], ...]] = attrgetter(
     PARAMETERS,

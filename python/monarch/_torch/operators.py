@@ -12,6 +12,8 @@ TO_COPY: Any = torch.ops.aten._to_copy
 ITEM: Any = torch.ops.aten._local_scalar_dense
 #: This operator is like `view`, but autograd does not take its result for a view.
 UNSAFE_VIEW: Any = torch.ops.aten._unsafe_view
+#: This multiplies each group of rows with its own matrix, as a layer of experts does.
+GROUPED_MM: Any = torch.ops.aten._grouped_mm
 #: `F.embedding_bag` becomes one of these, depending on whether it needs a gradient.
 EMBEDDING_BAGS: tuple[Any, ...] = (
     torch.ops.aten._embedding_bag,

@@ -17,23 +17,37 @@ if TYPE_CHECKING:
 @click.option("--cluster", help='Plan for these GPUs, such as "128x8xH100".')
 @click.option("--procs", type=click.IntRange(1, 1024), help="Measure so many procs here instead.")
 @click.option("--memory", help='The most that a proc may use, such as "24GiB".')
+@click.option("--batch", type=click.IntRange(1, 1 << 20), help="A model's sequences in a step.")
+@click.option("--length", type=click.IntRange(2, 1 << 24), help="The tokens in each of them.")
 @click.option("--output", "-o", type=click.Path(dir_okay=False), help="Save the plan as JSON.")
 def plan(
-    source: str, cluster: str | None, procs: int | None, memory: str | None, output: str | None
+    source: str,
+    cluster: str | None,
+    procs: int | None,
+    memory: str | None,
+    batch: int | None,
+    length: int | None,
+    output: str | None,
 ) -> None:
     """Show how a model would be split, and why.
 
-    SOURCE is a saved plan, or SCRIPT.py:FUNCTION. That function returns a dict with build_model,
-    sample, and any of optimizer, loss and strategy, as for monarch.parallel.plan.
+    SOURCE is a Hugging Face model's name or config.json, with --batch and --length; a saved plan;
+    or SCRIPT.py:FUNCTION. That function returns a dict with build_model, sample, and any of
+    optimizer, loss and strategy, as for monarch.parallel.plan.
     """
     script, _, function = source.rpartition(":")
     is_script = script.endswith(".py")
     if source.endswith(".py"):
         raise click.UsageError(f"name a function too, as in {source}:job")
-    if is_script and (cluster is None) == (procs is None):
+    if is_script and (batch or length):
+        raise click.UsageError("a script gives its own sample, so it takes no --batch or --length")
+    is_model = not is_script and any((cluster, procs, memory, batch, length))
+    if is_model and not (batch and length):
+        raise click.UsageError(
+            "a model needs --batch and --length, and a saved plan is shown as it is"
+        )
+    if (is_script or is_model) and (cluster is None) == (procs is None):
         raise click.UsageError("give either --cluster or --procs")
-    if not is_script and (cluster or procs or memory):
-        raise click.UsageError("a saved plan is shown as it is: give a script to plan again")
     try:
         from monarch import parallel
         from monarch._base.errors import UsageError
@@ -42,6 +56,8 @@ def plan(
     try:
         if is_script:
             made = _make_plan(_arguments_from(Path(script), function), cluster, procs, memory)
+        elif batch and length:
+            made = _make_plan(_arguments_for_model(source, batch, length), cluster, procs, memory)
         else:
             made = parallel.Plan.load(source)
         click.echo(made)
@@ -49,6 +65,14 @@ def plan(
             made.save(output)
     except (UsageError, OSError) as error:
         raise click.ClickException(str(error)) from None
+
+
+def _arguments_for_model(source: str, batch: int, length: int) -> dict[str, Any]:
+    try:
+        from monarch.cli.hugging_face_job import arguments_for
+    except ModuleNotFoundError as error:
+        raise click.ClickException(f"{error}: install transformers") from None
+    return arguments_for(source, batch, length)
 
 
 def _arguments_from(script: Path, function: str) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """This package splits an ordinary model over a mesh, by a plan that it makes and explains."""
 
-from monarch.parallel._batch.statistics import gather_batch
+from monarch.parallel._batch.statistics import gather_batch, sum_batch
 from monarch.parallel._cluster import Cluster, Device, Link
 from monarch.parallel._controller.driver import Stats
 from monarch.parallel._controller.parallelize import parallelize, plan
@@ -23,4 +23,5 @@ __all__ = [
     "parallelize",
     "plan",
     "split",
+    "sum_batch",
 ]

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from monarch._base.checks import check_int, check_positive
 from monarch._base.errors import UsageError
@@ -51,17 +52,33 @@ class Link:
         check_positive("latency", self.latency)
 
 
-# NVIDIA's data sheets for the SXM parts, in DGX hosts: memory, dense FLOP/s in bfloat16 and in
-# float32, memory bandwidth, NVLink in one direction, and one network adapter for each GPU.
+class _DataSheet(NamedTuple):
+    """This has a GPU's figures in its maker's host of eight, which has an adapter for each."""
+
+    #: As its driver reports it, which is less than the name suggests.
+    memory_mib: int
+    #: Dense FLOP/s in bfloat16 and in float32.
+    half_flops: float
+    single_flops: float
+    #: Bytes a second: of its memory, and in one direction to its neighbours and to other hosts.
+    bandwidth: float
+    inner: float
+    outer: float
+
+
 _DATA_SHEETS = {
-    "A100": (80e9, 312e12, 19.5e12, 2.039e12, 300e9, 25e9),
-    "H100": (80e9, 989e12, 67e12, 3.35e12, 450e9, 50e9),
-    "H200": (141e9, 989e12, 67e12, 4.8e12, 450e9, 50e9),
+    "A100": _DataSheet(81_920, 312e12, 19.5e12, 2.039e12, 300e9, 25e9),
+    "H100": _DataSheet(81_559, 989e12, 67e12, 3.35e12, 450e9, 50e9),
+    "H200": _DataSheet(143_771, 989e12, 67e12, 4.8e12, 450e9, 50e9),
+    "B200": _DataSheet(183_359, 2250e12, 75e12, 7.7e12, 900e9, 50e9),
+    "MI300X": _DataSheet(196_592, 1307e12, 163.4e12, 5.3e12, 448e9, 50e9),
+    "MI325X": _DataSheet(262_128, 1307e12, 163.4e12, 6e12, 448e9, 50e9),
+    "MI355X": _DataSheet(294_896, 2517e12, 157.3e12, 8e12, 537.6e9, 50e9),
 }
 #: The fraction of free memory that a plan may use. The rest is for allocators and workspaces.
 USABLE_MEMORY = 0.9
-#: The fraction of a data sheet's speeds that real work reaches.
-_EFFICIENCY = 0.7
+#: The fractions of a data sheet's speeds that real work reaches.
+_FLOPS_REACHED, _BANDWIDTH_REACHED, _LINK_REACHED = 0.7, 0.9, 0.8
 
 
 @dataclass(frozen=True)
@@ -107,16 +124,20 @@ class Cluster:
                 )
             hosts, gpus = int(match[1] or 1), int(match[2])
             check_int("the number of devices", len(devices) + hosts * gpus, most=DEVICES_MAX)
-            memory, half, single, bandwidth, nvlink, adapter = _DATA_SHEETS[match[3]]
-            speeds = half * _EFFICIENCY, bandwidth * _EFFICIENCY
+            memory_mib, half, single, bandwidth, nvlink, adapter = _DATA_SHEETS[match[3]]
+            speeds = half * _FLOPS_REACHED, bandwidth * _BANDWIDTH_REACHED
             first = devices[-1].host + 1 if devices else 0
             for host in range(first, first + hosts):
                 gpu = Device(
-                    match[3], memory * USABLE_MEMORY, *speeds, host, float32_share=single / half
+                    match[3],
+                    memory_mib * 2**20 * USABLE_MEMORY,
+                    *speeds,
+                    host,
+                    float32_share=single / half,
                 )
                 devices += [gpu] * gpus
-            inner = min(inner, nvlink * _EFFICIENCY)
-            outer = min(outer, adapter * gpus * _EFFICIENCY)
+            inner = min(inner, nvlink * _LINK_REACHED)
+            outer = min(outer, adapter * gpus * _LINK_REACHED)
         return cls(devices, Link(inner, 1e-5), Link(outer, 2e-5))
 
     def capped(self, memory: float | None) -> "Cluster":

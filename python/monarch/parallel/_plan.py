@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,9 @@ from monarch._base.checks import check_int, check_positive
 from monarch._base.errors import UsageError
 from monarch._training.checkpoint.paths import local_path
 from monarch.parallel._plan_display import format_plan
-from monarch.parallel._strategy import DIMENSIONS, Strategy
+from monarch.parallel._strategy import DIMENSIONS, Recompute, Strategy
 
-FORMAT = 1
+FORMAT = 2
 _FILE_BYTES_MAX = 64 << 20
 
 
@@ -23,13 +23,16 @@ class Block:
     """A block is one module that a plan treats as a whole, such as a transformer layer."""
 
     name: str
-    recompute: bool
+    recompute: Recompute
     reshard: bool
 
 
 @dataclass(frozen=True)
 class Stage:
-    """A stage is a run of consecutive blocks that the same procs execute in a pipeline."""
+    """A stage is the blocks that the same procs execute in a pipeline.
+
+    They are consecutive, or in an interleaved pipeline form several runs, which are its *chunks*.
+    """
 
     blocks: list[Block]
     seconds: float
@@ -79,6 +82,11 @@ class Plan:
         """The highest peak of any proc, in bytes."""
         return max(sum(stage.memory.values()) for stage in self.stages)
 
+    def stages_of(self, blocks: Sequence[str]) -> list[int]:
+        """Returns the number of the stage that has each of these blocks."""
+        numbers = {each.name: n for n, stage in enumerate(self.stages) for each in stage.blocks}
+        return [numbers[name] for name in blocks]
+
     def save(self, path: str | os.PathLike[str]) -> None:
         fields = dataclasses.asdict(self)
         del fields["notes"]
@@ -99,8 +107,10 @@ class Plan:
             if len(data) > _FILE_BYTES_MAX:
                 raise ValueError("it is larger than 64 MiB")
             fields = dict(json.loads(data))
-            if (version := fields.pop("format")) != FORMAT:
-                raise ValueError(f"it has the format {version!r}, and this release reads {FORMAT}")
+            if (version := fields.pop("format")) not in (1, FORMAT):
+                raise ValueError(
+                    f"it has the format {version!r}, and this release reads 1 to {FORMAT}"
+                )
             return _checked(_from_fields(fields))
         except KeyError as error:
             raise UsageError(f"{path} is not a plan: it lacks {error}") from None
@@ -129,20 +139,26 @@ def _from_fields(fields: dict[str, Any]) -> Plan:
 
 def _checked(plan: Plan) -> Plan:
     """Validates a plan that was read from a file, which may have been edited by hand."""
-    data, shard, _, pipeline, _ = (
-        check_int(name, getattr(plan.strategy, name)) for name in (*DIMENSIONS, "micro_batches")
+    names = *DIMENSIONS, "micro_batches", "interleave"
+    data, shard, _, pipeline, expert, context, *_ = (
+        check_int(name, getattr(plan.strategy, name)) for name in names
     )
-    if len(plan.rows) != data * shard or not sum(check_int("rows", n, 0, 2**24) for n in plan.rows):
-        raise ValueError(f"rows needs a number for each of {data * shard} data ranks, not all 0")
+    data_ranks = data * shard * expert
+    if len(plan.rows) != data_ranks or not sum(check_int("rows", n, 0, 2**24) for n in plan.rows):
+        raise ValueError(f"rows needs a number for each of {data_ranks} data ranks, not all 0")
     if len(plan.stages) != pipeline or not all(stage.blocks for stage in plan.stages):
         raise ValueError(f"pipeline={pipeline} needs so many stages, each with a block")
     blocks = [block for stage in plan.stages for block in stage.blocks]
     for block in blocks:
-        if [*map(type, dataclasses.astuple(block))] != [str, bool, bool]:
-            raise ValueError(f"a block has a name, and true or false twice, unlike {block}")
+        kinds = [*map(type, dataclasses.astuple(block))]
+        if kinds != [str, str if block.recompute == "selective" else bool, bool]:
+            raise ValueError(
+                f"a block has a name, and true or false twice, unlike {block}. "
+                'Only recompute may be "selective"'
+            )
     for name, owner in plan.tables.items():
         if owner is not None:
-            check_int(f"the shard rank of {name}", owner, 0, shard - 1)
+            check_int(f"the shard rank of {name}", owner, 0, shard * expert * context - 1)
     check_positive("capacity", plan.capacity)
     for name, figure in _figures(plan):
         if not isinstance(figure, int | float):

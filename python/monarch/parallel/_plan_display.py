@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from monarch._native import in_units
-from monarch.parallel._strategy import Strategy
+from monarch._native import Pipeline, in_units
+from monarch.parallel._strategy import DIMENSIONS, Strategy
 
 if TYPE_CHECKING:
     from monarch.parallel._plan import Plan
@@ -58,7 +58,11 @@ def _stages(plan: "Plan") -> str:
     for number, stage in enumerate(plan.stages):
         first, last = (stage.blocks[end].name or "the model" for end in (0, -1))
         blocks = first if len(stage.blocks) == 1 else f"{len(stage.blocks)}: {first} to {last}"
-        recomputed = sum(block.recompute for block in stage.blocks)
+        if (chunks := plan.strategy.interleave) != 1:
+            blocks += f", in {chunks} chunks"
+        recomputed = str(sum(block.recompute is True for block in stage.blocks))
+        if selective := sum(block.recompute == "selective" for block in stage.blocks):
+            recomputed += f", {selective} selectively"
         resharded = sum(block.reshard for block in stage.blocks)
         memory = (in_units(stage.memory[kind]) for kind in kinds)
         rows.append((number, blocks, recomputed, resharded, _time(stage.seconds), *memory))
@@ -66,8 +70,9 @@ def _stages(plan: "Plan") -> str:
 
 
 def _procs(plan: "Plan") -> str:
-    tensor, shard = plan.strategy.tensor or 1, plan.strategy.shard or 1
-    width = len(plan.rows) * tensor
+    data, shard, tensor, _, expert, context = (getattr(plan.strategy, n) for n in DIMENSIONS)
+    shard *= context * expert
+    width = data * shard * tensor
 
     def abbreviated(items: range, describe: Callable[[int], str]) -> str:
         shown = [describe(items[0]), "...", describe(items[-1])]
@@ -90,27 +95,25 @@ def _procs(plan: "Plan") -> str:
 
 
 def _schedule(plan: "Plan") -> str:
-    """Draws the 1F1B schedule for equal stages, whose backward passes take twice as long."""
-    stages, count = len(plan.stages), plan.strategy.micro_batches or 1
+    """Draws the schedule for equal chunks, whose backward passes take twice as long."""
+    stages = len(plan.stages)
     if stages == 1:
         return ""
-    ticks = 3 * (count + stages - 1)
+    # More micro-batches would be drawn only beyond the picture's edge.
+    count = min(plan.strategy.micro_batches or 1, _WIDTH * stages)
+    pipeline = Pipeline(stages, plan.strategy.interleave or 1, count)
+    starts = pipeline.timeline()
+    ticks = starts[0][-1] + 2
 
-    def mark(stage: int, tick: int) -> str:
-        backward = tick - (stages + 2 * (stages - 1 - stage))
-        if backward >= 0 and backward % 3 < 2 and backward // 3 < count:
-            return "B"
-        warm_up = min(stages - stage, count)
-        is_steady = backward >= 0 and backward // 3 < count - warm_up
-        return "f" if is_steady or 0 <= tick - stage < warm_up else "."
+    def line(stage: int) -> str:
+        marks = ["."] * ticks
+        for start, action in zip(starts[stage], pipeline.schedule(stage), strict=True):
+            drawn = "f" if action.is_forward else "BB"
+            marks[start : start + len(drawn)] = drawn
+        return f"stage {stage:<3} {''.join(marks[:_WIDTH])}" + (" ..." if ticks > _WIDTH else "")
 
-    columns = min(ticks, _WIDTH)
-    lines = [
-        f"stage {stage:<3} {''.join(mark(stage, tick) for tick in range(columns))}"
-        + (" ..." if ticks > columns else "")
-        for stage in range(stages)
-    ]
-    return "\n".join(["Time: f forward, B backward, . waiting", *_shortened(lines)])
+    lines = _shortened([*map(line, range(stages))])
+    return "\n".join(["Time: f forward, B backward, . waiting", *lines])
 
 
 def _weights(plan: "Plan") -> str:
@@ -128,8 +131,7 @@ def _weights(plan: "Plan") -> str:
 def _runners_up(plan: "Plan") -> str:
     def is_simple(strategy: Strategy) -> bool:
         """Whether it uses only one kind of parallelism."""
-        sizes = strategy.data, strategy.shard, strategy.tensor, strategy.pipeline
-        return sum(size != 1 for size in sizes) == 1
+        return sum(getattr(strategy, name) != 1 for name in DIMENSIONS) == 1
 
     rows = [
         (

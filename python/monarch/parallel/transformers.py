@@ -535,7 +535,7 @@ class Trainer(transformers.Trainer):
 
 
 def _note_idle_ranks(strategy: Any, per_update: int) -> None:
-    if per_update % (ranks := strategy.data * strategy.shard):
+    if per_update % (ranks := strategy.data * strategy.shard * strategy.expert):
         say(
             f"each batch goes whole to one of {ranks} data ranks, so some are idle. Make "
             f"gradient_accumulation_steps a multiple of {ranks}",

@@ -10,6 +10,7 @@ from pathlib import Path
 import cloudpickle
 import pytest
 import torch
+from experts import MIXTURES
 from fitting import TOKENS, alone_after, loader, loss_of, start
 from hosts import TESTS_PATH, descendants
 from models import CASES, GPT, PRELOAD, assert_same_steps, assert_same_weights, even
@@ -77,6 +78,40 @@ def test_a_fit_through_kills_ends_bit_for_bit_as_one_without(strategy, tmp_path,
 
     assert_close(fit(strike), fit(lambda trainer, step: None), rtol=0, atol=0)
     assert capsys.readouterr().err.count("going on from the snapshot") == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy"),
+    [
+        ("qwen3_moe", Strategy(expert=2)),
+        ("listed", Strategy(expert=2)),
+        ("qwen3_moe", Strategy(context=2)),
+    ],
+    ids=str,
+)
+def test_experts_and_whole_updates_come_back_bit_for_bit(name, strategy, capsys):
+    case = MIXTURES[name]
+    batches = case.batches(4)
+    options = case.options | {"optimizer": lambda params: torch.optim.Adafactor(params), **TWO}
+
+    def train(killed_after):
+        with parallelize(
+            case.build,
+            this_host(),
+            sample=batches[0],
+            cluster=even(2),
+            strategy=strategy,
+            **options,
+        ) as trainer:
+            for number, batch in enumerate(batches):
+                trainer.step(*batch).get()
+                if number == killed_after:
+                    trainer.switch(strategy).get()  # after which there is a new snapshot
+                    kill_rank(trainer)
+            return trainer.state_dict().get()
+
+    assert_close(train(1), train(None), rtol=0, atol=0)
+    assert "going on from the snapshot of step 2" in capsys.readouterr().err
 
 
 def test_a_fit_that_is_stopped_in_a_recovery_ends_at_its_last_record(tmp_path, wait_until):

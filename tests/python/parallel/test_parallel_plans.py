@@ -87,7 +87,7 @@ def test_a_saved_plan_is_the_same_however_an_editor_saves_it(usual, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "has the format 2"),
+        ({"format": 3}, "has the format 3"),
         ({"rows": [4, 4]}, "rows needs a number for each of 4"),
         ({"stages": []}, "needs so many stages"),
         ({"sent_bytes": "many"}, "is not a plan: sent_bytes must be a number, not 'many'"),
@@ -155,6 +155,23 @@ def test_the_command_plans_saves_and_shows(tmp_path, monkeypatch):
     ]:
         failed = run(*args)
         assert failed.exit_code and message in failed.output
+
+
+@pytest.mark.slow
+def test_the_command_plans_a_model_from_its_configuration(tmp_path):
+    sizes = {"num_hidden_layers": 4, "head_dim": 128, "dtype": "bfloat16"}
+    (config := tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_moe"} | sizes))
+
+    def run(source, *args):
+        return CliRunner().invoke(main, ["plan", str(source), *args])
+
+    batch = "--batch", "16", "--length", "2048"
+    made = run(config, "--cluster", "8xMI300X", *batch)
+    assert made.exit_code == 0 and "8 x MI300X" in made.output, made.output
+    assert "no plan fits" in run(tmp_path, "--cluster", "1xA100", "--memory", "9GB", *batch).output
+    assert "needs --batch and --length" in run(config, "--cluster", "8xH100").output
+    config.write_text("{}")
+    assert "no model's configuration" in run(config, "--cluster", "8xH100", *batch).output
 
 
 def sleep_per_row(module, args):

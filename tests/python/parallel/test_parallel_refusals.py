@@ -137,12 +137,10 @@ def test_a_model_that_mixes_its_samples_is_refused(four_procs):
 
 def test_an_optimizer_that_needs_whole_weights_gets_them(four_procs):
     case = simple(two_layers, optimizer=lambda params: torch.optim.Adafactor(params, lr=0.1))
-    with pytest.raises(ValueError, match=r"shard=4 cannot work: .* update of 0\.weight"):
-        case.start(four_procs, Strategy(shard=4))
     alone = case.alone()
     with case.start(four_procs, Strategy(data=2, pipeline=2)) as trainer:
         assert_same_steps(trainer, alone, case.batches(2))
-        assert trainer.switch("auto").get().strategy.shard == 1
+        assert trainer.switch(Strategy(shard=4)).get().strategy.shard == 4
         assert_same_steps(trainer, alone, case.batches(2))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 from monarch.parallel._model.busy_timer import BusyTimer
-from monarch.parallel._tensor_parallel.tensor import TPGroup, TPTensor, shard_of
+from monarch.parallel._tensor_parallel.tensor import TPGroup, TPTensor
 
 CPU = torch.device("cpu")
 
@@ -115,7 +115,7 @@ def test_a_split_tensor_gives_the_values_and_gradients_of_the_full_one(function,
         x, w = (each.clone().requires_grad_() for each in start)
         given = x
         if tp_group:
-            local = shard_of(tp_group.copy_to_region(x), tp_group, 2, 3)
+            local = tp_group.shard_of(tp_group.copy_to_region(x), 2, 3)
             given = TPTensor.from_local(local, tp_group, 2, 3)
         result = function(given, w)
         result = tp_group.gather_outputs(result) if tp_group else result

@@ -167,6 +167,11 @@ def llama_batch(rows, length, generator):
     return {"input_ids": ids, "attention_mask": mask, "labels": labels}, None
 
 
+def causal_batch(rows, length, generator):
+    ids = torch.randint(VOCABULARY, (rows, length), generator=generator)
+    return {"input_ids": ids, "labels": ids}, None
+
+
 def dlrm_batch(rows, length, generator):
     ids = [torch.randint(size, (rows, length), generator=generator) for size in DLRM.ROWS]
     dense = torch.randn(rows, 6, generator=generator)

@@ -1,42 +1,48 @@
 """This module analyzes a model: it builds it on the meta device, traces it and profiles it."""
 
 import contextlib
-import functools
+import gc
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from monarch._base.errors import UsageError
 from monarch._runtime.errors import summarize
 from monarch.parallel._analysis.cut_points import find_cut_points
+from monarch.parallel._analysis.expert_usage import add_experts
+from monarch.parallel._analysis.gpu_attention import FusedAttention
 from monarch.parallel._analysis.gradient_clipping import find_clipping
 from monarch.parallel._analysis.outline import find_shared_memory, outline_model
 from monarch.parallel._analysis.paths import batches_to_trace
-from monarch.parallel._analysis.profile import profile
-from monarch.parallel._analysis.results import ModelAnalysis
+from monarch.parallel._analysis.results import ModelAnalysis, Request
+from monarch.parallel._analysis.splits import SplitAnalyzer
 from monarch.parallel._analysis.timing import OpTimer
 from monarch.parallel._analysis.trace import Trace, Tracer
-from monarch.parallel._analysis.weight_usage import assign_storage, find_changed_tensors
+from monarch.parallel._analysis.weight_usage import (
+    assign_storage,
+    find_changed_tensors,
+    find_narrow_weights,
+)
 from monarch.parallel._batch.batch import Batch
+from monarch.parallel._batch.lazy_logits import LazyHead
 from monarch.parallel._batch.statistics import (
     Statistic,
 )
 from monarch.parallel._config import TrainerConfig
-from monarch.parallel._model.blocks import OpLocation
-from monarch.parallel._tensor_parallel.search import find_roles, search_splits
+from monarch.parallel._experts.fused import FusedExperts
+from monarch.parallel._experts.layers import Kind, find_expert_layers, parent_name
 
 
 def analyze_model(
     config: TrainerConfig,
     device: torch.device,
-    precision: str | None,
-    tensor_sizes: Iterable[int],
+    request: Request,
     timed: bool = False,
 ) -> ModelAnalysis:
-    """Returns what planning needs to know, for each of these numbers of tensor ranks.
+    """Returns what planning needs to know, for the plans that are requested.
 
     A model that cannot run on the meta device can still be replicated. With `timed`, the costs are
     measured on this CPU.
@@ -48,18 +54,21 @@ def analyze_model(
     except Exception as error:
         model = config.build_model(deferred=False).model
         reason = f"build_model does not run on the meta device: {summarize(error)}"
-        return _untraceable(outline_model(config, model, device, precision), reason)
-    analysis = outline_model(config, deferred_model.model, device, precision)
+        return _untraceable(outline_model(config, model, device, request), reason)
+    analysis = outline_model(config, deferred_model.model, device, request)
     for name, module in deferred_model.model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
             return _untraceable(analysis, f"{name or 'the model'} is TorchScript")
     if reason := find_shared_memory(deferred_model):
         return _untraceable(analysis, reason)
-    tracer = Tracer(deferred_model, config.loss, device, precision, config.optimizer is not None)
-    with warnings.catch_warnings():
+    tracer = Tracer(
+        deferred_model, config.loss, device, request.precision, config.optimizer is not None
+    )
+    attention = FusedAttention() if request.is_for_absent_gpus else contextlib.nullcontext()
+    with warnings.catch_warnings(), attention, _without_garbage_collection():
         warnings.simplefilter("ignore")  # the real run will give them
         try:
-            _add_traced(analysis, tracer, config, tensor_sizes, OpTimer() if timed else None)
+            _add_traced(analysis, tracer, config, OpTimer() if timed else None)
         except UsageError:
             raise
         except Exception as error:
@@ -67,11 +76,23 @@ def analyze_model(
             reason = f"{failed} fails with the sample, on the meta device: {summarize(error)}"
             deferred_model = config.build_model()
             return _untraceable(
-                outline_model(config, deferred_model.model, device, precision), reason
+                outline_model(config, deferred_model.model, device, request), reason
             )
         finally:
             config.history.undo_calls()
     return analysis
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A trace makes a million objects that all stay, and walking them would take half its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _failed_module(error: Exception, model: nn.Module) -> str:
@@ -94,7 +115,6 @@ def _add_traced(
     analysis: ModelAnalysis,
     tracer: Tracer,
     config: TrainerConfig,
-    tensor_sizes: Iterable[int],
     timer: OpTimer | None,
 ) -> None:
     """Completes the outline with all that calls of the model show."""
@@ -112,8 +132,10 @@ def _add_traced(
         if not buffer.is_sparse
     }
     batch, other_paths = batches_to_trace(config.sample)
+    if not analysis.request.is_in_place:
+        _prepare_experts(tracer, analysis.request)
     optional = tracer.optional_modules(batch, other_paths)
-    trace = tracer.find_blocks(batch, optional)
+    trace = _trace_with_head(analysis, tracer, batch, optional)
     analysis.blocks = tracer.blocks
     if trace.repeated_calls:
         reason = f"compute_loss calls {min(trace.repeated_calls)} more than once"
@@ -131,40 +153,69 @@ def _add_traced(
     tracer.side_effects.require_shared_with(config.users_loss)
     stateful |= trace.stateful_blocks | _add_side_effects(analysis, tracer, trace, batch)
     _add_statistics(analysis, trace)
-
-    def add_costs(
-        size: int,
-        trace: Trace,
-        shards: dict[str, Tensor],
-        collectives: list[tuple[OpLocation, float]],
-    ) -> None:
-        held = dict(model.named_parameters()) | shards
-        gradients = {
-            recorder.view(each.grad).storage: analysis.weights[name].is_table
-            for name, each in held.items()
-            if each.grad is not None
-        }
-        storages = [recorder.view(each).storage for each in held.values()]
-        analysis.costs[size] = profile(
-            trace, batch.rows, cut_points, storages, gradients, collectives, timer
-        )
-        for block in stateful:  # recomputing it would update its buffers or attributes twice
-            analysis.costs[size][block].recomputable_bytes = 0
-
-    add_costs(1, trace, {}, [])
-    roles = find_roles(model, trace.forward(), weights, splittable)
-    trace_again = functools.partial(tracer.run, batch)
-    for size in sorted({*tensor_sizes} - {1}):
-        try:
-            dry_run = search_splits(model, tracer.blocks, recorder, trace_again, roles, size)
-        except Exception as error:
-            analysis.unsupported_dimensions["tensor"] = (
-                f"the model fails with split weights: {summarize(error)}"
-            )
-            break
-        analysis.shard_specs[size] = dry_run.shard_specs
-        add_costs(size, dry_run.trace, dry_run.shards, dry_run.collectives)
+    add_experts(analysis, tracer, trace, weights | buffers, batch.rows, stateful, optional)
+    if analysis.precision:
+        find_narrow_weights(analysis, model, trace, weights)
+    _add_sequence_blocks(analysis, trace)
+    splits = SplitAnalyzer(analysis, tracer, trace, batch, cut_points, stateful, timer)
+    splits.add_all(weights, splittable)
     _compare_with_other_rows(analysis, tracer, config.sample, trace, batch.rows)
+
+
+def _prepare_experts(tracer: Tracer, request: Request) -> None:
+    """Has fused experts run as they will in training, and keeps each list of experts in a block."""
+    tracer.expert_layers = find_expert_layers(tracer.model)
+    for name, layer in tracer.expert_layers.items():
+        if layer.kind is not Kind.LISTED:
+            FusedExperts(tracer.model.get_submodule(name), layer)
+            continue
+        parent = parent_name(name)
+        inside = f"{parent}." if parent else ""
+        is_divided = any(
+            each != parent and each.startswith(inside) for each in request.planned_blocks
+        )
+        if not is_divided and (parent or request.needs_experts):
+            tracer.undivided.add(tracer.model.get_submodule(parent))
+
+
+def _trace_with_head(
+    analysis: ModelAnalysis, tracer: Tracer, batch: Batch, optional: set[nn.Module]
+) -> Trace:
+    """Finds the blocks. The logits stay lazy if the loss needs no more than their cross-entropy."""
+    has_loss = tracer.loss_adapter.has_loss(*batch.tree.open())
+    if has_loss and not analysis.request.is_in_place and (name := LazyHead.find(tracer.model)):
+        tracer.head = head = LazyHead(tracer.model.get_submodule(name))  # type: ignore[arg-type]
+        head.is_on = True
+        with contextlib.suppress(Exception):  # if the model fails without it too, that is reported
+            trace = tracer.find_blocks(batch, optional)
+            is_last = not tracer.blocks[-1] or f"{name}.".startswith(f"{tracer.blocks[-1]}.")
+            if head.was_chunked and not head.was_whole and is_last:
+                analysis.head = name
+                return trace
+        head.remove()
+    return tracer.find_blocks(batch, optional)
+
+
+def _add_sequence_blocks(analysis: ModelAnalysis, trace: Trace) -> None:
+    """Finds the blocks that have attention, and that leave their input as it is."""
+    attending, changing = set(), set()
+    for operation in trace.forward():
+        block, is_inside, *_ = operation.location
+        packet = operation.function.overloadpacket
+        if is_inside and ("attention" in packet.__name__ or packet is torch.ops.aten.bmm):
+            attending.add(block)
+        for view in operation.changes if is_inside else ():
+            made_at = view.storage.writes[0].location
+            if view.storage.writes[0] is not operation and made_at and made_at[:2] != (block, True):
+                changing.add(block)
+    blocks = (attending - changing) & trace.lengths.keys()
+    analysis.sequence_blocks = {analysis.blocks[index] for index in blocks}
+    analysis.length = max((trace.lengths[index] for index in blocks), default=0)
+    reason = "" if blocks else "no layer with attention takes samples, positions and features first"
+    if analysis.clipping:
+        reason = "the model clips the gradients of its activations"
+    for option in ("context", "sequence") if reason else ():
+        analysis.unsupported_dimensions.setdefault(option, reason)
 
 
 def _add_side_effects(
@@ -185,6 +236,17 @@ def _add_side_effects(
         later_cuts = dict.fromkeys(range(block + 1, block_count), reason)
         analysis.forbidden_cuts = later_cuts | analysis.forbidden_cuts
         stateful.add(block)
+    changed = [*analysis.changing_buffers, *(side_effects.names.values() if side_effects else ())]
+    # A recurrent layer renews its list of weights whenever FSDP has exchanged them.
+    modules = tracer.model.named_modules()
+    changed += (
+        f"the list of weights in {n}" for n, each in modules if isinstance(each, nn.RNNBase)
+    )
+    if changed or stateful:
+        reason = (
+            f"forward changes {min(changed, default='an argument')}, and each chunk would call it"
+        )
+        analysis.unsupported_dimensions["interleave"] = reason
     tracer.side_effects = None
     return stateful
 
@@ -206,6 +268,8 @@ def _compare_with_other_rows(
 
     If one row fails, as it may with `squeeze()` or batch normalisation, the model needs two.
     """
+    if len(trace.output_shapes) > 2 or trace.generators:  # every block may add to these
+        tracer.skipped = set()
     analysis.shared_draws = {site for site, shapes in trace.draws.items() if shapes == {()}}
     for rows in sorted({1, min(traced + 1, sample.rows)} - {traced}):
         with contextlib.suppress(Exception):

@@ -12,7 +12,7 @@ import torch
 from monarch._base.errors import UsageError
 from monarch._torch.modules import BUFFERS, PARAMETERS
 from monarch._torch.tensors import PARAMETER_FLAG
-from monarch.parallel._analysis.results import ModelAnalysis, Storage, Weight
+from monarch.parallel._analysis.results import ModelAnalysis, Request, Storage, Weight
 from monarch.parallel._batch.loss import LossAdapter
 from monarch.parallel._batch.statistics import (
     Statistic,
@@ -29,7 +29,7 @@ _OUR_MARKS = "_notes", PARAMETER_FLAG
 
 
 def outline_model(
-    config: TrainerConfig, model: Any, device: torch.device, precision: str | None
+    config: TrainerConfig, model: Any, device: torch.device, request: Request
 ) -> ModelAnalysis:
     """Returns an analysis in which the model is a single block, and no weight is sharded."""
     weights = {
@@ -48,7 +48,7 @@ def outline_model(
         elements = torch.Size(weight.shape).numel()
         sizes[weight.dtype] += elements if weight.dtype.is_floating_point else 0
     buffers = {name: [0] for name in registrations_of(model, BUFFERS)}
-    analysis = ModelAnalysis(weights, buffers, precision, sizes.most_common(1)[0][0])
+    analysis = ModelAnalysis(weights, buffers, request, sizes.most_common(1)[0][0])
     analysis.sample_rows = config.sample.rows
     _expect_statistics(analysis, model, config.optimizer is not None)
     if config.optimizer is None:
@@ -60,7 +60,9 @@ def outline_model(
     for name, ratio in traits.state_ratios.items():
         weights[name].is_trained = True
         weights[name].state_ratio = ratio
-    if name := traits.coupled_within or traits.coupled_to_others:
+    for name in traits.coupled_within:
+        weights[name].is_updated_whole = True
+    if name := traits.coupled_to_others or min(traits.coupled_within & {*tables}, default=""):
         reason = f"the optimizer's update of {name} needs more than each element's own history"
         analysis.unsupported_dimensions |= {"shard": reason, "tensor": reason}
     if traits.coupled_to_others:

@@ -15,21 +15,25 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from monarch._torch import autograd
+from monarch._torch import autograd, pytree
 from monarch._torch.dispatch import no_torch_function
 from monarch._torch.modules import CALL_OVERRIDE, default_call_of
 from monarch._training.tensor_tree import TensorTree
 from monarch.parallel._batch.batch import Batch
 from monarch.parallel._batch.injected_losses import refuse_injected_loss
+from monarch.parallel._batch.lazy_logits import LazyHead
 from monarch.parallel._batch.loss import LossAdapter
 from monarch.parallel._batch.statistics import BatchStatistics, Statistic
 from monarch.parallel._deferred_init.deferred_model import DeferredModel
-from monarch.parallel._deferred_init.recorder import notes_of
-from monarch.parallel._deferred_init.replay import Operation
+from monarch.parallel._deferred_init.recorder import DeferredTensor, notes_of
+from monarch.parallel._deferred_init.replay import Operation, RecordedStorage
+from monarch.parallel._experts.layers import ExpertCalls, ExpertLayer
 from monarch.parallel._model.blocks import OpLocation, choose_blocks
 from monarch.parallel._model.random_draws import GENERATORS, HIGH, LOW, CallSite, RecordedDraws
 from monarch.parallel._model.side_effects import SideEffects, watching_arguments
 from monarch.parallel._pipeline.splitter import StageSplitter
+from monarch.parallel._tensor_parallel.context import is_sequence
+from monarch.parallel._tensor_parallel.tensor import SEQUENCE_AXIS, take_apart
 
 
 @dataclass
@@ -58,6 +62,15 @@ class Trace:
     draws: dict[CallSite, set[tuple[int, ...]]] = field(default_factory=dict)
     #: For each other global generator that was used, the next number that it would give.
     generators: dict[str, float] = field(default_factory=dict)
+    expert_calls: ExpertCalls = field(default_factory=ExpertCalls)
+    #: For each block whose first argument is a batch of sequences, their length, and the share of
+    #: that argument that this rank has.
+    lengths: dict[int, int] = field(default_factory=dict)
+    input_shares: dict[int, float] = field(default_factory=dict)
+    #: The blocks that return just one tensor, with the shape and type of their first argument.
+    blocks_like_their_input: set[int] = field(default_factory=set)
+    #: The memory of what the blocks have returned.
+    results: set[RecordedStorage] = field(default_factory=set)
 
     def forward(self) -> Iterator[Operation]:
         return (each for each in self.operations if not each.location.is_backward)
@@ -97,6 +110,11 @@ class Tracer:
                 if sharers[self.recorder.view(parameter).storage] > 1:
                     parameter.data = parameter.data.clone()
         self.blocks: list[str] = []
+        #: These blocks only pass their input on, and these modules are not divided into blocks.
+        self.skipped: set[str] = set()
+        self.undivided: set[nn.Module] = set()
+        self.expert_layers: dict[str, ExpertLayer] = {}
+        self.head: LazyHead | None = None
         #: This watches each run, until it is set to None.
         self.side_effects: SideEffects | None = SideEffects(self.model)
         self._uniform = HIGH
@@ -111,7 +129,7 @@ class Tracer:
         """Returns the modules that the model calls for `batch`, and not for one of `others`."""
         if not others:
             return set()
-        self.blocks = choose_blocks(self.model, ())
+        self.blocks = choose_blocks(self.model, (), self.undivided)
         called = {*self.run(batch, backward=False).calls}
         skipped: set[str] = set()
         for other in others:
@@ -126,8 +144,8 @@ class Tracer:
         """
         unfit = set(optional)
         while True:
-            self.blocks = choose_blocks(self.model, unfit)
-            trace = self.run(batch)
+            self.blocks = choose_blocks(self.model, unfit, self.undivided)
+            trace = self.run(batch, watches_experts=True)
             if trace.draws and unfit == optional and len({*trace.calls}) < len(self.blocks):
                 trace = self._with_most_blocks(batch, trace)
             counts = collections.Counter(trace.calls)
@@ -142,13 +160,18 @@ class Tracer:
     def _with_most_blocks(self, batch: Batch, trace: Trace) -> Trace:
         """Tries low uniform draws in the place of high ones, in case those have skipped blocks."""
         self._uniform = LOW
-        other = self.run(batch)
+        other = self.run(batch, watches_experts=True)
         if len(other.calls) > len(trace.calls):
             return other
         self._uniform = HIGH
-        return self.run(batch)
+        return self.run(batch, watches_experts=True)
 
-    def run(self, batch: Batch, backward: bool | Callable[[], bool] = True) -> Trace:
+    def run(
+        self,
+        batch: Batch,
+        backward: bool | Callable[[], bool] = True,
+        watches_experts: bool = False,
+    ) -> Trace:
         """If `backward` is a function, it is asked after the forward pass."""
         recorder = self.recorder
         first = len(recorder.operations)
@@ -158,6 +181,11 @@ class Tracer:
         sequence: list[int] = []
         indices: list[int] = []
         location = OpLocation(0, False, False)
+
+        def in_forward() -> OpLocation:
+            """The work on lazy logits belongs to the block that has given them."""
+            is_inside = splitter.is_inside or bool(self.head and self.head.is_working)
+            return OpLocation(max(splitter.block, 0), is_inside, False)
 
         def in_backward() -> OpLocation:
             nonlocal location
@@ -187,20 +215,28 @@ class Tracer:
                             trace.made_in_autograd_function.add(number)
             note = functools.partial(trace.blocks_changing_arguments.add, index)
             with watching_arguments([*args, *kwargs.values()], note):
-                return splitter.call_block(index, call, args, kwargs)
+                result = splitter.call_block(
+                    index, _pass_on if name in self.skipped else call, args, kwargs
+                )
+            with no_torch_function():
+                self._note_block(trace, index, next(iter((*args, *kwargs.values())), None), result)
+            return result
 
         with contextlib.ExitStack() as stack:
             for name in self.blocks:
                 block = self.model.get_submodule(name)
                 wrapper = functools.partial(call_block, name, default_call_of(block))
                 stack.enter_context(mock.patch.object(block, CALL_OVERRIDE, wrapper))
+            if watches_experts:
+                layers, operations = self.expert_layers, recorder.operations
+                stack.enter_context(trace.expert_calls.watching(self.model, layers, operations))
             stack.enter_context(self.loss_adapter.without_caches())
             stack.enter_context(self._without_cudnn_for_rnns())
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.set_grad_enabled(self._trains))
             stack.enter_context(recorder)
             recorder.remembers = True
-            recorder.locate = lambda: OpLocation(max(splitter.block, 0), splitter.is_inside, False)
+            recorder.locate = in_forward
             loss = self._forward(batch, trace)
             trace.backward_start = len(recorder.operations)
             recorder.locate = in_backward
@@ -212,6 +248,17 @@ class Tracer:
                 loss.backward()  # type: ignore[no-untyped-call]
         trace.operations = recorder.operations[first:]
         return trace
+
+    def _note_block(self, trace: Trace, index: int, first: Any, result: Any) -> None:
+        if is_sequence(first) and first.numel():
+            trace.lengths[index] = first.shape[SEQUENCE_AXIS]
+            trace.input_shares[index] = take_apart(first)[0].numel() / first.numel()
+        are_tensors = isinstance(first, Tensor) and isinstance(result, Tensor)
+        if are_tensors and (first.shape, first.dtype) == (result.shape, result.dtype):
+            trace.blocks_like_their_input.add(index)
+        for leaf in pytree.tree_leaves(result):
+            if isinstance(local := take_apart(leaf)[0], DeferredTensor):
+                trace.results.add(self.recorder.view(local).storage)
 
     def _watching(self, splitter: StageSplitter) -> contextlib.AbstractContextManager[None]:
         if self.side_effects is None:
@@ -241,6 +288,10 @@ class Tracer:
                 tensor.detach()  # so that it counts as used
             has_loss = self.loss_adapter.has_loss(x, y)
             return self.loss_adapter.loss(output, y).value if has_loss else None
+
+
+def _pass_on(*args: Any, **kwargs: Any) -> Any:
+    return next(iter((*args, *kwargs.values()))).clone()
 
 
 def _next_numbers() -> dict[str, float]:

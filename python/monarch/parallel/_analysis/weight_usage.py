@@ -1,6 +1,7 @@
 """This module finds, in a trace, which blocks use or change each weight and buffer."""
 
 import collections
+import math
 from typing import Any
 
 import torch
@@ -8,13 +9,17 @@ from torch import nn
 
 from monarch._base.errors import UsageError
 from monarch._torch.modules import BUFFERS, PARAMETERS, has_forward_hooks
+from monarch._torch.operators import TO_COPY
 from monarch._torch.tensors import gradient_hook_dicts
-from monarch.parallel._analysis.profile import LOOKUPS
+from monarch.parallel._analysis.profile import LOOKUPS, aten
 from monarch.parallel._analysis.results import ModelAnalysis, Storage, Weight
 from monarch.parallel._analysis.trace import Trace, Tracer
 from monarch.parallel._deferred_init.recorder import notes_of
 from monarch.parallel._deferred_init.replay import RecordedStorage
 from monarch.parallel._model.blocks import registrations_of
+
+#: A router for hundreds of experts is no larger.
+_SMALL_ELEMENTS_MAX = 1 << 22
 
 
 def has_hooks(parameter: Any) -> bool:
@@ -68,14 +73,18 @@ def assign_storage(
             continue
         weight = analysis.weights[name]
         weight.blocks = sorted(owners if is_enclosed else users[name]) or everywhere
-        is_hooked = any(has_forward_hooks(blocks[i]) for i in owners)
+        # A hook would see the DTensors of `split`.
+        is_hooked = analysis.request.is_in_place and any(
+            has_forward_hooks(blocks[i]) for i in owners
+        )
         if weight.is_table:
             if name in not_just_looked_up:
                 reason = f"{name} has sparse gradients, and is used for more than looking up rows"
                 analysis.unsupported_dimensions.setdefault("shard", reason)
             continue
-        if has_hooks(model.get_parameter(name)):
-            continue  # its hooks need the full gradient
+        weight.has_hooks = has_hooks(getattr(*registrations[name][0]))
+        if weight.has_hooks:
+            continue  # which need the full gradient
         if is_enclosed and not is_hooked:
             splittable.add(name)
         # FSDP takes no scalars, and needs one type for all weights that it trains together.
@@ -83,8 +92,45 @@ def assign_storage(
             is_private = len(owners) == 1 and all(
                 enclosing_blocks[module] for module, _ in registrations[name]
             )
+            # The loss uses the head's weights after their block has returned.
+            is_private &= not (analysis.head and everywhere[-1] in owners)
             weight.storage = Storage.BLOCK if is_enclosed and is_private else Storage.STAGE
     return splittable
+
+
+def find_narrow_weights(
+    analysis: ModelAnalysis, model: nn.Module, trace: Trace, names: dict[RecordedStorage, str]
+) -> None:
+    """Notes the weights that autocast only ever uses in bfloat16, or that are only looked up.
+
+    A small weight that is used otherwise, as a norm's is, keeps its precision by not being sharded.
+    """
+    used, used_wide = set(), set()
+    registrations = registrations_of(model, PARAMETERS)
+    for operation in trace.forward():
+        packet = operation.function.overloadpacket
+        is_cast = packet is TO_COPY and operation.outputs[0].dtype is torch.bfloat16
+        for name in (names[view.storage] for view in operation.reads if view.storage in names):
+            used.add(name)
+            modules = (module for module, _ in registrations[name])
+            is_lookup = packet is aten.embedding and any(
+                isinstance(m, nn.Embedding) for m in modules
+            )
+            if not (is_cast or is_lookup):
+                used_wide.add(name)
+    for name, weight in analysis.weights.items():
+        is_known = name in used or isinstance(registrations[name][0][0], nn.Linear)
+        is_wide = weight.dtype is torch.float32
+        weight.is_narrow = weight.dtype is torch.bfloat16 or (
+            is_wide and is_known and name not in used_wide
+        )
+        is_small = math.prod(weight.shape) <= _SMALL_ELEMENTS_MAX
+        if (
+            is_wide
+            and is_small
+            and not (weight.is_narrow or weight.is_table or weight.expert_layer)
+        ):
+            weight.storage = Storage.REPLICATED
 
 
 def _sharded_type(analysis: ModelAnalysis, weight: Weight) -> torch.dtype:

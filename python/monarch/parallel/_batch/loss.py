@@ -126,6 +126,8 @@ class LossAdapter:
         self._is_hugging_face = loss is None and hasattr(model, "can_generate")
         #: Whether the loss calls the model itself.
         self.calls_model = isinstance(loss, ModelLoss)
+        #: Whether it is a function of the model's results.
+        self.takes_results = loss is not None and not self.calls_model
 
     def has_loss(self, x: Any, y: Any) -> bool:
         if self._is_hugging_face:

@@ -27,7 +27,7 @@ from monarch._groups.groups import gather, is_same_on_all_ranks
 from monarch._torch.modules import BatchNormBase
 from monarch.parallel._activation_checkpoint import is_recomputing
 from monarch.parallel._model.wrapper_tensor import name_of
-from monarch.parallel._tensor_parallel.tensor import TPTensor
+from monarch.parallel._tensor_parallel.tensor import whole
 
 #: Each of Transformers' mixtures of experts calls a function of this name, in its own file.
 _ROUTER_FUNCTION = "load_balancing_loss_func"
@@ -45,6 +45,7 @@ class Statistic(enum.Enum):
     BATCH_NORM = "batch normalisation"
     ROUTER_LOSS = "the routers' auxiliary loss"
     GATHER = "the result of gather_batch"
+    SUM = "the result of sum_batch"
 
 
 def gather_batch(tensor: Tensor) -> Tensor:
@@ -58,6 +59,16 @@ def gather_batch(tensor: Tensor) -> Tensor:
         raise UsageError("gather_batch takes a tensor whose first dimension counts the samples")
     statistics: BatchStatistics | None = getattr(_taking, "statistics", None)
     return tensor if statistics is None else statistics.gather(tensor)
+
+
+def sum_batch(tensor: Tensor) -> Tensor:
+    """Returns the sum of a tensor over all data ranks, without gradients.
+
+    It is for a count that changes a buffer, as the experts' loads change a router's bias. Outside a
+    trainer, the tensor is that of the whole batch already.
+    """
+    statistics: BatchStatistics | None = getattr(_taking, "statistics", None)
+    return tensor.detach() if statistics is None else statistics.sum(tensor)
 
 
 def batch_norms_of(model: nn.Module) -> list[Any]:
@@ -123,7 +134,7 @@ class BatchStatistics(TorchFunctionMode):
             )
 
     def gather(self, own: Tensor) -> Tensor:
-        own = _full(own)
+        own = whole(own)
         self.gathered.append(own.detach())
         if self.is_suspended:
             return own
@@ -136,10 +147,20 @@ class BatchStatistics(TorchFunctionMode):
         before, after = (
             own.new_zeros(sum(n), *own.shape[1:]) for n in (rows[:rank], rows[rank:][1:])
         )
-        whole: Tensor = _AllReduce.apply(torch.cat([before, own, after]), self._group)  # type: ignore[no-untyped-call]
-        if whole.requires_grad:
-            self.roots.append(whole)
-        return whole
+        joined: Tensor = _AllReduce.apply(torch.cat([before, own, after]), self._group)  # type: ignore[no-untyped-call]
+        if joined.requires_grad:
+            self.roots.append(joined)
+        return joined
+
+    def sum(self, own: Tensor) -> Tensor:
+        own = whole(own).detach()
+        if self.is_suspended:
+            return torch.zeros_like(own)
+        self.on_use(Statistic.SUM)
+        if self._group is None:
+            return own
+        self.require_same_point(f"a sum_batch of {tuple(own.shape)}")
+        return _AllReduce.apply(own * int(self.has_real_rows), self._group)  # type: ignore[no-untyped-call, no-any-return]
 
     def require_same_loss(self, loss: Tensor) -> None:
         """Checks that a loss that has gathered is that of the whole batch."""
@@ -175,7 +196,7 @@ class BatchStatistics(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        input = _full(input)
+        input = whole(input)
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
         channels = input.shape[1]
         reduced_dims = [0, *range(2, input.dim())]
@@ -236,6 +257,8 @@ class BatchStatistics(TorchFunctionMode):
                 return function(*args, **kwargs)
             given = inspect.signature(function).bind(*args, **kwargs).arguments
             logits = next(iter(given.values()))
+            if isinstance(logits, tuple):  # the mode below must see the sums themselves
+                given[next(iter(given))] = tuple(map(whole, logits))
             mask = given.get("attention_mask")
 
             def total(one: Tensor, other: Tensor) -> Tensor:
@@ -243,7 +266,7 @@ class BatchStatistics(TorchFunctionMode):
                 return self._router_loss(one, other, tokens)
 
             with _SumOfProducts(total):
-                return function(*args, **kwargs)
+                return function(**given)
 
         return run
 
@@ -299,17 +322,13 @@ class _AllReduce(torch.autograd.Function):
         return total, None
 
 
-def _full(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, TPTensor) else tensor
-
-
 def _by_channel(vector: Tensor, input: Tensor) -> Tensor:
     return vector.view(-1, *[1] * (input.dim() - 2))
 
 
 def _without_statistics(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     """Replaces batch normalisation in a check: it mixes no rows, but keeps the values bounded."""
-    result = _full(input).tanh()
+    result = whole(input).tanh()
     if weight is not None:
         result = result * _by_channel(weight, result).to(result.dtype)
     return result if bias is None else result + _by_channel(bias, result).to(result.dtype)

@@ -1,6 +1,7 @@
 """This module has `parallelize`, which starts a trainer, and `plan`."""
 
 import contextlib
+import dataclasses
 import functools
 import re
 from collections.abc import Callable
@@ -31,7 +32,7 @@ from monarch.parallel._controller.trainer import (
 )
 from monarch.parallel._deferred_init.deferred_model import preserving_rng_state
 from monarch.parallel._plan import Plan
-from monarch.parallel._planning.problem import make_plan, tensor_sizes
+from monarch.parallel._planning.requests import best_plan, request_for
 from monarch.parallel._rank.micro_batch_loader import stride_of
 from monarch.parallel._replicas.start import serve_commands
 from monarch.parallel._strategy import Strategy
@@ -119,7 +120,7 @@ def parallelize(
     else:
         size = len(procs)
         make_driver = functools.partial(MeshDriver, procs, options, replan)
-    tensor_sizes(requested, size)
+    request_for(requested, size)
     if not isinstance(cluster, Cluster | None):
         raise UsageError(f'cluster must be a Cluster, like Cluster.of("8xH100"), not {cluster!r}')
     if cluster is not None and len(cluster.devices) != size:
@@ -171,12 +172,12 @@ def plan(
         raise UsageError(
             f'a plan is for a ProcMesh, or for one like Cluster.of("8xH100"), not {on!r}'
         )
+    analyze = functools.partial(analyze_model, config, torch.device("cpu"))
+    rows = config.sample.rows_to_plan(len(on.devices))
     with preserving_rng_state():
-        sizes = tensor_sizes(requested, len(on.devices))
-        analysis = analyze_model(config, torch.device("cpu"), requested.precision, sizes)
-    return make_plan(
-        analysis, on.capped(config.memory), config.sample.rows_to_plan(len(on.devices)), requested
-    )
+        request = request_for(requested, len(on.devices))
+        analysis = analyze(dataclasses.replace(request, is_for_absent_gpus=on.devices[0].is_gpu))
+        return best_plan(analysis, analyze, on.capped(config.memory), rows, requested)[1]
 
 
 def _run_options(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monarch._torch.operators import schema_of
+from monarch._torch.operators import GROUPED_MM, schema_of
 from monarch._torch.storage import storage_id
 from monarch.parallel._deferred_init.replay import Operation, View, map_arguments
 
@@ -34,10 +34,17 @@ class MetaKernels:
         if any(each.name == "device" and each.kwarg_only for each in schema_of(func).arguments):
             kwargs["device"] = torch.device("meta")
             kwargs.pop("pin_memory", None)
-        result = func(*args, **kwargs)
+        result = (_grouped_mm if func.overloadpacket is GROUPED_MM else func)(*args, **kwargs)
         if func.namespace == "aten" and not operation.changes and _is_new(result, operation):
             self._layouts[key] = result.shape, result.stride(), result.dtype
         return result
+
+
+def _grouped_mm(one: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch's own meta kernel takes only bfloat16, though its real ones take more."""
+    offsets = args[0] if args else kwargs.get("offs")
+    groups = [] if one.dim() != other.dim() else [len(one if offsets is None else offsets)]
+    return one.new_empty(*groups, one.shape[-2], other.shape[-1], dtype=kwargs.get("out_dtype"))
 
 
 def _new_tensor(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -25,7 +25,7 @@ from monarch.parallel._activation_checkpoint import (
     is_recomputing,
 )
 from monarch.parallel._analysis.model_analysis import analyze_model
-from monarch.parallel._analysis.results import ModelAnalysis, Storage
+from monarch.parallel._analysis.results import ModelAnalysis, Request, Storage
 from monarch.parallel._analysis.weight_usage import has_hooks
 from monarch.parallel._config import TrainerConfig
 from monarch.parallel._deferred_init.deferred_model import preserving_rng_state
@@ -39,7 +39,7 @@ from monarch.parallel._model.blocks import (
 )
 from monarch.parallel._model.busy_timer import BusyTimer
 from monarch.parallel._tensor_parallel.apply import apply_tensor_parallel
-from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, shard_of
+from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup
 
 _Model = TypeVar("_Model", bound=nn.Module)
 #: For each model that has been split, the ranks whose gradients are averaged.
@@ -77,7 +77,7 @@ def split(model: _Model, device_mesh: DeviceMesh, *, sample: Any) -> _Model:
         local = _from_first(original, device, shard_mesh, tensor_mesh)
         placement: Placement = Replicate()
         if shard_spec := shard_specs.get(name):
-            local = shard_of(local, tp_group, shard_spec.axis, 1).clone()
+            local = tp_group.shard_of(local, shard_spec.axis, 1).clone()
             placement = Shard(shard_spec.axis)
         if analysis.weights[name].storage is Storage.REPLICATED:  # FSDP will not take it
             dtensor = DTensor.from_local(local, device_mesh, [Replicate(), placement])
@@ -168,6 +168,7 @@ def _analyze(
         sums = (each.sum() for each in TensorTree.of(output).leaves if each.is_floating_point())
         return sum(sums, torch.zeros((), device=device)), 1
 
+    request = Request(tensor_sizes=frozenset({tensor_size}), sequence=False, is_in_place=True)
     # Some splits are unsafe only for gradients, and what is frozen now may be trained later.
     for trains_all in (True, False):
         trains = trains_all or any(each.requires_grad for each in model.parameters())
@@ -179,7 +180,7 @@ def _analyze(
             build=functools.partial(_copy_for_analysis, model, trains_all),
         )
         with preserving_rng_state(), torch.inference_mode(False):
-            analysis = analyze_model(config, device, None, [tensor_size])
+            analysis = analyze_model(config, device, request)
         reason = analysis.unsupported_dimensions.get(
             "shard"
         ) or analysis.unsupported_dimensions.get("tensor")

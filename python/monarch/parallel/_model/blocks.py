@@ -33,10 +33,13 @@ class OpLocation(NamedTuple):
     is_for_weight: bool = False
 
 
-def choose_blocks(model: nn.Module, unfit: Collection[nn.Module]) -> list[str]:
+def choose_blocks(
+    model: nn.Module, unfit: Collection[nn.Module], undivided: Collection[nn.Module] = ()
+) -> list[str]:
     """Returns the names of the layers of each stack, and of the other modules with parameters.
 
-    A module in `unfit` is no block itself, and is divided into its children.
+    A module in `unfit` is no block itself, and is divided into its children. One in `undivided`
+    is divided only then.
     """
     total = _size(model)
 
@@ -47,8 +50,9 @@ def choose_blocks(model: nn.Module, unfit: Collection[nn.Module]) -> list[str]:
         is_large = _is_composite(module) and 2 * _size(module) > total
         has_stack = not is_layer and any(map(is_stack, module.modules()))
         is_list = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.ParameterList)
-        is_attention = isinstance(module, nn.MultiheadAttention)  # it calls none of its children
-        if module in unfit or is_list or ((is_large or has_stack) and not is_attention):
+        # Torch's attention calls none of its children.
+        is_unit = isinstance(module, nn.MultiheadAttention) or module in undivided
+        if module in unfit or is_list or ((is_large or has_stack) and not is_unit):
             for key, child in module.named_children():
                 yield from within(f"{name}.{key}".lstrip("."), child, is_stack(module))
         elif _size(module):

@@ -18,10 +18,11 @@ class BusyTimer:
         self._is_on = False
 
     @contextlib.contextmanager
-    def timing(self) -> Iterator[None]:
-        """Starts a new measurement. Outside of this context the timer does nothing."""
-        self._marks = []
-        self._is_on = True
+    def timing(self, is_on: bool) -> Iterator[None]:
+        """Starts a new measurement, if it `is_on`. Outside of one the timer does nothing."""
+        if is_on:
+            self._marks = []
+        self._is_on = is_on
         try:
             yield
         finally:

@@ -1,6 +1,6 @@
 """This module defines tensors that have a shape but no memory, since their values are elsewhere."""
 
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -40,6 +40,8 @@ def tensors_in(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 class WrapperTensor(Tensor):
     """A wrapper tensor has only metadata. It refuses any function that `handle` does not define."""
 
+    #: Whether it handles a function before the other kinds of wrapper among the arguments do.
+    goes_first: ClassVar[bool] = False
     #: How error messages refer to it.
     description: str
 
@@ -63,6 +65,8 @@ class WrapperTensor(Tensor):
         if (name := name_of(func)) in METADATA:
             with no_subclass_torch_function():
                 return func(*args, **kwargs or {})
+        if not cls.goes_first and any(getattr(each, "goes_first", False) for each in types):
+            return NotImplemented
         return cls.handle(name, func, args, kwargs or {})
 
     @classmethod
@@ -76,6 +80,10 @@ class WrapperTensor(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.description}>"
+
+
+def is_placeholder(tensor: Tensor) -> bool:
+    return type(tensor) is WrapperTensor
 
 
 def placeholder(

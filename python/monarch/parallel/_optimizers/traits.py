@@ -34,8 +34,8 @@ class OptimizerTraits:
 
     #: For each parameter that it trains, the size of its state divided by its own size.
     state_ratios: dict[str, float]
-    #: The name of a weight whose elements are updated from each other, or "".
-    coupled_within: str
+    #: The weights whose elements are updated from each other, and all others of their groups.
+    coupled_within: set[str]
     #: The name of a weight whose update depends on other weights, or "".
     coupled_to_others: str
 
@@ -63,17 +63,23 @@ def probe_optimizer(
         if traits.coupled_to_others:
             return traits
         real = _one_of_each_shape(first.whole, weights, traits.state_ratios)
-        budget = 16 if traits.coupled_within else _PROBED_ELEMENTS_MAX // len(real)
-        reduced = {name: _reduced(shape, budget) for name, shape in real.items()}
+        budget = _PROBED_ELEMENTS_MAX // len(real)
+        reduced = {
+            name: _reduced(shape, 16 if name in traits.coupled_within else budget)
+            for name, shape in real.items()
+        }
         second = probe(reduced, takes_late_steps=True)
         traits.coupled_to_others = second.coupled_to_others()
-        traits.coupled_within = traits.coupled_within or second.coupled_within()
+        traits.coupled_within |= second.coupled_within()
         too_large = [name for name in real if real[name] != reduced[name] and name not in sparse]
         for name in too_large:
-            if not traits.coupled_within and _uses_other_operators(
+            if name not in traits.coupled_within and _uses_other_operators(
                 make, weights, name, reduced[name]
             ):
-                traits.coupled_within = name
+                traits.coupled_within.add(name)
+    for members in (members for groups in first.whole.groups for members in groups):
+        if traits.coupled_within.intersection(members):  # only one of each shape was probed
+            traits.coupled_within.update(each for each in members if each in traits.state_ratios)
     return traits
 
 
@@ -121,14 +127,14 @@ class _Probe:
             if each.requires_grad
         }
 
-    def coupled_within(self) -> str:
-        return self._first_changed([*self._starts], lambda each: each[(slice(2),) * each.dim()])
+    def coupled_within(self) -> set[str]:
+        return {*self._changed([*self._starts], lambda each: each[(slice(2),) * each.dim()])}
 
     def coupled_to_others(self) -> str:
-        return self._first_changed([*self._starts][::2], torch.clone)
+        return next(self._changed([*self._starts][::2], torch.clone), "")
 
-    def _first_changed(self, names: list[str], cut: Callable[[Tensor], Tensor]) -> str:
-        """Returns the first weight that ends up different if only `names` are there, each `cut`.
+    def _changed(self, names: list[str], cut: Callable[[Tensor], Tensor]) -> Iterator[str]:
+        """Yields the weights that end up different if only `names` are there, each `cut`.
 
         State whose shapes depend on the shards counts too, since no other plan could take it.
         """
@@ -144,8 +150,7 @@ class _Probe:
                 states[0].unsharded_shapes(part) != states[1].unsharded_shapes(part)
                 for part in (name, None)
             ):
-                return name
-        return ""
+                yield name
 
     def _run(self, names: Collection[str], cut: Callable[[Tensor], Tensor]) -> Optimizers:
         shards = {name: cut(self._starts[name]).clone() for name in names}

@@ -1,5 +1,5 @@
 """This package implements pipeline parallelism, which cuts a model's `forward` into stages.
 
-`splitter` makes the cuts, `schedule` orders the passes and carries activations and gradients
-between stages, and `p2p` sends the messages.
+`splitter` makes the cuts, `channel` carries activations and gradients between stages, and `p2p`
+sends the messages. The native `Pipeline` gives the order of the passes.
 """

@@ -24,7 +24,7 @@ from monarch._training.tensor_tree import dumps, loads
 from monarch.parallel._deferred_init.recorder import notes_of
 from monarch.parallel._model.wrapper_tensor import (
     METADATA,
-    WrapperTensor,
+    is_placeholder,
     name_of,
     placeholder,
     tensors_in,
@@ -94,7 +94,7 @@ class StageSplitter(TorchFunctionMode):
         self.activations = StageActivations(list(arrived.log), list(arrived.logged_tensors))
         #: The logged tensors that the model still refers to, by number.
         self.living: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._blocks = blocks
+        self.blocks = blocks
         self._device = device
         self._unneeded = unneeded or {}
         self._is_buffer = is_buffer
@@ -133,10 +133,10 @@ class StageSplitter(TorchFunctionMode):
         if is_on_top:
             pop_function_mode()
         try:
-            if index >= self._blocks.stop and not self._unread:
+            if index >= self.blocks.stop and not self._unread:
                 self._collect_needed(self._unneeded.get(index, ()))
                 raise _EndOfStage
-            if index < self._blocks.start and not self._unread:
+            if index < self.blocks.start and not self._unread:
                 raise _diverged(f"block {index}", "no such call")
             self.block = index
             self._logged_in_block = 0
@@ -248,7 +248,7 @@ class StageSplitter(TorchFunctionMode):
         for number, tensor in sorted(self.living.items()):
             key = self.activations.logged_tensors[number].key
             is_needed = key not in unneeded or self._is_buffer(tensor)
-            if is_needed and not isinstance(tensor, WrapperTensor):
+            if is_needed and not is_placeholder(tensor):
                 self.activations.tensors[number] = tensor
 
 

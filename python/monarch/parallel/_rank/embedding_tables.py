@@ -5,33 +5,30 @@ import itertools
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from monarch.parallel._model.busy_timer import BusyTimer
+from monarch.parallel._model.all_to_all import AllToAll
 from monarch.parallel._model.wrapper_tensor import WrapperTensor, as_parameter
 
 
 class ShardedTable(WrapperTensor):
-    """This takes the place of an embedding's weight. All ranks of `group` look it up together."""
+    """This takes the place of an embedding's weight. All shard ranks look it up together."""
 
     weight_name: str
     #: This rank's rows.
     rows: Tensor
     #: Where each rank's rows begin, and where the last one's end.
     bounds: list[int]
-    group: Any
-    timer: BusyTimer
+    all_to_all: AllToAll
 
     @staticmethod
-    def from_local(name: str, rows: Tensor, bounds: list[int], group: Any, timer: BusyTimer) -> Any:
+    def from_local(name: str, rows: Tensor, bounds: list[int], all_to_all: AllToAll) -> Any:
         description = f"{name}, a sharded table that can only be looked up"
         table = ShardedTable.of(description, (bounds[-1], *rows.shape[1:]), rows.dtype, rows.device)
         table.weight_name = name
         table.rows = rows
         table.bounds = bounds
-        table.group = group
-        table.timer = timer
+        table.all_to_all = all_to_all
         return as_parameter(table)
 
     @classmethod
@@ -56,16 +53,9 @@ class ShardedTable(WrapperTensor):
             raise IndexError(f"{self.weight_name} has no row {out_of_range}, of {len(self)}")
         # This rank asks each other for `asking` rows, and is asked by each for `asked`.
         asking = [end - first for first, end in itertools.pairwise(edges)]
-        ones = [1] * len(asking)
-        asked = self.all_to_all(torch.tensor(asking, device="cpu"), ones, ones).tolist()
-        own = self.all_to_all(ids, asking, asked) - self.bounds[self.group.rank()]
-        return _Fetch.apply(self.rows, own, asked, asking, self.all_to_all)  # type: ignore[no-untyped-call, no-any-return]
-
-    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        result = rows.new_empty(sum(received), *rows.shape[1:])
-        with self.timer.paused():
-            dist.all_to_all_single(result, rows.contiguous(), received, sent, group=self.group)
-        return result
+        asked, exchange = self.all_to_all.counts(asking), self.all_to_all.exchange
+        own = exchange(ids, asking, asked) - self.bounds[self.all_to_all.rank]
+        return _Fetch.apply(self.rows, own, asked, asking, exchange)  # type: ignore[no-untyped-call, no-any-return]
 
 
 class _Fetch(torch.autograd.Function):

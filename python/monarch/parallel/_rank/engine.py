@@ -1,6 +1,5 @@
 """This module runs one rank's passes and updates under one plan. All ranks make the same calls."""
 
-import collections
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator
@@ -12,18 +11,22 @@ from torch import Tensor
 
 from monarch._base.errors import UsageError
 from monarch._groups.groups import Groups
+from monarch._native import Pipeline
 from monarch._training.tensor_tree import TensorTree
 from monarch.parallel._analysis.trace import autocast
 from monarch.parallel._batch.batch import Batch
 from monarch.parallel._batch.loss import Loss, LossAdapter
+from monarch.parallel._batch.outputs import for_loss, for_trial, for_user
 from monarch.parallel._batch.statistics import BatchStatistics, Statistic
 from monarch.parallel._config import TrainerConfig
+from monarch.parallel._model.all_to_all import AllToAll
 from monarch.parallel._model.attributes import AttributeBaseline
 from monarch.parallel._model.random_draws import NoNoise, SharedDraws
 from monarch.parallel._optimizers.optimizers import Optimizers
-from monarch.parallel._pipeline.schedule import StageChannel, one_forward_one_backward
-from monarch.parallel._pipeline.splitter import StageActivations, StageSplitter, TensorKey
-from monarch.parallel._planning.rank_layout import RankLayout
+from monarch.parallel._optimizers.whole_updates import WholeUpdates
+from monarch.parallel._pipeline.channel import StageChannel
+from monarch.parallel._pipeline.splitter import StageSplitter, TensorKey
+from monarch.parallel._planning.rank_layout import DATA_RANKS, RankLayout
 from monarch.parallel._rank.buffers.model_buffers import BufferSync
 from monarch.parallel._rank.gradients import GradientReducer
 from monarch.parallel._rank.loss_weighting import (
@@ -49,13 +52,14 @@ class _ForwardPass:
     """This is what a micro-batch's forward pass leaves for its backward pass."""
 
     span: RowSpan
+    chunk: int
     #: Where the backward pass starts: at the loss, or at the tensors sent to the next stage.
     roots: list[Tensor] = field(default_factory=list)
     #: The backward pass must reach these too, with gradients of zero, for their collectives.
     extra_roots: list[Tensor] = field(default_factory=list)
     #: The backward pass fills this with the gradients for the previous stage.
     input_gradients: list[Any] = field(default_factory=list)
-    #: Only the last stage has these, and it keeps no output in training.
+    #: Only the last chunk has these. It keeps the output only in a trial, or if there is no loss.
     loss: Loss | None = None
     output: Any = None
 
@@ -83,15 +87,23 @@ class TrainingEngine:
             groups.form(name, members)._skip_resize_guard()  # no code of the user's uses them
         self.partition = ModelPartition(config, layout, groups, device)
         self.loss_adapter = LossAdapter(self.partition.model, config.loss)
-        self.pipeline = StageChannel(groups, device) if layout.size("pipeline") > 1 else None
+        self.pipeline = None
+        if layout.size("pipeline") > 1:
+            wrapper = self.partition.wrapper
+            self.pipeline = StageChannel(groups, device, wrapper.tp_group, wrapper.context_group)
         self.is_last_stage = self.partition.stage_index == layout.size("pipeline") - 1
-        #: This is true on one rank for each data rank: the first tensor rank of the last stage.
-        self.reports_loss = self.is_last_stage and layout.index(self.rank, "tensor") == 0
+        #: This is true on one rank for each data rank: the first of those on the last stage.
+        self.reports_loss = self.is_last_stage and not layout.index(self.rank, "context", "tensor")
         self.steps = 0
         #: The number of the present inference call, from 1, or 0 in training. It goes into seeds.
         self.inference = 0
         self._is_training = False
         self.optimizers: Optimizers | None = None
+        self._whole_updates = None
+        if layout.updated_whole:
+            everyone = AllToAll(world, self.rank, world.size(), self.partition.busy_timer)
+            updates = layout.updates_of(self.rank)
+            self._whole_updates = WholeUpdates(updates, self.partition.shards, everyone, device)
         #: The weights that get no update for now, although the optimizer has them.
         self.frozen: Collection[str] = ()
         #: The attributes as they were at the last `watch`, until their changes are fetched.
@@ -101,11 +113,16 @@ class TrainingEngine:
         #: cannot tell which those are.
         self._unneeded: dict[int, set[TensorKey]] = {}
         if not (analysis.shared_draws or analysis.shared_generators or analysis.has_other_paths):
-            end = self.partition.blocks.stop
-            self._unneeded[end] = {key for key, last in analysis.last_uses.items() if last < end}
-        has_data_ranks = layout.size("data", "shard") > 1
+            for end in (chunk.stop for chunk in self.partition.chunks):
+                self._unneeded[end] = {
+                    key for key, last in analysis.last_uses.items() if last < end
+                }
+        has_data_ranks = layout.size(*DATA_RANKS) > 1
         self.buffers = BufferSync(
-            self.partition, layout, groups["data+shard"] if has_data_ranks else None, device
+            self.partition,
+            layout,
+            groups[layout.data_ranks_group] if has_data_ranks else None,
+            device,
         )
         self.statistics = BatchStatistics(
             self.partition.model,
@@ -116,12 +133,19 @@ class TrainingEngine:
             # Otherwise one rank could wait in a gather while another waits for a statistic.
             self.partition.before_gather = self.statistics.require_same_point
 
+    @property
+    def updated(self) -> dict[str, Tensor]:
+        """The tensors on which this rank's optimizers work."""
+        return self._whole_updates.updated if self._whole_updates else self.partition.shards
+
     def make_optimizers(self) -> None:
-        """Call it once the weights have their values, which an optimizer may copy."""
+        """Call it on all ranks once the weights have their values, which an optimizer may copy."""
         self.partition.forget_deferred_model()
         self.optimizers = None  # this frees the old ones' state first
         if make := self.config.optimizer:
-            weights, shards = self.layout.analysis.weights, self.partition.shards
+            if self._whole_updates:
+                self._whole_updates.gather_weights()
+            weights, shards = self.layout.analysis.weights, self.updated
             self.optimizers = Optimizers(make, self.config.scheduler, weights, shards, self.device)
 
     def watch(self, baseline: AttributeBaseline | None = None) -> None:
@@ -143,41 +167,44 @@ class TrainingEngine:
         gradients, layout = self.gradients, self.layout
         self.inference = 0
         self._is_training = True
-        count = len(micro_batches)
-        gradients.begin(count)
+        count, chunks = len(micro_batches), len(self.partition.chunks)
+        gradients.begin(count * chunks)
         if self.pipeline:
-            self.pipeline.expect(count)
+            self.pipeline.expect(count, chunks)
         upcoming = self.buffers.iterate(micro_batches)
-        started = 0
-        unfinished: collections.deque[_ForwardPass] = collections.deque()
+        unfinished: dict[tuple[int, int], _ForwardPass] = {}
         losses: list[Loss] = []
-        data_ranks = layout.size("data", "shard")
+        data_ranks = layout.size(*DATA_RANKS)
         first_span = micro_batches[0].span
         is_unsplit = data_ranks == 1 and first_span.rows * first_span.loss_weight == rows
-        schedule = one_forward_one_backward(
-            count, self.partition.stage_index, layout.size("pipeline")
-        )
+        schedule = Pipeline(layout.size("pipeline"), chunks, count)
         with self.loss_adapter.without_caches(), torch.enable_grad():
-            for is_forward in schedule:
+            before = self.buffers.snapshot() if chunks > 1 else None
+            for action in schedule.schedule(self.partition.stage_index):
+                number, chunk = action.micro_batch, action.chunk
                 if self.pipeline:
                     self.pipeline.poll()
-                if is_forward:
-                    micro_batch = next(upcoming)
-                    started += 1
-                    is_timed = started == 1
-                    with (
-                        self.partition.busy_timer.timing() if is_timed else contextlib.nullcontext()
-                    ):
-                        unfinished.append(self._forward(micro_batch, with_loss=True))
+                if action.is_forward:
+                    micro_batch = micro_batches[number] if before else next(upcoming)
+                    with self.partition.busy_timer.timing(number == chunk == 0):
+                        unfinished[number, chunk] = self._forward(
+                            micro_batch, chunk, with_loss=True
+                        )
                     continue
-                if (loss := unfinished[0].loss) and self.reports_loss:
+                forward_pass = unfinished.pop((number, chunk))
+                if (loss := forward_pass.loss) and self.reports_loss:
                     losses.append(loss)
                 scale = data_ranks / rows  # DDP and FSDP divide by the data ranks
                 if layout.analysis.clipping and loss:
-                    scale = scale_of_one_process(loss, unfinished[0].span, rows, is_unsplit)
-                is_last = started == count and len(unfinished) == 1
-                self._backward(unfinished.popleft(), scale, is_last)
-            next(upcoming, None)  # its end merges the last batch's buffers
+                    scale = scale_of_one_process(loss, forward_pass.span, rows, is_unsplit)
+                self._backward(forward_pass, scale, ends_chunk=number == count - 1)
+            if before is None:
+                next(upcoming, None)  # its end merges the last batch's buffers
+            elif self.buffers.has_changed(before):
+                raise UsageError(
+                    "the model has changed a buffer or an attribute, which it did not for the "
+                    "sample, and each chunk would change it again. Use interleave=1"
+                )
         self._finish()
         sums = gradients.take()
         self._require_same_weights_trained()
@@ -225,7 +252,12 @@ class TrainingEngine:
                 with torch.no_grad():
                     for gradient in sums.values():
                         gradient.mul_(factor)
-            self.optimizers.step(sums)
+            if self._whole_updates:
+                self._whole_updates.gather_weights()
+                self.optimizers.step(self._whole_updates.gather_gradients(sums))
+                self._whole_updates.scatter_weights()
+            else:
+                self.optimizers.step(sums)
         self.steps += 1
         return norm
 
@@ -234,7 +266,7 @@ class TrainingEngine:
             spans = spans_of(self.layout, self.rank, batch.rows, EVERYTHING, is_training=False)
         else:
             # Every data rank runs the whole batch, and the first one's result counts.
-            is_first = self.layout.index(self.rank, "data", "shard") == 0
+            is_first = self.layout.index(self.rank, *DATA_RANKS) == 0
             spans = [RowSpan(0, batch.rows, 0, loss_weight=float(is_first))]
         return slice_batch(batch, spans)
 
@@ -244,7 +276,8 @@ class TrainingEngine:
         """Yields each micro-batch with its result and its loss, which only the last stage has."""
         with self.evaluating(), self.loss_adapter.without_caches():
             for micro_batch in self.buffers.iterate(micro_batches):
-                forward_pass = self._forward(micro_batch, with_loss)
+                for chunk in range(len(self.partition.chunks)):
+                    forward_pass = self._forward(micro_batch, chunk, with_loss)
                 if self.pipeline:
                     self.pipeline.flush()
                 yield micro_batch, forward_pass.output, forward_pass.loss
@@ -259,9 +292,10 @@ class TrainingEngine:
         self.statistics.is_suspended = True
         try:
             with self.loss_adapter.without_caches():
-                forward_pass = self._forward(
-                    micro_batch, with_loss, is_trial=True, may_fail=may_fail
-                )
+                for chunk in range(len(self.partition.chunks)):
+                    forward_pass = self._forward(
+                        micro_batch, chunk, with_loss, is_trial=True, may_fail=may_fail
+                    )
         finally:
             self.statistics.is_suspended = False
         self._finish()
@@ -298,7 +332,7 @@ class TrainingEngine:
         # Attention's fast path reads the weights by itself, so it needs them unsplit and present.
         was_fast = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(
-            was_fast and self.layout.size("tensor", "pipeline") == 1
+            was_fast and self.layout.size("tensor", "pipeline", "context") == 1
         )
         try:
             with torch.no_grad():
@@ -310,85 +344,94 @@ class TrainingEngine:
         self._finish()
 
     def through_stages(
-        self, call: Callable[[], Any]
-    ) -> tuple[Any, list[Any], StageActivations | None]:
-        """Runs this stage's share of a call of the model.
+        self, call: Callable[[], Any], chunk: int
+    ) -> tuple[Any, list[Any], list[Tensor] | None]:
+        """Runs one chunk's share of a call of the model.
 
-        It returns the result on the last stage, the list that will have the gradients of what this
-        stage has received, and what it has sent on.
+        It returns the result of the model's last chunk, the list that will have the gradients of
+        what this chunk has received, and those of the tensors that it has sent on which need one.
         """
         if not self.pipeline:
             return call(), [], None
+        blocks = self.partition.chunks[chunk]
         arrived = None
         input_gradients: list[Any] = []
-        if self.partition.stage_index:
+        if blocks.start:
             with self.partition.busy_timer.paused():
                 arrived, input_gradients = self.pipeline.receive()
         unneeded = self._unneeded if torch.is_grad_enabled() else None
         self.partition.splitter = splitter = StageSplitter(
-            self.partition.blocks, self.device, arrived, unneeded, self.buffers.is_on_several_stages
+            blocks, self.device, arrived, unneeded, self.buffers.is_on_several_stages
         )
         try:
-            result = splitter.run(call, self.is_last_stage)
+            result = splitter.run(call, self._is_last(chunk))
         finally:
             self.partition.splitter = None
-        if self.is_last_stage:
+        if self._is_last(chunk):
             return result, input_gradients, None
-        self.pipeline.send(splitter.activations)
-        return None, input_gradients, splitter.activations
+        return None, input_gradients, self.pipeline.send(splitter.activations)
+
+    def _is_last(self, chunk: int) -> bool:
+        return self.is_last_stage and chunk == len(self.partition.chunks) - 1
 
     def _forward(
         self,
         micro_batch: MicroBatch,
+        chunk: int,
         with_loss: bool,
         is_trial: bool = False,
         may_fail: bool = False,
     ) -> _ForwardPass:
-        forward_pass = _ForwardPass(micro_batch.span)
-        adapter = self.loss_adapter
+        forward_pass = _ForwardPass(micro_batch.span, chunk)
+        adapter, partition = self.loss_adapter, self.partition
         report = self.layout.split_report
         x, y = micro_batch.batch.on(self.device)
         if with_loss and not adapter.has_loss(x, y):
             raise UsageError("this needs a loss, or a Hugging Face model and a batch with labels")
         x = with_own_num_items(adapter, report, micro_batch, x)
-        modes = self._prepare_forward(micro_batch.span, is_trial)
-        keeps_output = is_trial or not torch.is_grad_enabled()
+        modes = self._prepare_forward(micro_batch.span, chunk, is_trial)
         if with_loss and adapter.calls_model and not torch.is_grad_enabled():
             modes.append(graph_without_values())  # which shows what the loss's means are over
+        if with_loss and partition.head:
+            modes.append(partition.head.deferring())
 
         def work() -> list[Tensor]:
             """Returns the roots of the backward pass."""
             with contextlib.ExitStack() as stack:
-                if may_fail and self.is_last_stage:
+                stack.callback(partition.wrapper.tp_group.clear_cache)
+                if may_fail and self._is_last(chunk):
                     stack.enter_context(contextlib.suppress(Exception))
                 for mode in modes:
                     stack.enter_context(mode)
                 call = adapter.call(x, y, with_loss)
-                output, forward_pass.input_gradients, sent = self.through_stages(call)
-                if sent:
-                    return [each for each in sent.tensors.values() if each.requires_grad]
-                if keeps_output:
+                output, forward_pass.input_gradients, sent = self.through_stages(call, chunk)
+                if sent is not None:
+                    return sent
+                if is_trial:
                     is_loss = with_loss and adapter.calls_model
-                    forward_pass.output = self.statistics.gathered if is_loss else output
+                    forward_pass.output = self.statistics.gathered if is_loss else for_trial(output)
+                elif not with_loss:
+                    forward_pass.output = for_user(output)
                 if with_loss:
+                    if self.layout.splits_sequence and adapter.takes_results:
+                        output = for_loss(output)
                     forward_pass.loss, roots = weighted_loss(
                         adapter, report, micro_batch, output, (x, y), is_trial, self.statistics
                     )
                     return roots
             return []
 
-        forward_pass.roots = self.partition.root(work) if self.partition.fsdp_modules else work()
+        forward_pass.roots = partition.root(work) if partition.fsdp_modules else work()
         forward_pass.extra_roots = self.statistics.roots
         self.statistics.roots = []
         return forward_pass
 
-    def _prepare_forward(self, span: RowSpan, is_trial: bool) -> list[Any]:
+    def _prepare_forward(self, span: RowSpan, chunk: int, is_trial: bool) -> list[Any]:
         """Seeds the generators, and returns the contexts for the model's call, outermost first."""
         analysis = self.layout.analysis
         seed = call_seed(self.config.seed, self.steps, self.inference)
-        batch_seed = seed_micro_batch(
-            seed, span, self.partition.stage_index, self.device, analysis.shared_generators
-        )
+        position = chunk * self.layout.size("pipeline") + self.partition.stage_index
+        batch_seed = seed_micro_batch(seed, span, position, self.device, analysis.shared_generators)
         if not is_trial:
             branch_generators(self.partition.model, self.layout.split_report.row_generators, span)
         modes = [self.partition.busy_timer.running(), autocast(self.device, analysis.precision)]
@@ -411,13 +454,13 @@ class TrainingEngine:
                 "build_model"
             )
 
-    def _backward(self, forward_pass: _ForwardPass, scale: float, is_last: bool) -> None:
+    def _backward(self, forward_pass: _ForwardPass, scale: float, ends_chunk: bool) -> None:
         roots, root_gradients = self._root_gradients(forward_pass, scale)
         # A root that has got no gradient is not needed, and would keep its activations alive.
         forward_pass.roots = forward_pass.extra_roots = []
         self.statistics.has_real_rows = forward_pass.span.loss_weight > 0
-        self.gradients.backward(roots, root_gradients, is_last)
-        if self.pipeline and self.partition.stage_index:
+        self.gradients.backward(roots, root_gradients, forward_pass.chunk, ends_chunk)
+        if self.pipeline and self.partition.chunks[forward_pass.chunk].start:
             self.pipeline.send_gradients(forward_pass.input_gradients)
 
     def _root_gradients(

@@ -1,5 +1,6 @@
 """This module runs a model's own `generate` on all ranks in step."""
 
+import copy
 import functools
 from typing import Any
 from unittest import mock
@@ -10,6 +11,7 @@ from torch import Tensor
 from monarch._base.errors import UsageError
 from monarch._training.tensor_tree import TensorTree
 from monarch.parallel._analysis.trace import autocast
+from monarch.parallel._batch.outputs import for_user, is_cache
 from monarch.parallel._rank.engine import TrainingEngine
 
 #: An empty tensor of this shape stands for the cache in a result that is sent between stages.
@@ -31,15 +33,15 @@ def generate(engine: TrainingEngine, args: Any, kwargs: dict[str, Any], seed: in
     inputs = TensorTree.of((args, kwargs))
     padding = _padding_token(inner, kwargs)
     rows = {len(each) if each.dim() else 0 for each in inputs.leaves}
-    copy = engine.layout.index(engine.rank, "data")
+    own_copy = engine.layout.index(engine.rank, "data")
     copies = engine.layout.size("data")
     first = 0
     count = rows.pop() if len(rows) == 1 else 0
     is_plain = all(_suits_any_rows(each, count) for each in (*args, *kwargs.values()))
     if padding is not None and count >= copies and is_plain:
-        first, end = count * copy // copies, count * (copy + 1) // copies
+        first, end = count * own_copy // copies, count * (own_copy + 1) // copies
         inputs = inputs.map(lambda each: each[first:end])
-    elif copy:  # the prompts cannot be divided, so the first copy takes them all
+    elif own_copy:  # the prompts cannot be divided, so the first copy takes them all
         with engine.evaluating():
             return None
     args, kwargs = inputs.map(lambda each: each.to(engine.device)).open()
@@ -50,14 +52,15 @@ def generate(engine: TrainingEngine, args: Any, kwargs: dict[str, Any], seed: in
             results.append(model.generate(*args, **kwargs))
         return []
 
-    forward = _through_stages(engine, inner.forward) if engine.pipeline else inner.forward
+    forward = _with_whole_results(inner.forward) if engine.layout.splits_sequence else inner.forward
+    forward = _through_stages(engine, forward) if engine.pipeline else forward
     with engine.evaluating(), mock.patch.object(inner, "forward", forward):
         torch.manual_seed(seed + first)  # all stages pick the same tokens
         engine.partition.root(work)
-    if engine.rank != copy * engine.layout.stride("data"):
+    if engine.rank != own_copy * engine.layout.stride("data"):
         return None
-    result = TensorTree.of(results[0], lambda each: isinstance(each, Tensor) or _is_cache(each))
-    return first, result.map(lambda each: None if _is_cache(each) else each.cpu()), padding
+    result = TensorTree.of(results[0], lambda each: isinstance(each, Tensor) or is_cache(each))
+    return first, result.map(lambda each: None if is_cache(each) else each.cpu()), padding
 
 
 def _suits_any_rows(argument: Any, rows: int) -> bool:
@@ -89,8 +92,28 @@ def _padding_token(model: Any, kwargs: dict[str, Any]) -> int | None:
     return int(token[0] if isinstance(token, list) else token)
 
 
-def _is_cache(value: Any) -> bool:
-    return hasattr(type(value), "get_seq_length") and hasattr(value, "layers")
+def _with_whole_results(forward: Any) -> Any:
+    @functools.wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return for_user(forward(*args, **kwargs))
+
+    return run
+
+
+def _through_chunks(engine: TrainingEngine, call: Any, cache: Any) -> Any:
+    """Each chunk's call must find the cache as it was, since its length gives the positions."""
+    chunks = len(engine.partition.chunks)
+    if cache is None or chunks == 1:
+        return [engine.through_stages(call, chunk)[0] for chunk in range(chunks)][-1]
+    before, grown = [*cache.layers], {}
+    for chunk in range(chunks):
+        cache.layers = [*map(copy.copy, before)]
+        result = engine.through_stages(call, chunk)[0]
+        for number, layer in enumerate(cache.layers):
+            if number >= len(before) or layer.get_seq_length() != before[number].get_seq_length():
+                grown[number] = layer
+    cache.layers = [grown.get(number, each) for number, each in enumerate(cache.layers)]
+    return result
 
 
 def _through_stages(engine: TrainingEngine, forward: Any) -> Any:
@@ -99,18 +122,18 @@ def _through_stages(engine: TrainingEngine, forward: Any) -> Any:
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
         assert engine.pipeline
-        cache = next(filter(_is_cache, kwargs.values()), None)
+        cache = next(filter(is_cache, kwargs.values()), None)
         kinds = {type(layer).__name__ for layer in cache.layers} if cache is not None else set()
         if unsupported := {kind for kind in kinds if not kind.startswith("Dynamic")}:
             raise UsageError(
                 f"pipeline above 1 needs a dynamic cache to generate, not a {min(unsupported)}"
             )
         before = [layer.get_seq_length() for layer in cache.layers] if cache is not None else []
-        result = engine.through_stages(functools.partial(forward, *args, **kwargs))[0]
+        result = _through_chunks(engine, functools.partial(forward, *args, **kwargs), cache)
         tree = None
         if engine.is_last_stage:
-            found = TensorTree.of(result, lambda each: isinstance(each, Tensor) or _is_cache(each))
-            tree = found.map(lambda each: torch.zeros(_CACHE_MARKER) if _is_cache(each) else each)
+            found = TensorTree.of(result, lambda each: isinstance(each, Tensor) or is_cache(each))
+            tree = found.map(lambda each: torch.zeros(_CACHE_MARKER) if is_cache(each) else each)
         tree = engine.pipeline.broadcast_result(tree)
         if cache is not None:
             _keep_length(cache, before, next(t for t in (*args, *_tokens(kwargs)) if t is not None))

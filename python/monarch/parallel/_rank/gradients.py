@@ -11,8 +11,9 @@ from monarch._base.errors import UsageError
 from monarch._groups.groups import Groups, is_same_on_all_ranks
 from monarch._torch.ddp import build_buckets
 from monarch._torch.dtensor import local_shard
+from monarch._torch.fsdp import widen_missing_gradients
 from monarch._torch.tensors import zero_all
-from monarch.parallel._planning.rank_layout import RankLayout
+from monarch.parallel._planning.rank_layout import GRADIENT_RANKS, RankLayout
 from monarch.parallel._rank.partition import ModelPartition
 
 
@@ -20,7 +21,8 @@ class GradientReducer:
     """This sums each gradient over the data ranks, and a tied weight's over its stages.
 
     FSDP2 reduces the gradients of sharded weights, and DDP those of replicated ones. This class
-    drives both, and reduces the sparse gradients of tables itself. Both of torch's reducers divide
+    drives both, and itself reduces the sparse gradients of tables, and those of experts that are
+    not sharded. Both of torch's reducers divide
     by the number of data ranks, so the engine multiplies each backward pass by it.
     """
 
@@ -50,11 +52,11 @@ class GradientReducer:
         for name, parameter in self._own.items():
             if name in self._tables:
                 self._watch(name, parameter)
-            elif layout.row_bounds(name):
+            elif layout.shards_of(name) > 1:
                 self._unwatched.add(name)
             else:
                 self._watch(name, parameter)
-                if layout.size("data", "shard") > 1:
+                if layout.size(*GRADIENT_RANKS) > 1 and not layout.expert_layer_of(name):
                     self._bucketed[name] = parameter
         for module in partition.fsdp_modules:
             module.register_forward_pre_hook(self._watch_gathered)
@@ -80,7 +82,7 @@ class GradientReducer:
             each.grad = _zeros(each)
         ddp = nn.parallel.DistributedDataParallel(
             nn.ParameterList(parameters),
-            process_group=self._groups["data+shard"],
+            process_group=self._groups["gradients"],
             init_sync=False,
             gradient_as_bucket_view=True,
         )
@@ -98,12 +100,20 @@ class GradientReducer:
         elif passes > 1 and self._bucketed:
             zero_all([each.grad for each in self._bucketed.values()])
 
-    def backward(self, roots: list[Tensor], gradients: list[Any], is_last: bool) -> None:
-        """Runs one micro-batch's backward pass. The step's last one also reduces the gradients."""
-        for module, reshards in self._partition.fsdp_modules.items():
-            module.set_requires_gradient_sync(reshards or is_last, recurse=False)
-            module.set_requires_all_reduce(is_last, recurse=False)
-            module.set_reshard_after_backward(reshards or is_last, recurse=False)
+    def backward(
+        self, roots: list[Tensor], gradients: list[Any], chunk: int, ends_chunk: bool
+    ) -> None:
+        """Runs one micro-batch's backward pass over a chunk. The last reduces the gradients."""
+        is_last = ends_chunk and chunk == 0
+        for module, (its_chunk, reshards) in self._partition.fsdp_modules.items():
+            is_due = its_chunk in (chunk, None)
+            is_its_last = is_last if its_chunk is None else is_due and ends_chunk
+            reduces = is_its_last or (is_due and reshards)
+            if reduces:
+                widen_missing_gradients(module)
+            module.set_requires_gradient_sync(reduces, recurse=False)
+            module.set_requires_all_reduce(is_its_last, recurse=False)
+            module.set_reshard_after_backward(reduces, recurse=False)
         self._fired.clear()
         if self._ddp and is_last:
             self._ddp.reducer.prepare_for_backward([])
@@ -139,10 +149,17 @@ class GradientReducer:
             if name in self._tables:
                 if self._layout.size("data") > 1:
                     groups.append(self._groups["data"])
-                data_ranks = self._layout.size("data", "shard")
-                sums[name] = _all_reduce_sparse(gradient, shard, groups) / data_ranks
+                terms = self._layout.size(*GRADIENT_RANKS)
+                sums[name] = _all_reduce_sparse(gradient, shard, groups) / terms
                 continue
             sums[name] = torch.zeros_like(shard) if gradient is None else local_shard(gradient)
+            if self._layout.expert_layer_of(name):
+                # It has the terms of all expert ranks already, and nothing has divided by those.
+                terms = self._layout.size("expert")
+                if self._layout.shards_of(name) == 1 and self._layout.size("data") > 1:
+                    groups.append(self._groups["data"])
+                    terms *= self._layout.size("data")
+                sums[name].div_(terms)
             for group in groups:
                 dist.all_reduce(sums[name], group=group)
         return sums

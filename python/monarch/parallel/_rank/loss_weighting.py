@@ -13,6 +13,7 @@ from monarch.parallel._analysis.gradient_clipping import NEEDS_WHOLE_BATCH
 from monarch.parallel._batch.loss import NUM_ITEMS_KEY, Loss, LossAdapter, tokens_in
 from monarch.parallel._batch.split_report import SplitReport
 from monarch.parallel._batch.statistics import BatchStatistics
+from monarch.parallel._model.wrapper_tensor import WrapperTensor
 from monarch.parallel._rank.micro_batches import MicroBatch, RowSpan
 
 _SAVED_ELEMENTS_MAX = 1 << 16
@@ -76,10 +77,12 @@ def weighted_loss(
         loss.factor = 0
         # The loss may be 0 / 0, and then so may its gradient. The backward pass must still run, so
         # it starts from the model's results.
-        if not loss.value.isfinite() and adapter.calls_model:
-            _drop_nan_gradients(roots[0])  # since those results are not known
-        elif not loss.value.isfinite():
-            roots = [each for each in TensorTree.of(output).leaves if each.dim()] or roots
+        if not loss.value.isfinite():
+            results = [] if adapter.calls_model else TensorTree.of(output).leaves
+            if adapter.calls_model or any(isinstance(each, WrapperTensor) for each in results):
+                _drop_nan_gradients(roots[0])  # since autograd does not know those results
+            else:
+                roots = [each for each in results if each.dim()] or roots
     return loss, [each for each in roots if each.requires_grad]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from monarch._base.errors import UsageError
 from monarch._native import partition_batch
 from monarch.parallel._batch.batch import Batch
-from monarch.parallel._planning.rank_layout import RankLayout
+from monarch.parallel._planning.rank_layout import DATA_RANKS, RankLayout
 
 #: A replica's share `(begin, end, total)` is the rows from `begin / total` to `end / total` of each
 #: batch.
@@ -48,9 +48,9 @@ def spans_of(
     planned = layout.plan.rows
     count = layout.size("micro_batches")
     least = analysis.rows_min
-    data_rank = layout.index(rank, "data", "shard")
+    data_rank = layout.index(rank, *DATA_RANKS)
     coupling = layout.split_report.coupling
-    if coupling and layout.size("data", "shard", "micro_batches") > 1:
+    if coupling and layout.size(*DATA_RANKS, "micro_batches") > 1:
         raise UsageError(coupling)
     rows_interact = bool(coupling or analysis.statistics_in(is_training))
     share_begin, share_end, share_total = share
@@ -95,7 +95,7 @@ def whole_micro_batches(
 ) -> list[MicroBatch]:
     """Deals out batches that are never cut. A rank that gets fewer runs some that do not count."""
     first, end = (len(batches) * each // share[2] for each in share[:2])
-    data_ranks, data_rank = layout.size("data", "shard"), layout.index(rank, "data", "shard")
+    data_ranks, data_rank = layout.size(*DATA_RANKS), layout.index(rank, *DATA_RANKS)
     turns = []
     if layout.analysis.batches_interact:
         # All ranks of all replicas go through every batch, and one of each has the real rows.

@@ -1,5 +1,6 @@
 """This module builds the part of the model that one rank has, by applying a plan to it."""
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,21 +22,21 @@ from monarch._torch.modules import (
 )
 from monarch._torch.tensors import gradient_hook_dicts
 from monarch._training.resharding import piece_view
-from monarch.parallel._activation_checkpoint import apply_recompute
 from monarch.parallel._analysis.results import Storage
 from monarch.parallel._analysis.weight_usage import has_hooks
+from monarch.parallel._batch.lazy_logits import LazyHead
 from monarch.parallel._config import TrainerConfig
 from monarch.parallel._deferred_init.deferred_model import DeferredModel
 from monarch.parallel._deferred_init.recorder import DeferredTensor
-from monarch.parallel._fsdp import FSDPRoot, apply_fsdp, reshard, unaliased
+from monarch.parallel._fsdp import FSDPScope, apply_fsdp, pass_split_tensors, reshard, unaliased
+from monarch.parallel._model.all_to_all import AllToAll
 from monarch.parallel._model.blocks import register, registrations_of
 from monarch.parallel._model.busy_timer import BusyTimer
 from monarch.parallel._model.wrapper_tensor import as_parameter, placeholder
 from monarch.parallel._pipeline.splitter import StageSplitter
-from monarch.parallel._planning.rank_layout import RankLayout
+from monarch.parallel._planning.rank_layout import EXPERT_SHARD_RANKS, SHARD_RANKS, RankLayout
+from monarch.parallel._rank.blocks import BlockWrapper, Compiler, widen_lookups
 from monarch.parallel._rank.embedding_tables import ShardedTable
-from monarch.parallel._tensor_parallel.apply import apply_tensor_parallel
-from monarch.parallel._tensor_parallel.tensor import TPGroup
 
 
 class GradientHooks(NamedTuple):
@@ -43,6 +44,14 @@ class GradientHooks(NamedTuple):
 
     on_gradient: list[Callable[[Tensor], Tensor | None]]
     post_accumulate: list[Callable[[Tensor], None]]
+
+
+class ShardedModule(NamedTuple):
+    """This says when a module that FSDP has wrapped is used, and for how long it stays gathered."""
+
+    #: Which of the stage's chunks it is in, or None if all of them may use it.
+    chunk: int | None
+    reshards: bool
 
 
 class ModelPartition:
@@ -59,15 +68,16 @@ class ModelPartition:
         self._groups = groups
         self._device = device
         self._rank = groups.rank
-        #: The number of its pipeline stage, and the indices of that stage's blocks.
+        #: The number of its pipeline stage, the blocks of each chunk, and each block's chunk.
         self.stage_index = layout.index(self._rank, "pipeline")
-        self.blocks = layout.blocks_of(self.stage_index)
-        is_split = layout.size("pipeline", "shard", "tensor") > 1
+        self.chunks = layout.chunks_of(self.stage_index)
+        self.blocks = {index: n for n, chunk in enumerate(self.chunks) for index in chunk}
+        is_split = layout.is_split
         deferred_model = config.build_model(deferred=is_split)
         self._deferred_model: DeferredModel | None = deferred_model
         self.model = deferred_model.model
         self.users_loss = config.users_loss
-        self.root = FSDPRoot(self.model)
+        self.root = FSDPScope(self.model)
         self.busy_timer = BusyTimer(device)
         #: This is set during each call of the model in a pipeline.
         self.splitter: StageSplitter | None = None
@@ -82,8 +92,11 @@ class ModelPartition:
         self.hooks = {name: _take_hooks(p) for name, p in self._originals.items() if has_hooks(p)}
         #: This rank's parameters, to which autograd gives gradients.
         self.parameters: dict[str, Any] = {}
-        #: The modules that FSDP has wrapped, each with whether it reshards after its forward pass.
-        self.fsdp_modules: dict[Any, bool] = {}
+        self.fsdp_modules: dict[Any, ShardedModule] = {}
+        #: For each layer whose experts are sharded, the module that gathers them.
+        self._expert_scopes: dict[str, FSDPScope] = {}
+        head: Any = layout.analysis.head and self.model.get_submodule(layout.analysis.head)
+        self.head = LazyHead(head) if head else None
         if is_split:
             self._replace_deferred_tensors(deferred_model)
             self._allocate_weights()
@@ -94,11 +107,13 @@ class ModelPartition:
             parameter.requires_grad_(layout.analysis.weights[name].is_trained)
         #: The memory of each parameter, as a plain tensor.
         self.shards = {name: local_shard(each).detach() for name, each in self.parameters.items()}
-        tensor_size = layout.size("tensor")
-        self._tp_group = TPGroup(
-            groups["tensor"] if tensor_size > 1 else None,
-            layout.index(self._rank, "tensor"),
-            tensor_size,
+        self.wrapper = BlockWrapper(
+            self.model,
+            layout,
+            groups,
+            self.registrations,
+            self._expert_scopes,
+            device,
             self.busy_timer,
         )
         compile = deferred_model.compile
@@ -151,7 +166,7 @@ class ModelPartition:
 
     def reshard(self) -> None:
         """Frees the gathered weights, which the next update would make stale."""
-        self._tp_group.clear_cache()
+        self.wrapper.tp_group.clear_cache()
         for module in self.fsdp_modules:
             reshard(module)
 
@@ -185,43 +200,58 @@ class ModelPartition:
         """Shards each block before it allocates the next, so that only one is ever unsharded."""
         layout = self._layout
         weights = layout.analysis.weights
-        is_sharded = layout.size("shard") > 1
-        own = [name for name in weights if self.stage_index in layout.stages_of(name)]
-        of_blocks = [name for name in own if weights[name].storage is Storage.BLOCK]
-        of_stage = [name for name in own if weights[name].storage is Storage.STAGE]
-        others = [n for n in own if weights[n].storage in (Storage.REPLICATED, Storage.TABLE)]
-        for index in self.blocks:
-            names = [name for name in of_blocks if weights[name].blocks == [index]]
-            self._allocate(names)
-            if is_sharded and names:
+        is_sharded = layout.size(*SHARD_RANKS) > 1
+        of_blocks: dict[int, list[str]] = collections.defaultdict(list)
+        of_layers: dict[str, list[str]] = collections.defaultdict(list)
+        of_stage: list[str] = []
+        others: list[str] = []
+        for name in filter(functools.partial(layout.holds, self._rank), weights):
+            if layout.expert_layer_of(name):
+                of_layers[weights[name].expert_layer].append(name)
+            elif weights[name].storage is Storage.BLOCK:
+                of_blocks[weights[name].blocks[0]].append(name)
+            else:
+                (of_stage if weights[name].storage is Storage.STAGE else others).append(name)
+        for index, chunk in self.blocks.items():
+            use = ShardedModule(chunk, layout.block_choices[index].reshard)
+            for layer in (n for n in of_layers if layout.analysis.expert_layers[n].block == index):
+                self._allocate(of_layers[layer])
+                if layout.size(*EXPERT_SHARD_RANKS) > 1:
+                    self._expert_scopes[layer] = FSDPScope(self.model.get_submodule(layer))
+                    self._shard(self._expert_scopes[layer], of_layers[layer], use)
+            self._allocate(of_blocks[index])
+            if is_sharded and of_blocks[index]:
                 block = self.model.get_submodule(layout.analysis.blocks[index])
-                self._shard(block, names, layout.block_choices[index].reshard)
+                self._shard(block, of_blocks[index], use)
+                if layout.splits_sequence:
+                    pass_split_tensors(block)
         self._allocate(of_stage)
         if is_sharded:
             # FSDP would not look for these inside the modules that it has wrapped already.
             self.root.shared = nn.ParameterList(self.parameters[name] for name in of_stage)
-            self._shard(self.root, of_stage, reshards=False)
+            self.root.experts = nn.ModuleList(self._expert_scopes.values())
+            self._shard(self.root, of_stage, ShardedModule(None, reshards=False))
         self._allocate(others)
         if is_sharded:
             set_fsdp_root(self.root)
 
     def _allocate(self, names: list[str]) -> None:
-        """Puts an empty parameter, of this tensor rank's shape, in the place of each weight."""
+        """Puts an empty parameter, of this rank's gathered shape, in the place of each weight."""
         layout = self._layout
         for name in names:
             weight = layout.analysis.weights[name]
-            shape = list(weight.shape)
-            if shard_spec := layout.shard_specs.get(name):
-                shape[shard_spec.axis] //= layout.size("tensor")
+            shape = layout.gathered_shape(name)
             if weight.is_table:
                 shape = layout.sharding(name).local_shape(self._rank)
             empty = torch.empty(shape, dtype=weight.dtype, device=self._device)
             self.parameters[name] = placed = nn.Parameter(empty, weight.is_trained)
             vars(placed).update(weight.attributes)
-            bounds = layout.row_bounds(name)
-            if weight.is_table and bounds:
+            if weight.is_table and layout.shards_of(name) > 1:
                 group = self._groups["shard"]
-                placed = ShardedTable.from_local(name, placed, bounds, group, self.busy_timer)
+                all_to_all = AllToAll(group, group.rank(), group.size(), self.busy_timer)
+                placed = ShardedTable.from_local(
+                    name, placed, layout.shard_bounds(name), all_to_all
+                )
             register(self.registrations[name], PARAMETERS, placed)
             if weight.is_table:
                 continue
@@ -229,49 +259,54 @@ class ModelPartition:
                 if getattr(module, "sparse", False) is True:  # it is tied to a dense layer
                     module.sparse = False  # type: ignore[assignment]
 
-    def _shard(self, module: nn.Module, names: list[str], reshards: bool) -> None:
-        ignored = {*module.parameters()} - {*self.parameters.values()}
+    def _shard(self, module: nn.Module, names: list[str], use: ShardedModule) -> None:
+        layout = self._layout
+        is_narrow = layout.analysis.gathers_narrow(names)
+        of_experts = any(map(layout.expert_layer_of, names))
         apply_fsdp(
-            module, self._mesh, reshard_after_forward=reshards, ignored=ignored, reduce_unused=True
+            module,
+            self._expert_mesh if of_experts else self._mesh,
+            reshard_after_forward=use.reshards,
+            ignored={*module.parameters()} - {self.parameters[name] for name in names},
+            reduce_unused=True,
+            is_narrow=is_narrow,
+            by_second_axis=[self.parameters[name] for name in names if layout.shard_axis(name)],
         )
-        self.fsdp_modules[module] = reshards
+        self.fsdp_modules[module] = use
         self.parameters |= {name: getattr(*self.registrations[name][0]) for name in names}
+        for name in names if is_narrow else ():
+            for owner, _ in self.registrations[name]:
+                is_wide = layout.analysis.weights[name].dtype is torch.float32
+                if is_wide and isinstance(owner, nn.Embedding):
+                    widen_lookups(owner)
 
     @functools.cached_property
     def _mesh(self) -> Any:
-        names = ("data", "shard") if self._layout.size("data") > 1 else ("shard",)
-        groups = {name: self._groups[name] for name in names}
-        return self._groups.mesh(self._device, groups, self._layout.members(self._rank, *names))
+        return self._make_mesh("shard", SHARD_RANKS)
 
-    def _wrap_blocks(self, compile: Callable[[Any], Any] | None) -> None:
-        """Applies tensor parallelism, the compiler and recomputation to this stage's blocks.
+    @functools.cached_property
+    def _expert_mesh(self) -> Any:
+        return self._make_mesh("expert shard", EXPERT_SHARD_RANKS)
 
-        With FSDP or a pipeline, it also takes over the call of every block.
-        """
+    def _make_mesh(self, group: str, dimensions: tuple[str, ...]) -> Any:
+        names = ("data", group) if self._layout.size("data") > 1 else (group,)
+        members = self._layout.members(self._rank, "data", *dimensions)
+        return self._groups.mesh(self._device, {n: self._groups[n] for n in names}, members)
+
+    def _wrap_blocks(self, compile: Compiler | None) -> None:
+        """Wraps this stage's blocks. With FSDP or a pipeline, it takes over the call of each."""
         layout = self._layout
-        shard_specs = {
-            registration: shard_spec
-            for name, shard_spec in layout.shard_specs.items()
-            for registration in self.registrations[name]
-        }
-        modules = dict(self.model.named_modules())
-        for index, choice in enumerate(layout.block_choices):
-            block: Any = modules[choice.name]
-            call = default_call_of(block)
+        modules = dict(self.model.named_modules())  # TorchScript has no `get_submodule`
+        for index, name in enumerate(layout.analysis.blocks):
+            block: Any = modules[name]
             if index in self.blocks:
-                has_split_weights = apply_tensor_parallel(
-                    block, shard_specs, self._tp_group, compile=compile, name=choice.name
-                )
-                if compile and not has_split_weights:
-                    block.forward = compile(block.forward)
-                if choice.recompute:
-                    apply_recompute(block)
+                self.wrapper.wrap(block, index, compile)
                 if block in self.fsdp_modules:
                     block.forward = self._inside_fsdp(block.forward)
-            else:
-                forward_hook_dict(block).clear()
             if self.fsdp_modules or layout.size("pipeline") > 1:
-                override_call(block, functools.partial(self._call, index, block, call))
+                hooks = {*forward_hook_dict(block)}
+                call = functools.partial(self._call, index, block, default_call_of(block), hooks)
+                override_call(block, call)
 
     def _inside_fsdp(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps what runs between FSDP's hooks. Unlike their gathers, it counts as busy time."""
@@ -283,7 +318,16 @@ class ModelPartition:
 
         return run
 
-    def _call(self, index: int, block: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(
+        self,
+        index: int,
+        block: nn.Module,
+        call: Any,
+        built_hooks: set[int],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         """Replaces a block's whole call, including its hooks."""
 
         def own_call(*args: Any, **kwargs: Any) -> Any:
@@ -297,10 +341,11 @@ class ModelPartition:
         if self.splitter is None:
             return own_call(*args, **kwargs)
         result = self.splitter.call_block(index, own_call, args, kwargs)
-        if index not in self.blocks:
-            # Its hooks were cleared, so the model has added these to collect its hidden states.
-            for hook in forward_hook_dict(block).values():
-                hook(block, args, result)
+        if index not in self.splitter.blocks:
+            # The model has added the later hooks to collect its hidden states.
+            for key, hook in forward_hook_dict(block).items():
+                if key not in built_hooks:
+                    hook(block, args, result)
         return result
 
 

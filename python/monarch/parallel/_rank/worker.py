@@ -414,7 +414,7 @@ class TrainerWorker:
         engine.steps = state.metadata.steps
         engine.optimizers = state.optimizers
         if engine.optimizers:
-            engine.optimizers.move_to(engine.partition.shards)
+            engine.optimizers.move_to(engine.updated)
         self._attach(engine)
 
     def close(self) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from monarch._base.errors import UsageError
 from monarch._native import in_units
@@ -63,7 +63,10 @@ def strategies_for_another_size(requested: Strategy | Plan, present: RankLayout)
         # Its micro-batches were the planner's choice, unless they decide the result.
         kept = requested.strategy.micro_batches if present.analysis.statistics else None
         requested = dataclasses.replace(requested.strategy, micro_batches=kept)
-    any_sizes = dataclasses.replace(requested, **dict.fromkeys(DIMENSIONS))  # type: ignore[arg-type]
+    open_sizes: dict[str, Any] = dict.fromkeys((*DIMENSIONS, "interleave"))
+    any_sizes = dataclasses.replace(
+        requested, sequence=None if requested.sequence else requested.sequence, **open_sizes
+    )
     return [*dict.fromkeys([requested, any_sizes])]
 
 

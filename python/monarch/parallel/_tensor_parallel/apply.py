@@ -4,13 +4,15 @@ The block's parameters are this rank's shards. While the block runs, a `TPTensor
 each, so that the model's own code sees the full shapes.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
 
-from monarch._torch.modules import parameter_dict
+from monarch._torch.fsdp import is_fsdp_hook
+from monarch._torch.modules import forward_hook_dict, forward_pre_hook_dict, parameter_dict
 from monarch.parallel._model.blocks import Registration, Replacements, replacing_tensors
 from monarch.parallel._tensor_parallel.compile import compile_split_block
 from monarch.parallel._tensor_parallel.tensor import ShardSpec, TPGroup, TPTensor
@@ -43,6 +45,7 @@ def apply_tensor_parallel(
         forwards[block] = compile_split_block(name, block, eager, shard_specs, tp_group, compile)
     for module, forward in forwards.items():
         module.forward = forward
+    surround_hooks(block, replacements, tp_group)
     return bool(forwards)
 
 
@@ -54,9 +57,9 @@ def tensor_parallel_forwards(
     The result is empty if the block has no such weights.
     """
     own = _within(block, replacements)
-    if not own:
+    if not (own or tp_group.splits_sequence):
         return {}
-    forwards = {block: _block_forward(block, own, tp_group)}
+    forwards = {block: _with_split_weights(block.forward, own, tp_group)}
     owners = {module for module, _ in own}
     for layer in block.modules():
         if layer in owners and layer is not block:
@@ -64,16 +67,45 @@ def tensor_parallel_forwards(
     return forwards
 
 
+def surround_hooks(
+    block: nn.Module, replacements: Replacements, tp_group: TPGroup
+) -> contextlib.ExitStack:
+    """Has the block's own hooks see its split weights' full shapes, until the result is closed.
+
+    The user's hooks stay the objects that they are, since they may have state.
+    """
+    undo = contextlib.ExitStack()
+    replaced = undo.enter_context(contextlib.ExitStack())
+    own = _within(block, replacements)
+
+    def begin(*_: Any) -> None:
+        replaced.enter_context(replacing_tensors(own))
+
+    def end(module: nn.Module, args: Any, *result: Any) -> Any:
+        replaced.close()
+        return tp_group.gather_outputs(*result) if result else None
+
+    before: Any = block.register_forward_pre_hook, forward_pre_hook_dict(block), False
+    after: Any = block.register_forward_hook, forward_hook_dict(block), True
+    for register, hooks, is_after in (before, after) if own else ():
+        of_fsdp = [key for key, each in hooks.items() if is_fsdp_hook(each)]
+        if len(hooks) > len(of_fsdp):
+            undo.enter_context(register(begin, prepend=True))
+            undo.enter_context(register(end))
+            for key in of_fsdp:  # which stay outermost
+                hooks.move_to_end(key, last=is_after)
+    return undo
+
+
 def _within(module: nn.Module, replacements: Replacements) -> Replacements:
     inside = set(module.modules())
     return {(owner, key): each for (owner, key), each in replacements.items() if owner in inside}
 
 
-def _block_forward(block: nn.Module, replacements: Replacements, tp_group: TPGroup) -> Forward:
-    forward = block.forward
-
+def _with_split_weights(forward: Forward, replacements: Replacements, tp_group: TPGroup) -> Forward:
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
+        tp_group.clear_cache()
         try:
             with replacing_tensors(replacements):
                 return tp_group.gather_outputs(forward(*args, **kwargs))

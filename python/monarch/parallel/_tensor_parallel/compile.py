@@ -28,6 +28,8 @@ _CONSTANTS = type(None), bool, int, float, str
 class _FunctionalGroup(TPGroup):
     """This group uses functional collectives, which change no tensor and so fit in a graph."""
 
+    has_values = False
+
     def reduce_from_region(self, partial: Tensor) -> Tensor:
         return _Sum.apply(partial.contiguous(), self._group.group_name)  # type: ignore[no-untyped-call, no-any-return]
 

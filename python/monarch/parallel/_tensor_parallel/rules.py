@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from monarch._native import mix_seed
-from monarch._torch.dispatch import count_dispatch_modes
 from monarch.parallel._model.wrapper_tensor import name_of, tensors_in
-from monarch.parallel._tensor_parallel.tensor import RULES, NeedsGather, Rule, TPTensor, shard_of
+from monarch.parallel._tensor_parallel.group import NeedsGather
+from monarch.parallel._tensor_parallel.tensor import RULES, SEQUENCE_AXIS, Rule, TPTensor
 
 Keywords = dict[str, Any]
 
@@ -41,26 +41,31 @@ def argument(args: Any, kwargs: Keywords, position: int, name: str, default: Any
     return args[position] if position < len(args) else kwargs.get(name, default)
 
 
-def _local_operand(tensor: Any, lead: TPTensor, axis: int) -> Any:
+def local_operand(tensor: Any, lead: TPTensor, axis: int) -> Any:
     """Returns what this rank needs of an operand, to combine it with the shard of `lead`.
 
     `axis` counts from the end, as in broadcasting.
     """
-    if isinstance(tensor, TPTensor):
+    if lead.tp_group.has_split(tensor):
         require((tensor.axis - tensor.dim(), tensor.repeats) == (axis, lead.repeats))
+        require(tensor.tp_group.parts == lead.tp_group.parts)
         return tensor.local
     if isinstance(tensor, list | tuple) and tensors_in(tensor, {}):
-        return [_local_operand(each, lead, axis) for each in tensor]
+        return [local_operand(each, lead, axis) for each in tensor]
     if not isinstance(tensor, Tensor):
         return tensor
     tensor = lead.tp_group.copy_to_region(tensor)
     is_broadcast = tensor.dim() < -axis or tensor.shape[axis] <= 1
-    return tensor if is_broadcast else shard_of(tensor, lead.tp_group, axis, lead.repeats)
+    return tensor if is_broadcast else lead.tp_group.shard_of(tensor, axis, lead.repeats)
 
 
 def _lead(args: Any, kwargs: Keywords) -> tuple[TPTensor, int]:
-    """Returns the first split operand, and its axis as counted from the end."""
-    lead = next(each for each in tensors_in(args, kwargs) if isinstance(each, TPTensor))
+    """Returns the first split operand, and its axis as counted from the end.
+
+    One that context ranks have split comes before all that only tensor ranks have.
+    """
+    split = (each for each in tensors_in(args, kwargs) if isinstance(each, TPTensor))
+    lead = min(split, key=lambda each: type(each) is TPTensor)
     return lead, lead.axis - lead.dim()
 
 
@@ -73,9 +78,9 @@ def _only_operand(args: Any, kwargs: Keywords) -> TPTensor:
 
 
 def _on_shards(function: Any, args: Any, kwargs: Keywords, lead: TPTensor, axis: int) -> Any:
-    args = [_local_operand(each, lead, axis) for each in args]
+    args = [local_operand(each, lead, axis) for each in args]
     return function(
-        *args, **{name: _local_operand(each, lead, axis) for name, each in kwargs.items()}
+        *args, **{name: local_operand(each, lead, axis) for name, each in kwargs.items()}
     )
 
 
@@ -84,10 +89,9 @@ def _wrap_results(result: Any, wrap: Callable[[Tensor], Tensor]) -> Any:
 
 
 @contextlib.contextmanager
-def _own_random_numbers(lead: TPTensor, are_needed: object) -> Iterator[None]:
+def own_random_numbers(lead: TPTensor, are_needed: object) -> Iterator[None]:
     """Gives each rank's heads their own dropout mask, while the ranks' generators stay equal."""
-    # A dry run, which has a dispatch mode, has no values to make a seed from.
-    if not are_needed or count_dispatch_modes():
+    if not (are_needed and lead.tp_group.has_values):
         yield
         return
     seed = mix_seed(int(torch.randint(2**62, (), device="cpu")), lead.tp_group.rank)
@@ -128,19 +132,20 @@ def _where(function: Any, args: Any, kwargs: Keywords) -> Any:
 @rule("dropout")
 def _dropout(function: Any, args: Any, kwargs: Keywords) -> Any:
     is_on = argument(args, kwargs, 1, "p", 0.5) and argument(args, kwargs, 2, "training", True)
-    with _own_random_numbers(_only_operand(args, kwargs), is_on):
+    with own_random_numbers(_only_operand(args, kwargs), is_on):
         return _elementwise(function, args, kwargs)
 
 
 @rule("""bfloat16 bool clone contiguous data detach double empty_like float full_like half ones_like
-    to type_as zeros_like""")
+    requires_grad_ to type type_as zeros_like""")
 def _copying(function: Any, args: Any, kwargs: Keywords) -> Any:
     """These copy or convert their first argument. Any other tensor only gives a type."""
     require(args and not any(isinstance(each, TPTensor) for each in kwargs.values()))
     result = function(
         *(each.local if isinstance(each, TPTensor) else each for each in args), **kwargs
     )
-    return args[0].with_local(result, args[0].axis) if isinstance(args[0], TPTensor) else result
+    is_split = isinstance(args[0], TPTensor) and isinstance(result, Tensor)
+    return args[0].with_local(result, args[0].axis) if is_split else result
 
 
 @rule("new_empty new_full new_ones new_tensor new_zeros")
@@ -156,8 +161,8 @@ def _reshaping(function: Any, args: Any, kwargs: Keywords) -> Any:
     # In row-major order, the ranks' runs of elements alternate this many times.
     alternations = math.prod(tensor.shape[: tensor.axis]) * tensor.repeats
     for axis, size in enumerate(shape):
-        if size % (alternations * tensor.tp_group.size) == 0:
-            shape[axis] //= tensor.tp_group.size
+        if size % (alternations * tensor.tp_group.parts) == 0:
+            shape[axis] = tensor.tp_group.local_size(size)
             return tensor.with_local(tensor.local.reshape(shape), axis, alternations)
         require(alternations % size == 0)
         alternations //= size
@@ -198,12 +203,17 @@ def _across(function: Any, args: Any, kwargs: Keywords, dims: Any) -> Any:
     return _wrap_results(function(tensor.local, *args[1:], **kwargs), wrap)
 
 
-@rule("""amax amin cumsum index_select log_softmax logsumexp max min select softmax std unbind
-    var""")
+@rule("""amax amin cumsum index_select log_softmax logsumexp max min narrow select softmax std
+    unbind var""")
 def _along_second_argument(function: Any, args: Any, kwargs: Keywords) -> Any:
     dims = argument(args, kwargs, 1, "dim", 0 if name_of(function) == "unbind" else None)
     require(not isinstance(dims, bool))
     return _across(function, args, kwargs, dims)
+
+
+@rule("topk")
+def _topk(function: Any, args: Any, kwargs: Keywords) -> Any:
+    return _across(function, args, kwargs, argument(args, kwargs, 2, "dim", -1))
 
 
 @rule("normalize")
@@ -218,8 +228,23 @@ def _summing(function: Any, args: Any, kwargs: Keywords) -> Any:
     listed = [dims] if isinstance(dims, int) else dims or range(tensor.dim())
     if tensor.axis not in [dim % tensor.dim() for dim in listed]:
         return _across(function, args, kwargs, dims)
-    total = tensor.tp_group.reduce_from_region(function(tensor.local, *args[1:], **kwargs))
-    return total / tensor.tp_group.size if name_of(function) == "mean" else total
+    group = tensor.tp_group
+    # The graph of a loss must show what its mean is over, alike on all ranks.
+    require(len(listed) < tensor.dim() or not group.splits_sequence)
+    own = function(tensor.local, *args[1:], **kwargs)
+    if name_of(function) != "mean":
+        return group.reduce_from_region(own)
+    return group.reduce_from_region(own * group.share if group.share > 1 else own) / group.parts
+
+
+@rule("repeat")
+def _tiling(function: Any, args: Any, kwargs: Keywords) -> Any:
+    tensor = _only_operand(args, kwargs)
+    _, axis = _lead(args, kwargs)
+    local = function(tensor.local, *args[1:], **kwargs)
+    require(tensor.local.shape[axis])
+    times = local.shape[axis] // tensor.local.shape[axis]
+    return tensor.with_local(local, axis, tensor.repeats * times)
 
 
 @rule("repeat_interleave")
@@ -234,9 +259,7 @@ def _narrow_fused(tensor: TPTensor, first: int, size: int) -> TPTensor:
     """Narrows a fused tensor to some of its matrices, such as the query of a fused QKV."""
     piece = tensor.shape[tensor.axis] // tensor.repeats
     require(size > 0 and first % piece == 0 and size % piece == 0)
-    local = tensor.local.narrow(
-        tensor.axis, first // tensor.tp_group.size, size // tensor.tp_group.size
-    )
+    local = tensor.local.narrow(tensor.axis, *map(tensor.tp_group.local_size, (first, size)))
     return tensor.with_local(local, tensor.axis, size // piece)
 
 
@@ -250,7 +273,7 @@ def _chunking(function: Any, args: Any, kwargs: Keywords) -> Any:
     sizes = [meta.shape[dim] for meta in metas]
     piece = tensor.shape[dim] // tensor.repeats
     require(all(size > 0 and size % piece == 0 for size in sizes))
-    shards = tensor.local.split([size // tensor.tp_group.size for size in sizes], dim)  # type: ignore[no-untyped-call]
+    shards = tensor.local.split([*map(tensor.tp_group.local_size, sizes)], dim)  # type: ignore[no-untyped-call]
     return tuple(
         tensor.with_local(p, dim, size // piece) for p, size in zip(shards, sizes, strict=True)
     )
@@ -299,7 +322,7 @@ def _norm(function: Any, args: Any, kwargs: Keywords) -> Any:
 def _attention(function: Any, args: Any, kwargs: Keywords) -> Any:
     lead, axis = _lead(args, kwargs)
     require(axis < -2)
-    with _own_random_numbers(lead, argument(args, kwargs, 4, "dropout_p")):
+    with own_random_numbers(lead, argument(args, kwargs, 4, "dropout_p")):
         return lead.with_local(_on_shards(function, args, kwargs, lead, axis), axis)
 
 
@@ -313,7 +336,7 @@ def _einsum(function: Any, args: Any, kwargs: Keywords) -> Any:
     subscript = next(term for term, each in terms if each is lead)[lead.axis]
     require(subscript in output and all(term.count(subscript) < 2 for term, _ in terms))
     # An operand without that subscript gets an axis before all of its own, and so is broadcast.
-    shards = [_local_operand(each, lead, term.find(subscript) - len(term)) for term, each in terms]
+    shards = [local_operand(each, lead, term.find(subscript) - len(term)) for term, each in terms]
     return lead.with_local(function(args[0], *shards), output.index(subscript))
 
 
@@ -325,34 +348,36 @@ def _product(
     `out_axis` is the axis of `weight`, counted from its end, that the result has.
     """
     require(weight.dim() == 2 and (bias is None or bias.dim() == 1))
-    if isinstance(weight, TPTensor) and weight.axis - 2 == out_axis:
+    lead, axis = _lead((weight, x, bias), {})
+    tp_group = lead.tp_group
+    if lead is weight and lead.axis - 2 == out_axis:
         # Column-parallel: each rank computes some features of the result.
-        tp_group, shard_spec = weight.tp_group, weight.shard_spec
-        if isinstance(x, TPTensor):
-            tp_group.on_gather([x])
-            x = x.full_tensor()
-        local = apply(tp_group.copy_to_region(x), weight.local, _local_operand(bias, weight, -1))
-        result = TPTensor.from_local(local, tp_group, -1, weight.repeats)
-        if shard_spec and shard_spec.gathers:
-            return result.full_tensor()
-        tp_group.on_column_product(shard_spec)
-        return result
-    require(not isinstance(bias, TPTensor))
-    lead, axis = _lead((weight, x), {})
+        own_bias = local_operand(bias, lead, -1)
+        local = apply(tp_group.to_region(tp_group.cast_for_product(x)), lead.local, own_bias)
+        if lead.shard_spec and lead.shard_spec.gathers:
+            return tp_group.gather_from_region(local, local.dim() - 1, lead.repeats)
+        tp_group.on_column_product(lead.shard_spec)
+        return tp_group.wrap(local, -1, lead.repeats)
+    require(not tp_group.has_split(bias))
     if lead is x and axis != -1:
         # The input is split along another axis, such as its heads, and the weight is replicated.
         shared = (
-            each if each is None else lead.tp_group.copy_to_region(each) for each in (weight, bias)
+            each if each is None else tp_group.copy_to_region(each) for each in (weight, bias)
         )
         return lead.with_local(apply(lead.local, *shared), axis)
     # Row-parallel: each rank multiplies some features of the input, and the results are summed.
     if isinstance(x, TPTensor) and (x.axis - x.dim(), x.repeats) != (-1, lead.repeats):
-        lead.tp_group.on_gather([x])
+        tp_group.on_gather([x])
         x = x.full_tensor()
-    total = lead.tp_group.reduce_from_region(
-        apply(_local_operand(x, lead, -1), _local_operand(weight, lead, -3 - out_axis), None)
-    )
-    lead.tp_group.on_row_product(lead.shard_spec)
+    partial = apply(local_operand(x, lead, -1), local_operand(weight, lead, -3 - out_axis), None)
+    total: Tensor
+    has_sequence = partial.dim() == 3 and partial.shape[SEQUENCE_AXIS] % tp_group.size == 0
+    if lead is weight and lead.shard_spec and tp_group.splits_sequence and has_sequence:
+        own = tp_group.scatter_from_region(partial, SEQUENCE_AXIS, 1)
+        total = tp_group.wrap(own, SEQUENCE_AXIS, 1)
+    else:
+        total = tp_group.reduce_from_region(partial)
+    tp_group.on_row_product(lead.shard_spec)
     return total if bias is None else total + bias.to(total.dtype)
 
 
@@ -373,6 +398,10 @@ def _matmul(function: Any, args: Any, kwargs: Keywords) -> Any:
     if len(args) == 2 and args[1].dim() == 2:
         return _product(*args, None, -1, lambda x, weight, _: function(x, weight))  # type: ignore[call-arg]
     lead, axis = _lead(args, kwargs)
+    if lead.tp_group.splits_sequence and len(args) == 2 and lead is args[0] and axis == -2:
+        # Each rank's queries meet all keys.
+        require(args[1].dim() > 1)
+        return lead.with_local(function(lead.local, lead.tp_group.to_region(args[1])), axis)
     require(axis < -2 and all(each.dim() > 1 for each in tensors_in(args, kwargs)))
     return lead.with_local(_on_shards(function, args, kwargs, lead, axis), axis)
 
@@ -380,7 +409,7 @@ def _matmul(function: Any, args: Any, kwargs: Keywords) -> Any:
 @rule("embedding")
 def _embedding(function: Any, args: Any, kwargs: Keywords) -> Any:
     """Each rank looks up the rows that it has, and the results are summed."""
-    require(len(args) == 2 and not isinstance(args[0], TPTensor))
+    require(len(args) == 2 and not isinstance(args[0], TPTensor) and type(args[1]) is TPTensor)
     ids, weight = args
     require((weight.axis, weight.repeats) == (0, 1) and kwargs.get("max_norm") is None)
     require(not kwargs.get("scale_grad_by_freq"))

@@ -5,25 +5,27 @@ The module `rules` says which functions can work on the shards. Any other functi
 tensor, by an all-gather.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from monarch._base.errors import UsageError
 from monarch._torch import pytree
-from monarch._torch.c10d import all_gather_flat
+from monarch._torch.autograd import in_custom_function
 from monarch._torch.tensors import version_of
-from monarch.parallel._model.busy_timer import BusyTimer
 from monarch.parallel._model.wrapper_tensor import WrapperTensor, tensors_in
+from monarch.parallel._tensor_parallel.group import NeedsGather, SplitGroup
 
 Rule = Callable[[Any, Any, dict[str, Any]], Any]
 RULES: dict[str, Rule] = {}
-
-
-class NeedsGather(Exception):
-    """A rule raises this if it cannot work on the shards in the case at hand."""
+#: A tensor of samples, positions and features has its sequence here.
+SEQUENCE_AXIS = 1
+#: These concern the tensor object itself, so they would have no effect on a gathered copy.
+_NOT_FOR_COPIES = {"register_hook", "retain_grad", "__set__", "detach_"}
 
 
 @dataclass(frozen=True)
@@ -41,57 +43,58 @@ class ShardSpec:
     gathers: bool = False
 
 
-class TPGroup:
-    """This is a tensor-parallel group, whose ranks all run the same code on the same samples.
+class TPGroup(SplitGroup):
+    """This is a tensor-parallel group: a `SplitGroup` that knows split tensors."""
 
-    As in Megatron-LM, the "region" is the code in which each rank computes only its own shard.
-    """
+    def wrap(
+        self, local: Tensor, axis: int, repeats: int, shard_spec: ShardSpec | None = None
+    ) -> "TPTensor":
+        """Returns the tensor of which `local` is this rank's shard."""
+        return TPTensor.from_local(local, self, axis, repeats, shard_spec)
 
-    def __init__(self, group: Any, rank: int, size: int, timer: BusyTimer) -> None:
-        self.rank = rank
-        self.size = size
-        self._group = group
-        self._timer = timer
-        #: For each input of `copy_to_region` in this block: the tensor, its version, the result.
-        self._copies: list[tuple[Tensor, int, Tensor]] = []
+    def without_sequence(self) -> "TPGroup":
+        other = copy.copy(self)
+        other.splits_sequence = False
+        return other
 
-    def reduce_from_region(self, partial: Tensor) -> Tensor:
-        """Sums the ranks' partial results in place.
+    def has_split(self, value: Any) -> bool:
+        """Returns whether it is a tensor that is split over these ranks."""
+        return type(value) is TPTensor
 
-        Autograd needs no record of that, since each term's gradient is that of the sum.
-        """
-        partial = partial.contiguous()
-        self._all_reduce(partial.detach())
-        return partial
+    def cast_for_product(self, tensor: Tensor) -> Tensor:
+        """Does once what autocast would do for each product, and before the tensor is sent."""
+        device = tensor.device.type
+        if tensor.dtype is not torch.float32 or not torch.is_autocast_enabled(device):
+            return tensor
+        return self._once(
+            tensor, take_apart(tensor)[0], Tensor.to, torch.get_autocast_dtype(device)
+        )
 
-    def copy_to_region(self, replicated: Tensor) -> Tensor:
-        """Passes on a tensor that all ranks have, and sums their gradients for it."""
-        if not (replicated.requires_grad and torch.is_grad_enabled()):
-            return replicated
-        # The query, key and value have one input, whose gradient then needs only one sum.
-        for source, version, copy in self._copies:
-            if source is replicated and version == version_of(replicated):
-                return copy
-        version = version_of(replicated)
-        result: Tensor = _CopyToRegion.apply(replicated, self)  # type: ignore[no-untyped-call]
-        self._copies.append((replicated, version, result))
-        return result
+    def to_region(self, tensor: Tensor) -> Tensor:
+        """Returns all of a tensor, split or not, for code in the region."""
+        if not (isinstance(tensor, TPTensor) and self.has_split(tensor)):
+            return self.copy_to_region(tensor)
+        if self.splits_sequence:
+            return tensor.tp_group.gather_to_region(tensor.local, tensor.axis, tensor.repeats)
+        self.on_gather([tensor])
+        return self.copy_to_region(tensor.full_tensor())
 
     def gather_outputs(self, result: Any) -> Any:
-        """Replaces each split tensor in a block's result with the full one."""
+        """Replaces each split tensor in a block's result with the full one.
+
+        One that is split along its sequence stays so.
+        """
         if isinstance(result, Tensor):
             return self._gather_output(result)
         has_splits = any(isinstance(each, TPTensor) for each in pytree.tree_leaves(result))
         return pytree.tree_map(self._gather_output, result) if has_splits else result
 
-    def clear_cache(self) -> None:
-        """Call it after each block, also after one that recomputation has cut short."""
-        self._copies.clear()
-
     # A dry run overrides these four, to see which splits pay.
 
     def on_use(self, tensors: list["TPTensor"]) -> None:
         """Is called with the split operands of every function."""
+        if self.splits_sequence and is_in_custom_function(tensors):
+            raise UsageError("an autograd.Function is given a tensor whose sequence is split")
 
     def on_gather(self, tensors: list["TPTensor"]) -> None:
         """Is called with operands that are gathered because no rule could use their shards."""
@@ -103,19 +106,23 @@ class TPGroup:
         """Is called for a row-parallel product, whose result has been summed."""
 
     def _gather_output(self, value: Any) -> Any:
-        return value.full_tensor() if isinstance(value, TPTensor) else value
+        if not isinstance(value, TPTensor):
+            return value
+        if not self.has_split(value):
+            return value.with_local(self._gather_output(value.local), value.axis)
+        stays = self.splits_sequence and (value.dim(), value.axis) == (3, SEQUENCE_AXIS)
+        return value if stays and not value.shard_spec else value.full_tensor()
 
-    def _all_reduce(self, tensor: Tensor) -> None:
-        with self._timer.paused():
-            torch.distributed.all_reduce(tensor, group=self._group)
 
-    def _all_gather(self, gathered: Tensor, own: Tensor) -> None:
-        with self._timer.paused():
-            all_gather_flat(self._group, gathered, own).wait()
+def is_in_custom_function(tensors: list["TPTensor"]) -> bool:
+    """In the `forward` of an `autograd.Function`, a split tensor would lose its gradient."""
+    return in_custom_function() and any(each.requires_grad for each in tensors)
 
 
 class TPTensor(WrapperTensor):
     """This tensor is split along `axis`, as in a `ShardSpec`. `local` is this rank's shard."""
+
+    rules: ClassVar[dict[str, Rule]] = RULES
 
     local: Tensor
     axis: int
@@ -124,8 +131,9 @@ class TPTensor(WrapperTensor):
     #: This is set for a weight, and for what is computed from that alone, such as its views.
     shard_spec: ShardSpec | None
 
-    @staticmethod
+    @classmethod
     def from_local(
+        cls,
         local: Tensor,
         tp_group: TPGroup,
         axis: int,
@@ -133,9 +141,8 @@ class TPTensor(WrapperTensor):
         shard_spec: ShardSpec | None = None,
     ) -> "TPTensor":
         shape = list(local.shape)
-        shape[axis] *= tp_group.size
-        description = "a tensor that is split over tensor ranks"
-        tensor = TPTensor.of(description, shape, local.dtype, local.device)
+        shape[axis] = shape[axis] // tp_group.share * tp_group.parts
+        tensor = cls.of("a tensor that is split over ranks", shape, local.dtype, local.device)
         tensor.local = local
         tensor.axis = axis % len(shape)
         tensor.repeats = repeats
@@ -145,18 +152,17 @@ class TPTensor(WrapperTensor):
 
     @staticmethod
     def from_weight(shard_spec: ShardSpec, tp_group: TPGroup, local: Tensor) -> "TPTensor":
-        return TPTensor.from_local(local, tp_group, shard_spec.axis, shard_spec.repeats, shard_spec)
+        return tp_group.wrap(local, shard_spec.axis, shard_spec.repeats, shard_spec)
 
     def with_local(self, local: Tensor, axis: int, repeats: int | None = None) -> "TPTensor":
         """Wraps the result of an operation on this tensor's shard."""
         if local is self.local and axis % local.dim() == self.axis:
             return self
-        repeats = repeats or self.repeats
-        return TPTensor.from_local(local, self.tp_group, axis, repeats, self.shard_spec)
+        return self.tp_group.wrap(local, axis, repeats or self.repeats, self.shard_spec)
 
     def full_tensor(self) -> Tensor:
         """Gathers the shards. All ranks of the group must call it."""
-        return _AllGather.apply(self.local, self.tp_group, self.axis, self.repeats)  # type: ignore[no-untyped-call, no-any-return]
+        return self.tp_group.gather_from_region(self.local, self.axis, self.repeats)
 
     @property
     def requires_grad(self) -> bool:  # type: ignore[override]
@@ -165,70 +171,71 @@ class TPTensor(WrapperTensor):
     @classmethod
     def handle(cls, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Uses the function's rule, or else calls the function with the full tensors."""
-        operands = [each for each in tensors_in(args, kwargs) if isinstance(each, TPTensor)]
+        operands = [each for each in tensors_in(args, kwargs) if type(each) is cls]
         tp_group = operands[0].tp_group
         tp_group.on_use(operands)
-        if name in RULES and "out" not in kwargs:
+        if name in cls.rules and "out" not in kwargs:
             try:
-                return RULES[name](function, args, kwargs)
+                return cls.rules[name](function, args, kwargs)
             except NeedsGather:
                 pass
+        if tp_group.splits_sequence and name in _NOT_FOR_COPIES:
+            raise UsageError(f"{name} is called on a tensor whose sequence is split")
         tp_group.on_gather(operands)
-        fulls = {id(each): each.full_tensor() for each in operands}
-        args, kwargs = pytree.tree_map_only(TPTensor, lambda each: fulls[id(each)], (args, kwargs))
+        distinct = {id(each): each for each in operands}
+        fulls = {key: whole(each) for key, each in distinct.items()}
+        args, kwargs = pytree.tree_map(lambda each: fulls.get(id(each), each), (args, kwargs))
         versions = {key: version_of(full) for key, full in fulls.items()}
         result = function(*args, **kwargs)
         # If the function has changed a full tensor in place, the shard must change too.
-        for key, operand in {id(each): each for each in operands}.items():
+        for key, operand in distinct.items():
             if version_of(fulls[key]) != versions[key]:
                 changed = tp_group.copy_to_region(fulls[key])
-                operand.local.copy_(shard_of(changed, tp_group, operand.axis, operand.repeats))
+                shard = operand.tp_group.shard_of(changed, operand.axis, operand.repeats)
+                operand.local.copy_(shard)
                 if result is fulls[key]:
                     result = operand
         return result
 
 
-def shard_of(full: Tensor, tp_group: TPGroup, axis: int, repeats: int) -> Tensor:
-    """Returns this rank's shard of a full tensor."""
-    axis %= full.dim()
-    size, remainder = divmod(full.shape[axis], repeats * tp_group.size)
-    if remainder:
-        raise NeedsGather
-    pieces = full.unflatten(axis, (repeats, tp_group.size, size))  # type: ignore[no-untyped-call]
-    return pieces.select(axis + 1, tp_group.rank).flatten(axis, axis + 1)  # type: ignore[no-any-return]
+def whole(tensor: Tensor) -> Tensor:
+    """Gathers a tensor over each group that has split it."""
+    while isinstance(tensor, TPTensor):
+        tensor = tensor.full_tensor()
+    return tensor
 
 
-class _CopyToRegion(torch.autograd.Function):
-    """This is the identity in the forward pass, and an all-reduce in the backward pass."""
-
-    @staticmethod
-    def forward(context: Any, full: Tensor, tp_group: TPGroup) -> Tensor:
-        context.tp_group = tp_group
-        return full.view_as(full)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return context.tp_group.reduce_from_region(
-            gradient.clone(memory_format=torch.contiguous_format)
-        ), None
+#: This is how a tensor is split: a group, an axis and its repeats for each split, innermost first.
+Splits = list[tuple[TPGroup, int, int]]
 
 
-class _AllGather(torch.autograd.Function):
-    """This gathers the shards in the forward pass, and takes this rank's in the backward pass."""
+def take_apart(tensor: Any) -> tuple[Any, Splits]:
+    """Returns the plain tensor that this rank has of a tensor, and how that is split."""
+    splits: Splits = []
+    while isinstance(tensor, TPTensor):
+        splits.insert(0, (tensor.tp_group, tensor.axis, tensor.repeats))
+        tensor = tensor.local
+    return tensor, splits
 
-    @staticmethod
-    def forward(context: Any, local: Tensor, tp_group: TPGroup, axis: int, repeats: int) -> Tensor:
-        context.layout = tp_group, axis, repeats
-        gathered = local.new_empty(tp_group.size, *local.shape)
-        tp_group._all_gather(gathered.view(-1), local.contiguous().view(-1))
-        shape = list(local.shape)
-        shape[axis] *= tp_group.size
-        full = local.new_empty(shape)
-        pieces = gathered.unflatten(axis + 1, (repeats, local.shape[axis] // repeats))  # type: ignore[no-untyped-call]
-        pieces = pieces.movedim(0, axis + 1)
-        full.view(pieces.shape).copy_(pieces)
-        return full
 
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Any, ...]:
-        return shard_of(gradient, *context.layout).contiguous(), None, None, None
+def put_together(local: Any, splits: Splits) -> Any:
+    for group, axis, repeats in splits:
+        local = group.wrap(local, axis, repeats)
+    return local
+
+
+def as_shards(value: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """Returns a value with plain shards in the place of its split tensors, for torch's own code.
+
+    It also returns the function that puts those back, in any value of the same structure.
+    """
+    leaves, structure = pytree.tree_flatten(value)
+    if not any(isinstance(each, TPTensor) for each in leaves):
+        return value, lambda same: same
+    shards, splits = zip(*map(take_apart, leaves), strict=True)
+
+    def put_back(other: Any) -> Any:
+        leaves = map(put_together, pytree.tree_leaves(other), splits)
+        return pytree.tree_unflatten([*leaves], structure)
+
+    return pytree.tree_unflatten([*shards], structure), put_back

@@ -39,8 +39,10 @@ def strategy_for(args: Any, given: StrategyLike, config: Any = None) -> Strategy
         if is_on and isinstance(requested, Strategy):
             if field == "recompute" and requested.recompute is False:
                 raise UsageError(f"{name} is on, but the strategy has recompute=False")
-            requested = dataclasses.replace(requested, **{field: value})
-        elif is_on and isinstance(requested, Plan) and getattr(requested.strategy, field) != value:
+            requested = dataclasses.replace(
+                requested, **{field: getattr(requested, field) or value}
+            )
+        elif is_on and isinstance(requested, Plan) and not getattr(requested.strategy, field):
             raise UsageError(f"{name} is on, but the plan was not made with {field}={value!r}")
     if getattr(args, "predict_with_generate", False) and getattr(
         config, "is_encoder_decoder", False
@@ -53,7 +55,11 @@ def _without_stages(requested: Strategy | Plan) -> Strategy | Plan:
     strategy = requested.strategy if isinstance(requested, Plan) else requested
     if strategy.pipeline not in (None, 1):
         raise UsageError("with predict_with_generate, an encoder-decoder cannot have a pipeline")
-    return requested if isinstance(requested, Plan) else dataclasses.replace(strategy, pipeline=1)
+    return (
+        requested
+        if isinstance(requested, Plan)
+        else dataclasses.replace(strategy, pipeline=1, interleave=1)
+    )
 
 
 def refuse_overrides(trainer: Any, base: type) -> None:

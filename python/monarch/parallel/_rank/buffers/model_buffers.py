@@ -187,18 +187,18 @@ class BufferSync:
         before = self.snapshot()
         yield first
         # Comparing costs time, so a model that has never changed is compared only twice.
-        has_changed = self._has_changed(before)
+        has_changed = self.has_changed(before)
         after = self.snapshot() if has_changed else before
         self._has_ever_changed |= has_changed
         for micro_batch in others:
-            if self._has_ever_changed and self._has_changed(before):
+            if self._has_ever_changed and self.has_changed(before):
                 self.restore(before)
             yield micro_batch
-        if self._has_changed(after):
+        if self.has_changed(after):
             self._has_ever_changed = True
             self.restore(after)
 
-    def _has_changed(self, earlier: BufferSnapshot) -> bool:
+    def has_changed(self, earlier: BufferSnapshot) -> bool:
         present = _versions(self._present())
         marked = {
             registration: (id(each), version)

@@ -22,6 +22,7 @@ from monarch.parallel._batch.loader_sample import LoadedBatch
 from monarch.parallel._batch.split_report import SplitReport
 from monarch.parallel._model.attributes import generators_of
 from monarch.parallel._plan import Plan
+from monarch.parallel._planning.rank_layout import DATA_RANKS
 from monarch.parallel._rank.buffers.merging import is_close, rule_for
 from monarch.parallel._rank.buffers.model_buffers import BufferSnapshot
 from monarch.parallel._rank.checks.comparison import (
@@ -55,7 +56,7 @@ def retry_without_splitting(
         if isinstance(requested, Plan) or requested._splits_batches():
             raise
         try:
-            attempt(dataclasses.replace(requested, data=1, shard=1, micro_batches=1))
+            attempt(dataclasses.replace(requested, data=1, shard=1, expert=1, micro_batches=1))
         except UsageError:
             raise refusal from None
 
@@ -148,7 +149,7 @@ def _check(
             "planner splits no batch by itself. To take it from the first micro-batch, give the "
             "strategy a data, shard or micro_batches above 1"
         )
-    if split_report.coupling and engine.layout.size("data", "shard", "micro_batches") > 1:
+    if split_report.coupling and engine.layout.size(*DATA_RANKS, "micro_batches") > 1:
         raise CoupledSamples(split_report.coupling)
 
 

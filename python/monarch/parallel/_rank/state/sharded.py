@@ -25,7 +25,7 @@ from monarch.parallel._model.attributes import AttributeBaseline, AttributeChang
 from monarch.parallel._model.blocks import Registration
 from monarch.parallel._optimizers import closures
 from monarch.parallel._optimizers.optimizers import Optimizers
-from monarch.parallel._planning.rank_layout import RankLayout
+from monarch.parallel._planning.rank_layout import DATA_RANKS, RankLayout
 from monarch.parallel._rank.engine import TrainingEngine
 from monarch.parallel._rank.state import format1
 
@@ -116,7 +116,7 @@ class StateMetadata:
             ("the state_dict's", self.state_dicts or [{}]),
         ):
             count = 1 + len(others)
-            if others and layout.size("data", "shard") != count:
+            if others and layout.size(*DATA_RANKS) != count:
                 differing = (
                     key
                     for other in others
@@ -125,8 +125,8 @@ class StateMetadata:
                 )
                 raise UsageError(
                     f"{what} {next(differing) or 'the model'} differs between {count} data ranks, "
-                    f"so data times shard must stay {count}. To keep only the first's, use "
-                    "state_dict and load_state_dict"
+                    f"so data times shard times expert must stay {count}. To keep only the "
+                    "first's, use state_dict and load_state_dict"
                 )
 
 
@@ -190,10 +190,10 @@ class RankState:
         whole.is_seeded = own.is_seeded
         whole.bookmark = own.bookmark
         whole.optimizer_variables = by_rank[0].optimizer_variables
-        whole.attributes = [[] for _ in range(layout.size("data", "shard"))]
+        whole.attributes = [[] for _ in range(layout.size(*DATA_RANKS))]
         extra_states: list[dict[str, Any]] = [{} for _ in whole.attributes]
         for rank, reported in enumerate(by_rank):
-            data_rank = layout.index(rank, "data", "shard")
+            data_rank = layout.index(rank, *DATA_RANKS)
             whole.tensors |= reported.tensors
             whole.parameter_states |= reported.parameter_states
             whole.common_states += reported.common_states
@@ -215,17 +215,20 @@ class RankState:
     def _reported_metadata(self) -> StateMetadata:
         """Returns this rank's metadata, without what another rank reports."""
         layout, own = self.layout, copy.copy(self.metadata)
-        is_first_tensor_rank = layout.index(self.rank, "tensor") == 0
-        if not is_first_tensor_rank:
+        if layout.index(self.rank, "context", "tensor"):
             own.extra_states = {}
             own.attributes = [[]]
         is_first_of_stage = self.rank % layout.stride("pipeline") == 0
         if not is_first_of_stage:
-            # It adds only its embedding tables, which the stage's first rank may not hold.
-            reports_tables = is_first_tensor_rank and layout.index(self.rank, "data") == 0
-            tables = layout.plan.tables if reports_tables else {}
-            own.tensors = {key: each for key, each in own.tensors.items() if each.name in tables}
-            own.parameter_states = {n: e for n, e in own.parameter_states.items() if n in tables}
+            is_first_copy = layout.index(self.rank, "data") == 0
+
+            def reports(name: str, is_state: bool) -> bool:
+                return is_first_copy and layout.may_skip_first_rank(name, is_state)
+
+            own.tensors = {k: e for k, e in own.tensors.items() if reports(e.name, bool(e.label))}
+            own.parameter_states = {
+                n: e for n, e in own.parameter_states.items() if reports(n, True)
+            }
             own.optimizers = None
             own.late_buffers = {}
         return own
@@ -285,7 +288,7 @@ def restore_own_modules(
     engine: TrainingEngine, baseline: AttributeBaseline, metadata: StateMetadata
 ) -> None:
     """Calls `restore_modules` for the modules and the data rank of this engine."""
-    data_rank = engine.layout.index(engine.rank, "data", "shard")
+    data_rank = engine.layout.index(engine.rank, *DATA_RANKS)
     restore_modules(engine.partition.own_modules(), baseline, metadata, data_rank, engine.device)
 
 
@@ -296,16 +299,16 @@ def source_sharding(
 
     A buffer is read from the first rank of the last stage that has it.
     """
-    name, _, shape, _ = entry
+    name, label, shape, _ = entry
     if name in layout.analysis.weights:
-        return layout.sharding(name)
+        return layout.state_sharding(name) if label else layout.sharding(name)
     return Sharding(shape, [], [layout.stages_of(name)[-1] * layout.stride("pipeline")])
 
 
 def target_sharding(layout: RankLayout, entry: TensorEntry) -> Sharding:
     """Returns the sharding to which a tensor is written. A buffer goes to all its holders."""
     if entry.name in layout.analysis.weights:
-        return layout.sharding(entry.name)
+        return source_sharding(layout, entry)
     return Sharding(entry.shape, [], layout.ranks_of(entry.name))
 
 
@@ -342,9 +345,8 @@ class OptimizerLoader:
         for key, entry in self._metadata.entries(of_optimizers=True):
             destination = None
             if entry.name in engine.optimizers.parameters:
-                destination = torch.empty_like(
-                    engine.partition.shards[entry.name], dtype=entry.dtype
-                )
+                parameter = engine.optimizers.parameters[entry.name]
+                destination = torch.empty_like(parameter, dtype=entry.dtype)
                 self._tensors.setdefault(entry.name, {})[entry.label] = destination
             yield key, entry, (target_sharding(engine.layout, entry), destination)
 

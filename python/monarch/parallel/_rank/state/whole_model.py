@@ -114,7 +114,7 @@ def gather_whole(
     if engine.rank != 0:
         return None
     analysis = engine.layout.analysis
-    is_split = engine.layout.size("pipeline", "shard", "tensor") > 1
+    is_split = engine.layout.is_split
     may_defer = is_split or "pipeline" not in analysis.unsupported_dimensions
     with engine.buffers.preserved():
         model = engine.config.build_model(may_defer).model
