@@ -28,5 +28,14 @@ def in_bytes(size_bytes: float) -> str:
 
 def dimensions(strategy: Any) -> str:
     """The sizes of a `Strategy` that are not 1."""
-    names = "data", "shard", "tensor", "pipeline", "micro_batches"
+    names = (
+        "data",
+        "shard",
+        "tensor",
+        "pipeline",
+        "expert",
+        "context",
+        "interleave",
+        "micro_batches",
+    )
     return ", ".join(f"{name}={size}" for name in names if (size := getattr(strategy, name)) > 1)

@@ -13,6 +13,7 @@ from table import (
     hosts,
     insight,
     jobs,
+    large_models,
     one_copy,
     parallel,
     supervisor,
@@ -44,6 +45,7 @@ SYSTEMS = (
     System("ddp", "DDP, Gloo", "#2b8a3e"),
     System("fsdp-lean", "FSDP2 lean, Gloo", "#1864ab"),
     System("fsdp-fast", "FSDP2 fast, Gloo", "#3aa6b9"),
+    System("transformers", "Transformers, Gloo", "#b08900"),
 )
 
 # Each is reported and published by itself, with columns for its own systems.
@@ -54,6 +56,7 @@ SECTIONS = {
     "training": training.WORKS,
     "supervisor": supervisor.WORKS,
     "parallel": parallel.WORKS,
+    "large-models": large_models.WORKS,
     "one-copy": one_copy.WORKS,
     "jobs": jobs.WORKS,
     "tensors": tensors.WORKS,

@@ -108,26 +108,6 @@ def by_hand_row(dimension: str, pieces: str, note: str = "") -> Work:
     )
 
 
-def llama_rows(billions: int, gpus: int, published: str, note: str) -> list[Work]:
-    def llama_row(name: str, what: str, *targets: Target, **fields: Any) -> Work:
-        return Work(
-            f"llama_{name}-{billions}",
-            f"Llama {billions}B on {gpus:,} declared H100s: {what}",
-            targets,
-            shared_workload=f"llama-{billions}",
-            scripts={"ours": "parallel_llama.py"},
-            timeout_s=400,
-            **fields,
-        )
-
-    in_time = Target("Under 10 s", ("ours",), lambda took: (seconds(took), took < 10))
-    return [
-        llama_row("search", "the search", in_time),
-        llama_row("planning", "tracing and the search"),
-        llama_row("plan", "predicted step, never run", published=published, note=note),
-    ]
-
-
 WORKS = (
     *planner_rows(
         "activations",
@@ -223,22 +203,5 @@ WORKS = (
         "float32 and without recomputation. monarch-cpp runs the plan that it chooses. The stock "
         "trainer runs under `torchrun`. Accelerate offers no FSDP on CPUs, so the workload calls "
         "`fully_shard` on each block itself. The two take turns of 24 steps.",
-    ),
-    *llama_rows(
-        70,
-        1024,
-        "shard=32, tensor=8, all recomputed, on 256 H100s",
-        note="From `examples/plan_llama.py`, with 2,048 rows of 8,192 tokens. The step, the plan "
-        "and its memory are predictions for hardware that was never run. The published plan is "
-        "from TorchTitan's benchmark of asynchronous tensor parallelism (June 2025), which has a "
-        "quarter of the GPUs and of the batch, and 96 GB on each GPU.",
-    ),
-    *llama_rows(
-        405,
-        16384,
-        "shard=128, tensor=8, pipeline=16",
-        note='Likewise a prediction. The published plan is from table 4 of "The Llama 3 Herd of '
-        'Models" (Meta, 2024), for the same GPUs and batch. Its data parallelism is FSDP, and its '
-        "pipeline is interleaved, which ours is not.",
     ),
 )

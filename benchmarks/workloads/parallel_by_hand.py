@@ -44,7 +44,7 @@ def replicated(model: nn.Sequential, count: int = 1, **options: Any) -> tuple[nn
 
 
 def sharded(model: nn.Sequential, reshard: bool, count: int = 1) -> tuple[nn.Module, Passes]:
-    mesh = _mesh()
+    mesh = world_mesh()
     for module in (*model, model):
         fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
 
@@ -65,7 +65,7 @@ def split(model: nn.Sequential, splits: dict[str, str], count: int) -> tuple[nn.
             styles[name] = PrepareModuleInput(
                 input_layouts=Replicate(), desired_input_layouts=Replicate()
             )
-        elif how == "not split":
+        elif how.startswith("not split"):
             continue
         elif isinstance(module, nn.Embedding):
             styles[name] = RowwiseParallel(input_layouts=Replicate())
@@ -73,7 +73,7 @@ def split(model: nn.Sequential, splits: dict[str, str], count: int) -> tuple[nn.
             styles[name] = RowwiseParallel()
         else:
             styles[name] = ColwiseParallel(output_layouts=Replicate() if "gather" in how else None)
-    parallelize_module(model, _mesh(), styles)
+    parallelize_module(model, world_mesh(), styles)
     return model, lambda x, y: _accumulate(model, x, y, count, contextlib.nullcontext)
 
 
@@ -88,6 +88,10 @@ def staged(model: nn.Sequential, stages: list[list[str]], count: int) -> tuple[n
         return losses
 
     return own, passes
+
+
+def on_own_rows(model: nn.Module) -> Passes:
+    return lambda x, y: _accumulate(model, _own(x), _own(y), 1, contextlib.nullcontext)
 
 
 def following(plan: Plan) -> Setup:
@@ -162,5 +166,5 @@ def _own(batch: Tensor) -> Tensor:
     return batch.chunk(dist.get_world_size())[dist.get_rank()]
 
 
-def _mesh() -> DeviceMesh:
+def world_mesh() -> DeviceMesh:
     return DeviceMesh.from_group(dist.group.WORLD, "cpu")

@@ -29,6 +29,7 @@ class Reading(NamedTuple):
 
     sent_bytes: float  # on our backend
     communicating_s: float
+    gathered_bytes: float  # the part of the first that is in all-gathers
 
 
 @functools.cache
@@ -48,6 +49,7 @@ def bytes_sent(verb: Verb, inputs: Any, outputs: Any, ranks: int) -> float:
         Verb.ALL_REDUCE: 2 * others * taken,
         Verb.ALL_GATHER: others * taken,
         Verb.REDUCE_SCATTER: others * given,
+        Verb.ALL_TO_ALL: others * given,
         Verb.BROADCAST: others * taken,
         Verb.SEND: given,
         Verb.RECEIVE: 0,
@@ -72,7 +74,7 @@ class Meter(Actor):
     @endpoint
     def watch(self, backend: str) -> None:
         """Until `read`, every collective runs to its end in the call that starts it."""
-        self._sent_bytes = self._communicating_s = 0.0
+        self._sent_bytes = self._communicating_s = self._gathered_bytes = 0.0
         if backend == "gloo":
             patches = [(dist, name, getattr(dist, name)) for name in _GLOO_CALLS]
         else:
@@ -88,13 +90,15 @@ class Meter(Actor):
     def read(self) -> Reading:
         self._patches.close()
         check(self._communicating_s > 0, True)
-        return Reading(self._sent_bytes, self._communicating_s)
+        return Reading(self._sent_bytes, self._communicating_s, self._gathered_bytes)
 
     def _counted(self, call: Callable[..., Any]) -> Callable[..., Any]:
         def counted(
             group: CpuGroup, verb: Verb, inputs: Any, outputs: Any, *rest: Any, **more: Any
         ):
-            self._sent_bytes += bytes_sent(verb, inputs, outputs, len(group.routes))
+            sent = bytes_sent(verb, inputs, outputs, len(group.routes))
+            self._sent_bytes += sent
+            self._gathered_bytes += sent if verb is Verb.ALL_GATHER else 0
             return call(group, verb, inputs, outputs, *rest, **more)
 
         return counted

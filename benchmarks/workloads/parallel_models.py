@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -74,7 +75,8 @@ JOBS = {
 }
 
 
-def loss(logits: Tensor, targets: Tensor) -> Tensor:
+def loss(output: Any, targets: Tensor) -> Tensor:
+    logits = output if isinstance(output, Tensor) else output.logits
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 

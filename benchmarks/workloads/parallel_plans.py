@@ -73,8 +73,8 @@ class Contender:
         """Runs one more step. Returns the bytes of all ranks, and the time of the average one."""
         self._meters.watch.call(self.backend).get()
         self.run(1)
-        sent, times = zip(*self._meters.read.call().get().values(), strict=True)
-        return Reading(sum(sent), statistics.mean(times))
+        sent, times, gathered = zip(*self._meters.read.call().get().values(), strict=True)
+        return Reading(sum(sent), statistics.mean(times), sum(gathered))
 
 
 class Planned(Contender):
@@ -113,9 +113,12 @@ def start(job: Job, procs: Any, strategy: Plan | Strategy | str) -> Any:
 
 
 def candidates(job: Job) -> list[Planned]:
-    """Returns a trainer for each plan, the chosen one first. The mesh is measured only once."""
+    """Returns a trainer for each plan, the chosen one first. The mesh is measured only once.
+
+    None is interleaved, since the loops by hand are not.
+    """
     procs = this_host().spawn_procs({"procs": PROCS}, preload=PRELOAD)
-    with start(job, procs, "auto") as trainer:
+    with start(job, procs, Strategy.auto(interleave=1)) as trainer:
         plans = [trainer.plan]
         plans += [trainer.switch(each.strategy).get() for each in plans[0].runners_up]
     procs.stop().get()
