@@ -222,11 +222,11 @@ class LazyLogits(WrapperTensor):
 def _keeps_words(index: Any, dimensions: int) -> bool:
     """Returns whether an index leaves the last axis as it is."""
     items = index if isinstance(index, tuple) else (index,)
+    is_last_whole = isinstance(items[-1], slice) and items[-1] == slice(None)
     if any(each is Ellipsis for each in items):
-        return isinstance(items[-1], slice) and items[-1] == slice(None)
+        return is_last_whole
     masks = (each for each in items if isinstance(each, Tensor) and each.dtype is torch.bool)
     used = sum(each is not None for each in items) + sum(each.dim() - 1 for each in masks)
-    is_last_whole = isinstance(items[-1], slice) and items[-1] == slice(None)
     return not any(isinstance(each, list) for each in items) and used < dimensions + is_last_whole
 
 

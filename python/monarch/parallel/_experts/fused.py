@@ -18,7 +18,7 @@ from monarch.parallel._experts.layers import ALIGNMENT, ExpertLayer, Kind
 from monarch.parallel._model.all_to_all import AllToAll
 from monarch.parallel._model.blocks import replacing_tensors
 from monarch.parallel._tensor_parallel.context import ContextTensor
-from monarch.parallel._tensor_parallel.tensor import TPGroup, TPTensor, whole
+from monarch.parallel._tensor_parallel.tensor import TPGroup, TPTensor, take_apart, whole
 
 #: This calls `work(*tensors)` while the experts' weights are gathered, and returns its results.
 Gathering = Callable[..., list[Tensor]]
@@ -94,7 +94,7 @@ class FusedExperts:
     def _narrow_type(self, tokens: Tensor) -> torch.dtype | None:
         """Returns the type of autocast, which does not cover grouped products by itself."""
         down = self._module.down_proj
-        is_aligned = all(size % ALIGNMENT == 0 for size in take_local(down).shape[1:])
+        is_aligned = all(size % ALIGNMENT == 0 for size in take_apart(down)[0].shape[1:])
         if torch.is_autocast_enabled(tokens.device.type) and down.dtype is not torch.float64:
             return torch.get_autocast_dtype(tokens.device.type) if is_aligned else None
         return None
@@ -159,7 +159,7 @@ class FusedExperts:
     @contextlib.contextmanager
     def _own_weights(self, group: TPGroup | None, dtype: torch.dtype | None) -> Iterator[None]:
         def prepared(key: str, weight: Tensor) -> Tensor:
-            weight = take_local(weight)
+            weight, _ = take_apart(weight)
             if group and key == "down_proj_bias":  # each rank adds it to its partial result
                 weight = group.copy_to_region(weight) / group.size
             return weight.to(dtype or weight.dtype)
@@ -174,10 +174,6 @@ class FusedExperts:
                 yield
         finally:
             vars(module)["num_experts"] = self._layer.count
-
-
-def take_local(weight: Tensor) -> Tensor:
-    return weight.local if isinstance(weight, TPTensor) else weight
 
 
 def _sum_by_row(terms: Tensor, rows: Tensor, count: int) -> Tensor:
